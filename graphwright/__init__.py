@@ -1,0 +1,1 @@
+"""TensorFlow's graph optimizer as a tool of its own."""

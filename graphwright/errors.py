@@ -1,0 +1,24 @@
+"""The errors that callers see."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+
+
+class GraphwrightError(Exception):
+    """Base of every error that graphwright raises on purpose."""
+
+
+class InputError(GraphwrightError):
+    """A model, config or option is wrong. The command exits with status 2."""
+
+
+class OptimizationError(GraphwrightError):
+    """The input was good, but the work failed. The command exits with status 1."""
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    """A sentence naming the nearest choice, with a leading space; empty if none is near."""
+    nearest = difflib.get_close_matches(word, choices, n=1)
+    return f" Did you mean {nearest[0]!r}?" if nearest else ""

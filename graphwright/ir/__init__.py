@@ -1,0 +1,54 @@
+"""The intermediate representation. It knows no op by itself, and no file format."""
+
+from graphwright.ir import dtypes, shapes
+from graphwright.ir.attributes import AttrParameter, Attrs, FunctionRef, RawAttr, ShapeAttr
+from graphwright.ir.dtypes import DType
+from graphwright.ir.graph import CycleError, Graph, Guard, Node, Role, Value
+from graphwright.ir.module import Function, Module
+from graphwright.ir.op import (
+    Argument,
+    Bodies,
+    Computed,
+    Effect,
+    Inferred,
+    Op,
+    Signature,
+    Unsupported,
+)
+from graphwright.ir.shapes import Dim, Shape, ShapeError, Symbolic, TensorType
+from graphwright.ir.tensor import Array, Buffer, Tensor
+
+__all__ = [
+    "Argument",
+    "Array",
+    "AttrParameter",
+    "Attrs",
+    "Bodies",
+    "Buffer",
+    "Computed",
+    "CycleError",
+    "DType",
+    "Dim",
+    "Effect",
+    "Function",
+    "FunctionRef",
+    "Graph",
+    "Guard",
+    "Inferred",
+    "Module",
+    "Node",
+    "Op",
+    "RawAttr",
+    "Role",
+    "Shape",
+    "ShapeAttr",
+    "ShapeError",
+    "Signature",
+    "Symbolic",
+    "Tensor",
+    "TensorType",
+    "Unsupported",
+    "Value",
+    "dtypes",
+    "shapes",
+]

@@ -1,0 +1,191 @@
+"""Symbolic shapes, and what is known of a value before the graph runs."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable
+from typing import NamedTuple, TypeAlias, cast
+
+from graphwright.ir import dtypes
+from graphwright.ir.dtypes import DType
+
+MAX_ITEMS = 64
+"""The contents of integer and boolean tensors are followed up to this many elements."""
+
+
+class ShapeError(ValueError):
+    """The operands contradict the op, so TensorFlow would fail here and nothing can be inferred."""
+
+
+class Symbolic(NamedTuple):
+    """A positive factor times a product of unknown sizes, each of which may be 0 or 1."""
+
+    factor: int
+    symbols: tuple[int, ...]
+
+    def __repr__(self) -> str:
+        names = [f"s{symbol}" for symbol in self.symbols]
+        return "*".join(names if self.factor == 1 else [str(self.factor), *names])
+
+
+Dim: TypeAlias = int | Symbolic | None
+"""None is a size of which nothing is known: two Nones need not be equal."""
+Shape: TypeAlias = tuple[Dim, ...]
+
+_symbols = itertools.count()
+
+
+def fresh_dim() -> Symbolic:
+    return Symbolic(1, (next(_symbols),))
+
+
+def product(dims: Iterable[Dim]) -> Dim:
+    factor, unknown = 1, False
+    symbols: tuple[int, ...] = ()
+    for dim in dims:
+        if isinstance(dim, int):
+            factor *= dim
+        elif dim is None:
+            unknown = True
+        else:
+            factor *= dim.factor
+            symbols += dim.symbols
+    if factor == 0:
+        return 0
+    if unknown or (symbols and factor < 0) or len(symbols) > MAX_ITEMS:
+        return None
+    return Symbolic(factor, tuple(sorted(symbols))) if symbols else factor
+
+
+def quotient(top: Dim, bottom: Dim) -> Dim:
+    """top / bottom where it is exact. Symbols cancel, which holds only if `bottom` is not 0."""
+    if top is None or bottom is None:
+        return None
+    factor, symbols = (top, []) if isinstance(top, int) else (top.factor, list(top.symbols))
+    divisor, cancelled = (bottom, ()) if isinstance(bottom, int) else bottom
+    if divisor <= 0 or factor % divisor:
+        return None
+    for symbol in cancelled:
+        if symbol not in symbols:
+            return None
+        symbols.remove(symbol)
+    return Symbolic(factor // divisor, tuple(symbols)) if symbols else factor // divisor
+
+
+def total(dims: Iterable[Dim]) -> Dim:
+    """The sum, where it is a number or a multiple of one product."""
+    terms = [dim for dim in dims if dim != 0]
+    if all(isinstance(term, int) for term in terms):
+        return sum(cast("list[int]", terms))
+    symbolic = [term for term in terms if isinstance(term, Symbolic)]
+    if len(symbolic) == len(terms) and len({term.symbols for term in symbolic}) == 1:
+        return Symbolic(sum(term.factor for term in symbolic), symbolic[0].symbols)
+    return None
+
+
+def merge(a: Dim, b: Dim) -> Dim:
+    """The better description of two sizes that the op's kernel requires to be equal."""
+    if isinstance(b, int):
+        if isinstance(a, int) and a != b:
+            raise ShapeError(f"sizes {a} and {b} differ")
+        return b
+    return b if a is None else a
+
+
+def merge_shapes(a: Shape | None, b: Shape | None) -> Shape | None:
+    if a is None or b is None:
+        return b if a is None else a
+    if len(a) != len(b):
+        raise ShapeError(f"ranks {len(a)} and {len(b)} differ")
+    return tuple(map(merge, a, b))
+
+
+def join_shapes(a: Shape | None, b: Shape | None) -> Shape | None:
+    """What holds of a value that has one shape or the other."""
+    if a is None or b is None or len(a) != len(b):
+        return None
+    return tuple(x if x == y else None for x, y in zip(a, b, strict=True))
+
+
+def broadcast(a: Shape | None, b: Shape | None) -> Shape | None:
+    if a is None or b is None:
+        return None
+    if len(a) < len(b):
+        a, b = b, a
+    extra = len(a) - len(b)
+    return a[:extra] + tuple(map(_broadcast_dim, a[extra:], b))
+
+
+def _broadcast_dim(a: Dim, b: Dim) -> Dim:
+    if a == b or b == 1:
+        return a
+    if a == 1:
+        return b
+    return merge(a, b) if isinstance(a, int) or isinstance(b, int) else None
+
+
+def same(a: Shape | None, b: Shape | None) -> bool:
+    """Whether two shapes are equal in every run."""
+    return a is not None and a == b and None not in a
+
+
+def normalize_axis(axis: int, rank: int) -> int:
+    if not -rank <= axis < rank:
+        raise ShapeError(f"axis {axis} is outside rank {rank}")
+    return axis % rank
+
+
+def all_ints(dims: Shape | None) -> tuple[int, ...] | None:
+    if dims is None:
+        return None
+    for dim in dims:
+        if not isinstance(dim, int):
+            return None
+    return cast("tuple[int, ...]", dims)
+
+
+class TensorType(NamedTuple):
+    """Facts that hold of a value whenever it is computed without an error."""
+
+    dtype: DType
+    shape: Shape | None = None
+    """None when even the rank is unknown."""
+    items: tuple[Dim, ...] | None = None
+    """The elements of a small integer or boolean tensor of static shape, in row-major order."""
+    held: TensorType | None = None
+    """What a resource handle refers to."""
+
+    @property
+    def rank(self) -> int | None:
+        return None if self.shape is None else len(self.shape)
+
+    @property
+    def size(self) -> Dim:
+        return None if self.shape is None else product(self.shape)
+
+    @property
+    def ints(self) -> tuple[int, ...] | None:
+        """The elements, if all are known numbers."""
+        return all_ints(self.items)
+
+    def dims(self, rank: int) -> Shape:
+        """The shape of an operand that the kernel accepts at this rank only."""
+        if self.shape is None:
+            return (None,) * rank
+        if len(self.shape) != rank:
+            raise ShapeError(f"expected rank {rank}, not {len(self.shape)}")
+        return self.shape
+
+    def with_shape(self, shape: Shape | None) -> TensorType:
+        """The same element type in another shape, with contents unknown."""
+        return TensorType(self.dtype, shape)
+
+    def join(self, other: TensorType) -> TensorType:
+        """What holds of a value that has one type or the other."""
+        if self == other:
+            return self
+        held = self.held.join(other.held) if self.held and other.held else None
+        return TensorType(self.dtype, join_shapes(self.shape, other.shape), None, held)
+
+
+UNKNOWN_TYPE = TensorType(dtypes.UNKNOWN)

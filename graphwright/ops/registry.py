@@ -1,0 +1,109 @@
+"""From an op's name and attributes to the object that knows about it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+from graphwright import limits
+from graphwright.ir import (
+    Attrs,
+    DType,
+    FunctionRef,
+    Op,
+    ShapeAttr,
+    Signature,
+    Tensor,
+)
+from graphwright.ops import signatures
+
+OpClass = TypeVar("OpClass", bound=type[Op])
+
+CLASSES: dict[str, type[Op]] = {}
+
+_KINDS: dict[str, type] = {
+    "string": str,
+    "int": int,
+    "float": float,
+    "bool": bool,
+    "type": DType,
+    "shape": ShapeAttr,
+    "tensor": Tensor,
+    "func": FunctionRef,
+}
+
+
+def register(*names: str) -> Callable[[OpClass], OpClass]:
+    """Make a class stand for the ops of these names, or for the op of its own name."""
+
+    def decorate(cls: OpClass) -> OpClass:
+        for name in names or (cls.__name__,):
+            assert name not in CLASSES, f"{name} is registered twice"
+            CLASSES[name] = cls
+        return cls
+
+    return decorate
+
+
+def misfit(signature: Signature, attrs: Attrs) -> str | None:
+    """Why these attributes do not fit the op as graphwright knows it, or None."""
+    for name, value in attrs.items():
+        kind = signature.attr_kinds.get(name)
+        if kind is None:
+            if not name.startswith("_"):
+                return f"has the unknown attribute {name!r}"
+        elif not _is_of_kind(value, kind):
+            return f"has an attribute {name!r} that is not a {kind}"
+    for name in signature.attr_kinds:
+        if name not in attrs and name not in signature.defaults:
+            return f"lacks the attribute {name!r}"
+    for arg in signature.outputs:
+        if arg.number_attr and not 0 <= attrs.get(arg.number_attr, 0) <= limits.MAX_OUTPUTS:
+            return f"has an attribute {arg.number_attr!r} outside 0 to {limits.MAX_OUTPUTS}"
+    return None
+
+
+def _is_of_kind(value: Any, kind: str) -> bool:
+    if not kind.startswith("list("):
+        return type(value) is _KINDS.get(kind)
+    return type(value) is tuple and (not value or type(value[0]) is _KINDS.get(kind[5:-1]))
+
+
+def make(name: str, attrs: Attrs) -> Op:
+    """The op. One that is unknown, or has attributes that we cannot vouch for, is opaque."""
+    signature = signatures.signature(name)
+    if signature is None or misfit(signature, attrs):
+        return Op(name, attrs)
+    return CLASSES.get(name, Op)(name, attrs, signature)
+
+
+class OpTable:
+    """Makes each op once per run, so that ops compare by identity and inference can be memoized."""
+
+    def __init__(self) -> None:
+        self._exact: dict[Hashable, Op] = {}
+        self._equivalent: dict[Hashable, Op] = {}
+
+    def get(self, name: str, attrs: Attrs) -> Op:
+        entries = [(key, _comparable(value)) for key, value in attrs.items()]
+        key = name, frozenset(entries)
+        op = self._exact.get(key)
+        if op is None:
+            op = self._exact[key] = make(name, attrs)
+            if op.signature is not None and (defaults := op.signature.defaults):
+                stated = [e for e in entries if e[1] != _comparable(defaults.get(e[0]))]
+                op.equivalent = self._equivalent.setdefault((name, frozenset(stated)), op)
+        return op
+
+    def constant(self, tensor: Tensor) -> Op:
+        return self.get("Const", {"dtype": tensor.dtype, "value": tensor})
+
+
+def _comparable(value: Any) -> Hashable:
+    """Python equates 0.0 with -0.0 and 1 with True; attributes must not."""
+    kind = type(value)
+    if kind is float or kind is bool:
+        return kind, repr(value)
+    if kind is tuple and value and type(value[0]) in (float, bool):
+        return kind, repr(value)
+    return value  # type: ignore[no-any-return]

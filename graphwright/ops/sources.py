@@ -1,0 +1,78 @@
+"""Ops that bring values into a graph, and ops that pass one on unchanged."""
+
+from __future__ import annotations
+
+from typing import ClassVar
+
+from graphwright.ir import (
+    Array,
+    Computed,
+    DType,
+    Effect,
+    Inferred,
+    Op,
+    Tensor,
+    TensorType,
+)
+from graphwright.ops.registry import register
+
+
+@register()
+class Const(Op):
+    value: Tensor
+
+    def infer(self) -> Inferred:
+        return self.value.type
+
+
+@register("Placeholder", "PlaceholderV2", "PlaceholderWithDefault")
+class Placeholder(Op):
+    """Whether the declared shape holds is for the caller to say, so there is no shape rule."""
+
+    declared_effect: ClassVar = Effect.SOURCE
+    dtype: DType
+
+
+@register("_Arg")
+class FunctionArgument(Op):
+    declared_effect: ClassVar = Effect.SOURCE
+
+
+@register("_Retval")
+class FunctionResult(Op):
+    declared_effect: ClassVar = Effect.SOURCE
+
+
+@register()
+class NoOp(Op):
+    pass
+
+
+@register("Identity", "StopGradient", "PreventGradient", "Snapshot", "DebugGradientIdentity")
+class Identity(Op):
+    moves_data: ClassVar = True
+
+    def infer(self, x: TensorType) -> Inferred:
+        return x
+
+    def compute(self, x: Array) -> Computed:
+        return x
+
+
+@register()
+class IdentityN(Op):
+    moves_data: ClassVar = True
+
+    def infer(self, *inputs: TensorType) -> Inferred:
+        return list(inputs)
+
+    def compute(self, *inputs: Array) -> Computed:
+        return list(inputs)
+
+
+@register("CheckNumerics", "CheckNumericsV2", "Print")
+class ObservedIdentity(Op):
+    declared_effect: ClassVar = Effect.WRITES
+
+    def infer(self, x: TensorType, *_: TensorType) -> Inferred:
+        return x

@@ -1,0 +1,6 @@
+import os
+
+# Set before TensorFlow is imported: the judge is its plain CPU kernels.
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
+os.environ.setdefault("CUDA_VISIBLE_DEVICES", "-1")
