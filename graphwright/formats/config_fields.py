@@ -1,0 +1,125 @@
+"""Sets a config's fields from `FIELD=VALUE` overrides and from dicts."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from google.protobuf.descriptor import FieldDescriptor
+from google.protobuf.message import Message
+
+from graphwright.errors import InputError
+from graphwright.formats import schema, text
+
+_BOOLS = dict.fromkeys(("true", "on", "yes", "1"), True) | dict.fromkeys(
+    ("false", "off", "no", "0"), False
+)
+
+
+def snake_case(key: object) -> str:
+    """JSON may spell `min_graph_nodes` as `minGraphNodes`."""
+    return re.sub(r"(?<=[a-z0-9])[A-Z]", lambda capital: "_" + capital[0].lower(), str(key))
+
+
+def override(config: Message, setting: str) -> None:
+    """Replace one field. A list is comma-separated, and a message is text in braces."""
+    origin = f"--set {schema.brief(setting)}"
+    path, equals, value = (part.strip() for part in setting.partition("="))
+    if not equals:
+        raise InputError(f"{origin}: expected FIELD=VALUE, such as constant_folding=OFF")
+    *parents, name = path.split(".")
+    message: Any = config
+    for parent in parents:
+        field = _field(message.DESCRIPTOR, parent, origin)
+        if field.message_type is None or schema.is_repeated(field):
+            raise InputError(f"{origin}: {parent!r} can only be set as a whole")
+        message = getattr(message, field.name)
+    field = _field(message.DESCRIPTOR, name, origin)
+    message.ClearField(field.name)
+    if field.message_type is not None:
+        if not value.startswith(("{", "[")):
+            example = "{" + field.message_type.fields[0].name + ": ...}"
+            raise InputError(f"{origin}: {name!r} takes fields in braces, such as {example}")
+        text.parse(f"{field.name}:{value}", message, origin)
+        check_enums(getattr(message, field.name), origin)
+        return
+    try:
+        if schema.is_repeated(field):
+            getattr(message, field.name).extend(filter(None, map(str.strip, value.split(","))))
+        else:
+            setattr(message, field.name, _scalar(field, value, origin))
+    except ValueError:
+        kind = "UTF-8 text" if field.type == FieldDescriptor.TYPE_STRING else "an integer in range"
+        raise InputError(f"{origin}: {name!r} takes {kind}") from None
+
+
+def check_enums(message: object, origin: str) -> None:
+    """Protobuf lets an enum hold any number; a config may not."""
+    for field, value in message.ListFields() if isinstance(message, Message) else ():
+        if field.enum_type is not None and value not in field.enum_type.values_by_number:
+            raise InputError(f"{origin}: {schema.no_such_value(field, str(value))}")
+        check_enums(value, origin)
+
+
+def merge(settings: Mapping[str, Any], message: Message, origin: str) -> None:
+    """Merge a dict in protobuf's JSON form into the message."""
+    from google.protobuf import json_format
+
+    try:
+        json_format.ParseDict(_canonical(settings, message.DESCRIPTOR, origin), message)
+    except (json_format.ParseError, TypeError, ValueError, OverflowError) as error:
+        raise InputError(f"{origin}: {str(error).splitlines()[0][:300]}") from None
+    except RecursionError:
+        raise InputError(f"{origin}: is nested too deeply") from None
+
+
+def _canonical(settings: Any, message: Any, origin: str) -> dict[str, Any]:
+    """The dict with its names checked, since protobuf's own errors suggest nothing."""
+    if not isinstance(settings, Mapping):
+        raise InputError(f"{origin}: expected the fields of {message.name} as a mapping")
+    canonical = {}
+    for key, value in settings.items():
+        field = _field(message, key, origin)
+        if value is None or schema.is_map(field):
+            canonical[field.name] = value
+        elif not schema.is_repeated(field):
+            canonical[field.name] = _canonical_value(field, value, origin)
+        elif isinstance(value, list | tuple):
+            canonical[field.name] = [_canonical_value(field, item, origin) for item in value]
+        else:
+            raise InputError(f"{origin}: {field.name!r} takes a list")
+    return canonical
+
+
+def _canonical_value(field: Any, value: Any, origin: str) -> Any:
+    if field.message_type is not None:
+        return _canonical(value, field.message_type, origin)
+    return value if field.enum_type is None else _enum_number(field, str(value), origin)
+
+
+def _field(message: Any, key: object, origin: str) -> Any:
+    name = snake_case(key)
+    for field in message.fields:
+        if field.name == name:
+            return field
+    raise InputError(f"{origin}: {schema.no_such_field(message, name)}")
+
+
+def _scalar(field: Any, word: str, origin: str) -> int | str:
+    if field.enum_type is not None:
+        return _enum_number(field, word, origin)
+    if field.type == FieldDescriptor.TYPE_BOOL:
+        if word.lower() not in _BOOLS:
+            raise InputError(f"{origin}: {field.name!r} takes true or false")
+        return _BOOLS[word.lower()]
+    return word if field.type == FieldDescriptor.TYPE_STRING else int(word)
+
+
+def _enum_number(field: Any, word: str, origin: str) -> int:
+    # Protobuf would read False as 0, which is DEFAULT and so usually on.
+    name = {"TRUE": "ON", "FALSE": "OFF"}.get(word.upper(), word.upper())
+    for value in field.enum_type.values:
+        if name in (value.name, str(value.number)):
+            return int(value.number)
+    raise InputError(f"{origin}: {schema.no_such_value(field, word)}")
