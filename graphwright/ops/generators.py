@@ -1,0 +1,150 @@
+"""Ops that make a large tensor from a small description."""
+
+from __future__ import annotations
+
+import math
+from typing import ClassVar
+
+import numpy as np
+
+from graphwright.ir import (
+    Array,
+    Computed,
+    Dim,
+    DType,
+    Inferred,
+    Op,
+    Shape,
+    ShapeError,
+    Symbolic,
+    TensorType,
+    Unsupported,
+    shapes,
+)
+from graphwright.ops import indices
+from graphwright.ops.registry import register
+
+
+def _uniform(dtype: DType, shape: Shape | None, item: Dim) -> TensorType:
+    if item is None or not indices.is_followed(dtype, shape):
+        return TensorType(dtype, shape)
+    return TensorType(dtype, shape, (item,) * math.prod(shapes.all_ints(shape) or ()))
+
+
+@register()
+class Fill(Op):
+    moves_data: ClassVar = True
+
+    def infer(self, dims: TensorType, value: TensorType) -> Inferred:
+        return _uniform(value.dtype, indices.as_shape(dims), indices.only_item(value))
+
+    def compute(self, dims: Array, value: Array) -> Computed:
+        return np.broadcast_to(indices.lenient_scalar(value), indices.sizes(np.atleast_1d(dims)))
+
+
+@register()
+class ZerosLike(Op):
+    moves_data: ClassVar = True
+
+    def infer(self, x: TensorType) -> Inferred:
+        return _uniform(x.dtype, x.shape, 0)
+
+    def compute(self, x: Array) -> Computed:
+        return np.broadcast_to(indices.zero_like(x), x.shape)
+
+
+@register()
+class OnesLike(Op):
+    moves_data: ClassVar = True
+
+    def infer(self, x: TensorType) -> Inferred:
+        return _uniform(x.dtype, x.shape, 1)
+
+    def compute(self, x: Array) -> Computed:
+        if x.dtype.kind == "O":
+            raise Unsupported("strings have no one")
+        return np.broadcast_to(np.ones((), x.dtype), x.shape)
+
+
+@register()
+class BroadcastTo(Op):
+    moves_data: ClassVar = True
+
+    def infer(self, x: TensorType, shape: TensorType) -> Inferred:
+        return x.with_shape(indices.as_shape(shape))
+
+    def compute(self, x: Array, shape: Array) -> Computed:
+        return np.broadcast_to(x, indices.sizes(shape))
+
+
+@register()
+class Tile(Op):
+    moves_data: ClassVar = True
+
+    def infer(self, x: TensorType, multiples: TensorType) -> Inferred:
+        counts = indices.as_shape(multiples)
+        if counts is None:
+            return indices.unsized(x)
+        pairs = zip(counts, x.dims(len(counts)), strict=True)
+        return x.with_shape(tuple(map(shapes.product, pairs)))
+
+    def compute(self, x: Array, multiples: Array) -> Computed:
+        indices.require_rank_at_most(x.ndim, 8)
+        pairs = list(zip(indices.sizes(multiples), x.shape, strict=True))
+        # Unlike np.tile, this builds nothing but the result, and keeps a uniform `x` a view.
+        spaced = x.reshape([size for dim in x.shape for size in (1, dim)])
+        repeated = np.broadcast_to(spaced, [size for pair in pairs for size in pair])
+        return repeated.reshape([count * dim for count, dim in pairs])
+
+
+def _require_progress(start: float, limit: float, delta: float) -> None:
+    if not ((delta > 0 and start <= limit) or (delta < 0 and start >= limit)):
+        raise ShapeError(f"steps of {delta} do not lead from {start} to {limit}")
+
+
+def _integer_count(start: int, limit: int, delta: int) -> int:
+    _require_progress(start, limit, delta)
+    return -((start - limit) // delta)
+
+
+def _float_range(start: Array, limit: Array, delta: Array) -> Array:
+    """Versions of TensorFlow, and devices, round differently: all must agree on the result."""
+    _require_progress(float(start), float(limit), float(delta))
+    count = np.ceil(abs((limit - start) / delta))
+    if not count <= indices.MAX_ELEMENTS or count != np.ceil(abs(limit / delta - start / delta)):
+        raise Unsupported("the length is too large, or depends on rounding")
+    steps = np.full(int(count), delta)
+    steps[:1] = start
+    summed = np.cumsum(steps, dtype=start.dtype)
+    scaled = start + np.arange(len(steps)).astype(start.dtype) * delta
+    if summed.tobytes() != scaled.tobytes():
+        raise Unsupported("the values depend on rounding")
+    return summed
+
+
+@register()
+class Range(Op):
+    bounded: ClassVar = True
+
+    def infer(self, start: TensorType, limit: TensorType, delta: TensorType) -> Inferred:
+        first, last, step = map(indices.only_item, (start, limit, delta))
+        if isinstance(first, int) and isinstance(last, int) and isinstance(step, int):
+            count = _integer_count(first, last, step)
+            items = tuple(range(first, last, step)) if count <= shapes.MAX_ITEMS else None
+            return TensorType(start.dtype, (count,), items)
+        if first == 0 and isinstance(last, Symbolic) and isinstance(step, int):
+            return start.with_shape((shapes.quotient(last, step),))
+        return start.with_shape((None,))
+
+    def compute(self, start: Array, limit: Array, delta: Array) -> Computed:
+        start, limit, delta = map(indices.lenient_scalar, (start, limit, delta))
+        if start.dtype in (np.float32, np.float64):
+            return _float_range(start, limit, delta)
+        if start.dtype not in (np.int32, np.int64):
+            raise Unsupported(f"no Range of {start.dtype}")
+        count = _integer_count(int(start), int(limit), int(delta))
+        indices.require_small((count,))
+        if abs(int(limit) - int(start)) + abs(int(delta)) > np.iinfo(start.dtype).max:
+            raise Unsupported("some versions of TensorFlow overflow here")
+        result: Array = start + np.arange(count, dtype=start.dtype) * delta
+        return result

@@ -1,0 +1,131 @@
+"""Operands that hold sizes, axes and positions, and the contents that shape rules follow."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from graphwright import limits
+from graphwright.ir import (
+    Array,
+    Dim,
+    DType,
+    Shape,
+    ShapeError,
+    TensorType,
+    Unsupported,
+    dtypes,
+    shapes,
+)
+
+MAX_ELEMENTS = 2**24
+"""Of an output whose size depends on data, so that nobody can check it beforehand."""
+
+
+def entries(t: TensorType) -> Shape | None:
+    """The elements of a short integer tensor, with None for each that is not known."""
+    if t.items is not None:
+        return t.items
+    size = t.size
+    return (None,) * size if isinstance(size, int) and size <= 2 * limits.MAX_RANK else None
+
+
+def only_item(t: TensorType) -> Dim:
+    return t.items[0] if t.items is not None and len(t.items) == 1 else None
+
+
+def only_int(t: TensorType) -> int | None:
+    item = only_item(t)
+    return item if isinstance(item, int) else None
+
+
+def as_size(dim: Dim) -> Dim:
+    if isinstance(dim, int) and dim < 0:
+        raise ShapeError(f"{dim} is not a size")
+    return dim
+
+
+def as_shape(t: TensorType) -> Shape | None:
+    """The shape that a vector of sizes describes."""
+    dims = entries(t)
+    return None if dims is None else tuple(map(as_size, dims))
+
+
+def unsized(x: TensorType) -> TensorType:
+    """The same element type and rank."""
+    return x.with_shape(None if x.shape is None else (None,) * len(x.shape))
+
+
+def resized(shape: Shape, axis: int, size: Dim) -> Shape:
+    return (*shape[:axis], size, *shape[axis + 1 :])
+
+
+def is_followed(dtype: DType, shape: Shape | None) -> bool:
+    """Whether a value of this type may have `items`."""
+    if dtype.kind not in ("int", "uint", "bool"):
+        return False
+    static = shapes.all_ints(shape)
+    return static is not None and math.prod(static) <= shapes.MAX_ITEMS
+
+
+def holding(dtype: DType, shape: Shape, items: Shape) -> TensorType:
+    """A type of static shape with these contents, if they are few enough to follow."""
+    return TensorType(dtype, shape, items if len(items) <= shapes.MAX_ITEMS else None)
+
+
+def picked(x: TensorType, positions: Sequence[Iterable[int]]) -> Shape | None:
+    """The items of `x` at every combination of the given positions along its axes."""
+    items, shape = x.items, shapes.all_ints(x.shape)
+    if not items or shape is None:
+        return None
+    offsets = [0]
+    for size, along in zip(shape, positions, strict=True):
+        offsets = [offset * size + position for offset in offsets for position in along]
+    return tuple([items[offset] for offset in offsets])
+
+
+def scalar(x: Array) -> Array:
+    if x.ndim:
+        raise ShapeError("expected a scalar")
+    return x
+
+
+def lenient_scalar(x: Array) -> Array:
+    """Older ops also take a vector of one element for a scalar."""
+    return x.reshape(()) if x.shape == (1,) else scalar(x)
+
+
+def vector(x: Array) -> tuple[int, ...]:
+    if x.ndim != 1:
+        raise ShapeError("expected a vector")
+    require_small(x.shape)
+    return tuple(x.tolist())
+
+
+def sizes(x: Array) -> tuple[int, ...]:
+    found = vector(x)
+    if found and min(found) < 0:
+        raise ShapeError("a size is negative")
+    return found
+
+
+def require_within(positions: Array, size: int) -> None:
+    if positions.size and not 0 <= int(positions.min()) <= int(positions.max()) < size:
+        raise Unsupported("what an index out of range does depends on the device")
+
+
+def require_small(shape: Iterable[int]) -> None:
+    if math.prod(shape) > MAX_ELEMENTS:
+        raise Unsupported("the tensor is too large")
+
+
+def require_rank_at_most(rank: int, limit: int) -> None:
+    if rank > limit:
+        raise Unsupported(f"TensorFlow's kernel is built for at most {limit} axes")
+
+
+def zero_like(x: Array) -> Array:
+    """The scalar that TensorFlow fills gaps with."""
+    return np.array(b"" if x.dtype == dtypes.STRING.numpy else 0, x.dtype)

@@ -1,0 +1,196 @@
+"""Ops that join tensors along an axis, and ops that take them apart again."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from typing import ClassVar
+
+import numpy as np
+
+from graphwright.ir import (
+    Array,
+    Computed,
+    Dim,
+    Inferred,
+    Op,
+    Shape,
+    ShapeError,
+    TensorType,
+    shapes,
+)
+from graphwright.ops import indices
+from graphwright.ops.registry import register
+
+
+def _joined(parts: Sequence[TensorType], shape: Shape, axis: int) -> TensorType:
+    """The type of `parts` laid side by side along `axis` of `shape`."""
+    dtype = parts[0].dtype
+    if not any(part.items for part in parts) or not indices.is_followed(dtype, shape):
+        return TensorType(dtype, shape)
+    static, contents = shapes.all_ints(shape), [indices.entries(part) for part in parts]
+    assert static is not None
+    rows = math.prod(static[:axis])
+    items: list[Dim] = []
+    for row in range(rows):
+        for content in contents:
+            if content is None:
+                return TensorType(dtype, shape)
+            width = len(content) // rows
+            items += content[row * width : (row + 1) * width]
+    return TensorType(dtype, shape, tuple(items))
+
+
+@register()
+class Pack(Op):
+    moves_data: ClassVar = True
+    axis: int
+
+    def infer(self, *parts: TensorType) -> Inferred:
+        shape = functools.reduce(shapes.merge_shapes, [part.shape for part in parts], None)
+        if shape is None:
+            return None
+        axis = shapes.normalize_axis(self.axis, len(shape) + 1)
+        parts = tuple([p if p.shape == shape else p.with_shape(shape) for p in parts])
+        return _joined(parts, (*shape[:axis], len(parts), *shape[axis:]), axis)
+
+    def compute(self, *parts: Array) -> Computed:
+        return np.stack(parts, self.axis)
+
+
+@register()
+class Unpack(Op):
+    moves_data: ClassVar = True
+    axis: int
+    num: int
+
+    def _axis(self, shape: Shape) -> int:
+        axis = shapes.normalize_axis(self.axis, len(shape))
+        shapes.merge(shape[axis], self.num)
+        return axis
+
+    def infer(self, x: TensorType) -> Inferred:
+        if x.shape is None:
+            return None
+        axis = self._axis(x.shape)
+        shape = x.shape[:axis] + x.shape[axis + 1 :]
+        if not x.items or (static := shapes.all_ints(x.shape)) is None:
+            return [x.with_shape(shape)] * self.num
+        whole = [range(size) for size in static]
+        layers = ([*whole[:axis], (i,), *whole[axis + 1 :]] for i in range(self.num))
+        return [TensorType(x.dtype, shape, indices.picked(x, layer)) for layer in layers]
+
+    def compute(self, x: Array) -> Computed:
+        layers = np.moveaxis(x, self._axis(x.shape), 0)
+        return [layers[i, ...] for i in range(self.num)]
+
+
+def _concatenated(parts: Sequence[TensorType], axis: TensorType) -> TensorType | None:
+    ranked = next((part for part in parts if part.shape is not None), None)
+    if ranked is None or ranked.shape is None:
+        return None
+    at, rank = indices.only_int(axis), len(ranked.shape)
+    if at is None:
+        return indices.unsized(ranked)
+    at = shapes.normalize_axis(at, rank)
+    columns = zip(*[part.dims(rank) for part in parts], strict=True)
+    shape = tuple(
+        shapes.total(sizes) if i == at else functools.reduce(shapes.merge, sizes)
+        for i, sizes in enumerate(columns)
+    )
+    return _joined(parts, shape, at)
+
+
+def _concatenate(parts: Sequence[Array], axis: Array) -> Array:
+    at = shapes.normalize_axis(int(indices.lenient_scalar(axis)), parts[0].ndim)
+    return np.concatenate(parts, at)
+
+
+@register()
+class ConcatV2(Op):
+    moves_data: ClassVar = True
+
+    def infer(self, *inputs: TensorType) -> Inferred:
+        return _concatenated(inputs[:-1], inputs[-1])
+
+    def compute(self, *inputs: Array) -> Computed:
+        return _concatenate(inputs[:-1], inputs[-1])
+
+
+@register()
+class Concat(Op):
+    moves_data: ClassVar = True
+
+    def infer(self, axis: TensorType, *parts: TensorType) -> Inferred:
+        return _concatenated(parts, axis)
+
+    def compute(self, axis: Array, *parts: Array) -> Computed:
+        return _concatenate(parts, axis)
+
+
+@register()
+class ConcatOffset(Op):
+    def infer(self, axis: TensorType, *parts: TensorType) -> Inferred:
+        return [part.with_shape(part.dims(1)) for part in parts]
+
+    def compute(self, axis: Array, *parts: Array) -> Computed:
+        described = [indices.sizes(part) for part in parts]
+        rank, dtype = len(described[0]), parts[0].dtype
+        at = shapes.normalize_axis(int(indices.scalar(axis)), rank)
+        if len({(len(shape), indices.resized(shape, at, 0)) for shape in described}) > 1:
+            raise ShapeError("the shapes may differ along the axis only")
+        starts = itertools.accumulate((shape[at] for shape in described[:-1]), initial=0)
+        offsets = [indices.resized((0,) * rank, at, start) for start in starts]
+        return [np.array(offset, np.int64).astype(dtype) for offset in offsets]
+
+
+@register()
+class Split(Op):
+    moves_data: ClassVar = True
+    num_split: int
+
+    def infer(self, axis: TensorType, x: TensorType) -> Inferred:
+        at = indices.only_int(axis)
+        if at is None or x.shape is None:
+            return [indices.unsized(x)] * self.num_split
+        at = shapes.normalize_axis(at, len(x.shape))
+        size = shapes.quotient(x.shape[at], self.num_split)
+        return [x.with_shape(indices.resized(x.shape, at, size))] * self.num_split
+
+    def compute(self, axis: Array, x: Array) -> Computed:
+        at = shapes.normalize_axis(int(indices.scalar(axis)), x.ndim)
+        return np.split(x, self.num_split, at)
+
+
+@register()
+class SplitV(Op):
+    moves_data: ClassVar = True
+    bounded: ClassVar = True
+    num_split: int
+
+    def _lengths(self, size: Dim, wanted: Shape) -> Shape:
+        """One length may be -1, which takes what the others leave."""
+        if len(wanted) != self.num_split or wanted.count(-1) > 1:
+            raise ShapeError("each output needs a size, and only one may be -1")
+        stated = shapes.total([indices.as_size(dim) for dim in wanted if dim != -1])
+        if -1 not in wanted:
+            shapes.merge(size, stated)
+            return wanted
+        left = size - stated if isinstance(size, int) and isinstance(stated, int) else None
+        return indices.resized(wanted, wanted.index(-1), indices.as_size(left))
+
+    def infer(self, x: TensorType, lengths: TensorType, axis: TensorType) -> Inferred:
+        at = indices.only_int(axis)
+        if at is None or x.shape is None:
+            return [indices.unsized(x)] * self.num_split
+        at = shapes.normalize_axis(at, len(x.shape))
+        found = self._lengths(x.shape[at], lengths.items or (None,) * self.num_split)
+        return [x.with_shape(indices.resized(x.shape, at, length)) for length in found]
+
+    def compute(self, x: Array, lengths: Array, axis: Array) -> Computed:
+        at = shapes.normalize_axis(axis.item(), x.ndim)
+        found = shapes.all_ints(self._lengths(x.shape[at], indices.vector(lengths)))
+        assert found is not None
+        return np.split(x, list(itertools.accumulate(found[:-1])), at)

@@ -1,0 +1,179 @@
+"""Ops that give the same elements another shape or another order of axes."""
+
+from __future__ import annotations
+
+import math
+from typing import ClassVar, TypeVar
+
+import numpy as np
+
+from graphwright.ir import (
+    Array,
+    Computed,
+    Dim,
+    Inferred,
+    Op,
+    Shape,
+    ShapeError,
+    Symbolic,
+    TensorType,
+    shapes,
+)
+from graphwright.ops import indices
+from graphwright.ops.measuring import may_be_one
+from graphwright.ops.registry import register
+
+Size = TypeVar("Size", bound=Dim)
+
+
+def _missing_size(source: Shape, stated: Shape) -> Dim:
+    """What -1 stands for beside the `stated` sizes.
+
+    When a stated size is 0, TensorFlow leaves the zeros out of both products. So a symbol, which
+    may be 0, cancels only against an equal size, and only if no other symbol is left.
+    """
+    divisor = shapes.product(stated)
+    if isinstance(divisor, int) and divisor:
+        return shapes.quotient(shapes.product(source), divisor)
+    remaining = list(source)
+    for dim in stated:
+        if not isinstance(dim, int):
+            if dim is None or dim not in remaining:
+                return None
+            remaining.remove(dim)
+    numbers = shapes.all_ints(tuple(remaining))
+    if numbers is None or (divisor != 0 and 0 in numbers):
+        return None
+    nonzero = math.prod(dim for dim in stated if isinstance(dim, int) and dim)
+    return math.prod(filter(None, numbers)) // nonzero
+
+
+def _resolved(source: Shape | None, target: Shape) -> Shape:
+    """The shape that Reshape gives when asked for `target`."""
+    if target.count(-1) > 1 or any(isinstance(dim, int) and dim < -1 for dim in target):
+        raise ShapeError(f"{target} is not a shape")
+    if -1 in target:
+        axis = target.index(-1)
+        stated = target[:axis] + target[axis + 1 :]
+        size = None if source is None else _missing_size(source, stated)
+        target = indices.resized(target, axis, size)
+    elif source is not None and target.count(None) == 1:
+        # Beside a size that may be 0, an unknown one can be anything.
+        divisor = shapes.product(dim for dim in target if dim is not None)
+        if not isinstance(divisor, Symbolic):
+            size = shapes.quotient(shapes.product(source), divisor)
+            target = indices.resized(target, target.index(None), size)
+    if source is not None:
+        shapes.merge(shapes.product(source), shapes.product(target))
+    return target
+
+
+def _reshaped(x: TensorType, shape: Shape) -> TensorType:
+    if x.items is None or shapes.all_ints(shape) is None:
+        return TensorType(x.dtype, shape)
+    return TensorType(x.dtype, shape, x.items)
+
+
+@register()
+class Reshape(Op):
+    moves_data: ClassVar = True
+
+    def infer(self, x: TensorType, shape: TensorType) -> Inferred:
+        target = indices.entries(shape)
+        return None if target is None else _reshaped(x, _resolved(x.shape, target))
+
+    def compute(self, x: Array, shape: Array) -> Computed:
+        target = shapes.all_ints(_resolved(x.shape, indices.vector(np.atleast_1d(shape))))
+        if target is None:
+            raise ShapeError("the sizes do not divide the number of elements")
+        return x.reshape(target)
+
+
+@register()
+class Squeeze(Op):
+    moves_data: ClassVar = True
+    squeeze_dims: tuple[int, ...]
+
+    def _squeezed(self, shape: tuple[Size, ...]) -> tuple[Size, ...]:
+        if not self.squeeze_dims:
+            return tuple([dim for dim in shape if dim != 1])
+        axes = {shapes.normalize_axis(axis, len(shape)) for axis in self.squeeze_dims}
+        for axis in axes:
+            shapes.merge(shape[axis], 1)
+        return tuple([dim for axis, dim in enumerate(shape) if axis not in axes])
+
+    def infer(self, x: TensorType) -> Inferred:
+        if x.shape is None:
+            return None
+        shape = self._squeezed(x.shape)
+        if not self.squeeze_dims and any(map(may_be_one, shape)):
+            return None
+        return _reshaped(x, shape)
+
+    def compute(self, x: Array) -> Computed:
+        return x.reshape(self._squeezed(x.shape))
+
+
+@register()
+class ExpandDims(Op):
+    moves_data: ClassVar = True
+
+    def infer(self, x: TensorType, axis: TensorType) -> Inferred:
+        if x.shape is None:
+            return None
+        at = indices.only_int(axis)
+        if at is None:
+            return x.with_shape((None,) * (len(x.shape) + 1))
+        at = shapes.normalize_axis(at, len(x.shape) + 1)
+        return _reshaped(x, (*x.shape[:at], 1, *x.shape[at:]))
+
+    def compute(self, x: Array, axis: Array) -> Computed:
+        at = shapes.normalize_axis(axis.item(), x.ndim + 1)
+        return x.reshape((*x.shape[:at], 1, *x.shape[at:]))
+
+
+def _permutation(order: tuple[int, ...], rank: int) -> tuple[int, ...]:
+    axes = tuple([shapes.normalize_axis(axis, rank) for axis in order])
+    if not len(set(axes)) == len(axes) == rank:
+        raise ShapeError(f"{order} does not permute {rank} axes")
+    return axes
+
+
+def _transposed(x: TensorType, perm: TensorType) -> TensorType:
+    order = perm.ints
+    if order is None:
+        listed = indices.entries(perm)
+        return indices.unsized(x) if listed is None else x.with_shape((None,) * len(listed))
+    shape = x.dims(len(order))
+    return x.with_shape(tuple([shape[axis] for axis in _permutation(order, len(order))]))
+
+
+@register()
+class Transpose(Op):
+    moves_data: ClassVar = True
+
+    def infer(self, x: TensorType, perm: TensorType) -> Inferred:
+        return _transposed(x, perm)
+
+    def compute(self, x: Array, perm: Array) -> Computed:
+        return x.transpose(_permutation(indices.vector(perm), x.ndim))
+
+
+@register()
+class ConjugateTranspose(Op):
+    def infer(self, x: TensorType, perm: TensorType) -> Inferred:
+        return _transposed(x, perm)
+
+    def compute(self, x: Array, perm: Array) -> Computed:
+        moved = x.transpose(_permutation(indices.vector(perm), x.ndim))
+        return moved.conj() if x.dtype.kind == "c" else moved
+
+
+@register()
+class InvertPermutation(Op):
+    def infer(self, x: TensorType) -> Inferred:
+        return x.with_shape(x.dims(1))
+
+    def compute(self, x: Array) -> Computed:
+        order = indices.sizes(x)
+        return np.argsort(_permutation(order, len(order))).astype(x.dtype)

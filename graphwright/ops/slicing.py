@@ -1,0 +1,240 @@
+"""Ops that cut a box, or a regular grid, out of a tensor."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from graphwright.ir import (
+    Array,
+    Computed,
+    Dim,
+    Inferred,
+    Op,
+    Shape,
+    ShapeError,
+    TensorType,
+    shapes,
+)
+from graphwright.ops import indices
+from graphwright.ops.registry import register
+
+_MAX_RANK = 8
+_MASK_BITS = 32
+
+
+class _Span(NamedTuple):
+    """`begin:end:stride`. None is an unknown bound; the flags mark one that is left out."""
+
+    begin: Dim = None
+    end: Dim = None
+    stride: Dim = 1
+    open_begin: bool = True
+    open_end: bool = True
+
+    def as_slice(self) -> slice:
+        begin = None if self.open_begin else self.begin
+        return slice(begin, None if self.open_end else self.end, self.stride)
+
+    def positions(self, size: Dim) -> range | None:
+        if (
+            isinstance(size, int)
+            and isinstance(self.stride, int)
+            and (self.open_begin or isinstance(self.begin, int))
+            and (self.open_end or isinstance(self.end, int))
+        ):
+            return range(size)[self.as_slice()]
+        return None
+
+    def is_whole(self, size: Dim) -> bool:
+        if (positions := self.positions(size)) is not None:
+            return len(positions) == size and (size in (0, 1) or positions.step == 1)
+        reaches_end = self.open_end or (size is not None and self.end == size)
+        return self.stride == 1 and (self.open_begin or self.begin == 0) and reaches_end
+
+    def length(self, size: Dim) -> Dim:
+        if (positions := self.positions(size)) is not None:
+            return len(positions)
+        reverses = self.stride == -1 and self.open_begin and self.open_end
+        return size if reverses or self.is_whole(size) else None
+
+
+class _Point(NamedTuple):
+    """One position, which removes its axis."""
+
+    position: Dim
+
+    def positions(self, size: Dim) -> range | None:
+        if not (isinstance(size, int) and isinstance(self.position, int)):
+            return None
+        if not -size <= self.position < size:
+            raise ShapeError(f"index {self.position} is outside size {size}")
+        return range(self.position % size, self.position % size + 1)
+
+
+_WHOLE = _Span()
+
+
+class _Masked(Op):
+    """The attributes that spell a Python subscript."""
+
+    moves_data: ClassVar = True
+    begin_mask: int
+    end_mask: int
+    ellipsis_mask: int
+    new_axis_mask: int
+    shrink_axis_mask: int
+
+    def _subscript(self, begin: Shape, end: Shape, strides: Shape) -> list[Any]:
+        """A `_Span`, a `_Point`, None (a new axis) or Ellipsis for each entry."""
+        if not len(begin) == len(end) == len(strides) < _MASK_BITS:
+            raise ShapeError("begin, end and strides must be short and of one length")
+        if self.ellipsis_mask & (self.ellipsis_mask - 1):
+            raise ShapeError("only one ellipsis is allowed")
+        parts: list[Any] = []
+        for i, stride in enumerate(strides):
+            bit = 1 << i
+            if self.ellipsis_mask & bit:
+                parts.append(...)
+            elif self.new_axis_mask & bit:
+                parts.append(None)
+            elif stride == 0:
+                raise ShapeError("a stride is 0")
+            elif self.shrink_axis_mask & bit:
+                if isinstance(stride, int) and stride < 0:
+                    raise ShapeError("a single index needs a positive stride")
+                parts.append(_Point(begin[i]))
+            else:
+                left_out = bool(self.begin_mask & bit), bool(self.end_mask & bit)
+                parts.append(_Span(begin[i], end[i], stride, *left_out))
+        return parts
+
+    def index(
+        self, begin: tuple[int, ...], end: tuple[int, ...], strides: tuple[int, ...]
+    ) -> tuple[Any, ...]:
+        """The NumPy index: a slice, an int, None or Ellipsis for each entry of the operands."""
+        parts = self._subscript(begin, end, strides)
+        for i, part in enumerate(parts):
+            if type(part) is _Span:
+                parts[i] = part.as_slice()
+            elif type(part) is _Point:
+                parts[i] = part.position
+        return tuple(parts)
+
+    def _view(self, x: Array, begin: Array, end: Array, strides: Array) -> Array:
+        indices.require_rank_at_most(x.ndim, _MAX_RANK)
+        index = self.index(indices.vector(begin), indices.vector(end), indices.vector(strides))
+        # With an ellipsis, NumPy gives a view even of a single element.
+        view: Array = x[index if ... in index else (*index, ...)]
+        return view
+
+
+@register()
+class StridedSlice(_Masked):
+    def _cuts(self, shape: Shape, *bounds: TensorType) -> list[tuple[Any, Dim]] | None:
+        """The subscript without its ellipsis, and the size of the axis that each part cuts."""
+        begin, end, strides = map(indices.entries, bounds)
+        if begin is None or end is None or strides is None:
+            return None
+        parts = self._subscript(begin, end, strides)
+        if ... not in parts:
+            parts.append(...)
+        uncut = len(shape) - (len(parts) - parts.count(None) - 1)
+        if uncut < 0:
+            raise ShapeError("more indices than axes")
+        at = parts.index(...)
+        parts[at : at + 1] = [_WHOLE] * uncut
+        sizes = iter(shape)
+        return [(part, 1 if part is None else next(sizes)) for part in parts]
+
+    def is_whole(
+        self, x: TensorType, begin: TensorType, end: TensorType, strides: TensorType
+    ) -> bool:
+        """Whether the output equals the input in every run."""
+        try:
+            cuts = None if x.shape is None else self._cuts(x.shape, begin, end, strides)
+        except ShapeError:
+            return False
+        return cuts is not None and all(
+            type(part) is _Span and part.is_whole(size) for part, size in cuts
+        )
+
+    def infer(
+        self, x: TensorType, begin: TensorType, end: TensorType, strides: TensorType
+    ) -> Inferred:
+        cuts = None if x.shape is None else self._cuts(x.shape, begin, end, strides)
+        if cuts is None:
+            return None
+        shape: list[Dim] = []
+        for part, size in cuts:
+            if part is None or part is _WHOLE:
+                shape.append(size)
+            elif type(part) is _Span:
+                shape.append(part.length(size))
+        items = None
+        if x.items:
+            positions = [part.positions(size) for part, size in cuts if part is not None]
+            items = None if None in positions else indices.picked(x, positions)
+        return TensorType(x.dtype, tuple(shape), items)
+
+    def compute(self, x: Array, begin: Array, end: Array, strides: Array) -> Computed:
+        return self._view(x, begin, end, strides)
+
+
+@register()
+class StridedSliceGrad(_Masked):
+    def infer(self, shape: TensorType, *_: TensorType) -> Inferred:
+        return TensorType(self.output_dtypes[0], indices.as_shape(shape))
+
+    def compute(
+        self, shape: Array, begin: Array, end: Array, strides: Array, dy: Array
+    ) -> Computed:
+        result = np.full(indices.sizes(shape), indices.zero_like(dy))
+        window = self._view(result, begin, end, strides)
+        if window.shape != dy.shape:
+            raise ShapeError("the gradient must have the shape of the slice")
+        window[...] = dy
+        return result
+
+
+def _extent(size: Dim, begin: Dim, wanted: Dim) -> Dim:
+    """The length of a Slice along one axis; -1 asks for all that is left."""
+    if isinstance(size, int) and isinstance(begin, int) and isinstance(wanted, int):
+        length = size - begin if wanted == -1 else wanted
+        if not 0 <= begin <= begin + length <= size:
+            raise ShapeError(f"{wanted} elements from {begin} are outside size {size}")
+        return length
+    if wanted == -1:
+        return size if begin == 0 else None
+    return indices.as_size(wanted)
+
+
+def _box(begin: tuple[int, ...], extents: tuple[int, ...]) -> list[range]:
+    return [range(start, start + length) for start, length in zip(begin, extents, strict=True)]
+
+
+@register()
+class Slice(Op):
+    moves_data: ClassVar = True
+
+    def infer(self, x: TensorType, begin: TensorType, size: TensorType) -> Inferred:
+        starts, wanted = indices.entries(begin), indices.entries(size)
+        if starts is None or wanted is None:
+            return indices.unsized(x)
+        if len(starts) != len(wanted):
+            raise ShapeError("begin and size must be of one length")
+        shape = tuple(map(_extent, x.dims(len(starts)), starts, wanted))
+        if x.items and (corner := begin.ints) and (extents := shapes.all_ints(shape)):
+            return TensorType(x.dtype, shape, indices.picked(x, _box(corner, extents)))
+        return x.with_shape(shape)
+
+    def compute(self, x: Array, begin: Array, size: Array) -> Computed:
+        indices.require_rank_at_most(x.ndim, _MAX_RANK)
+        starts, wanted = indices.vector(begin), indices.vector(size)
+        if not len(starts) == len(wanted) == x.ndim:
+            raise ShapeError("begin and size must have one element for each axis")
+        extents = shapes.all_ints(tuple(map(_extent, x.shape, starts, wanted)))
+        assert extents is not None
+        view: Array = x[(*(slice(span.start, span.stop) for span in _box(starts, extents)), ...)]
+        return view
