@@ -29,7 +29,7 @@ def packed_type(name: str) -> Any:
         name = "graphwright.tf." + name.removeprefix("tensorflow.")
     elif not (name.startswith("google.protobuf.") and name.endswith("Value")):
         return None
-    pool = descriptor_pool.Default()  # type: ignore[no-untyped-call]
+    pool = descriptor_pool.Default()
     try:
         return pool.FindMessageTypeByName(name) if name.isascii() else None
     except KeyError:
