@@ -89,13 +89,13 @@ class Op:
 
     declared_effect: ClassVar[Effect | None] = None
     """Overrides the registry's statefulness."""
-    exact: ClassVar[bool] = True
+    exact: bool = True
     """`compute` gives TensorFlow's bits. Otherwise it may differ by rounding."""
     moves_data: ClassVar[bool] = False
     """Every output element is an input element or a filler: no arithmetic is done."""
-    elementwise: ClassVar[bool] = False
+    elementwise: bool = False
     """One output, each element of which depends on the broadcast inputs at that position only."""
-    commutative: ClassVar[bool] = False
+    commutative: bool = False
     """Swapping the two operands keeps every bit, for real and integer types."""
     bounded: ClassVar[bool] = False
     """`infer` may not know the output's size, but `compute` is safe to call: the output is at most

@@ -1,19 +1,30 @@
-"""Adding a vector along the channel axis."""
+"""Adding a vector along the channel axis, and the gradient of that vector."""
 
 from __future__ import annotations
 
-from graphwright.ir import Array, Computed, Inferred, Op, ShapeError, TensorType, shapes
+from typing import ClassVar
+
+from graphwright.ir import Array, Computed, Inferred, ShapeError, TensorType, shapes
+from graphwright.ops.numeric import NUMBER, Numeric
 from graphwright.ops.registry import register
 
 
-@register()
-class BiasAdd(Op):
-    data_format: str
+class AlongChannels(Numeric):
+    accepts: ClassVar = NUMBER
+
+    @property
+    def data_format(self) -> str:
+        return self.attr("data_format") or "NHWC"
 
     def channel_axis(self, rank: int) -> int:
         if rank < 2:
             raise ShapeError("the input must have at least two axes")
         return 1 if self.data_format == "NCHW" else rank - 1
+
+
+@register("BiasAdd", "BiasAddV1")
+class BiasAdd(AlongChannels):
+    exact_for: ClassVar = NUMBER
 
     def infer(self, x: TensorType, bias: TensorType) -> Inferred:
         if x.shape is None:
@@ -23,8 +34,22 @@ class BiasAdd(Op):
         return x.with_shape((*x.shape[:axis], channels, *x.shape[axis + 1 :]))
 
     def compute(self, x: Array, bias: Array) -> Computed:
+        self.require_kernel()
         axis = self.channel_axis(x.ndim)
         if bias.shape != (x.shape[axis],):
             raise ShapeError("the bias must have one element for each channel")
-        result: Array = x + bias.reshape(bias.shape + (1,) * (x.ndim - axis - 1))
-        return result
+        return self.rounded(x + bias.reshape(bias.shape + (1,) * (x.ndim - axis - 1)))
+
+
+@register()
+class BiasAddGrad(AlongChannels):
+    def infer(self, dy: TensorType) -> Inferred:
+        channels = None if dy.shape is None else dy.shape[self.channel_axis(len(dy.shape))]
+        return dy.with_shape((channels,))
+
+    def compute(self, dy: Array) -> Computed:
+        self.require_kernel()
+        axis = self.channel_axis(dy.ndim)
+        self.require_short_sum(dy.size // max(dy.shape[axis], 1))
+        dy = self.working(dy)
+        return self.rounded(dy.sum(tuple(i for i in range(dy.ndim) if i != axis), dy.dtype))

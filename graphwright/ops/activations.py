@@ -1,0 +1,158 @@
+"""Activation functions and their gradients, softmax, and the losses built on it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from graphwright.ir import Array, Computed, Inferred, ShapeError, TensorType, Unsupported, shapes
+from graphwright.ops.elementwise import Gradient, Row, Unary
+from graphwright.ops.numeric import (
+    FLOAT,
+    FULL_FLOAT,
+    INTEGER,
+    REAL,
+    Numeric,
+    require_finite,
+    require_no_nan,
+    require_total_order,
+)
+from graphwright.ops.registry import register
+
+_SELU_SCALE = 1.0507009873554805
+_SELU_SCALED_ALPHA = 1.7580993408473769
+
+
+def _relu(x: Array) -> Any:
+    require_total_order(x)
+    return np.maximum(x, np.zeros((), x.dtype))
+
+
+def _relu6(x: Array) -> Any:
+    return np.minimum(_relu(x), np.asarray(6, x.dtype))
+
+
+def _gated(dy: Array, x: Array, is_open: Array) -> Any:
+    """Kernels either multiply by the gate or select with it; the zero's sign tells them apart."""
+    require_finite(dy)
+    require_no_nan(x)
+    return dy * is_open.astype(dy.dtype)
+
+
+def _softplus_grad(dy: Array, x: Array) -> Any:
+    return dy / (1 + np.exp(-x))
+
+
+def _selu_grad(dy: Array, y: Array) -> Any:
+    return dy * np.where(y < 0, y + _SELU_SCALED_ALPHA, _SELU_SCALE)
+
+
+Unary.define(
+    Relu=Row(_relu, REAL, REAL),
+    Relu6=Row(_relu6, REAL, REAL),
+    Elu=Row(lambda x: np.where(x < 0, np.expm1(x), x), FLOAT),
+    Selu=Row(lambda x: np.where(x < 0, _SELU_SCALED_ALPHA * np.expm1(x), _SELU_SCALE * x), FLOAT),
+    Softplus=Row(lambda x: np.logaddexp(x, 0), FLOAT),
+    Softsign=Row(lambda x: x / (np.abs(x) + 1), FLOAT),
+)
+
+# Each takes the arriving gradient, and the activation's operand `x` or its result `y`.
+Gradient.define(
+    ReluGrad=Row(lambda dy, x: _gated(dy, x, x > 0), REAL, INTEGER),
+    Relu6Grad=Row(lambda dy, x: _gated(dy, x, (x > 0) & (x < 6)), REAL, INTEGER),
+    EluGrad=Row(lambda dy, y: np.where(y < 0, dy * (y + 1), dy), FLOAT),
+    SeluGrad=Row(_selu_grad, FLOAT),
+    SoftplusGrad=Row(_softplus_grad, FLOAT),
+    SoftsignGrad=Row(lambda dy, x: dy / np.square(np.abs(x) + 1), FLOAT),
+)
+
+
+class Leaky(Numeric):
+    exact_for = FULL_FLOAT
+    alpha: float
+
+    def leak(self, values: Array, x: Array) -> Array:
+        """`values` where `x` is positive, and a fraction of them elsewhere."""
+        self.require_kernel()
+        if values.shape != x.shape:
+            raise ShapeError("the operands must have one shape")
+        return np.where(x > 0, values, values * self.rounded(np.float32(self.alpha)))
+
+
+@register()
+class LeakyRelu(Leaky):
+    elementwise = True
+
+    def infer(self, x: TensorType) -> Inferred:
+        return x.with_shape(x.shape)
+
+    def compute(self, x: Array) -> Computed:
+        return self.leak(x, x)
+
+
+@register()
+class LeakyReluGrad(Leaky):
+    def infer(self, dy: TensorType, x: TensorType) -> Inferred:
+        return x.with_shape(shapes.merge_shapes(dy.shape, x.shape))
+
+    def compute(self, dy: Array, x: Array) -> Computed:
+        return self.leak(dy, x)
+
+
+class OverClasses(Numeric):
+    """The last axis holds the logit of each class."""
+
+    def log_softmax(self, logits: Array) -> Array:
+        self.require_kernel()
+        if not logits.ndim:
+            raise ShapeError("the logits must have an axis")
+        self.require_short_sum(logits.shape[-1])
+        x = self.working(logits)
+        shifted = x - x.max(-1, keepdims=True, initial=-np.inf)
+        require_finite(self.rounded(shifted))
+        result: Array = shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+        return result
+
+
+@register("Softmax", "LogSoftmax")
+class Softmax(OverClasses):
+    def infer(self, logits: TensorType) -> Inferred:
+        return logits.with_shape(logits.shape)
+
+    def compute(self, logits: Array) -> Computed:
+        logs = self.log_softmax(logits)
+        return self.rounded(np.exp(logs) if self.name == "Softmax" else logs)
+
+
+@register()
+class SoftmaxCrossEntropyWithLogits(OverClasses):
+    """Gives the loss of each row, and its gradient."""
+
+    def infer(self, logits: TensorType, labels: TensorType) -> Inferred:
+        shape = logits.with_shape(shapes.broadcast(logits.shape, labels.shape)).dims(2)
+        return [logits.with_shape(shape[:1]), logits.with_shape(shape)]
+
+    def compute(self, logits: Array, labels: Array) -> Computed:
+        if logits.ndim != 2 or logits.shape != labels.shape or not logits.size:
+            raise Unsupported("the operands are not two matrices of one shape, or are empty")
+        require_finite(labels)
+        logs, labels = self.log_softmax(logits), self.working(labels)
+        return [self.rounded((labels * -logs).sum(1)), self.rounded(np.exp(logs) - labels, 1)]
+
+
+@register()
+class SparseSoftmaxCrossEntropyWithLogits(OverClasses):
+    def infer(self, logits: TensorType, labels: TensorType) -> Inferred:
+        rows, classes = logits.dims(2)
+        rows = shapes.merge(rows, labels.dims(1)[0])
+        return [logits.with_shape((rows,)), logits.with_shape((rows, classes))]
+
+    def compute(self, logits: Array, labels: Array) -> Computed:
+        if logits.ndim != 2 or labels.shape != logits.shape[:1] or not logits.shape[1]:
+            raise ShapeError("the logits must be a matrix with columns, and a label for each row")
+        if ((labels < 0) | (labels >= logits.shape[1])).any():
+            raise IndexError("a label names no class")
+        logs = self.log_softmax(logits)
+        chosen = labels[:, None] == np.arange(logits.shape[1])
+        return [self.rounded(0 - logs[chosen]), self.rounded(np.exp(logs) - chosen, 1)]

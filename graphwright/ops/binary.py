@@ -1,0 +1,276 @@
+"""Element-wise functions of two broadcast operands, and the sum of many."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import numpy as np
+
+from graphwright.ir import (
+    Array,
+    Attrs,
+    Computed,
+    Dim,
+    Inferred,
+    ShapeError,
+    Signature,
+    Symbolic,
+    TensorType,
+    Unsupported,
+    dtypes,
+    shapes,
+)
+from graphwright.ops.elementwise import Binary, Row
+from graphwright.ops.numeric import (
+    BOOL,
+    COMPLEX,
+    FLOAT,
+    FULL_FLOAT,
+    INDEX,
+    INTEGER,
+    NUMBER,
+    READABLE,
+    REAL,
+    SIGNED,
+    Numeric,
+    is_float,
+    require_no_negative_zero,
+)
+from graphwright.ops.registry import register
+
+Kernel = Callable[[Array, Array], Any]
+
+_SMALLEST_NORMAL = {2: 2.0**-126, 4: 2.0**-126, 8: 2.0**-1022}
+"""By item size. 16-bit types are computed in 32 bits."""
+
+
+def _require_divisible(x: Array, y: Array) -> None:
+    if not (x.size and y.size):
+        return
+    if not y.all():
+        raise ZeroDivisionError("integer division by zero")
+    if x.dtype.kind == "i" and ((x == np.iinfo(x.dtype).min) & (y == -1)).any():
+        raise Unsupported("the quotient overflows")
+
+
+def _divide(x: Array, y: Array) -> Any:
+    if x.dtype.kind not in "iu":
+        return x / y
+    return (x - _truncate_mod(x, y)) // y
+
+
+def _truncate_divide(x: Array, y: Array) -> Any:
+    return np.trunc(x / y) if is_float(x) else _divide(x, y)
+
+
+def _floor_divide(x: Array, y: Array) -> Any:
+    if not is_float(x):
+        _require_divisible(x, y)
+        return x // y
+    quotient = x / y
+    size = np.abs(quotient.astype(np.float64))
+    if ((size > 0) & (size < _SMALLEST_NORMAL[x.itemsize])).any():
+        raise Unsupported("a denormal quotient may be flushed to zero before it is rounded down")
+    return np.floor(quotient)
+
+
+def _truncate_mod(x: Array, y: Array) -> Any:
+    if not is_float(x):
+        _require_divisible(x, y)
+    return np.fmod(x, y)
+
+
+def _floor_mod(x: Array, y: Array) -> Any:
+    """Unlike NumPy's, a zero remainder keeps the sign of `x`."""
+    rest = _truncate_mod(x, y)
+    return np.where((rest != 0) & ((rest < 0) != (y < 0)), rest + y, rest)
+
+
+def _extreme(choose: Kernel) -> Kernel:
+    def kernel(x: Array, y: Array) -> Any:
+        if is_float(x) and ((x == y) & (np.signbit(x) != np.signbit(y))).any():
+            raise Unsupported("which of 0 and -0 is chosen depends on the processor")
+        return choose(x, y)
+
+    return kernel
+
+
+def _squared_difference(x: Array, y: Array) -> Any:
+    difference = x - y
+    return difference * (np.conj(difference) if x.dtype.kind == "c" else difference)
+
+
+def _zero_where_left_is(function: Kernel) -> Kernel:
+    def kernel(x: Array, y: Array) -> Any:
+        require_no_negative_zero(x)
+        return np.where(x == 0, x, function(x, y))
+
+    return kernel
+
+
+def _zero_where_right_is(function: Kernel) -> Kernel:
+    return lambda x, y: np.where(y == 0, np.zeros((), y.dtype), function(x, y))
+
+
+def _shift(function: Kernel) -> Kernel:
+    def kernel(x: Array, y: Array) -> Any:
+        if ((y < 0) | (y >= 8 * x.itemsize)).any():
+            raise Unsupported("shifting by the type's width or more is implementation-defined")
+        return function(x, y)
+
+    return kernel
+
+
+def _complex(real: Array, imag: Array) -> Array:
+    result = np.empty(np.broadcast_shapes(real.shape, imag.shape), f"c{2 * real.itemsize}")
+    result.real, result.imag = real, imag
+    return result
+
+
+def _size_sum(a: Dim, b: Dim) -> Dim:
+    return shapes.total((a, b))
+
+
+def _size_product(a: Dim, b: Dim) -> Dim:
+    return shapes.product((a, b))
+
+
+def _size_difference(a: Dim, b: Dim) -> Dim:
+    if isinstance(a, int) and isinstance(b, int):
+        return a - b
+    if isinstance(a, Symbolic) and isinstance(b, Symbolic) and a.symbols == b.symbols:
+        return shapes.product((a.factor - b.factor, Symbolic(1, a.symbols)))
+    return a if b == 0 else None
+
+
+def _size_quotient(a: Dim, b: Dim) -> Dim:
+    """Where rounding down and rounding towards zero agree."""
+    if not isinstance(b, int) or b <= 0:
+        return None
+    return a // b if isinstance(a, int) and a >= 0 else shapes.quotient(a, b)
+
+
+def _size_remainder(a: Dim, b: Dim) -> Dim:
+    if a is None or not isinstance(b, int) or b == 0:
+        return None
+    if isinstance(a, int):
+        return a % b
+    return None if a.factor % b else 0
+
+
+def _size_maximum(a: Dim, b: Dim) -> Dim:
+    if isinstance(a, int) and isinstance(b, int):
+        return max(a, b)
+    if isinstance(a, int):
+        a, b = b, a
+    return a if a == b or (isinstance(b, int) and b <= 0) else None
+
+
+Binary.define(
+    AddV2=Row(np.add, NUMBER, NUMBER, commutative=True, follow=_size_sum),
+    Sub=Row(np.subtract, NUMBER, NUMBER, follow=_size_difference),
+    Mul=Row(np.multiply, NUMBER, REAL, commutative=True, follow=_size_product),
+    RealDiv=Row(np.divide, FLOAT | COMPLEX, FLOAT),
+    Div=Row(_divide, NUMBER, REAL, follow=_size_quotient),
+    TruncateDiv=Row(_truncate_divide, REAL, REAL),
+    FloorDiv=Row(_floor_divide, REAL, REAL, follow=_size_quotient),
+    FloorMod=Row(_floor_mod, REAL, REAL, follow=_size_remainder),
+    Mod=Row(_truncate_mod, FULL_FLOAT | INDEX, REAL),
+    TruncateMod=Row(_truncate_mod, FULL_FLOAT | INDEX, REAL),
+    Maximum=Row(_extreme(np.maximum), REAL, REAL, follow=_size_maximum),
+    Minimum=Row(_extreme(np.minimum), REAL, REAL),
+    Pow=Row(np.power, FLOAT | SIGNED, SIGNED),
+    SquaredDifference=Row(_squared_difference, FLOAT | COMPLEX | INDEX, REAL, commutative=True),
+    Atan2=Row(np.arctan2, FLOAT),
+    DivNoNan=Row(_zero_where_right_is(np.divide), FLOAT, FLOAT),
+    MulNoNan=Row(_zero_where_right_is(np.multiply), FLOAT, FLOAT),
+    Xdivy=Row(_zero_where_left_is(np.divide), FLOAT, FLOAT),
+    Xlogy=Row(_zero_where_left_is(lambda x, y: x * np.log(y)), FLOAT),
+    Less=Row(np.less, REAL, REAL),
+    LessEqual=Row(np.less_equal, REAL, REAL),
+    Greater=Row(np.greater, REAL, REAL),
+    GreaterEqual=Row(np.greater_equal, REAL, REAL),
+    LogicalAnd=Row(np.logical_and, BOOL, BOOL, commutative=True),
+    LogicalOr=Row(np.logical_or, BOOL, BOOL, commutative=True),
+    BitwiseAnd=Row(np.bitwise_and, INTEGER, INTEGER, commutative=True),
+    BitwiseOr=Row(np.bitwise_or, INTEGER, INTEGER, commutative=True),
+    BitwiseXor=Row(np.bitwise_xor, INTEGER, INTEGER, commutative=True),
+    LeftShift=Row(_shift(np.left_shift), INTEGER, INTEGER),
+    RightShift=Row(_shift(np.right_shift), INTEGER, INTEGER),
+    Complex=Row(_complex, FULL_FLOAT, FULL_FLOAT),
+)
+
+
+@register()
+class Add(Binary):
+    """The older AddV2, which also joins strings."""
+
+    accepts = FLOAT | COMPLEX | SIGNED | {dtypes.UINT8, dtypes.STRING}
+    exact_for = accepts
+    row = Row(np.add, accepts, exact_for, follow=_size_sum)
+
+    def __init__(self, name: str, attrs: Attrs, signature: Signature | None = None) -> None:
+        super().__init__(name, attrs, signature)
+        self.commutative = self.operand_dtype is not dtypes.STRING
+
+    def rounded(self, result: Any, output: int = 0) -> Array:
+        # Without the type, NumPy would strip the trailing zero bytes of a lone string.
+        return np.asarray(result, self.operand_dtype.numpy)
+
+
+class Equality(Binary):
+    """Without `incompatible_shape_error`, shapes that do not broadcast give one scalar."""
+
+    incompatible_shape_error: bool
+
+    def __init__(self, name: str, attrs: Attrs, signature: Signature | None = None) -> None:
+        super().__init__(name, attrs, signature)
+        self.elementwise = self.incompatible_shape_error
+
+    def infer(self, x: TensorType, y: TensorType) -> Inferred:
+        if self.elementwise or x.shape == () or y.shape == () or shapes.same(x.shape, y.shape):
+            return super().infer(x, y)
+        if shapes.all_ints(x.shape) is None or shapes.all_ints(y.shape) is None:
+            return None
+        try:
+            return super().infer(x, y)
+        except ShapeError:
+            return TensorType(dtypes.BOOL, ())
+
+    def compute(self, *operands: Array) -> Computed:
+        self.require_kernel()
+        if not self.elementwise:
+            try:
+                shapes.broadcast(*(x.shape for x in operands))
+            except ShapeError:
+                return np.array(self.name == "NotEqual")
+        return super().compute(*operands)
+
+
+Equality.define(
+    Equal=Row(np.equal, READABLE, READABLE, commutative=True),
+    NotEqual=Row(np.not_equal, READABLE, READABLE, commutative=True),
+)
+
+
+@register()
+class AddN(Numeric):
+    accepts: ClassVar = NUMBER
+
+    def __init__(self, name: str, attrs: Attrs, signature: Signature | None = None) -> None:
+        super().__init__(name, attrs, signature)
+        # TensorFlow starts with whichever operand it can overwrite.
+        self.exact |= self.attr("N") <= 2
+
+    def infer(self, *terms: TensorType) -> Inferred:
+        shape = functools.reduce(shapes.merge_shapes, [term.shape for term in terms], None)
+        return TensorType(self.operand_dtype, shape)
+
+    def compute(self, *terms: Array) -> Computed:
+        self.require_kernel()
+        self.require_short_sum(len(terms))
+        if len({term.shape for term in terms}) != 1:
+            raise ShapeError("the terms must have one shape")
+        return self.rounded(functools.reduce(np.add, map(self.working, terms)))

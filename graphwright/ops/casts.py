@@ -1,0 +1,67 @@
+"""Conversion between element types."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from graphwright.ir import Array, Computed, DType, Inferred, Op, TensorType, Unsupported, dtypes
+from graphwright.ops.elementwise import fitting
+from graphwright.ops.numeric import BOOL, HALF, INDEX, NUMBER
+from graphwright.ops.registry import register
+
+_CASTABLE = NUMBER | BOOL
+
+
+@register()
+class Cast(Op):
+    elementwise = True
+    SrcT: DType
+    DstT: DType
+    Truncate: bool
+
+    def infer(self, x: TensorType) -> Inferred:
+        if x.items is None or self.SrcT not in INDEX or self.DstT not in INDEX:
+            return TensorType(self.DstT, x.shape)
+        return TensorType(self.DstT, x.shape, tuple(fitting(item, self.DstT) for item in x.items))
+
+    def compute(self, x: Array) -> Computed:
+        source, target = self.SrcT, self.DstT
+        if source is target:
+            return x
+        if source not in _CASTABLE or target not in _CASTABLE:
+            raise Unsupported(f"there is no cast from {source} to {target}")
+        if self.Truncate:
+            raise Unsupported("only some kernels honour Truncate")
+        if source.is_complex and not target.is_complex:
+            if target is dtypes.BOOL and x.imag.any():
+                raise Unsupported("only some kernels look at the imaginary part")
+            x = x.real
+        elif source in HALF:
+            x = x.astype(np.float32)
+        if target.is_integer and x.dtype.kind == "f":
+            _require_in_range(x, target)
+        elif source.is_integer and target.kind in ("float", "complex"):
+            _require_fits_double(x)
+        return _to_half(x, target) if target in HALF else x.astype(target.numpy)
+
+
+def _require_in_range(x: Array, target: DType) -> None:
+    limits, whole = np.iinfo(str(target.numpy)), np.trunc(x.astype(np.float64))
+    if not ((whole >= float(limits.min)) & (whole < float(limits.max + 1))).all():
+        raise Unsupported("converting NaN or a number out of range is undefined")
+
+
+def _require_fits_double(x: Array) -> None:
+    if x.itemsize == 8 and (np.abs(x.astype(np.float64)) >= 2.0**53).any():
+        raise Unsupported("vectorized conversions of long integers may round twice")
+
+
+def _to_half(x: Array, target: DType) -> Array:
+    """Rounding once and rounding by way of float32 differ only where the latter lands on a tie."""
+    single = x.astype(np.float32)
+    if x.dtype != np.float32:
+        moved = single[np.isfinite(single) & (single.astype(np.float64) != x)]
+        below, above = (np.nextafter(moved, np.float32(end)) for end in (-np.inf, np.inf))
+        if (below.astype(target.numpy) != above.astype(target.numpy)).any():
+            raise Unsupported("kernels may round once or twice")
+    return single.astype(target.numpy)

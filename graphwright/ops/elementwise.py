@@ -1,0 +1,111 @@
+"""Element-wise ops as rows of a table. The tables are in `unary`, `binary` and `activations`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple
+
+from graphwright.ir import (
+    Array,
+    Computed,
+    Dim,
+    DType,
+    Inferred,
+    Shape,
+    ShapeError,
+    TensorType,
+    Unsupported,
+    dtypes,
+    shapes,
+)
+from graphwright.ops.numeric import NO_TYPE, DTypes, Numeric
+from graphwright.ops.registry import register
+
+_MAX_BROADCAST_RANK = 5
+_INDEX_LIMITS = {dtypes.INT32: 2**31, dtypes.INT64: 2**63}
+
+
+class Row(NamedTuple):
+    kernel: Callable[..., Any]
+    """Gets its operands in double precision, except for the types in `exact_for`."""
+    accepts: DTypes
+    exact_for: DTypes = NO_TYPE
+    commutative: bool = False
+    follow: Callable[[Dim, Dim], Dim] | None = None
+    """The same operation on symbolic sizes."""
+
+
+def fitting(item: Dim, dtype: DType) -> Dim:
+    """The item, unless it would wrap around in int32 or int64."""
+    if item is None:
+        return None
+    limit = _INDEX_LIMITS[dtype]
+    return item if -limit <= (item if isinstance(item, int) else item.factor) < limit else None
+
+
+def require_broadcastable(*arrays: Array) -> None:
+    if max(x.ndim for x in arrays) > _MAX_BROADCAST_RANK:
+        distinct = {x.shape for x in arrays if x.size != 1}
+        if len(distinct) > 1:
+            raise Unsupported("TensorFlow broadcasts along five groups of axes at most")
+
+
+class Tabled(Numeric):
+    row: ClassVar[Row]
+
+    @classmethod
+    def define(cls, **rows: Row) -> None:
+        """Register a subclass for each row."""
+        for name, row in rows.items():
+            members = {"row": row, "accepts": row.accepts, "exact_for": row.exact_for}
+            register()(type(name, (cls,), {**members, "commutative": row.commutative}))
+
+    def compute(self, *operands: Array) -> Computed:
+        self.require_kernel()
+        return self.rounded(self.row.kernel(*map(self.working, operands)))
+
+
+class Unary(Tabled):
+    elementwise = True
+
+    def infer(self, x: TensorType) -> Inferred:
+        return TensorType(self.output_dtypes[0], x.shape)
+
+
+class Binary(Tabled):
+    elementwise = True
+
+    def infer(self, x: TensorType, y: TensorType) -> Inferred:
+        dtype, shape = self.output_dtypes[0], shapes.broadcast(x.shape, y.shape)
+        if x.items is None or y.items is None:
+            return TensorType(dtype, shape)
+        return TensorType(dtype, shape, self._items(x.items, y.items, x.shape == y.shape))
+
+    def _items(self, xs: Shape, ys: Shape, same_shape: bool) -> Shape | None:
+        follow, dtype = self.row.follow, self.operand_dtype
+        if follow is None or dtype not in _INDEX_LIMITS:
+            return None
+        if len(xs) == 1:
+            xs *= len(ys)
+        elif len(ys) == 1:
+            ys *= len(xs)
+        elif not same_shape:
+            return None
+        return tuple(fitting(item, dtype) for item in map(follow, xs, ys))
+
+    def compute(self, *operands: Array) -> Computed:
+        require_broadcastable(*operands)
+        return super().compute(*operands)
+
+
+class Gradient(Tabled):
+    """Two operands of one shape. It is not marked element-wise, because it does not broadcast."""
+
+    def infer(self, first: TensorType, _: TensorType) -> Inferred:
+        # Some of these kernels only compare sizes, so the second shape proves nothing.
+        return first.with_shape(first.shape)
+
+    def compute(self, *operands: Array) -> Computed:
+        if operands[0].shape != operands[1].shape:
+            raise ShapeError("the operands must have one shape")
+        return super().compute(*operands)

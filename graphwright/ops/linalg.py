@@ -1,0 +1,131 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+import math
+import re
+from typing import ClassVar
+
+import numpy as np
+
+from graphwright.ir import (
+    Array,
+    Computed,
+    Dim,
+    Inferred,
+    Shape,
+    ShapeError,
+    TensorType,
+    Unsupported,
+    shapes,
+)
+from graphwright.ops.numeric import COMPLEX, FLOAT, INDEX, Numeric
+from graphwright.ops.registry import register
+
+_EQUATION = re.compile(r"([a-zA-Z]*(\.\.\.)?[a-zA-Z]*(,|->|$)){2,3}")
+
+
+def _product_dims(a: Shape, b: Shape, flip_a: bool, flip_b: bool) -> Shape:
+    rows, inner_a = a[::-1] if flip_a else a
+    inner_b, columns = b[::-1] if flip_b else b
+    shapes.merge(inner_a, inner_b)
+    return rows, columns
+
+
+class Product(Numeric):
+    accepts: ClassVar = FLOAT | COMPLEX | INDEX
+
+
+@register()
+class MatMul(Product):
+    transpose_a: bool
+    transpose_b: bool
+
+    def infer(self, a: TensorType, b: TensorType) -> Inferred:
+        # The kernel is shared with BatchMatMul, but graphs that give it batches do not load.
+        return a.with_shape(_product_dims(a.dims(2), b.dims(2), self.transpose_a, self.transpose_b))
+
+    def compute(self, a: Array, b: Array) -> Computed:
+        self.require_kernel()
+        if a.ndim != 2 or b.ndim != 2:
+            raise ShapeError("the operands must be matrices")
+        a, b = self.working(a), self.working(b)
+        return self.rounded((a.T if self.transpose_a else a) @ (b.T if self.transpose_b else b))
+
+
+@register("BatchMatMul", "BatchMatMulV2", "BatchMatMulV3")
+class BatchMatMul(Product):
+    adj_x: bool
+    adj_y: bool
+
+    def result_shape(self, x: Shape, y: Shape) -> Shape:
+        if len(x) < 2 or len(y) < 2:
+            raise ShapeError("the operands must have at least two axes")
+        combine = shapes.merge_shapes if self.name == "BatchMatMul" else shapes.broadcast
+        batch = combine(x[:-2], y[:-2]) or ()
+        return batch + _product_dims(x[-2:], y[-2:], self.adj_x, self.adj_y)
+
+    def infer(self, x: TensorType, y: TensorType) -> Inferred:
+        if x.shape is None or y.shape is None:
+            return None
+        return TensorType(self.output_dtypes[0], self.result_shape(x.shape, y.shape))
+
+    def compute(self, x: Array, y: Array) -> Computed:
+        self.require_kernel()
+        if not x.dtype == y.dtype == self.output_dtypes[0].numpy:
+            raise Unsupported("mixed element types")
+        self.result_shape(x.shape, y.shape)
+        x, y = self.working(x), self.working(y)
+        x = x.swapaxes(-1, -2).conj() if self.adj_x else x
+        y = y.swapaxes(-1, -2).conj() if self.adj_y else y
+        return self.rounded(x @ y)
+
+
+@register()
+class Einsum(Product):
+    equation: str
+
+    def _terms(self, count: int) -> tuple[list[str], str]:
+        """The labels of each operand and of the result, with one dot for an ellipsis."""
+        left, arrow, result = self.equation.replace("...", ".").partition("->")
+        terms = left.split(",")
+        if not (arrow and _EQUATION.fullmatch(self.equation) and len(terms) == count <= 2):
+            raise ShapeError(f"cannot read the equation {self.equation!r}")
+        if not set(result) <= {".", *left} - {","}:
+            raise ShapeError("the result has a label that no operand has")
+        return terms, result
+
+    def _sizes(self, terms: list[str], operands: list[Shape]) -> tuple[dict[str, Dim], Shape]:
+        """The size for each label, and the shape that the ellipses broadcast to."""
+        sizes: dict[str, Dim] = {}
+        batch: Shape = ()
+        for term, shape in zip(terms, operands, strict=True):
+            before, dot, after = term.partition(".")
+            start, end = len(before), len(shape) - len(after)
+            if end < start or (end > start and not dot):
+                raise ShapeError(f"{term!r} does not fit rank {len(shape)}")
+            batch = shapes.broadcast(batch, shape[start:end]) or ()
+            for label, dim in zip(before + after, shape[:start] + shape[end:], strict=True):
+                sizes[label] = shapes.merge(sizes.get(label), dim)
+        return sizes, batch
+
+    def infer(self, *operands: TensorType) -> Inferred:
+        terms, result = self._terms(len(operands))
+        ranked = [i for i, x in enumerate(operands) if x.shape is not None]
+        if "." in result and any("." in t for i, t in enumerate(terms) if i not in ranked):
+            return None
+        sizes, batch = self._sizes(
+            [terms[i] for i in ranked], [operands[i].shape or () for i in ranked]
+        )
+        parts = (batch if label == "." else (sizes.get(label),) for label in result)
+        return operands[0].with_shape(sum(parts, ()))
+
+    def compute(self, *operands: Array) -> Computed:
+        self.require_kernel()
+        terms, result = self._terms(len(operands))
+        if len(set(result)) != len(result):
+            raise Unsupported("NumPy cannot write to a diagonal")
+        sizes, _ = self._sizes(terms, [x.shape for x in operands])
+        summed = tuple(size for label, size in sizes.items() if label not in result)
+        self.require_short_sum(math.prod(shapes.all_ints(summed) or ()))
+        return self.rounded(np.einsum(self.equation, *map(self.working, operands), optimize=True))

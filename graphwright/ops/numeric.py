@@ -1,0 +1,99 @@
+"""What the arithmetic families share: groups of element types, and reasons to decline."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar, TypeAlias
+
+import numpy as np
+
+from graphwright.ir import Array, Attrs, DType, Op, Signature, Unsupported, dtypes
+
+DTypes: TypeAlias = frozenset[DType]
+
+NO_TYPE: DTypes = frozenset()
+HALF = frozenset({dtypes.FLOAT16, dtypes.BFLOAT16})
+FULL_FLOAT = frozenset({dtypes.FLOAT32, dtypes.FLOAT64})
+FLOAT = HALF | FULL_FLOAT
+COMPLEX = frozenset({dtypes.COMPLEX64, dtypes.COMPLEX128})
+INDEX = frozenset({dtypes.INT32, dtypes.INT64})
+SIGNED = INDEX | {dtypes.INT8, dtypes.INT16}
+LONG_UNSIGNED = frozenset({dtypes.UINT32, dtypes.UINT64})
+INTEGER = SIGNED | LONG_UNSIGNED | {dtypes.UINT8, dtypes.UINT16}
+REAL = FLOAT | INTEGER
+NUMBER = REAL | COMPLEX
+BOOL = frozenset({dtypes.BOOL})
+READABLE = NUMBER | BOOL | {dtypes.STRING}
+
+_MAX_HALF_TERMS = 16
+_MODERATE = 1e9
+
+
+class Numeric(Op):
+    """An op whose kernel exists for some element types, and is exact for fewer."""
+
+    accepts: ClassVar[DTypes] = FLOAT
+    """The types that TensorFlow's CPU kernel takes and that ours vouches for."""
+    exact_for: ClassVar[DTypes] = INTEGER | BOOL
+
+    def __init__(self, name: str, attrs: Attrs, signature: Signature | None = None) -> None:
+        super().__init__(name, attrs, signature)
+        self.operand_dtype: DType = self.attr("T") or self.attr("Ta") or dtypes.BOOL
+        self.exact = self.operand_dtype in self.exact_for
+
+    def require_kernel(self) -> None:
+        if self.operand_dtype not in self.accepts:
+            raise Unsupported(f"{self.name} has no kernel for {self.operand_dtype}")
+
+    def working(self, x: Array) -> Array:
+        """The operand in the type to compute in: the widest one, unless bits must match."""
+        if self.exact or self.operand_dtype not in FLOAT | COMPLEX:
+            return x
+        if self.operand_dtype.is_complex:
+            require_moderate(x)
+            return x.astype(np.complex128, copy=False)
+        return x.astype(np.float64, copy=False)
+
+    def rounded(self, result: Any, output: int = 0) -> Array:
+        """A result in the type of an output."""
+        array = np.asarray(result).astype(self.output_dtypes[output].numpy, copy=False)
+        if self.operand_dtype.is_complex and not self.exact:
+            require_finite(array)
+        return array
+
+    def require_short_sum(self, terms: int) -> None:
+        """TensorFlow may round each partial sum to 16 bits, and then drifts far from the truth."""
+        if terms > _MAX_HALF_TERMS and self.operand_dtype in HALF:
+            raise Unsupported("a long 16-bit accumulation depends on its order")
+
+
+def is_float(x: Array) -> bool:
+    return dtypes.from_numpy(x.dtype).is_float
+
+
+def require_finite(*arrays: Array) -> None:
+    if not all(np.isfinite(x).all() for x in arrays):
+        raise Unsupported("kernels treat NaN and infinity differently")
+
+
+def require_moderate(*arrays: Array) -> None:
+    """Formulas that agree elsewhere overflow and underflow at different points."""
+    for x in arrays:
+        size = np.abs(x)
+        if not (((size > 1 / _MODERATE) & (size < _MODERATE)) | (size == 0)).all():
+            raise Unsupported("an intermediate result may leave the type's range")
+
+
+def require_no_negative_zero(*arrays: Array) -> None:
+    if any(is_float(x) and (np.signbit(x) & (x == 0)).any() for x in arrays):
+        raise Unsupported("the sign of the resulting zero depends on the processor")
+
+
+def require_no_nan(*arrays: Array) -> None:
+    if any(is_float(x) and np.isnan(x).any() for x in arrays):
+        raise Unsupported("comparing with NaN depends on the processor")
+
+
+def require_total_order(*arrays: Array) -> None:
+    """Which of 0 and -0, or of NaN and a number, is the greater differs between kernels."""
+    require_no_nan(*arrays)
+    require_no_negative_zero(*arrays)

@@ -1,0 +1,220 @@
+"""Ops that combine the elements along some axes."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, ClassVar
+
+import numpy as np
+
+from graphwright.ir import (
+    Array,
+    Computed,
+    Inferred,
+    Shape,
+    ShapeError,
+    TensorType,
+    Unsupported,
+    shapes,
+)
+from graphwright.ops.elementwise import fitting
+from graphwright.ops.numeric import (
+    BOOL,
+    INDEX,
+    NUMBER,
+    REAL,
+    Numeric,
+    is_float,
+    require_finite,
+    require_no_nan,
+    require_total_order,
+)
+from graphwright.ops.registry import register
+
+Axes = tuple[int, ...]
+
+_MAX_ARG_RANK = 7
+
+
+def _normalize(axes: Axes, rank: int) -> Axes:
+    normal = tuple(shapes.normalize_axis(axis, rank) for axis in axes)
+    if len(set(normal)) != len(normal):
+        raise ShapeError("an axis is given twice")
+    return normal
+
+
+def _scalar_axis(axis: Array, rank: int) -> int:
+    if axis.ndim:
+        raise ShapeError("the axis must be a scalar")
+    return shapes.normalize_axis(int(axis), rank)
+
+
+class Reduction(Numeric):
+    accepts: ClassVar = NUMBER
+    keep_dims: bool
+
+    def reduce(self, x: Array, axes: Axes, terms: int) -> Any:
+        """Combine `terms` elements into each result."""
+        raise NotImplementedError
+
+    def reduced_shape(self, shape: Shape, axes: Axes) -> Shape:
+        if self.keep_dims:
+            return tuple(1 if axis in axes else dim for axis, dim in enumerate(shape))
+        return tuple(dim for axis, dim in enumerate(shape) if axis not in axes)
+
+    def infer(self, x: TensorType, axes: TensorType) -> TensorType:
+        shape: Shape | None = None
+        if x.shape is None:
+            pass
+        elif (known := axes.ints) is not None:
+            shape = self.reduced_shape(x.shape, _normalize(known, len(x.shape)))
+        elif self.keep_dims:
+            shape = tuple(1 if dim == 1 else None for dim in x.shape)
+        elif isinstance(count := axes.size, int):
+            shape = (None,) * (len(x.shape) - count)
+        return x.with_shape(shape)
+
+    def compute(self, x: Array, axes: Array) -> Computed:
+        self.require_kernel()
+        if axes.ndim > 1:
+            raise ShapeError("the axes must be a scalar or a vector")
+        along = _normalize(tuple(axes.ravel().tolist()), x.ndim)
+        terms = math.prod(x.shape[axis] for axis in along)
+        result = x if terms == 1 else self.rounded(self.reduce(self.working(x), along, terms))
+        return result.reshape(shapes.all_ints(self.reduced_shape(x.shape, along)) or ())
+
+
+@register()
+class Sum(Reduction):
+    def reduce(self, x: Array, axes: Axes, terms: int) -> Any:
+        self.require_short_sum(terms)
+        return x.sum(axes, x.dtype)
+
+
+@register()
+class Mean(Reduction):
+    def reduce(self, x: Array, axes: Axes, terms: int) -> Any:
+        self.require_short_sum(terms)
+        if terms == 0:
+            raise Unsupported("the mean of nothing is undefined")
+        if not self.operand_dtype.is_integer:
+            total = x.sum(axes)
+            require_finite(self.rounded(total))
+            return total / terms
+        if x.size and max(int(x.max()), -int(x.min())) * terms >= 2**63:
+            raise Unsupported("the sum may overflow")
+        total = x.sum(axes, np.int64)
+        if (total.astype(x.dtype) != total).any() or terms > np.iinfo(x.dtype).max:
+            raise Unsupported("kernels sum in types of different widths")
+        return np.sign(total) * (np.abs(total) // terms)
+
+
+@register()
+class Prod(Reduction):
+    def infer(self, x: TensorType, axes: TensorType) -> TensorType:
+        result = super().infer(x, axes)
+        factors = () if x.shape == (0,) else x.items
+        if factors is None or x.dtype not in INDEX or result.size != 1:
+            return result
+        return result._replace(items=(fitting(shapes.product(factors), x.dtype),))
+
+    def reduce(self, x: Array, axes: Axes, terms: int) -> Any:
+        self.require_short_sum(terms)
+        if not self.exact:
+            # No partial product, in any order, may overflow or underflow.
+            size = np.abs(x)
+            largest = self.rounded(np.maximum(size, 1).prod(axes))
+            smallest = np.where(size == 0, 1, np.minimum(size, 1)).prod(axes)
+            require_finite(largest, self.rounded(4 / smallest))
+        return x.prod(axes, x.dtype)
+
+
+@register("Max", "Min")
+class Extreme(Reduction):
+    accepts: ClassVar = REAL
+    exact_for: ClassVar = REAL
+
+    def reduce(self, x: Array, axes: Axes, terms: int) -> Any:
+        require_total_order(x)
+        if is_float(x):
+            x, low, high = x.astype(np.float64), -math.inf, math.inf
+        else:
+            low, high = np.iinfo(x.dtype).min, np.iinfo(x.dtype).max
+        return x.max(axes, initial=low) if self.name == "Max" else x.min(axes, initial=high)
+
+
+@register("All", "Any")
+class Quantifier(Reduction):
+    accepts: ClassVar = BOOL
+
+    def reduce(self, x: Array, axes: Axes, terms: int) -> Any:
+        return x.all(axes) if self.name == "All" else x.any(axes)
+
+
+@register("ArgMax", "ArgMin")
+class ArgExtreme(Numeric):
+    accepts: ClassVar = REAL | BOOL
+    exact_for: ClassVar = REAL | BOOL
+
+    def infer(self, x: TensorType, axis: TensorType) -> Inferred:
+        if not x.shape:
+            return None
+        if not (known := axis.ints):
+            return TensorType(self.output_dtypes[0], (None,) * (len(x.shape) - 1))
+        along = shapes.normalize_axis(known[0], len(x.shape))
+        return TensorType(self.output_dtypes[0], x.shape[:along] + x.shape[along + 1 :])
+
+    def compute(self, x: Array, axis: Array) -> Computed:
+        self.require_kernel()
+        if self.output_dtypes[0] not in INDEX or axis.dtype.itemsize < 4 or x.ndim > _MAX_ARG_RANK:
+            raise Unsupported("short indices and high ranks have kernels only in part")
+        require_no_nan(x)
+        along = _scalar_axis(axis, x.ndim)
+        if is_float(x):
+            x = x.astype(np.float64)
+            # TensorFlow starts from the last finite number, and so never moves to an infinity.
+            require_finite(x.max(along) if self.name == "ArgMax" else x.min(along))
+        return self.rounded(x.argmax(along) if self.name == "ArgMax" else x.argmin(along))
+
+
+@register("Cumsum", "Cumprod")
+class Scan(Numeric):
+    accepts: ClassVar = NUMBER
+    exclusive: bool
+    reverse: bool
+
+    def infer(self, x: TensorType, _: TensorType) -> Inferred:
+        return x.with_shape(x.shape)
+
+    def compute(self, x: Array, axis: Array) -> Computed:
+        self.require_kernel()
+        along = _scalar_axis(axis, x.ndim)
+        self.require_short_sum(x.shape[along])
+        combine = np.add if self.name == "Cumsum" else np.multiply
+        order = slice(None, None, -1 if self.reverse else 1)
+        terms = np.moveaxis(self.working(x), along, 0)[order]
+        if self.exclusive:
+            terms = np.concatenate([np.full_like(terms[:1], combine.identity), terms[:-1]])
+        result = self.rounded(combine.accumulate(terms, dtype=terms.dtype))
+        if not self.exact:
+            self._require_in_range(result, terms)
+        return np.moveaxis(result[order], 0, along)
+
+    def _require_in_range(self, result: Array, terms: Array) -> None:
+        """TensorFlow never comes back from a partial result that overflowed or underflowed."""
+        require_finite(result)
+        if self.name == "Cumprod" and ((result == 0) & np.logical_and.accumulate(terms != 0)).any():
+            raise Unsupported("a partial product underflows")
+
+
+@register()
+class L2Loss(Numeric):
+    def infer(self, x: TensorType) -> Inferred:
+        return x.with_shape(())
+
+    def compute(self, x: Array) -> Computed:
+        self.require_kernel()
+        self.require_short_sum(x.size)
+        squares = np.square(self.working(x)).sum()
+        require_finite(self.rounded(squares))
+        return self.rounded(squares / 2)

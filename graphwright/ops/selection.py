@@ -1,0 +1,73 @@
+"""Choosing each element from one operand or another."""
+
+from __future__ import annotations
+
+from typing import ClassVar
+
+import numpy as np
+
+from graphwright.ir import (
+    Array,
+    Computed,
+    Inferred,
+    Op,
+    ShapeError,
+    TensorType,
+    Unsupported,
+    shapes,
+)
+from graphwright.ops.elementwise import require_broadcastable
+from graphwright.ops.numeric import LONG_UNSIGNED, REAL, Numeric, require_total_order
+from graphwright.ops.registry import register
+
+
+@register()
+class Select(Op):
+    """The condition is a scalar, has one element for each row, or has the branches' shape."""
+
+    moves_data: ClassVar = True
+
+    def infer(self, condition: TensorType, x: TensorType, y: TensorType) -> Inferred:
+        shape = shapes.merge_shapes(x.shape, y.shape)
+        if condition.shape is not None and len(condition.shape) > 1:
+            shape = shapes.merge_shapes(shape, condition.shape)
+        return x.with_shape(shape)
+
+    def compute(self, condition: Array, x: Array, y: Array) -> Computed:
+        if x.shape != y.shape or condition.shape not in ((), x.shape[:1], x.shape):
+            raise ShapeError("Select does not broadcast")
+        trailing = (1,) * (x.ndim - condition.ndim)
+        return np.where(condition.reshape(condition.shape + trailing), x, y)
+
+
+@register()
+class SelectV2(Op):
+    moves_data: ClassVar = True
+    elementwise = True
+
+    def infer(self, condition: TensorType, x: TensorType, y: TensorType) -> Inferred:
+        return x.with_shape(shapes.broadcast(shapes.broadcast(x.shape, y.shape), condition.shape))
+
+    def compute(self, condition: Array, x: Array, y: Array) -> Computed:
+        require_broadcastable(condition, x, y)
+        return np.where(condition, x, y)
+
+
+@register()
+class ClipByValue(Numeric):
+    """Each bound is a scalar or has the operand's shape."""
+
+    accepts: ClassVar = REAL - LONG_UNSIGNED
+    exact_for: ClassVar = REAL
+
+    def infer(self, x: TensorType, *_: TensorType) -> Inferred:
+        return x.with_shape(x.shape)
+
+    def compute(self, x: Array, low: Array, high: Array) -> Computed:
+        self.require_kernel()
+        if not {low.shape, high.shape} <= {(), x.shape}:
+            raise ShapeError("ClipByValue does not broadcast")
+        require_total_order(x, low, high)
+        if (low > high).any():
+            raise Unsupported("kernels apply crossed bounds in different orders")
+        return self.rounded(np.maximum(np.minimum(x, high), low))

@@ -1,0 +1,108 @@
+"""Element-wise functions of one operand, and their gradients."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from graphwright.ir import Array, dtypes
+from graphwright.ops.elementwise import Gradient, Row, Unary
+from graphwright.ops.numeric import (
+    BOOL,
+    COMPLEX,
+    FLOAT,
+    FULL_FLOAT,
+    INDEX,
+    INTEGER,
+    NUMBER,
+    REAL,
+    SIGNED,
+    require_moderate,
+    require_no_negative_zero,
+    require_total_order,
+)
+
+
+def _each(function: Callable[[float], float]) -> Callable[[Array], Array]:
+    """For the functions that NumPy lacks."""
+    return lambda x: np.fromiter(map(function, x.flat), np.float64, x.size).reshape(x.shape)
+
+
+def _sign(x: Array) -> Any:
+    require_total_order(x)
+    return np.sign(x)
+
+
+def _round(x: Array) -> Any:
+    if dtypes.from_numpy(x.dtype).is_integer:
+        return x
+    nearest = np.rint(x)
+    require_no_negative_zero(nearest)
+    return nearest
+
+
+def _rsqrt_grad(y: Array, dy: Array) -> Any:
+    require_moderate(y, dy)
+    return -0.5 * dy * y**3
+
+
+def _sqrt_grad(y: Array, dy: Array) -> Any:
+    return 0.5 * dy / y
+
+
+# Complex functions with branch cuts or poles are left to TensorFlow. Its vectorized square root
+# and reciprocal refine an estimate, so they are not correctly rounded.
+Unary.define(
+    Neg=Row(np.negative, FLOAT | COMPLEX | SIGNED, REAL),
+    Abs=Row(np.abs, FLOAT | SIGNED, REAL),
+    Sign=Row(_sign, FLOAT | SIGNED, REAL),
+    Square=Row(np.square, NUMBER, REAL),
+    Reciprocal=Row(np.reciprocal, FLOAT | COMPLEX),
+    Inv=Row(np.reciprocal, FLOAT | COMPLEX),
+    Sqrt=Row(np.sqrt, FLOAT),
+    Rsqrt=Row(lambda x: 1 / np.sqrt(x), FLOAT),
+    Exp=Row(np.exp, FLOAT | COMPLEX),
+    Expm1=Row(np.expm1, FLOAT),
+    Log=Row(np.log, FLOAT),
+    Log1p=Row(np.log1p, FLOAT),
+    Sigmoid=Row(lambda x: 1 / (1 + np.exp(-x)), FLOAT),
+    Erf=Row(_each(math.erf), FLOAT),
+    Erfc=Row(_each(math.erfc), FLOAT),
+    Sin=Row(np.sin, FLOAT),
+    Cos=Row(np.cos, FLOAT),
+    Tan=Row(np.tan, FLOAT),
+    Asin=Row(np.arcsin, FLOAT),
+    Acos=Row(np.arccos, FLOAT),
+    Atan=Row(np.arctan, FLOAT),
+    Sinh=Row(np.sinh, FLOAT),
+    Cosh=Row(np.cosh, FLOAT),
+    Tanh=Row(np.tanh, FLOAT),
+    Asinh=Row(np.arcsinh, FLOAT),
+    Acosh=Row(np.arccosh, FLOAT),
+    Atanh=Row(np.arctanh, FLOAT),
+    Floor=Row(np.floor, FLOAT, FLOAT),
+    Ceil=Row(np.ceil, FLOAT, FLOAT),
+    Rint=Row(np.rint, FULL_FLOAT, FLOAT),
+    Round=Row(_round, FLOAT | INDEX, REAL),
+    IsNan=Row(np.isnan, FLOAT, FLOAT),
+    IsInf=Row(np.isinf, FLOAT, FLOAT),
+    IsFinite=Row(np.isfinite, FLOAT, FLOAT),
+    LogicalNot=Row(np.logical_not, BOOL, BOOL),
+    Invert=Row(np.invert, INTEGER, INTEGER),
+    Real=Row(np.real, COMPLEX, COMPLEX),
+    Imag=Row(np.imag, COMPLEX, COMPLEX),
+    Conj=Row(np.conj, COMPLEX, COMPLEX),
+    ComplexAbs=Row(np.abs, COMPLEX),
+    Angle=Row(np.angle, COMPLEX),
+)
+
+# Each takes the function's result and the gradient that arrives there.
+Gradient.define(
+    TanhGrad=Row(lambda y, dy: dy * (1 - y * y), FLOAT),
+    SigmoidGrad=Row(lambda y, dy: dy * y * (1 - y), FLOAT),
+    SqrtGrad=Row(_sqrt_grad, FLOAT),
+    RsqrtGrad=Row(_rsqrt_grad, FLOAT),
+)
