@@ -148,3 +148,53 @@ class Range(Op):
             raise Unsupported("some versions of TensorFlow overflow here")
         result: Array = start + np.arange(count, dtype=start.dtype) * delta
         return result
+
+
+@register()
+class LinSpace(Op):
+    exact = False
+
+    def infer(self, start: TensorType, stop: TensorType, count: TensorType) -> Inferred:
+        return start.with_shape((indices.as_size(indices.only_item(count)),))
+
+    def compute(self, start: Array, stop: Array, count: Array) -> Computed:
+        start, stop, length = (
+            indices.scalar(start),
+            indices.scalar(stop),
+            int(indices.scalar(count)),
+        )
+        if length <= 0:
+            raise ShapeError("at least one element is needed")
+        if start.dtype not in (np.float32, np.float64):
+            raise Unsupported(f"no LinSpace of {start.dtype}")
+        step = (stop - start) / np.array(max(length - 1, 1), start.dtype)
+        result: Array = start + step * np.arange(length).astype(start.dtype)
+        result[-1] = stop
+        result[0] = start
+        return result
+
+
+@register()
+class OneHot(Op):
+    moves_data: ClassVar = True
+    axis: int
+
+    def _axis(self, rank: int) -> int:
+        if not -1 <= self.axis <= rank:
+            raise ShapeError(f"axis {self.axis} is outside rank {rank + 1}")
+        return self.axis % (rank + 1)
+
+    def infer(
+        self, hot: TensorType, depth: TensorType, on: TensorType, off: TensorType
+    ) -> Inferred:
+        if hot.shape is None:
+            return None
+        axis, size = self._axis(len(hot.shape)), indices.as_size(indices.only_item(depth))
+        return on.with_shape((*hot.shape[:axis], size, *hot.shape[axis:]))
+
+    def compute(self, hot: Array, depth: Array, on: Array, off: Array) -> Computed:
+        axis, (size,) = self._axis(hot.ndim), indices.sizes(indices.scalar(depth)[None])
+        on, off = indices.scalar(on), indices.scalar(off)
+        if not hot.size:
+            return np.empty((*hot.shape[:axis], size, *hot.shape[axis:]), on.dtype)
+        return np.moveaxis(np.where(hot[..., None] == np.arange(size), on, off), -1, axis)

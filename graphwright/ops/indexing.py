@@ -1,19 +1,31 @@
-"""Ops that read a tensor at listed positions."""
+"""Ops that read a tensor at listed positions, or find positions in it."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
-from graphwright.ir import Array, Computed, Inferred, Op, Shape, ShapeError, TensorType, shapes
+from graphwright.ir import (
+    Array,
+    Computed,
+    DType,
+    Inferred,
+    Op,
+    Shape,
+    ShapeError,
+    TensorType,
+    Unsupported,
+    dtypes,
+    shapes,
+)
 from graphwright.ops import indices
 from graphwright.ops.registry import register
 
 
 def _layout(source: Shape, where: Shape, axis: int, batch_dims: int) -> tuple[int, int, Shape]:
-    """The axis and the number of batch axes, both counted from the front, and the result's shape."""
+    """The axis and the number of batch axes, neither negative, and the result's shape."""
     axis = shapes.normalize_axis(axis, len(source))
     batch = batch_dims + len(where) if batch_dims < 0 else batch_dims
     if not 0 <= batch <= min(axis, len(where)):
@@ -42,10 +54,11 @@ def _gather(x: Array, where: Array, axis: int, batch_dims: int) -> Array:
     if 0 in shape:
         return np.empty(shapes.all_ints(shape) or (), x.dtype)
     # Open grids over the leading axes, because np.take would first copy a broadcast `x` whole.
-    grids = np.indices(x.shape[:axis], sparse=True)
+    grids: tuple[Array, ...] = np.indices(x.shape[:axis], sparse=True)
     leading = [grid.reshape(grid.shape + (1,) * (where.ndim - batch)) for grid in grids]
     aligned = where.reshape(where.shape[:batch] + (1,) * (axis - batch) + where.shape[batch:])
-    result: Array = x[(*leading, aligned, ...)]
+    index: tuple[Any, ...] = (*leading, aligned, ...)
+    result: Array = x[index]
     return result
 
 
@@ -70,3 +83,105 @@ class Gather(Op):
 
     def compute(self, x: Array, where: Array) -> Computed:
         return _gather(x, where, 0, 0)
+
+
+def coordinates(where: Array, shape: tuple[int, ...]) -> tuple[Array, ...]:
+    """The NumPy index for positions whose coordinates lie along the last axis of `where`."""
+    if not where.ndim or not 0 < where.shape[-1] <= min(len(shape), 7):
+        raise Unsupported("a position needs one to seven coordinates, and an axis for each")
+    columns = tuple(where[..., axis] for axis in range(where.shape[-1]))
+    for column, size in zip(columns, shape, strict=False):
+        indices.require_within(column, size)
+    return columns
+
+
+@register()
+class GatherNd(Op):
+    moves_data: ClassVar = True
+
+    def infer(self, x: TensorType, where: TensorType) -> Inferred:
+        if x.shape is None or not where.shape or not isinstance(depth := where.shape[-1], int):
+            return None
+        return x.with_shape(where.shape[:-1] + x.shape[depth:])
+
+    def compute(self, x: Array, where: Array) -> Computed:
+        if not x.size:
+            raise Unsupported("TensorFlow rejects most reads of an empty tensor")
+        return np.asarray(x[coordinates(where, x.shape)], x.dtype)
+
+
+@register()
+class Where(Op):
+    bounded: ClassVar = True
+
+    def infer(self, x: TensorType) -> Inferred:
+        return TensorType(dtypes.INT64, (None, x.rank))
+
+    def compute(self, x: Array) -> Computed:
+        if not x.ndim:
+            raise Unsupported("not every kernel takes a scalar")
+        indices.require_rank_at_most(x.ndim, 5)
+        indices.require_small((x.size, x.ndim))
+        return np.argwhere(x).astype(np.int64)
+
+
+def _require_ordered(x: Array) -> None:
+    indices.require_small(x.shape)
+    if x.dtype.kind == "c" or (x != x).any():
+        raise Unsupported("kernels differ on values that have no order")
+
+
+@register()
+class Unique(Op):
+    bounded: ClassVar = True
+    out_idx: DType
+
+    def infer(self, x: TensorType) -> Inferred:
+        return [x.with_shape((None,)), TensorType(self.out_idx, x.dims(1))]
+
+    def compute(self, x: Array) -> Computed:
+        _require_ordered(x)
+        seen: dict[object, int] = {}
+        ranks = [seen.setdefault(value, len(seen)) for value in indices.vector(x)]
+        return [np.array(list(seen), x.dtype), np.array(ranks, self.out_idx.numpy)]
+
+
+@register()
+class ListDiff(Op):
+    bounded: ClassVar = True
+    out_idx: DType
+
+    def infer(self, x: TensorType, y: TensorType) -> Inferred:
+        return [x.with_shape((None,)), TensorType(self.out_idx, (None,))]
+
+    def compute(self, x: Array, y: Array) -> Computed:
+        _require_ordered(x)
+        excluded = set(indices.vector(y))
+        kept = [i for i, value in enumerate(indices.vector(x)) if value not in excluded]
+        positions = np.array(kept, self.out_idx.numpy)
+        return [x[positions], positions]
+
+
+@register()
+class TopKV2(Op):
+    sorted: bool
+    index_type: DType
+
+    def infer(self, x: TensorType, k: TensorType) -> Inferred:
+        if x.shape is None:
+            return None
+        shape = (*x.shape[:-1], indices.as_size(indices.only_item(k)))
+        return [x.with_shape(shape), TensorType(self.index_type, shape)]
+
+    def compute(self, x: Array, k: Array) -> Computed:
+        count, last = int(indices.scalar(k)), x.shape[-1] - 1
+        if not 0 <= count <= last + 1:
+            raise ShapeError(f"cannot take {count} of {last + 1} elements")
+        if count > 1 and not self.sorted:
+            raise Unsupported("the order is unspecified")
+        if self.index_type is dtypes.INT16 and last >= 2**15:
+            raise Unsupported("the positions overflow")
+        _require_ordered(x)
+        # Sorting the reversed rows and reversing the result puts the first of equals first.
+        order = last - np.argsort(x[..., ::-1], kind="stable")[..., ::-1][..., :count]
+        return [np.take_along_axis(x, order, -1), order.astype(self.index_type.numpy)]

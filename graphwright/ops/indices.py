@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -109,6 +110,12 @@ def sizes(x: Array) -> tuple[int, ...]:
     if found and min(found) < 0:
         raise ShapeError("a size is negative")
     return found
+
+
+def box(corner: Iterable[int], extents: Iterable[int]) -> tuple[Any, ...]:
+    """The NumPy index of a box. It gives a view even of a scalar."""
+    spans = zip(corner, extents, strict=True)
+    return (*(slice(start, start + length) for start, length in spans), ...)
 
 
 def require_within(positions: Array, size: int) -> None:

@@ -172,8 +172,8 @@ class SplitV(Op):
 
     def _lengths(self, size: Dim, wanted: Shape) -> Shape:
         """One length may be -1, which takes what the others leave."""
-        if len(wanted) != self.num_split or wanted.count(-1) > 1:
-            raise ShapeError("each output needs a size, and only one may be -1")
+        if len(wanted) != self.num_split or wanted.count(-1) > min(1, len(wanted) - 1):
+            raise ShapeError("each output needs a size, and only one of several may be -1")
         stated = shapes.total([indices.as_size(dim) for dim in wanted if dim != -1])
         if -1 not in wanted:
             shapes.merge(size, stated)

@@ -27,7 +27,7 @@ def margin_pairs(paddings: Array, rank: int) -> list[tuple[int, int]]:
 def pad(x: Array, margins: list[tuple[int, int]], filler: Array) -> Array:
     axes = list(zip(x.shape, margins, strict=True))
     result = np.full([before + size + after for size, (before, after) in axes], filler)
-    result[(*(slice(before, before + size) for size, (before, _) in axes), ...)] = x
+    result[indices.box((before for before, _ in margins), x.shape)] = x
     return result
 
 

@@ -1,9 +1,9 @@
-"""Ops that give the same elements another shape or another order of axes."""
+"""Ops that give the same data another shape, order of axes or element type."""
 
 from __future__ import annotations
 
 import math
-from typing import ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from graphwright.ir import (
     ShapeError,
     Symbolic,
     TensorType,
+    Unsupported,
     shapes,
 )
 from graphwright.ops import indices
@@ -177,3 +178,28 @@ class InvertPermutation(Op):
     def compute(self, x: Array) -> Computed:
         order = indices.sizes(x)
         return np.argsort(_permutation(order, len(order))).astype(x.dtype)
+
+
+@register()
+class Bitcast(Op):
+    def _shape(self, shape: tuple[Size, ...], source: np.dtype[Any]) -> tuple[Size | int, ...]:
+        """A narrower type adds an axis, and a wider one uses the last axis up."""
+        target = self.output_dtypes[0].numpy
+        assert target is not None
+        if source.itemsize >= target.itemsize:
+            parts = source.itemsize // target.itemsize
+            return shape if parts == 1 else (*shape, parts)
+        shapes.merge(shape[-1] if shape else 1, target.itemsize // source.itemsize)
+        return shape[:-1]
+
+    def infer(self, x: TensorType) -> Inferred:
+        target = self.output_dtypes[0]
+        if x.shape is None or x.dtype.numpy is None or target.numpy is None:
+            return None
+        return TensorType(target, self._shape(x.shape, x.dtype.numpy))
+
+    def compute(self, x: Array) -> Computed:
+        target = self.output_dtypes[0].numpy
+        if target is None or target.kind in "bO" or x.dtype.kind in "bO":
+            raise Unsupported("only numbers can be reinterpreted")
+        return x.ravel().view(target).reshape(self._shape(x.shape, x.dtype))

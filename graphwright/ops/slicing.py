@@ -210,10 +210,6 @@ def _extent(size: Dim, begin: Dim, wanted: Dim) -> Dim:
     return indices.as_size(wanted)
 
 
-def _box(begin: tuple[int, ...], extents: tuple[int, ...]) -> list[range]:
-    return [range(start, start + length) for start, length in zip(begin, extents, strict=True)]
-
-
 @register()
 class Slice(Op):
     moves_data: ClassVar = True
@@ -226,7 +222,8 @@ class Slice(Op):
             raise ShapeError("begin and size must be of one length")
         shape = tuple(map(_extent, x.dims(len(starts)), starts, wanted))
         if x.items and (corner := begin.ints) and (extents := shapes.all_ints(shape)):
-            return TensorType(x.dtype, shape, indices.picked(x, _box(corner, extents)))
+            spans = [range(at, at + length) for at, length in zip(corner, extents, strict=True)]
+            return TensorType(x.dtype, shape, indices.picked(x, spans))
         return x.with_shape(shape)
 
     def compute(self, x: Array, begin: Array, size: Array) -> Computed:
@@ -236,5 +233,5 @@ class Slice(Op):
             raise ShapeError("begin and size must have one element for each axis")
         extents = shapes.all_ints(tuple(map(_extent, x.shape, starts, wanted)))
         assert extents is not None
-        view: Array = x[(*(slice(span.start, span.stop) for span in _box(starts, extents)), ...)]
+        view: Array = x[indices.box(starts, extents)]
         return view

@@ -1,0 +1,202 @@
+"""Ops that permute a tensor's elements: reversals, rotations and moves of spatial blocks."""
+
+from __future__ import annotations
+
+import abc
+import math
+from typing import ClassVar
+
+import numpy as np
+
+from graphwright.ir import (
+    Array,
+    Computed,
+    Dim,
+    Inferred,
+    Op,
+    Shape,
+    ShapeError,
+    TensorType,
+    Unsupported,
+    shapes,
+)
+from graphwright.ops import indices, padding
+from graphwright.ops.registry import register
+
+
+class _KeepsShape(Op):
+    moves_data: ClassVar = True
+
+    def infer(self, x: TensorType, *_: TensorType) -> Inferred:
+        return x.with_shape(x.shape)
+
+
+@register()
+class ReverseV2(_KeepsShape):
+    def compute(self, x: Array, axes: Array) -> Computed:
+        indices.require_rank_at_most(x.ndim, 8)
+        listed = indices.vector(axes)
+        return np.flip(x, listed) if listed else x
+
+
+@register()
+class ReverseSequence(_KeepsShape):
+    seq_dim: int
+    batch_dim: int
+
+    def compute(self, x: Array, lengths: Array) -> Computed:
+        indices.require_rank_at_most(x.ndim, 5)
+        axes = self.batch_dim, self.seq_dim
+        if min(axes) < 0 or lengths.shape != (x.shape[self.batch_dim],):
+            raise ShapeError("the axes must not be negative, and each sequence needs a length")
+        sequences = np.moveaxis(x, axes, (0, 1))
+        indices.require_within(lengths, sequences.shape[1] + 1)
+        if not x.size:
+            return x
+        steps, ends = np.arange(sequences.shape[1]), lengths[:, None]
+        sources = np.where(steps < ends, ends - 1 - steps, steps)
+        return np.moveaxis(sequences[np.arange(len(lengths))[:, None], sources], (0, 1), axes)
+
+
+@register()
+class Roll(_KeepsShape):
+    def compute(self, x: Array, shifts: Array, axes: Array) -> Computed:
+        if not x.ndim or shifts.shape != axes.shape:
+            raise ShapeError("the input needs an axis, and each listed axis a shift")
+        amounts = indices.vector(np.atleast_1d(shifts))
+        if sum(map(abs, amounts)) >= 2**30:
+            raise Unsupported("TensorFlow sums the shifts in 32 bits")
+        return np.roll(x, amounts, indices.vector(np.atleast_1d(axes))) if amounts else x
+
+
+def _blocks(block_shape: Array, rank: int) -> tuple[int, ...]:
+    blocks = indices.sizes(block_shape)
+    if 0 in blocks or len(blocks) >= rank:
+        raise ShapeError("each block size must be positive and have a spatial axis")
+    indices.require_rank_at_most(len(blocks), 4)
+    return blocks
+
+
+def _interleaved(a: tuple[int, ...], b: tuple[int, ...]) -> list[int]:
+    return [item for pair in zip(a, b, strict=True) for item in pair]
+
+
+@register()
+class SpaceToBatchND(Op):
+    moves_data: ClassVar = True
+
+    def infer(self, x: TensorType, block_shape: TensorType, paddings: TensorType) -> Inferred:
+        blocks, margins = block_shape.ints, indices.as_shape(paddings)
+        if not x.shape or blocks is None or margins is None:
+            return indices.unsized(x)
+        padded = padding.padded_shape(x.shape[1 : 1 + len(blocks)], margins)
+        batch = shapes.product((x.shape[0], *blocks))
+        return x.with_shape(
+            (batch, *map(shapes.quotient, padded, blocks), *x.shape[1 + len(blocks) :])
+        )
+
+    def compute(self, x: Array, block_shape: Array, paddings: Array) -> Computed:
+        blocks = _blocks(block_shape, x.ndim)
+        n, rest = len(blocks), x.shape[1 + len(blocks) :]
+        margins = [(0, 0), *padding.margin_pairs(paddings, n), *[(0, 0)] * len(rest)]
+        padded = padding.pad(x, margins, indices.zero_like(x))
+        if any(size % block for size, block in zip(padded.shape[1:], blocks, strict=False)):
+            raise ShapeError("the blocks must divide the padded sizes")
+        grid = tuple(size // block for size, block in zip(padded.shape[1:], blocks, strict=False))
+        split = padded.reshape((len(x), *_interleaved(grid, blocks), *rest))
+        moved = np.moveaxis(split, range(2, 2 * n + 1, 2), range(n))
+        return moved.reshape((len(x) * math.prod(blocks), *grid, *rest))
+
+
+def _cropped(size: Dim, before: Dim, after: Dim) -> Dim:
+    cut = shapes.total((before, after))
+    if isinstance(size, int) and isinstance(cut, int):
+        return indices.as_size(size - cut)
+    return size if cut == 0 else None
+
+
+@register()
+class BatchToSpaceND(Op):
+    moves_data: ClassVar = True
+
+    def _shape(self, shape: Shape, blocks: tuple[int, ...], crops: Shape) -> Shape:
+        if len(blocks) >= len(shape) or len(crops) != 2 * len(blocks):
+            raise ShapeError("each block size needs a spatial axis and two crops")
+        whole = map(shapes.product, zip(shape[1:], blocks, strict=False))
+        spatial = map(_cropped, whole, crops[::2], crops[1::2])
+        return (shapes.quotient(shape[0], math.prod(blocks)), *spatial, *shape[1 + len(blocks) :])
+
+    def infer(self, x: TensorType, block_shape: TensorType, crops: TensorType) -> Inferred:
+        blocks, margins = block_shape.ints, indices.as_shape(crops)
+        if x.shape is None or blocks is None or margins is None:
+            return indices.unsized(x)
+        return x.with_shape(self._shape(x.shape, blocks, margins))
+
+    def compute(self, x: Array, block_shape: Array, crops: Array) -> Computed:
+        blocks = _blocks(block_shape, x.ndim)
+        n, margins = len(blocks), padding.margin_pairs(crops, len(blocks))
+        shape = shapes.all_ints(self._shape(x.shape, blocks, sum(margins, ())))
+        if shape is None:
+            raise ShapeError("the blocks must divide the batch")
+        split = x.reshape((*blocks, shape[0], *x.shape[1:]))
+        moved = np.moveaxis(split, range(n), range(2, 2 * n + 1, 2))
+        spatial = [size * block for size, block in zip(x.shape[1:], blocks, strict=False)]
+        whole = moved.reshape((shape[0], *spatial, *shape[1 + n :]))
+        view: Array = whole[indices.box((0, *(before for before, _ in margins)), shape[: 1 + n])]
+        return view
+
+
+class _DepthBlocks(Op, abc.ABC):
+    """Trades square blocks of pixels against channels."""
+
+    moves_data: ClassVar = True
+    block_size: int
+    data_format: str
+
+    @abc.abstractmethod
+    def sizes(self, height: Dim, width: Dim, channels: Dim) -> Shape:
+        """The result's height, width and channels."""
+
+    def infer(self, x: TensorType) -> Inferred:
+        if self.data_format == "NHWC":
+            batch, *image = x.dims(4)
+            return x.with_shape((batch, *self.sizes(*image)))
+        if self.data_format == "NCHW":
+            batch, channels, height, width = x.dims(4)
+            height, width, channels = self.sizes(height, width, channels)
+            return x.with_shape((batch, channels, height, width))
+        return None
+
+    def _result_shape(self, x: Array) -> tuple[int, ...]:
+        if self.data_format != "NHWC":
+            raise Unsupported("TensorFlow's CPU kernel takes NHWC only")
+        image = shapes.all_ints(self.sizes(*x.shape[1:])) if x.ndim == 4 else None
+        if image is None or self.block_size < 2:
+            raise ShapeError("the input must be a batch of images that the blocks divide")
+        return (len(x), *image)
+
+
+@register()
+class SpaceToDepth(_DepthBlocks):
+    def sizes(self, height: Dim, width: Dim, channels: Dim) -> Shape:
+        block = self.block_size
+        depth = shapes.product((channels, block, block))
+        return shapes.quotient(height, block), shapes.quotient(width, block), depth
+
+    def compute(self, x: Array) -> Computed:
+        batch, height, width, _ = shape = self._result_shape(x)
+        split = x.reshape(batch, height, self.block_size, width, self.block_size, x.shape[3])
+        return split.swapaxes(2, 3).reshape(shape)
+
+
+@register()
+class DepthToSpace(_DepthBlocks):
+    def sizes(self, height: Dim, width: Dim, channels: Dim) -> Shape:
+        block = self.block_size
+        depth = shapes.quotient(channels, block * block)
+        return shapes.product((height, block)), shapes.product((width, block)), depth
+
+    def compute(self, x: Array) -> Computed:
+        shape = self._result_shape(x)
+        split = x.reshape(*x.shape[:3], self.block_size, self.block_size, shape[3])
+        return split.swapaxes(2, 3).reshape(shape)

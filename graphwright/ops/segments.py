@@ -1,0 +1,126 @@
+"""Ops that reduce the rows of a tensor in groups."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar
+
+import ml_dtypes
+import numpy as np
+
+from graphwright.ir import (
+    Array,
+    Computed,
+    Inferred,
+    Op,
+    ShapeError,
+    TensorType,
+    Unsupported,
+    dtypes,
+)
+from graphwright.ops import indices
+from graphwright.ops.registry import register
+
+_COMBINE: dict[str, np.ufunc] = {
+    "Sum": np.add,
+    "Mean": np.add,
+    "Prod": np.multiply,
+    "Max": np.maximum,
+    "Min": np.minimum,
+}
+
+
+def _combiner(name: str, x: Array) -> np.ufunc:
+    """How the op of this name combines two rows of `x`."""
+    combine, dtype = _COMBINE[name.partition("Segment")[2]], dtypes.from_numpy(x.dtype)
+    if not (dtype.is_float or dtype.is_integer):
+        raise Unsupported(f"segments of {dtype} are not reduced")
+    if dtype.is_float and combine.identity is None:
+        if np.isnan(x).any() or np.signbit(x[x == 0]).any():
+            raise Unsupported("with NaN or -0, the result depends on the order of comparisons")
+    elif dtype.is_float and x.itemsize < 4:
+        raise Unsupported("kernels accumulate 16-bit floats in different precisions")
+    return combine
+
+
+def _segmented(x: TensorType, ids: TensorType) -> Inferred:
+    """There are as many segments as the last, and largest, id asks for."""
+    if not x.shape:
+        return None
+    known = ids.ints
+    count = None if known is None else indices.as_size(known[-1] + 1 if known else 0)
+    return x.with_shape((count, *x.shape[1:]))
+
+
+@register("SegmentMax", "SegmentMin")
+class SortedSegments(Op):
+    """A segment without rows gives 0."""
+
+    bounded: ClassVar = True
+
+    def infer(self, x: TensorType, ids: TensorType) -> Inferred:
+        return _segmented(x, ids)
+
+    def compute(self, x: Array, ids: Array) -> Computed:
+        indices.require_small(x.shape)
+        indices.require_small(ids.shape)
+        combine = _combiner(self.name, x)
+        if ids.shape != (len(x),) or (ids[:1] < 0).any() or (ids[1:] < ids[:-1]).any():
+            raise ShapeError("each row needs an id, and the ids must ascend from 0 or more")
+        shape = (int(ids[-1]) + 1 if len(ids) else 0, *x.shape[1:])
+        indices.require_small(shape)
+        result = np.zeros(shape, x.dtype)
+        present, starts, counts = np.unique(ids, return_index=True, return_counts=True)
+        rows = combine.reduceat(x, starts, dtype=x.dtype)
+        if self.name == "SegmentMean":
+            if x.dtype.kind != "f":
+                raise Unsupported("integer means are not computed")
+            rows = rows / counts.astype(x.dtype).reshape(-1, *[1] * (x.ndim - 1))
+        result[present] = rows
+        return result
+
+
+@register("SegmentSum", "SegmentMean")
+class SortedSegmentAccumulation(SortedSegments):
+    exact = False
+
+
+def _neutral(combine: np.ufunc, dtype: np.dtype[Any]) -> Any:
+    """What an empty segment gives. For floats too, the extremes are the finite ones."""
+    if combine.identity is not None:
+        return combine.identity
+    describe: Any = np.iinfo if dtype.kind in "iu" else ml_dtypes.finfo
+    extremes = describe(dtype)
+    return extremes.min if combine is np.maximum else extremes.max
+
+
+@register("UnsortedSegmentMax", "UnsortedSegmentMin")
+class UnsortedSegments(Op):
+    """Rows with a negative id are dropped."""
+
+    def infer(self, x: TensorType, ids: TensorType, count: TensorType) -> Inferred:
+        if x.shape is None or ids.shape is None:
+            return None
+        return x.with_shape((indices.as_size(indices.only_item(count)), *x.shape[len(ids.shape) :]))
+
+    def compute(self, x: Array, ids: Array, count: Array) -> Computed:
+        indices.require_small(x.shape)
+        indices.require_small(ids.shape)
+        combine, segments = _combiner(self.name, x), int(indices.scalar(count))
+        if x.shape[: ids.ndim] != ids.shape:
+            raise ShapeError("each row needs an id")
+        kept = ids >= 0
+        indices.require_within(ids[kept], segments)
+        result = np.full((segments, *x.shape[ids.ndim :]), _neutral(combine, x.dtype), x.dtype)
+        combine.at(result, ids[kept], x[kept])
+        return result
+
+
+@register("UnsortedSegmentSum", "UnsortedSegmentProd")
+class UnsortedSegmentAccumulation(UnsortedSegments):
+    exact = False
+
+
+@register("SparseSegmentSum", "SparseSegmentMean", "SparseSegmentSqrtN")
+class SparseSegments(Op):
+    def infer(self, x: TensorType, rows: TensorType, ids: TensorType) -> Inferred:
+        return _segmented(x, ids)
