@@ -4,7 +4,7 @@ import pytest
 from tensorflow.core.framework import op_def_pb2
 
 from graphwright.ops import signatures
-from graphwright.ops.registry import CLASSES
+from graphwright.ops.registry import CLASSES, DIRECT_CALL
 from scripts.generate_op_table import registered_ops, without_prose
 
 
@@ -49,7 +49,7 @@ def test_an_unknown_op_has_no_signature():
 
 def test_every_op_class_names_a_real_op(registry):
     assert "BiasAdd" in CLASSES
-    assert sorted(CLASSES.keys() - registry.keys()) == []
+    assert sorted(CLASSES.keys() - registry.keys() - {DIRECT_CALL}) == []
 
 
 def test_every_field_of_an_op_class_is_an_attribute_of_its_op(registry):
