@@ -1,10 +1,11 @@
-"""A mutable use-def graph. Every edit goes through `Graph`, which logs the nodes that it affects."""
+"""A mutable use-def graph. Every edit goes through `Graph`, which logs what it affects."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from graphwright.ir.dtypes import DType
 from graphwright.ir.op import Op
 from graphwright.ir.shapes import UNKNOWN_TYPE, TensorType
 
@@ -48,6 +49,12 @@ class Value:
 
     def __repr__(self) -> str:
         return f"{self.node.name}:{self.index}"
+
+    @property
+    def dtype(self) -> DType:
+        """The element type that readers see. For an unknown op, it is what a reader expects."""
+        declared = self.node.op.output_dtypes
+        return declared[self.index].base if declared else self.type.dtype
 
     @property
     def has_one_use(self) -> bool:

@@ -20,6 +20,8 @@ from graphwright.ops import signatures
 OpClass = TypeVar("OpClass", bound=type[Op])
 
 CLASSES: dict[str, type[Op]] = {}
+DIRECT_CALL = ""
+"""The key in CLASSES for nodes whose op is the name of a function."""
 
 _KINDS: dict[str, type] = {
     "string": str,
@@ -69,34 +71,44 @@ def _is_of_kind(value: Any, kind: str) -> bool:
     return type(value) is tuple and (not value or type(value[0]) is _KINDS.get(kind[5:-1]))
 
 
-def make(name: str, attrs: Attrs) -> Op:
-    """The op. One that is unknown, or has attributes that we cannot vouch for, is opaque."""
-    signature = signatures.signature(name)
+def make(name: str, attrs: Attrs, function: Signature | None = None) -> Op:
+    """The op, or a direct call of `function`. If we cannot vouch for it, it is opaque."""
+    signature = function or signatures.signature(name)
     if signature is None or misfit(signature, attrs):
         return Op(name, attrs)
-    return CLASSES.get(name, Op)(name, attrs, signature)
+    return CLASSES.get(DIRECT_CALL if function else name, Op)(name, attrs, signature)
 
 
 class OpTable:
     """Makes each op once per run, so that ops compare by identity and inference can be memoized."""
 
     def __init__(self) -> None:
+        self.functions: dict[str, Signature] = {}
+        """The library's functions, whose names nodes may use as ops."""
+        self._constants: dict[Tensor, Op] = {}
         self._exact: dict[Hashable, Op] = {}
         self._equivalent: dict[Hashable, Op] = {}
 
     def get(self, name: str, attrs: Attrs) -> Op:
+        if name == "Const" and len(attrs) == 2:
+            value = attrs.get("value")
+            if type(value) is Tensor and attrs.get("dtype") is value.dtype:
+                return self.constant(value)
         entries = [(key, _comparable(value)) for key, value in attrs.items()]
         key = name, frozenset(entries)
         op = self._exact.get(key)
         if op is None:
-            op = self._exact[key] = make(name, attrs)
+            op = self._exact[key] = make(name, attrs, self.functions.get(name))
             if op.signature is not None and (defaults := op.signature.defaults):
                 stated = [e for e in entries if e[1] != _comparable(defaults.get(e[0]))]
                 op.equivalent = self._equivalent.setdefault((name, frozenset(stated)), op)
         return op
 
     def constant(self, tensor: Tensor) -> Op:
-        return self.get("Const", {"dtype": tensor.dtype, "value": tensor})
+        op = self._constants.get(tensor)
+        if op is None:
+            op = self._constants[tensor] = make("Const", {"dtype": tensor.dtype, "value": tensor})
+        return op
 
 
 def _comparable(value: Any) -> Hashable:

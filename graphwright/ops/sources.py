@@ -48,7 +48,7 @@ class NoOp(Op):
     pass
 
 
-@register("Identity", "StopGradient", "PreventGradient", "Snapshot", "DebugGradientIdentity")
+@register("Identity", "StopGradient", "PreventGradient", "Snapshot")
 class Identity(Op):
     moves_data: ClassVar = True
 

@@ -1,0 +1,1 @@
+"""Reading and writing files. Protobuf stays behind this boundary."""

@@ -1,0 +1,212 @@
+"""FunctionDef to `Function` and back."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from graphwright.errors import InputError
+from graphwright.formats import attributes, linking, wire
+from graphwright.formats.nodes import Extras, NodeReader, NodeWriter
+from graphwright.ir import (
+    AttrParameter,
+    Attrs,
+    Function,
+    FunctionRef,
+    Graph,
+    Node,
+    Op,
+    Role,
+    Value,
+    dtypes,
+)
+from graphwright.ir.module import referenced_names
+from graphwright.ops import OpTable
+from graphwright.protos.graph_pb2 import FunctionDef, OpDef
+
+_NODE_DEF = 3
+
+
+class FunctionSource(NamedTuple):
+    header: FunctionDef
+    """The definition without its nodes."""
+    nodes: list[memoryview]
+    encoded: memoryview
+
+
+class Parameter(NamedTuple):
+    """The `extras` of an `_Arg` or `_Retval` node."""
+
+    definition: OpDef.ArgDef
+    attrs: FunctionDef.ArgAttrs | None = None
+    resource_id: int | None = None
+
+
+class _UnresolvedError(Exception):
+    """The function is written in a way that we cannot follow, although TensorFlow may."""
+
+
+def outline(data: memoryview) -> FunctionSource:
+    nodes, rest = wire.split(data, _NODE_DEF)
+    return FunctionSource(FunctionDef.FromString(rest), nodes, data)
+
+
+def read(source: FunctionSource, reader: NodeReader) -> Function:
+    header = source.header
+    attrs = {key: attributes.from_proto(header.attr[key]) for key in sorted(header.attr)}
+    function = Function(header.signature.name, attrs, None, source=source)
+    graph = Graph()
+    try:
+        unlinked = [reader.read(view) for view in source.nodes]
+        linking.add_nodes(graph, unlinked)
+        function.opaque_references = tuple(referenced_names(graph))
+        if header.signature.attr:
+            return function
+        _add_arguments(function, graph, header, reader.ops)
+        linking.link(graph, unlinked, _resolve)
+        _add_results(function, graph, header, reader.ops)
+    except _UnresolvedError:
+        return function
+    except InputError as error:
+        raise InputError(f"function {function.name!r}: {error}") from None
+    function.body = graph
+    return function
+
+
+def _add_arguments(function: Function, graph: Graph, header: FunctionDef, ops: OpTable) -> None:
+    for index, arg in enumerate(header.signature.input_arg):
+        if arg.name in graph.nodes or not arg.type or arg.is_ref:
+            raise _UnresolvedError
+        op = ops.get("_Arg", {"T": dtypes.from_code(arg.type), "index": 0})
+        node = graph.add(arg.name, op)
+        node.role = Role.KEPT | Role.PINNED
+        node.extras = Parameter(
+            arg,
+            header.arg_attr[index] if index in header.arg_attr else None,
+            header.resource_arg_unique_id.get(index),
+        )
+        function.arguments.append(node)
+
+
+def _add_results(function: Function, graph: Graph, header: FunctionDef, ops: OpTable) -> None:
+    for arg in header.signature.output_arg:
+        if not arg.type or arg.is_ref or arg.name not in header.ret:
+            raise _UnresolvedError
+        op = ops.get("_Retval", {"T": dtypes.from_code(arg.type), "index": 0})
+        node = graph.add(f"result:{arg.name}", op, [_resolve(graph, header.ret[arg.name])])
+        node.role = Role.KEPT | Role.PINNED
+        node.extras = Parameter(arg)
+        function.results.append(node)
+    for name in sorted(set(header.control_ret.values())):
+        node = linking.find_node(graph, name)
+        node.role |= Role.KEPT
+        function.control_results.append(node)
+
+
+def _resolve(graph: Graph, text: str) -> Value:
+    """Inside a function, an input is "argument" or "node:output:index"."""
+    name, _, port = text.partition(":")
+    node = linking.find_node(graph, name)
+    if node.op.signature is None and port:
+        extras = node.extras or Extras(None, b"")
+        if port not in extras.ports:
+            node.extras = extras = extras._replace(ports=(*extras.ports, port))
+            node.outputs.append(Value(node, len(node.outputs)))
+        if port.count(":") == 1:
+            return node.outputs[extras.ports.index(port)]
+    elif node.op.name == "_Arg" and port in ("", "0"):
+        return node.outputs[0]
+    elif port in (ports := _ports(node.op)):
+        return node.outputs[ports.index(port)]
+    raise _UnresolvedError
+
+
+def _ports(op: Op) -> list[str]:
+    if op.signature is None:
+        return []
+    outputs = op.signature.outputs
+    if len(outputs) == len(op.output_dtypes) == 1:
+        return [f"{outputs[0].name}:0"]
+    attrs = {**op.signature.defaults, **op.attrs}
+    return [f"{arg.name}:{index}" for arg in outputs for index in range(arg.count(attrs))]
+
+
+def _spell(value: Value) -> str:
+    node = value.node
+    if node.op.name == "_Arg":
+        return node.name
+    ports = node.extras.ports if node.op.signature is None else _ports(node.op)
+    return f"{node.name}:{ports[value.index]}"
+
+
+def write(function: Function, writer: NodeWriter) -> wire.Chunks:
+    source: FunctionSource = function.source
+    if function.body is None:
+        return [source.encoded]
+    chunks: wire.Chunks = [_header(function).SerializeToString(deterministic=True)]
+    boundary = {*function.arguments, *function.results}
+    for node in function.body.ordered():
+        if node not in boundary:
+            inputs = [*map(_spell, node.inputs), *(f"^{c.name}" for c in node.controls)]
+            writer.write(chunks, b"\x1a", node, inputs, keep_hint=True)
+    return chunks
+
+
+def _header(function: Function) -> FunctionDef:
+    header = FunctionDef()
+    header.CopyFrom(function.source.header)
+    signature = header.signature
+    signature.name = function.name
+    del signature.input_arg[:], signature.output_arg[:]
+    for field in ("ret", "arg_attr", "resource_arg_unique_id"):
+        header.ClearField(field)
+    for key in set(header.attr) - set(function.attrs):
+        del header.attr[key]
+    for index, node in enumerate(function.arguments):
+        parameter = _parameter(node, node.name)
+        signature.input_arg.append(parameter.definition)
+        if parameter.attrs is not None:
+            header.arg_attr[index].CopyFrom(parameter.attrs)
+        if parameter.resource_id is not None:
+            header.resource_arg_unique_id[index] = parameter.resource_id
+    for node in function.results:
+        definition = _parameter(node, node.name.removeprefix("result:")).definition
+        signature.output_arg.append(definition)
+        header.ret[definition.name] = _spell(node.inputs[0])
+    return header
+
+
+def _parameter(node: Node, name: str) -> Parameter:
+    known: Parameter | None = node.extras
+    return known or Parameter(OpDef.ArgDef(name=name, type=node.op.attrs["T"].code))
+
+
+def instantiate(function: Function, name: str, bound: Attrs, ops: OpTable) -> Function | None:
+    """A copy of a polymorphic function with its attributes bound; None if that is beyond us."""
+    definition = FunctionDef.FromString(bytes(function.source.encoded))
+    signature = definition.signature
+    values = {**ops.functions[function.name].defaults, **bound}
+    if any(attr.name not in values for attr in signature.attr):
+        return None
+    for arg in (*signature.input_arg, *signature.output_arg):
+        if arg.type_attr:
+            arg.type, arg.type_attr = values[arg.type_attr].code, ""  # type: ignore[assignment]
+        if arg.number_attr or arg.type_list_attr:
+            return None
+    for node in definition.node_def:
+        for proto in node.attr.values():
+            proto.CopyFrom(attributes.to_proto(_bind(attributes.from_proto(proto), values)))
+    signature.name = name
+    del signature.attr[:]
+    instance = read(outline(memoryview(definition.SerializeToString())), NodeReader(ops))
+    return instance if instance.body is not None else None
+
+
+def _bind(value: object, values: Attrs) -> object:
+    match value:
+        case AttrParameter(name):
+            return values.get(name, value)
+        case FunctionRef(name, attrs):
+            return FunctionRef(name, tuple((key, _bind(item, values)) for key, item in attrs))
+        case tuple():
+            return tuple(_bind(item, values) for item in value)
+    return value

@@ -1,0 +1,101 @@
+"""GraphDef to `Module` and back."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from google.protobuf.message import DecodeError
+
+from graphwright import limits
+from graphwright.errors import InputError
+from graphwright.formats import functions, linking, wire
+from graphwright.formats.nodes import NodeReader, NodeWriter
+from graphwright.ir import Graph, Module
+from graphwright.ops import OpTable, signatures
+from graphwright.protos.graph_pb2 import FunctionDefLibrary, GraphDef
+
+_NODE, _LIBRARY, _FUNCTION = 1, 2, 1
+
+
+class GraphSource(NamedTuple):
+    rest: bytes
+    """Versions, debug information and fields that we do not know."""
+    library: FunctionDefLibrary | None
+    """Without its functions."""
+
+
+@contextmanager
+def explaining_damage() -> Iterator[None]:
+    """Turn the ways in which decoding fails into an InputError."""
+    try:
+        yield
+    except wire.TruncatedError as error:
+        raise InputError(f"it is truncated or damaged: {error}") from None
+    except (ValueError, DecodeError, RecursionError) as error:
+        raise InputError(
+            f"it is damaged, or nested more than {limits.MAX_NESTING} deep: {error}"
+        ) from None
+
+
+def read(data: memoryview, ops: OpTable) -> Module:
+    with explaining_damage():
+        node_views, libraries, rest = [], [], []
+        for number, kind, start, at, stop in wire.fields(data):
+            if kind == wire.DELIMITED and number == _NODE:
+                node_views.append(data[at:stop])
+            elif kind == wire.DELIMITED and number == _LIBRARY:
+                libraries.append(data[at:stop])
+            else:
+                rest.append(data[start:stop])
+        definitions, library_rest = wire.split(wire.merged(libraries), _FUNCTION)
+        library = FunctionDefLibrary.FromString(library_rest)
+        source = GraphSource(b"".join(rest), library if libraries else None)
+        module = Module(Graph(), source=source)
+        module.producer = GraphDef.FromString(source.rest).versions.producer
+        module.gradients = {pair.function_name: pair.gradient_func for pair in library.gradient}
+        module.exported = {entry.gradient_func for entry in library.registered_gradients}
+
+        reader = NodeReader(ops)
+        outlines = [functions.outline(definition) for definition in definitions]
+        for outline in outlines:
+            signature = outline.header.signature
+            ops.functions[signature.name] = signatures.from_op_def(signature)
+        for outline in outlines:
+            function = functions.read(outline, reader)
+            earlier = module.functions.setdefault(function.name, function)
+            if len(earlier.source.encoded) != len(outline.encoded):
+                raise InputError(f"two different functions are named {function.name!r}")
+        unlinked = [reader.read(view) for view in node_views]
+    linking.add_nodes(module.main, unlinked)
+    linking.link(module.main, unlinked, linking.find_value)
+    return module
+
+
+def write(module: Module) -> wire.Chunks:
+    source: GraphSource = module.source
+    writer = NodeWriter()
+    chunks: wire.Chunks = []
+    for node in module.main.ordered():
+        inputs = [f"{v.node.name}:{v.index}" if v.index else v.node.name for v in node.inputs]
+        if node.controls:
+            inputs += [f"^{control.name}" for control in node.controls]
+        writer.write(chunks, b"\x0a", node, inputs, keep_hint=bool(node.role))
+    if source.library is not None or module.functions:
+        chunks += wire.framed(_LIBRARY, _library(module, source, writer))
+    chunks.append(source.rest)
+    return chunks
+
+
+def _library(module: Module, source: GraphSource, writer: NodeWriter) -> wire.Chunks:
+    chunks: wire.Chunks = []
+    for function in module.functions.values():
+        chunks += wire.framed(_FUNCTION, functions.write(function, writer))
+    rest = FunctionDefLibrary()
+    if source.library is not None:
+        rest.CopyFrom(source.library)
+    del rest.gradient[:]
+    for name, gradient in module.gradients.items():
+        rest.gradient.add(function_name=name, gradient_func=gradient)
+    return [*chunks, rest.SerializeToString(deterministic=True)]

@@ -1,0 +1,76 @@
+"""Turns the input names of freshly read nodes into edges, and refuses a malformed graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from graphwright import limits
+from graphwright.errors import InputError
+from graphwright.formats.nodes import Unlinked
+from graphwright.ir import CycleError, Graph, Node, Op, Value
+
+
+def add_nodes(graph: Graph, unlinked: list[Unlinked]) -> None:
+    nodes = graph.nodes
+    for node, inputs in unlinked:
+        if nodes.setdefault(node.name, node) is not node:
+            raise InputError(f"two nodes are named {node.name!r}")
+        expected = node.op.input_count
+        # Data inputs come first, so only a node with a surplus or shortage needs counting.
+        suspect = expected != len(inputs) or (inputs and inputs[-1][:1] == "^")
+        if suspect and expected not in (None, sum(text[:1] != "^" for text in inputs)):
+            node.op, node.outputs = Op(node.op.name, node.op.attrs), []
+    if "" in nodes:
+        raise InputError(f"a {nodes[''].op.name} node has no name")
+
+
+def link(graph: Graph, unlinked: list[Unlinked], resolve: Callable[[Graph, str], Value]) -> None:
+    resolved: dict[str, Value] = {}
+    for node, inputs in unlinked:
+        controls = None
+        for text in inputs:
+            value = resolved.get(text)
+            if value is None:
+                try:
+                    if text[:1] == "^":
+                        controls = controls or []
+                        controls.append(find_node(graph, text[1:]))
+                        continue
+                    value = resolved[text] = resolve(graph, text)
+                except InputError as error:
+                    raise InputError(f"node {node.name!r} reads {text!r}, but {error}") from None
+            node.inputs.append(value)
+            users = value.users
+            users[node] = users.get(node, 0) + 1
+        if controls:
+            graph.set_controls(node, controls)
+    try:
+        graph.ordered()
+    except CycleError as error:
+        raise InputError(f"there is a cycle that is not a while loop: {error}") from None
+
+
+def find_node(graph: Graph, name: str) -> Node:
+    node = graph.nodes.get(name)
+    if node is None:
+        raise InputError(f"there is no node {name!r}")
+    return node
+
+
+def split_port(text: str) -> tuple[str, int]:
+    """In a GraphDef, a tensor is "node" or "node:index"."""
+    name, colon, port = text.rpartition(":")
+    if colon and port.isascii() and port.isdigit() and len(port) < 10:
+        return name, int(port)
+    return text, 0
+
+
+def find_value(graph: Graph, text: str) -> Value:
+    name, index = split_port(text) if ":" in text else (text, 0)
+    node = find_node(graph, name)
+    outputs = node.outputs
+    if index >= len(outputs):
+        if node.op.signature is not None or index >= limits.MAX_OUTPUTS:
+            raise InputError(f"{name!r} ({node.op.name}) has no output {index}")
+        outputs += [Value(node, i) for i in range(len(outputs), index + 1)]
+    return outputs[index]

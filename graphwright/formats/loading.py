@@ -1,0 +1,150 @@
+"""Finds out what a file holds from its content, and says so when it is not a model."""
+
+from __future__ import annotations
+
+import os
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from graphwright import limits
+from graphwright.errors import InputError
+from graphwright.formats import text, wire
+from graphwright.formats.graph_def import explaining_damage
+from graphwright.formats.model import Kind, Model
+from graphwright.protos.graph_pb2 import GraphDef
+from graphwright.protos.saved_model_pb2 import MetaGraphDef, SavedModel
+
+MESSAGES: dict[Kind, Any] = {
+    Kind.GRAPH_DEF: GraphDef,
+    Kind.META_GRAPH: MetaGraphDef,
+    Kind.SAVED_MODEL: SavedModel,
+}
+SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
+
+_NOT_A_MODEL = "it is not a GraphDef, MetaGraphDef or SavedModel"
+_CHECKPOINT = "it is part of a checkpoint, which holds no graph; give the .meta file or SavedModel"
+_TABLE_MAGIC = bytes.fromhex("57fb808b247547db")
+_BINARY_IMPOSTORS = {
+    b"\x89HDF": "it is an HDF5 (Keras) file; export it as a SavedModel first",
+    b"PK\x03\x04": "it is a zip archive (or a .keras file); unpack or export it first",
+    b"\x1f\x8b": "it is compressed with gzip; unpack it first",
+}
+_TEXT_IMPOSTORS = {
+    r"\s*<": "it is an HTML or XML page, not a model; the download probably failed",
+    r"version https://git-lfs": "it is a Git LFS pointer; run `git lfs pull` to fetch the model",
+    r"\s*model_checkpoint_path": _CHECKPOINT,
+    r"\s*[{\[]": f"{_NOT_A_MODEL}, but JSON",
+    r"\s*\Z": "it is empty",
+}
+_OP_NAME = re.compile(rb"[A-Za-z_][\w>./<-]*")
+
+
+def load(source: Any) -> Model:
+    """A model from a path, bytes, or a protobuf message of ours or of TensorFlow's."""
+    if isinstance(source, str | os.PathLike):
+        return _load_path(Path(source))
+    if isinstance(source, bytes | bytearray | memoryview):
+        return _decode(bytes(source), "the input")
+    name = getattr(getattr(source, "DESCRIPTOR", None), "name", type(source).__name__)
+    if name not in (kind.value for kind in Kind) or not hasattr(source, "SerializeToString"):
+        raise InputError(f"expected a path, bytes, GraphDef, MetaGraphDef or SavedModel: got {name}")
+    return _decode(source.SerializeToString(deterministic=True), f"the {name}", Kind(name))
+
+
+def _load_path(path: Path) -> Model:
+    try:
+        file = _saved_model_file(path) if path.is_dir() else path
+        if not file.exists() and Path(f"{file}.index").exists():
+            raise InputError(f"{file}: {_CHECKPOINT}")
+        if (size := file.stat().st_size) > limits.MAX_MESSAGE_BYTES:
+            raise InputError(f"{file}: it has {size:,} bytes, past protobuf's limit of 2 GiB")
+        if re.search(r"\.data-\d{5}-of-\d{5}$", file.name):
+            raise InputError(f"{file}: {_CHECKPOINT}")
+        with file.open("rb") as stream:
+            data = stream.read() if size else stream.read(limits.MAX_TEXT_BYTES)
+    except OSError as error:
+        raise InputError(f"{error.filename or path}: {error.strerror}") from None
+    except ValueError as error:
+        raise InputError(f"{str(path)!r}: {error}") from None
+    model = _decode(data, str(file))
+    if file != path and model.kind is not Kind.SAVED_MODEL:
+        raise InputError(f"{file}: it is a {model.kind.value}; give the file, not its folder")
+    in_folder = model.kind is Kind.SAVED_MODEL and file.name in SAVED_MODEL_FILES
+    return replace(model, path=file, folder=file.parent if in_folder else None)
+
+
+def _saved_model_file(folder: Path) -> Path:
+    for name in SAVED_MODEL_FILES:
+        if (folder / name).is_file():
+            return folder / name
+    hint = ""
+    if inner := sorted(folder.glob("*/saved_model.pb*")):
+        hint = f" Did you mean {inner[-1].parent}?"
+    elif any(folder.glob("*.index")):
+        hint = " It holds a checkpoint, which has no graph; give its .meta file."
+    raise InputError(f"{folder}: the folder has no saved_model.pb.{hint}")
+
+
+def _decode(data: bytes, origin: str, kind: Kind | None = None) -> Model:
+    if kind is None and (content := text.decode(data)) is not None:
+        kind = _kind_of_text(content, origin)
+        data = text.parse(content, MESSAGES[kind](), origin).SerializeToString(deterministic=True)
+    try:
+        with explaining_damage():
+            view = memoryview(data)
+            model = Model.decode(kind or _kind_of_binary(view), view, origin)
+    except InputError as error:
+        raise InputError(f"{origin}: {error}") from None
+    if not model.parts or not all(wire.size(part.graph) for part in model.parts):
+        raise InputError(f"{origin}: it holds no graph")
+    return model
+
+
+def _kind_of_text(content: str, origin: str) -> Kind:
+    for pattern, reason in _TEXT_IMPOSTORS.items():
+        if re.match(pattern, content):
+            raise InputError(f"{origin}: {reason}")
+    for name in text.first_fields(content):
+        for kind, message in MESSAGES.items():
+            if name in message.DESCRIPTOR.fields_by_name:
+                return kind
+    return Kind.GRAPH_DEF
+
+
+def _kind_of_binary(data: memoryview) -> Kind:
+    if not data:
+        raise InputError("it is empty")
+    for magic, reason in _BINARY_IMPOSTORS.items():
+        if data[: len(magic)] == magic:
+            raise InputError(reason)
+    if data[-8:] == _TABLE_MAGIC:
+        raise InputError(_CHECKPOINT)
+    if data[4:8] == b"TFL3":
+        raise InputError("it is a TensorFlow Lite model; give the model it was converted from")
+    # Each container nests the next in its field 2, and a GraphDef has nodes in its field 1.
+    for kind in Kind:
+        op = _first(_first(data, 1), 2)
+        if _OP_NAME.fullmatch(op):
+            return kind
+        data = _first(data, 2)
+    raise InputError(f"{_NOT_A_MODEL}, or it is truncated before its first node")
+
+
+def _first(data: memoryview, number: int) -> memoryview:
+    """The first payload of a field, or as much of it as is there; empty if there is none."""
+    at = 0
+    try:
+        while at < len(data):
+            tag, at = wire.read_varint(data, at)
+            if tag < 8 or tag & 7 not in (wire.VARINT, wire.DELIMITED):
+                break
+            value, at = wire.read_varint(data, at)
+            if tag & 7 == wire.DELIMITED:
+                if tag >> 3 == number:
+                    return data[at : at + value]
+                at += value
+    except wire.WireError:
+        pass
+    return data[:0]

@@ -1,0 +1,89 @@
+"""The three containers of a graph: GraphDef, MetaGraphDef and SavedModel."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from graphwright.formats import wire
+from graphwright.ops import signatures
+from graphwright.protos.saved_model_pb2 import MetaGraphDef
+
+_GRAPH_DEF = _META_GRAPHS = 2
+
+
+class Kind(enum.Enum):
+    GRAPH_DEF = "GraphDef"
+    META_GRAPH = "MetaGraphDef"
+    SAVED_MODEL = "SavedModel"
+
+
+@dataclass(frozen=True)
+class Part:
+    """One encoded GraphDef, and what its MetaGraphDef says besides."""
+
+    graph: wire.Chunks
+    header: MetaGraphDef = field(default_factory=MetaGraphDef)
+
+    @classmethod
+    def of_meta_graph(cls, data: memoryview) -> Part:
+        graphs, rest = wire.split(data, _GRAPH_DEF)
+        return cls([wire.merged(graphs)], MetaGraphDef.FromString(rest))
+
+    @property
+    def graph_bytes(self) -> memoryview:
+        return wire.merged([memoryview(chunk) for chunk in self.graph])
+
+    def with_graph(self, graph: wire.Chunks, op_names: Iterable[str]) -> Part:
+        """The same header around another graph. Its op list, if it has one, covers new ops too."""
+        header = MetaGraphDef()
+        header.CopyFrom(self.header)
+        if listed := header.meta_info_def.stripped_op_list.op:
+            missing = sorted(set(op_names) - {op.name for op in listed} - {"_Arg", "_Retval"})
+            listed.extend(op for op in map(signatures.op_def, missing) if op is not None)
+            listed.sort(key=lambda op: op.name)
+        return Part(graph, header)
+
+    def meta_graph(self) -> wire.Chunks:
+        header = self.header.SerializeToString(deterministic=True)
+        # Fields go in number order, as every other writer puts them.
+        cut = next((f[2] for f in wire.fields(header) if f[0] > _GRAPH_DEF), len(header))
+        return [header[:cut], *wire.framed(_GRAPH_DEF, self.graph), header[cut:]]
+
+
+@dataclass(frozen=True)
+class Model:
+    kind: Kind
+    parts: list[Part]
+    origin: str
+    """How messages name the input."""
+    path: Path | None = None
+    """The file that the graph came from."""
+    folder: Path | None = None
+    """The SavedModel's folder, which holds its variables and assets."""
+    rest: bytes = b""
+    """A SavedModel's other fields."""
+
+    @classmethod
+    def decode(cls, kind: Kind, data: memoryview, origin: str) -> Model:
+        if kind is Kind.GRAPH_DEF:
+            return cls(kind, [Part([data])], origin)
+        if kind is Kind.META_GRAPH:
+            return cls(kind, [Part.of_meta_graph(data)], origin)
+        meta_graphs, rest = wire.split(data, _META_GRAPHS)
+        return cls(kind, list(map(Part.of_meta_graph, meta_graphs)), origin, rest=rest)
+
+    def with_parts(self, parts: list[Part]) -> Model:
+        return replace(self, parts=parts)
+
+    def encode(self, kind: Kind) -> wire.Chunks:
+        if kind is Kind.GRAPH_DEF:
+            return self.parts[0].graph
+        if kind is Kind.META_GRAPH:
+            return self.parts[0].meta_graph()
+        chunks: wire.Chunks = [self.rest if self.kind is kind else b"\x08\x01"]
+        for part in self.parts:
+            chunks += wire.framed(_META_GRAPHS, part.meta_graph())
+        return chunks
