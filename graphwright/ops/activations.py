@@ -15,7 +15,6 @@ from graphwright.ops.numeric import (
     REAL,
     Numeric,
     require_finite,
-    require_no_nan,
     require_total_order,
 )
 from graphwright.ops.registry import register
@@ -33,17 +32,6 @@ def _relu6(x: Array) -> Any:
     return np.minimum(_relu(x), np.asarray(6, x.dtype))
 
 
-def _gated(dy: Array, x: Array, is_open: Array) -> Any:
-    """Kernels either multiply by the gate or select with it; the zero's sign tells them apart."""
-    require_finite(dy)
-    require_no_nan(x)
-    return dy * is_open.astype(dy.dtype)
-
-
-def _softplus_grad(dy: Array, x: Array) -> Any:
-    return dy / (1 + np.exp(-x))
-
-
 def _selu_grad(dy: Array, y: Array) -> Any:
     return dy * np.where(y < 0, y + _SELU_SCALED_ALPHA, _SELU_SCALE)
 
@@ -58,12 +46,13 @@ Unary.define(
 )
 
 # Each takes the arriving gradient, and the activation's operand `x` or its result `y`.
+# Kernels either multiply by ReLU's gate or select with it, so the sign of a zero may differ.
 Gradient.define(
-    ReluGrad=Row(lambda dy, x: _gated(dy, x, x > 0), REAL, INTEGER),
-    Relu6Grad=Row(lambda dy, x: _gated(dy, x, (x > 0) & (x < 6)), REAL, INTEGER),
+    ReluGrad=Row(lambda dy, x: dy * (x > 0), REAL, INTEGER),
+    Relu6Grad=Row(lambda dy, x: dy * ((x > 0) & (x < 6)), REAL, INTEGER),
     EluGrad=Row(lambda dy, y: np.where(y < 0, dy * (y + 1), dy), FLOAT),
     SeluGrad=Row(_selu_grad, FLOAT),
-    SoftplusGrad=Row(_softplus_grad, FLOAT),
+    SoftplusGrad=Row(lambda dy, x: dy / (1 + np.exp(-x)), FLOAT),
     SoftsignGrad=Row(lambda dy, x: dy / np.square(np.abs(x) + 1), FLOAT),
 )
 

@@ -48,7 +48,7 @@ class BiasAddGrad(AlongChannels):
         return dy.with_shape((channels,))
 
     def compute(self, dy: Array) -> Computed:
-        self.require_kernel()
+        self.require_kernel(dy)
         axis = self.channel_axis(dy.ndim)
         self.require_short_sum(dy.size // max(dy.shape[axis], 1))
         dy = self.working(dy)

@@ -74,7 +74,7 @@ class DepthwiseConv2dNative(Convolution):
         image, kernel, slides = x.dims(4), filters.dims(4), self.slides()
         window = kernel if all(s.dilation == 1 for s in slides) else (None, None)
         channels = shapes.product((shapes.merge(image[self.channel_axis], kernel[2]), kernel[3]))
-        positions = tuple(map(Slide.count, slides, image[self.spatial], window))
+        positions = tuple(map(Slide.positions, slides, image[self.spatial], window))
         return x.with_shape(self.image_shape(image[0], positions, channels))
 
     def compute(self, x: Array, filters: Array) -> Computed:

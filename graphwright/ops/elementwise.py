@@ -18,10 +18,11 @@ from graphwright.ir import (
     dtypes,
     shapes,
 )
-from graphwright.ops.numeric import NO_TYPE, DTypes, Numeric
+from graphwright.ops.numeric import NO_TYPE, DTypes, Numeric, require_headroom
 from graphwright.ops.registry import register
 
 _MAX_BROADCAST_RANK = 5
+_SAME_PRECISION = ({dtypes.FLOAT32, dtypes.COMPLEX64}, {dtypes.FLOAT64, dtypes.COMPLEX128})
 _INDEX_LIMITS = {dtypes.INT32: 2**31, dtypes.INT64: 2**63}
 
 
@@ -62,6 +63,8 @@ class Tabled(Numeric):
 
     def compute(self, *operands: Array) -> Computed:
         self.require_kernel()
+        if (result := self.attr("Tout")) and {result, self.operand_dtype} not in _SAME_PRECISION:
+            raise Unsupported("the complex type and the real type differ in precision")
         return self.rounded(self.row.kernel(*map(self.working, operands)))
 
 
@@ -108,4 +111,6 @@ class Gradient(Tabled):
     def compute(self, *operands: Array) -> Computed:
         if operands[0].shape != operands[1].shape:
             raise ShapeError("the operands must have one shape")
+        if self.operand_dtype.is_float:
+            require_headroom(*operands)
         return super().compute(*operands)

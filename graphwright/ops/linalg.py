@@ -22,7 +22,8 @@ from graphwright.ir import (
 from graphwright.ops.numeric import COMPLEX, FLOAT, INDEX, Numeric
 from graphwright.ops.registry import register
 
-_EQUATION = re.compile(r"([a-zA-Z]*(\.\.\.)?[a-zA-Z]*(,|->|$)){2,3}")
+_TERM = r"[a-zA-Z]*(\.\.\.[a-zA-Z]*)?"
+_EQUATION = f"{_TERM}(,{_TERM})?->{_TERM}"
 
 
 def _product_dims(a: Shape, b: Shape, flip_a: bool, flip_b: bool) -> Shape:
@@ -46,7 +47,7 @@ class MatMul(Product):
         return a.with_shape(_product_dims(a.dims(2), b.dims(2), self.transpose_a, self.transpose_b))
 
     def compute(self, a: Array, b: Array) -> Computed:
-        self.require_kernel()
+        self.require_kernel(a, b)
         if a.ndim != 2 or b.ndim != 2:
             raise ShapeError("the operands must be matrices")
         a, b = self.working(a), self.working(b)
@@ -71,7 +72,7 @@ class BatchMatMul(Product):
         return TensorType(self.output_dtypes[0], self.result_shape(x.shape, y.shape))
 
     def compute(self, x: Array, y: Array) -> Computed:
-        self.require_kernel()
+        self.require_kernel(x, y)
         if not x.dtype == y.dtype == self.output_dtypes[0].numpy:
             raise Unsupported("mixed element types")
         self.result_shape(x.shape, y.shape)
@@ -87,12 +88,10 @@ class Einsum(Product):
 
     def _terms(self, count: int) -> tuple[list[str], str]:
         """The labels of each operand and of the result, with one dot for an ellipsis."""
-        left, arrow, result = self.equation.replace("...", ".").partition("->")
+        left, _, result = self.equation.replace("...", ".").partition("->")
         terms = left.split(",")
-        if not (arrow and _EQUATION.fullmatch(self.equation) and len(terms) == count <= 2):
+        if len(terms) != count or not re.fullmatch(_EQUATION, self.equation):
             raise ShapeError(f"cannot read the equation {self.equation!r}")
-        if not set(result) <= {".", *left} - {","}:
-            raise ShapeError("the result has a label that no operand has")
         return terms, result
 
     def _sizes(self, terms: list[str], operands: list[Shape]) -> tuple[dict[str, Dim], Shape]:
@@ -121,11 +120,13 @@ class Einsum(Product):
         return operands[0].with_shape(sum(parts, ()))
 
     def compute(self, *operands: Array) -> Computed:
-        self.require_kernel()
+        self.require_kernel(*operands)
         terms, result = self._terms(len(operands))
-        if len(set(result)) != len(result):
-            raise Unsupported("NumPy cannot write to a diagonal")
-        sizes, _ = self._sizes(terms, [x.shape for x in operands])
+        if len(set(result)) != len(result) or not set(result) <= {".", *"".join(terms)}:
+            raise Unsupported("the result repeats a label, or has one of its own")
+        sizes, batch = self._sizes(terms, [x.shape for x in operands])
+        if batch and "." not in result:
+            raise ShapeError("the result must keep the axes of the ellipsis")
         summed = tuple(size for label, size in sizes.items() if label not in result)
         self.require_short_sum(math.prod(shapes.all_ints(summed) or ()))
         return self.rounded(np.einsum(self.equation, *map(self.working, operands), optimize=True))

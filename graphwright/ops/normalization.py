@@ -59,6 +59,7 @@ class FusedBatchNorm(Numeric):
         factor = scale / np.sqrt(variance + self.epsilon)
         y = self.rounded((self.working(x) - mean) * factor + offset)
         require_finite(y)
+        # Outside training nothing reads the reserves, and TensorFlow leaves them uninitialized.
         outputs = [y, *vectors[2:], *vectors[2:], np.zeros((), np.float32)]
         return outputs[: len(self.output_dtypes)]
 

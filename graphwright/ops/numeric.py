@@ -25,7 +25,9 @@ BOOL = frozenset({dtypes.BOOL})
 READABLE = NUMBER | BOOL | {dtypes.STRING}
 
 _MAX_HALF_TERMS = 16
+_MAX_REPEATED_ELEMENTS = 2**24
 _MODERATE = 1e9
+_HEADROOM = {dtypes.FLOAT16: 15, dtypes.BFLOAT16: 1e9, dtypes.FLOAT32: 1e9, dtypes.FLOAT64: 1e76}
 
 
 class Numeric(Op):
@@ -40,7 +42,10 @@ class Numeric(Op):
         self.operand_dtype: DType = self.attr("T") or self.attr("Ta") or dtypes.BOOL
         self.exact = self.operand_dtype in self.exact_for
 
-    def require_kernel(self) -> None:
+    def require_kernel(self, *operands: Array) -> None:
+        """An op whose result may be smaller than its operands passes them, to have them sized."""
+        if any(x.size > _MAX_REPEATED_ELEMENTS and 0 in x.strides for x in operands):
+            raise Unsupported("a huge uniform operand must not become memory")
         if self.operand_dtype not in self.accepts:
             raise Unsupported(f"{self.name} has no kernel for {self.operand_dtype}")
 
@@ -73,6 +78,13 @@ def is_float(x: Array) -> bool:
 def require_finite(*arrays: Array) -> None:
     if not all(np.isfinite(x).all() for x in arrays):
         raise Unsupported("kernels treat NaN and infinity differently")
+
+
+def require_headroom(*arrays: Array) -> None:
+    """A product of up to four such numbers is finite, so the order of its factors is harmless."""
+    for x in arrays:
+        if not (np.abs(x) <= _HEADROOM[dtypes.from_numpy(x.dtype)]).all():
+            raise Unsupported("an intermediate result may overflow")
 
 
 def require_moderate(*arrays: Array) -> None:

@@ -41,7 +41,6 @@ class Pool(Sliding):
         return x.with_shape(self.image_shape(image[0], positions, image[self.channel_axis]))
 
     def pool(self, x: Array, combine: np.ufunc, filler: float) -> Array:
-        self.require_plain(x)
         if (window := self.window()) is None or self.padding == "EXPLICIT":
             raise Unsupported("pooling across channels, or with explicit padding")
         image = self.padded(x, window, filler)
@@ -54,6 +53,7 @@ class MaxPool(Pool):
     exact_for: ClassVar = REAL
 
     def compute(self, x: Array) -> Computed:
+        self.require_plain(x)
         require_total_order(x)
         if not is_float(x):
             return self.pool(x, np.maximum, np.iinfo(x.dtype).min)
@@ -68,6 +68,7 @@ class AvgPool(Pool):
     """Padding does not count towards the mean."""
 
     def compute(self, x: Array) -> Computed:
+        self.require_plain(x)
         self.require_short_sum(math.prod(self.ksize))
         total = self.pool(self.working(x), np.add, 0)
         require_finite(self.rounded(total))

@@ -75,7 +75,7 @@ class Reduction(Numeric):
         return x.with_shape(shape)
 
     def compute(self, x: Array, axes: Array) -> Computed:
-        self.require_kernel()
+        self.require_kernel(x)
         if axes.ndim > 1:
             raise ShapeError("the axes must be a scalar or a vector")
         along = _normalize(tuple(axes.ravel().tolist()), x.ndim)
@@ -165,7 +165,7 @@ class ArgExtreme(Numeric):
         return TensorType(self.output_dtypes[0], x.shape[:along] + x.shape[along + 1 :])
 
     def compute(self, x: Array, axis: Array) -> Computed:
-        self.require_kernel()
+        self.require_kernel(x)
         if self.output_dtypes[0] not in INDEX or axis.dtype.itemsize < 4 or x.ndim > _MAX_ARG_RANK:
             raise Unsupported("short indices and high ranks have kernels only in part")
         require_no_nan(x)
@@ -187,7 +187,7 @@ class Scan(Numeric):
         return x.with_shape(x.shape)
 
     def compute(self, x: Array, axis: Array) -> Computed:
-        self.require_kernel()
+        self.require_kernel(x)
         along = _scalar_axis(axis, x.ndim)
         self.require_short_sum(x.shape[along])
         combine = np.add if self.name == "Cumsum" else np.multiply
@@ -213,7 +213,7 @@ class L2Loss(Numeric):
         return x.with_shape(())
 
     def compute(self, x: Array) -> Computed:
-        self.require_kernel()
+        self.require_kernel(x)
         self.require_short_sum(x.size)
         squares = np.square(self.working(x)).sum()
         require_finite(self.rounded(squares))

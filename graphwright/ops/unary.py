@@ -20,15 +20,21 @@ from graphwright.ops.numeric import (
     NUMBER,
     REAL,
     SIGNED,
-    require_moderate,
+    require_finite,
+    require_headroom,
     require_no_negative_zero,
     require_total_order,
 )
 
 
-def _each(function: Callable[[float], float]) -> Callable[[Array], Array]:
-    """For the functions that NumPy lacks."""
-    return lambda x: np.fromiter(map(function, x.flat), np.float64, x.size).reshape(x.shape)
+def _error_function(function: Callable[[float], float]) -> Callable[[Array], Array]:
+    """NumPy lacks these. TensorFlow's double-precision kernel gives NaN for huge operands."""
+
+    def kernel(x: Array) -> Array:
+        require_headroom(x)
+        return np.fromiter(map(function, x.flat), np.float64, x.size).reshape(x.shape)
+
+    return kernel
 
 
 def _sign(x: Array) -> Any:
@@ -44,13 +50,10 @@ def _round(x: Array) -> Any:
     return nearest
 
 
-def _rsqrt_grad(y: Array, dy: Array) -> Any:
-    require_moderate(y, dy)
-    return -0.5 * dy * y**3
-
-
 def _sqrt_grad(y: Array, dy: Array) -> Any:
-    return 0.5 * dy / y
+    dx = 0.5 * dy / y
+    require_finite(dx)  # Some kernels take 0 / 0 for 0.
+    return dx
 
 
 # Complex functions with branch cuts or poles are left to TensorFlow. Its vectorized square root
@@ -69,8 +72,8 @@ Unary.define(
     Log=Row(np.log, FLOAT),
     Log1p=Row(np.log1p, FLOAT),
     Sigmoid=Row(lambda x: 1 / (1 + np.exp(-x)), FLOAT),
-    Erf=Row(_each(math.erf), FLOAT),
-    Erfc=Row(_each(math.erfc), FLOAT),
+    Erf=Row(_error_function(math.erf), FLOAT),
+    Erfc=Row(_error_function(math.erfc), FLOAT),
     Sin=Row(np.sin, FLOAT),
     Cos=Row(np.cos, FLOAT),
     Tan=Row(np.tan, FLOAT),
@@ -104,5 +107,5 @@ Gradient.define(
     TanhGrad=Row(lambda y, dy: dy * (1 - y * y), FLOAT),
     SigmoidGrad=Row(lambda y, dy: dy * y * (1 - y), FLOAT),
     SqrtGrad=Row(_sqrt_grad, FLOAT),
-    RsqrtGrad=Row(_rsqrt_grad, FLOAT),
+    RsqrtGrad=Row(lambda y, dy: -0.5 * dy * y**3, FLOAT),
 )

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from graphwright.ir import Array, Dim, Shape, ShapeError, TensorType, Unsupported, shapes
+from graphwright.ops.indices import as_shape
 from graphwright.ops.numeric import Numeric
 
 _MAX_PADDED_ELEMENTS = 2**26
@@ -16,12 +17,8 @@ _MAX_WINDOW_ELEMENTS = 2**12
 
 
 def stated_shape(sizes: TensorType, rank: int) -> Shape:
-    """The shape that a vector of sizes describes."""
-    if sizes.items is None or len(sizes.items) != rank:
-        return (None,) * rank
-    if any(isinstance(size, int) and size < 0 for size in sizes.items):
-        raise ShapeError("a size is negative")
-    return sizes.items
+    """The shape that a vector of sizes describes, where the kernel demands this rank."""
+    return sizes.with_shape(as_shape(sizes)).dims(rank)
 
 
 class Slide(NamedTuple):
@@ -35,7 +32,7 @@ class Slide(NamedTuple):
     def extent(self, window: int) -> int:
         return (window - 1) * self.dilation + 1
 
-    def count(self, size: Dim, window: Dim) -> Dim:
+    def positions(self, size: Dim, window: Dim) -> Dim:
         """The number of positions."""
         if self.padding is None:
             slack = 0
@@ -102,16 +99,16 @@ class Sliding(Numeric):
                 raise ShapeError("the window moves along spatial axes only")
         same = self.padding == "SAME"
         return [
-            Slide(self.strides[i], dilations[i], None if same else pads[2 * i : 2 * i + 2])
+            Slide(self.strides[i], dilations[i], None if same else (pads[2 * i], pads[2 * i + 1]))
             for i in range(rank)[self.spatial]
         ]
 
     def positions(self, image: Shape, window: Shape) -> Shape:
-        return tuple(map(Slide.count, self.slides(), image[self.spatial], window))
+        return tuple(map(Slide.positions, self.slides(), image[self.spatial], window))
 
     def require_plain(self, *operands: Array) -> None:
         """Only channels-last images are computed, as in TensorFlow's own CPU kernels."""
-        self.require_kernel()
+        self.require_kernel(*operands)
         if any(x.ndim != self.rank for x in operands):
             raise ShapeError(f"the operands must have rank {self.rank}")
         if self.channel_axis == 1 or not all(x.size for x in operands):

@@ -1,0 +1,17 @@
+import pytest
+
+from tests.support.kernels import check_op
+from tests.support.operands import array, sample
+
+
+@pytest.mark.parametrize("name", ["ResizeBilinear", "ResizeNearestNeighbor", "ResizeBicubic"])
+@pytest.mark.parametrize("dtype", ["f32", "f16", "u8"])
+@pytest.mark.parametrize("batch", [0, 2])
+def test_shape_of_resized_images(name, dtype, batch):
+    check_op(name, sample((batch, 4, 5, 3), dtype), array([7, 2], "i32"))
+
+
+@pytest.mark.parametrize("count", [0, 5])
+def test_shape_of_crops(count):
+    boxes, owners = sample((count, 4), low=0, high=1), array([1] * count, "i32")
+    check_op("CropAndResize", sample((2, 4, 5, 3), "u8"), boxes, owners, array([7, 2], "i32"))
