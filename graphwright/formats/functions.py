@@ -16,11 +16,12 @@ from graphwright.ir import (
     Node,
     Op,
     Role,
+    Signature,
     Value,
     dtypes,
 )
 from graphwright.ir.module import referenced_names
-from graphwright.ops import OpTable
+from graphwright.ops import OpTable, signatures
 from graphwright.protos.graph_pb2 import FunctionDef, OpDef
 
 _NODE_DEF = 3
@@ -149,6 +150,10 @@ def write(function: Function, writer: NodeWriter) -> wire.Chunks:
             inputs = [*map(_spell, node.inputs), *(f"^{c.name}" for c in node.controls)]
             writer.write(chunks, b"\x1a", node, inputs, keep_hint=True)
     return chunks
+
+
+def signature(function: Function) -> Signature:
+    return signatures.from_op_def(_header(function).signature)
 
 
 def _header(function: Function) -> FunctionDef:

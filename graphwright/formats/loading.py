@@ -49,7 +49,9 @@ def load(source: Any) -> Model:
         return _decode(bytes(source), "the input")
     name = getattr(getattr(source, "DESCRIPTOR", None), "name", type(source).__name__)
     if name not in (kind.value for kind in Kind) or not hasattr(source, "SerializeToString"):
-        raise InputError(f"expected a path, bytes, GraphDef, MetaGraphDef or SavedModel: got {name}")
+        raise InputError(
+            f"expected a path, bytes, GraphDef, MetaGraphDef or SavedModel: got {name}"
+        )
     return _decode(source.SerializeToString(deterministic=True), f"the {name}", Kind(name))
 
 

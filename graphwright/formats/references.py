@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from graphwright.formats import attributes, wire
 from graphwright.formats.linking import split_port
-from graphwright.ir import ShapeAttr, Value
+from graphwright.ir import Node, ShapeAttr
 from graphwright.ops.signatures import shape_attr
 from graphwright.protos.saved_model_pb2 import MetaGraphDef, TensorInfo
 
@@ -56,7 +56,9 @@ def references(meta: MetaGraphDef, nodes: Container[str]) -> References:
         blobs = [*collection.bytes_list.value, *(any_.value for any_ in collection.any_list.value)]
         named = [name for blob in blobs for name in _names_within(blob, nodes)]
         if key == "savers":
-            found.feedable += (node_name(type(saver).FromString(b).filename_tensor_name) for b in blobs)
+            found.feedable += (
+                node_name(type(saver).FromString(b).filename_tensor_name) for b in blobs
+            )
         (found.structural if _VARIABLE_COLLECTIONS.search(key) else found.feedable).extend(named)
 
     objects = meta.object_graph_def
@@ -96,14 +98,18 @@ def _names_within(blob: bytes, nodes: Container[str], depth: int = 0) -> Iterato
             yield from _names_within(blob[at:stop], nodes, depth + 1)
 
 
-def serving_header(inputs: list[Value], outputs: list[Value]) -> MetaGraphDef:
+def serving_header(header: MetaGraphDef, feeds: list[Node], fetches: list[Node]) -> MetaGraphDef:
     """What a bare graph needs to be a SavedModel: a tag and a default signature."""
     meta = MetaGraphDef()
-    meta.meta_info_def.tags.append("serve")
+    meta.CopyFrom(header)
+    if not meta.meta_info_def.tags:
+        meta.meta_info_def.tags.append("serve")
+    if meta.signature_def:
+        return meta
     signature = meta.signature_def["serving_default"]
     signature.method_name = "tensorflow/serving/predict"
-    for infos, values in ((signature.inputs, inputs), (signature.outputs, outputs)):
-        for value in values:
+    for infos, nodes in ((signature.inputs, feeds), (signature.outputs, fetches)):
+        for value in (value for node in nodes for value in node.outputs):
             key = re.sub(r"\W", "_", repr(value).removesuffix(":0"))
             while key in infos:
                 key += "_"

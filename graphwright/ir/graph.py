@@ -85,7 +85,7 @@ class Node:
         self.extras = extras
         """What the file said of this node besides its meaning; only graphwright.formats looks."""
         self.inputs: list[Value] = []
-        self.controls: tuple[Node, ...] = ()
+        self.controls: dict[Node, None] = {}
         self.followers: dict[Node, None] = {}
         """The nodes that have this one as a control input."""
         count = len(op.output_dtypes)
@@ -181,10 +181,19 @@ class Graph:
             if control not in wanted:
                 del control.followers[node]
                 self.log.append(control)
-        node.controls = tuple(wanted)
+        node.controls = wanted
         for control in wanted:
             control.followers[node] = None
         self.log.append(node)
+
+    def add_controls(self, node: Node, controls: Iterable[Node]) -> None:
+        for control in controls:
+            node.controls[control] = control.followers[node] = None
+        self.log.append(node)
+
+    def swap_control(self, node: Node, old: Node, new: Iterable[Node]) -> None:
+        del node.controls[old], old.followers[node]
+        self.add_controls(node, new)
 
     def replace_uses(self, old: Value, new: Value) -> None:
         users = new.users
@@ -213,15 +222,20 @@ class Graph:
     def ordered(self) -> list[Node]:
         """All nodes, each after its inputs; a loop's back edges into Merge nodes are exempt."""
         if self._order is None or self._order[0] != len(self.log):
-            self._order = len(self.log), _sort(self.nodes.values())
+            self._order = len(self.log), topological_order(self.nodes.values())
         return self._order[1]
+
+    def sort(self) -> None:
+        """Make `nodes` iterate in topological order, until the next edit."""
+        self.nodes = {node.name: node for node in self.ordered()}
 
 
 def is_back_edge(source: Node, target: Node) -> bool:
     return source.op.name.endswith("NextIteration") and target.op.name in ("Merge", "RefMerge")
 
 
-def _sort(nodes: Iterable[Node]) -> list[Node]:
+def topological_order(nodes: Iterable[Node]) -> list[Node]:
+    """These nodes and all that they depend on, depth first."""
     done: dict[Node, None] = {}
     for root in nodes:
         # Most graphs are nearly in order already.

@@ -56,6 +56,8 @@ class Exit(Flow):
 class Functional(Op):
     """Its effect is that of its functions: graphwright.analysis.effects fills it in."""
 
+    declared_effect: ClassVar = Effect.WRITES
+
     def invocations(
         self, bodies: Bodies, inputs: Sequence[TensorType]
     ) -> list[tuple[FunctionRef, Sequence[TensorType]]]:

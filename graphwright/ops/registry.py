@@ -104,6 +104,9 @@ class OpTable:
                 op.equivalent = self._equivalent.setdefault((name, frozenset(stated)), op)
         return op
 
+    def has_constant(self, tensor: Tensor) -> bool:
+        return tensor in self._constants
+
     def constant(self, tensor: Tensor) -> Op:
         op = self._constants.get(tensor)
         if op is None:

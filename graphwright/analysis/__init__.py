@@ -1,0 +1,1 @@
+"""Facts about a graph: effects, shapes and values, reachability, well-formedness."""

@@ -1,0 +1,108 @@
+"""Which nodes have effects or come after one, and so which dependencies a rewrite must keep."""
+
+from __future__ import annotations
+
+from graphwright.analysis.calls import CallGraph
+from graphwright.ir import Effect, Function, Graph, Guard, Module, Node, Op, Role
+from graphwright.ops.control_flow import Enter, Functional
+from graphwright.ops.state import InPlace
+
+_ALWAYS_ALLOCATE = frozenset(("MatMul", "Conv2D", "BiasAdd", "Shape", "GatherV2", "Gather"))
+_OWN_GUARDS = {
+    Effect.NONE: 0,
+    Effect.SOURCE: 0,
+    Effect.READS: Guard.ORDER,
+    Effect.WRITES: Guard.ORDER,
+    Effect.FLOW: Guard.ORDER | Guard.BRANCH,
+}
+
+
+class FunctionEffects:
+    """The effect of calling each function, taken from its body rather than from its signature."""
+
+    def __init__(self, module: Module) -> None:
+        self._effects: dict[str, Effect] = {}
+        ordered, recursive = CallGraph(module).callees_first()
+        self.recursive = {function.name for function in recursive}
+        for function in ordered:
+            self.add(function)
+        for graph in (module.main, *(f.body for f in recursive if f.body is not None)):
+            for op in {node.op for node in graph.nodes.values()}:
+                self.annotate(op)
+
+    def add(self, function: Function) -> None:
+        if function.body is not None:
+            ops = {node.op for node in function.body.nodes.values()}
+            effects = (self.annotate(op).effect for op in ops if op.name not in ("_Arg", "_Retval"))
+            # A source inside a function, such as a variable, may be a new one at each call.
+            worst = (e if e in (Effect.NONE, Effect.READS) else Effect.WRITES for e in effects)
+            self._effects[function.name] = max(worst, default=Effect.NONE)
+
+    def of(self, function: str) -> Effect:
+        return self._effects.get(function, Effect.WRITES)
+
+    def annotate(self, op: Op) -> Op:
+        if isinstance(op, Functional):
+            op.effect = max(map(self.of, op.functions), default=Effect.WRITES)
+        elif op.functions:
+            op.effect = Effect.WRITES
+        return op
+
+
+def guards_of(node: Node) -> int:
+    """A node's `Guard` bits, from its op and from those of the nodes before it."""
+    op, operands, controls = node.op, 0, 0
+    for value in node.inputs:
+        operands |= value.node.guards
+    for control in node.controls:
+        controls |= control.guards
+    guards = (operands | controls) & Guard.INHERITED
+    if operands & Guard.MUTABLE:
+        # When it runs decides what it sees. Many kernels pass their operand's buffer on.
+        allocates = (op.elementwise and op.name != "Cast") or op.name in _ALWAYS_ALLOCATE
+        guards |= Guard.ORDER if allocates else Guard.ORDER | Guard.MUTABLE
+    if op.effect:
+        guards |= _OWN_GUARDS[op.effect]
+        if isinstance(op, Enter):
+            guards |= Guard.FRAME
+        elif op.name in ("_Recv", "_HostRecv"):
+            guards |= Guard.BRANCH
+        if (
+            op.signature is None
+            or isinstance(op, InPlace)
+            or any(t.is_ref for t in op.output_dtypes)
+        ):
+            guards |= Guard.MUTABLE
+    return guards
+
+
+def mark_guards(graph: Graph) -> None:
+    order = graph.ordered()
+    overwritten = _overwritten(order)
+    for node in order:
+        node.guards = guards_of(node)
+        if node in overwritten:
+            node.guards |= Guard.MUTABLE
+            node.role |= Role.PINNED
+
+
+def _overwritten(nodes: list[Node]) -> set[Node]:
+    """Nodes whose buffer may reach an in-place op: folding or sharing it would leak the write."""
+    pending = [node.inputs[0].node for node in nodes if isinstance(node.op, InPlace)]
+    found: set[Node] = set()
+    while pending:
+        node = pending.pop()
+        if node not in found:
+            found.add(node)
+            if not node.op.elementwise or node.op.name == "Cast":
+                pending += [value.node for value in node.inputs]
+    return found
+
+
+def reads_mutable(node: Node) -> bool:
+    return any(value.node.guards & Guard.MUTABLE for value in node.inputs)
+
+
+def is_transparent(node: Node) -> bool:
+    """Whether waiting for this node means no more than waiting for what it waits for."""
+    return not (node.op.effect or node.role & Role.FED or reads_mutable(node))

@@ -1,0 +1,89 @@
+"""Whether one node certainly runs before another. Linear in the graph, so it may miss a path."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from graphwright.ir import Effect, Graph, Node, Role
+from graphwright.ir.graph import topological_order
+
+Span = tuple[int, int]
+
+
+def ancestors(roots: Iterable[Node]) -> set[Node]:
+    """The roots and everything that they depend on."""
+    found = set(roots)
+    pending = list(found)
+    for node in pending:
+        for value in node.inputs:
+            if (source := value.node) not in found:
+                found.add(source)
+                pending.append(source)
+        for source in node.controls:
+            if source not in found:
+                found.add(source)
+                pending.append(source)
+    return found
+
+
+def waits_for_all_inputs(node: Node) -> bool:
+    """A Merge does not, nor does a fed node, nor a call once TensorFlow has inlined it."""
+    op = node.op
+    if op.effect is Effect.FLOW:
+        return op.name == "Switch"
+    return not (node.role & Role.FED or op.functions or op.signature is None)
+
+
+def nearby_ancestors(nodes: Iterable[Node], budget: int) -> set[Node]:
+    """Some strict ancestors of these nodes, nearest first. Only guarded ones are followed."""
+    found: set[Node] = set()
+    pending = list(nodes)
+    for node in pending:
+        if len(node.inputs) + len(node.controls) > budget or not waits_for_all_inputs(node):
+            continue
+        for source in node.predecessors():
+            budget -= 1
+            if source not in found:
+                found.add(source)
+                if source.guards:
+                    pending.append(source)
+    return found
+
+
+class AncestorSpans:
+    """Finds far ancestors, as when a backward pass comes after the whole forward pass.
+
+    In a depth-first order, long runs of positions are all ancestors of one node. Each node keeps
+    the run that ends at itself and the longest run that it has inherited.
+    """
+
+    def __init__(self, graph: Graph) -> None:
+        nodes = graph.nodes.values()
+        sinks = [node for node in nodes if not node.followers and not node.has_readers]
+        self.position: dict[Node, int] = {}
+        self._own: dict[Node, Span] = {}
+        self._longest: dict[Node, Span] = {}
+        for end, node in enumerate(topological_order([*sinks, *nodes])):
+            start, longest = end, (end, end)
+            if waits_for_all_inputs(node):
+                sources = node.predecessors()
+                for low, high in sorted([self._own[s] for s in sources], key=_end, reverse=True):
+                    if high >= start - 1 and low < start:
+                        start = low
+                for source in sources:
+                    span = self._longest[source]
+                    if span[1] - span[0] > longest[1] - longest[0]:
+                        longest = span
+            self.position[node] = end
+            self._own[node] = own = (start, end)
+            self._longest[node] = own if end - start > longest[1] - longest[0] else longest
+
+    def before(self, node: Node) -> tuple[Span, Span]:
+        """Ranges of positions, ends included, that hold only strict ancestors of the node."""
+        start, end = self._own[node]
+        low, high = self._longest[node]
+        return (start, end - 1), (low, min(high, end - 1))
+
+
+def _end(span: Span) -> int:
+    return span[1]

@@ -1,0 +1,76 @@
+"""Which variables keep their declared shape. TensorFlow does not enforce it when it assigns."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from graphwright.analysis.inference import Inference
+from graphwright.ir import Effect, Graph, Module, Node, Role, TensorType, Value, dtypes, shapes
+from graphwright.ops.state import Variable
+
+
+def infer_with_variables(module: Module, inference: Inference) -> None:
+    """Infer the main graph, believing a variable's shape only if every assignment then keeps it."""
+    graph = module.main
+    believed = _candidates(module, graph)
+    inference.declared.update((node, [declared]) for node, declared in believed.items())
+    inference.run(graph)
+    if any(_may_be_resized(node) for node in believed):
+        # One variable's shape may have been the proof for another's.
+        for node in believed:
+            del inference.declared[node]
+        inference.run(graph)
+        stable = [node for node in believed if not _may_be_resized(node)]
+        inference.declared.update((node, [believed[node]]) for node in stable)
+        inference.run(graph)
+
+
+def _candidates(module: Module, graph: Graph) -> dict[Node, TensorType]:
+    variables = [node for node in graph.nodes.values() if isinstance(node.op, Variable)]
+    if not variables:
+        return {}
+    nodes = [node for each in module.graphs() for node in each.nodes.values()]
+    unchecked = any(n.op.name == "Assign" and not n.op.attr("validate_shape") for n in nodes)
+    indirect = any(f.body is None for f in module.functions.values()) or any(
+        node.op.name == "AssignVariableOp"
+        and node.op.signature is not None
+        and not isinstance(node.inputs[0].node.op, Variable)
+        and not _is_restored(node.inputs[1])
+        for node in nodes
+    )
+    sharing = Counter(node.op.attr("shared_name") or node.name for node in variables)
+    believed = {}
+    for node in variables:
+        op = node.op
+        assert isinstance(op, Variable)
+        declared = TensorType(op.dtype, op.shape.dims)
+        if node.role & Role.FED or sharing[op.attr("shared_name") or node.name] > 1:
+            continue
+        if op.name != "VarHandleOp":
+            if declared.shape and not unchecked:  # Old files write "unknown" as an empty shape.
+                believed[node] = declared
+        elif not any(_escapes_through(user, indirect) for user in node.readers()):
+            believed[node] = TensorType(dtypes.RESOURCE, (), held=declared)
+    return believed
+
+
+def _escapes_through(user: Node, indirect_assignments: bool) -> bool:
+    op = user.op
+    passes_on = op.functions or op.effect in (Effect.NONE, Effect.FLOW)
+    return op.signature is None or (indirect_assignments and bool(passes_on))
+
+
+def _is_restored(value: Value) -> bool:
+    while value.node.op.name == "Identity" and value.node.inputs:
+        value = value.node.inputs[0]
+    return value.node.op.name in ("Restore", "RestoreV2", "RestoreSlice")
+
+
+def _may_be_resized(variable: Node) -> bool:
+    declared = variable.op.attrs["shape"].dims
+    return any(
+        user.op.name == "AssignVariableOp"
+        and shapes.join_shapes(declared, user.inputs[1].type.shape) != declared
+        and not _is_restored(user.inputs[1])
+        for user in variable.readers()
+    )

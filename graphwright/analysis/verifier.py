@@ -1,0 +1,56 @@
+"""The structure verifier: is this a graph that TensorFlow would accept?"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+
+from graphwright.ir import CycleError, Graph, Node, dtypes
+from graphwright.ops import registry, signatures
+
+
+def faults(graph: Graph) -> Iterator[str]:
+    """What is wrong with the graph. An op that we do not know is not a fault."""
+    for name, node in graph.nodes.items():
+        if node.name != name or not node.alive:
+            yield f"node {name!r} is misnamed or deleted"
+        for fault in (*_edge_faults(graph, node), *_signature_faults(node)):
+            yield f"node {name!r} ({node.op.name}) {fault}"
+    try:
+        graph.ordered()
+    except CycleError as error:
+        yield f"there is a cycle: {error}"
+
+
+def _edge_faults(graph: Graph, node: Node) -> Iterator[str]:
+    for source in node.predecessors():
+        if graph.nodes.get(source.name) is not source:
+            yield f"depends on {source.name!r}, which is not in the graph"
+    for value, count in Counter(node.inputs).items():
+        outputs = value.node.outputs
+        if value.users.get(node) != count or outputs[value.index : value.index + 1] != [value]:
+            yield f"is not recorded as a reader of {value}"
+    if any(node not in control.followers for control in node.controls):
+        yield "is not recorded as following one of its control inputs"
+    if any(not user.alive for user in (*node.readers(), *node.followers)):
+        yield "is used by a deleted node"
+
+
+def _signature_faults(node: Node) -> Iterator[str]:
+    op = node.op
+    signature = op.signature
+    if signature is None:
+        if known := signatures.signature(op.name):
+            yield registry.misfit(known, op.attrs) or "has the wrong number of inputs"
+        return
+    attrs = {**signature.defaults, **op.attrs}
+    expected = [dtype for arg in signature.inputs for dtype in arg.dtypes(attrs)]
+    if len(expected) != len(node.inputs):
+        yield f"has {len(node.inputs)} inputs, not {len(expected)}"
+    for value, dtype in zip(node.inputs, expected, strict=False):
+        if value.dtype not in (dtype.base, dtypes.UNKNOWN):
+            yield f"reads {value} of type {value.dtype}, where it needs {dtype}"
+    for name, allowed in signature.allowed.items():
+        given = attrs[name] if type(attrs[name]) is tuple else (attrs[name],)
+        if allowed and any(item not in allowed for item in given):
+            yield f"has {name}={attrs[name]!r}, which the op does not allow"

@@ -1,0 +1,53 @@
+"""What a user should hear about a finished run."""
+
+from __future__ import annotations
+
+from graphwright.ir import Module, shapes
+from graphwright.optimizer.attempt import Attempt
+from graphwright.optimizer.outcome import listing
+
+_SHAPE_READERS = frozenset(("Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"))
+
+
+def notes(attempt: Attempt) -> list[str]:
+    found = list(attempt.interface.notes)
+    plan, module = attempt.job.plan, attempt.workspace.module
+    if plan.steps and attempt.nodes_before < plan.min_nodes:
+        found.append(f"The graph has fewer than min_graph_nodes ({plan.min_nodes}), so no pass ran")
+    if opaque := _opaque_ops(module):
+        found.append(f"Kept as they are, being unknown or unlike TensorFlow's: {listing(opaque)}")
+    if plan.steps and not attempt.timed_out and (count := _helped_by_trust(attempt)):
+        names = listing(list(attempt.interface.untrusted))
+        found.append(
+            f"If the declared shapes of {names} always hold, --trust-shapes would simplify "
+            f"{count} more node{'s' * (count > 1)}"
+        )
+    return found
+
+
+def _opaque_ops(module: Module) -> list[str]:
+    ops = {node.op for graph in module.graphs() for node in graph.nodes.values()}
+    return sorted({op.name for op in ops if op.signature is None})
+
+
+def _helped_by_trust(attempt: Attempt) -> int:
+    """How many nodes ask for a shape, or change one, that the declared shapes would reveal."""
+    graph, inference = attempt.main.graph, attempt.workspace.inference
+    names = _SHAPE_READERS | {"Reshape"}
+    candidates = [n for n in graph.nodes.values() if n.op.name in names and n.inputs]
+    if not attempt.interface.untrusted or not candidates:
+        return 0
+    supposed = {graph.nodes[name]: types for name, types in attempt.interface.untrusted.items()}
+    types = inference.suppose(graph, {**inference.declared, **supposed})
+    count = 0
+    for node in candidates:
+        operand = node.inputs[0]
+        if node.op.name == "Reshape":
+            count += shapes.same(types[operand].shape, types[node.outputs[0]].shape)
+        else:
+            count += _static_sizes(types[operand].shape) > _static_sizes(operand.type.shape)
+    return count
+
+
+def _static_sizes(shape: shapes.Shape | None) -> int:
+    return -1 if shape is None else sum(isinstance(dim, int) for dim in shape)

@@ -1,0 +1,232 @@
+"""One run of a plan over one GraphDef: the main graph first, then each function it still needs."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from graphwright.analysis import verifier
+from graphwright.analysis.calls import CallGraph
+from graphwright.analysis.effects import FunctionEffects
+from graphwright.analysis.inference import Inference
+from graphwright.errors import InputError, OptimizationError
+from graphwright.formats import graph_def, references
+from graphwright.formats.model import Part
+from graphwright.ir import Function, Graph, Module, Role, TensorType
+from graphwright.ops import OpTable
+from graphwright.ops.control_flow import Functional
+from graphwright.optimizer import custom, interface, preparation
+from graphwright.optimizer.outcome import PassReport
+from graphwright.optimizer.plan import Plan, Step
+from graphwright.options import Options
+from graphwright.protos.graph_pb2 import GraphDef
+from graphwright.rewrite import Context, Workspace
+from graphwright.rewrite.context import OutOfTimeError
+
+_LEFT_TO_TENSORFLOW = ("SymbolicGradient", "XlaLaunch", "TPUPartitionedCall", "TPUCompile")
+"""Ops whose functions are compiled or differentiated as they stand."""
+
+
+@dataclass(frozen=True)
+class Job:
+    options: Options
+    plan: Plan
+    deadline: float
+    progress: Callable[[str], None]
+
+
+class PassError(Exception):
+    def __init__(self, name: str, cause: Exception) -> None:
+        super().__init__(f"{type(cause).__name__}: {cause}")
+        self.name = name
+
+
+def node_count(module: Module) -> int:
+    functions = module.functions.values()
+    return len(module.main.nodes) + sum(
+        len(f.source.nodes)
+        if f.body is None
+        else len(f.body.nodes) - len(f.arguments) - len(f.results)
+        for f in functions
+    )
+
+
+class Attempt:
+    """A failing pass abandons the attempt, half-edited graph and all. Keeping an undo log would
+    slow every run; starting again without that pass slows only the rare one that needs it."""
+
+    def __init__(self, part: Part, job: Job, skipped: set[str]) -> None:
+        self.job = job
+        self.steps = [step for step in job.plan.steps if step.name not in skipped]
+        self.passes = {step.name: PassReport(step.name) for step in job.plan.steps}
+        self.timed_out = False
+        ops = OpTable()
+        module = graph_def.read(part.graph_bytes, ops)
+        self.nodes_before = node_count(module)
+        self.referred = references.references(part.header, module.main.nodes)
+        trust = job.options.trust_shapes or job.plan.trusts_shapes
+        self.interface = interface.resolve(module, ops, self.referred, job.options, trust)
+        self._reloadable = part.header.HasField("object_graph_def")
+        self._keep_gradients = self._reloadable or not preparation.holds_backward_pass(module)
+        self.main = self._open(module, ops)
+
+    @property
+    def workspace(self) -> Workspace:
+        return self.main.workspace
+
+    def _open(self, module: Module, ops: OpTable) -> Context:
+        module.exported |= self.referred.functions & module.functions.keys()
+        workspace = Workspace(
+            module,
+            ops,
+            self.job.options,
+            FunctionEffects(module),
+            Inference(module),
+            self._keep_gradients,
+            self._reloadable,
+            self.job.deadline,
+        )
+        return preparation.prepare_main(workspace, self.interface)
+
+    def run(self) -> None:
+        if not self.steps:
+            return
+        try:
+            self._rounds(self.main)
+            self._optimize_functions()
+        except OutOfTimeError:
+            self.timed_out = True
+        module = self.workspace.module
+        needed = CallGraph(module).needed()
+        module.functions = {k: f for k, f in module.functions.items() if k in needed}
+        module.gradients = {k: g for k, g in module.gradients.items() if k in needed}
+
+    def _rounds(self, context: Context) -> None:
+        plan, function = self.job.plan, context.function
+        settled: dict[Step, tuple[Graph, int]] = {}
+        for number in range(plan.rounds):
+            if len(context.graph.nodes) < plan.min_nodes:
+                return
+            for step in self.steps:
+                if (number and step.first_round_only) or (function and step.run is None):
+                    continue
+                if settled.get(step) == (context.graph, len(context.graph.log)):
+                    continue
+                context.check_time()
+                self.job.progress(f"{step.name} in {function.name}" if function else step.name)
+                settled[step] = context.graph, len(context.graph.log)
+                context = self._run_step(step, context)
+                if plan.verify_passes:
+                    _verify(context, f"the {step.name} pass")
+            if plan.verify_rounds:
+                _verify(context, f"round {number + 1}")
+
+    def _run_step(self, step: Step, context: Context) -> Context:
+        start, fired = time.perf_counter(), Counter[str]()
+        context.aggressive, context.fired = step.aggressive, fired
+        try:
+            if step.run is None:
+                return self._run_custom(step, fired)
+            step.run(context)
+            return context
+        except (OutOfTimeError, MemoryError):
+            raise
+        except Exception as error:
+            raise PassError(step.name, error) from error
+        finally:
+            report = self.passes[step.name]
+            report.seconds += time.perf_counter() - start
+            report.rules = dict(fired + Counter(report.rules))
+
+    def _run_custom(self, step: Step, fired: Counter[str]) -> Context:
+        self.tidy()
+        graph = GraphDef.FromString(b"".join(graph_def.write(self.workspace.module)))
+        before = graph.SerializeToString(deterministic=True)
+        nodes = self.main.graph.nodes.values()
+        context = custom.PassContext(
+            preserved=frozenset(node.name for node in nodes if node.role & Role.KEPT),
+            feeds=frozenset(node.name for node in nodes if node.role & Role.FED),
+            target=self.job.options.target,
+        )
+        result = custom.load(step.name)(step.parameters).optimize(graph, context)
+        after = (graph if result is None else result).SerializeToString(deterministic=True)
+        if after != before:
+            ops = OpTable()
+            module = graph_def.read(memoryview(after), ops)
+            exported = self.workspace.module.exported & self.workspace.module.functions.keys()
+            lost = (
+                context.preserved - module.main.nodes.keys(),
+                exported - module.functions.keys(),
+            )
+            if any(lost):
+                raise InputError(f"it removed {min(lost[0] | lost[1])!r}, which must stay")
+            self.main = self._open(module, ops)
+            fired["rewrite_graph"] += 1
+        return self.main
+
+    def _optimize_functions(self) -> None:
+        """Callers come first, so that a body is optimized for the types it is called with."""
+        workspace = self.workspace
+        module, calls = workspace.module, CallGraph(workspace.module)
+        if not module.functions:
+            return
+        ordered, recursive = calls.callees_first()
+        frozen = calls.reachable(_left_to_tensorflow(module))
+        arguments: dict[str, list[TensorType] | None] = {}
+        for function in module.functions.values():
+            arguments.update(dict.fromkeys(calls.companions(function)))
+            if function.body is None or function.name in workspace.effects.recursive:
+                arguments.update(dict.fromkeys(calls.callees(function)))
+        for name in module.exported - arguments.keys():
+            is_traced = name in self.referred.concrete_functions and name in module.functions
+            arguments[name] = (
+                preparation.traced_arguments(module.functions[name]) if is_traced else None
+            )
+        self._note_calls(module.main, arguments)
+
+        pending: list[Function] = [*ordered, *recursive]
+        workspace.new_functions.clear()
+        while pending:
+            function = pending.pop()
+            if function.name not in arguments or function.body is None or function.name in frozen:
+                continue
+            context = preparation.prepare_function(workspace, function, arguments[function.name])
+            self._rounds(context)
+            self._note_calls(function.body, arguments)
+            pending += workspace.new_functions
+            workspace.new_functions.clear()
+
+    def _note_calls(self, graph: Graph, arguments: dict[str, list[TensorType] | None]) -> None:
+        for node in graph.nodes.values():
+            if not node.op.functions:
+                continue
+            seen = set()
+            if isinstance(node.op, Functional):
+                inputs = [value.type for value in node.inputs]
+                for callee, types in node.op.invocations(self.workspace.inference, inputs):
+                    given = list(map(preparation.without_symbols, types))
+                    known = arguments.get(callee.name, given)
+                    fits = known is not None and len(known) == len(given)
+                    arguments[callee.name] = (
+                        list(map(TensorType.join, known or (), given)) if fits else None
+                    )
+                    seen.add(callee.name)
+            arguments.update(dict.fromkeys(set(node.op.functions) - seen))
+
+    def tidy(self) -> None:
+        for graph in self.workspace.module.graphs():
+            preparation.repair_colocation(graph, self.workspace.ops)
+
+
+def _left_to_tensorflow(module: Module) -> list[str]:
+    ops = {node.op for graph in module.graphs() for node in graph.nodes.values()}
+    names = [name for op in ops if op.name in _LEFT_TO_TENSORFLOW for name in op.functions]
+    return names + [f.name for f in module.functions.values() if f.attrs.get("_tf_data_function")]
+
+
+def _verify(context: Context, moment: str) -> None:
+    if fault := next(verifier.faults(context.graph), None):
+        where = f" in function {context.function.name!r}" if context.function else ""
+        raise OptimizationError(f"the structure verifier failed after {moment}{where}: {fault}")

@@ -1,0 +1,155 @@
+"""Works out which nodes the world outside a graph refers to, and what it may feed them."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass, field
+
+from graphwright.analysis.reachability import ancestors
+from graphwright.errors import InputError, suggestion
+from graphwright.formats import linking
+from graphwright.formats.references import References
+from graphwright.ir import Graph, Module, Node, Role, ShapeAttr, TensorType, Value, shapes
+from graphwright.ops import OpTable
+from graphwright.ops.sources import Placeholder
+from graphwright.ops.state import Variable
+from graphwright.optimizer.outcome import listing
+from graphwright.options import Options
+
+_FIRST_PRODUCER_WITH_SCALAR_PLACEHOLDERS = 22
+_FEED = Role.KEPT | Role.PINNED | Role.FED
+
+
+@dataclass
+class Interface:
+    """By name, so that it outlives a custom pass's rebuilding of the graph."""
+
+    roles: dict[str, int] = field(default_factory=dict)
+    fetches: list[str] = field(default_factory=list)
+    feeds: list[str] = field(default_factory=list)
+    trusted: dict[str, list[TensorType]] = field(default_factory=dict)
+    untrusted: dict[str, list[TensorType]] = field(default_factory=dict)
+    """Declared shapes that we were not told to believe."""
+    notes: list[str] = field(default_factory=list)
+
+    def mark(self, name: str, role: int) -> None:
+        self.roles[name] = self.roles.get(name, 0) | role
+
+
+def resolve(
+    module: Module, ops: OpTable, referred: References, options: Options, trust: bool
+) -> Interface:
+    """Also cuts the graph at the user's feeds, and writes stated shapes into placeholders."""
+    graph, interface = module.main, Interface()
+    nodes = graph.nodes
+    fetched = [_find(graph, name, "fetch") for name in options.fetches]
+    fed = [_find(graph, name, "feed") for name in options.feeds]
+    stated = {_find_value(graph, name): dims for name, dims in options.shapes.items()}
+    outputs = [nodes[name] for name in referred.outputs if name in nodes]
+    if not fetched and not outputs:
+        fetched = [n for n in nodes.values() if not n.followers and not n.has_readers]
+        fetched = [n for n in fetched if not isinstance(n.op, Placeholder)] or fetched
+        names = listing([node.name for node in fetched])
+        interface.notes.append(f"No fetch was given, so all nodes that nothing uses stay: {names}")
+
+    for node in fed:
+        _cut(graph, ops, node, outputs, interface)
+    fed += [nodes[name] for name in referred.inputs if name in nodes]
+    fed += [value.node for value in stated]
+    for node in (*fetched, *outputs):
+        interface.mark(node.name, Role.KEPT)
+    for name in referred.structural:
+        interface.mark(name, Role.KEPT | Role.PINNED)
+    for name in (*referred.feedable, *(node.name for node in fed)):
+        interface.mark(name, _FEED)
+    interface.roles = {name: role for name, role in interface.roles.items() if name in nodes}
+
+    placeholders = [node for node in nodes.values() if isinstance(node.op, Placeholder)]
+    if options.feeds:  # Otherwise any placeholder may be fed, even one that nothing needs.
+        needed = ancestors(nodes[name] for name in interface.roles)
+        placeholders = [node for node in placeholders if node in needed]
+    for node in placeholders:
+        interface.mark(node.name, _FEED)
+        _describe_placeholder(node, module, referred, trust, interface)
+    for node in nodes.values():
+        if isinstance(node.op, Variable):
+            # Collections list variables for their own sake, and nobody feeds a handle.
+            interface.roles[node.name] = _FEED if node in fed else Role.KEPT | Role.PINNED
+    for value, dims in stated.items():
+        _state_shape(graph, ops, value, dims, interface)
+    interface.fetches = list(dict.fromkeys(node.name for node in (*fetched, *outputs)))
+    interface.feeds = list(dict.fromkeys(node.name for node in fed or placeholders))
+    return interface
+
+
+def _find(graph: Graph, name: str, purpose: str) -> Node:
+    bare, port = linking.split_port(name.removeprefix("^"))
+    if bare not in graph.nodes:
+        last = bare.rpartition("/")[2]
+        ending = [other for other in graph.nodes if other.rpartition("/")[2] == last]
+        hint = suggestion(bare, graph.nodes) or (f" Did you mean {ending[0]!r}?" if ending else "")
+        raise InputError(f"there is no node {bare!r} to {purpose}.{hint}")
+    if bare != name.removeprefix("^") and (port or graph.nodes[bare].op.signature):
+        try:
+            linking.find_value(graph, name)
+        except InputError as error:
+            raise InputError(f"cannot {purpose} {name!r}: {error}") from None
+    return graph.nodes[bare]
+
+
+def _find_value(graph: Graph, name: str) -> Value:
+    _find(graph, name, "give a shape")
+    return linking.find_value(graph, name)
+
+
+def _cut(graph: Graph, ops: OpTable, node: Node, outputs: list[Node], interface: Interface) -> None:
+    """Turn a fed inner node into a placeholder, so that what computed it can go."""
+    if isinstance(node.op, Placeholder | Variable):
+        return
+    dtypes = node.op.output_dtypes
+    if len(dtypes) != 1 or dtypes[0].is_ref or node.followers or node in ancestors(outputs):
+        interface.notes.append(
+            f"{node.name} can be fed, but the graph is not cut there: it has other outputs, or "
+            "a signature or a control edge needs it"
+        )
+        return
+    graph.set_op(node, ops.get("Placeholder", {"dtype": dtypes[0], "shape": ShapeAttr(None)}))
+    graph.set_inputs(node, ())
+    graph.set_controls(node, ())
+
+
+def _declared_dims(node: Node, module: Module) -> shapes.Shape | None:
+    dims: shapes.Shape | None = node.op.attr("shape").dims
+    is_legacy = module.producer < _FIRST_PRODUCER_WITH_SCALAR_PLACEHOLDERS
+    return None if dims == () and is_legacy else dims
+
+
+def _describe_placeholder(
+    node: Node, module: Module, referred: References, trust: bool, interface: Interface
+) -> None:
+    declared = _declared_dims(node, module)
+    in_signatures = [shape.dims for shape in referred.inputs.get(node.name, ())]
+    stated = functools.reduce(shapes.join_shapes, in_signatures) if in_signatures else None
+    try:
+        both = shapes.merge_shapes(declared, stated)
+    except shapes.ShapeError:
+        return  # The file contradicts itself, so neither is believed.
+    dtype = node.outputs[0].dtype
+    interface.trusted[node.name] = [TensorType(dtype, both if trust else stated)]
+    if not trust and both != stated:
+        interface.untrusted[node.name] = [TensorType(dtype, both)]
+
+
+def _state_shape(
+    graph: Graph, ops: OpTable, value: Value, dims: tuple[int | None, ...], interface: Interface
+) -> None:
+    node = value.node
+    if not isinstance(node.op, Placeholder):
+        raise InputError(
+            f"cannot give a shape to {node.name!r}: it is a {node.op.name}, not a placeholder. "
+            "Feed it to cut the graph there"
+        )
+    interface.trusted[node.name] = [TensorType(value.dtype, dims)]
+    interface.untrusted.pop(node.name, None)
+    # The result may be wrong for other shapes, so TensorFlow should refuse them.
+    graph.set_op(node, ops.get(node.op.name, {**node.op.attrs, "shape": ShapeAttr(dims)}))

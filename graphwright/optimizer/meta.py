@@ -1,0 +1,113 @@
+"""Optimizes each graph of a model, and accounts for what happened."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from graphwright.errors import InputError, OptimizationError
+from graphwright.formats import graph_def, references, wire
+from graphwright.formats.model import Model, Part
+from graphwright.ir.module import referenced_names
+from graphwright.ops.state import Variable
+from graphwright.optimizer import advice
+from graphwright.optimizer.attempt import Attempt, Job, PassError, node_count
+from graphwright.optimizer.outcome import PassReport, Report
+from graphwright.optimizer.plan import make_plan
+from graphwright.options import Options
+from graphwright.protos.saved_model_pb2 import MetaGraphDef
+
+
+@dataclass
+class Optimized:
+    model: Model
+    report: Report
+    serving_header: MetaGraphDef | None = None
+    """Makes a SavedModel of a graph that was not one. None if its variables need a checkpoint."""
+
+
+def optimize(
+    model: Model, options: Options, progress: Callable[[str], None] = lambda _: None
+) -> Optimized:
+    start = time.monotonic()
+    plan, timeout = make_plan(options.config), options.config.meta_optimizer_timeout_ms
+    job = Job(options, plan, start + timeout / 1000 if timeout > 0 else math.inf, progress)
+    report = Report(model.kind.value, warnings=list(plan.warnings))
+    report.passes = [PassReport(name) for name in dict.fromkeys(s.name for s in plan.steps)]
+    if options.target != "portable":
+        report.notes.append(f"No pass emits fused or other {options.target}-only ops yet")
+    result = Optimized(model, report)
+    try:
+        with _collector_paused():
+            parts = [_optimize_part(part, job, result) for part in model.parts]
+    except InputError as error:
+        raise InputError(f"{model.origin}: {error}") from None
+    if report.timed_out:
+        message = f"meta_optimizer_timeout_ms ({timeout}) ran out"
+        if options.config.fail_on_optimizer_errors:
+            raise OptimizationError(message)
+        report.warnings.append(f"{message}; the result is valid but only partly optimized")
+    result.model = model.with_parts(parts)
+    report.bytes_before = wire.size(model.encode(model.kind))
+    report.bytes_after = wire.size(result.model.encode(model.kind))
+    report.seconds = time.monotonic() - start
+    return result
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """The collector would walk the growing graph again and again, and find no garbage."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _optimize_part(part: Part, job: Job, result: Optimized) -> Part:
+    report = result.report
+    attempt = _attempt_until_no_pass_fails(part, job, report)
+    job.progress("writing")
+    attempt.tidy()
+    module, interface = attempt.workspace.module, attempt.interface
+    for total in report.passes:
+        own = attempt.passes[total.name]
+        total.seconds += own.seconds
+        total.rules = dict(sorted((Counter(total.rules) + Counter(own.rules)).items()))
+    report.nodes_before += attempt.nodes_before
+    report.nodes_after += node_count(module)
+    report.timed_out |= attempt.timed_out
+    report.fetches = list(dict.fromkeys(report.fetches + interface.fetches))
+    report.feeds = list(dict.fromkeys(report.feeds + interface.feeds))
+    report.notes = list(dict.fromkeys(report.notes + advice.notes(attempt)))
+
+    nodes = module.main.nodes
+    if not any(isinstance(node.op, Variable) for node in nodes.values()):
+        result.serving_header = references.serving_header(
+            part.header, *([nodes[n] for n in ns] for ns in (interface.feeds, interface.fetches))
+        )
+    op_names = (name for graph in module.graphs() for name in referenced_names(graph))
+    return part.with_graph(graph_def.write(module), op_names)
+
+
+def _attempt_until_no_pass_fails(part: Part, job: Job, report: Report) -> Attempt:
+    while True:
+        job.progress("reading")
+        attempt = Attempt(part, job, {entry.name for entry in report.passes if entry.error})
+        try:
+            attempt.run()
+        except PassError as failure:
+            message = f"the {failure.name} pass failed with {failure}"
+            if job.options.config.fail_on_optimizer_errors:
+                raise OptimizationError(message) from failure.__cause__
+            report.warnings.append(f"{message}; its changes were undone")
+            next(p for p in report.passes if p.name == failure.name).error = str(failure)
+        else:
+            return attempt

@@ -1,0 +1,93 @@
+"""Gets a graph ready for passes, and tidies it afterwards."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+from graphwright.analysis.effects import mark_guards
+from graphwright.analysis.variables import infer_with_variables
+from graphwright.ir import Function, Graph, Module, Role, ShapeAttr, TensorType, shapes
+from graphwright.ops import OpTable
+from graphwright.optimizer.interface import Interface
+from graphwright.rewrite import Context, Workspace
+
+_BACKWARD_OPS = frozenset(("BroadcastGradientArgs", "SymbolicGradient", "Conv2DBackpropFilter"))
+_UPDATE_PREFIXES = ("Apply", "ResourceApply", "SparseApply", "ResourceSparseApply")
+
+
+def holds_backward_pass(module: Module) -> bool:
+    names = {op.name for op in {node.op for node in module.main.nodes.values()}}
+    return any(name in _BACKWARD_OPS or name.startswith(_UPDATE_PREFIXES) for name in names)
+
+
+def prepare_main(workspace: Workspace, interface: Interface) -> Context:
+    graph = workspace.module.main
+    for name, role in interface.roles.items():
+        graph.nodes[name].role |= role
+    _analyze(workspace, graph)
+    declared = workspace.inference.declared
+    declared.update((graph.nodes[name], types) for name, types in interface.trusted.items())
+    infer_with_variables(workspace.module, workspace.inference)
+    return Context(workspace, graph)
+
+
+def prepare_function(
+    workspace: Workspace, function: Function, arguments: Sequence[TensorType] | None
+) -> Context:
+    graph = function.body
+    assert graph is not None
+    if workspace.reloadable:
+        # Python reads a function's result shapes from these, and its gradients expect them.
+        for result in function.results:
+            if (source := result.inputs[0].node).op.name == "Identity":
+                source.role |= Role.KEPT | Role.PINNED
+    _analyze(workspace, graph)
+    for node, known in zip(function.arguments, arguments or (), strict=False):
+        workspace.inference.declared[node] = [known._replace(dtype=node.outputs[0].dtype)]
+    workspace.inference.run(graph)
+    return Context(workspace, graph, function)
+
+
+def _analyze(workspace: Workspace, graph: Graph) -> None:
+    graph.sort()
+    role_of = functools.cache(workspace.role_of)
+    for node in graph.nodes.values():
+        node.role |= role_of(node.op)
+    mark_guards(graph)
+
+
+def traced_arguments(function: Function) -> list[TensorType]:
+    """The shapes that a concrete function of a SavedModel states for its arguments."""
+    hints = function.attrs.get("_input_shapes")
+    if type(hints) is not tuple or len(hints) != len(function.arguments):
+        hints = (ShapeAttr(None),) * len(function.arguments)
+    return [
+        TensorType(dtype := node.outputs[0].dtype, hint.dims if dtype.numpy is not None else None)
+        for node, hint in zip(function.arguments, hints, strict=True)
+    ]
+
+
+def without_symbols(known: TensorType) -> TensorType:
+    """A symbol means one size in one run of one graph, so it does not cross into a function."""
+    shape = known.shape and tuple(d if isinstance(d, int) else None for d in known.shape)
+    return TensorType(known.dtype, shape, shapes.all_ints(known.items), known.held)
+
+
+def repair_colocation(graph: Graph, ops: OpTable) -> None:
+    """Where the node that a group is named after has gone, name it after a remaining member."""
+    leaders: dict[str, str] = {}
+    for node in graph.nodes.values():
+        groups = node.op.attrs.get("_class")
+        if type(groups) is not tuple:
+            continue
+        repaired = tuple(
+            group
+            if not str(group).startswith("loc:@") or group[5:] in graph.nodes
+            else leaders.setdefault(group, f"loc:@{node.name}")
+            for group in groups
+        )
+        if repaired != groups:
+            attrs = {**node.op.attrs, "_class": tuple(dict.fromkeys(repaired))}
+            known = node.op.signature is not None
+            node.op = ops.get(node.op.name, attrs) if known else type(node.op)(node.op.name, attrs)

@@ -1,0 +1,190 @@
+"""Merges a chain of per-channel scales and shifts, such as a batch norm, into the layer before it.
+
+The whole chain is taken at once, from its last node, so each filter is multiplied only once.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from graphwright.ir import Array, Node, Tensor, Value, dtypes
+from graphwright.rewrite import ROUNDING, Builder, Replacement, algebra, constant, is_open
+
+_BATCH_NORMS = ("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3")
+_BINARY = ("Mul", "RealDiv", "Add", "AddV2", "Sub")
+_LAYERS = ("Conv2D", "Conv3D", "DepthwiseConv2dNative", "MatMul")
+_LARGEST = 1e30
+
+
+class Step(NamedTuple):
+    """operand * scale + shift. Each is a number, or a vector along `axis`, counted from the end."""
+
+    operand: Value
+    scale: Array | None
+    shift: Array | None
+    axis: int | None
+
+
+def _step(node: Node) -> Step | None:
+    name = node.op.name
+    if name in _BINARY:
+        return _binary_step(node)
+    if name != "BiasAdd" and name not in _BATCH_NORMS:
+        return None
+    x, *parameters = node.inputs
+    rank = x.type.rank or node.outputs[0].type.rank
+    vectors = [
+        t.array.astype(np.float64) for t in map(constant, parameters) if t and t.size < 2**20
+    ]
+    if rank is None or len(vectors) < len(parameters):
+        return None
+    if any(v.ndim != 1 or v.shape != vectors[0].shape for v in vectors):
+        return None
+    axis = 1 - rank if node.op.attr("data_format").startswith("NC") else -1
+    if name == "BiasAdd":
+        return Step(x, None, vectors[0], axis)
+    if node.op.attr("is_training") or node.role or any(v.users for v in node.outputs[1:]):
+        return None
+    gain, offset, mean, variance = vectors
+    scale = gain / np.sqrt(variance + node.op.attr("epsilon"))
+    return Step(x, scale, offset - mean * scale, axis)
+
+
+def _binary_step(node: Node) -> Step | None:
+    name = node.op.name
+    x, other = node.inputs
+    c = constant(other)
+    if c is None and node.op.commutative:
+        x, c = other, constant(x)
+    rank = x.type.rank
+    if c is None or len(c.shape) > (rank or 0) or not 0 < c.size < 2**20:
+        return None
+    axes = [axis - len(c.shape) for axis, size in enumerate(c.shape) if size != 1]
+    if len(axes) > 1 or (axes and x.type.shape and x.type.shape[axes[0]] != c.size):
+        return None
+    vector, axis = c.array.reshape(-1).astype(np.float64), axes[0] if axes else None
+    if name in ("Mul", "RealDiv"):
+        # Dividing by a number is the user's own arithmetic: its reciprocal would be inexact.
+        if name == "RealDiv" and axis is None:
+            return None
+        return Step(x, vector if name == "Mul" else 1 / vector, None, axis)
+    # So is adding one, such as an epsilon, unless there is just one channel.
+    if axis is None and not (c.shape and x.type.shape and x.type.shape[-1] == 1):
+        return None
+    return Step(x, None, -vector if name == "Sub" else vector, axis or -1)
+
+
+def _channel_axis(layer: Node) -> int:
+    layout = layer.op.attr("data_format") or "NHWC"
+    return 1 - len(layout) if layout.startswith("NC") else -1
+
+
+def _chain(root: Node, first: Step) -> list[Step]:
+    """The steps that end at the root, in order; nothing else reads their inner results."""
+    steps, axis = [first], first.axis
+    while (value := steps[-1].operand).has_one_use and is_open(value.node, root):
+        step = None if value.index else _step(value.node)
+        if step is None or (axis and step.axis and step.axis != axis):
+            break
+        steps.append(step)
+        axis = axis or step.axis
+    return steps[::-1]
+
+
+def _is_continued(root: Node, step: Step) -> bool:
+    result = root.outputs[0]
+    if not result.has_one_use:
+        return False
+    (reader,) = result.users
+    later = _step(reader) if is_open(reader, reader) and is_open(root, reader) else None
+    return (
+        later is not None
+        and later.operand is result
+        and (None in (step.axis, later.axis) or step.axis == later.axis)
+    )
+
+
+@algebra(f"({' | '.join((*_BINARY, 'BiasAdd', *_BATCH_NORMS))})(*_)", ROUNDING)
+def fold_scale_and_shift(b: Builder) -> Replacement:
+    root = b.root
+    if b.type.dtype not in (dtypes.FLOAT32, dtypes.FLOAT64):
+        return None
+    with np.errstate(all="ignore"):
+        last = _step(root)
+        if last is None or _is_continued(root, last):
+            return None
+        steps = _chain(root, last)
+        source = steps[0].operand
+        if len(steps) == 1 and (last.scale is None or source.node.op.name not in _LAYERS):
+            return None
+        if len({v.size for step in steps for v in step[1:3] if v is not None} - {1}) > 1:
+            return None
+        scale, shift = np.ones(1), np.zeros(1)
+        for step in steps:
+            if step.scale is not None:
+                scale, shift = scale * step.scale, shift * step.scale
+            if step.shift is not None:
+                shift = shift + step.shift
+        if not (np.abs(scale).max() < _LARGEST and np.abs(shift).max() < _LARGEST):
+            return None
+    axis = next((step.axis for step in steps if step.axis), None)
+    result = _into_layer(b, steps, scale, shift, axis) or _as_two_ops(b, steps, scale, shift, axis)
+    return result
+
+
+def _into_layer(
+    b: Builder, steps: list[Step], scale: Array, shift: Array, axis: int | None
+) -> Value | None:
+    result, layer = steps[0].operand, steps[0].operand.node
+    if layer.op.name not in _LAYERS or not is_open(layer, b.root):
+        return None
+    shape = result.type.shape
+    channels = shape[_channel_axis(layer)] if shape else None
+    if axis not in (None, _channel_axis(layer)) or not isinstance(channels, int):
+        return None
+    if {scale.size, shift.size} - {1, channels}:
+        return None
+    if any(step.scale is not None for step in steps):
+        weights = _scaled_weights(b, layer, np.broadcast_to(scale, channels))
+        if weights is None:
+            return None
+        result = b.apply(layer.op, layer.inputs[0], b.const(weights))
+    if not any(step.shift is not None for step in steps):
+        return result
+    bias = b.const(np.broadcast_to(shift, channels).copy())
+    return b.BiasAdd(result, bias, data_format="NHWC" if _channel_axis(layer) == -1 else "NCHW")
+
+
+def _scaled_weights(b: Builder, layer: Node, scale: Array) -> Tensor | None:
+    source = layer.inputs[1]
+    weights = constant(source)
+    if weights is None or not layer.outputs[0].has_one_use:
+        return None
+    # Shared or compactly stored weights would be copied out.
+    grows = not source.has_one_use or weights.stored_bytes < weights.size
+    if grows and weights.size > b.context.workspace.options.fold_limit // 64:
+        return None
+    if layer.op.name == "DepthwiseConv2dNative":
+        scale = scale.reshape(weights.shape[2:])
+    elif layer.op.attr("transpose_b"):
+        scale = scale[:, None]
+    try:
+        with np.errstate(all="ignore", over="raise", invalid="raise"):
+            return Tensor.of(weights.array * scale.astype(weights.dtype.numpy))
+    except FloatingPointError:
+        return None
+
+
+def _as_two_ops(
+    b: Builder, steps: list[Step], scale: Array, shift: Array, axis: int | None
+) -> Value | None:
+    """With no layer to take it, a normalization still needs only one Mul and one Add."""
+    scales = any(step.scale is not None for step in steps)
+    shifts = any(step.shift is not None for step in steps)
+    if axis is None or not (scales and shifts) or len(steps) < 3:
+        return None
+    shape = (-1,) + (1,) * (-axis - 1)
+    scaled = b.Mul(steps[0].operand, b.const(scale.reshape(shape)))
+    return b.AddV2(scaled, b.const(shift.reshape(shape)))

@@ -1,0 +1,84 @@
+"""Identities of element-wise ops that hold for NaN, infinity and signed zeros too."""
+
+from __future__ import annotations
+
+from graphwright.ir import Tensor, Value, dtypes
+from graphwright.passes.constant_folding.neutral import keeps_shape
+from graphwright.rewrite import (
+    EXACT,
+    ROUNDING,
+    UNSAFE,
+    Builder,
+    Replacement,
+    algebra,
+    rule,
+)
+
+_SQUARABLE = (dtypes.FLOAT16, dtypes.FLOAT32, dtypes.FLOAT64, dtypes.INT32, dtypes.INT64)
+_OPPOSITES = {
+    "Equal": "NotEqual",
+    "NotEqual": "Equal",
+    "Less": "GreaterEqual",
+    "LessEqual": "Greater",
+    "Greater": "LessEqual",
+    "GreaterEqual": "Less",
+}
+_INVOLUTIONS = "(Neg | LogicalNot | Conj | Invert)"
+_IDEMPOTENT = "(Abs | Relu | Relu6 | Floor | Ceil | Rint | Sign | Snapshot | StopGradient)"
+
+
+@rule(f"{_INVOLUTIONS}(inner := {_INVOLUTIONS}(x))", EXACT)
+def cancel_involution(b: Builder, inner: Value, x: Value) -> Replacement:
+    return x if inner.node.op.name == b.root.op.name else None
+
+
+@rule(f"{_IDEMPOTENT}(inner := {_IDEMPOTENT}(_))", EXACT)
+def apply_once(b: Builder, inner: Value) -> Replacement:
+    return inner if inner.node.op.name == b.root.op.name else None
+
+
+@algebra("(Add | AddV2)(x, Neg(y))", EXACT)
+def add_negation(b: Builder, x: Value, y: Value) -> Replacement:
+    return b.Sub(x, y) if x.dtype in _SQUARABLE else None
+
+
+@algebra("Sub(x, Neg(y))", EXACT)
+def subtract_negation(b: Builder, x: Value, y: Value) -> Replacement:
+    return b.AddV2(x, y) if x.dtype in _SQUARABLE else None
+
+
+@algebra("Mul(x, x)", EXACT)
+def multiply_by_itself(b: Builder, x: Value) -> Replacement:
+    return b.Square(x) if x.dtype in _SQUARABLE else None
+
+
+@algebra("Square(once(Sub(x, y)))", EXACT)
+def square_of_difference(b: Builder, x: Value, y: Value) -> Replacement:
+    return b.SquaredDifference(x, y) if x.dtype in _SQUARABLE[1:] else None
+
+
+@algebra("Pow(x, const(exponent))", ROUNDING)
+def small_power(b: Builder, x: Value, exponent: Tensor) -> Replacement:
+    if not keeps_shape(x, exponent) or x.dtype not in _SQUARABLE:
+        return None
+    if exponent.is_all(0):
+        return b.OnesLike(x)
+    return x if exponent.is_all(1) else b.Square(x) if exponent.is_all(2) else None
+
+
+@rule(f"LogicalNot(test := once(({' | '.join(_OPPOSITES)})(x, y)))", EXACT)
+def negate_comparison(b: Builder, test: Value, x: Value, y: Value) -> Replacement:
+    """With NaN, "not less" is not "greater or equal"."""
+    op = test.node.op
+    if not (x.dtype.is_integer or op.name in ("Equal", "NotEqual")):
+        return None
+    return None if op.attr("incompatible_shape_error") is False else _opposite(b, test, x, y)
+
+
+@rule("LogicalNot(test := once((Less | LessEqual | Greater | GreaterEqual)(x, y)))", UNSAFE)
+def negate_float_comparison(b: Builder, test: Value, x: Value, y: Value) -> Replacement:
+    return _opposite(b, test, x, y)
+
+
+def _opposite(b: Builder, test: Value, x: Value, y: Value) -> Value:
+    return b.build(_OPPOSITES[test.node.op.name], x, y)

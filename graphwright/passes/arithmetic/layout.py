@@ -1,0 +1,130 @@
+"""Ops that only rearrange elements."""
+
+from __future__ import annotations
+
+from graphwright.ir import Tensor, Value, dtypes, shapes
+from graphwright.ops.slicing import StridedSlice
+from graphwright.passes.shapes import static_target
+from graphwright.rewrite import EXACT, Builder, Replacement, algebra, rule
+
+_TILEABLE = (dtypes.FLOAT16, dtypes.FLOAT32, dtypes.FLOAT64, dtypes.INT32, dtypes.INT64)
+
+
+def permutation(order: Tensor) -> tuple[int, ...] | None:
+    axes = order.type.ints
+    valid = axes is not None and len(order.shape) == 1 and sorted(axes) == list(range(len(axes)))
+    return axes if valid else None
+
+
+@rule("Transpose(inner := Transpose(x, const(first)), const(second))", EXACT)
+def merge_transposes(
+    b: Builder, inner: Value, x: Value, first: Tensor, second: Tensor
+) -> Replacement:
+    earlier, later = permutation(first), permutation(second)
+    if earlier is None or later is None or len(earlier) != len(later):
+        return None
+    order = [earlier[axis] for axis in later]
+    if order == sorted(order):
+        return x
+    return b.Transpose(x, b.indices(order)) if inner.has_one_use else None
+
+
+@rule("Conj(once(Transpose(x, order)))", EXACT)
+def conjugate_after_transpose(b: Builder, x: Value, order: Value) -> Replacement:
+    return b.ConjugateTranspose(x, order) if x.dtype.is_complex else None
+
+
+@rule("(Transpose | ConjugateTranspose)(once(Conj(x)), order)", EXACT)
+def transpose_after_conjugate(b: Builder, x: Value, order: Value) -> Replacement:
+    name = "ConjugateTranspose" if b.root.op.name == "Transpose" else "Transpose"
+    return b.build(name, x, order) if x.dtype.is_complex else None
+
+
+@rule("Reshape((Reshape | Squeeze | ExpandDims)(x, *_), shape)", EXACT)
+def reshape_once(b: Builder, x: Value, shape: Value) -> Replacement:
+    """With no elements, -1 is resolved from the operand's shape rather than from its size."""
+    items = shape.type.items
+    if shapes.same(x.type.shape, b.type.shape):
+        return x
+    if items is None or not ((shape.type.ints and 0 not in items) or _has_no_wildcard(items)):
+        return None
+    return b.Reshape(x, shape)
+
+
+def _has_no_wildcard(items: shapes.Shape) -> bool:
+    return None not in items and -1 not in items
+
+
+@rule("(Squeeze | ExpandDims)(inner := (Reshape | Squeeze | ExpandDims)(x, *_), *_)", EXACT)
+def squeeze_reshaped(b: Builder, inner: Value, x: Value) -> Replacement:
+    if shapes.same(x.type.shape, b.type.shape):
+        return x
+    target = static_target(b.type.shape) if inner.has_one_use else None
+    return None if target is None else b.Reshape(x, b.indices(target))
+
+
+@rule("Pack(x, *others)", EXACT)
+def pack_of_copies(b: Builder, x: Value, others: list[Value]) -> Replacement:
+    rank = b.type.rank
+    if len(others) < 2 or any(other is not x for other in others):
+        return None
+    if rank is None or x.dtype not in _TILEABLE or rank > 7:
+        return None
+    multiples = [1] * rank
+    multiples[b.attr("axis")] = len(others) + 1
+    return b.Tile(b.ExpandDims(x, b.indices(b.attr("axis"))), b.indices(multiples))
+
+
+@algebra("Mul(x, const(ones))", EXACT)
+def broadcast_by_ones(b: Builder, x: Value, ones: Tensor) -> Replacement:
+    before, after = x.type.shape, b.type.shape
+    if not before or not after or len(before) != len(after) or len(after) > 7:
+        return None
+    if not ones.is_all(1) or x.dtype not in _TILEABLE:
+        return None
+    multiples = [
+        1 if old == new else new if old == 1 else None
+        for old, new in zip(before, after, strict=True)
+    ]
+    known = shapes.all_ints(tuple(multiples))
+    return None if known is None else b.Tile(x, b.indices(known))
+
+
+@rule("Reshape(once(Tile(spread := once(Reshape(x, _)), const(counts))), shape)", EXACT)
+def tile_fewer_axes(
+    b: Builder, spread: Value, x: Value, counts: Tensor, shape: Value
+) -> Replacement:
+    """Upsampling tiles a six-axis view; neighbouring axes that are not repeated can be one."""
+    dims, multiples, target = spread.type.shape, counts.type.ints, shape.type.ints
+    if not dims or not multiples or not target or len(dims) != len(multiples) or 0 in target:
+        return None
+    merged, repeats = [dims[0]], [multiples[0]]
+    for dim, multiple in zip(dims[1:], multiples[1:], strict=True):
+        if multiple == repeats[-1] == 1:
+            merged[-1] = shapes.product((merged[-1], dim))
+        else:
+            merged.append(dim)
+            repeats.append(multiple)
+    view = static_target(tuple(merged))
+    if view is None or len(view) == len(dims):
+        return None
+    return b.Reshape(b.Tile(b.Reshape(x, b.indices(view)), b.indices(repeats)), shape)
+
+
+@rule("StridedSlice(stack := Pack(*parts), const(begin), const(end), const(strides))", EXACT)
+def slice_of_stack(
+    b: Builder, stack: Value, parts: list[Value], begin: Tensor, end: Tensor, strides: Tensor
+) -> Replacement:
+    op, axis = b.root.op, stack.node.op.attr("axis")
+    assert isinstance(op, StridedSlice)
+    axis += (stack.type.rank or 0) if axis < 0 else 0
+    try:
+        index = op.index(begin.type.ints or (), end.type.ints or (), strides.type.ints or ())
+    except ValueError:
+        return None
+    if not 0 <= axis < len(index) or type(position := index[axis]) is not int:
+        return None
+    whole = (slice(None), slice(None, None, 1))
+    if any(item not in whole for item in (*index[:axis], *index[axis + 1 :])):
+        return None
+    return parts[position] if -len(parts) <= position < len(parts) else None

@@ -1,0 +1,63 @@
+"""One element-wise function applied to every part of a Concat or Split is applied once instead."""
+
+from __future__ import annotations
+
+from graphwright.analysis.effects import reads_mutable
+from graphwright.ir import Node, Value
+from graphwright.rewrite import ROUNDING, Builder, Context, Replacement, edits, is_open, rule
+
+_FUSES_WITH_ACTIVATION = ("BiasAdd", "FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3")
+
+
+def _share_a_function(nodes: list[Node], root: Node) -> bool:
+    op = nodes[0].op
+    return (
+        len(nodes) > 1
+        and op.elementwise
+        and op.input_count == 1
+        and op.output_dtypes == (nodes[0].inputs[0].dtype,)
+        and all(node.op.equivalent is op.equivalent and is_open(node, root) for node in nodes)
+        and not any(node.role or node.controls or node.followers for node in nodes)
+    )
+
+
+@rule("ConcatV2(*parts, axis)", ROUNDING)
+def function_after_concat(b: Builder, parts: list[Value], axis: Value) -> Replacement:
+    """Concat(f(a), f(b))  ->  f(Concat(a, b)), unless the target fuses f with the layer before."""
+    nodes = [part.node for part in parts]
+    if not (parts and all(p.has_one_use for p in parts) and _share_a_function(nodes, b.root)):
+        return None
+    operands = [node.inputs[0] for node in nodes]
+    fuses = b.context.workspace.options.target in ("cpu", "gpu")
+    if fuses and any(operand.node.op.name in _FUSES_WITH_ACTIVATION for operand in operands):
+        return None
+    return b.apply(nodes[0].op, b.ConcatV2(operands, axis))
+
+
+def apply_functions_before_splits(context: Context) -> None:
+    """f(a), f(b) for a, b in Split(x)  ->  Split(f(x)). It edits many nodes, so it is no rule."""
+    graph = context.graph
+    for split in [node for node in graph.nodes.values() if node.op.name in ("Split", "SplitV")]:
+        while _is_followed_by_one_function(context, split):
+            readers, data = split.readers(), int(split.op.name == "Split")
+            op, operands = readers[0].op, list(split.inputs)
+            name = f"{split.name}/{op.name}"
+            applied = edits.add(context, name, op, [operands[data]], split.controls, split.device)
+            operands[data] = applied.outputs[0]
+            graph.set_inputs(split, operands)
+            for part, reader in zip(split.outputs, readers, strict=True):
+                graph.replace_uses(reader.outputs[0], part)
+                graph.remove(reader)
+            context.fired["function_before_split"] += 1
+
+
+def _is_followed_by_one_function(context: Context, split: Node) -> bool:
+    if not split.outputs or not is_open(split, split) or reads_mutable(split):
+        return False
+    if not all(part.has_one_use for part in split.outputs):
+        return False
+    readers = split.readers()
+    # Inference may know an integer part's elements, which this edit would change.
+    if not split.outputs[0].dtype.is_float or not _share_a_function(readers, split):
+        return False
+    return readers[0].op.exact or not context.workspace.options.exact

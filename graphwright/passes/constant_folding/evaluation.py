@@ -1,0 +1,164 @@
+"""Replaces nodes by their values, without letting the constants grow."""
+
+from __future__ import annotations
+
+from typing import cast
+
+import numpy as np
+
+from graphwright.ir import Array, Node, Op, Tensor, Unsupported, Value, dtypes, shapes
+from graphwright.rewrite import EXACT, ROUNDING, Builder, Replacement, constant, edits, rule
+
+_MAX_UNIFORM_BYTES = 2**24
+"""A uniform constant is a few bytes in the file, but TensorFlow allocates all of it at load."""
+_NEGLIGIBLE_BYTES = 256
+_GROWTH_IN_LIMITS = 5
+"""All folding together may add this many times the fold limit."""
+_MAX_CONTRACTION_ELEMENTS = 2**22
+
+_UNIFORM = ("Fill", "ZerosLike", "OnesLike")
+_CONTRACTIONS = ("Conv", "Depthwise", "Einsum", "MatMul", "BatchMatMul")
+_GRADIENT_MARKS = ("StopGradient", "PreventGradient")
+
+
+def _is_wanted_as_it_is(b: Builder) -> bool:
+    workspace, name = b.context.workspace, b.root.op.name
+    config = workspace.options.config
+    if name in _UNIFORM:
+        return config.experimental_disable_compressed_tensor_optimization
+    if name.startswith(("FakeQuant", "QuantizeAndDequantize")):
+        return config.experimental_disable_folding_quantization_emulation
+    if name == "Identity":  # Control edges that pick a branch have to come from it.
+        return edits.needs_anchor(b.root.inputs[0].node)
+    return name in _GRADIENT_MARKS and workspace.keep_gradients
+
+
+@rule("_(*_)", EXACT)
+def use_inferred_values(b: Builder) -> Replacement:
+    """Shapes, sizes and whatever else inference has followed to the last element."""
+    tensors = []
+    for value in b.root.outputs:
+        known = value.type
+        if known.items is None or (items := known.ints) is None:
+            return None
+        array = np.array(items, known.dtype.numpy).reshape(cast("tuple[int, ...]", known.shape))
+        tensors.append(Tensor.of(array, known.dtype))
+    return None if _is_wanted_as_it_is(b) else _one_or_all(tensors)
+
+
+@rule("ShapeN(*operands)", EXACT)
+def split_partly_known_shapes(b: Builder, operands: list[Value]) -> Replacement:
+    if not any(value.type.ints is not None for value in b.root.outputs):
+        return None
+    return [b.Shape(x, out_type=b.attr("out_type")) for x in operands]
+
+
+@rule("(ZerosLike | OnesLike)(x)", EXACT)
+def fill_known_shape(b: Builder, x: Value) -> Replacement:
+    shape, dtype = shapes.all_ints(x.type.shape), b.type.dtype
+    if shape is None or dtype.numpy is None or dtype is dtypes.STRING or _is_wanted_as_it_is(b):
+        return None
+    tensor = Tensor.full(shape, int(b.root.op.name == "OnesLike"), dtype)
+    return tensor if tensor.size * dtype.numpy.itemsize <= _MAX_UNIFORM_BYTES else None
+
+
+@rule("_(const(_), *_)", EXACT)
+def evaluate(b: Builder) -> Replacement:
+    return _evaluate(b) if b.root.op.exact else None
+
+
+@rule("_(const(_), *_)", ROUNDING)
+def evaluate_with_rounding(b: Builder) -> Replacement:
+    return None if b.root.op.exact else _evaluate(b)
+
+
+def _one_or_all(tensors: list[Tensor]) -> Replacement:
+    return tensors[0] if len(tensors) == 1 else tensors or None
+
+
+def _evaluate(b: Builder) -> Replacement:
+    node, op = b.root, b.root.op
+    operands = []
+    for value in node.inputs:
+        if (tensor := constant(value)) is None or tensor.dtype is dtypes.STRING:
+            return None
+        operands.append(tensor)
+    if not op.has_kernel or _is_wanted_as_it_is(b):
+        return None
+    workspace = b.context.workspace
+    limit = workspace.options.fold_limit
+    freed = sum(
+        tensor.stored_bytes
+        for value, tensor in dict(zip(node.inputs, operands, strict=True)).items()
+        if len(value.users) == 1 and not value.node.role
+    )
+    results = _compute_within(node, operands, max(limit - 1, freed))
+    if results is None:
+        return None
+    size = sum(tensor.stored_bytes for tensor in results)
+    if size > freed and size >= limit:
+        return None
+    if size - freed > _NEGLIGIBLE_BYTES and not all(map(workspace.ops.has_constant, results)):
+        if workspace.folded_bytes + size - freed > _GROWTH_IN_LIMITS * limit:
+            return None
+        workspace.folded_bytes += size - freed
+    return _one_or_all(results)
+
+
+def _compute_within(node: Node, operands: list[Tensor], room: int) -> list[Tensor] | None:
+    """The node's results, unless computing them would take much more memory than `room`."""
+    op, needed = node.op, 0
+    for value in node.outputs:
+        size, dtype = value.type.size, value.dtype.numpy
+        if dtype is None or not (isinstance(size, int) or op.bounded):
+            return None
+        needed += dtype.itemsize * (size if isinstance(size, int) else 0)
+
+    shape = shapes.all_ints(node.outputs[0].type.shape)
+    if needed <= _MAX_UNIFORM_BYTES and shape and all(shape):
+        if op.elementwise and op.name != "Select" and all(t.is_compact for t in operands):
+            element = _compute(op, [cast("Array", tensor.stored) for tensor in operands])
+            return element and [Tensor.full(shape, element[0].array, element[0].dtype)]
+        if op.name in ("Fill", "BroadcastTo", "Reshape", "ExpandDims", "Squeeze", "Transpose"):
+            source = operands[op.name == "Fill"]
+            room = _MAX_UNIFORM_BYTES if source.is_compact else room
+    if needed > room:
+        return None
+    for tensor in operands:
+        expanded = tensor.size - len(cast("Array", tensor.stored))
+        too_slow = tensor.size > _MAX_CONTRACTION_ELEMENTS and op.name.startswith(_CONTRACTIONS)
+        if too_slow or expanded > max(room, 2**16):
+            return None
+    return _compute(op, [tensor.array for tensor in operands])
+
+
+def _compute(op: Op, arrays: list[Array]) -> list[Tensor] | None:
+    try:
+        with np.errstate(all="ignore"):
+            computed = op.compute(*arrays)
+            results = list(map(np.asarray, computed if isinstance(computed, list) else [computed]))
+            # TensorFlow's arithmetic flushes denormals to zero, and NumPy's does not.
+            if not op.moves_data and any(map(_has_denormals, (*arrays, *results))):
+                return None
+    except (Unsupported, ValueError, IndexError, TypeError, ArithmeticError):
+        return None  # If TensorFlow fails here too, it still will.
+    if [array.dtype for array in results] != [dtype.numpy for dtype in op.output_dtypes]:
+        return None
+    return list(map(Tensor.of, results, op.output_dtypes))
+
+
+def _has_denormals(array: Array) -> bool:
+    dtype = dtypes.from_numpy(array.dtype)
+    if dtype.is_complex:
+        return _has_denormals(array.real) or _has_denormals(array.imag)
+    if not dtype.is_float or dtype is dtypes.FLOAT16:
+        return False
+    smallest = 2.0**-1022 if dtype is dtypes.FLOAT64 else 2.0**-126
+    if array.size == 1:
+        return 0 < abs(float(array.item())) < smallest
+    magnitude = np.abs(array)
+    return (
+        array.size > 0
+        and not magnitude.min() >= smallest
+        and (bool(magnitude[magnitude < smallest].any()))
+    )

@@ -1,0 +1,86 @@
+"""Arithmetic with 0, 1 and other special constants. Constants are compared exactly."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from graphwright.ir import Tensor, Value, dtypes, shapes
+from graphwright.rewrite import EXACT, UNSAFE, Builder, Replacement, algebra, rule
+
+
+def keeps_shape(x: Value, c: Tensor) -> bool:
+    """Whether broadcasting against `c` certainly leaves the shape of `x` as it is."""
+    shape = x.type.shape
+    if not c.shape or shape is None or len(shape) < len(c.shape):
+        return not c.shape
+    return all(size in (1, dim) for size, dim in zip(c.shape[::-1], shape[::-1], strict=False))
+
+
+def _is_zero(c: Tensor, negative: bool) -> bool:
+    if not c.dtype.is_float:
+        return c.is_all(0)
+    return c.is_all(0) and c.all(lambda x: np.signbit(x) == negative)
+
+
+@algebra("(Mul | RealDiv | Div)(x, const(c))", EXACT)
+def times_one(b: Builder, x: Value, c: Tensor) -> Replacement:
+    return x if c.is_all(1) and keeps_shape(x, c) else None
+
+
+@algebra("(Add | AddV2)(x, const(c))", EXACT)
+def plus_nothing(b: Builder, x: Value, c: Tensor) -> Replacement:
+    """Among floats only -0.0 adds nothing: -0.0 + 0.0 is 0.0."""
+    return x if _is_zero(c, negative=True) and keeps_shape(x, c) else None
+
+
+@algebra("Sub(x, const(c))", EXACT)
+def minus_zero(b: Builder, x: Value, c: Tensor) -> Replacement:
+    return x if _is_zero(c, negative=False) and keeps_shape(x, c) else None
+
+
+@algebra("(Add | AddV2 | Sub | BiasAdd)(x, const(c))", EXACT, floats=UNSAFE)
+def plus_zero(b: Builder, x: Value, c: Tensor) -> Replacement:
+    return x if c.is_all(0) and (b.root.op.name == "BiasAdd" or keeps_shape(x, c)) else None
+
+
+@algebra("Sub(const(c), x)", EXACT, floats=UNSAFE)
+def zero_minus(b: Builder, x: Value, c: Tensor) -> Replacement:
+    return b.Neg(x) if c.is_all(0) and keeps_shape(x, c) and c.dtype.kind != "uint" else None
+
+
+@algebra("Mul(_, const(c))", EXACT, floats=UNSAFE)
+def times_zero(b: Builder, c: Tensor) -> Replacement:
+    shape = shapes.all_ints(b.type.shape)
+    if shape is None or not c.is_all(0) or (zeros := Tensor.full(shape, 0, c.dtype)).size > 2**22:
+        return None
+    return zeros
+
+
+@algebra("(RealDiv | Div)(x, const(c))", EXACT)
+def divide_by_power_of_two(b: Builder, x: Value, c: Tensor) -> Replacement:
+    """x / c  ->  x * (1 / c), where 1 / c is exact."""
+    if c.dtype not in (dtypes.FLOAT32, dtypes.FLOAT64):
+        return None
+    exact = c.all(lambda v: (np.abs(np.frexp(v)[0]) == 0.5) & (np.abs(np.frexp(v)[1]) < 100))
+    return _times_reciprocal(b, x, c) if exact else None
+
+
+@algebra("(RealDiv | Div)(x, const(c))", UNSAFE)
+def divide_by_constant(b: Builder, x: Value, c: Tensor) -> Replacement:
+    moderate = c.dtype.is_float and c.all(lambda v: (np.abs(v) > 1e-4) & (np.abs(v) < 1e4))
+    return _times_reciprocal(b, x, c) if moderate else None
+
+
+def _times_reciprocal(b: Builder, x: Value, c: Tensor) -> Replacement:
+    assert c.stored is not None
+    if (
+        c.stored_bytes >= b.context.workspace.options.fold_limit
+        and not b.root.inputs[1].has_one_use
+    ):
+        return None
+    return b.Mul(x, b.const(Tensor(c.dtype, c.shape, np.reciprocal(c.stored))))
+
+
+@rule("(LogicalAnd | LogicalOr)(x, const(c))", EXACT)
+def neutral_truth_value(b: Builder, x: Value, c: Tensor) -> Replacement:
+    return x if c.is_all(b.root.op.name == "LogicalAnd") and keeps_shape(x, c) else None

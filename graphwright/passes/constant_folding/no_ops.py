@@ -1,0 +1,105 @@
+"""Ops that, for the operands they are given, change nothing or only a shape."""
+
+from __future__ import annotations
+
+from graphwright.ir import Tensor, Value, shapes
+from graphwright.ops.slicing import StridedSlice
+from graphwright.passes.shapes import static_target
+from graphwright.rewrite import EXACT, Builder, Replacement, algebra, rule
+
+
+@rule("(Reshape | Squeeze | BroadcastTo | Tile | Slice)(x, *_)", EXACT)
+def same_shape(b: Builder, x: Value) -> Replacement:
+    return x if shapes.same(x.type.shape, b.type.shape) else None
+
+
+@rule("Tile(x, const(multiples))", EXACT)
+def tile_once(b: Builder, x: Value, multiples: Tensor) -> Replacement:
+    return x if multiples.is_all(1) else None
+
+
+@rule("(Pad | PadV2 | MirrorPad)(x, const(paddings), *_)", EXACT)
+def pad_by_nothing(b: Builder, x: Value, paddings: Tensor) -> Replacement:
+    return x if paddings.is_all(0) else None
+
+
+@rule("StridedSlice(x, *bounds)", EXACT)
+def whole_slice(b: Builder, x: Value, bounds: list[Value]) -> Replacement:
+    op = b.root.op
+    assert isinstance(op, StridedSlice)
+    try:
+        return x if op.is_whole(x.type, *(bound.type for bound in bounds)) else None
+    except ValueError:
+        return None
+
+
+@rule("Transpose(x, const(order))", EXACT)
+def transpose_in_place(b: Builder, x: Value, order: Tensor) -> Replacement:
+    moved = [(i, axis) for i, axis in enumerate(order.type.ints or ()) if i != axis]
+    if order.type.ints is None or b.type.shape is None:
+        return None
+    shape = x.type.shape
+    return None if any(not shape or shape[i] != 1 for pair in moved for i in pair) else x
+
+
+@rule("ReverseV2(x, const(axes))", EXACT)
+def reverse_single_elements(b: Builder, x: Value, axes: Tensor) -> Replacement:
+    return x if _all_of_size_one(x, axes) else None
+
+
+@rule("Split(_, x)", EXACT)
+def split_one_way(b: Builder, x: Value) -> Replacement:
+    return x if len(b.root.outputs) == 1 else None
+
+
+@rule("SplitV(x, _, _)", EXACT)
+def split_into_one_size(b: Builder, x: Value) -> Replacement:
+    return x if len(b.root.outputs) == 1 else None
+
+
+@rule("AddN(x)", EXACT)
+def sum_of_one(b: Builder, x: Value) -> Replacement:
+    return x
+
+
+@rule("Pack(x)", EXACT)
+def pack_one(b: Builder, x: Value) -> Replacement:
+    return b.ExpandDims(x, b.indices(b.attr("axis"))) if x.dtype.numpy is not None else None
+
+
+@algebra("(Sum | Prod | Max | Min | Mean)(x, const(axes))", EXACT)
+def reduce_single_elements(b: Builder, x: Value, axes: Tensor) -> Replacement:
+    """TensorFlow copies the operand when every reduced axis has one element."""
+    return _without_reducing(b, x, axes)
+
+
+@rule("(All | Any)(x, const(axes))", EXACT)
+def test_single_elements(b: Builder, x: Value, axes: Tensor) -> Replacement:
+    return _without_reducing(b, x, axes)
+
+
+def _without_reducing(b: Builder, x: Value, axes: Tensor) -> Replacement:
+    if not _all_of_size_one(x, axes):
+        return None
+    if b.attr("keep_dims") or not axes.size:
+        return x
+    target = static_target(b.type.shape)
+    return None if target is None else b.Reshape(x, b.indices(target))
+
+
+def _all_of_size_one(x: Value, axes: Tensor) -> bool:
+    shape, listed = x.type.shape or (), axes.type.ints
+    return listed is not None and all(
+        -len(shape) <= axis < len(shape) and shape[axis] == 1 for axis in listed
+    )
+
+
+@rule("(Select | SelectV2)(const(condition), if_true, if_false)", EXACT)
+def select_by_constant(
+    b: Builder, condition: Tensor, if_true: Value, if_false: Value
+) -> Replacement:
+    if not (condition.is_all(True) or condition.is_all(False)):
+        return None
+    chosen = if_true if condition.is_all(True) else if_false
+    broadcasts = b.root.op.name == "SelectV2" and not shapes.same(chosen.type.shape, b.type.shape)
+    return None if broadcasts else chosen

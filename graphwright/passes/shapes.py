@@ -1,0 +1,79 @@
+"""Removes shape arithmetic whose result is known well enough, even with an unknown batch size."""
+
+from __future__ import annotations
+
+import sys
+
+from graphwright.ir import Shape, Tensor, Value, dtypes, shapes
+from graphwright.rewrite import (
+    EXACT,
+    ROUNDING,
+    Builder,
+    Context,
+    Replacement,
+    RuleSet,
+    algebra,
+    apply_rules,
+    constant,
+    rule,
+)
+
+
+def run(context: Context) -> None:
+    apply_rules(context, RULES)
+
+
+def static_target(shape: Shape | None) -> list[int] | None:
+    """A constant for Reshape that gives this shape: -1 can stand for one size, if none is 0."""
+    if shape is None:
+        return None
+    sizes = [dim if isinstance(dim, int) else -1 for dim in shape]
+    if sizes.count(-1) > 1 or (-1 in sizes and 0 in sizes) or max(sizes, default=0) >= 2**31:
+        return None
+    return sizes
+
+
+@rule("Reshape(Sum(gradient, axes), shape)", ROUNDING)
+def fix_broadcast_gradient_axes(
+    b: Builder, gradient: Value, axes: Value, shape: Value
+) -> Replacement:
+    """Whether BroadcastGradientArgs lists an axis of size 1 does not matter once it is reshaped."""
+    arguments, full = axes.node, gradient.type.shape
+    if arguments.op.name != "BroadcastGradientArgs" or arguments.role or arguments.op.effect:
+        return None
+    mine, other = arguments.inputs[axes.index].type.items, arguments.inputs[1 - axes.index].type
+    if mine is None or not shapes.same(full, shapes.broadcast(mine, other.items)):
+        return None
+    assert full is not None
+    padded = (1,) * (len(full) - len(mine)) + mine
+    differing = [axis for axis, dim in enumerate(padded) if dim != full[axis]]
+    if any(padded[axis] != 1 for axis in differing):
+        return None
+    if differing:
+        gradient = b.Sum(gradient, b.indices(differing), keep_dims=len(mine) == len(full))
+    return b.Reshape(gradient, shape)
+
+
+@rule("Reshape(x, shape)", EXACT)
+def reshape_to_constant(b: Builder, x: Value, shape: Value) -> Replacement:
+    target = None if constant(shape) else static_target(b.type.shape)
+    return None if target is None else b.Reshape(x, b.indices(target))
+
+
+@algebra("Prod(once(Shape(x)), const(axes))", EXACT)
+def product_of_shape_is_size(b: Builder, x: Value, axes: Tensor) -> Replacement:
+    if b.attr("keep_dims") or axes.size != 1 or b.type.dtype not in (dtypes.INT32, dtypes.INT64):
+        return None
+    return b.Size(x, out_type=b.type.dtype)
+
+
+@algebra("(Div | FloorDiv | TruncateDiv)(top, bottom)", EXACT)
+def cancel_sizes(b: Builder, top: Value, bottom: Value) -> Replacement:
+    """Size(a) / Size(b), where the unknown sizes cancel. Were they 0, the division would fail."""
+    if top.type.items is None or bottom.type.items is None or b.type.shape != ():
+        return None
+    ratio = shapes.quotient(top.type.items[0], bottom.type.items[0])
+    return Tensor.of(ratio, b.type.dtype) if isinstance(ratio, int) and ratio < 2**31 else None
+
+
+RULES = RuleSet(sys.modules[__name__])

@@ -1,0 +1,71 @@
+"""What the command prints. Names from a model are shown as text, never as markup or escapes."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from graphwright.optimizer import custom
+from graphwright.optimizer.outcome import Report
+from graphwright.optimizer.plan import BUILTINS, Plan
+
+
+def printable(text: str) -> str:
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+
+
+@contextlib.contextmanager
+def progress() -> Iterator[Callable[[str], None]]:
+    """A spinner with the current step and the time so far, if someone is watching."""
+    if not sys.stderr.isatty():
+        yield lambda _: None
+        return
+    from rich.console import Console
+    from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+    columns = SpinnerColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
+    with Progress(*columns, console=Console(stderr=True), transient=True) as display:
+        task = display.add_task("reading", total=None)
+        yield lambda step: display.update(task, description=printable(step))
+
+
+def summary(report: Report) -> str:
+    sizes = [
+        ("", "before", "after"),
+        ("nodes", f"{report.nodes_before:,}", f"{report.nodes_after:,}"),
+        ("bytes", f"{report.bytes_before:,}", f"{report.bytes_after:,}"),
+    ]
+    passes = [
+        (entry.name, "failed" if entry.error else f"{entry.changes:,}", _time(entry.seconds))
+        for entry in report.passes
+    ]
+    total = f"{sum(entry.changes for entry in report.passes):,}"
+    passes.append(("total, with reading", total, _time(report.seconds)))
+    rows = [*sizes, ("", "", ""), ("pass", "changes", "time"), *passes]
+    return "\n".join([*_columns(rows, "<>>"), *(f"note: {printable(n)}" for n in report.notes)])
+
+
+def plan_table(plan: Plan, everything: bool) -> str:
+    rows = [("step", "pass", "rounds", "")]
+    for number, step in enumerate(plan.steps, 1):
+        remark = "custom" if step.run is None else "aggressive" if step.aggressive else ""
+        rounds = 1 if step.first_round_only else plan.rounds
+        rows.append((str(number), printable(step.name), str(rounds), remark))
+    if everything:
+        planned = {step.name for step in plan.steps}
+        states = {b.name: "off" if b.run else "not built yet" for b in BUILTINS}
+        states |= dict.fromkeys(custom.names(), "custom, off")
+        rows += [("-", name, "0", state) for name, state in states.items() if name not in planned]
+    return "\n".join(_columns(rows, "><><")) if len(rows) > 1 else "No pass would run."
+
+
+def _time(seconds: float) -> str:
+    return f"{seconds * 1000:.0f} ms" if seconds < 1 else f"{seconds:.2f} s"
+
+
+def _columns(rows: Sequence[Sequence[str]], alignments: str) -> Iterable[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        cells = zip(row, alignments, widths, strict=True)
+        yield "  ".join(f"{cell:{align}{width}}" for cell, align, width in cells).rstrip()

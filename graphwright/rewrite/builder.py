@@ -1,0 +1,85 @@
+"""How a rule makes nodes: `b.Mul(x, b.const(2))`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from numpy.typing import ArrayLike
+
+from graphwright.ir import DType, Node, Op, Tensor, TensorType, Value, dtypes
+from graphwright.ops import signatures
+from graphwright.ops.control_flow import Functional
+from graphwright.rewrite import edits
+from graphwright.rewrite.context import Context
+from graphwright.rewrite.patterns import is_open
+
+
+def inherited_attrs(op: Op) -> dict[str, Any]:
+    """The private attributes that go on to a node's replacement. A call's describe the call."""
+    if isinstance(op, Functional):
+        return {key: value for key, value in op.attrs.items() if key == "_class"}
+    return {key: value for key, value in op.attrs.items() if key[:1] == "_"}
+
+
+class Builder:
+    """New nodes take their name, device and private attributes from `root`, the matched node."""
+
+    def __init__(self, context: Context, root: Node) -> None:
+        self.context = context
+        self.root = root
+        self.created: list[Node] = []
+        self.log_start = len(context.graph.log)
+
+    @property
+    def type(self) -> TensorType:
+        """Of the value being replaced."""
+        return self.root.outputs[0].type
+
+    def attr(self, name: str) -> Any:
+        return self.root.op.attr(name)
+
+    def may_look_through(self, node: Node) -> bool:
+        """For rules that walk further than their pattern does."""
+        return is_open(node, self.root)
+
+    def const(self, value: Tensor | ArrayLike, dtype: DType | None = None) -> Value:
+        """A constant, by default of the root's element type."""
+        tensor = value if isinstance(value, Tensor) else Tensor.of(value, dtype or self.type.dtype)
+        return self.apply(self.context.workspace.ops.constant(tensor))
+
+    def indices(self, values: ArrayLike) -> Value:
+        return self.const(values, dtypes.INT32)
+
+    def apply(self, op: Op, *inputs: Value) -> Value:
+        """A node of an op that exists already. Returns its first output."""
+        root = self.root
+        node = edits.add(self.context, f"{root.name}/{op.name}", op, inputs, device=root.device)
+        self.created.append(node)
+        return node.outputs[0]
+
+    def like(self, op: Op, *operands: Value | Sequence[Value], **changes: Any) -> Value:
+        """The same op on other operands, with some attributes changed."""
+        return self.build(op.name, *operands, **{**op.attrs, **changes})
+
+    def build(self, name: str, /, *operands: Value | Sequence[Value], **attrs: Any) -> Value:
+        """Type and length attributes follow from the operands, one for each input argument."""
+        signature = signatures.signature(name)
+        assert signature is not None, name
+        inputs: list[Value] = []
+        for arg, operand in zip(signature.inputs, operands, strict=True):
+            values = [operand] if isinstance(operand, Value) else operand
+            inputs += values
+            if arg.number_attr:
+                attrs[arg.number_attr] = len(values)
+            if arg.type_list_attr:
+                attrs[arg.type_list_attr] = tuple(value.dtype for value in values)
+            elif arg.type_attr:
+                attrs[arg.type_attr] = values[0].dtype
+        op = self.context.workspace.ops.get(name, {**inherited_attrs(self.root.op), **attrs})
+        assert op.signature is not None, (name, attrs)
+        return self.apply(op, *inputs)
+
+    def __getattr__(self, name: str) -> Callable[..., Value]:
+        return functools.partial(self.build, name)

@@ -1,0 +1,86 @@
+"""What a pass works with."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+from graphwright.analysis.effects import FunctionEffects
+from graphwright.analysis.inference import Inference
+from graphwright.ir import Function, Graph, Module, Op, Role
+from graphwright.ops import OpTable
+from graphwright.options import Options
+
+_PINNING_ATTRS = ("_kernel", "_tpu_replicate", "_xla_compile_id", "_XlaSharding")
+
+
+class OutOfTimeError(Exception):
+    """Raised only between two rewrites, so the graph is whole."""
+
+
+@dataclass(eq=False)
+class Workspace:
+    """Shared by all graphs of a module."""
+
+    module: Module
+    ops: OpTable
+    options: Options
+    effects: FunctionEffects
+    inference: Inference
+    keep_gradients: bool = True
+    """Whether someone may still differentiate the result."""
+    reloadable: bool = False
+    """Whether Python will rebuild the functions, as `tf.saved_model.load` does."""
+    deadline: float = math.inf
+    folded_bytes: int = 0
+    """By how much folding has grown the constants."""
+    copied_bytes: int = 0
+    """Roughly by how much copying function bodies has grown the module."""
+    new_functions: list[Function] = field(default_factory=list)
+    _call_sites: Counter[str] | None = None
+
+    def call_sites(self) -> Counter[str]:
+        """How many nodes refer to each function. Counted once; inlining keeps it current."""
+        if self._call_sites is None:
+            graphs = self.module.graphs()
+            nodes = (node for graph in graphs for node in graph.nodes.values())
+            self._call_sites = Counter(name for node in nodes for name in node.op.functions)
+        return self._call_sites
+
+    def role_of(self, op: Op) -> int:
+        """The role that a node's private attributes ask for."""
+        attrs = op.attrs
+        if attrs.get("_grappler_do_not_remove"):
+            return Role.KEPT | Role.PINNED
+        # Python gives every call a gradient name; only another name is a custom gradient.
+        gradient = str(attrs.get("_gradient_op_type", "PartitionedCall"))
+        if self.keep_gradients and not gradient.startswith("PartitionedCall"):
+            return Role.PINNED
+        return Role.PINNED if any(attrs.get(key) for key in _PINNING_ATTRS) else 0
+
+    def add_function(self, function: Function) -> None:
+        self.module.functions[function.name] = function
+        self.effects.add(function)
+        self.new_functions.append(function)
+
+
+@dataclass(eq=False)
+class Context:
+    """One graph being optimized: the main graph, or the body of `function`."""
+
+    workspace: Workspace
+    graph: Graph
+    function: Function | None = None
+    aggressive: bool = False
+    """Whether the running pass's toggle is AGGRESSIVE."""
+    fired: Counter[str] = field(default_factory=Counter)
+    """How often each rewrite of the running pass has been applied."""
+    memory: dict[Any, Any] = field(default_factory=dict)
+    """What passes keep between rounds, each under a key of its own."""
+
+    def check_time(self) -> None:
+        if time.monotonic() > self.workspace.deadline:
+            raise OutOfTimeError

@@ -1,0 +1,163 @@
+"""Applies rules until none fires. The driver, never a rule, looks after names, feeds, devices
+and control edges."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import Any
+
+from graphwright.ir import Effect, Guard, Node, Op, Role, Tensor, Value
+from graphwright.rewrite import edits
+from graphwright.rewrite.builder import Builder, inherited_attrs
+from graphwright.rewrite.context import Context
+from graphwright.rewrite.rules import EXACT, ROUNDING, UNSAFE, Replacement, Rule, RuleSet
+
+_REWRITES_PER_NODE = 20
+_UNTOUCHABLE = Role.PINNED | Role.FED
+
+
+class RulesLoopError(Exception):
+    """Rules undo each other."""
+
+
+def worklist(context: Context, key: Hashable) -> Iterator[Node]:
+    """Every node at first; from then on, in this round or a later one, those that edits affect."""
+    graph, refresh = context.graph, context.workspace.inference.refresh
+    log = graph.log
+    seen = context.memory.get((worklist, key))
+    queue = deque(graph.nodes.values() if seen is None else ())
+    queued, seen, steps = set(queue), len(log) if seen is None else seen, 0
+    while True:
+        if seen < len(log):
+            for node in log[seen:]:
+                if node.alive:
+                    if node not in queued:
+                        queued.add(node)
+                        queue.append(node)
+                    # A sole reader may now match a pattern that looks through this node.
+                    if len(node.outputs) == 1 and len(users := node.outputs[0].users) == 1:
+                        (user,) = users
+                        if user not in queued:
+                            queued.add(user)
+                            queue.append(user)
+            seen = len(log)
+        if not queue:
+            break
+        node = queue.popleft()
+        queued.discard(node)
+        if node.alive:
+            if not steps % 64:
+                context.check_time()
+            steps += 1
+            if node.stale:
+                log += refresh(node)
+            yield node
+    context.memory[worklist, key] = seen
+
+
+def apply_rules(context: Context, rules: RuleSet) -> None:
+    options = context.workspace.options
+    allowed = EXACT if options.exact else UNSAFE if context.aggressive else ROUNDING
+    viable: dict[tuple[Any, ...], list[tuple[Rule, bool]]] = {}
+    by_op: dict[Op, list[Rule]] = {}
+    budget = _REWRITES_PER_NODE * (len(context.graph.nodes) + 50)
+    for node in worklist(context, (rules, allowed)):
+        op, operands = node.op, node.inputs
+        if not operands or node.role & _UNTOUCHABLE:
+            continue
+        served = by_op.get(op)
+        if served is None:
+            is_open = op.effect is Effect.NONE and not op.functions
+            served = by_op[op] = [r for r in rules.rules if is_open and r.serves(op, allowed)]
+        if not served:
+            continue
+        key = (op, *[value.node.op.name for value in operands[:4]])
+        attempts = viable.get(key)
+        if attempts is None:
+            attempts = viable[key] = _attempts(served, op, key[1:])
+        for rule, swapped in attempts:
+            captures = rule.pattern.match(node, operands[::-1] if swapped else operands)
+            if captures is None:
+                continue
+            builder = Builder(context, node)
+            if _commit(builder, rule.function(builder, **captures)):
+                context.fired[rule.name] += 1
+                if (budget := budget - 1) < 0:
+                    busiest = ", ".join(name for name, _ in context.fired.most_common(3))
+                    raise RulesLoopError(f"these rules do not come to rest: {busiest}")
+                break
+
+
+def _attempts(rules: list[Rule], op: Op, producers: Sequence[str]) -> list[tuple[Rule, bool]]:
+    return [
+        (rule, swapped)
+        for rule in rules
+        for swapped in ((False, True) if op.commutative and rule.pattern.operands else (False,))
+        if rule.pattern.admits(producers[::-1] if swapped else producers)
+    ]
+
+
+def _commit(builder: Builder, replacement: Replacement) -> bool:
+    context, root, created = builder.context, builder.root, builder.created
+    if isinstance(replacement, Tensor):
+        controls = edits.lost_dependencies(context, root, ())
+        edits.become(context, root, _constant_like(context, root, replacement), (), controls)
+        return True
+    if replacement is None and not created:
+        return False
+    listed = [replacement] if isinstance(replacement, Value) else replacement or ()
+    values = [builder.const(item) if isinstance(item, Tensor) else item for item in listed]
+    fresh = set(created)
+    read = (*values, *(value for node in created for value in node.inputs))
+    kept = dict.fromkeys(value for value in read if value.node not in fresh)
+    # Reading a buffer that gets overwritten at another time, or without a copy, can be seen.
+    if not values or any(value.node.guards & Guard.MUTABLE for value in kept):
+        for node in reversed(created):
+            context.graph.remove(node)
+        del context.graph.log[builder.log_start :]
+        return False
+
+    controls = edits.lost_dependencies(context, root, kept)
+    _hold_back(context, root, created, controls, kept)
+    last = values[0].node
+    if last in fresh and last.outputs == values and not last.has_readers:
+        edits.become(context, root, last.op, last.inputs, list(last.controls) or controls)
+        context.graph.remove(last)
+    else:
+        _forward(context, root, values, controls)
+    edits.sweep(context, created)
+    return True
+
+
+def _constant_like(context: Context, root: Node, tensor: Tensor) -> Op:
+    ops = context.workspace.ops
+    if private := inherited_attrs(root.op):
+        return ops.get("Const", {**private, "dtype": tensor.dtype, "value": tensor})
+    return ops.constant(tensor)
+
+
+def _hold_back(
+    context: Context, root: Node, created: list[Node], controls: list[Node], kept: Iterable[Value]
+) -> None:
+    """New nodes run no earlier than the root did, and in its loop frame."""
+    for node in created:
+        if node.inputs:
+            waits = controls
+        elif root.guards & Guard.FRAME:
+            waits = controls or [edits.anchor(context, value) for value in list(kept)[:1]]
+        else:
+            continue
+        if waits:
+            context.graph.add_controls(node, waits)
+        node.guards |= root.guards & Guard.INHERITED
+
+
+def _forward(context: Context, root: Node, values: list[Value], controls: list[Node]) -> None:
+    """Have the root's readers read `values`, or else leave an Identity under the root's name."""
+    if edits.bypass(context, root, values, controls):
+        return
+    attrs = inherited_attrs(root.op)
+    dtypes = tuple(value.dtype for value in root.outputs[: len(values)])
+    name, attrs["T"] = ("Identity", dtypes[0]) if len(values) == 1 else ("IdentityN", dtypes)
+    edits.become(context, root, context.workspace.ops.get(name, attrs), values, controls)
