@@ -67,13 +67,19 @@ def guards_of(node: Node) -> int:
             guards |= Guard.FRAME
         elif op.name in ("_Recv", "_HostRecv"):
             guards |= Guard.BRANCH
-        if (
-            op.signature is None
-            or isinstance(op, InPlace)
-            or any(t.is_ref for t in op.output_dtypes)
-        ):
+        if isinstance(op, InPlace) or _may_give_reference(node):
             guards |= Guard.MUTABLE
     return guards
+
+
+def _may_give_reference(node: Node) -> bool:
+    op = node.op
+    if op.signature is not None:
+        return any(dtype.is_ref for dtype in op.output_dtypes)
+    # An unknown op is taken for a variable if it looks like one or is used as one.
+    expected = (r.op.signature.inputs for r in node.readers() if r.op.signature is not None)
+    is_assigned = any(arg.is_ref for inputs in expected for arg in inputs)
+    return is_assigned or not node.inputs or "shared_name" in op.attrs
 
 
 def mark_guards(graph: Graph) -> None:
@@ -83,7 +89,7 @@ def mark_guards(graph: Graph) -> None:
         node.guards = guards_of(node)
         if node in overwritten:
             node.guards |= Guard.MUTABLE
-            node.role |= Role.PINNED
+            node.role |= Role.PINNED | Role.FED
 
 
 def _overwritten(nodes: list[Node]) -> set[Node]:

@@ -130,6 +130,7 @@ class NodeWriter:
         rest = b""
         if extras is not None:
             rest = extras.rest
+            keep_hint = keep_hint or node.op.signature is None
             if keep_hint and extras.hint and _is_plausible(extras.hint, node):
                 parts += self._encode_entry(_SHAPE_HINT, extras.hint)  # type: ignore[arg-type]
         head = b"".join(parts)
@@ -162,6 +163,8 @@ class NodeWriter:
 
 def _is_plausible(hint: tuple[ShapeAttr, ...], node: Node) -> bool:
     """TensorFlow refuses to import a node whose hint contradicts the shape that it infers."""
+    if node.op.signature is not None and len(hint) != len(node.outputs):
+        return False
     for claimed, value in zip(hint, node.outputs, strict=False):
         inferred = value.type.shape
         if claimed.dims is None or inferred is None:

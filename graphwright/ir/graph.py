@@ -9,6 +9,8 @@ from graphwright.ir.dtypes import DType
 from graphwright.ir.op import Op
 from graphwright.ir.shapes import UNKNOWN_TYPE, TensorType
 
+_WIDE = 32
+
 
 class Role:
     """Bits of `Node.role`: what the world outside the graph expects of a node."""
@@ -127,6 +129,7 @@ class Graph:
         """Nodes whose op, operands or readers changed, oldest first. Passes resume from it."""
         self._order: tuple[int, list[Node]] | None = None
         self._suffixes: dict[str, int] = {}
+        self._positions: dict[Node, dict[Value, list[int]]] = {}
 
     def unique_name(self, wanted: str) -> str:
         name = wanted
@@ -170,6 +173,7 @@ class Graph:
             if value.users.pop(node, None):
                 log.append(value.node)
         node.inputs = list(inputs)
+        self._positions.pop(node, None)
         for value in inputs:
             value.users[node] = value.users.get(node, 0) + 1
         node.stale = True
@@ -199,12 +203,27 @@ class Graph:
         users = new.users
         retyped = old.type != new.type
         for user, count in old.users.items():
-            user.inputs = [new if value is old else value for value in user.inputs]
+            if len(user.inputs) < _WIDE:
+                user.inputs = [new if value is old else value for value in user.inputs]
+            else:
+                self._replace_among_many(user, old, new)
             users[user] = users.get(user, 0) + count
             if retyped:
                 user.stale = True
         self.log += old.users
         old.users = {}
+
+    def _replace_among_many(self, user: Node, old: Value, new: Value) -> None:
+        """Without an index, rewriting each operand of a wide node would take quadratic time."""
+        positions = self._positions.get(user)
+        if positions is None:
+            positions = self._positions[user] = {}
+            for position, value in enumerate(user.inputs):
+                positions.setdefault(value, []).append(position)
+        moved = positions.pop(old)
+        for position in moved:
+            user.inputs[position] = new
+        positions.setdefault(new, []).extend(moved)
 
     def remove(self, node: Node) -> None:
         """Delete a node. Whatever reads or follows it must be deleted or rewired as well."""
@@ -224,6 +243,11 @@ class Graph:
         if self._order is None or self._order[0] != len(self.log):
             self._order = len(self.log), topological_order(self.nodes.values())
         return self._order[1]
+
+    def dispose(self) -> None:
+        """Cut the cycles between nodes, which frees them far faster than the collector would."""
+        for node in {*self.nodes.values(), *self.log}:
+            del node.inputs, node.outputs, node.controls, node.followers
 
     def sort(self) -> None:
         """Make `nodes` iterate in topological order, until the next edit."""

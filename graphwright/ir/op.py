@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, Protocol, TypeAlias
+from typing import Any, ClassVar, Protocol, TypeAlias
 
 from graphwright.ir.attributes import Attrs, FunctionRef
 from graphwright.ir.dtypes import DType
@@ -34,7 +34,8 @@ class Unsupported(Exception):
     """A kernel cannot promise TensorFlow's result for these operands."""
 
 
-class Argument(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Argument:
     """One named input or output, which may stand for a list of tensors."""
 
     name: str
@@ -44,7 +45,7 @@ class Argument(NamedTuple):
     type_list_attr: str = ""
     is_ref: bool = False
 
-    def count(self, attrs: Attrs) -> int:  # type: ignore[override]
+    def count(self, attrs: Attrs) -> int:
         if self.type_list_attr:
             return len(attrs[self.type_list_attr])
         return attrs[self.number_attr] if self.number_attr else 1

@@ -19,6 +19,11 @@ Buffer: TypeAlias = bytes | memoryview
 
 _SAMPLE_BYTES = 4096
 _MAX_PADDED_ELEMENTS = 2**24
+_NUMPY_MAX_RANK = 32
+
+
+def _repeats_one_element(array: Array) -> bool:
+    return all(size == 1 or not step for size, step in zip(array.shape, array.strides, strict=True))
 
 
 class Tensor:
@@ -48,7 +53,7 @@ class Tensor:
     @classmethod
     def of(cls, value: ArrayLike, dtype: DType | None = None) -> Tensor:
         array = np.asarray(value, None if dtype is None else dtype.numpy)
-        uniform = array.size > 1 and not any(array.strides)
+        uniform = 0 in array.strides and array.size > 1 and _repeats_one_element(array)
         stored = array[(slice(1),) * array.ndim].reshape(1) if uniform else array.ravel()
         return cls(dtype or dtypes.from_numpy(array.dtype), array.shape, stored)
 
@@ -61,9 +66,9 @@ class Tensor:
     def is_readable(self) -> bool:
         """Whether `array` exists and costs no unreasonable memory."""
         stored = self.stored
-        return stored is not None and (
-            len(stored) in (1, self.size) or self.size <= _MAX_PADDED_ELEMENTS
-        )
+        if stored is None or len(self.shape) > _NUMPY_MAX_RANK:
+            return False
+        return len(stored) in (1, self.size) or self.size <= _MAX_PADDED_ELEMENTS
 
     @property
     def is_compact(self) -> bool:

@@ -114,11 +114,11 @@ class OpTable:
         return op
 
 
-def _comparable(value: Any) -> Hashable:
+def _comparable(value: Any) -> Any:
     """Python equates 0.0 with -0.0 and 1 with True; attributes must not."""
     kind = type(value)
     if kind is float or kind is bool:
         return kind, repr(value)
     if kind is tuple and value and type(value[0]) in (float, bool):
         return kind, repr(value)
-    return value  # type: ignore[no-any-return]
+    return value

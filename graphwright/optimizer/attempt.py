@@ -14,19 +14,15 @@ from graphwright.analysis.inference import Inference
 from graphwright.errors import InputError, OptimizationError
 from graphwright.formats import graph_def, references
 from graphwright.formats.model import Part
-from graphwright.ir import Function, Graph, Module, Role, TensorType
+from graphwright.ir import Graph, Module, Role
 from graphwright.ops import OpTable
-from graphwright.ops.control_flow import Functional
-from graphwright.optimizer import custom, interface, preparation
+from graphwright.optimizer import custom, function_order, interface, preparation
 from graphwright.optimizer.outcome import PassReport
 from graphwright.optimizer.plan import Plan, Step
 from graphwright.options import Options
 from graphwright.protos.graph_pb2 import GraphDef
 from graphwright.rewrite import Context, Workspace
 from graphwright.rewrite.context import OutOfTimeError
-
-_LEFT_TO_TENSORFLOW = ("SymbolicGradient", "XlaLaunch", "TPUPartitionedCall", "TPUCompile")
-"""Ops whose functions are compiled or differentiated as they stand."""
 
 
 @dataclass(frozen=True)
@@ -95,7 +91,9 @@ class Attempt:
             return
         try:
             self._rounds(self.main)
-            self._optimize_functions()
+            concrete = self.referred.concrete_functions
+            for function, arguments in function_order.callers_first(self.workspace, concrete):
+                self._rounds(preparation.prepare_function(self.workspace, function, arguments))
         except OutOfTimeError:
             self.timed_out = True
         module = self.workspace.module
@@ -166,64 +164,9 @@ class Attempt:
             fired["rewrite_graph"] += 1
         return self.main
 
-    def _optimize_functions(self) -> None:
-        """Callers come first, so that a body is optimized for the types it is called with."""
-        workspace = self.workspace
-        module, calls = workspace.module, CallGraph(workspace.module)
-        if not module.functions:
-            return
-        ordered, recursive = calls.callees_first()
-        frozen = calls.reachable(_left_to_tensorflow(module))
-        arguments: dict[str, list[TensorType] | None] = {}
-        for function in module.functions.values():
-            arguments.update(dict.fromkeys(calls.companions(function)))
-            if function.body is None or function.name in workspace.effects.recursive:
-                arguments.update(dict.fromkeys(calls.callees(function)))
-        for name in module.exported - arguments.keys():
-            is_traced = name in self.referred.concrete_functions and name in module.functions
-            arguments[name] = (
-                preparation.traced_arguments(module.functions[name]) if is_traced else None
-            )
-        self._note_calls(module.main, arguments)
-
-        pending: list[Function] = [*ordered, *recursive]
-        workspace.new_functions.clear()
-        while pending:
-            function = pending.pop()
-            if function.name not in arguments or function.body is None or function.name in frozen:
-                continue
-            context = preparation.prepare_function(workspace, function, arguments[function.name])
-            self._rounds(context)
-            self._note_calls(function.body, arguments)
-            pending += workspace.new_functions
-            workspace.new_functions.clear()
-
-    def _note_calls(self, graph: Graph, arguments: dict[str, list[TensorType] | None]) -> None:
-        for node in graph.nodes.values():
-            if not node.op.functions:
-                continue
-            seen = set()
-            if isinstance(node.op, Functional):
-                inputs = [value.type for value in node.inputs]
-                for callee, types in node.op.invocations(self.workspace.inference, inputs):
-                    given = list(map(preparation.without_symbols, types))
-                    known = arguments.get(callee.name, given)
-                    fits = known is not None and len(known) == len(given)
-                    arguments[callee.name] = (
-                        list(map(TensorType.join, known or (), given)) if fits else None
-                    )
-                    seen.add(callee.name)
-            arguments.update(dict.fromkeys(set(node.op.functions) - seen))
-
     def tidy(self) -> None:
         for graph in self.workspace.module.graphs():
             preparation.repair_colocation(graph, self.workspace.ops)
-
-
-def _left_to_tensorflow(module: Module) -> list[str]:
-    ops = {node.op for graph in module.graphs() for node in graph.nodes.values()}
-    names = [name for op in ops if op.name in _LEFT_TO_TENSORFLOW for name in op.functions]
-    return names + [f.name for f in module.functions.values() if f.attrs.get("_tf_data_function")]
 
 
 def _verify(context: Context, moment: str) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from graphwright.analysis.effects import mark_guards
 from graphwright.analysis.variables import infer_with_variables
-from graphwright.ir import Function, Graph, Module, Role, ShapeAttr, TensorType, shapes
+from graphwright.ir import Function, Graph, Module, Role, TensorType
 from graphwright.ops import OpTable
 from graphwright.optimizer.interface import Interface
 from graphwright.rewrite import Context, Workspace
@@ -55,23 +55,6 @@ def _analyze(workspace: Workspace, graph: Graph) -> None:
     for node in graph.nodes.values():
         node.role |= role_of(node.op)
     mark_guards(graph)
-
-
-def traced_arguments(function: Function) -> list[TensorType]:
-    """The shapes that a concrete function of a SavedModel states for its arguments."""
-    hints = function.attrs.get("_input_shapes")
-    if type(hints) is not tuple or len(hints) != len(function.arguments):
-        hints = (ShapeAttr(None),) * len(function.arguments)
-    return [
-        TensorType(dtype := node.outputs[0].dtype, hint.dims if dtype.numpy is not None else None)
-        for node, hint in zip(function.arguments, hints, strict=True)
-    ]
-
-
-def without_symbols(known: TensorType) -> TensorType:
-    """A symbol means one size in one run of one graph, so it does not cross into a function."""
-    shape = known.shape and tuple(d if isinstance(d, int) else None for d in known.shape)
-    return TensorType(known.dtype, shape, shapes.all_ints(known.items), known.held)
 
 
 def repair_colocation(graph: Graph, ops: OpTable) -> None:

@@ -2,9 +2,10 @@
 
 from graphwright.rewrite.builder import Builder
 from graphwright.rewrite.context import Context, Workspace
-from graphwright.rewrite.driver import apply_rules, worklist
+from graphwright.rewrite.driver import apply_rules
 from graphwright.rewrite.patterns import constant, is_open
 from graphwright.rewrite.rules import EXACT, ROUNDING, UNSAFE, Replacement, RuleSet, algebra, rule
+from graphwright.rewrite.worklist import worklist
 
 __all__ = [
     "EXACT",

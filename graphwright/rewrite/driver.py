@@ -3,15 +3,14 @@ and control edges."""
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Hashable, Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 from graphwright.ir import Effect, Guard, Node, Op, Role, Tensor, Value
 from graphwright.rewrite import edits
 from graphwright.rewrite.builder import Builder, inherited_attrs
 from graphwright.rewrite.context import Context
 from graphwright.rewrite.rules import EXACT, ROUNDING, UNSAFE, Replacement, Rule, RuleSet
+from graphwright.rewrite.worklist import worklist
 
 _REWRITES_PER_NODE = 20
 _UNTOUCHABLE = Role.PINNED | Role.FED
@@ -21,61 +20,26 @@ class RulesLoopError(Exception):
     """Rules undo each other."""
 
 
-def worklist(context: Context, key: Hashable) -> Iterator[Node]:
-    """Every node at first; from then on, in this round or a later one, those that edits affect."""
-    graph, refresh = context.graph, context.workspace.inference.refresh
-    log = graph.log
-    seen = context.memory.get((worklist, key))
-    queue = deque(graph.nodes.values() if seen is None else ())
-    queued, seen, steps = set(queue), len(log) if seen is None else seen, 0
-    while True:
-        if seen < len(log):
-            for node in log[seen:]:
-                if node.alive:
-                    if node not in queued:
-                        queued.add(node)
-                        queue.append(node)
-                    # A sole reader may now match a pattern that looks through this node.
-                    if len(node.outputs) == 1 and len(users := node.outputs[0].users) == 1:
-                        (user,) = users
-                        if user not in queued:
-                            queued.add(user)
-                            queue.append(user)
-            seen = len(log)
-        if not queue:
-            break
-        node = queue.popleft()
-        queued.discard(node)
-        if node.alive:
-            if not steps % 64:
-                context.check_time()
-            steps += 1
-            if node.stale:
-                log += refresh(node)
-            yield node
-    context.memory[worklist, key] = seen
-
-
 def apply_rules(context: Context, rules: RuleSet) -> None:
     options = context.workspace.options
     allowed = EXACT if options.exact else UNSAFE if context.aggressive else ROUNDING
-    viable: dict[tuple[Any, ...], list[tuple[Rule, bool]]] = {}
+    viable: dict[tuple[Op, tuple[str, ...]], list[tuple[Rule, bool]]] = {}
     by_op: dict[Op, list[Rule]] = {}
     budget = _REWRITES_PER_NODE * (len(context.graph.nodes) + 50)
-    for node in worklist(context, (rules, allowed)):
+    for node in worklist(context, (rules, allowed), rules.op_names):
         op, operands = node.op, node.inputs
         if not operands or node.role & _UNTOUCHABLE:
             continue
         served = by_op.get(op)
         if served is None:
             is_open = op.effect is Effect.NONE and not op.functions
-            served = by_op[op] = [r for r in rules.rules if is_open and r.serves(op, allowed)]
+            served = by_op[op] = rules.serving(op, allowed) if is_open else []
         if not served:
             continue
-        key = (op, *[value.node.op.name for value in operands[:4]])
-        attempts = viable.get(key)
+        producers = tuple([value.node.op.name for value in operands[:4]])
+        attempts = viable.get((op, producers))
         if attempts is None:
-            attempts = viable[key] = _attempts(served, op, key[1:])
+            attempts = viable[op, producers] = _attempts(served, op, producers)
         for rule, swapped in attempts:
             captures = rule.pattern.match(node, operands[::-1] if swapped else operands)
             if captures is None:
@@ -118,7 +82,8 @@ def _commit(builder: Builder, replacement: Replacement) -> bool:
         del context.graph.log[builder.log_start :]
         return False
 
-    controls = edits.lost_dependencies(context, root, kept)
+    # Each output waited for all operands, but its replacement may read only some of them.
+    controls = edits.lost_dependencies(context, root, kept if len(values) == 1 else ())
     _hold_back(context, root, created, controls, kept)
     last = values[0].node
     if last in fresh and last.outputs == values and not last.has_readers:

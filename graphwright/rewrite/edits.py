@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 from graphwright.analysis.effects import guards_of, is_transparent
 from graphwright.analysis.reachability import nearby_ancestors
-from graphwright.ir import Effect, Node, Op, Role, Value
+from graphwright.ir import Effect, Guard, Node, Op, Role, Value
 from graphwright.ops.control_flow import Merge, Switch
 from graphwright.rewrite.context import Context
 
@@ -39,7 +39,9 @@ def become(
     """Compute a node's outputs another way, under the same name."""
     graph, before = context.graph, node.predecessors()
     if op is not node.op:
+        extras = node.extras if len(op.output_dtypes) == len(node.outputs) else None
         graph.set_op(node, op)
+        node.extras = extras  # Shape hints and full types describe the outputs, which stay.
     graph.set_inputs(node, inputs)
     if controls or node.controls:
         graph.set_controls(node, controls)
@@ -149,7 +151,8 @@ def bypass(context: Context, node: Node, values: Sequence[Value], controls: list
 def _may_read_directly(node: Node, value: Value) -> bool:
     source = value.node
     declared = source.op.output_dtypes
-    if not declared or declared[value.index].is_ref or source.op.name in ("_Recv", "_HostRecv"):
+    may_be_ref = declared[value.index].is_ref if declared else source.guards & Guard.MUTABLE
+    if may_be_ref or source.op.name in ("_Recv", "_HostRecv"):
         return False
     if not node.device or node.device == source.device:
         return True

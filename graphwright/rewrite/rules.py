@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import TypeAlias
 
 from graphwright.ir import Op, Tensor, Value
-from graphwright.rewrite.patterns import Pattern
+from graphwright.rewrite.patterns import OpNames, Pattern
 
 Replacement: TypeAlias = Value | Tensor | Sequence[Value | Tensor] | None
 """What stands for the root's outputs; unread ones may be left off the end. None declines."""
@@ -44,11 +44,11 @@ class Rule:
     def pattern(self) -> Pattern:
         return Pattern.parse(self.text)
 
-    def serves(self, op: Op, allowed: Numerics) -> bool:
-        roots, dtype = self.pattern.roots, op.attr("T")
-        if roots is not None and op.name not in roots:
+    def serves(self, name: str, kind: str | None, allowed: Numerics) -> bool:
+        """Whether to try it on an op of this name, with elements of this kind."""
+        roots = self.pattern.roots
+        if roots is not None and name not in roots:
             return False
-        kind = getattr(dtype, "kind", None)
         if self.real_only and kind not in ("float", "int", "uint"):
             return False
         return (self.float_numerics if kind == "float" else self.numerics) <= allowed
@@ -71,3 +71,16 @@ class RuleSet:
 
     def __init__(self, *modules: ModuleType) -> None:
         self.rules = [r for m in modules for r in vars(m).values() if isinstance(r, Rule)]
+        self._serving: dict[tuple[str, str | None, Numerics], list[Rule]] = {}
+
+    @functools.cached_property
+    def op_names(self) -> OpNames:
+        """The ops at which some rule can fire."""
+        roots = [rule.pattern.roots for rule in self.rules]
+        return None if None in roots else frozenset().union(*filter(None, roots))
+
+    def serving(self, op: Op, allowed: Numerics) -> list[Rule]:
+        key = op.name, getattr(op.attr("T"), "kind", None), allowed
+        if key not in self._serving:
+            self._serving[key] = [rule for rule in self.rules if rule.serves(*key)]
+        return self._serving[key]

@@ -1,0 +1,92 @@
+"""Hands out the functions that a module still needs, callers first.
+
+By the time a function's turn comes, every call of it has been seen in its final form. So its body
+can be optimized for the types that it is really called with, without believing any shape hint.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Sequence
+
+from graphwright.analysis.calls import CallGraph
+from graphwright.ir import Function, Graph, Module, ShapeAttr, TensorType, shapes
+from graphwright.ops.control_flow import Functional
+from graphwright.rewrite import Workspace
+
+ArgumentTypes = list[TensorType] | None
+"""None where a function may be called with anything."""
+
+_LEFT_TO_TENSORFLOW = ("SymbolicGradient", "XlaLaunch", "TPUPartitionedCall", "TPUCompile")
+"""Ops whose functions are compiled or differentiated as they stand."""
+
+
+def callers_first(
+    workspace: Workspace, concrete: Collection[str]
+) -> Iterator[tuple[Function, ArgumentTypes]]:
+    """The caller optimizes each function before it asks for the next."""
+    module = workspace.module
+    calls = CallGraph(module)
+    ordered, recursive = calls.callees_first()
+    frozen = calls.reachable(_left_to_tensorflow(module))
+    arguments: dict[str, ArgumentTypes] = {}
+    for function in module.functions.values():
+        arguments.update(dict.fromkeys(calls.companions(function)))
+        if function.body is None or function.name in workspace.effects.recursive:
+            arguments.update(dict.fromkeys(calls.callees(function)))
+    for name in (module.exported & module.functions.keys()) - arguments.keys():
+        arguments[name] = _traced_types(module.functions[name]) if name in concrete else None
+    _note_calls(workspace, module.main, arguments)
+
+    pending = [*ordered, *recursive]
+    workspace.new_functions.clear()
+    while pending:
+        function = pending.pop()
+        if function.name in arguments and function.body and function.name not in frozen:
+            yield function, arguments[function.name]
+            _note_calls(workspace, function.body, arguments)
+            pending += workspace.new_functions
+            workspace.new_functions.clear()
+
+
+def _left_to_tensorflow(module: Module) -> list[str]:
+    ops = {node.op for graph in module.graphs() for node in graph.nodes.values()}
+    names = [name for op in ops if op.name in _LEFT_TO_TENSORFLOW for name in op.functions]
+    return names + [f.name for f in module.functions.values() if f.attrs.get("_tf_data_function")]
+
+
+def _traced_types(function: Function) -> ArgumentTypes:
+    """The signature of a SavedModel's concrete function, which Python checks calls against."""
+    stated = function.attrs.get("_input_shapes")
+    if type(stated) is not tuple or len(stated) != len(function.arguments):
+        return None
+    if not all(type(shape) is ShapeAttr for shape in stated):
+        return None
+    dtypes = [node.outputs[0].dtype for node in function.arguments]
+    return [
+        TensorType(dtype, None if dtype.numpy is None else shape.dims)
+        for dtype, shape in zip(dtypes, stated, strict=True)
+    ]
+
+
+def _note_calls(workspace: Workspace, graph: Graph, arguments: dict[str, ArgumentTypes]) -> None:
+    for node in [node for node in graph.nodes.values() if node.op.functions]:
+        unexplained = set(node.op.functions)
+        if isinstance(node.op, Functional):
+            inputs = [value.type for value in node.inputs]
+            for callee, types in node.op.invocations(workspace.inference, inputs):
+                given = list(map(_without_symbols, types))
+                arguments[callee.name] = _either(arguments.get(callee.name, given), given)
+                unexplained.discard(callee.name)
+        arguments.update(dict.fromkeys(unexplained))
+
+
+def _either(known: ArgumentTypes, given: Sequence[TensorType]) -> ArgumentTypes:
+    if known is None or len(known) != len(given):
+        return None
+    return list(map(TensorType.join, known, given))
+
+
+def _without_symbols(known: TensorType) -> TensorType:
+    """A symbol means one size in one run of one graph, so it does not cross into a function."""
+    shape = known.shape and tuple(dim if isinstance(dim, int) else None for dim in known.shape)
+    return TensorType(known.dtype, shape, shapes.all_ints(known.items), known.held)
