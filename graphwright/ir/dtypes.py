@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 _REF_OFFSET = 100
@@ -51,6 +50,23 @@ class DType:
         return self if self.is_ref else from_code(self.code + _REF_OFFSET)
 
 
+class _BFloat16(DType):
+    """Importing ml_dtypes can take longer than optimizing a model, so it waits until needed."""
+
+    __slots__ = ()
+
+    def __init__(self) -> None:
+        self.code, self.name, self.kind = 14, "bf16", "float"
+
+    def __getattr__(self, name: str) -> Any:
+        if name != "numpy":
+            raise AttributeError(name)
+        import ml_dtypes
+
+        self.numpy = np.dtype(ml_dtypes.bfloat16)
+        return self.numpy
+
+
 UNKNOWN = DType(0, "unknown")
 FLOAT32 = DType(1, "f32", "float", np.float32)
 FLOAT64 = DType(2, "f64", "float", np.float64)
@@ -62,7 +78,7 @@ STRING = DType(7, "string", "string", object)
 COMPLEX64 = DType(8, "c64", "complex", np.complex64)
 INT64 = DType(9, "i64", "int", np.int64)
 BOOL = DType(10, "bool", "bool", np.bool_)
-BFLOAT16 = DType(14, "bf16", "float", ml_dtypes.bfloat16)
+BFLOAT16 = _BFloat16()
 UINT16 = DType(17, "u16", "uint", np.uint16)
 COMPLEX128 = DType(18, "c128", "complex", np.complex128)
 FLOAT16 = DType(19, "f16", "float", np.float16)
@@ -73,7 +89,7 @@ UINT64 = DType(23, "u64", "uint", np.uint64)
 
 BY_NAME = {t.name: t for t in list(globals().values()) if isinstance(t, DType)}
 _BY_CODE = {t.code: t for t in BY_NAME.values()}
-_BY_NUMPY = {t.numpy: t for t in BY_NAME.values() if t.numpy is not None}
+_BY_NUMPY = {t.numpy: t for t in BY_NAME.values() if t is not BFLOAT16 and t.numpy is not None}
 
 
 @functools.cache
@@ -85,4 +101,7 @@ def from_code(code: int) -> DType:
 
 
 def from_numpy(dtype: np.dtype[Any]) -> DType:
-    return _BY_NUMPY[dtype]
+    known = _BY_NUMPY.get(dtype)
+    if known is None and dtype.name != "bfloat16":
+        raise KeyError(dtype)
+    return known or BFLOAT16

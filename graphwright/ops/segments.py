@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any, ClassVar
 
-import ml_dtypes
 import numpy as np
 
 from graphwright.ir import (
@@ -88,6 +87,8 @@ def _neutral(combine: np.ufunc, dtype: np.dtype[Any]) -> Any:
     """What an empty segment gives. For floats too, the extremes are the finite ones."""
     if combine.identity is not None:
         return combine.identity
+    import ml_dtypes  # Slow to import, and only this needs it.
+
     describe: Any = np.iinfo if dtype.kind in "iu" else ml_dtypes.finfo
     extremes = describe(dtype)
     return extremes.min if combine is np.maximum else extremes.max

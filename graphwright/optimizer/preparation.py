@@ -23,6 +23,7 @@ def holds_backward_pass(module: Module) -> bool:
 
 def prepare_main(workspace: Workspace, interface: Interface) -> Context:
     graph = workspace.module.main
+    interface.mark_functions(workspace.module)
     for name, role in interface.roles.items():
         graph.nodes[name].role |= role
     _analyze(workspace, graph)
