@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+import operator
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from graphwright.errors import InputError
-from graphwright.formats import loading, saving
+from graphwright.formats import loading, saving, serving
 from graphwright.formats.config import read_config
-from graphwright.formats.model import Kind, Model, Part
+from graphwright.formats.model import Kind, Model
 from graphwright.optimizer import meta
 from graphwright.optimizer.outcome import Report
 from graphwright.options import DEFAULT_FOLD_LIMIT, Options
@@ -33,23 +33,18 @@ class Result:
         return b"".join(saving.encoded(model, model.kind))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write `.pb`, `.pbtxt` or `.meta` as the name says; any other name is a SavedModel."""
+        """Write `.pb`, `.pbtxt` or `.meta` as the name says, or without a suffix, a SavedModel.
+
+        Any other suffix keeps the input's format.
+        """
         model, path = self._optimized.model, Path(path)
         kind = saving.output_kind(model, path)
         if kind is Kind.SAVED_MODEL and model.folder is None:
-            model = self._as_saved_model(model, path)
+            try:
+                model = serving.as_saved_model(model, self._optimized.endpoints)
+            except InputError as error:
+                raise InputError(f"{path}: cannot write a SavedModel: {error}") from None
         saving.save(model, path, kind)
-
-    def _as_saved_model(self, model: Model, path: Path) -> Model:
-        header = self._optimized.serving_header
-        if header is None:
-            raise InputError(
-                f"{path}: the graph has variables, and their values are not in {model.origin}, "
-                "so it cannot be saved as a folder"
-            )
-        if model.kind is Kind.SAVED_MODEL:
-            return model
-        return replace(model, parts=[Part(model.parts[0].graph, header)])
 
 
 def optimize(
@@ -76,7 +71,9 @@ def optimize(
         config=read_config(config),
         fetches=_names(fetches, "fetches"),
         feeds=_names(feeds, "feeds"),
-        shapes={k: tuple(None if d == -1 else d for d in v) for k, v in (shapes or {}).items()},
+        shapes={name: _dims(name, shapes[name]) for name in _names(shapes, "shapes")}
+        if shapes
+        else {},
         trust_shapes=trust_shapes,
         target=target,
         exact=exact,
@@ -96,3 +93,10 @@ def _names(names: Iterable[str] | None, argument: str) -> tuple[str, ...]:
     if not all(isinstance(name, str) for name in listed):
         raise InputError(f"{argument} must be names, such as 'logits' or 'logits:0'")
     return listed
+
+
+def _dims(name: str, shape: Sequence[int | None]) -> tuple[int | None, ...]:
+    try:
+        return tuple(None if n is None or n == -1 else operator.index(n) for n in shape)
+    except (TypeError, ValueError):
+        raise InputError(f"the shape of {name!r} must hold sizes or None, not {shape!r}") from None

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import io
+import os
 import re
 import sys
 from collections.abc import Callable
@@ -103,6 +105,8 @@ def optimize(
     with terminal.progress() as progress, contextlib.ExitStack() as outputs:
         model = loading.load(source)
         saving.output_kind(model, output)
+        if config is not None and saving.overlap(output, config):
+            raise InputError(f"{output}: writing there would change the config, {config}")
         if report is not None:
             _check_report_path(report, model, output, config)
         result = api.optimize_model(model, options, progress)
@@ -115,10 +119,10 @@ def optimize(
 
 
 def _check_report_path(report: Path, model: Model, output: Path, config: Path | None) -> None:
-    if report.suffix != ".json" or report.is_dir():
-        raise InputError(f"{report}: the report must be a .json file")
     saving.check_not_input(model, report)
-    if any(report.resolve().is_relative_to(path.resolve()) for path in (output, config) if path):
+    if report.suffix.lower() != ".json" or os.path.isdir(report):  # noqa: PTH112 (never raises)
+        raise InputError(f"{report}: the report must be a .json file")
+    if any(saving.overlap(report, path) for path in (output, config) if path):
         raise InputError(f"{report}: the report must lie apart from the output and the config")
 
 
@@ -139,6 +143,8 @@ def _warn(warnings: list[str]) -> None:
 
 def main() -> None:
     gc.disable()  # The process ends with the run, and collecting a large graph takes seconds.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Names need not fit the encoding.
     try:
         commands(prog_name="graphwright")
     except GraphwrightError as error:

@@ -82,7 +82,7 @@ def _add_arguments(function: Function, graph: Graph, header: FunctionDef, ops: O
         node.role = Role.KEPT | Role.PINNED
         node.extras = Parameter(
             arg,
-            header.arg_attr[index] if index in header.arg_attr else None,
+            header.arg_attr.get(index),
             header.resource_arg_unique_id.get(index),
         )
         function.arguments.append(node)
@@ -116,27 +116,35 @@ def _resolve(graph: Graph, text: str) -> Value:
             return node.outputs[extras.ports.index(port)]
     elif node.op.name == "_Arg" and port in ("", "0"):
         return node.outputs[0]
-    elif port in (ports := _ports(node.op)):
-        return node.outputs[ports.index(port)]
+    else:
+        output, _, digits = port.partition(":")
+        span = _spans(node.op).get(output, ())
+        if digits.isascii() and digits.isdigit() and int(digits) < len(span):
+            return node.outputs[span[int(digits)]]
     raise _UnresolvedError
 
 
-def _ports(op: Op) -> list[str]:
+def _spans(op: Op) -> dict[str, range]:
+    """Which of a node's outputs each named output of its op stands for."""
     if op.signature is None:
-        return []
+        return {}
     outputs = op.signature.outputs
-    if len(outputs) == len(op.output_dtypes) == 1:
-        return [f"{outputs[0].name}:0"]
-    attrs = {**op.signature.defaults, **op.attrs}
-    return [f"{arg.name}:{index}" for arg in outputs for index in range(arg.count(attrs))]
+    if len(outputs) == 1:
+        return {outputs[0].name: range(len(op.output_dtypes))}
+    attrs, spans, start = {**op.signature.defaults, **op.attrs}, {}, 0
+    for arg in outputs:
+        spans[arg.name] = range(start, start := start + arg.count(attrs))
+    return spans
 
 
 def _spell(value: Value) -> str:
-    node = value.node
+    node, index = value.node, value.index
     if node.op.name == "_Arg":
         return node.name
-    ports = node.extras.ports if node.op.signature is None else _ports(node.op)
-    return f"{node.name}:{ports[value.index]}"
+    for output, span in _spans(node.op).items():
+        if index in span:
+            return f"{node.name}:{output}:{index - span.start}"
+    return f"{node.name}:{node.extras.ports[index]}"
 
 
 def write(function: Function, writer: NodeWriter) -> wire.Chunks:
@@ -166,6 +174,9 @@ def _header(function: Function) -> FunctionDef:
         header.ClearField(field)
     for key in set(header.attr) - set(function.attrs):
         del header.attr[key]
+    for key, value in function.attrs.items():
+        if key not in header.attr or attributes.from_proto(header.attr[key]) != value:
+            header.attr[key].CopyFrom(attributes.to_proto(value))
     for index, node in enumerate(function.arguments):
         parameter = _parameter(node, node.name)
         signature.input_arg.append(parameter.definition)
@@ -194,7 +205,7 @@ def instantiate(function: Function, name: str, bound: Attrs, ops: OpTable) -> Fu
         return None
     for arg in (*signature.input_arg, *signature.output_arg):
         if arg.type_attr:
-            arg.type, arg.type_attr = values[arg.type_attr].code, ""  # type: ignore[assignment]
+            arg.type, arg.type_attr = values[arg.type_attr].code, ""
         if arg.number_attr or arg.type_list_attr:
             return None
     for node in definition.node_def:

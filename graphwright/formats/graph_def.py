@@ -14,7 +14,7 @@ from graphwright.formats import functions, linking, wire
 from graphwright.formats.nodes import NodeReader, NodeWriter
 from graphwright.ir import Graph, Module
 from graphwright.ops import OpTable, signatures
-from graphwright.protos.graph_pb2 import FunctionDefLibrary, GraphDef
+from graphwright.protos.graph_pb2 import FunctionDef, FunctionDefLibrary, GraphDef
 
 _NODE, _LIBRARY, _FUNCTION = 1, 2, 1
 
@@ -65,12 +65,18 @@ def read(data: memoryview, ops: OpTable) -> Module:
         for outline in outlines:
             function = functions.read(outline, reader)
             earlier = module.functions.setdefault(function.name, function)
-            if len(earlier.source.encoded) != len(outline.encoded):
+            if earlier is not function and _parsed(earlier.source) != _parsed(outline):
                 raise InputError(f"two different functions are named {function.name!r}")
         unlinked = [reader.read(view) for view in node_views]
+    if not unlinked and not outlines:
+        raise InputError("it holds no nodes")
     linking.add_nodes(module.main, unlinked)
     linking.link(module.main, unlinked, linking.find_value)
     return module
+
+
+def _parsed(source: functions.FunctionSource) -> FunctionDef:
+    return FunctionDef.FromString(bytes(source.encoded))
 
 
 def write(module: Module) -> wire.Chunks:

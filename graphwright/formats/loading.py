@@ -123,7 +123,7 @@ def _kind_of_binary(data: memoryview) -> Kind:
             raise InputError(reason)
     if data[-8:] == _TABLE_MAGIC:
         raise InputError(_CHECKPOINT)
-    if data[4:8] == b"TFL3":
+    if bytes(data[4:8]) == b"TFL3":
         raise InputError("it is a TensorFlow Lite model; give the model it was converted from")
     # Each container nests the next in its field 2, and a GraphDef has nodes in its field 1.
     for kind in Kind:

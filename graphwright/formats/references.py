@@ -1,4 +1,4 @@
-"""What a MetaGraphDef refers to in its graph, and adding a signature to one that has none."""
+"""What a MetaGraphDef refers to in its graph."""
 
 from __future__ import annotations
 
@@ -6,11 +6,12 @@ import re
 from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 
-from graphwright.formats import attributes, wire
+from graphwright.formats import wire
+from graphwright.formats.graph_def import explaining_damage
 from graphwright.formats.linking import split_port
-from graphwright.ir import Node, ShapeAttr
+from graphwright.ir import ShapeAttr
 from graphwright.ops.signatures import shape_attr
-from graphwright.protos.saved_model_pb2 import MetaGraphDef, TensorInfo
+from graphwright.protos.saved_model_pb2 import MetaGraphDef, SaverDef, TensorInfo
 
 _VARIABLE_COLLECTIONS = re.compile(r"variables|^global_step$|_context$|^savers$|^queue_runners$")
 _NAME_LIKE = re.compile(rb"[A-Za-z0-9_.][\w./>:-]*")
@@ -31,6 +32,8 @@ class References:
     functions: set[str] = field(default_factory=set)
     concrete_functions: set[str] = field(default_factory=set)
     """Python checks the arguments of these against the shapes that they were traced with."""
+    captured: list[tuple[str, str]] = field(default_factory=list)
+    """A function and one of its nodes, which a custom gradient reads by name."""
 
 
 def node_name(tensor: str) -> str:
@@ -56,9 +59,9 @@ def references(meta: MetaGraphDef, nodes: Container[str]) -> References:
         blobs = [*collection.bytes_list.value, *(any_.value for any_ in collection.any_list.value)]
         named = [name for blob in blobs for name in _names_within(blob, nodes)]
         if key == "savers":
-            found.feedable += (
-                node_name(type(saver).FromString(b).filename_tensor_name) for b in blobs
-            )
+            with explaining_damage():
+                savers = list(map(SaverDef.FromString, blobs))
+            found.feedable += (node_name(other.filename_tensor_name) for other in savers)
         (found.structural if _VARIABLE_COLLECTIONS.search(key) else found.feedable).extend(named)
 
     objects = meta.object_graph_def
@@ -68,7 +71,9 @@ def references(meta: MetaGraphDef, nodes: Container[str]) -> References:
         found.structural.append(item.constant.operation)
         found.functions.update(item.function.concrete_functions)
         found.functions.add(item.bare_concrete_function.concrete_function_name)
-        found.functions.add(item.captured_tensor.concrete_function)
+        if owner := item.captured_tensor.concrete_function:
+            found.functions.add(owner)
+            found.captured.append((owner, node_name(item.captured_tensor.name)))
     return found
 
 
@@ -96,26 +101,3 @@ def _names_within(blob: bytes, nodes: Container[str], depth: int = 0) -> Iterato
     for _, kind, _, at, stop in parts:
         if kind == wire.DELIMITED:
             yield from _names_within(blob[at:stop], nodes, depth + 1)
-
-
-def serving_header(header: MetaGraphDef, feeds: list[Node], fetches: list[Node]) -> MetaGraphDef:
-    """What a bare graph needs to be a SavedModel: a tag and a default signature."""
-    meta = MetaGraphDef()
-    meta.CopyFrom(header)
-    if not meta.meta_info_def.tags:
-        meta.meta_info_def.tags.append("serve")
-    if meta.signature_def:
-        return meta
-    signature = meta.signature_def["serving_default"]
-    signature.method_name = "tensorflow/serving/predict"
-    for infos, nodes in ((signature.inputs, feeds), (signature.outputs, fetches)):
-        for value in (value for node in nodes for value in node.outputs):
-            key = re.sub(r"\W", "_", repr(value).removesuffix(":0"))
-            while key in infos:
-                key += "_"
-            dims = value.type.shape
-            static = None if dims is None else tuple(d if type(d) is int else None for d in dims)
-            info = infos[key]
-            info.name, info.dtype = repr(value), value.dtype.code  # type: ignore[assignment]
-            info.tensor_shape.CopyFrom(attributes.to_proto(ShapeAttr(static)).shape)
-    return meta

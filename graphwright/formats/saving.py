@@ -11,6 +11,7 @@ from pathlib import Path
 from graphwright import limits
 from graphwright.errors import InputError, OptimizationError
 from graphwright.formats import text, wire
+from graphwright.formats.graph_def import explaining_damage
 from graphwright.formats.loading import MESSAGES, SAVED_MODEL_FILES
 from graphwright.formats.model import Kind, Model
 
@@ -21,28 +22,53 @@ _NOT_COPIED = (*SAVED_MODEL_FILES, "fingerprint.pb")
 
 def output_kind(model: Model, path: Path) -> Kind:
     """What a path's name asks for. Raises if writing there would lose or overwrite something."""
-    if path.suffix in (".pb", *_TEXT_SUFFIXES) and not path.is_dir():
-        kind = Kind.META_GRAPH if path.stem.endswith(".meta") else Kind.GRAPH_DEF
-    elif path.suffix == ".meta" and not path.is_dir():
-        kind = Kind.META_GRAPH
-    else:
-        kind = model.kind if path.suffix and not path.is_dir() else Kind.SAVED_MODEL
-    check_not_input(model, path)
-    if kind is Kind.SAVED_MODEL:
-        _check_replaceable(path)
-    elif len(model.parts) > 1:
-        raise InputError(f"{path}: the model has {len(model.parts)} graphs, so it needs a folder")
-    elif model.folder and any(any(model.folder.glob(f"{d}/*")) for d in ("variables", "assets")):
-        raise InputError(f"{path}: the model has variables or assets, so it needs a folder")
+    with _explaining_path(path):
+        kind = _kind_named(path) or model.kind
+        check_not_input(model, path)
+        if kind is Kind.SAVED_MODEL:
+            _check_replaceable(path)
+        else:
+            _check_fits_one_file(model, path)
     return kind
 
 
+def _kind_named(path: Path) -> Kind | None:
+    suffix = path.suffix.lower()
+    if not suffix or path.is_dir():
+        return Kind.SAVED_MODEL
+    if suffix in (".pb", *_TEXT_SUFFIXES):
+        return Kind.META_GRAPH if path.stem.endswith(".meta") else Kind.GRAPH_DEF
+    return Kind.META_GRAPH if suffix == ".meta" else None
+
+
+@contextlib.contextmanager
+def _explaining_path(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, RuntimeError) as error:  # The last is a loop of links.
+        raise InputError(f"{path}: {getattr(error, 'strerror', error)}") from None
+
+
+def _check_fits_one_file(model: Model, path: Path) -> None:
+    if model.kind is Kind.SAVED_MODEL and path.name in SAVED_MODEL_FILES:
+        raise InputError(f"{path}: to write a SavedModel, name its folder and not the file in it")
+    if len(model.parts) > 1:
+        raise InputError(f"{path}: the model has {len(model.parts)} graphs, so it needs a folder")
+    if model.folder and any(any(model.folder.glob(f"{d}/*")) for d in ("variables", "assets")):
+        raise InputError(f"{path}: the model has variables or assets, so it needs a folder")
+
+
 def check_not_input(model: Model, path: Path) -> None:
-    source = model.folder or model.path
-    if source is not None:
-        mine, theirs = path.resolve(), source.resolve()
-        if mine.is_relative_to(theirs) or theirs.is_relative_to(mine):
+    for source in model.folder, model.path:  # The file may be a link out of its folder.
+        if source is not None and overlap(path, source):
             raise InputError(f"{path}: writing there would change the input, {source}")
+
+
+def overlap(first: Path, second: Path) -> bool:
+    """Whether they are the same, or one lies within the other."""
+    with _explaining_path(first):
+        first, second = first.resolve(), second.resolve()
+    return first.is_relative_to(second) or second.is_relative_to(first)
 
 
 def _check_replaceable(path: Path) -> None:
@@ -62,24 +88,41 @@ def encoded(model: Model, kind: Kind) -> wire.Chunks:
 
 def save(model: Model, path: Path, kind: Kind) -> None:
     chunks = encoded(model, kind)
-    if kind is not Kind.SAVED_MODEL and path.suffix in _TEXT_SUFFIXES:
-        chunks = [text.render(MESSAGES[kind].FromString(b"".join(chunks))).encode()]
+    if kind is not Kind.SAVED_MODEL and path.suffix.lower() in _TEXT_SUFFIXES:
+        chunks = [_as_text(chunks, kind, f"{path}: {model.origin} cannot be written as text")]
     with staged(path) as draft:
         if kind is not Kind.SAVED_MODEL:
             _write(draft, chunks)
             return
         draft.mkdir()
         if model.folder is not None:
-            _copy_contents(model.folder, draft, _NOT_COPIED)
+            _copy_contents(model.folder, draft)
         (draft / "variables").mkdir(exist_ok=True)
         _write(draft / SAVED_MODEL_FILES[0], chunks)
+
+
+def _as_text(chunks: wire.Chunks, kind: Kind, refusal: str) -> bytes:
+    try:
+        with explaining_damage():
+            message = MESSAGES[kind].FromString(b"".join(chunks))
+    except InputError as error:
+        raise InputError(f"{refusal}: {error}") from None
+    size = len(message.SerializeToString())
+    message.DiscardUnknownFields()
+    if len(message.SerializeToString()) != size:
+        raise InputError(
+            f"{refusal}: it has fields that graphwright has no name for, perhaps from a newer "
+            "TensorFlow, and they would be lost. Write a binary file instead"
+        )
+    return text.render(message).encode()
 
 
 @contextlib.contextmanager
 def staged(path: Path) -> Iterator[Path]:
     """A scratch path that takes the place of `path` if the block succeeds."""
     try:
-        target = path.resolve()
+        with _explaining_path(path):
+            target = path.resolve()
         if target.exists() and not (target.is_file() or target.is_dir()):
             raise InputError(f"{path}: it is neither a file nor a folder")
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -102,13 +145,18 @@ def _write(path: Path, chunks: wire.Chunks) -> None:
         stream.writelines(chunks)
 
 
-def _copy_contents(source: Path, target: Path, skip: tuple[str, ...] = ()) -> None:
+def _copy_contents(source: Path, target: Path, above: tuple[Path, ...] = ()) -> None:
     """Links are followed and permissions are not copied, so the result stands on its own."""
+    real = source.resolve()
+    if any(folder.is_relative_to(real) for folder in (*above, target)):
+        raise InputError(f"{source}: it links to a folder that holds the input or the output")
     for entry in source.iterdir():
-        if entry.name in skip:
+        if not above and entry.name in _NOT_COPIED:
             continue
         if entry.is_dir():
             (target / entry.name).mkdir()
-            _copy_contents(entry, target / entry.name)
-        else:
+            _copy_contents(entry, target / entry.name, (*above, real))
+        elif entry.is_file():
             shutil.copyfile(entry, target / entry.name)
+        else:
+            raise InputError(f"{entry}: it is a broken link, or neither a file nor a folder")

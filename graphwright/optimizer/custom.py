@@ -12,7 +12,7 @@ from graphwright.errors import InputError
 from graphwright.protos.graph_pb2 import AttrValue, GraphDef
 
 if TYPE_CHECKING:
-    from importlib.metadata import EntryPoints
+    from importlib.metadata import EntryPoint
 
 PASSES_GROUP = "graphwright.passes"
 """Entry points that run when a config names them."""
@@ -57,30 +57,28 @@ def register_pass(name: str) -> Callable[[PassClass], PassClass]:
 
 
 @functools.cache
-def _entry_points() -> EntryPoints:
+def _installed() -> dict[str, dict[str, EntryPoint]]:
+    """Entry points by group and name. Finding them reads every installed package, so once only."""
     from importlib.metadata import entry_points
 
-    return entry_points().select()
+    found = entry_points()
+    groups = PASSES_GROUP, PLUGINS_GROUP
+    return {group: {entry.name: entry for entry in found.select(group=group)} for group in groups}
 
 
 def plugin_names() -> list[str]:
-    return sorted(_entry_points().select(group=PLUGINS_GROUP).names)
+    return sorted(_installed()[PLUGINS_GROUP])
 
 
 def names() -> list[str]:
-    return [
-        *_registered,
-        *sorted(_entry_points().select(group=PASSES_GROUP).names),
-        *plugin_names(),
-    ]
+    return [*_registered, *sorted(_installed()[PASSES_GROUP]), *plugin_names()]
 
 
 def load(name: str) -> type[CustomPass]:
     if name in _registered:
         return _registered[name]
-    groups = (PASSES_GROUP, PLUGINS_GROUP)
-    entry = next(e for e in _entry_points().select(name=name) if e.group in groups)
-    return _checked(name, entry.load())
+    entries = _installed()[PLUGINS_GROUP] | _installed()[PASSES_GROUP]
+    return _checked(name, entries[name].load())
 
 
 def _checked(name: str, cls: Any) -> type[CustomPass]:

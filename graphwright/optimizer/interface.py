@@ -25,8 +25,10 @@ class Interface:
     """By name, so that it outlives a custom pass's rebuilding of the graph."""
 
     roles: dict[str, int] = field(default_factory=dict)
+    captured: list[tuple[str, str]] = field(default_factory=list)
     fetches: list[str] = field(default_factory=list)
     feeds: list[str] = field(default_factory=list)
+    """As the user spelled them, followed by the other inputs that have no default."""
     trusted: dict[str, list[TensorType]] = field(default_factory=dict)
     untrusted: dict[str, list[TensorType]] = field(default_factory=dict)
     """Declared shapes that we were not told to believe."""
@@ -35,32 +37,37 @@ class Interface:
     def mark(self, name: str, role: int) -> None:
         self.roles[name] = self.roles.get(name, 0) | role
 
+    def mark_functions(self, module: Module) -> None:
+        """Pin the nodes of function bodies that the object graph names."""
+        for owner, name in self.captured:
+            function = module.functions.get(owner)
+            if function is not None and function.body is not None and name in function.body.nodes:
+                function.body.nodes[name].role |= Role.KEPT | Role.PINNED
+
 
 def resolve(
     module: Module, ops: OpTable, referred: References, options: Options, trust: bool
 ) -> Interface:
     """Also cuts the graph at the user's feeds, and writes stated shapes into placeholders."""
-    graph, interface = module.main, Interface()
+    graph, interface = module.main, Interface(captured=referred.captured)
     nodes = graph.nodes
     fetched = [_find(graph, name, "fetch") for name in options.fetches]
     fed = [_find(graph, name, "feed") for name in options.feeds]
     stated = {_find_value(graph, name): dims for name, dims in options.shapes.items()}
     outputs = [nodes[name] for name in referred.outputs if name in nodes]
-    if not fetched and not outputs:
-        fetched = [n for n in nodes.values() if not n.followers and not n.has_readers]
-        fetched = [n for n in fetched if not isinstance(n.op, Placeholder)] or fetched
-        names = listing([node.name for node in fetched])
-        interface.notes.append(f"No fetch was given, so all nodes that nothing uses stay: {names}")
-
+    interface.fetches = [*options.fetches, *(node.name for node in outputs)]
+    if not interface.fetches:
+        fetched = _infer_fetches(graph, interface)
     for node in fed:
         _cut(graph, ops, node, outputs, interface)
-    fed += [nodes[name] for name in referred.inputs if name in nodes]
-    fed += [value.node for value in stated]
+
+    inputs = [nodes[name] for name in referred.inputs if name in nodes]
+    inputs += [value.node for value in stated]
     for node in (*fetched, *outputs):
         interface.mark(node.name, Role.KEPT)
     for name in referred.structural:
         interface.mark(name, Role.KEPT | Role.PINNED)
-    for name in (*referred.feedable, *(node.name for node in fed)):
+    for name in (*referred.feedable, *(node.name for node in (*fed, *inputs))):
         interface.mark(name, _FEED)
     interface.roles = {name: role for name, role in interface.roles.items() if name in nodes}
 
@@ -74,12 +81,27 @@ def resolve(
     for node in nodes.values():
         if isinstance(node.op, Variable):
             # Collections list variables for their own sake, and nobody feeds a handle.
-            interface.roles[node.name] = _FEED if node in fed else Role.KEPT | Role.PINNED
+            is_fed = node in fed or node in inputs
+            interface.roles[node.name] = _FEED if is_fed else Role.KEPT | Role.PINNED
     for value, dims in stated.items():
+        _check_against_signatures(value.node, dims, referred)
         _state_shape(graph, ops, value, dims, interface)
-    interface.fetches = list(dict.fromkeys(node.name for node in (*fetched, *outputs)))
-    interface.feeds = list(dict.fromkeys(node.name for node in fed or placeholders))
+
+    if not referred.inputs:
+        inputs += [n for n in placeholders if not n.inputs and (n.has_readers or n.followers)]
+    named = set(fed)
+    interface.feeds = [*options.feeds, *(node.name for node in inputs if node not in named)]
+    interface.mark_functions(module)
     return interface
+
+
+def _infer_fetches(graph: Graph, interface: Interface) -> list[Node]:
+    unused = [node for node in graph.nodes.values() if not node.followers and not node.has_readers]
+    unused = [node for node in unused if not isinstance(node.op, Placeholder)] or unused
+    interface.fetches = [node.name for node in unused]
+    names = listing(interface.fetches)
+    interface.notes.append(f"No fetch was given, so all nodes that nothing uses stay: {names}")
+    return unused
 
 
 def _find(graph: Graph, name: str, purpose: str) -> Node:
@@ -124,12 +146,17 @@ def _declared_dims(node: Node, module: Module) -> shapes.Shape | None:
     return None if dims == () and is_legacy else dims
 
 
+def _signature_dims(node: Node, referred: References) -> shapes.Shape | None:
+    """What holds under every signature that feeds the node."""
+    each: list[shapes.Shape | None] = [shape.dims for shape in referred.inputs.get(node.name, ())]
+    return functools.reduce(shapes.join_shapes, each) if each else None
+
+
 def _describe_placeholder(
     node: Node, module: Module, referred: References, trust: bool, interface: Interface
 ) -> None:
     declared = _declared_dims(node, module)
-    in_signatures = [shape.dims for shape in referred.inputs.get(node.name, ())]
-    stated = functools.reduce(shapes.join_shapes, in_signatures) if in_signatures else None
+    stated = _signature_dims(node, referred)
     try:
         both = shapes.merge_shapes(declared, stated)
     except shapes.ShapeError:
@@ -138,6 +165,21 @@ def _describe_placeholder(
     interface.trusted[node.name] = [TensorType(dtype, both if trust else stated)]
     if not trust and both != stated:
         interface.untrusted[node.name] = [TensorType(dtype, both)]
+
+
+def _check_against_signatures(node: Node, dims: shapes.Shape, referred: References) -> None:
+    for promised in referred.inputs.get(node.name, ()):
+        try:
+            shapes.merge_shapes(dims, promised.dims)
+        except shapes.ShapeError:
+            raise InputError(
+                f"cannot give {node.name!r} the shape {_spelled(dims)}: "
+                f"a signature says {_spelled(promised.dims or ())}"
+            ) from None
+
+
+def _spelled(dims: shapes.Shape) -> str:
+    return f"[{','.join('?' if size is None else str(size) for size in dims)}]"
 
 
 def _state_shape(

@@ -8,27 +8,26 @@ import math
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from graphwright.errors import InputError, OptimizationError
-from graphwright.formats import graph_def, references, wire
+from graphwright.formats import graph_def, wire
 from graphwright.formats.model import Model, Part
+from graphwright.formats.serving import Endpoints
 from graphwright.ir.module import referenced_names
-from graphwright.ops.state import Variable
 from graphwright.optimizer import advice
 from graphwright.optimizer.attempt import Attempt, Job, PassError, node_count
 from graphwright.optimizer.outcome import PassReport, Report
 from graphwright.optimizer.plan import make_plan
 from graphwright.options import Options
-from graphwright.protos.saved_model_pb2 import MetaGraphDef
 
 
 @dataclass
 class Optimized:
     model: Model
     report: Report
-    serving_header: MetaGraphDef | None = None
-    """Makes a SavedModel of a graph that was not one. None if its variables need a checkpoint."""
+    endpoints: list[Endpoints] = field(default_factory=list)
+    """Of each part, should it have to become a SavedModel."""
 
 
 def optimize(
@@ -88,11 +87,7 @@ def _optimize_part(part: Part, job: Job, result: Optimized) -> Part:
     report.feeds = list(dict.fromkeys(report.feeds + interface.feeds))
     report.notes = list(dict.fromkeys(report.notes + advice.notes(attempt)))
 
-    nodes = module.main.nodes
-    if not any(isinstance(node.op, Variable) for node in nodes.values()):
-        result.serving_header = references.serving_header(
-            part.header, *([nodes[n] for n in ns] for ns in (interface.feeds, interface.fetches))
-        )
+    result.endpoints.append(Endpoints(module.main, interface.feeds, interface.fetches))
     op_names = (name for graph in module.graphs() for name in referenced_names(graph))
     return part.with_graph(graph_def.write(module), op_names)
 

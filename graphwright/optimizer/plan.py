@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from graphwright.errors import InputError, suggestion
 from graphwright.optimizer import custom
@@ -24,7 +24,7 @@ from graphwright.protos.rewriter_config_pb2 import RewriterConfig, VerifierConfi
 from graphwright.rewrite import Context
 
 _DEFAULT_MIN_NODES = 4
-_MLIR = (RewriterConfig.EXPERIMENTAL_MLIR, RewriterConfig.EXPERIMENTAL_BOTH)
+_OFF = (RewriterConfig.OFF, RewriterConfig.EXPERIMENTAL_MLIR, RewriterConfig.EXPERIMENTAL_BOTH)
 _CSE = "common_subgraph_elimination"
 
 
@@ -59,6 +59,7 @@ BUILTINS = (
     Builtin("scoped_allocator", "scoped_allocator_optimization", None),
 )
 _BY_NAME = {builtin.name: builtin for builtin in BUILTINS}
+_BY_TOGGLE = {builtin.toggle: builtin for builtin in BUILTINS}
 _OTHER_MISSING_FIELDS = (
     "cpu_layout_conversion",
     "experimental_conditional_code_motion",
@@ -96,12 +97,18 @@ class Plan:
 
 
 def make_plan(config: RewriterConfig) -> Plan:
-    warnings = _settings_without_effect(config)
+    warnings: list[str] = []
     steps = _steps(config, warnings)
-    if config.disable_meta_optimizer:
-        steps = []
-        if config.optimizers or config.custom_optimizers:
-            warnings.append("disable_meta_optimizer is set, so the listed optimizers do not run")
+    settings = {descriptor.name: _spelled(descriptor, v) for descriptor, v in config.ListFields()}
+    if settings.pop("disable_meta_optimizer", None):
+        steps, warnings = (
+            [],
+            [f"{n} has no effect: disable_meta_optimizer is set" for n in settings],
+        )
+    else:
+        running = {step.name for step in steps}
+        remarks = (_remark(name, setting, config, running) for name, setting in settings.items())
+        warnings += filter(None, remarks)
     inter, post = config.inter_optimizer_verifier_config, config.post_optimization_verifier_config
     return Plan(
         steps=steps,
@@ -116,14 +123,9 @@ def make_plan(config: RewriterConfig) -> Plan:
 def _steps(config: RewriterConfig, warnings: list[str]) -> list[Step]:
     entries = [(entry.name, dict(entry.parameter_map)) for entry in config.custom_optimizers]
     if config.optimizers:
-        listed = [(name, dict(entries).get(name, {})) for name in config.optimizers]
+        listed = [(name, dict(entries[::-1]).get(name, {})) for name in config.optimizers]
         wanted = listed + [e for e in entries if e[0] in _BY_NAME or e[0] not in config.optimizers]
         steps = []
-        if (
-            config.constant_folding == RewriterConfig.AGGRESSIVE
-            and "constfold" in config.optimizers
-        ):
-            warnings.append("as in TensorFlow, a constfold listed in optimizers is not AGGRESSIVE")
     else:
         wanted = entries
         steps = [_builtin_step(b, config) for b in BUILTINS if b.run and _is_on(b, config)]
@@ -132,13 +134,15 @@ def _steps(config: RewriterConfig, warnings: list[str]) -> list[Step]:
         if builtin is None:
             _check_custom(name)
             steps.append(Step(name, parameters=parameters))
+        elif name in custom.names():
+            raise InputError(f"{name!r} names both a built-in pass and a custom one")
         elif builtin.run is None:
             warnings.append(f"the {name} pass is not built yet, so listing it has no effect")
         else:
             steps.append(_builtin_step(builtin, config, listed=True))
             if parameters:
                 warnings.append(f"the {name} pass takes no parameter_map")
-    if config.use_plugin_optimizers != RewriterConfig.OFF:
+    if config.use_plugin_optimizers not in _OFF:
         named = {step.name for step in steps}
         steps += [Step(name) for name in custom.plugin_names() if name not in named]
     return steps
@@ -159,7 +163,7 @@ def _is_on(builtin: Builtin, config: RewriterConfig) -> bool:
         return bool(toggle == RewriterConfig.ON)
     if builtin.name == _CSE and config.arithmetic_optimization == RewriterConfig.OFF:
         return False
-    return toggle != RewriterConfig.OFF and toggle not in _MLIR
+    return toggle not in _OFF
 
 
 def _check_custom(name: str) -> None:
@@ -171,26 +175,46 @@ def _check_custom(name: str) -> None:
     raise InputError(f"the config names an unknown pass, {name!r}.{hint}")
 
 
-def _settings_without_effect(config: RewriterConfig) -> list[str]:
-    missing = {b.toggle for b in BUILTINS if b.run is None}.union(_OTHER_MISSING_FIELDS)
-    toggles = {b.toggle for b in BUILTINS}
-    warnings = []
-    for descriptor, value in config.ListFields():
-        name, enum = descriptor.name, descriptor.enum_type
-        setting = enum.values_by_number[value].name if enum else ""
-        if setting in ("OFF", "NO_MEM_OPT") or (name == "auto_parallel" and not value.enable):
-            if name in toggles - missing and config.optimizers:
-                warnings.append(f"{name} is OFF, but the optimizers list alone decides what runs")
-        elif name in missing:
-            warnings.append(f"{name} has no effect: its pass is not built yet")
-        elif setting.startswith("EXPERIMENTAL"):
-            warnings.append(f"{name} is {setting}: there is no MLIR here, so the pass is off")
-        elif name == "disable_tfg_optimizer":
-            warnings.append(f"{name} has no effect: there is no MLIR here")
-        elif name == "debug_stripper" and setting == "AGGRESSIVE":
-            warnings.append(f"{name} is AGGRESSIVE, but as in TensorFlow only ON enables it")
-        elif name == _CSE and config.arithmetic_optimization == RewriterConfig.OFF:
-            warnings.append(f"{name} has no effect while arithmetic_optimization is OFF")
-        elif name.endswith("verifier_config") and value.verification_timeout_in_ms:
-            warnings.append(f"{name}.verification_timeout_in_ms has no effect")
-    return warnings
+def _spelled(descriptor: Any, value: Any) -> str:
+    """An enum's name. Any other field counts as ON, unless what it says is that a pass is off."""
+    if descriptor.enum_type is not None:
+        return str(descriptor.enum_type.values_by_number[value].name).replace("NO_MEM_OPT", "OFF")
+    if descriptor.name == "auto_parallel":
+        return "ON" if value.enable or value.num_replicas else "OFF"
+    return "OFF" if descriptor.name == "disable_model_pruning" else "ON"
+
+
+def _remark(name: str, setting: str, config: RewriterConfig, running: set[str]) -> str | None:
+    """Why a field that is set does not do what it says, if so."""
+    builtin = _BY_TOGGLE.get(name)
+    if name in _OTHER_MISSING_FIELDS or (builtin and builtin.run is None):
+        return None if setting == "OFF" else f"{name} has no effect: its pass is not built yet"
+    is_mlir = setting.startswith("EXPERIMENTAL")
+    if is_mlir and not (builtin and builtin.name in running):
+        return f"{name} is {setting}: there is no MLIR here, so the pass is off"
+    if builtin is not None:
+        return _toggle_remark(builtin, "OFF" if is_mlir else setting, config, running)
+    if name == "disable_tfg_optimizer":
+        return f"{name} has no effect: there is no MLIR here"
+    if name.startswith("experimental_disable_") and "constfold" not in running:
+        return f"{name} has no effect: the constfold pass does not run"
+    if name.endswith("verifier_config") and getattr(config, name).verification_timeout_in_ms:
+        return f"{name}.verification_timeout_in_ms has no effect"
+    return None
+
+
+def _toggle_remark(
+    builtin: Builtin, setting: str, config: RewriterConfig, running: set[str]
+) -> str | None:
+    name, runs = builtin.toggle, builtin.name in running
+    if setting == "OFF":
+        return f"{name} has no effect: a listed {builtin.name} pass runs anyway" if runs else None
+    if runs:
+        if (builtin.name, setting) == ("constfold", "AGGRESSIVE") and config.optimizers:
+            return f"{name} is {setting}, but as in TensorFlow a listed constfold pass never is"
+        return None
+    if config.optimizers:
+        return f"{name} has no effect: optimizers does not list {builtin.name}"
+    if builtin.name == _CSE:
+        return f"{name} has no effect while arithmetic_optimization is OFF"
+    return f"{name} is {setting}, but as in TensorFlow only ON enables it"

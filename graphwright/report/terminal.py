@@ -12,7 +12,7 @@ from graphwright.optimizer.plan import BUILTINS, Plan
 
 
 def printable(text: str) -> str:
-    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 @contextlib.contextmanager
