@@ -4,44 +4,59 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from graphwright.errors import InputError
 from graphwright.formats import attributes, linking
 from graphwright.formats.model import Kind, Model, Part
 from graphwright.formats.references import node_name
-from graphwright.ir import Graph, ShapeAttr, Value, dtypes
+from graphwright.ir import Graph, ShapeAttr, TensorType
 from graphwright.ops.state import Variable
 from graphwright.protos.saved_model_pb2 import MetaGraphDef, SignatureDef
+
+_ASSETS = "saved_model_assets"
 
 
 @dataclass(frozen=True)
 class Endpoints:
-    """A graph with its feeds and fetches, each "node" or "node:index"."""
+    """What a SavedModel needs to know of a graph, kept for when the graph itself has gone."""
 
-    graph: Graph
-    feeds: Sequence[str]
-    fetches: Sequence[str]
+    inputs: dict[str, TensorType]
+    outputs: dict[str, TensorType]
+    needs_checkpoint: bool
+
+    @classmethod
+    def of(
+        cls, graph: Graph, header: MetaGraphDef, feeds: Sequence[str], fetches: Sequence[str]
+    ) -> Endpoints:
+        restores = node_name(header.saver_def.restore_op_name) in graph.nodes
+        ops = {node.op for node in graph.nodes.values()}
+        has_variables = any(isinstance(op, Variable) for op in ops)
+        return cls(_types(graph, feeds), _types(graph, fetches), restores or has_variables)
+
+
+def _types(graph: Graph, names: Sequence[str]) -> dict[str, TensorType]:
+    """A bare name is a node's first output. A node without outputs has no place in a signature."""
+    types = {}
+    for name in names:
+        node = graph.nodes[node_name(name)]
+        if node.outputs or node.op.signature is None:
+            value = linking.find_value(graph, name.removeprefix("^"))
+            types[repr(value)] = TensorType(value.dtype, value.type.shape)
+    return types
 
 
 def as_saved_model(model: Model, endpoints: Sequence[Endpoints]) -> Model:
     """Adds a tag and a default signature where they are missing. One `Endpoints` for each part."""
     parts = []
     for part, ends in zip(model.parts, endpoints, strict=True):
-        if needed := _files_needed(part.header, ends.graph):
+        has_assets = part.header.asset_file_def or _ASSETS in part.header.collection_def
+        if has_assets or ends.needs_checkpoint:
+            needed = "assets" if has_assets else "the values of variables"
             raise InputError(f"the graph needs {needed} that {model.origin} does not hold")
         header = part.header if model.kind is Kind.SAVED_MODEL else _servable(part.header, ends)
         parts.append(Part(part.graph, header))
-    return replace(model, parts=parts)
-
-
-def _files_needed(header: MetaGraphDef, graph: Graph) -> str | None:
-    if header.asset_file_def or "saved_model_assets" in header.collection_def:
-        return "assets"
-    restores = node_name(header.saver_def.restore_op_name) in graph.nodes
-    if restores or any(isinstance(node.op, Variable) for node in graph.nodes.values()):
-        return "the values of variables"
-    return None
+    return model.with_parts(parts)
 
 
 def _servable(original: MetaGraphDef, ends: Endpoints) -> MetaGraphDef:
@@ -57,27 +72,13 @@ def _servable(original: MetaGraphDef, ends: Endpoints) -> MetaGraphDef:
 
 def _signature(ends: Endpoints) -> SignatureDef:
     signature = SignatureDef(method_name="tensorflow/serving/predict")
-    for infos, names in (signature.inputs, ends.feeds), (signature.outputs, ends.fetches):
-        for value in _values(ends.graph, names):
-            key = re.sub(r"\W", "_", repr(value).removesuffix(":0"))
+    for infos, types in (signature.inputs, ends.inputs), (signature.outputs, ends.outputs):
+        for name, known in types.items():
+            key = re.sub(r"\W", "_", name.removesuffix(":0"))
             while key in infos:
                 key += "_"
-            info, dims = infos[key], value.type.shape
-            info.name = repr(value)
-            if value.dtype is not dtypes.UNKNOWN:
-                info.dtype = value.dtype.code  # type: ignore[assignment]
+            info, dims = infos[key], known.shape
+            info.name, info.dtype = name, known.dtype.code  # type: ignore[assignment]
             static = None if dims is None else tuple(d if type(d) is int else None for d in dims)
             info.tensor_shape.CopyFrom(attributes.to_proto(ShapeAttr(static)).shape)
     return signature
-
-
-def _values(graph: Graph, names: Sequence[str]) -> list[Value]:
-    """A bare name is a node's first output. A node without outputs has no place in a signature."""
-    nodes = (graph.nodes[node_name(name)] for name in names)
-    return list(
-        dict.fromkeys(
-            linking.find_value(graph, name.removeprefix("^"))
-            for name, node in zip(names, nodes, strict=True)
-            if node.outputs or node.op.signature is None
-        )
-    )

@@ -87,9 +87,14 @@ def _optimize_part(part: Part, job: Job, result: Optimized) -> Part:
     report.feeds = list(dict.fromkeys(report.feeds + interface.feeds))
     report.notes = list(dict.fromkeys(report.notes + advice.notes(attempt)))
 
-    result.endpoints.append(Endpoints(module.main, interface.feeds, interface.fetches))
+    result.endpoints.append(
+        Endpoints.of(module.main, part.header, interface.feeds, interface.fetches)
+    )
     op_names = (name for graph in module.graphs() for name in referenced_names(graph))
-    return part.with_graph(graph_def.write(module), op_names)
+    optimized = part.with_graph(graph_def.write(module), op_names)
+    for graph in module.graphs():
+        graph.dispose()
+    return optimized
 
 
 def _attempt_until_no_pass_fails(part: Part, job: Job, report: Report) -> Attempt:

@@ -1,0 +1,27 @@
+"""Runs SavedModels as a server would, through TensorFlow's v1 loader."""
+
+import tensorflow as tf
+
+from tests.support.graphs import session, v1
+
+
+def contents(folder):
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
+
+
+def serve(folder, requests, tags=("serve",)):
+    """The outputs for each pair of a signature's name and its inputs, in one session."""
+    with tf.Graph().as_default() as graph, session(graph) as running:
+        signatures = v1.saved_model.load(running, list(tags), str(folder)).signature_def
+
+        def tensor(info):
+            return v1.saved_model.get_tensor_from_tensor_info(info, graph)
+
+        return [
+            running.run(
+                {key: tensor(info) for key, info in signatures[name].outputs.items()},
+                {tensor(signatures[name].inputs[key]): value for key, value in inputs.items()},
+            )
+            for name, inputs in requests
+        ]
