@@ -22,6 +22,7 @@ class FunctionEffects:
 
     def __init__(self, module: Module) -> None:
         self._effects: dict[str, Effect] = {}
+        self._overwriting: set[str] = set()
         ordered, recursive = CallGraph(module).callees_first()
         self.recursive = {function.name for function in recursive}
         for function in ordered:
@@ -37,6 +38,12 @@ class FunctionEffects:
             # A source inside a function, such as a variable, may be a new one at each call.
             worst = (e if e in (Effect.NONE, Effect.READS) else Effect.WRITES for e in effects)
             self._effects[function.name] = max(worst, default=Effect.NONE)
+            if any(map(self.overwrites, ops)):
+                self._overwriting.add(function.name)
+
+    def overwrites(self, op: Op) -> bool:
+        """Whether the op, or one in its functions, writes into an operand's buffer."""
+        return isinstance(op, InPlace) or not self._overwriting.isdisjoint(op.functions)
 
     def of(self, function: str) -> Effect:
         return self._effects.get(function, Effect.WRITES)
@@ -82,9 +89,9 @@ def _may_give_reference(node: Node) -> bool:
     return is_assigned or not node.inputs or "shared_name" in op.attrs
 
 
-def mark_guards(graph: Graph) -> None:
+def mark_guards(graph: Graph, effects: FunctionEffects) -> None:
     order = graph.ordered()
-    overwritten = _overwritten(order)
+    overwritten = _overwritten(order, effects)
     for node in order:
         node.guards = guards_of(node)
         if node in overwritten:
@@ -92,9 +99,11 @@ def mark_guards(graph: Graph) -> None:
             node.role |= Role.PINNED | Role.FED
 
 
-def _overwritten(nodes: list[Node]) -> set[Node]:
+def _overwritten(nodes: list[Node], effects: FunctionEffects) -> set[Node]:
     """Nodes whose buffer may reach an in-place op: folding or sharing it would leak the write."""
     pending = [node.inputs[0].node for node in nodes if isinstance(node.op, InPlace)]
+    calls = [node for node in nodes if node.op.functions and effects.overwrites(node.op)]
+    pending += [value.node for call in calls for value in call.inputs]
     found: set[Node] = set()
     while pending:
         node = pending.pop()

@@ -177,6 +177,10 @@ def _header(function: Function) -> FunctionDef:
     for key, value in function.attrs.items():
         if key not in header.attr or attributes.from_proto(header.attr[key]) != value:
             header.attr[key].CopyFrom(attributes.to_proto(value))
+    required = {node.name for node in function.control_results}
+    for key in [key for key, name in header.control_ret.items() if name not in required]:
+        del header.control_ret[key]
+    signature.control_output[:] = [k for k in signature.control_output if k in header.control_ret]
     for index, node in enumerate(function.arguments):
         parameter = _parameter(node, node.name)
         signature.input_arg.append(parameter.definition)

@@ -55,7 +55,7 @@ def _analyze(workspace: Workspace, graph: Graph) -> None:
     role_of = functools.cache(workspace.role_of)
     for node in graph.nodes.values():
         node.role |= role_of(node.op)
-    mark_guards(graph)
+    mark_guards(graph, workspace.effects)
 
 
 def repair_colocation(graph: Graph, ops: OpTable) -> None:

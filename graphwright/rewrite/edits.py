@@ -89,7 +89,13 @@ def lost_dependencies(context: Context, node: Node, kept: Collection[Value]) -> 
         return []
     sources = [value.node for value in kept]
     implied = nearby_ancestors(sources, _SEARCH_BUDGET).union(sources)
-    return [c for c in controls if is_deliberate(c) and (c not in implied or needs_anchor(c))]
+    # Once TensorFlow inlines a call, its results do not wait for its effects; a control edge does.
+    return [
+        control
+        for control in controls
+        if is_deliberate(control)
+        and (control not in implied or needs_anchor(control) or control.op.functions)
+    ]
 
 
 def _is_worth_tracing(node: Node, traced: set[Node], kept: Collection[Value]) -> bool:

@@ -8,7 +8,6 @@ from tests.support.operands import (
     FLOATS,
     INTEGERS,
     NUMBERS,
-    accept_op_def_names,
     allowed,
     array,
     edge_values,
@@ -26,12 +25,6 @@ AXES = [
     ((3, 67), [0]),
     ((0, 3), [1]),
 ]
-
-
-@pytest.fixture(autouse=True)
-def op_def_names(monkeypatch):
-    for name in NAMES:
-        accept_op_def_names(monkeypatch, name, reduction_indices="axis")
 
 
 def index(values):

@@ -6,16 +6,10 @@ from tests.support.operands import (
     FLOATS,
     INTEGERS,
     NUMBERS,
-    accept_op_def_names,
     array,
     edge_values,
     sample,
 )
-
-
-@pytest.fixture(autouse=True)
-def op_def_names(monkeypatch):
-    accept_op_def_names(monkeypatch, "Select", t="x", e="y")
 
 
 @pytest.mark.parametrize("name", ["Select", "SelectV2"])

@@ -4,19 +4,10 @@ import math
 
 import numpy as np
 import pytest
-import tensorflow as tf
 
 from graphwright.ir import TensorType, dtypes, shapes
 from tests.support.kernels import build, check_op, in_tensorflow
 
-# Where tf.raw_ops names an argument otherwise than the op's definition does.
-PYTHON_NAMES = {
-    "ExpandDims": {"dim": "axis"},
-    "Split": {"split_dim": "axis"},
-    "SplitV": {"split_dim": "axis"},
-    "Squeeze": {"squeeze_dims": "axis"},
-    "Where": {"input": "condition"},
-}
 NAMES = ("f32", "f64", "f16", "bf16", "i32", "i64", "u8", "bool", "c64", "string")
 every_dtype = pytest.mark.parametrize("dtype", NAMES)
 S, T = shapes.fresh_dim(), shapes.fresh_dim()
@@ -62,16 +53,9 @@ def table(*calls):
 def _outcome(case, **options):
     """Whether TensorFlow accepts the call, and whether our kernel computes it."""
     name, inputs, attrs = case
-    raw_op, renamed = getattr(tf.raw_ops, name), PYTHON_NAMES.get(name, {})
-
-    def by_op_def_names(**arguments):
-        return raw_op(**{renamed.get(key, key): value for key, value in arguments.items()})
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tf.raw_ops, name, by_op_def_names)
-        stated = {key: value for key, value in attrs.items() if key != "static"}
-        accepted = in_tensorflow(name, inputs, stated) is not None
-        return accepted, check_op(name, *inputs, **options, **attrs)
+    stated = {key: value for key, value in attrs.items() if key != "static"}
+    accepted = in_tensorflow(name, inputs, stated) is not None
+    return accepted, check_op(name, *inputs, **options, **attrs)
 
 
 def assert_computed(case):

@@ -1,5 +1,6 @@
 """Compares an op's kernel and shape rule with TensorFlow's kernel."""
 
+import inspect
 import itertools
 
 import numpy as np
@@ -41,13 +42,16 @@ def in_tensorflow(name, inputs, attrs):
             return tf.TensorShape(value.dims)
         return [plain(item) for item in value] if isinstance(value, tuple) else value
 
-    arguments = {key: plain(value) for key, value in attrs.items()}
-    for arg, given in zip(signature(name).inputs, inputs, strict=True):
+    # tf.raw_ops renames a few arguments, but keeps the inputs first and in order.
+    raw_op = getattr(tf.raw_ops, name)
+    parameters = list(inspect.signature(raw_op).parameters)
+    arguments = {key.replace("squeeze_dims", "axis"): plain(value) for key, value in attrs.items()}
+    for index, (arg, given) in enumerate(zip(signature(name).inputs, inputs, strict=True)):
         is_list = arg.number_attr or arg.type_list_attr
         tensors = [tf.constant(np.asarray(x)) for x in (given if is_list else [given])]
-        arguments[arg.name] = tensors if is_list else tensors[0]
+        arguments[parameters[index]] = tensors if is_list else tensors[0]
     try:
-        result = getattr(tf.raw_ops, name)(**arguments)
+        result = raw_op(**arguments)
     except tf.errors.OpError:
         return None
     return [np.asarray(x.numpy(), x.dtype.as_numpy_dtype) for x in tf.nest.flatten(result)]

@@ -4,7 +4,6 @@ import itertools
 
 import ml_dtypes
 import numpy as np
-import tensorflow as tf
 
 from graphwright.ir import Unsupported, dtypes
 from graphwright.ops.signatures import signature
@@ -42,16 +41,6 @@ def allowed(name, candidates):
         return ["bool"]
     types = definition.allowed.get("T")
     return [dtype for dtype in candidates if not types or dtypes.BY_NAME[dtype] in types]
-
-
-def accept_op_def_names(monkeypatch, name, **python_names):
-    """tf.raw_ops names a few arguments otherwise than the op's definition does."""
-    raw_op = getattr(tf.raw_ops, name)
-
-    def renaming(**arguments):
-        return raw_op(**{python_names.get(key, key): value for key, value in arguments.items()})
-
-    monkeypatch.setattr(tf.raw_ops, name, renaming)
 
 
 def edge_values(dtype):
