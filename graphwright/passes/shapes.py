@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import sys
 
-from graphwright.ir import Shape, Tensor, Value, dtypes, shapes
+from graphwright.ir import Shape, ShapeError, Tensor, Value, shapes
 from graphwright.rewrite import (
     EXACT,
-    ROUNDING,
     Builder,
     Context,
     Replacement,
     RuleSet,
-    algebra,
     apply_rules,
     constant,
     rule,
 )
+
+REDUCTIONS = "(Sum | Prod | Max | Min | Mean | All | Any)"
 
 
 def run(context: Context) -> None:
@@ -33,18 +33,24 @@ def static_target(shape: Shape | None) -> list[int] | None:
     return sizes
 
 
-@rule("Reshape(Sum(gradient, axes), shape)", ROUNDING)
+def _broadcasts_to(full: Shape, a: Shape, b: Shape | None) -> bool:
+    try:
+        return shapes.same(full, shapes.broadcast(a, b))
+    except ShapeError:
+        return False
+
+
+@rule("Reshape(Sum(gradient, axes), shape)", EXACT)
 def fix_broadcast_gradient_axes(
     b: Builder, gradient: Value, axes: Value, shape: Value
 ) -> Replacement:
     """Whether BroadcastGradientArgs lists an axis of size 1 does not matter once it is reshaped."""
     arguments, full = axes.node, gradient.type.shape
-    if arguments.op.name != "BroadcastGradientArgs" or arguments.role or arguments.op.effect:
+    if arguments.op.name != "BroadcastGradientArgs" or not b.may_look_through(arguments):
         return None
-    mine, other = arguments.inputs[axes.index].type.items, arguments.inputs[1 - axes.index].type
-    if mine is None or not shapes.same(full, shapes.broadcast(mine, other.items)):
+    mine, other = (arguments.inputs[i].type.items for i in (axes.index, 1 - axes.index))
+    if full is None or mine is None or not _broadcasts_to(full, mine, other):
         return None
-    assert full is not None
     padded = (1,) * (len(full) - len(mine)) + mine
     differing = [axis for axis, dim in enumerate(padded) if dim != full[axis]]
     if any(padded[axis] != 1 for axis in differing):
@@ -54,20 +60,40 @@ def fix_broadcast_gradient_axes(
     return b.Reshape(gradient, shape)
 
 
+@rule(f"{REDUCTIONS}(x, axes)", EXACT)
+def reduce_all_axes(b: Builder, x: Value, axes: Value) -> Replacement:
+    """No axis may be listed twice, so a list as long as the rank holds them all."""
+    rank = x.type.rank
+    if constant(axes) or rank is None or axes.type.size != rank:
+        return None
+    return b.like(b.root.op, x, b.indices(range(rank)))
+
+
+@rule(f"Reshape(reduced := once({REDUCTIONS}(x, axes)), shape)", EXACT)
+def reduce_to_one_element(
+    b: Builder, reduced: Value, x: Value, axes: Value, shape: Value
+) -> Replacement:
+    """If one element is left, each axis was either reduced or of size 1."""
+    rank = x.type.rank
+    if constant(axes) or rank is None or b.type.size != 1:
+        return None
+    return b.Reshape(b.like(reduced.node.op, x, b.indices(range(rank))), shape)
+
+
 @rule("Reshape(x, shape)", EXACT)
 def reshape_to_constant(b: Builder, x: Value, shape: Value) -> Replacement:
     target = None if constant(shape) else static_target(b.type.shape)
     return None if target is None else b.Reshape(x, b.indices(target))
 
 
-@algebra("Prod(once(Shape(x)), const(axes))", EXACT)
+@rule("Prod(once(Shape(x)), const(axes))", EXACT)
 def product_of_shape_is_size(b: Builder, x: Value, axes: Tensor) -> Replacement:
-    if b.attr("keep_dims") or axes.size != 1 or b.type.dtype not in (dtypes.INT32, dtypes.INT64):
+    if b.attr("keep_dims") or axes.type.ints not in ((0,), (-1,)):
         return None
     return b.Size(x, out_type=b.type.dtype)
 
 
-@algebra("(Div | FloorDiv | TruncateDiv)(top, bottom)", EXACT)
+@rule("(Div | FloorDiv | TruncateDiv)(top, bottom)", EXACT)
 def cancel_sizes(b: Builder, top: Value, bottom: Value) -> Replacement:
     """Size(a) / Size(b), where the unknown sizes cancel. Were they 0, the division would fail."""
     if top.type.items is None or bottom.type.items is None or b.type.shape != ():

@@ -8,11 +8,12 @@ from graphwright.passes.arithmetic import (
     layout,
     parts,
     real_numbers,
+    stacks,
     sums,
 )
 from graphwright.rewrite import Context, RuleSet, apply_rules
 
-RULES = RuleSet(affine, elementwise, casts, layout, parts, contractions, sums, real_numbers)
+RULES = RuleSet(affine, elementwise, casts, layout, stacks, parts, contractions, sums, real_numbers)
 
 
 def run(context: Context) -> None:

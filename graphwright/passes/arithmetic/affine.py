@@ -15,7 +15,13 @@ from graphwright.rewrite import ROUNDING, Builder, Replacement, algebra, constan
 _BATCH_NORMS = ("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3")
 _BINARY = ("Mul", "RealDiv", "Add", "AddV2", "Sub")
 _LAYERS = ("Conv2D", "Conv3D", "DepthwiseConv2dNative", "MatMul")
+_STEP_FUNCTIONS = frozenset(
+    ("Floor", "Ceil", "Round", "Rint", "Sign", "FloorDiv", "FloorMod", "Equal", "NotEqual")
+)
 _LARGEST = 1e30
+_LARGEST_BARE_SHIFT = 1e3
+"""Past this, x * scale + shift loses digits that (x - mean) * scale keeps."""
+_MAX_CHANNELS = 2**20
 
 
 class Step(NamedTuple):
@@ -35,16 +41,15 @@ def _step(node: Node) -> Step | None:
         return None
     x, *parameters = node.inputs
     rank = x.type.rank or node.outputs[0].type.rank
-    vectors = [
-        t.array.astype(np.float64) for t in map(constant, parameters) if t and t.size < 2**20
-    ]
+    tensors = [t for t in map(constant, parameters) if t and 0 < t.size < _MAX_CHANNELS]
+    vectors = [tensor.array.astype(np.float64) for tensor in tensors]
     if rank is None or len(vectors) < len(parameters):
         return None
     if any(v.ndim != 1 or v.shape != vectors[0].shape for v in vectors):
         return None
     axis = 1 - rank if node.op.attr("data_format").startswith("NC") else -1
     if name == "BiasAdd":
-        return Step(x, None, vectors[0], axis)
+        return None if _is_deliberate(vectors[0]) else Step(x, None, vectors[0], axis)
     if node.op.attr("is_training") or node.role or any(v.users for v in node.outputs[1:]):
         return None
     gain, offset, mean, variance = vectors
@@ -59,21 +64,36 @@ def _binary_step(node: Node) -> Step | None:
     if c is None and node.op.commutative:
         x, c = other, constant(x)
     rank = x.type.rank
-    if c is None or len(c.shape) > (rank or 0) or not 0 < c.size < 2**20:
+    if c is None or len(c.shape) > (rank or 0) or not 0 < c.size < _MAX_CHANNELS:
         return None
     axes = [axis - len(c.shape) for axis, size in enumerate(c.shape) if size != 1]
     if len(axes) > 1 or (axes and x.type.shape and x.type.shape[axes[0]] != c.size):
         return None
     vector, axis = c.array.reshape(-1).astype(np.float64), axes[0] if axes else None
-    if name in ("Mul", "RealDiv"):
-        # Dividing by a number is the user's own arithmetic: its reciprocal would be inexact.
-        if name == "RealDiv" and axis is None:
-            return None
-        return Step(x, vector if name == "Mul" else 1 / vector, None, axis)
-    # So is adding one, such as an epsilon, unless there is just one channel.
-    if axis is None and not (c.shape and x.type.shape and x.type.shape[-1] == 1):
+    if name == "Mul":
+        return Step(x, vector, None, axis)
+    if name == "RealDiv":
+        # Only a normalization, (x - mean) / deviation, may have its reciprocal rounded.
+        return Step(x, 1 / vector, None, axis) if axis and x.node.op.name == "Sub" else None
+    # Adding a number is the user's own arithmetic, unless there is just one channel.
+    is_number = axis is None and not (c.shape and x.type.shape and x.type.shape[-1] == 1)
+    if is_number or _is_deliberate(vector):
         return None
     return Step(x, None, -vector if name == "Sub" else vector, axis or -1)
+
+
+def _is_deliberate(shift: Array) -> bool:
+    """One tiny or huge number for all channels is an epsilon, or a way to round."""
+    first = abs(float(shift[0]))
+    return (0 < first < 1e-4 or first > 1e4) and bool((shift == shift[0]).all())
+
+
+def _shows_last_bit(reader: Node) -> bool:
+    """Whether the reader would turn a rounding difference into a whole step."""
+    op = reader.op
+    if op.name == "Cast" and op.output_dtypes:
+        return not op.output_dtypes[0].is_float
+    return op.name in _STEP_FUNCTIONS
 
 
 def _channel_axis(layer: Node) -> int:
@@ -119,19 +139,26 @@ def fold_scale_and_shift(b: Builder) -> Replacement:
         source = steps[0].operand
         if len(steps) == 1 and (last.scale is None or source.node.op.name not in _LAYERS):
             return None
-        if len({v.size for step in steps for v in step[1:3] if v is not None} - {1}) > 1:
-            return None
-        scale, shift = np.ones(1), np.zeros(1)
-        for step in steps:
-            if step.scale is not None:
-                scale, shift = scale * step.scale, shift * step.scale
-            if step.shift is not None:
-                shift = shift + step.shift
-        if not (np.abs(scale).max() < _LARGEST and np.abs(shift).max() < _LARGEST):
-            return None
+        combined = _combined(steps)
+    if combined is None or any(map(_shows_last_bit, root.outputs[0].users)):
+        return None
     axis = next((step.axis for step in steps if step.axis), None)
-    result = _into_layer(b, steps, scale, shift, axis) or _as_two_ops(b, steps, scale, shift, axis)
-    return result
+    return _into_layer(b, steps, *combined, axis) or _as_two_ops(b, steps, *combined, axis)
+
+
+def _combined(steps: list[Step]) -> tuple[Array, Array] | None:
+    """The one scale and shift that do the same as the steps."""
+    vectors = (v for step in steps for v in (step.scale, step.shift) if v is not None)
+    if len({vector.size for vector in vectors} - {1}) > 1:
+        return None
+    scale, shift = np.ones(1), np.zeros(1)
+    for step in steps:
+        if step.scale is not None:
+            scale, shift = scale * step.scale, shift * step.scale
+        if step.shift is not None:
+            shift = shift + step.shift
+    is_moderate = np.abs(scale).max() < _LARGEST and np.abs(shift).max() < _LARGEST
+    return (scale, shift) if is_moderate else None
 
 
 def _into_layer(
@@ -184,6 +211,8 @@ def _as_two_ops(
     scales = any(step.scale is not None for step in steps)
     shifts = any(step.shift is not None for step in steps)
     if axis is None or not (scales and shifts) or len(steps) < 3:
+        return None
+    if np.abs(shift).max() > _LARGEST_BARE_SHIFT:
         return None
     shape = (-1,) + (1,) * (-axis - 1)
     scaled = b.Mul(steps[0].operand, b.const(scale.reshape(shape)))

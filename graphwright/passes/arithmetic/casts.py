@@ -74,6 +74,8 @@ def reduce_embeddings_in_place(
     unique = distinct.node
     if unique.op.name != "Unique" or unique.outputs != [distinct, positions]:
         return None
+    if distinct.dtype not in (dtypes.INT32, dtypes.INT64):
+        return None
     if rows.node.op.attr("batch_dims") or any(a.type.ints != (0,) for a in axis):
         return None
     if not b.may_look_through(unique) or table.node.device != rows.node.device:

@@ -6,7 +6,7 @@ import numpy as np
 
 from graphwright.ir import Tensor, Value, dtypes
 from graphwright.passes.arithmetic.layout import permutation
-from graphwright.rewrite import ROUNDING, Builder, Replacement, algebra, constant
+from graphwright.rewrite import EXACT, ROUNDING, Builder, Replacement, algebra, constant
 
 
 def _untransposed(b: Builder, value: Value) -> Value | None:
@@ -21,7 +21,7 @@ def _untransposed(b: Builder, value: Value) -> Value | None:
     return node.inputs[0]
 
 
-@algebra("(MatMul | BatchMatMul | BatchMatMulV2)(x, y)", ROUNDING)
+@algebra("(MatMul | BatchMatMul | BatchMatMulV2)(x, y)", EXACT, floats=ROUNDING)
 def transpose_into_matmul(b: Builder, x: Value, y: Value) -> Replacement:
     left, right = _untransposed(b, x), _untransposed(b, y)
     if left is None and right is None:
@@ -34,13 +34,14 @@ def transpose_into_matmul(b: Builder, x: Value, y: Value) -> Replacement:
 
 @algebra("(Conv2D | Conv3D)(once(Mul(x, const(scale))), once(const(weights)))", ROUNDING)
 def input_scale_into_filter(b: Builder, x: Value, scale: Tensor, weights: Tensor) -> Replacement:
-    if scale.shape or weights.dtype not in (dtypes.FLOAT32, dtypes.FLOAT64) or weights.is_compact:
+    if scale.shape or weights.dtype not in (dtypes.FLOAT32, dtypes.FLOAT64):
         return None
+    assert weights.stored is not None
     if not 1e-6 < abs(scale.array) < 1e6:
         return None
     try:
         with np.errstate(all="ignore", over="raise"):
-            scaled = Tensor.of(weights.array * scale.array)
+            scaled = Tensor(weights.dtype, weights.shape, weights.stored * scale.array)
     except FloatingPointError:
         return None
     return b.apply(b.root.op, x, b.const(scaled))

@@ -4,15 +4,7 @@ from __future__ import annotations
 
 from graphwright.ir import Tensor, Value, dtypes
 from graphwright.passes.constant_folding.neutral import keeps_shape
-from graphwright.rewrite import (
-    EXACT,
-    ROUNDING,
-    UNSAFE,
-    Builder,
-    Replacement,
-    algebra,
-    rule,
-)
+from graphwright.rewrite import EXACT, ROUNDING, UNSAFE, Builder, Replacement, algebra, rule
 
 _SQUARABLE = (dtypes.FLOAT16, dtypes.FLOAT32, dtypes.FLOAT64, dtypes.INT32, dtypes.INT64)
 _OPPOSITES = {
@@ -54,10 +46,12 @@ def multiply_by_itself(b: Builder, x: Value) -> Replacement:
 
 @algebra("Square(once(Sub(x, y)))", EXACT)
 def square_of_difference(b: Builder, x: Value, y: Value) -> Replacement:
-    return b.SquaredDifference(x, y) if x.dtype in _SQUARABLE[1:] else None
+    """In half precision the fused kernel may skip the rounding in between."""
+    is_exact = x.dtype in _SQUARABLE and x.dtype is not dtypes.FLOAT16
+    return b.SquaredDifference(x, y) if is_exact else None
 
 
-@algebra("Pow(x, const(exponent))", ROUNDING)
+@algebra("Pow(x, const(exponent))", EXACT, floats=ROUNDING)
 def small_power(b: Builder, x: Value, exponent: Tensor) -> Replacement:
     if not keeps_shape(x, exponent) or x.dtype not in _SQUARABLE:
         return None

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from graphwright.ir import Tensor, Value, dtypes, shapes
-from graphwright.ops.slicing import StridedSlice
+from graphwright.ir import Tensor, TensorType, Value, dtypes, shapes
 from graphwright.passes.shapes import static_target
 from graphwright.rewrite import EXACT, Builder, Replacement, algebra, rule
 
 _TILEABLE = (dtypes.FLOAT16, dtypes.FLOAT32, dtypes.FLOAT64, dtypes.INT32, dtypes.INT64)
+_MAX_TILE_RANK = 7
 
 
 def permutation(order: Tensor) -> tuple[int, ...] | None:
@@ -40,19 +40,21 @@ def transpose_after_conjugate(b: Builder, x: Value, order: Value) -> Replacement
     return b.build(name, x, order) if x.dtype.is_complex else None
 
 
-@rule("Reshape((Reshape | Squeeze | ExpandDims)(x, *_), shape)", EXACT)
-def reshape_once(b: Builder, x: Value, shape: Value) -> Replacement:
-    """With no elements, -1 is resolved from the operand's shape rather than from its size."""
-    items = shape.type.items
+@rule("Reshape(inner := (Reshape | Squeeze | ExpandDims)(x, *_), shape)", EXACT)
+def reshape_once(b: Builder, inner: Value, x: Value, shape: Value) -> Replacement:
     if shapes.same(x.type.shape, b.type.shape):
         return x
-    if items is None or not ((shape.type.ints and 0 not in items) or _has_no_wildcard(items)):
+    if inner.node.op.name == "Reshape" and _may_depend_on_operand_shape(shape.type):
         return None
     return b.Reshape(x, shape)
 
 
-def _has_no_wildcard(items: shapes.Shape) -> bool:
-    return None not in items and -1 not in items
+def _may_depend_on_operand_shape(target: TensorType) -> bool:
+    """Beside a 0, -1 is resolved from the operand's other sizes, not from its element count."""
+    items = target.items
+    if items is None:
+        return True
+    return (None in items or -1 in items) and (target.ints is None or 0 in items)
 
 
 @rule("(Squeeze | ExpandDims)(inner := (Reshape | Squeeze | ExpandDims)(x, *_), *_)", EXACT)
@@ -68,7 +70,8 @@ def pack_of_copies(b: Builder, x: Value, others: list[Value]) -> Replacement:
     rank = b.type.rank
     if len(others) < 2 or any(other is not x for other in others):
         return None
-    if rank is None or x.dtype not in _TILEABLE or rank > 7:
+    # A stack of scalars is likely a shape, whose elements inference would lose in a Tile.
+    if rank is None or not 1 < rank <= _MAX_TILE_RANK or x.dtype not in _TILEABLE:
         return None
     multiples = [1] * rank
     multiples[b.attr("axis")] = len(others) + 1
@@ -78,7 +81,7 @@ def pack_of_copies(b: Builder, x: Value, others: list[Value]) -> Replacement:
 @algebra("Mul(x, const(ones))", EXACT)
 def broadcast_by_ones(b: Builder, x: Value, ones: Tensor) -> Replacement:
     before, after = x.type.shape, b.type.shape
-    if not before or not after or len(before) != len(after) or len(after) > 7:
+    if not before or not after or len(before) != len(after) or len(after) > _MAX_TILE_RANK:
         return None
     if not ones.is_all(1) or x.dtype not in _TILEABLE:
         return None
@@ -109,22 +112,3 @@ def tile_fewer_axes(
     if view is None or len(view) == len(dims):
         return None
     return b.Reshape(b.Tile(b.Reshape(x, b.indices(view)), b.indices(repeats)), shape)
-
-
-@rule("StridedSlice(stack := Pack(*parts), const(begin), const(end), const(strides))", EXACT)
-def slice_of_stack(
-    b: Builder, stack: Value, parts: list[Value], begin: Tensor, end: Tensor, strides: Tensor
-) -> Replacement:
-    op, axis = b.root.op, stack.node.op.attr("axis")
-    assert isinstance(op, StridedSlice)
-    axis += (stack.type.rank or 0) if axis < 0 else 0
-    try:
-        index = op.index(begin.type.ints or (), end.type.ints or (), strides.type.ints or ())
-    except ValueError:
-        return None
-    if not 0 <= axis < len(index) or type(position := index[axis]) is not int:
-        return None
-    whole = (slice(None), slice(None, None, 1))
-    if any(item not in whole for item in (*index[:axis], *index[axis + 1 :])):
-        return None
-    return parts[position] if -len(parts) <= position < len(parts) else None

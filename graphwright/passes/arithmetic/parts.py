@@ -36,9 +36,11 @@ def function_after_concat(b: Builder, parts: list[Value], axis: Value) -> Replac
 
 def apply_functions_before_splits(context: Context) -> None:
     """f(a), f(b) for a, b in Split(x)  ->  Split(f(x)). It edits many nodes, so it is no rule."""
+    if context.workspace.options.exact:  # Vectorized kernels treat the last few elements apart.
+        return
     graph = context.graph
     for split in [node for node in graph.nodes.values() if node.op.name in ("Split", "SplitV")]:
-        while _is_followed_by_one_function(context, split):
+        while _is_followed_by_one_function(split):
             readers, data = split.readers(), int(split.op.name == "Split")
             op, operands = readers[0].op, list(split.inputs)
             name = f"{split.name}/{op.name}"
@@ -51,13 +53,10 @@ def apply_functions_before_splits(context: Context) -> None:
             context.fired["function_before_split"] += 1
 
 
-def _is_followed_by_one_function(context: Context, split: Node) -> bool:
+def _is_followed_by_one_function(split: Node) -> bool:
     if not split.outputs or not is_open(split, split) or reads_mutable(split):
         return False
     if not all(part.has_one_use for part in split.outputs):
         return False
-    readers = split.readers()
     # Inference may know an integer part's elements, which this edit would change.
-    if not split.outputs[0].dtype.is_float or not _share_a_function(readers, split):
-        return False
-    return readers[0].op.exact or not context.workspace.options.exact
+    return split.outputs[0].dtype.is_float and _share_a_function(split.readers(), split)

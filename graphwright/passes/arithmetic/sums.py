@@ -2,48 +2,48 @@
 
 from __future__ import annotations
 
-from collections import Counter
-
-from graphwright.ir import Value, dtypes, shapes
+from graphwright.ir import Node, Value, dtypes, shapes
+from graphwright.passes.constant_folding.trees import leaves
 from graphwright.rewrite import EXACT, ROUNDING, UNSAFE, Builder, Replacement, algebra, constant
 
 _SUMMABLE = (dtypes.FLOAT32, dtypes.FLOAT64, dtypes.INT32, dtypes.INT64)
-_MAX_TERMS = 64
+_ADDITIONS = ("Add", "AddV2", "AddN")
 
 
-def _terms(b: Builder, operands: list[Value], through: tuple[str, ...]) -> list[Value]:
-    """The operands, with each sum that only the root reads replaced by its own terms."""
-    terms: list[Value] = []
-    for value in operands:
-        node = value.node
-        is_inner = node.op.name in through and value.has_one_use and b.may_look_through(node)
-        # A sum of constants alone is on its way to being folded.
-        if is_inner and len(node.inputs) < _MAX_TERMS and not all(map(constant, node.inputs)):
-            terms += node.inputs
-        else:
-            terms.append(value)
-    return terms
+@algebra("AddN(*_)", EXACT, floats=ROUNDING)
+def flatten_sums(b: Builder) -> Replacement:
+    """AddN promises no order. But a float constant may be an epsilon, placed with care."""
 
+    def terms_of(node: Node) -> list[Value] | None:
+        if node.op.name != "AddN" or (b.type.dtype.is_float and any(map(constant, node.inputs))):
+            return None
+        return node.inputs
 
-@algebra("AddN(*operands)", EXACT, floats=ROUNDING)
-def flatten_sums(b: Builder, operands: list[Value]) -> Replacement:
-    terms = _terms(b, operands, ("AddN",))
-    return b.AddN(terms) if len(terms) > len(operands) else None
+    terms = leaves(b.root, terms_of)
+    return None if terms is None else b.AddN(terms)
 
 
 @algebra("AddN(x, *others)", EXACT, floats=ROUNDING)
 def repeated_addend(b: Builder, x: Value, others: list[Value]) -> Replacement:
-    if len(others) < 2 or len(Counter((x, *others))) > 1 or x.dtype not in _SUMMABLE:
+    if len(others) < 2 or any(other is not x for other in others) or x.dtype not in _SUMMABLE:
         return None
     return b.Mul(x, b.const(len(others) + 1))
 
 
-@algebra("(Add | AddV2 | AddN)(*operands)", EXACT, floats=UNSAFE)
-def additions_to_sum(b: Builder, operands: list[Value]) -> Replacement:
-    terms = _terms(b, operands, ("Add", "AddV2", "AddN"))
-    if len(terms) == len(operands) or b.type.dtype not in _SUMMABLE:
+@algebra("(Add | AddV2 | AddN)(*_)", EXACT, floats=UNSAFE)
+def additions_to_sum(b: Builder) -> Replacement:
+    def terms_of(node: Node) -> list[Value] | None:
+        """AddN does not broadcast."""
+        fits = node.op.name in _ADDITIONS and all(
+            shapes.same(term.type.shape, b.type.shape) for term in node.inputs
+        )
+        return node.inputs if fits else None
+
+    # Inference follows sizes through Add, but not through AddN.
+    if b.type.dtype not in _SUMMABLE or b.type.items is not None:
         return None
-    return b.AddN(terms) if all(shapes.same(t.type.shape, b.type.shape) for t in terms) else None
+    terms = leaves(b.root, terms_of)
+    return None if terms is None else b.AddN(terms)
 
 
 @algebra("(Add | AddV2)(left := once(Mul(_, _)), right := once(Mul(_, _)))", EXACT, floats=UNSAFE)

@@ -6,7 +6,7 @@ from typing import cast
 
 import numpy as np
 
-from graphwright.ir import Array, Node, Op, Tensor, Unsupported, Value, dtypes, shapes
+from graphwright.ir import Array, Op, Tensor, Unsupported, Value, dtypes, shapes
 from graphwright.rewrite import EXACT, ROUNDING, Builder, Replacement, constant, edits, rule
 
 _MAX_UNIFORM_BYTES = 2**24
@@ -17,19 +17,39 @@ _GROWTH_IN_LIMITS = 5
 _MAX_CONTRACTION_ELEMENTS = 2**22
 
 _UNIFORM = ("Fill", "ZerosLike", "OnesLike")
+_VIEWS = frozenset(
+    (
+        "BroadcastTo",
+        "ExpandDims",
+        "Reshape",
+        "Slice",
+        "Squeeze",
+        "StridedSlice",
+        "Tile",
+        "Transpose",
+    )
+)
+"""Their kernels keep a uniform operand a view of one element."""
 _CONTRACTIONS = ("Conv", "Depthwise", "Einsum", "MatMul", "BatchMatMul")
+_FILLABLE = (dtypes.BOOL, dtypes.INT32, dtypes.INT64, dtypes.FLOAT32, dtypes.FLOAT64)
 _GRADIENT_MARKS = ("StopGradient", "PreventGradient")
+
+
+def _may_compress(b: Builder) -> bool:
+    config = b.context.workspace.options.config
+    return not config.experimental_disable_compressed_tensor_optimization
 
 
 def _is_wanted_as_it_is(b: Builder) -> bool:
     workspace, name = b.context.workspace, b.root.op.name
-    config = workspace.options.config
     if name in _UNIFORM:
-        return config.experimental_disable_compressed_tensor_optimization
+        return not _may_compress(b)
     if name.startswith(("FakeQuant", "QuantizeAndDequantize")):
-        return config.experimental_disable_folding_quantization_emulation
+        return workspace.options.config.experimental_disable_folding_quantization_emulation
     if name == "Identity":  # Control edges that pick a branch have to come from it.
         return edits.needs_anchor(b.root.inputs[0].node)
+    if name == "IdentityN":  # It is what a folded node leaves behind if its name must stay.
+        return all(map(constant, b.root.inputs))
     return name in _GRADIENT_MARKS and workspace.keep_gradients
 
 
@@ -48,7 +68,7 @@ def use_inferred_values(b: Builder) -> Replacement:
 
 @rule("ShapeN(*operands)", EXACT)
 def split_partly_known_shapes(b: Builder, operands: list[Value]) -> Replacement:
-    if not any(value.type.ints is not None for value in b.root.outputs):
+    if all(value.type.ints is None for value in b.root.outputs):
         return None
     return [b.Shape(x, out_type=b.attr("out_type")) for x in operands]
 
@@ -72,6 +92,16 @@ def evaluate_with_rounding(b: Builder) -> Replacement:
     return None if b.root.op.exact else _evaluate(b)
 
 
+@rule("Tile(const(tile), _)", EXACT)
+def tile_of_one_value(b: Builder, tile: Tensor) -> Replacement:
+    """What is left of these after folding is too large for a constant."""
+    shape = shapes.all_ints(b.type.shape)
+    if shape is None or not tile.is_compact or tile.dtype not in _FILLABLE:
+        return None
+    element = Tensor(tile.dtype, (), tile.stored)
+    return b.Fill(b.indices(shape), b.const(element)) if max(shape, default=0) < 2**31 else None
+
+
 def _one_or_all(tensors: list[Tensor]) -> Replacement:
     return tensors[0] if len(tensors) == 1 else tensors or None
 
@@ -92,7 +122,7 @@ def _evaluate(b: Builder) -> Replacement:
         for value, tensor in dict(zip(node.inputs, operands, strict=True)).items()
         if len(value.users) == 1 and not value.node.role
     )
-    results = _compute_within(node, operands, max(limit - 1, freed))
+    results = _compute_within(b, operands, max(limit - 1, freed))
     if results is None:
         return None
     size = sum(tensor.stored_bytes for tensor in results)
@@ -105,9 +135,9 @@ def _evaluate(b: Builder) -> Replacement:
     return _one_or_all(results)
 
 
-def _compute_within(node: Node, operands: list[Tensor], room: int) -> list[Tensor] | None:
-    """The node's results, unless computing them would take much more memory than `room`."""
-    op, needed = node.op, 0
+def _compute_within(b: Builder, operands: list[Tensor], room: int) -> list[Tensor] | None:
+    """The root's results, unless computing them would take much more memory than `room`."""
+    node, op, needed = b.root, b.root.op, 0
     for value in node.outputs:
         size, dtype = value.type.size, value.dtype.numpy
         if dtype is None or not (isinstance(size, int) or op.bounded):
@@ -115,13 +145,12 @@ def _compute_within(node: Node, operands: list[Tensor], room: int) -> list[Tenso
         needed += dtype.itemsize * (size if isinstance(size, int) else 0)
 
     shape = shapes.all_ints(node.outputs[0].type.shape)
-    if needed <= _MAX_UNIFORM_BYTES and shape and all(shape):
+    if needed <= _MAX_UNIFORM_BYTES and shape and all(shape) and _may_compress(b):
         if op.elementwise and op.name != "Select" and all(t.is_compact for t in operands):
             element = _compute(op, [cast("Array", tensor.stored) for tensor in operands])
             return element and [Tensor.full(shape, element[0].array, element[0].dtype)]
-        if op.name in ("Fill", "BroadcastTo", "Reshape", "ExpandDims", "Squeeze", "Transpose"):
-            source = operands[op.name == "Fill"]
-            room = _MAX_UNIFORM_BYTES if source.is_compact else room
+        if op.name == "Fill" or (op.name in _VIEWS and operands[0].is_compact):
+            room = _MAX_UNIFORM_BYTES
     if needed > room:
         return None
     for tensor in operands:
@@ -157,8 +186,6 @@ def _has_denormals(array: Array) -> bool:
     if array.size == 1:
         return 0 < abs(float(array.item())) < smallest
     magnitude = np.abs(array)
-    return (
-        array.size > 0
-        and not magnitude.min() >= smallest
-        and (bool(magnitude[magnitude < smallest].any()))
-    )
+    if not array.size or magnitude.min() >= smallest:
+        return False
+    return bool(magnitude[magnitude < smallest].any())

@@ -4,92 +4,73 @@ from __future__ import annotations
 
 import itertools
 
-from graphwright.ir import Role, Tensor, Value
-from graphwright.ops.control_flow import Enter
-from graphwright.rewrite import (
-    EXACT,
-    ROUNDING,
-    UNSAFE,
-    Builder,
-    Context,
-    Replacement,
-    algebra,
-    constant,
-    edits,
-    is_open,
-    rule,
-)
+from graphwright.ir import Node, Tensor, Value, dtypes
+from graphwright.passes.constant_folding.trees import leaves
+from graphwright.rewrite import EXACT, UNSAFE, Builder, Replacement, algebra, constant, rule
 
 _SMALL = 1024
 """Constants up to this many elements can be combined or copied without a thought for size."""
 
 
-def _are_small(*tensors: Tensor) -> bool:
-    return all(tensor.size <= _SMALL for tensor in tensors) and (
-        len({tensor.shape for tensor in tensors if tensor.size > 1}) <= 1
-    )
+def _is_small(value: Value) -> bool:
+    tensor = constant(value)
+    return tensor is not None and tensor.size <= _SMALL
+
+
+def _regroup(b: Builder, x: Value, c: Tensor, d: Tensor) -> Replacement:
+    """(x . c) . d  ->  x . (c . d). Three constants that did not fold would go round for ever."""
+    grows = c.size > 1 and d.size > 1 and c.shape != d.shape
+    if grows or max(c.size, d.size) > _SMALL or constant(x):
+        return None
+    return b.apply(b.root.op, x, b.apply(b.root.op, b.const(c), b.const(d)))
 
 
 @algebra("(Add | AddV2)(once((Add | AddV2)(x, const(c))), const(d))", EXACT, floats=UNSAFE)
 def gather_addends(b: Builder, x: Value, c: Tensor, d: Tensor) -> Replacement:
-    op = b.root.op
-    return b.like(op, x, b.like(op, b.const(c), b.const(d))) if _are_small(c, d) else None
+    return _regroup(b, x, c, d)
 
 
 @algebra("Mul(once(Mul(x, const(c))), const(d))", EXACT, floats=UNSAFE)
 def gather_factors(b: Builder, x: Value, c: Tensor, d: Tensor) -> Replacement:
-    return b.Mul(x, b.Mul(b.const(c), b.const(d))) if _are_small(c, d) else None
+    return _regroup(b, x, c, d)
 
 
-@algebra("AddN(*terms)", EXACT, floats=ROUNDING)
+@algebra("BiasAdd(inner := once(BiasAdd(x, const(c))), const(d))", EXACT, floats=UNSAFE)
+def gather_biases(b: Builder, inner: Value, x: Value, c: Tensor, d: Tensor) -> Replacement:
+    if inner.node.op.attr("data_format") != b.attr("data_format") or c.shape != d.shape:
+        return None
+    return b.apply(b.root.op, x, b.AddV2(b.const(c), b.const(d))) if c.size <= _SMALL else None
+
+
+@algebra("AddN(*terms)", EXACT, floats=UNSAFE)
 def gather_summands(b: Builder, terms: list[Value]) -> Replacement:
-    """AddN promises no order."""
-    known = [term for term in terms if (tensor := constant(term)) and _are_small(tensor)]
+    known = list(filter(_is_small, terms))
     if not 1 < len(known) < len(terms):
         return None
-    return b.AddN([*(term for term in terms if term not in known), b.AddN(known)])
+    return b.AddN([*itertools.filterfalse(_is_small, terms), b.AddN(known)])
 
 
-@rule("ConcatV2(*parts, const(axis))", EXACT)
-def flatten_concat(b: Builder, parts: list[Value], axis: Tensor) -> Replacement:
-    flat: list[Value] = []
-    for part in parts:
-        inner = part.node
-        nested = inner.op.name == "ConcatV2" and part.has_one_use and is_open(inner, b.root)
-        # A concatenation of constants alone is on its way to being folded.
-        if nested and constant(inner.inputs[-1]) == axis and not all(map(constant, inner.inputs)):
-            flat += inner.inputs[:-1]
-        else:
-            flat.append(part)
-    return b.ConcatV2(flat, b.root.inputs[-1]) if len(flat) > len(parts) else None
+@rule("ConcatV2(*_, axis := const(_))", EXACT)
+def flatten_concat(b: Builder, axis: Value) -> Replacement:
+    def parts_of(node: Node) -> list[Value] | None:
+        if node.op.name != "ConcatV2":
+            return None
+        ours, theirs = axis.type.ints, node.inputs[-1].type.ints
+        is_same_axis = ours and theirs and abs(ours[0] - theirs[0]) in (0, b.type.rank)
+        return node.inputs[:-1] if is_same_axis else None
+
+    parts = leaves(b.root, parts_of)
+    return None if parts is None else b.ConcatV2(parts, axis)
 
 
-@rule("ConcatV2(*parts, const(axis))", EXACT)
-def join_adjacent_constants(b: Builder, parts: list[Value], axis: Tensor) -> Replacement:
-    def is_small(part: Value) -> bool:
-        tensor = constant(part)
-        return tensor is not None and tensor.size <= _SMALL
-
-    runs = [(small, list(run)) for small, run in itertools.groupby(parts, is_small)]
+@rule("ConcatV2(*parts, const(_))", EXACT)
+def join_adjacent_constants(b: Builder, parts: list[Value]) -> Replacement:
+    if b.type.dtype is dtypes.STRING:  # Strings are never folded.
+        return None
+    runs = [(small, list(run)) for small, run in itertools.groupby(parts, _is_small)]
     if len(runs) == 1 or not any(small and len(run) > 1 for small, run in runs):
         return None
     joined: list[Value] = []
     for small, run in runs:
         joined += [b.ConcatV2(run, b.root.inputs[-1])] if small and len(run) > 1 else run
     return b.ConcatV2(joined, b.root.inputs[-1])
-
-
-def move_constants_into_loops(context: Context) -> None:
-    """Readers of a small constant through an Enter get a copy inside the frame, which can fold."""
-    graph = context.graph
-    for node in [node for node in graph.nodes.values() if isinstance(node.op, Enter)]:
-        if not node.op.attr("is_constant") or node.role & (Role.PINNED | Role.FED):
-            continue
-        tensor, (entered,) = constant(node.inputs[0]), node.outputs
-        if tensor is None or tensor.size > _SMALL or not entered.users:
-            continue
-        if not any(reader.op.effect for reader in entered.users):
-            op = context.workspace.ops.constant(tensor)
-            copy = edits.add(context, f"{node.name}/Const", op, (), [node], node.device)
-            graph.replace_uses(entered, copy.outputs[0])
-            context.fired["move_constant_into_loop"] += 1

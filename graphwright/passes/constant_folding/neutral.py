@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from graphwright.ir import Tensor, Value, dtypes, shapes
 from graphwright.rewrite import EXACT, UNSAFE, Builder, Replacement, algebra, rule
+
+_MAX_UNIFORM_ELEMENTS = 2**22
 
 
 def keeps_shape(x: Value, c: Tensor) -> bool:
@@ -16,10 +20,11 @@ def keeps_shape(x: Value, c: Tensor) -> bool:
     return all(size in (1, dim) for size, dim in zip(c.shape[::-1], shape[::-1], strict=False))
 
 
-def _is_zero(c: Tensor, negative: bool) -> bool:
-    if not c.dtype.is_float:
-        return c.is_all(0)
-    return c.is_all(0) and c.all(lambda x: np.signbit(x) == negative)
+def is_signed_zero(c: Tensor, *, negative: bool) -> bool:
+    """Whether all elements are zeros of this sign. An integer zero has both."""
+    if c.dtype.is_float:
+        return c.is_all(0) and c.all(lambda x: np.signbit(x) == negative)
+    return c.dtype.is_integer and c.is_all(0)
 
 
 @algebra("(Mul | RealDiv | Div)(x, const(c))", EXACT)
@@ -30,12 +35,12 @@ def times_one(b: Builder, x: Value, c: Tensor) -> Replacement:
 @algebra("(Add | AddV2)(x, const(c))", EXACT)
 def plus_nothing(b: Builder, x: Value, c: Tensor) -> Replacement:
     """Among floats only -0.0 adds nothing: -0.0 + 0.0 is 0.0."""
-    return x if _is_zero(c, negative=True) and keeps_shape(x, c) else None
+    return x if is_signed_zero(c, negative=True) and keeps_shape(x, c) else None
 
 
 @algebra("Sub(x, const(c))", EXACT)
 def minus_zero(b: Builder, x: Value, c: Tensor) -> Replacement:
-    return x if _is_zero(c, negative=False) and keeps_shape(x, c) else None
+    return x if is_signed_zero(c, negative=False) and keeps_shape(x, c) else None
 
 
 @algebra("(Add | AddV2 | Sub | BiasAdd)(x, const(c))", EXACT, floats=UNSAFE)
@@ -50,10 +55,29 @@ def zero_minus(b: Builder, x: Value, c: Tensor) -> Replacement:
 
 @algebra("Mul(_, const(c))", EXACT, floats=UNSAFE)
 def times_zero(b: Builder, c: Tensor) -> Replacement:
+    return _uniform_result(b, 0) if c.is_all(0) else None
+
+
+def _uniform_result(b: Builder, element: int) -> Tensor | None:
     shape = shapes.all_ints(b.type.shape)
-    if shape is None or not c.is_all(0) or (zeros := Tensor.full(shape, 0, c.dtype)).size > 2**22:
+    if shape is None or math.prod(shape) > _MAX_UNIFORM_ELEMENTS:
         return None
-    return zeros
+    return Tensor.full(shape, element, b.type.dtype)
+
+
+@algebra(
+    "(Add | AddV2 | Sub | Mul | RealDiv)(x, filled := (Fill | ZerosLike | OnesLike)(*operands))",
+    EXACT,
+)
+def scalar_for_filled(b: Builder, x: Value, filled: Value, operands: list[Value]) -> Replacement:
+    """x . Fill(Shape(x), c)  ->  x . c, which the other rules take further."""
+    name = filled.node.op.name
+    is_like_x = name != "Fill" and operands[0] is x
+    if not (is_like_x or shapes.same(x.type.shape, b.type.shape)):
+        return None
+    if name != "Fill":
+        return b.apply(b.root.op, x, b.const(int(name == "OnesLike")))
+    return b.apply(b.root.op, x, operands[1]) if operands[1].type.shape == () else None
 
 
 @algebra("(RealDiv | Div)(x, const(c))", EXACT)
@@ -73,10 +97,8 @@ def divide_by_constant(b: Builder, x: Value, c: Tensor) -> Replacement:
 
 def _times_reciprocal(b: Builder, x: Value, c: Tensor) -> Replacement:
     assert c.stored is not None
-    if (
-        c.stored_bytes >= b.context.workspace.options.fold_limit
-        and not b.root.inputs[1].has_one_use
-    ):
+    is_shared = not b.root.inputs[1].has_one_use
+    if is_shared and c.stored_bytes >= b.context.workspace.options.fold_limit:
         return None
     return b.Mul(x, b.const(Tensor(c.dtype, c.shape, np.reciprocal(c.stored))))
 
@@ -84,3 +106,9 @@ def _times_reciprocal(b: Builder, x: Value, c: Tensor) -> Replacement:
 @rule("(LogicalAnd | LogicalOr)(x, const(c))", EXACT)
 def neutral_truth_value(b: Builder, x: Value, c: Tensor) -> Replacement:
     return x if c.is_all(b.root.op.name == "LogicalAnd") and keeps_shape(x, c) else None
+
+
+@rule("(LogicalAnd | LogicalOr)(_, const(c))", EXACT)
+def deciding_truth_value(b: Builder, c: Tensor) -> Replacement:
+    deciding = b.root.op.name == "LogicalOr"
+    return _uniform_result(b, deciding) if c.is_all(deciding) else None

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from graphwright.ir import Tensor, Value, shapes
 from graphwright.ops.slicing import StridedSlice
-from graphwright.passes.shapes import static_target
-from graphwright.rewrite import EXACT, Builder, Replacement, algebra, rule
+from graphwright.passes.shapes import REDUCTIONS, static_target
+from graphwright.rewrite import EXACT, Builder, Replacement, rule
 
 
 @rule("(Reshape | Squeeze | BroadcastTo | Tile | Slice)(x, *_)", EXACT)
@@ -27,24 +27,21 @@ def pad_by_nothing(b: Builder, x: Value, paddings: Tensor) -> Replacement:
 def whole_slice(b: Builder, x: Value, bounds: list[Value]) -> Replacement:
     op = b.root.op
     assert isinstance(op, StridedSlice)
-    try:
-        return x if op.is_whole(x.type, *(bound.type for bound in bounds)) else None
-    except ValueError:
-        return None
+    return x if op.is_whole(x.type, *(bound.type for bound in bounds)) else None
 
 
 @rule("Transpose(x, const(order))", EXACT)
 def transpose_in_place(b: Builder, x: Value, order: Tensor) -> Replacement:
-    moved = [(i, axis) for i, axis in enumerate(order.type.ints or ()) if i != axis]
-    if order.type.ints is None or b.type.shape is None:
+    axes = order.type.ints
+    if axes is None or b.type.shape is None:
         return None
-    shape = x.type.shape
-    return None if any(not shape or shape[i] != 1 for pair in moved for i in pair) else x
+    moved = tuple(i for i, axis in enumerate(axes) if axis not in (i, i - len(axes)))
+    return x if _all_of_size_one(x, moved) else None
 
 
 @rule("ReverseV2(x, const(axes))", EXACT)
 def reverse_single_elements(b: Builder, x: Value, axes: Tensor) -> Replacement:
-    return x if _all_of_size_one(x, axes) else None
+    return x if _all_of_size_one(x, axes.type.ints) else None
 
 
 @rule("Split(_, x)", EXACT)
@@ -67,19 +64,10 @@ def pack_one(b: Builder, x: Value) -> Replacement:
     return b.ExpandDims(x, b.indices(b.attr("axis"))) if x.dtype.numpy is not None else None
 
 
-@algebra("(Sum | Prod | Max | Min | Mean)(x, const(axes))", EXACT)
+@rule(f"{REDUCTIONS}(x, const(axes))", EXACT)
 def reduce_single_elements(b: Builder, x: Value, axes: Tensor) -> Replacement:
     """TensorFlow copies the operand when every reduced axis has one element."""
-    return _without_reducing(b, x, axes)
-
-
-@rule("(All | Any)(x, const(axes))", EXACT)
-def test_single_elements(b: Builder, x: Value, axes: Tensor) -> Replacement:
-    return _without_reducing(b, x, axes)
-
-
-def _without_reducing(b: Builder, x: Value, axes: Tensor) -> Replacement:
-    if not _all_of_size_one(x, axes):
+    if not _all_of_size_one(x, axes.type.ints):
         return None
     if b.attr("keep_dims") or not axes.size:
         return x
@@ -87,10 +75,10 @@ def _without_reducing(b: Builder, x: Value, axes: Tensor) -> Replacement:
     return None if target is None else b.Reshape(x, b.indices(target))
 
 
-def _all_of_size_one(x: Value, axes: Tensor) -> bool:
-    shape, listed = x.type.shape or (), axes.type.ints
-    return listed is not None and all(
-        -len(shape) <= axis < len(shape) and shape[axis] == 1 for axis in listed
+def _all_of_size_one(x: Value, axes: tuple[int, ...] | None) -> bool:
+    shape = x.type.shape or ()
+    return axes is not None and all(
+        -len(shape) <= axis < len(shape) and shape[axis] == 1 for axis in axes
     )
 
 

@@ -1,0 +1,99 @@
+from typing import ClassVar
+
+import numpy as np
+import tensorflow as tf
+
+from graphwright.rewrite import ROUNDING
+from tests.support.graphs import noise
+from tests.support.rules import (
+    Declines,
+    Fires,
+    RuleTests,
+    batch,
+    elsewhere,
+    floats,
+    given,
+)
+
+
+def swapped(x):
+    return tf.linalg.matrix_transpose(x)
+
+
+def scaled_conv(scale, weights=None):
+    weights = noise(1, 2, 2, 2, 3) if weights is None else weights
+    return tf.nn.conv2d(batch("x", 1, 3, 3, 2) * scale, weights, 1, "SAME")
+
+
+def shared_weights():
+    weights = tf.constant(noise(1, 2, 2, 2, 3))
+    return scaled_conv(0.3, weights), weights * floats("y")
+
+
+def complex_matrices(name):
+    return given(name, noise(1, 2, 2, 2) + 1j * noise(2, 2, 2, 2), np.complex64)
+
+
+class TestContractions(RuleTests):
+    fires: ClassVar = [
+        Fires(
+            "transpose_into_matmul",
+            lambda: swapped(floats("x", 3, 3)) @ floats("y", 3, 3),
+            "MatMul(x, y)",
+            ROUNDING,
+        ),
+        Fires(
+            "transpose_into_matmul",
+            lambda: tf.matmul(batch("x", 0, 2, 3), swapped(floats("y", 1, 3, 4)), adjoint_b=True),
+            "BatchMatMulV2(x, y)",
+            ROUNDING,
+        ),
+        Fires(
+            "transpose_into_matmul",
+            lambda: (
+                swapped(given("x", [[1, 2]], np.int32)) @ swapped(given("y", [[3], [4]], np.int32))
+            ),
+            "MatMul(x, y)",
+        ),
+        Fires(
+            "input_scale_into_filter",
+            lambda: scaled_conv(0.3),
+            "Conv2D(x, const[2, 2, 2, 3])",
+            ROUNDING,
+        ),
+        Fires(
+            "input_scale_into_filter",
+            lambda: scaled_conv(0.3, tf.fill([2, 2, 2, 3], 2.0)),
+            "Conv2D(x, const[2, 2, 2, 3])",
+            ROUNDING,
+        ),
+    ]
+    declines: ClassVar = [
+        Declines(
+            "transpose_into_matmul",
+            "the batch moves",
+            lambda: tf.transpose(floats("x", 2, 2, 2)) @ floats("y", 2, 2, 2),
+        ),
+        Declines(
+            "transpose_into_matmul",
+            "an adjoint conjugates",
+            lambda: swapped(complex_matrices("x")) @ complex_matrices("y"),
+        ),
+        Declines(
+            "transpose_into_matmul",
+            "another device",
+            lambda: elsewhere(lambda: swapped(floats("x", 2, 2))) @ floats("y", 2, 2),
+        ),
+        Declines(
+            "input_scale_into_filter",
+            "a scale for each column",
+            lambda: scaled_conv(noise(2, 3, 1)),
+        ),
+        Declines("input_scale_into_filter", "infinity times padding", lambda: scaled_conv(np.inf)),
+        Declines("input_scale_into_filter", "zero", lambda: scaled_conv(0.0)),
+        Declines(
+            "input_scale_into_filter",
+            "shared weights",
+            shared_weights,
+        ),
+    ]
