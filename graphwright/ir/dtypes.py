@@ -11,18 +11,25 @@ _REF_OFFSET = 100
 
 
 class DType:
-    """`numpy` is None for types whose values graphwright never looks at."""
-
-    __slots__ = ("code", "kind", "name", "numpy")
+    __slots__ = ("_numpy", "code", "kind", "name")
 
     def __init__(self, code: int, name: str, kind: str = "opaque", numpy: Any = None) -> None:
         self.code = code
         self.name = name
         self.kind = kind
-        self.numpy: np.dtype[Any] | None = None if numpy is None else np.dtype(numpy)
+        self._numpy: np.dtype[Any] | None = None if numpy is None else np.dtype(numpy)
 
     def __repr__(self) -> str:
         return self.name
+
+    @property
+    def numpy(self) -> np.dtype[Any] | None:
+        """None for types whose values graphwright never looks at."""
+        if self._numpy is None and self is BFLOAT16:
+            import ml_dtypes  # Its import can take longer than optimizing a model.
+
+            self._numpy = np.dtype(ml_dtypes.bfloat16)
+        return self._numpy
 
     @property
     def is_float(self) -> bool:
@@ -50,23 +57,6 @@ class DType:
         return self if self.is_ref else from_code(self.code + _REF_OFFSET)
 
 
-class _BFloat16(DType):
-    """Importing ml_dtypes can take longer than optimizing a model, so it waits until needed."""
-
-    __slots__ = ()
-
-    def __init__(self) -> None:
-        self.code, self.name, self.kind = 14, "bf16", "float"
-
-    def __getattr__(self, name: str) -> Any:
-        if name != "numpy":
-            raise AttributeError(name)
-        import ml_dtypes
-
-        self.numpy = np.dtype(ml_dtypes.bfloat16)
-        return self.numpy
-
-
 UNKNOWN = DType(0, "unknown")
 FLOAT32 = DType(1, "f32", "float", np.float32)
 FLOAT64 = DType(2, "f64", "float", np.float64)
@@ -78,7 +68,7 @@ STRING = DType(7, "string", "string", object)
 COMPLEX64 = DType(8, "c64", "complex", np.complex64)
 INT64 = DType(9, "i64", "int", np.int64)
 BOOL = DType(10, "bool", "bool", np.bool_)
-BFLOAT16 = _BFloat16()
+BFLOAT16 = DType(14, "bf16", "float")
 UINT16 = DType(17, "u16", "uint", np.uint16)
 COMPLEX128 = DType(18, "c128", "complex", np.complex128)
 FLOAT16 = DType(19, "f16", "float", np.float16)
