@@ -28,7 +28,8 @@ CALL = node(
     "PartitionedCall",
     "logits",
     more='attr { key: "Tin" value { list { type: 1 } } } '
-    'attr { key: "Tout" value { list { type: 1 } } } attr { key: "f" value { func { name: "f" } } }',
+    'attr { key: "Tout" value { list { type: 1 } } } '
+    'attr { key: "f" value { func { name: "f" } } }',
 )
 
 
@@ -82,6 +83,7 @@ BAD_FILES = {
     "too many axes": (const("c", 1, [1] * 255), "the limit is 254"),
     "too many outputs": (node("a", "Custom") + node("b", "Neg", "a:999999999"), "no output"),
     "text syntax": (X + X.replace("op:", "op"), "line 2"),
+    "control character": (X + "\0" + X, "line 2: the text holds the control character"),
     "text field": (X + X.replace("name:", "nmae:"), "Did you mean 'name'?"),
     "deep text": ('node { attr { key: "k" ' + "value { func { attr { " * 5000, "100"),
     "deep binary": (nested_attribute(400), "nested more than 100 deep"),
@@ -158,6 +160,11 @@ def test_bad_paths(sample, refused, files, given, cause):
 )
 def test_bad_options(sample, refused, arguments, cause):
     assert cause in refused("model.pb", *arguments.split())
+
+
+def test_a_name_without_its_prefix_is_recognised(sample, refused):
+    sample.write_text(placeholder("serving_default_x"))
+    assert "Did you mean 'serving_default_x'?" in refused("model.pb", "--shape", "x=1")
 
 
 def test_a_bad_config_is_named_with_its_line(sample, refused):

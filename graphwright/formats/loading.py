@@ -38,6 +38,8 @@ _TEXT_IMPOSTORS = {
     r"\s*[{\[]": f"{_NOT_A_MODEL}, but JSON",
     r"\s*\Z": "it is empty",
 }
+_TEXT_START = re.compile(rb"(\x1b\[[\d;]*m)?(node|library|versions|meta_\w+|saved_model_\w+) ?[{:]")
+_CONTROL_BYTE = re.compile(rb"[\x00-\x08\x0e-\x1f]")
 _OP_NAME = re.compile(rb"[A-Za-z_][\w>./<-]*")
 
 
@@ -125,6 +127,9 @@ def _kind_of_binary(data: memoryview) -> Kind:
         raise InputError(_CHECKPOINT)
     if bytes(data[4:8]) == b"TFL3":
         raise InputError("it is a TensorFlow Lite model; give the model it was converted from")
+    if _TEXT_START.match(data) and (stray := _CONTROL_BYTE.search(data)):
+        line = bytes(data[: stray.start()]).count(b"\n") + 1
+        raise InputError(f"line {line}: the text holds the control character {stray[0]!r}")
     # Each container nests the next in its field 2, and a GraphDef has nodes in its field 1.
     for kind in Kind:
         op = _first(_first(data, 1), 2)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import heapq
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from graphwright.analysis.reachability import ancestors
@@ -107,16 +109,28 @@ def _infer_fetches(graph: Graph, interface: Interface) -> list[Node]:
 def _find(graph: Graph, name: str, purpose: str) -> Node:
     bare, port = linking.split_port(name.removeprefix("^"))
     if bare not in graph.nodes:
-        last = bare.rpartition("/")[2]
-        ending = [other for other in graph.nodes if other.rpartition("/")[2] == last]
-        hint = suggestion(bare, graph.nodes) or (f" Did you mean {ending[0]!r}?" if ending else "")
-        raise InputError(f"there is no node {bare!r} to {purpose}.{hint}")
+        raise InputError(f"there is no node {bare!r} to {purpose}.{_hint(bare, graph.nodes)}")
     if bare != name.removeprefix("^") and (port or graph.nodes[bare].op.signature):
         try:
             linking.find_value(graph, name)
         except InputError as error:
             raise InputError(f"cannot {purpose} {name!r}: {error}") from None
     return graph.nodes[bare]
+
+
+def _hint(wrong: str, names: Collection[str]) -> str:
+    """The nearest name, or one that lacks only a prefix: a scope, or a signature's name."""
+    pieces = {wrong[start : start + 3] for start in range(len(wrong))}
+
+    def likeness(name: str) -> int:
+        return sum(map(name.__contains__, pieces)) - abs(len(name) - len(wrong))
+
+    # Comparing properly with every name of a large graph would take a minute.
+    if hint := suggestion(wrong, heapq.nlargest(200, names, key=likeness)):
+        return hint
+    last = wrong.rpartition("/")[2]
+    longer = next((name for name in names if name.endswith((f"/{last}", f"_{last}"))), None)
+    return f" Did you mean {longer!r}?" if longer else ""
 
 
 def _find_value(graph: Graph, name: str) -> Value:

@@ -50,11 +50,11 @@ BUILTINS = (
     Builtin("auto_mixed_precision_cpu", "auto_mixed_precision_cpu", None),
     Builtin("pin_to_host", "pin_to_host_optimization", None),
     Builtin("arithmetic", "arithmetic_optimization", arithmetic.run),
-    Builtin("layout", "layout_optimizer", None),
+    Builtin("layout", "layout_optimizer", None, first_round_only=True),
     Builtin("remap", "remapping", None),
     Builtin("loop", "loop_optimization", loops.run, first_round_only=True),
     Builtin("dependency", "dependency_optimization", dependencies.run),
-    Builtin("memory", "memory_optimization", None),
+    Builtin("memory", "memory_optimization", None, first_round_only=True),
     Builtin("autoparallel", "auto_parallel", None),
     Builtin("scoped_allocator", "scoped_allocator_optimization", None),
 )

@@ -108,8 +108,9 @@ def network(tmp_path_factory):
     return Pair(folder)
 
 
-def test_the_model_shrinks(network):
-    assert network.result.report.nodes_after < network.result.report.nodes_before
+def test_the_passes_reach_into_the_functions(network):
+    busy = {entry.name for entry in network.result.report.passes if entry.changes}
+    assert busy >= {"pruning", "function", "constfold", "dependency"}
 
 
 @pytest.mark.parametrize("name", TRAINABLE)
