@@ -1,0 +1,35 @@
+"""Runs many seeds, and prints each one that fails with the rules that fired."""
+
+import argparse
+import sys
+from collections import Counter
+
+import tests.conftest  # noqa: F401 (sets up TensorFlow before it is imported)
+from tests.differential.cases import generate
+from tests.differential.judge import judge
+
+
+def seed_range(text):
+    start, _, stop = text.partition(":")
+    return range(int(start), int(stop or int(start) + 1))
+
+
+def main():
+    parser = argparse.ArgumentParser("python -m tests.differential", description=__doc__)
+    parser.add_argument("--seeds", type=seed_range, default="0:500", help="N, or START:STOP")
+    seeds = parser.parse_args().seeds
+    failed, rules, steps = [], Counter(), 0
+    for seed in seeds:
+        print(f"seed {seed}", end="\r", file=sys.stderr)  # The last one shows, should TF crash.
+        verdict = judge(generate(seed))
+        rules += verdict.rules
+        steps += verdict.steps
+        if verdict.failures:
+            failed.append(seed)
+            print(min(verdict.failures, key=len), flush=True)
+    print(f"{len(seeds)} graphs, {steps} runs, {len(rules)} rules fired; failing seeds: {failed}")
+    return 1 if failed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

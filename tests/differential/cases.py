@@ -1,0 +1,79 @@
+"""From a seed to a graph, its feeds, and the settings to optimize it with."""
+
+import contextlib
+from dataclasses import dataclass
+
+import tensorflow as tf
+
+from tests.differential import algebra, flow, layers, layout  # noqa: F401 (they register motifs)
+from tests.differential.sketch import ALL, WIDE_FLOATS, WIDE_INTS, Sketch
+from tests.support.graphs import switch_merge
+
+PASSES = (
+    "pruning",
+    "function",
+    "common_subgraph_elimination",
+    "constfold",
+    "shape",
+    "arithmetic",
+    "loop",
+    "dependency",
+)
+_SIZES = ({"n": 3, "m": 2}, {"n": 1, "m": 4}, {"n": 2, "m": 1}, {"n": 0, "m": 2})
+
+
+@dataclass
+class Case:
+    seed: int
+    exact: bool
+    graph_def: tf.compat.v1.GraphDef
+    initializers: list[str]
+    fetches: list[str]
+    targets: list[str]
+    """Run with the fetches, for their effects."""
+    final_reads: list[str]
+    runs: list[dict]
+    """The feeds of each step."""
+    settings: list[tuple[dict, bool]]
+    """Pairs of a RewriterConfig and whether to trust shapes."""
+
+
+def generate(seed):
+    g = Sketch(seed, exact=seed % 3 != 0)
+    with g.graph.as_default(), switch_merge() if g.chance(0.5) else contextlib.nullcontext():
+        _grow(g)
+        final_reads = [flow.read(handle, dtype).name for handle, dtype, _ in g.scope.variables]
+    return Case(
+        seed=seed,
+        exact=g.exact,
+        graph_def=g.graph.as_graph_def(add_shapes=g.chance(0.2)),
+        initializers=[op.name for op in g.initializers],
+        fetches=list(dict.fromkeys(tensor.name for tensor in g.fetches)),
+        targets=[op.name for op in g.scope.pending],
+        final_reads=final_reads,
+        runs=[{name: value(sizes) for name, value in g.feeds.items()} for sizes in _SIZES],
+        settings=_settings(g),
+    )
+
+
+def _grow(g):
+    dtypes = (tf.float32, *WIDE_FLOATS, g.pick(*WIDE_INTS), *(ALL if g.exact else ()))
+    terms = g.scope.terms
+    terms += [g.input(dtype, g.dims()) for dtype in (tf.float32, g.pick(*dtypes), g.pick(*dtypes))]
+    for term in terms:
+        if term.dtype in flow.VARIABLE_TYPES and g.chance(0.35):
+            flow.add_variable(g, term.dtype)
+    for _ in range(g.random.randint(4, 14)):
+        g.step(terms[-1] if g.chance(0.5) else g.pick(*terms))
+    for term in terms:
+        if g.chance(0.2 if term.tensor.consumers() else 0.95) or term is terms[-1]:
+            g.fetches.append(tf.identity(term.tensor) if g.chance(0.6) else term.tensor)
+
+
+def _settings(g):
+    subset = {"optimizers": g.random.sample(PASSES, g.random.randint(1, 5))}
+    settings = [({}, False), ({}, True), (subset, g.chance(0.5))]
+    if not g.exact:  # These graphs stay where the laws of real numbers nearly hold.
+        toggles = ("constant_folding", "arithmetic_optimization", "loop_optimization")
+        settings.append((dict.fromkeys(toggles, "AGGRESSIVE"), True))
+    return settings
