@@ -95,6 +95,6 @@ def test_a_chain_of_concatenations_is_flattened_in_one_step():
 def test_constants_too_large_to_fold_come_to_rest():
     def build():
         table = tf.constant(np.arange(300))
-        return table + 1 + 2, table * given("x", 3, np.int64)
+        return table + np.array([1]) + np.array([2]), table * given("x", 3, np.int64)
 
     assert check(build, fold_limit=100).ops["AddV2"] == 2
