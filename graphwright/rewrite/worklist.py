@@ -52,7 +52,7 @@ def worklist(
 def _affected(edited: list[Node]) -> Iterable[Node]:
     """A node's sole reader is affected too: it may now match a pattern that looks through it."""
     nodes = []
-    for node in edited:
+    for node in dict.fromkeys(edited):
         if node.alive:
             nodes.append(node)
             if len(node.outputs) == 1 and len(users := node.outputs[0].users) == 1:

@@ -91,7 +91,8 @@ class Optimized:
     def outputs(self):
         """The expression behind each of the built outputs."""
         names = sorted(name for name in self.nodes if name.startswith("out") and name[3:].isdigit())
-        return [self.expression(self.nodes[name].input[0]) for name in names]
+        nodes = [self.nodes[name] for name in names]
+        return [self.expression(n.input[0] if n.op == "Identity" else n.name) for n in nodes]
 
 
 def check(build, config=None, *, bits=True, fetches=(), init=(), trust_shapes=True, **options):
