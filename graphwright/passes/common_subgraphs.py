@@ -41,7 +41,7 @@ def run(context: Context) -> None:
 
 def _is_mergeable(op: Op) -> bool:
     if op.effect is not Effect.NONE:
-        return op.name == "Switch"
+        return op.name == "Switch" and op.signature is not None
     # A tensor list with one owner is updated in place; a shared one is copied at each update.
     return dtypes.VARIANT not in op.output_dtypes
 

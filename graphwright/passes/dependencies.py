@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import bisect
 from collections import defaultdict
+from collections.abc import Iterable
 
 from graphwright.analysis.reachability import AncestorSpans, nearby_ancestors
 from graphwright.ir import Node, Role
-from graphwright.passes.pruning import remove_identities
+from graphwright.passes import gates
+from graphwright.passes.pruning import MAX_FORWARDED_CONTROLS, remove_identities
 from graphwright.rewrite import Context, edits, worklist
 from graphwright.rewrite.builder import inherited_attrs
 
@@ -16,80 +18,100 @@ _SEARCH_BUDGET = 24
 
 def run(context: Context) -> None:
     _remove_idle(context)
-    waiting = [node for node in context.graph.nodes.values() if node.controls]
-    if waiting:
+    if waiting := [node for node in _edited_since_last_run(context) if node.controls]:
         _remove_implied(context, waiting)
         _remove_idle(context)
         _bundle_by_device(context, waiting)
+    context.memory[run] = len(context.graph.log)
     remove_identities(context, "dependency")
 
 
+def _edited_since_last_run(context: Context) -> Iterable[Node]:
+    graph, seen = context.graph, context.memory.get(run)
+    if seen is None:
+        return graph.nodes.values()
+    return [node for node in dict.fromkeys(graph.log[seen:]) if node.alive]
+
+
 def _remove_idle(context: Context) -> None:
-    graph = context.graph
     for node in worklist(context, _remove_idle):
         if not node.followers:
             continue
         if not edits.is_deliberate(node):
             context.fired["drop_idle_control_edge"] += len(node.followers)
             for follower in list(node.followers):
-                graph.swap_control(follower, node, ())
+                context.graph.swap_control(follower, node, ())
             edits.sweep(context, [node])
         elif edits.is_unobserved(node):
-            if edits.dissolve(context, node):
-                context.fired["bypass_unread_node"] += 1
-                edits.sweep(context, node.predecessors())
-            elif node.op.name not in ("NoOp", "Identity"):
-                no_op = context.workspace.ops.get("NoOp", inherited_attrs(node.op))
-                edits.become(context, node, no_op, (), edits.lost_dependencies(context, node, ()))
-                context.fired["unread_node_to_no_op"] += 1
+            _remove_unread(context, node)
+
+
+def _remove_unread(context: Context, node: Node) -> None:
+    """Only control edges leave this node, so it need not compute anything."""
+    if len(node.controls) <= MAX_FORWARDED_CONTROLS and edits.dissolve(context, node):
+        context.fired["bypass_unread_node"] += 1
+        edits.sweep(context, node.predecessors())
+    elif node.op.name not in ("NoOp", "Identity"):
+        no_op = context.workspace.ops.get("NoOp", inherited_attrs(node.op))
+        edits.become(context, node, no_op, (), edits.lost_dependencies(context, node, ()))
+        context.fired["unread_node_to_no_op"] += 1
 
 
 def _remove_implied(context: Context, waiting: list[Node]) -> None:
-    """A control edge is implied when its source is upstream of another of the node's inputs."""
     spans = AncestorSpans(context.graph)
     released: list[Node] = []
     for node in waiting:
-        if not edits.accepts_controls(node) or node.op.name == "ControlTrigger":
+        # Once TensorFlow inlines a call, only its control inputs hold back the whole body.
+        if not _dies_with_its_controls(node) or _may_be_inlined(node):
             continue
         context.check_time()
-        sources = node.predecessors()
-        controls = sorted(node.controls, key=spans.position.__getitem__)
-        positions = [spans.position[control] for control in controls]
-        # A fed operand's node does not run, but a control edge from it makes it run.
-        implied = {value.node for value in node.inputs if not value.node.role & Role.FED}
-        reached = 0
-        for low, high in sorted({span for source in sources for span in spans.before(source)}):
-            start = max(reached, bisect.bisect_left(positions, low))
-            reached = max(reached, bisect.bisect_right(positions, high))
-            implied.update(controls[start:reached])
-        if not implied.issuperset(controls):
-            implied |= nearby_ancestors(sources, _SEARCH_BUDGET + 4 * len(controls))
-        for control in controls:
-            if control in implied and not edits.needs_anchor(control) and not _calls(node):
+        implied = _upstream_controls(node, spans)
+        # Likewise, a call's results do not wait for its effects then; only its followers do.
+        for control in [control for control in node.controls if control in implied]:
+            if not edits.needs_anchor(control) and not _may_be_inlined(control):
                 context.graph.swap_control(node, control, ())
                 context.fired["drop_implied_control_edge"] += 1
                 released.append(control)
     edits.sweep(context, released)
 
 
-def _calls(node: Node) -> bool:
-    """Once TensorFlow inlines a call, only its control inputs hold back the whole body."""
+def _upstream_controls(node: Node, spans: AncestorSpans) -> set[Node]:
+    """Holds those of the node's control inputs that it waits for in another way too."""
+    sources = node.predecessors()
+    controls = sorted(node.controls, key=spans.position.__getitem__)
+    positions = [spans.position[control] for control in controls]
+    # A fed operand's node does not run, but a control edge from it makes it run.
+    found = {value.node for value in node.inputs if not value.node.role & Role.FED}
+    reached = 0
+    for low, high in sorted({span for source in sources for span in spans.before(source)}):
+        start = max(reached, bisect.bisect_left(positions, low))
+        reached = max(reached, bisect.bisect_right(positions, high))
+        found.update(controls[start:reached])
+    if not found.issuperset(controls):
+        found |= nearby_ancestors(sources, _SEARCH_BUDGET + 4 * len(controls))
+    return found
+
+
+def _dies_with_its_controls(node: Node) -> bool:
+    return edits.accepts_controls(node) and node.op.name != "ControlTrigger"
+
+
+def _may_be_inlined(node: Node) -> bool:
     return bool(node.op.functions) or node.op.signature is None
 
 
 def _bundle_by_device(context: Context, waiting: list[Node]) -> None:
     """Several control edges from one other device cost one transfer if they meet there first."""
     for node in waiting:
-        if not node.alive or not node.device or not edits.accepts_controls(node):
+        if not node.alive or not node.device or not _dies_with_its_controls(node):
             continue
         by_device = defaultdict(list)
         for control in node.controls:
             if control.device and control.device != node.device:
                 by_device[control.device].append(control)
         for device, group in by_device.items():
-            if len(group) > 1 and node.op.name != "ControlTrigger":
-                no_op = context.workspace.ops.get("NoOp", {})
-                bundle = edits.add(context, f"{node.name}/controls", no_op, (), group, device)
+            if len(group) > 1:
+                bundle = gates.gate(context, f"{node.name}/controls", group, device)
                 for control in group:
-                    context.graph.swap_control(node, control, (bundle,))
+                    context.graph.swap_control(node, control, bundle)
                 context.fired["bundle_cross_device_controls"] += 1

@@ -5,7 +5,11 @@ from __future__ import annotations
 from graphwright.analysis.reachability import ancestors
 from graphwright.ir import Effect, Node, Role
 from graphwright.ops.control_flow import Switch
+from graphwright.passes import gates
 from graphwright.rewrite import Context, edits, worklist
+
+MAX_FORWARDED_CONTROLS = 32
+"""Handing more on would take quadratic time along a chain whose every link adds one."""
 
 _PASS_ON = frozenset(("Identity", "IdentityN"))
 _STOP_GRADIENTS = frozenset(("StopGradient", "PreventGradient"))
@@ -34,24 +38,32 @@ def remove_unneeded(context: Context) -> None:
 
 def remove_identities(context: Context, key: str) -> None:
     names = _PASS_ON if context.workspace.keep_gradients else _PASS_ON | _STOP_GRADIENTS
-    for node in worklist(context, key):
-        if node.op.name in names and not node.role and not node.op.effect:
-            if len(node.inputs) > 1:
-                context.fired["split_identity_n"] += _split(context, node)
-            elif _bypass(context, node):
-                context.fired["remove_identity"] += 1
+    for node in worklist(context, key, names):
+        if node.role or node.op.effect or not node.inputs:
+            continue
+        if len(node.inputs) == 1:
+            _bypass(context, node)
+        elif not node.guards and not node.controls and edits.bypass(context, node, node.inputs, []):
+            context.fired["split_identity_n"] += 1
+        else:
+            _drop_unread_ports(context, node)
 
 
-def _bypass(context: Context, node: Node) -> bool:
+def _bypass(context: Context, node: Node) -> None:
     # After a Switch it marks the branch, and converters look for it.
-    if not node.inputs or isinstance(node.inputs[0].node.op, Switch):
-        return False
+    if isinstance(node.inputs[0].node.op, Switch) or len(node.controls) > MAX_FORWARDED_CONTROLS:
+        return
     controls = [control for control in node.controls if edits.is_deliberate(control)]
-    return edits.bypass(context, node, node.inputs, controls)
+    if edits.bypass(context, node, node.inputs, controls):
+        context.fired["remove_identity"] += 1
 
 
-def _split(context: Context, node: Node) -> bool:
-    """Let readers take each value directly, where waiting for the others means nothing."""
-    if node.guards or node.controls:
-        return False
-    return edits.bypass(context, node, node.inputs, [])
+def _drop_unread_ports(context: Context, node: Node) -> None:
+    """An IdentityN whose readers must wait for all its operands need not pass them all on."""
+    read = [value for value in node.outputs if value.users]
+    if read and len(read) < len(node.outputs):
+        inputs = [node.inputs[value.index] for value in read]
+        controls = edits.lost_dependencies(context, node, dict.fromkeys(inputs))
+        gates.keep_outputs(node, read)
+        gates.pass_on(context, node, inputs, controls)
+        context.fired["drop_unread_ports"] += 1

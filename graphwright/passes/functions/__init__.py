@@ -2,35 +2,35 @@
 
 from __future__ import annotations
 
-from collections import Counter, deque
+from collections import deque
+from collections.abc import Iterable
 
-from graphwright.ir import Role
+from graphwright.ir import Node, Role
 from graphwright.ops.control_flow import Call
-from graphwright.passes.functions import inlining, specialization
+from graphwright.passes.functions import callees, inlining, resolution, specialization
 from graphwright.rewrite import Context
 
 
 def run(context: Context) -> None:
-    module = context.workspace.module
-    if not module.functions:
+    if not context.workspace.module.functions:
         return
-    calls = deque(node for node in context.graph.nodes.values() if isinstance(node.op, Call))
-    if not calls:
-        return
-    sites: Counter[str] = context.workspace.call_sites()
+    calls = deque(_resolved_calls(context, context.graph.nodes.values()))
     while calls:
         context.check_time()
-        node = calls.popleft()
-        if not node.alive or node.role & (Role.PINNED | Role.FED):
-            continue
-        specialization.bind_attributes(context, node)
-        callee = inlining.callee_of(context, node)
+        call = calls.popleft()
+        callee = callees.open_callee(context, call) if call.alive else None
         if callee is None:
             continue
-        if inlining.is_safe(context, node, callee) and inlining.pays(context, callee, sites):
-            copies = inlining.inline(context, node, callee)
-            sites.update(name for copy in copies for name in copy.op.functions)
-            calls += (copy for copy in copies if isinstance(copy.op, Call))
-            context.fired["inline_call"] += 1
+        if callees.should_inline(context, call, callee):
+            calls += _resolved_calls(context, inlining.inline(context, call, callee))
         else:
-            specialization.specialize(context, node, callee)
+            specialization.specialize(context, call, callee)
+
+
+def _resolved_calls(context: Context, nodes: Iterable[Node]) -> list[Node]:
+    """The calls among these nodes, each pointed at a concrete function where there is one."""
+    holders = [n for n in nodes if n.op.functions and not n.role & (Role.PINNED | Role.FED)]
+    for node in holders:
+        resolution.call_library_gradient(context, node)
+        resolution.bind_attributes(context, node)
+    return [node for node in holders if node.alive and isinstance(node.op, Call)]

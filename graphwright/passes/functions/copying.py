@@ -1,49 +1,113 @@
-"""Copies of function bodies, and what they cost."""
+"""Copies of function bodies: when one behaves as the original does, and what it costs."""
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from typing import TypeVar
 
-from graphwright.ir import Function, Graph, Node, Op, Value
+from graphwright.ir import Effect, Function, Graph, Node, Op, Value
 from graphwright.ops.sources import Const
-from graphwright.rewrite import Workspace
+from graphwright.ops.state import InPlace
+from graphwright.rewrite import Context, Workspace
+
+_Fact = TypeVar("_Fact")
 
 _BYTES_PER_NODE = 150
 _GROWTH_BYTES = 400_000
 """How much copies of functions may add to a module. TensorFlow inlines the rest as it loads."""
+_SIGNATURE_ATTRS = ("_input_shapes", "forward_function_name", "backward_function_name")
+"""These describe a function's arguments and results, and a copy's will differ."""
 
 
-def weight(function: Function) -> int:
-    """Roughly the function's size in a file."""
+def remembered(
+    fact: Callable[[Context, Function], _Fact],
+) -> Callable[[Context, Function], _Fact]:
+    """Work a fact out once for all calls in a graph. Callees change only after their callers."""
+
+    @functools.wraps(fact)
+    def recall(context: Context, function: Function) -> _Fact:
+        known: dict[Function, _Fact] = context.memory.setdefault(fact, {})
+        if function not in known:
+            known[function] = fact(context, function)
+        return known[function]
+
+    return recall
+
+
+@remembered
+def has_private_state(context: Context, function: Function) -> bool:
+    """Whether the function, or one that it calls, has state that a copy would not share."""
+    workspace = context.workspace
+    names, pending = {function.name}, [function.name]
+    for name in pending:
+        if workspace.effects.of(name) <= Effect.READS:
+            continue
+        found = workspace.module.functions.get(name)
+        if found is None or found.body is None:
+            return True
+        for op in {node.op for node in found.body.nodes.values()}:
+            if _owns_state(op):
+                return True
+            pending += set(op.functions) - names
+            names.update(op.functions)
+    return False
+
+
+def _owns_state(op: Op) -> bool:
+    """A seeded generator, a resource, or a buffer that is written in place."""
+    if op.signature is None or isinstance(op, InPlace):
+        return True
+    is_seeded = op.effect and (op.attr("seed") or op.attr("seed2"))
+    return bool(is_seeded) or "shared_name" in op.signature.attr_kinds
+
+
+@remembered
+def weight(context: Context, function: Function) -> int:
+    """Roughly the size of the function's body in a file."""
     assert function.body is not None
     nodes = function.body.nodes.values()
     constants = sum(node.op.value.stored_bytes for node in nodes if type(node.op) is Const)
-    return constants + _BYTES_PER_NODE * len(nodes)
+    return constants + _BYTES_PER_NODE * (len(nodes) - len(function.arguments))
 
 
-def afford(workspace: Workspace, *functions: Function) -> bool:
-    """Whether there is room for one more copy of these functions; if so, it is taken."""
-    cost = sum(map(weight, functions))
+def afford(context: Context, *functions: Function) -> bool:
+    """Whether there is room for one more copy of these functions; if so, it is taken.
+
+    A copy for the last user of a private function is free, as the original then goes.
+    """
+    workspace = context.workspace
+    sites, exported = workspace.call_sites(), workspace.module.exported
+    cost = sum(weight(context, f) for f in functions if sites[f.name] > 1 or f.name in exported)
     if workspace.copied_bytes + cost > _GROWTH_BYTES:
         return False
     workspace.copied_bytes += cost
     return True
 
 
-def has_private_state(function: Function) -> bool:
-    """A seeded generator or a named resource belongs to its node, so a copy would not share it."""
-    assert function.body is not None
-    return any(map(_owns_state, {node.op for node in function.body.nodes.values()}))
+def recount(workspace: Workspace, old: Op, new: Iterable[Op]) -> None:
+    """Keep the count of call sites current. Call it just before replacing `old` by `new`."""
+    module, sites = workspace.module, workspace.call_sites()
+    sites.update(name for op in new for name in op.functions)
+    for name in old.functions:
+        sites[name] -= 1
+        if not sites[name] and name in module.functions and name not in module.exported:
+            sites.subtract(_called_by(module.functions[name]))
 
 
-def _owns_state(op: Op) -> bool:
-    if op.signature is None or "shared_name" in op.signature.attr_kinds:
-        return True
-    return bool(op.effect and (op.attr("seed") or op.attr("seed2")))
+def register(workspace: Workspace, function: Function) -> None:
+    workspace.call_sites().update(_called_by(function))
+    workspace.add_function(function)
+
+
+def _called_by(function: Function) -> list[str]:
+    nodes = function.body.nodes.values() if function.body is not None else ()
+    return [name for node in nodes for name in node.op.functions]
 
 
 def clone(workspace: Workspace, function: Function, suffix: str) -> Function:
-    """A private copy under a new name. The caller edits it, then adds it to the workspace."""
+    """A private copy under a new name. The caller edits it, then registers it."""
     assert function.body is not None
     graph = Graph()
     copies: dict[Node, Node] = {}
@@ -57,8 +121,7 @@ def clone(workspace: Workspace, function: Function, suffix: str) -> Function:
     return replace(
         function,
         name=workspace.module.unique_function_name(f"{function.name}_{suffix}"),
-        # This lists the arguments by position, and the copy's will differ.
-        attrs={key: value for key, value in function.attrs.items() if key != "_input_shapes"},
+        attrs={key: value for key, value in function.attrs.items() if key not in _SIGNATURE_ATTRS},
         body=graph,
         arguments=[copies[node] for node in function.arguments],
         results=[copies[node] for node in function.results],

@@ -6,108 +6,93 @@ from collections import defaultdict
 
 from graphwright.analysis.effects import guards_of
 from graphwright.ir import Guard, Node, Role, Tensor, Value, dtypes
-from graphwright.ir.graph import is_back_edge
-from graphwright.ops.control_flow import Merge
+from graphwright.passes import gates
+from graphwright.passes.loops.deadness import DeadRegion, entries
 from graphwright.rewrite import Context, edits
 from graphwright.rewrite.builder import inherited_attrs
 
 
 def remove(context: Context) -> None:
-    graph = context.graph
-    by_predicate: dict[Value, list[Node]] = defaultdict(list)
-    for node in graph.nodes.values():
-        if node.op.name in ("Switch", "RefSwitch") and _taken(node) is not None:
-            predicate = node.inputs[1]
-            while predicate.node.op.name == "Identity" and not predicate.node.op.effect:
-                predicate = predicate.node.inputs[0]
-            by_predicate[predicate].append(node)
-    for group in by_predicate.values():
+    for group in _decided_switches(context):
         context.check_time()
         switches = [node for node in group if node.alive]
-        dead_values, dead = _spread([node.outputs[not _taken(node)] for node in switches])
-        merges = {n: None for v in dead_values for n in v.users if n not in dead}
-        if any(n.role or n.op.name == "ControlTrigger" for n in dead):
+        if any(node.role for node in switches):
             continue
-        if any(node.role & (Role.PINNED | Role.FED) for node in (*switches, *merges)):
+        dead = DeadRegion(node.outputs[not _taken(node)] for node in switches)
+        if switches and not dead.is_observed and all(map(_can_shrink, dead.merges)):
+            _cut(context, switches, dead)
+
+
+def relax_guards(context: Context) -> None:
+    """Nodes that were in a branch or a loop no longer are."""
+    for node in context.graph.ordered():
+        overwritten = node.guards & Guard.MUTABLE if node.role else 0
+        node.guards = guards_of(node) | overwritten
+
+
+def _decided_switches(context: Context) -> list[list[Node]]:
+    """Grouped by predicate, so that a conditional goes as a whole or not at all."""
+    origins: dict[Value, Value] = {}
+    groups: dict[Value, list[Node]] = defaultdict(list)
+    for node in context.graph.ordered():
+        if node.op.signature is None:
             continue
-        if all(_can_shrink(node) for node in merges) and not any(n.role for n in switches):
-            _cut(context, switches, list(merges), dead_values, dead)
-    if context.fired["remove_dead_branch"]:
-        _relax_guards(context)
+        if node.op.name == "Identity":
+            origins[node.outputs[0]] = origins.get(node.inputs[0], node.inputs[0])
+        elif node.op.name in ("Switch", "RefSwitch") and _taken(node) is not None:
+            groups[origins.get(node.inputs[1], node.inputs[1])].append(node)
+    return list(groups.values())
 
 
 def _taken(switch: Node) -> int | None:
-    if switch.op.signature is None or switch.inputs[1].type.shape != ():
-        return None
-    known = switch.inputs[1].type.ints
-    return None if known is None else known[0]
+    predicate = switch.inputs[1].type
+    return predicate.ints[0] if predicate.shape == () and predicate.ints else None
 
 
-def _spread(start: list[Value]) -> tuple[dict[Value, None], dict[Node, None]]:
-    """All that is dead if these values are. A Merge lives while any of its operands does."""
-    values: dict[Value, None] = dict.fromkeys(start)
-    nodes: dict[Node, None] = {}
-    pending = [user for value in start for user in value.users]
-    for node in pending:
-        if node in nodes:
-            continue
-        if isinstance(node.op, Merge) and not all(
-            value in values or is_back_edge(value.node, node) for value in node.inputs
-        ):
-            continue
-        nodes[node] = None
-        values.update(dict.fromkeys(node.outputs))
-        pending += (*node.readers(), *node.followers)
-    return values, nodes
+def _has_read_index(merge: Node) -> bool:
+    return bool(merge.role or merge.outputs[1].users)
 
 
 def _can_shrink(merge: Node) -> bool:
-    in_loop = any(is_back_edge(value.node, merge) for value in merge.inputs)
-    index_is_read = merge.role or merge.outputs[1].users
+    in_loop = len(entries(merge)) < len(merge.inputs)
     # As an Identity, it would die with a dead control input, which a Merge ignores.
-    return not (in_loop or merge.controls or (index_is_read and len(merge.inputs) > 2))
+    if in_loop or merge.controls or merge.role & (Role.PINNED | Role.FED):
+        return False
+    return not _has_read_index(merge) or (merge.op.name == "Merge" and len(merge.inputs) == 2)
 
 
-def _cut(
-    context: Context,
-    switches: list[Node],
-    merges: list[Node],
-    dead_values: dict[Value, None],
-    dead: dict[Node, None],
-) -> None:
+def _cut(context: Context, switches: list[Node], dead: DeadRegion) -> None:
     graph = context.graph
-    upstream = [source for node in dead for source in node.predecessors()]
-    for merge in merges:
-        _shrink(context, merge, [v for v in merge.inputs if v not in dead_values])
-    for node in dead:
-        for follower in [follower for follower in node.followers if follower not in dead]:
-            graph.swap_control(follower, node, ())
-    for node in dead:
-        if node.alive:
-            graph.remove(node)
+    upstream = [source for node in dead.nodes for source in node.predecessors()]
+    for merge in dead.merges:
+        _shrink(context, merge, [value for value in merge.inputs if value not in dead.values])
+    for node in dead.nodes:
+        for merge in [follower for follower in node.followers if follower not in dead.nodes]:
+            graph.swap_control(merge, node, ())
+    for node in dead.nodes:
+        graph.remove(node)
     for switch in switches:
         if switch.alive:
             _straighten(context, switch)
-    edits.sweep(context, upstream)
+    edits.sweep(context, [*upstream, *switches])
     context.fired["remove_dead_branch"] += 1
 
 
 def _shrink(context: Context, merge: Node, live: list[Value]) -> None:
-    graph, ops = context.graph, context.workspace.ops
+    """Does not sweep, as the dead nodes are about to go in one piece."""
+    ops, attrs = context.workspace.ops, inherited_attrs(merge.op)
     if len(live) > 1:
-        graph.set_op(merge, ops.get(merge.op.name, {**merge.op.attrs, "N": len(live)}))
-        graph.set_inputs(merge, live)
-        return
-    name = "RefIdentity" if merge.op.name == "RefMerge" else "Identity"
-    op, inputs = ops.get(name, {**inherited_attrs(merge.op), "T": live[0].dtype}), live
-    if merge.role or merge.outputs[1].users:
+        op = ops.get(merge.op.name, {**merge.op.attrs, "N": len(live)})
+    elif _has_read_index(merge):
         position = ops.constant(Tensor.of(merge.inputs.index(live[0]), dtypes.INT32))
         after = [edits.anchor(context, live[0])]
         index = edits.add(context, f"{merge.name}/index", position, (), after, merge.device)
-        op = ops.get("IdentityN", {"T": (live[0].dtype, dtypes.INT32)})
-        inputs = [*live, *index.outputs]
-    graph.set_op(merge, op)
-    graph.set_inputs(merge, inputs)
+        op = ops.get("IdentityN", {**attrs, "T": merge.op.output_dtypes})
+        live = [*live, *index.outputs]
+    else:
+        op = ops.get(_identity_for(merge), {**attrs, "T": merge.op.attrs["T"]})
+    context.graph.set_op(merge, op)
+    context.graph.set_inputs(merge, live)
 
 
 def _straighten(context: Context, switch: Node) -> None:
@@ -115,14 +100,11 @@ def _straighten(context: Context, switch: Node) -> None:
     data, predicate = switch.inputs
     if _taken(switch):
         context.graph.replace_uses(switch.outputs[1], switch.outputs[0])
-    name = "RefIdentity" if switch.op.name == "RefSwitch" else "Identity"
-    op = context.workspace.ops.get(name, {**inherited_attrs(switch.op), "T": data.dtype})
-    waits = [edits.anchor(context, predicate)] if predicate.node.guards else []
+    attrs = {**inherited_attrs(switch.op), "T": switch.op.attrs["T"]}
+    op = context.workspace.ops.get(_identity_for(switch), attrs)
+    waits = gates.waits_for(context, [predicate])
     edits.become(context, switch, op, [data], [*switch.controls, *waits])
 
 
-def _relax_guards(context: Context) -> None:
-    """Nodes that were in a branch no longer are."""
-    for node in context.graph.ordered():
-        overwritten = node.guards & Guard.MUTABLE if node.role else 0
-        node.guards = guards_of(node) | overwritten
+def _identity_for(node: Node) -> str:
+    return "RefIdentity" if node.op.name.startswith("Ref") else "Identity"

@@ -1,0 +1,83 @@
+"""Which calls may be opened up, and which of those to inline."""
+
+from __future__ import annotations
+
+from graphwright.analysis.effects import reads_mutable
+from graphwright.analysis.reachability import ancestors
+from graphwright.ir import Effect, Function, Node
+from graphwright.ops.control_flow import Call
+from graphwright.passes.functions import copying
+from graphwright.rewrite import Context
+
+_BOUNDARY_MARKS = (
+    "_XlaMustCompile",
+    "_XlaCompile",
+    "_implements",
+    "_reference",
+    "_tf_data_function",
+    "api_implements",
+    "executor_type",
+)
+_SMALL_BYTES = 2000
+
+
+def is_marked(call: Node, callee: Function, *marks: str) -> bool:
+    """Whether the node, its reference to the function or the function has one of these set."""
+    assert isinstance(call.op, Call)
+    places = call.op.attrs, dict(call.op.callee.attrs), callee.attrs
+    return any(attrs.get(mark) for attrs in places for mark in marks)
+
+
+def is_boundary(context: Context, call: Node, callee: Function) -> bool:
+    """Whether a compiler, a runtime or a later differentiation looks for this very call."""
+    workspace = context.workspace
+    return (
+        callee.name in workspace.effects.recursive
+        or (workspace.keep_gradients and callee.name in workspace.module.gradients)
+        or is_marked(call, callee, *_BOUNDARY_MARKS)
+        or (workspace.reloadable and _holds_custom_gradient(context, callee))
+    )
+
+
+@copying.remembered
+def _holds_custom_gradient(context: Context, function: Function) -> bool:
+    """A saved custom gradient captures tensors of the function that it was traced in."""
+    nodes = function.body.nodes.values() if function.body is not None else ()
+    return any(
+        "_gradient_op_type" in node.op.attrs and context.workspace.role_of(node.op)
+        for node in nodes
+    )
+
+
+def open_callee(context: Context, call: Node) -> Function | None:
+    """The called function, if a copy of its body can stand in for it."""
+    assert isinstance(call.op, Call)
+    callee = context.workspace.module.functions.get(call.op.callee.name)
+    if callee is None or callee.body is None or is_boundary(context, call, callee):
+        return None
+    fits = (len(callee.arguments), len(callee.results)) == (len(call.inputs), len(call.outputs))
+    return callee if fits and not copying.has_private_state(context, callee) else None
+
+
+def should_inline(context: Context, call: Node, callee: Function) -> bool:
+    if reads_mutable(call) or (is_marked(call, callee, "_noinline") and not context.aggressive):
+        return False
+    # An exported function stays in the file whatever we do, so its body would be there twice.
+    is_exported = callee.name in context.workspace.module.exported
+    if is_exported and copying.weight(context, callee) > _SMALL_BYTES:
+        return False
+    return _runs_straight_through(context, callee) and copying.afford(context, callee)
+
+
+@copying.remembered
+def _runs_straight_through(context: Context, function: Function) -> bool:
+    """Whether no node of the body can be dead, and returning waits for every effect.
+
+    Whether TensorFlow runs an effect that nothing waits for depends on how it is configured.
+    """
+    assert function.body is not None
+    awaited = ancestors([*function.results, *function.control_results])
+    return not any(
+        node.op.effect is Effect.FLOW or (node.op.effect is Effect.WRITES and node not in awaited)
+        for node in function.body.nodes.values()
+    )

@@ -1,0 +1,78 @@
+"""Points calls at concrete functions, in place of polymorphic ones and symbolic gradients."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from graphwright.formats import functions
+from graphwright.ir import Function, FunctionRef, Node, Op, Value
+from graphwright.ops.control_flow import Call, DirectCall
+from graphwright.passes.functions import callees, copying
+from graphwright.rewrite import Context, Workspace, edits
+from graphwright.rewrite.builder import inherited_attrs
+
+_POSITIONAL_ATTRS = ("_read_only_resource_inputs", "_gradient_op_type")
+
+
+def call_library_gradient(context: Context, node: Node) -> None:
+    """The SymbolicGradient of a function whose gradient the library names is a call of that."""
+    if node.op.name != "SymbolicGradient" or node.op.signature is None:
+        return
+    workspace, forward = context.workspace, node.op.attrs["f"]
+    name = workspace.module.gradients.get(forward.name, "")
+    if name not in workspace.module.functions:
+        return
+    op = workspace.ops.get(name, {**inherited_attrs(node.op), **dict(forward.attrs)})
+    if op.input_count == len(node.inputs) and op.output_dtypes == node.op.output_dtypes:
+        retarget(context, node, op, node.inputs, node.controls)
+        context.fired["call_library_gradient"] += 1
+
+
+def bind_attributes(context: Context, call: Node) -> None:
+    """Point a call of a polymorphic function at an instance with its attributes filled in."""
+    if not call.alive or not isinstance(call.op, Call):
+        return
+    workspace, reference = context.workspace, call.op.callee
+    generic = workspace.module.functions.get(reference.name)
+    if generic is None or generic.body is not None or callees.is_boundary(context, call, generic):
+        return
+    if not may_specialize(workspace, call, generic):
+        return
+    instances: dict[FunctionRef, Function | None] = context.memory.setdefault(bind_attributes, {})
+    if reference not in instances:
+        name = workspace.module.unique_function_name(f"{generic.name}_instance")
+        instance = functions.instantiate(generic, name, dict(reference.attrs), workspace.ops)
+        instances[reference] = instance
+        if instance is not None:
+            copying.register(workspace, instance)
+    if (instance := instances[reference]) is not None:
+        retarget(context, call, call_of(workspace, call.op, instance), call.inputs, call.controls)
+        context.fired["bind_function_attributes"] += 1
+
+
+def may_specialize(workspace: Workspace, call: Node, callee: Function) -> bool:
+    """A function under another name would lose its gradient."""
+    has_gradient = callee.name in workspace.module.gradients
+    return not (has_gradient or callees.is_marked(call, callee, "_nospecialize"))
+
+
+def call_of(workspace: Workspace, like: Call, function: Function) -> Op:
+    """The same kind of call, of another function."""
+    attrs = {key: value for key, value in like.attrs.items() if key not in _POSITIONAL_ATTRS}
+    if isinstance(like, DirectCall):
+        if function.name not in workspace.ops.functions:
+            workspace.ops.functions[function.name] = functions.signature(function)
+        return workspace.ops.get(function.name, {k: v for k, v in attrs.items() if k[:1] == "_"})
+    marks = tuple(item for item in like.callee.attrs if item[0][:1] == "_")
+    attrs["f"] = FunctionRef(function.name, marks)
+    attrs["Tin"] = tuple(node.op.attrs["T"] for node in function.arguments)
+    attrs["Tout"] = tuple(node.op.attrs["T"] for node in function.results)
+    return workspace.ops.get(like.name, attrs)
+
+
+def retarget(
+    context: Context, node: Node, op: Op, inputs: Sequence[Value], controls: Iterable[Node]
+) -> None:
+    """Give a node an op that holds other functions."""
+    copying.recount(context.workspace, node.op, [op])
+    edits.become(context, node, context.workspace.effects.annotate(op), inputs, controls)

@@ -1,0 +1,49 @@
+"""Which nodes may run before their loop, if their operands do not change in it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from graphwright.ir import Node, TensorType, Value, shapes
+from graphwright.rewrite import Context, constant
+
+_SMALL_BYTES = 1024
+_BROADCASTING = frozenset(
+    ("Add", "AddV2", "Sub", "Mul", "RealDiv", "Pow", "Maximum", "Minimum", "SquaredDifference")
+)
+
+
+def is_movable(context: Context, node: Node) -> bool:
+    op = node.op
+    if op.effect or op.functions or op.name == "Identity" or "_class" in op.attrs:
+        return False
+    if node.role or context.workspace.role_of(op) or not node.inputs or len(node.outputs) != 1:
+        return False
+    # Index arithmetic costs less than carrying its result, and compilers need to see it.
+    return op.output_dtypes[0].is_float
+
+
+def is_small_constant(value: Value) -> bool:
+    """Whether moved work may take a copy of this operand along."""
+    tensor = constant(value)
+    return tensor is not None and tensor.stored_bytes <= _SMALL_BYTES and not value.node.role
+
+
+def is_plain_identity(node: Node) -> bool:
+    return node.op.name == "Identity" and not node.op.effect and not node.role
+
+
+def cannot_fail(node: Node, operands: Sequence[TensorType]) -> bool:
+    """Hoisted work also runs when the loop does not, so it must not be able to raise."""
+    op = node.op
+    if not all(operand.dtype.is_float for operand in operands):
+        return False
+    if op.name == "MatMul":
+        a, b = (operand.shape or () for operand in operands)
+        if (len(a), len(b)) != (2, 2):
+            return False
+        return shapes.same((a[not op.attr("transpose_a")],), (b[op.attr("transpose_b")],))
+    if op.name in _BROADCASTING:
+        left, right = (operand.shape for operand in operands)
+        return () in (left, right) or shapes.same(left, right)
+    return op.elementwise and len(operands) == 1
