@@ -109,7 +109,7 @@ def _small_number(g, x, most):
 
 
 def _may_nest(g, x):
-    return g.depth < 3
+    return g.depth < 3 and len(g.feeds) < 25 and len(g.graph.get_operations()) < 250
 
 
 def _is_stateful(g):
@@ -136,7 +136,7 @@ def conditional(g, x):
     return _finished(g, result, stateful)
 
 
-@motif(when=_may_nest, weight=3)
+@motif(when=_may_nest, weight=4)
 def loop(g, x):
     stateful, trips, other = _is_stateful(g), _small_number(g, x, 2), g.twin(x)
 
@@ -209,6 +209,58 @@ def fed_inner_node(g, x):
         fed = g.pick(tf.identity, lambda y: tf.raw_ops.ZerosLike(x=y))(x.tensor)
     g.feeds[fed.name] = g.values(x.dtype, x.dims)
     return g.step(x.holding(fed))
+
+
+@motif(when=outermost)
+def default_value(g, x):
+    shape = g.pick(None, [None] * x.rank)
+    tensor = v1.placeholder_with_default(g.twin(x), shape)
+    if g.chance(0.5):
+        g.feeds[tensor.name] = g.values(x.dtype, x.dims)
+    return tensor
+
+
+@motif(VARIABLE_TYPES, KINKED, when=outermost, weight=2)
+def bare_switch(g, x):
+    """Switch and Merge without the Identity nodes and pivots that cond puts round them."""
+    predicate = g.pick(tf.constant(g.chance(0.5)), _small_number(g, x, 1) > 0)
+
+    def arm(port):
+        live = tf.raw_ops.Switch(data=x.tensor, pred=predicate)[port]
+        with tf.control_dependencies([tf.identity(live)]):
+            gated = g.pick(g.twin(x), tf.identity_n([x.tensor, x.tensor])[1])
+            gated = tf.identity(gated)
+        return g.pick(
+            lambda: live,
+            lambda: gated,
+            lambda: gated * g.literal(x, 0, 1),
+            lambda: tf.raw_ops.ZerosLike(x=live),
+            lambda: tf.reshape(x.tensor, tf.raw_ops.Shape(input=live)),
+            lambda: tf.where(g.chance(0.5), live, x.tensor),
+            lambda: tf.stack([live, x.tensor])[1],
+            lambda: tf.identity_n([live, x.tensor])[1],
+        )()
+
+    merged, index = tf.raw_ops.Merge(inputs=[arm(port) for port in g.permutation(2)])
+    g.scope.terms.append(Term(index, ()))
+    return merged
+
+
+@motif(WIDE_FLOATS, KINKED, when=lambda g, x: x.rank and type(x.dims[0]) is int and x.dims[0])
+def scan(g, x):
+    """A loop over TensorArrays or tensor lists."""
+    factor = g.constant(x.dtype, ())
+    rows = tf.ensure_shape(x.tensor, [None if type(d) is str else d for d in x.dims])
+    return tf.scan(lambda total, row: total * tf.tanh(factor) + row, rows)
+
+
+@motif(VARIABLE_TYPES, KINKED, when=outermost, weight=0.5)
+def resized_variable(g, x):
+    """TensorFlow lets an assignment change the shape."""
+    name = f"variable{len(g.graph.get_operations())}"
+    handle = tf.raw_ops.VarHandleOp(dtype=x.dtype, shape=None, shared_name=name)
+    with tf.control_dependencies([tf.raw_ops.AssignVariableOp(resource=handle, value=x.tensor)]):
+        return read(handle, x.dtype)
 
 
 @motif()

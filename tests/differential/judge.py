@@ -1,5 +1,6 @@
 """Has TensorFlow run a case before and after optimizing, and compares the results."""
 
+import copy
 import traceback
 from collections import Counter
 from dataclasses import dataclass, field
@@ -26,16 +27,15 @@ class Verdict:
 
 def _steadied(graph_def):
     """A copy in which TensorFlow itself adds no differences."""
-    copy = v1.GraphDef()
-    copy.CopyFrom(graph_def)
-    bodies = [(function.node_def, ":y:0") for function in copy.library.function]
-    for nodes, port in ((copy.node, ""), *bodies):
+    steady = copy.deepcopy(graph_def)
+    bodies = [(function.node_def, ":y:0") for function in steady.library.function]
+    for nodes, port in ((steady.node, ""), *bodies):
         for node in list(nodes):
             if node.op.endswith("PartitionedCall"):
                 _turn_off_grappler(node)
             elif node.op == "AddN" and node.attr["T"].type in FLOATS:
                 _fix_summation_order(node, nodes, port)
-    return copy
+    return steady
 
 
 def _turn_off_grappler(call):
@@ -49,9 +49,9 @@ def _turn_off_grappler(call):
 def _fix_summation_order(total, nodes, port):
     """AddN starts from the first operand whose buffer it can reuse, so give it a fresh one."""
     for suffix in ("negated", "restored"):
-        copy = nodes.add(name=f"{total.name}/{suffix}", op="Neg", input=total.input[:1])
-        copy.attr["T"].type = total.attr["T"].type
-        total.input[0] = copy.name + port
+        fresh = nodes.add(name=f"{total.name}/{suffix}", op="Neg", input=total.input[:1])
+        fresh.attr["T"].type = total.attr["T"].type
+        total.input[0] = fresh.name + port
 
 
 def results(case, graph_def):
@@ -76,16 +76,29 @@ def expected_results(case):
     return accepted
 
 
+def _placeholders(graph_def):
+    return {node.name: node for node in graph_def.node if node.op == "Placeholder"}
+
+
 def optimize(case, config, trust_shapes):
+    """Unless it is told to trust them, the optimizer is shown shapes that most runs break."""
+    shown = copy.deepcopy(case.graph_def)
+    for node in () if trust_shapes else _placeholders(shown).values():
+        for dim in node.attr["shape"].shape.dim:
+            dim.size = abs(dim.size)
     result = graphwright.optimize(
-        case.graph_def,
+        shown,
         STRICT | config,
         fetches=[*case.fetches, *case.targets, *case.final_reads, *case.initializers],
         feeds=list(case.runs[0]),
         trust_shapes=trust_shapes,
         exact=case.exact,
     )
-    return Optimized(result)
+    optimized = Optimized(result)
+    declared, kept = _placeholders(case.graph_def), _placeholders(optimized.graph_def)
+    for name in declared.keys() & kept.keys():
+        kept[name].attr["shape"].CopyFrom(declared[name].attr["shape"])
+    return optimized
 
 
 def _compare(case, expected, graph_def):

@@ -106,6 +106,10 @@ class Sketch:
         """For each fed tensor's name, a function from the named sizes to a value."""
         self.fetches = []
         self.initializers = []
+        # Each graph favours a few motifs, so that these meet each other often.
+        self.weights = {m: m.weight * self.pick(0.2, 0.2, 0.2, 1, 1, 6) for m in MOTIFS.values()}
+        if self.chance(0.4):
+            self.weights |= {m: 4 * m.weight for m in MOTIFS.values() if m.weight >= 4}
 
     @property
     def scope(self):
@@ -223,7 +227,7 @@ class Sketch:
             and (m.texture <= self.scope.roughest or x.dtype not in (*FLOATS, tf.complex64))
             and m.when(self, x)
         ]
-        (chosen,) = self.random.choices(fitting, [m.weight for m in fitting])
+        (chosen,) = self.random.choices(fitting, [self.weights[m] for m in fitting])
         waits = [self.pick(*self.scope.terms).tensor] if self.chance(0.08) else []
         if self.scope.pending and self.chance(0.15):
             waits += self.scope.pending

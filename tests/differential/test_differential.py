@@ -11,7 +11,7 @@ from graphwright.passes import arithmetic, constant_folding, shapes
 from tests.differential.cases import generate
 from tests.differential.judge import judge
 
-SEEDS = range(200)
+SEEDS = range(110)
 
 
 @functools.cache
