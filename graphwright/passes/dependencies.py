@@ -50,7 +50,7 @@ def _remove_unread(context: Context, node: Node) -> None:
     """Only control edges leave this node, so it need not compute anything."""
     if len(node.controls) <= MAX_FORWARDED_CONTROLS and edits.dissolve(context, node):
         context.fired["bypass_unread_node"] += 1
-        edits.sweep(context, node.predecessors())
+        edits.sweep(context, [value.node for value in node.inputs])
     elif node.op.name not in ("NoOp", "Identity"):
         no_op = context.workspace.ops.get("NoOp", inherited_attrs(node.op))
         edits.become(context, node, no_op, (), edits.lost_dependencies(context, node, ()))

@@ -16,8 +16,22 @@ _STOP_GRADIENTS = frozenset(("StopGradient", "PreventGradient"))
 
 
 def run(context: Context) -> None:
+    _release_idle_control_results(context)
     remove_unneeded(context)
     remove_identities(context, "pruning")
+
+
+def _release_idle_control_results(context: Context) -> None:
+    """A call need not wait for what no longer has an effect, such as a frozen variable's read."""
+    function = context.function
+    if function is None or context.workspace.reloadable:
+        return
+    for node in function.control_results:
+        if not node.guards and node.role == Role.KEPT:
+            node.role = 0
+            context.graph.log.append(node)
+            context.fired["release_control_result"] += 1
+    function.control_results = [node for node in function.control_results if node.role]
 
 
 def remove_unneeded(context: Context) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
+from graphwright import limits
 from graphwright.formats import functions
 from graphwright.ir import Function, FunctionRef, Node, Op, Value
 from graphwright.ops.control_flow import Call, DirectCall
@@ -30,24 +31,41 @@ def call_library_gradient(context: Context, node: Node) -> None:
 
 def bind_attributes(context: Context, call: Node) -> None:
     """Point a call of a polymorphic function at an instance with its attributes filled in."""
-    if not call.alive or not isinstance(call.op, Call):
-        return
+    if call.alive and (op := _bound(context, call, limits.MAX_CALL_DEPTH)):
+        retarget(context, call, op, call.inputs, call.controls)
+        context.fired["bind_function_attributes"] += 1
+
+
+def _bound(context: Context, call: Node, depth: int) -> Op | None:
+    if not depth or not isinstance(call.op, Call):
+        return None
     workspace, reference = context.workspace, call.op.callee
     generic = workspace.module.functions.get(reference.name)
     if generic is None or generic.body is not None or callees.is_boundary(context, call, generic):
-        return
+        return None
     if not may_specialize(workspace, call, generic):
-        return
-    instances: dict[FunctionRef, Function | None] = context.memory.setdefault(bind_attributes, {})
+        return None
+    instances: dict[FunctionRef, Function | None] = context.memory.setdefault(_bound, {})
     if reference not in instances:
-        name = workspace.module.unique_function_name(f"{generic.name}_instance")
-        instance = functions.instantiate(generic, name, dict(reference.attrs), workspace.ops)
-        instances[reference] = instance
-        if instance is not None:
-            copying.register(workspace, instance)
-    if (instance := instances[reference]) is not None:
-        retarget(context, call, call_of(workspace, call.op, instance), call.inputs, call.controls)
-        context.fired["bind_function_attributes"] += 1
+        instances[reference] = _instantiate(context, generic, reference, depth)
+    instance = instances[reference]
+    return None if instance is None else call_of(workspace, call.op, instance)
+
+
+def _instantiate(
+    context: Context, generic: Function, reference: FunctionRef, depth: int
+) -> Function | None:
+    """Its own calls are bound at once, as the effects of a polymorphic callee are unknown."""
+    workspace = context.workspace
+    name = workspace.module.unique_function_name(f"{generic.name}_instance")
+    instance = functions.instantiate(generic, name, dict(reference.attrs), workspace.ops)
+    if instance is None or instance.body is None:
+        return None
+    for node in instance.body.nodes.values():
+        if op := _bound(context, node, depth - 1):
+            instance.body.set_op(node, op)
+    copying.register(workspace, instance)
+    return instance
 
 
 def may_specialize(workspace: Workspace, call: Node, callee: Function) -> bool:
