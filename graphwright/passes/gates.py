@@ -30,7 +30,7 @@ def pass_on(
     context: Context, node: Node, values: Sequence[Value], controls: Iterable[Node]
 ) -> None:
     """Make the node an Identity or IdentityN of these values."""
-    types = tuple(value.dtype for value in node.outputs)
+    types = tuple(value.dtype for value in values)
     attrs = inherited_attrs(node.op)
     name, attrs["T"] = ("Identity", types[0]) if len(types) == 1 else ("IdentityN", types)
     edits.become(context, node, context.workspace.ops.get(name, attrs), values, controls)

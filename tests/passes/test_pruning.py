@@ -160,3 +160,11 @@ def test_fetched_identity_n_keeps_its_ports():
         return tf.identity_n([tf.cos(x), tf.sin(x)], name="joined")[0]
 
     assert len(check(build, PRUNING, fetches=["joined:1"]).nodes["joined"].input) == 2
+
+
+def test_remaining_ports_keep_their_types():
+    def build():
+        with tf.control_dependencies([variable().assign_add(1.0)]):
+            return tf.identity_n([flag(True), vector(), feed("n", 2, "int32")])[1:]
+
+    assert check(build, PRUNING, init=INIT).rules["drop_unread_ports"] == 1
