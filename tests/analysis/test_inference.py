@@ -83,3 +83,27 @@ def test_a_function_body_is_optimized_for_the_shapes_of_all_its_calls():
 
     after = check(build)
     assert (after.function_ops["StridedSlice"], after.function_ops["Mul"]) == (1, 0)
+
+
+@pytest.mark.parametrize("route", ["shared name", "queue"])
+def test_a_variable_may_be_resized_through_another_handle(route):
+    def build():
+        longer = feed("longer", [1.0, 2.0, 3.0], shape=[None])
+
+        def open_handle():
+            return raw.VarHandleOp(dtype=tf.float32, shape=[2], shared_name="v")
+
+        def assign(handle, value):
+            return raw.AssignVariableOp(resource=handle, value=value)
+
+        handle = open_handle()
+        if route == "queue":
+            queue = tf.queue.FIFOQueue(1, [tf.resource])
+            with tf.control_dependencies([queue.enqueue([handle])]):
+                done = assign(queue.dequeue(), longer)
+        else:
+            done = tf.function(lambda x: (assign(open_handle(), x), x)[1], autograph=False)(longer)
+        with tf.control_dependencies([done.op if tf.is_tensor(done) else done]):
+            return raw.Shape(input=raw.ReadVariableOp(resource=handle, dtype=tf.float32))
+
+    assert check(build).ops["Shape"] == 1

@@ -60,8 +60,9 @@ def _grow(g):
     dtypes = (tf.float32, *WIDE_FLOATS, g.pick(*WIDE_INTS), *(ALL if g.exact else ()))
     terms = g.scope.terms
     terms += [g.input(dtype, g.dims()) for dtype in (tf.float32, g.pick(*dtypes), g.pick(*dtypes))]
+    stateful = g.chance(0.5)
     for term in terms:
-        if term.dtype in flow.VARIABLE_TYPES and g.chance(0.35):
+        if stateful and term.dtype in flow.VARIABLE_TYPES:
             flow.add_variable(g, term.dtype)
     for _ in range(g.random.randint(4, 14)):
         g.step(terms[-1] if g.chance(0.5) else g.pick(*terms))

@@ -139,15 +139,23 @@ def conditional(g, x):
 @motif(when=_may_nest, weight=4)
 def loop(g, x):
     stateful, trips, other = _is_stateful(g), _small_number(g, x, 2), g.twin(x)
+    # Iterations take turns at the variables by way of either the counter or the carried value.
+    by_counter = g.chance(0.5)
 
     def body(count, carried, spare):
         with g.nested(x.holding(carried), x.holding(spare), Term(count, ()), stateful=stateful):
+            if stateful and not by_counter:
+                g.scope.pending = [carried.op]
             invariant = g.chain(x, 1)
             g.scope.terms.append(x.holding(invariant))
             result = g.chain(x.holding(carried), 2)
             if x.dtype != tf.bool and g.chance(0.6):
                 result = g.tamed(result + invariant)
-            return _ordered(g, count) + 1, result, g.pick(spare, spare, carried, invariant)
+            if by_counter:
+                count = _ordered(g, count)
+            else:
+                result = _ordered(g, result)
+            return count + 1, result, g.pick(spare, spare, carried, invariant)
 
     start = _ordered(g, tf.constant(0)) if stateful else tf.constant(0)
     shape = tf.TensorShape(None)
@@ -158,7 +166,8 @@ def loop(g, x):
         shape_invariants=(tf.TensorShape([]), shape, shape) if g.chance(0.2) else None,
         parallel_iterations=g.pick(1, 10),
     )
-    g.scope.terms.append(Term(_finished(g, count, stateful), ()))
+    _finished(g, count if by_counter else results[0], stateful)
+    g.scope.terms.append(Term(count, ()))
     return g.pick(results[0], *results)
 
 

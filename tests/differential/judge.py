@@ -1,6 +1,7 @@
 """Has TensorFlow run a case before and after optimizing, and compares the results."""
 
 import copy
+import random
 import traceback
 from collections import Counter
 from dataclasses import dataclass, field
@@ -25,8 +26,8 @@ class Verdict:
     failures: list[str] = field(default_factory=list)
 
 
-def _steadied(graph_def):
-    """A copy in which TensorFlow itself adds no differences."""
+def _runnable(graph_def, order):
+    """A copy in which only a race gives TensorFlow a choice, and `order` sways that choice."""
     steady = copy.deepcopy(graph_def)
     bodies = [(function.node_def, ":y:0") for function in steady.library.function]
     for nodes, port in ((steady.node, ""), *bodies):
@@ -35,6 +36,7 @@ def _steadied(graph_def):
                 _turn_off_grappler(node)
             elif node.op == "AddN" and node.attr["T"].type in FLOATS:
                 _fix_summation_order(node, nodes, port)
+        nodes.sort(key=lambda _: order.random())
     return steady
 
 
@@ -54,10 +56,10 @@ def _fix_summation_order(total, nodes, port):
         total.input[0] = fresh.name + port
 
 
-def results(case, graph_def):
+def results(case, graph_def, order=0):
     """Yields, for each run, the fetched values and then those of the variables, by name."""
     with tf.Graph().as_default() as graph:
-        tf.import_graph_def(_steadied(graph_def), name="")
+        tf.import_graph_def(_runnable(graph_def, random.Random(order)), name="")
     with session(graph) as running:
         running.run(case.initializers)
         for feeds in case.runs:
@@ -101,8 +103,8 @@ def optimize(case, config, trust_shapes):
     return optimized
 
 
-def _compare(case, expected, graph_def):
-    for step, (wanted, found) in enumerate(zip(expected, results(case, graph_def), strict=False)):
+def _compare(case, expected, actual):
+    for step, (wanted, found) in enumerate(zip(expected, actual, strict=False)):
         for name in wanted:
             got, want = np.asarray(found[name]), np.asarray(wanted[name])
             try:
@@ -118,12 +120,12 @@ def _compare(case, expected, graph_def):
 def judge(case):
     expected = expected_results(case)
     verdict = Verdict(steps=len(expected))
-    for config, trust_shapes in case.settings if expected else ():
+    for order, (config, trust_shapes) in enumerate(case.settings if expected else (), 1):
         rules = Counter()
         try:
             optimized = optimize(case, config, trust_shapes)
             rules = optimized.rules
-            _compare(case, expected, optimized.graph_def)
+            _compare(case, expected, results(case, optimized.graph_def, order))
         except Exception as error:
             cause = "".join(traceback.format_exception_only(error))[:700]
             verdict.failures.append(
