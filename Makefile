@@ -6,9 +6,12 @@ PROTOS_PYTHON ?= $(shell python3.11 -c 'print("python3.11")' 2>/dev/null || echo
 
 INSTALL := -m pip install --quiet --disable-pip-version-check
 
+PROTOC := PATH="$(CURDIR)/.venv-protos/bin:$$PATH" .venv-protos/bin/python -m grpc_tools.protoc \
+	--proto_path=graphwright/protos=protos
+
 # $(call generate,ROOT) writes ROOT/graphwright/protos.
-generate = PATH="$(CURDIR)/.venv-protos/bin:$$PATH" .venv-protos/bin/python -m grpc_tools.protoc \
-	--proto_path=graphwright/protos=protos --python_out=$(1) --mypy_out=quiet:$(1) protos/*.proto
+generate = $(PROTOC) --python_out=$(1) --mypy_out=quiet:$(1) protos/*.proto \
+	&& $(PROTOC) --grpc_python_out=$(1) --mypy_grpc_out=quiet:$(1) protos/service.proto
 
 .PHONY: help demo test lint bench protos check-protos ops
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import importlib
 import io
 import os
-import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -14,7 +14,7 @@ from typing import Any
 
 import click
 
-from graphwright import api
+from graphwright import api, flags
 from graphwright.errors import GraphwrightError, InputError
 from graphwright.formats import loading, saving
 from graphwright.formats.config import read_config
@@ -25,22 +25,20 @@ from graphwright.report import terminal
 from graphwright.version import VERSION
 
 _PATH = click.Path(path_type=Path, readable=False)
-_UNITS = {"": 1, "k": 1000, "m": 1000**2, "g": 1000**3, "ki": 2**10, "mi": 2**20, "gi": 2**30}
+_SUBCOMMANDS = {"batch": "graphwright.batch.command", "serve": "graphwright.service.command"}
 
 
-def _size(text: str) -> int:
-    match = re.fullmatch(r"(\d{1,18}(?:\.\d+)?) *([kmg]i?|)b?", str(text).strip().lower())
-    if match is None:
-        raise click.BadParameter(f"{text!r} is not a size such as 4096, 100KiB or 2MB")
-    return int(float(match[1]) * _UNITS[match[2]])
+class _Commands(click.Group):
+    """Imports a command that lives in another package only when it is asked for."""
 
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return sorted([*self.commands, *_SUBCOMMANDS])
 
-def _shape(text: str) -> tuple[str, tuple[int | None, ...]]:
-    name, _, sizes = text.rpartition("=")
-    dims = [size.strip() for size in sizes.strip("[]() ").split(",") if sizes.strip("[]() ")]
-    if not name or not all(re.fullmatch(r"\?|-1|None|[0-9]{1,18}", dim) for dim in dims):
-        raise click.BadParameter(f"{text!r} is not of the form NAME=1,?,?,3")
-    return name, tuple(int(dim) if dim.isdigit() else None for dim in dims)
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _SUBCOMMANDS:
+            return super().get_command(ctx, cmd_name)
+        command: click.Command = getattr(importlib.import_module(_SUBCOMMANDS[cmd_name]), cmd_name)
+        return command
 
 
 def _config_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -55,7 +53,10 @@ def _config_options(command: Callable[..., None]) -> Callable[..., None]:
     )(command)
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.group(
+    cls=_Commands,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
 @click.version_option(VERSION, prog_name="graphwright")
 def commands() -> None:
     """Optimize TensorFlow graphs, without TensorFlow."""
@@ -78,19 +79,25 @@ def commands() -> None:
     "--feed", "feeds", multiple=True, metavar="NAME", help="An input; the graph is cut there."
 )
 @click.option(
-    "--shape", "shapes", multiple=True, type=_shape, metavar="NAME=1,?,3", help="A feed's shape."
+    "--shape",
+    "shapes",
+    multiple=True,
+    type=flags.shape,
+    metavar="NAME=1,?,3",
+    help="A feed's shape.",
 )
 @click.option("--trust-shapes", is_flag=True, help="Declared placeholder shapes always hold.")
 @click.option("--target", type=click.Choice(TARGETS), default="portable", show_default=True)
 @click.option("--exact", is_flag=True, help="Apply only rules that keep every bit.")
 @click.option(
     "--fold-limit",
-    type=_size,
+    type=flags.size,
     default=str(DEFAULT_FOLD_LIMIT),
     metavar="SIZE",
     help="Fold no constant this large, unless as much is freed. Default: 100KiB.",
 )
 @click.option("--report", type=_PATH, metavar="FILE.json", help="Also write the report here.")
+@flags.server_options
 def optimize(
     source: Path,
     output: Path,
@@ -98,6 +105,7 @@ def optimize(
     overrides: tuple[str, ...],
     shapes: tuple[tuple[str, tuple[int | None, ...]], ...],
     report: Path | None,
+    server: dict[str, Any] | None,
     **settings: Any,
 ) -> None:
     """Optimize a GraphDef, MetaGraphDef or SavedModel."""
@@ -109,7 +117,13 @@ def optimize(
             raise InputError(f"{output}: writing there would change the config, {config}")
         if report is not None:
             _check_report_path(report, model, output, config)
-        result = api.optimize_model(model, options, progress)
+        if server is None:
+            result = api.optimize_model(model, options, progress)
+        else:
+            from graphwright.service import client
+
+            with client.Client(**server) as connection:
+                result = client.optimize_model(connection, model, options, progress)
         if report is not None:
             draft = outputs.enter_context(saving.staged(report))
             draft.write_text(result.report.to_json(), encoding="utf-8")

@@ -1,0 +1,160 @@
+"""Optimizes on a server, with the arguments, the errors and the result of a local run."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import grpc
+
+from graphwright import api
+from graphwright.errors import GraphwrightError, InputError, OptimizationError
+from graphwright.formats import loading, saving, wire
+from graphwright.formats.config import read_config
+from graphwright.formats.model import Kind, Model, Part
+from graphwright.optimizer import meta
+from graphwright.options import DEFAULT_FOLD_LIMIT, Options
+from graphwright.protos import options_pb2
+from graphwright.protos.saved_model_pb2 import MetaGraphDef
+from graphwright.protos.service_pb2 import Chunk, OptimizeStreamRequest, Outcome
+from graphwright.protos.service_pb2_grpc import OptimizerStub
+from graphwright.service import messages
+from graphwright.service.security import Address, Credentials, File
+from graphwright.service.transfer import CHUNK_BYTES, UNNAMED
+
+
+class Client:
+    """A connection to `graphwright serve`. Threads may share one.
+
+    The arguments are the flags of `graphwright optimize --server`; see docs/service.md.
+    """
+
+    def __init__(
+        self,
+        address: str,
+        *,
+        tls: bool = False,
+        tls_ca: File | None = None,
+        tls_cert: File | None = None,
+        tls_key: File | None = None,
+        token_file: File | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        self._address, self._timeout = Address.parse(address), timeout
+        credentials = Credentials.read(tls_cert, tls_key, tls_ca, token_file)
+        token, local = credentials.token, self._address.is_loopback
+        self._metadata = (("authorization", f"Bearer {token}"),) if token else ()
+        settings = [
+            ("grpc.enable_http_proxy", int(not local)),
+            ("grpc.max_receive_message_length", -1),  # A report may list a great many fetches.
+        ]
+        if tls or tls_ca or tls_cert:
+            self._channel = grpc.secure_channel(address, credentials.for_client(), settings)
+        elif token and not local:
+            raise InputError(f"{address}: without TLS, anyone on the way could read the token")
+        else:
+            self._channel = grpc.insecure_channel(address, settings)
+        self._stub = OptimizerStub(self._channel)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Cancels the requests in progress. Results stay usable."""
+        self._channel.close()
+
+    def optimize(
+        self,
+        source: Any,
+        config: Any = None,
+        *,
+        fetches: Iterable[str] = (),
+        feeds: Iterable[str] = (),
+        shapes: Mapping[str, Sequence[int | None]] | None = None,
+        target: str = "portable",
+        trust_shapes: bool = False,
+        exact: bool = False,
+        fold_limit: int = DEFAULT_FOLD_LIMIT,
+    ) -> api.Result:
+        """As `graphwright.optimize`. A failed request is an `OptimizationError`."""
+        options = Options(
+            config=read_config(config),
+            fetches=api._names(fetches, "fetches"),
+            feeds=api._names(feeds, "feeds"),
+            shapes={name: api._dims(name, shapes[name]) for name in api._names(shapes, "shapes")}
+            if shapes
+            else {},
+            trust_shapes=trust_shapes,
+            target=target,
+            exact=exact,
+            fold_limit=fold_limit,
+        )
+        return optimize_model(self, loading.load(source), options)
+
+
+def optimize_model(
+    client: Client, model: Model, options: Options, progress: Callable[[str], None] = lambda _: None
+) -> api.Result:
+    """Only the graph travels. `save` takes a SavedModel's other files from the input."""
+    requests = _requests(messages.options_to_proto(options), model.encode(model.kind))
+    call = client._stub.OptimizeStream(requests, client._timeout, client._metadata)
+    pieces, outcome = [], None
+    try:
+        for response in call:
+            match response.WhichOneof("item"):
+                case "step":
+                    progress(response.step)
+                case "chunk":
+                    pieces.append(response.chunk.data)
+                case "outcome":
+                    outcome = response.outcome
+    except grpc.RpcError as error:
+        raise _explained(error, client._address, model.origin) from error
+    finally:
+        call.cancel()
+    if outcome is None:
+        raise OptimizationError(f"{client._address}: the answer ended before its report")
+    received = Model.decode(model.kind, memoryview(b"".join(pieces)), model.origin)
+    return _RemoteResult(model.with_parts(received.parts), outcome)
+
+
+def _requests(options: options_pb2.Options, model: wire.Chunks) -> Iterator[OptimizeStreamRequest]:
+    yield OptimizeStreamRequest(options=options)
+    for piece in map(memoryview, model):
+        for start in range(0, len(piece), CHUNK_BYTES):
+            yield OptimizeStreamRequest(chunk=Chunk(data=bytes(piece[start : start + CHUNK_BYTES])))
+
+
+def _explained(error: grpc.RpcError, address: Address, origin: str) -> GraphwrightError:
+    status, message = error.code(), error.details() or ""
+    if message.startswith(f"{UNNAMED}:"):
+        message = origin + message.removeprefix(UNNAMED)
+    if status is grpc.StatusCode.INVALID_ARGUMENT:
+        return InputError(message)
+    if status is grpc.StatusCode.FAILED_PRECONDITION:
+        return OptimizationError(message)
+    return OptimizationError(f"{address}: {status.name}: {message}")
+
+
+class _RemoteResult(api.Result):
+    """The optimized graph stayed on the server, so a SavedModel's signatures come from there."""
+
+    def __init__(self, model: Model, outcome: Outcome) -> None:
+        super().__init__(meta.Optimized(model, messages.report_from_proto(outcome.report)))
+        self._outcome = outcome
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        model, path = self._optimized.model, Path(path)
+        kind = saving.output_kind(model, path)
+        if kind is Kind.SAVED_MODEL and model.folder is None:
+            if reason := self._outcome.not_servable.replace(UNNAMED, model.origin):
+                raise InputError(f"{path}: cannot write a SavedModel: {reason}")
+            headers = map(MetaGraphDef.FromString, self._outcome.serving_header)
+            graphs = (part.graph for part in model.parts)
+            model = model.with_parts(list(map(Part, graphs, headers)))
+        saving.save(model, path, kind)

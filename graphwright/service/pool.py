@@ -1,0 +1,237 @@
+"""Worker processes that can be stopped in mid-task, and are replaced when they die."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import importlib
+import multiprocessing
+import os
+import signal
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Generator, Sequence
+from multiprocessing.connection import Connection
+from typing import Any, Self, TypeVar
+
+import psutil
+
+from graphwright.errors import GraphwrightError, OptimizationError
+
+T = TypeVar("T")
+
+_POLL_SECONDS = 0.02
+_STEP_SECONDS = 0.1
+"""A step is passed on at most this often."""
+
+
+class WorkerDiedError(OptimizationError):
+    """The process ended before its task did."""
+
+
+class MemoryLimitError(OptimizationError):
+    """The task needed more memory than a worker may have."""
+
+
+class CancelledError(OptimizationError):
+    """Nobody waits for the task any more."""
+
+
+class WorkerPool:
+    """Any number of threads may submit tasks. They are served in order of arrival."""
+
+    def __init__(
+        self, size: int, memory_limit: int | None = None, preload: Sequence[str] = ()
+    ) -> None:
+        """Each worker imports the modules in `preload` while it waits for its first task."""
+        self._memory_limit, self._preload = memory_limit, tuple(preload)
+        self._changed = threading.Condition()
+        self._idle = deque(_Worker(self._preload) for _ in range(size))
+        self._busy: set[_Worker] = set()
+        self._line: deque[object] = deque()
+        self._closed = False
+        self.replaced = 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def waiting(self) -> int:
+        return len(self._line)
+
+    @property
+    def busy(self) -> int:
+        return len(self._busy)
+
+    def run(self, function: Callable[..., T], *arguments: Any) -> T:
+        """`function(*arguments)` in a worker. Both, and the result, must be picklable.
+
+        A `GraphwrightError` is raised again here. Any other failure is an `OptimizationError`.
+        """
+        steps = self.stream(function, *arguments)
+        while True:
+            try:
+                next(steps)
+            except StopIteration as end:
+                result: T = end.value
+                return result
+
+    def stream(
+        self, function: Callable[..., T], *arguments: Any, wanted: Callable[[], bool] = lambda: True
+    ) -> Generator[str, None, T]:
+        """As `run`, but yields what the task tells `report_step`.
+
+        The task is stopped when `wanted` turns false, or the generator is closed.
+        """
+        worker, reusable = self._take(wanted), False
+        try:
+            succeeded, value = yield from self._watch(worker, (function, arguments), wanted)
+            reusable = not isinstance(value, MemoryLimitError) and not self._too_large(worker)
+        except (EOFError, OSError):
+            raise WorkerDiedError(f"the worker process {worker.obituary()}") from None
+        finally:
+            self._give_back(worker, reusable)
+        if not succeeded:
+            raise value
+        result: T = value
+        return result
+
+    def close(self) -> None:
+        """Stops every worker, busy or not."""
+        with self._changed:
+            self._closed = True
+            for worker in [*self._idle, *self._busy]:
+                worker.kill()
+            self._changed.notify_all()
+
+    def _watch(
+        self, worker: _Worker, task: object, wanted: Callable[[], bool]
+    ) -> Generator[str, None, tuple[bool, Any]]:
+        worker.pipe.send(task)
+        step, next_step_at, next_check_at = None, 0.0, 0.0
+        while True:
+            if worker.pipe.poll(_POLL_SECONDS):
+                message = worker.pipe.recv()
+                if not isinstance(message, str):
+                    return message  # type: ignore[no-any-return]
+                step = message
+            if (now := time.monotonic()) >= next_check_at:
+                next_check_at = now + _POLL_SECONDS
+                self._check_wanted(wanted)
+                if self._too_large(worker):
+                    limit = f"{self._memory_limit:,} bytes"
+                    raise MemoryLimitError(f"the work passed a worker's memory limit of {limit}")
+            if step is not None and now >= next_step_at:
+                yield step
+                step, next_step_at = None, now + _STEP_SECONDS
+
+    def _check_wanted(self, wanted: Callable[[], bool]) -> None:
+        if self._closed or not wanted():
+            raise CancelledError("the work was cancelled")
+
+    def _too_large(self, worker: _Worker) -> bool:
+        return self._memory_limit is not None and worker.memory() > self._memory_limit
+
+    def _take(self, wanted: Callable[[], bool]) -> _Worker:
+        with self._changed:
+            self._line.append(ticket := object())
+            try:
+                self._check_wanted(wanted)
+                while not (self._idle and self._line[0] is ticket):
+                    self._changed.wait(_POLL_SECONDS * 5)
+                    self._check_wanted(wanted)
+            finally:
+                self._line.remove(ticket)
+                self._changed.notify_all()
+            if not self._idle[0].is_alive():
+                self._idle[0] = self._replacement(self._idle[0])
+            self._busy.add(worker := self._idle.popleft())
+            return worker
+
+    def _give_back(self, worker: _Worker, reusable: bool) -> None:
+        with self._changed:
+            self._busy.remove(worker)
+            self._idle.append(worker)  # Should no process start now, `_take` tries again.
+            self._changed.notify_all()
+            if not reusable and not self._closed:
+                self._idle[-1] = self._replacement(worker)
+
+    def _replacement(self, worker: _Worker) -> _Worker:
+        worker.kill()
+        self.replaced += 1
+        return _Worker(self._preload)
+
+
+class _Worker:
+    def __init__(self, preload: Sequence[str]) -> None:
+        context = multiprocessing.get_context("spawn")  # gRPC's threads do not survive a fork.
+        self.pipe, theirs = context.Pipe()
+        self._process = context.Process(target=_work, args=(theirs, preload))
+        self._process.start()
+        theirs.close()
+
+    def is_alive(self) -> bool:
+        return self._process.is_alive()
+
+    def memory(self) -> int:
+        try:
+            return psutil.Process(self._process.pid).memory_info().rss
+        except psutil.Error:
+            return 0
+
+    def kill(self) -> None:
+        self._process.kill()
+        self._process.join()
+
+    def obituary(self) -> str:
+        self._process.join(1)
+        code = self._process.exitcode
+        if code is None:
+            return "stopped answering"
+        return f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
+
+
+_parent: Connection | None = None
+
+
+def report_step(step: str) -> None:
+    """For a task to say what it is doing. Outside a worker, it does nothing."""
+    if _parent is not None:
+        _parent.send(step)
+
+
+def _work(pipe: Connection, preload: Sequence[str]) -> None:
+    global _parent
+    _parent = pipe
+    # Terminals and service managers signal the whole group. The parent decides when work ends.
+    for number in signal.SIGINT, signal.SIGTERM:
+        signal.signal(number, signal.SIG_IGN)
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    for name in preload:
+        importlib.import_module(name)
+    gc.freeze()
+    with contextlib.suppress(EOFError, OSError):
+        while True:
+            pipe.send(_attempt(*pipe.recv()))
+            gc.collect()
+
+
+def _attempt(function: Callable[..., Any], arguments: Sequence[Any]) -> tuple[bool, Any]:
+    try:
+        return True, function(*arguments)
+    except GraphwrightError as error:
+        return False, error
+    except MemoryError:
+        return False, MemoryLimitError("there is not enough memory for this model")
+    except Exception as error:
+        return False, OptimizationError(f"the work failed with {type(error).__name__}: {error}")
+
+
+def _exit_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
