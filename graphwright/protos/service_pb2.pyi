@@ -140,22 +140,20 @@ class Outcome(google.protobuf.message.Message):
     NOT_SERVABLE_FIELD_NUMBER: builtins.int
     cached: builtins.bool
     """The result and the report, with its times, are those of an earlier request."""
+    serving_header: builtins.bytes
+    """For a GraphDef or MetaGraphDef: a binary MetaGraphDef, without the graph, that has the tags
+    and signatures to make a SavedModel of the result.
+    """
     not_servable: builtins.str
-    """Why there is no serving_header."""
+    """Set if the result's graph alone is no SavedModel, as it needs variables or assets."""
     @property
     def report(self) -> graphwright.protos.report_pb2.Report: ...
-    @property
-    def serving_header(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
-        """For each graph, a binary MetaGraphDef without the graph, with the tags and signatures
-        that make it a SavedModel. Absent when the model cannot be one without further files.
-        """
-
     def __init__(
         self,
         *,
         report: graphwright.protos.report_pb2.Report | None = ...,
         cached: builtins.bool = ...,
-        serving_header: collections.abc.Iterable[builtins.bytes] | None = ...,
+        serving_header: builtins.bytes = ...,
         not_servable: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["report", b"report"]) -> builtins.bool: ...

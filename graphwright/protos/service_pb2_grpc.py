@@ -35,7 +35,7 @@ class OptimizerServicer(object):
     """Missing associated documentation comment in .proto file."""
 
     def Optimize(self, request, context):
-        """For a model and a result of up to 4 MB each.
+        """For a model and a result of up to 4 MiB each.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

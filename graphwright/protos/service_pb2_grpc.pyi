@@ -23,7 +23,7 @@ class OptimizerStub:
         graphwright.protos.service_pb2.OptimizeRequest,
         graphwright.protos.service_pb2.OptimizeResponse,
     ]
-    """For a model and a result of up to 4 MB each."""
+    """For a model and a result of up to 4 MiB each."""
 
     OptimizeStream: grpc.StreamStreamMultiCallable[
         graphwright.protos.service_pb2.OptimizeStreamRequest,
@@ -44,7 +44,7 @@ class OptimizerAsyncStub:
         graphwright.protos.service_pb2.OptimizeRequest,
         graphwright.protos.service_pb2.OptimizeResponse,
     ]
-    """For a model and a result of up to 4 MB each."""
+    """For a model and a result of up to 4 MiB each."""
 
     OptimizeStream: grpc.aio.StreamStreamMultiCallable[
         graphwright.protos.service_pb2.OptimizeStreamRequest,
@@ -67,7 +67,7 @@ class OptimizerServicer(metaclass=abc.ABCMeta):
         request: graphwright.protos.service_pb2.OptimizeRequest,
         context: _ServicerContext,
     ) -> typing.Union[graphwright.protos.service_pb2.OptimizeResponse, collections.abc.Awaitable[graphwright.protos.service_pb2.OptimizeResponse]]:
-        """For a model and a result of up to 4 MB each."""
+        """For a model and a result of up to 4 MiB each."""
 
     @abc.abstractmethod
     def OptimizeStream(

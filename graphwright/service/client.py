@@ -154,7 +154,7 @@ class _RemoteResult(api.Result):
         if kind is Kind.SAVED_MODEL and model.folder is None:
             if reason := self._outcome.not_servable.replace(UNNAMED, model.origin):
                 raise InputError(f"{path}: cannot write a SavedModel: {reason}")
-            headers = map(MetaGraphDef.FromString, self._outcome.serving_header)
-            graphs = (part.graph for part in model.parts)
-            model = model.with_parts(list(map(Part, graphs, headers)))
+            if header := self._outcome.serving_header:
+                part = Part(model.parts[0].graph, MetaGraphDef.FromString(header))
+                model = model.with_parts([part])
         saving.save(model, path, kind)

@@ -62,7 +62,7 @@ def options_from_proto(message: options_pb2.Options) -> Options:
 
 
 def report_to_proto(report: Report) -> report_pb2.Report:
-    return report_pb2.Report(**_encodable(dataclasses.asdict(report)))
+    return report_pb2.Report(**encodable(dataclasses.asdict(report)))
 
 
 def report_from_proto(message: report_pb2.Report) -> Report:
@@ -85,10 +85,10 @@ def report_from_proto(message: report_pb2.Report) -> Report:
     )
 
 
-def _encodable(value: Any) -> Any:
+def encodable(value: Any) -> Any:
     """Protobuf's strings must be UTF-8, and text that quotes a damaged model may not be."""
     if isinstance(value, str):
         return value.encode(errors="backslashreplace").decode()
     if isinstance(value, dict):
-        return {key: _encodable(item) for key, item in value.items()}
-    return list(map(_encodable, value)) if isinstance(value, list) else value
+        return {key: encodable(item) for key, item in value.items()}
+    return list(map(encodable, value)) if isinstance(value, list) else value

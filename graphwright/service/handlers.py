@@ -1,0 +1,159 @@
+"""What each RPC does. A handler reads encoded requests, yields responses, and raises to fail."""
+
+from __future__ import annotations
+
+import contextlib
+import tempfile
+import threading
+from collections.abc import Generator, Iterable, Iterator
+from pathlib import Path
+from typing import BinaryIO, TypeVar
+
+from google.protobuf.message import DecodeError, Message
+
+from graphwright.errors import InputError, OptimizationError
+from graphwright.optimizer import custom
+from graphwright.optimizer.plan import BUILTINS, make_plan
+from graphwright.protos import options_pb2
+from graphwright.protos import service_pb2 as rpc
+from graphwright.service import messages, results, transfer
+from graphwright.service.cache import Cache
+from graphwright.service.monitoring import Call, Monitor
+from graphwright.service.pool import WorkerPool
+from graphwright.version import VERSION
+
+M = TypeVar("M", bound=Message)
+Response = rpc.OptimizeStreamResponse
+
+MAX_MESSAGE_BYTES = 4 * 2**20
+"""What gRPC's clients and servers accept by default."""
+
+
+class QueueFullError(OptimizationError):
+    """The server holds as many requests as it may."""
+
+
+class Handlers:
+    def __init__(
+        self,
+        pool: WorkerPool,
+        cache: Cache | None,
+        monitor: Monitor,
+        most_requests: int,
+        most_upload_bytes: int,
+    ) -> None:
+        self._pool, self._cache, self._monitor = pool, cache, monitor
+        self._most_requests, self._most_upload_bytes = most_requests, most_upload_bytes
+        self._lock = threading.Lock()
+        self.admitted = 0
+
+    def optimize(self, call: Call, requests: Iterator[bytes]) -> Iterator[Message]:
+        request = _parse(rpc.OptimizeRequest, next(requests, b""))
+        response, model = rpc.OptimizeResponse(), bytearray()
+        items = self._optimize(call, request.options, [rpc.Chunk(data=request.model)])
+        with contextlib.closing(items):
+            for item in items:
+                model += item.chunk.data
+                response.outcome.MergeFrom(item.outcome)
+                # The fields' own tags and lengths take the last few bytes.
+                if len(model) + response.ByteSize() > MAX_MESSAGE_BYTES - 8:
+                    raise transfer.TooLargeError("the result passes 4 MiB; use OptimizeStream")
+        response.model = bytes(model)
+        yield response
+
+    def optimize_stream(self, call: Call, requests: Iterator[bytes]) -> Iterator[Message]:
+        parsed = (_parse(rpc.OptimizeStreamRequest, data) for data in requests)
+        first = next(parsed, rpc.OptimizeStreamRequest())
+        yield from self._optimize(call, first.options, _chunks(first, parsed))
+
+    def list_passes(self, call: Call, requests: Iterator[bytes]) -> Iterator[Message]:
+        request = _parse(rpc.ListPassesRequest, next(requests, b""))
+        plan = make_plan(messages.options_from_proto(request.options).config)
+        response = rpc.ListPassesResponse(warnings=plan.warnings, version=VERSION)
+        installed = custom.names()
+        for step in plan.steps:
+            rounds = 1 if step.first_round_only else plan.rounds
+            response.passes.add(name=step.name, rounds=rounds, aggressive=step.aggressive)
+        planned = {step.name for step in plan.steps}
+        for name in dict.fromkeys([*(b.name for b in BUILTINS if b.run), *installed]):
+            if name not in planned:
+                response.passes.add(name=name)
+        for entry in response.passes:
+            entry.custom = entry.name in installed
+        yield response
+
+    def _optimize(
+        self, call: Call, message: options_pb2.Options, chunks: Iterable[rpc.Chunk]
+    ) -> Generator[Response, None, None]:
+        options = messages.options_from_proto(message)
+        make_plan(options.config)  # An unknown pass is refused before the upload.
+        # With the defaults spelled out, requests that mean the same have the same key.
+        encoded = messages.options_to_proto(options).SerializeToString(deterministic=True)
+        with self._admission(), tempfile.TemporaryDirectory(prefix="graphwright-") as scratch:
+            upload = transfer.receive(chunks, Path(scratch), self._most_upload_bytes)
+            call.facts["bytes_received"] = upload.size
+            cached = self._look_up(upload, encoded)
+            with cached or (yield from self._compute(call, upload, encoded)) as result:
+                outcome = results.read_outcome(result)
+                outcome.cached = call.facts["cached"] = cached is not None
+                call.facts["nodes_before"] = outcome.report.nodes_before
+                call.facts["nodes_after"] = outcome.report.nodes_after
+                yield from (Response(chunk=chunk) for chunk in transfer.send(upload, result))
+            yield Response(outcome=outcome)
+
+    @contextlib.contextmanager
+    def _admission(self) -> Iterator[None]:
+        """A request keeps its place from upload to download, which bounds the scratch space too."""
+        with self._lock:
+            if self.admitted >= self._most_requests:
+                raise QueueFullError("the queue is full; try again later")
+            self.admitted += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self.admitted -= 1
+
+    def _look_up(self, upload: transfer.Upload, options: bytes) -> BinaryIO | None:
+        if self._cache is None:
+            return None
+        found = self._cache.open(self._cache.key(upload, options))
+        (self._monitor.cache_hits if found else self._monitor.cache_misses).inc()
+        return found
+
+    def _compute(
+        self, call: Call, upload: transfer.Upload, options: bytes
+    ) -> Generator[Response, None, BinaryIO]:
+        target = upload.graph.with_name("result")
+        task = results.produce, upload.graph, upload.is_folder, options, target
+        with contextlib.closing(self._pool.stream(*task, wanted=call.context.is_active)) as steps:
+            yield from (Response(step=messages.encodable(step)) for step in steps)
+        with target.open("rb") as stream:
+            report = results.read_outcome(stream).report
+        self._monitor.optimized(report)
+        # A run that was cut short, or lost a pass, may do better next time.
+        complete = not report.timed_out and not any(entry.error for entry in report.passes)
+        if self._cache and complete:
+            try:
+                self._cache.put(self._cache.key(upload, options), target)
+            except OSError as error:
+                call.facts["cache_error"] = str(error)
+        return target.open("rb")
+
+
+def _chunks(
+    first: rpc.OptimizeStreamRequest, rest: Iterator[rpc.OptimizeStreamRequest]
+) -> Iterator[rpc.Chunk]:
+    if first.HasField("chunk"):
+        yield first.chunk
+    for request in rest:
+        if not request.HasField("chunk"):
+            raise InputError("every message after the first must be a chunk")
+        yield request.chunk
+
+
+def _parse(kind: type[M], data: bytes) -> M:
+    try:
+        return kind.FromString(data)
+    except (DecodeError, UnicodeDecodeError):
+        raise InputError(f"the request is not a valid {kind.DESCRIPTOR.name}") from None
