@@ -1,0 +1,134 @@
+"""`graphwright batch`."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import gc
+import signal
+import sys
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from graphwright import flags
+from graphwright.batch import cluster, job_file, outputs, planning, runners
+from graphwright.batch.planning import Job
+from graphwright.batch.state import State
+from graphwright.batch.views import Views
+from graphwright.batch.work import Outcome, Status, Task
+from graphwright.errors import InputError
+from graphwright.formats import saving
+from graphwright.report.terminal import printable
+
+_MOST_FAULTS = 20
+
+
+@click.command()
+@click.argument("path", metavar="JOB_FILE", type=flags.PATH)
+@click.option("--dry-run", is_flag=True, help="Check the file and list its jobs; write nothing.")
+@click.option("--force", is_flag=True, help="Also run the jobs that are up to date.")
+@click.option(
+    "--workers",
+    type=click.IntRange(1),
+    metavar="N",
+    help="Jobs at once. Default: one for each CPU, or 4 with --server.",
+)
+@click.option("--scheduler", metavar="ADDRESS", help="Run the jobs on this Dask cluster.")
+@flags.server_options
+@click.option(
+    "--summary", type=flags.PATH, metavar="FILE.json", help="Also write the results here."
+)
+@click.option(
+    "--state", type=flags.PATH, metavar="FILE", help="What is up to date. Default: JOB_FILE.state."
+)
+def batch(
+    path: Path,
+    dry_run: bool,
+    force: bool,
+    workers: int | None,
+    scheduler: str | None,
+    server: dict[str, Any] | None,
+    summary: Path | None,
+    state: Path | None,
+) -> None:
+    """Run the optimizations that a job file lists."""
+    gc.enable()  # Unlike one optimization, a batch may run for hours.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    run = _runner(workers, scheduler, server)
+    file = job_file.read(path)
+    state = state or Path(f"{path}.state")
+    own_files = {"the state file": state}
+    if summary is not None:
+        if summary.suffix.lower() != ".json" or summary.is_dir():
+            raise InputError(f"{summary}: the summary must be a .json file")
+        own_files["the summary"] = summary
+    planned = planning.plan(file, own_files, passes_are_local=scheduler is None and server is None)
+    if planned.faults:
+        _refuse(planned.faults)
+    views = Views(path.absolute().parent, planned.jobs)
+    if dry_run:
+        click.echo(views.listing())
+        return
+
+    start = time.monotonic()
+    with contextlib.closing(State(state)) as records, views.progress() as advance:
+        outcomes = _run_all(planned.jobs, run, records, force, advance)
+    seconds = time.monotonic() - start
+    click.echo(views.table(outcomes, seconds))
+    for remark in views.remarks(outcomes):
+        click.echo(remark, err=True)
+    if summary is not None:
+        with saving.staged(summary) as draft:
+            draft.write_text(views.summary(outcomes, seconds), encoding="utf-8")
+    if any(outcome.status is Status.FAILED for outcome in outcomes):
+        sys.exit(1)
+
+
+def _runner(
+    workers: int | None, scheduler: str | None, server: dict[str, Any] | None
+) -> runners.Runner:
+    if scheduler is not None:
+        if server is not None or workers is not None:
+            raise click.UsageError("--scheduler goes with neither --server nor --workers")
+        return functools.partial(cluster.run, scheduler, _warn)
+    if server is not None:
+        return functools.partial(runners.on_server, server, workers)
+    return functools.partial(runners.on_processes, workers)
+
+
+def _run_all(
+    jobs: Sequence[Job],
+    run: runners.Runner,
+    state: State,
+    force: bool,
+    advance: Callable[[Job, Outcome], None],
+) -> list[Outcome]:
+    tasks = [Task(job, None if force else state.get(job.output)) for job in jobs]
+    outcomes: dict[int, Outcome] = {}
+    try:
+        with contextlib.closing(run(tasks)) as results:
+            for number, outcome in results:
+                if outcome.record is not None:
+                    state.put(jobs[number].output, outcome.record)
+                outcomes[number] = outcome
+                advance(jobs[number], outcome)
+    finally:
+        outputs.sweep(job.output for job in jobs)
+    return [outcomes[number] for number in range(len(jobs))]
+
+
+def _refuse(faults: list[str]) -> None:
+    faults = list(dict.fromkeys(faults))
+    for fault in faults[:_MOST_FAULTS]:
+        click.echo(f"error: {printable(fault)}", err=True)
+    if len(faults) > _MOST_FAULTS:
+        click.echo(f"error: and {len(faults) - _MOST_FAULTS} more", err=True)
+    sys.exit(2)
+
+
+def _warn(warning: str) -> None:
+    click.echo(f"warning: {printable(warning)}", err=True)

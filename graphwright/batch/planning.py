@@ -1,0 +1,163 @@
+"""From a job file to the jobs it stands for, with every fault that can be seen before they run."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path, PurePath
+
+from graphwright.batch import outputs, patterns
+from graphwright.batch.job_file import Entry, JobFile
+from graphwright.batch.settings import Settings
+from graphwright.errors import InputError, suggestion
+from graphwright.formats.loading import SAVED_MODEL_FILES
+from graphwright.optimizer.plan import make_plan
+from graphwright.options import Options
+
+
+@dataclass(frozen=True)
+class Job:
+    line: int
+    input: Path
+    output: Path
+    options: Options
+
+    @property
+    def source(self) -> Path:
+        """All that the job reads: a saved_model.pb brings its folder along."""
+        return self.input.parent if self.input.name in SAVED_MODEL_FILES else self.input
+
+
+@dataclass
+class Batch:
+    jobs: list[Job] = field(default_factory=list)
+    faults: list[str] = field(default_factory=list)
+
+
+def plan(file: JobFile, own_files: Mapping[str, Path], passes_are_local: bool) -> Batch:
+    """`own_files` are those that the run writes besides the outputs, by what they are."""
+    planner = _Planner(file, passes_are_local)
+    planner.expand()
+    planner.check_paths(own_files)
+    return planner.batch
+
+
+class _Planner:
+    def __init__(self, file: JobFile, passes_are_local: bool) -> None:
+        self.batch = Batch()
+        self._file = file
+        self._folder = file.path.absolute().parent
+        self._passes_are_local = passes_are_local
+        self._globs: dict[patterns.Glob, int] = {}
+
+    @contextlib.contextmanager
+    def _noting_faults(self, line: int | None) -> Iterator[None]:
+        place = f"{self._file.path}: line {line}: " if line else ""
+        try:
+            yield
+        except (InputError, OSError, ValueError, RuntimeError) as error:  # The last: a link loop.
+            self.batch.faults.append(place + str(error).replace(f"{self._folder}{os.sep}", ""))
+
+    def expand(self) -> None:
+        defaults = self._file.defaults
+        with self._noting_faults(defaults.line):
+            if defaults.message.input:
+                raise InputError("the defaults cannot have an input")
+            settings = Settings(self._folder, defaults)
+            settings.of(Entry())
+            for entry in self._file.jobs:
+                with self._noting_faults(entry.line):
+                    self._add(entry, settings.of(entry))
+
+    def _add(self, entry: Entry, options: Options) -> None:
+        source, output = entry.message.input, entry.message.output
+        output = output or self._file.defaults.message.output
+        for name, path in ("input", source), ("output", output):
+            if not path.strip():
+                raise InputError(f"the job has no {name}")
+            if min(path) < " ":  # Such as "models\a.pb", whose \a is an escape.
+                raise InputError(f"the {name} {path!r} has a control character. Write / for \\.")
+        if self._passes_are_local:  # Elsewhere, other custom passes may be installed.
+            make_plan(options.config)
+        jobs = [
+            Job(entry.line, path, self._folder / patterns.fill(output, match), options)
+            for path, match in self._inputs(source, entry.line)
+        ]
+        if len(jobs) > 1 and len({job.output for job in jobs}) == 1:
+            raise InputError(
+                f"the {len(jobs)} inputs that match {source} would all be written to "
+                f"{jobs[0].output}. Put {{path}} in the output."
+            )
+        self.batch.jobs += jobs
+
+    def _inputs(self, source: str, line: int) -> list[tuple[Path, PurePath]]:
+        glob = patterns.Glob.parse(self._folder, source)
+        if glob is None:
+            path = self._folder / source
+            if not path.exists():
+                siblings = [entry.name for entry in path.parent.glob("*")]
+                raise InputError(
+                    f"the input {path} does not exist.{suggestion(path.name, siblings)}"
+                )
+            return [(path, PurePath(path.name))]
+        if not (matches := glob.found()):
+            raise InputError(f"nothing matches the input {source}")
+        self._globs.setdefault(patterns.Glob(glob.root.resolve(), glob.parts), line)
+        return [(glob.root / match, match) for match in matches]
+
+    def check_paths(self, own_files: Mapping[str, Path]) -> None:
+        claims = _Claims()
+        claims.add(self._file.path, "the job file")
+        for entry in self._file.defaults, *self._file.jobs:
+            if name := entry.message.config_file:
+                with contextlib.suppress(OSError, ValueError, RuntimeError):  # Noted already.
+                    claims.add(self._folder / name, f"the config file of line {entry.line}")
+        for job in self.batch.jobs:
+            for path in job.source, job.input:
+                with self._noting_faults(job.line):
+                    claims.add(path, f"the input of line {job.line}")
+        for role, path in own_files.items():
+            with self._noting_faults(None):
+                claims.add_exclusive(path, role, role)
+        for job in self.batch.jobs:
+            with self._noting_faults(job.line):
+                claims.add_exclusive(job.output, "the output", f"the output of line {job.line}")
+                self._check_not_found_next_time(job.output)
+                outputs.check_replaceable(job.output)
+
+    def _check_not_found_next_time(self, output: Path) -> None:
+        real = output.resolve()
+        for glob, line in self._globs.items():
+            if real.is_relative_to(glob.root):
+                relative = real.relative_to(glob.root)
+                if any(map(glob.would_find, (relative, *relative.parents[:-1]))):
+                    raise InputError(
+                        f"the output {output} would become an input of the glob on line {line}"
+                    )
+
+
+class _Claims:
+    """Paths in use. Finds an overlap in time that does not grow with their number."""
+
+    def __init__(self) -> None:
+        self._owners: dict[Path, str] = {}
+        self._within: dict[Path, str] = {}
+
+    def add(self, path: Path, owner: str) -> None:
+        real = path.resolve()
+        self._owners.setdefault(real, owner)
+        for folder in real.parents:
+            self._within.setdefault(folder, owner)
+
+    def add_exclusive(self, path: Path, role: str, owner: str) -> None:
+        real = path.resolve()
+        if real in self._owners:
+            raise InputError(f"{role} {path} is also {self._owners[real]}")
+        if real in self._within:
+            raise InputError(f"{role} {path} contains {self._within[real]}")
+        for folder in real.parents:
+            if folder in self._owners:
+                raise InputError(f"{role} {path} lies inside {self._owners[folder]}")
+        self.add(path, owner)

@@ -1,0 +1,56 @@
+"""Has a service do the optimizing, and waits for a turn when its queue is full."""
+
+from __future__ import annotations
+
+import random
+import threading
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import grpc
+
+from graphwright import api
+from graphwright.batch import work
+from graphwright.batch.work import Outcome, Task
+from graphwright.errors import OptimizationError
+from graphwright.formats.model import Model
+from graphwright.options import Options
+from graphwright.service import client
+
+_PATIENCE_SECONDS = 600
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 5.0
+
+
+class Remote:
+    def __init__(self, server: Mapping[str, Any]) -> None:
+        self._client = client.Client(**server)
+        self._closed = threading.Event()
+
+    def perform(self, task: Task) -> Outcome:
+        return work.perform(task, self._optimize)
+
+    def close(self) -> None:
+        self._closed.set()
+        self._client.close()
+
+    def _optimize(self, model: Model, options: Options) -> api.Result:
+        pause, deadline = _FIRST_PAUSE_SECONDS, time.monotonic() + _PATIENCE_SECONDS
+        while True:
+            try:
+                return client.optimize_model(self._client, model, options)
+            except OptimizationError as error:
+                if not _is_queue_full(error.__cause__) or time.monotonic() > deadline:
+                    raise
+                if self._closed.wait(pause * random.uniform(0.5, 1)):
+                    raise
+            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+
+
+def _is_queue_full(cause: BaseException | None) -> bool:
+    """A model past the server's limits has the same status, but waiting would not help it."""
+    return (
+        isinstance(cause, grpc.RpcError)
+        and cause.code() is grpc.StatusCode.RESOURCE_EXHAUSTED
+        and "the queue is full" in (cause.details() or "")
+    )

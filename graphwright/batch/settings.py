@@ -1,0 +1,47 @@
+"""Lays a job's settings over the defaults: a field that the job names replaces the default."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from graphwright.batch.job_file import Entry
+from graphwright.formats import config_fields
+from graphwright.formats.config import read_config
+from graphwright.options import Options
+from graphwright.protos import options_pb2
+from graphwright.service import messages
+
+_FIELDS = frozenset(options_pb2.Options.DESCRIPTOR.fields_by_name) - {"config"}
+
+
+class Settings:
+    def __init__(self, folder: Path, defaults: Entry) -> None:
+        self._config_file = functools.cache(lambda name: read_config(folder / name))
+        self._defaults = options_pb2.Options()
+        self._apply(defaults, self._defaults)
+
+    def of(self, entry: Entry) -> Options:
+        merged = options_pb2.Options()
+        merged.CopyFrom(self._defaults)
+        self._apply(entry, merged)
+        return messages.options_from_proto(merged)
+
+    def _apply(self, entry: Entry, options: options_pb2.Options) -> None:
+        job = entry.message
+        config_fields.check_enums(job.config, "config")
+        if job.config_file:
+            config = self._config_file(job.config_file)
+            _replace(options.config, config, [field.name for field, _ in config.ListFields()])
+        _replace(options.config, job.config, entry.named_in_config)
+        _replace(options, job, entry.named & _FIELDS)
+
+
+def _replace(target: Any, source: Any, names: Iterable[str]) -> None:
+    present = {field.name: value for field, value in source.ListFields()}
+    for name in names:
+        target.ClearField(name)
+        if name in present:
+            target.MergeFrom(type(target)(**{name: present[name]}))

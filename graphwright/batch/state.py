@@ -1,0 +1,100 @@
+"""Remembers finished jobs between runs.
+
+SQLite commits each record whole or not at all, and its lock ends with the process that holds it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sqlite3
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from graphwright.errors import InputError, OptimizationError
+
+FORMAT_VERSION = 1
+_APPLICATION_ID = int.from_bytes(b"gwbs")
+
+
+class Record(NamedTuple):
+    recipe: str
+    """A digest of the input, the options and graphwright's version."""
+    product: str
+    """A digest of the output."""
+    report: str
+    """As JSON."""
+
+
+class State:
+    """Records by output. Paths are kept relative, so that a store can move with its state."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            self._database = sqlite3.connect(path, timeout=0, isolation_level=None)
+        except (OSError, sqlite3.Error) as error:
+            raise self._refusal(str(error)) from None
+        try:
+            self._claim()
+        except BaseException:
+            self.close()
+            raise
+
+    def _claim(self) -> None:
+        execute = self._database.execute
+        try:
+            execute("PRAGMA locking_mode = EXCLUSIVE")
+            execute("BEGIN EXCLUSIVE")
+            if execute("SELECT 1 FROM sqlite_master").fetchone() is None:
+                execute("CREATE TABLE done (output BLOB PRIMARY KEY, recipe, product, report)")
+                execute(f"PRAGMA application_id = {_APPLICATION_ID}")
+                execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+            execute("COMMIT")
+            (application,) = execute("PRAGMA application_id").fetchone()
+            (version,) = execute("PRAGMA user_version").fetchone()
+        except sqlite3.Error as error:
+            if error.sqlite_errorcode == sqlite3.SQLITE_BUSY:
+                raise InputError(f"{self._path}: another run of this batch is using it") from None
+            raise self._refusal(str(error)) from None
+        if application != _APPLICATION_ID:
+            raise self._refusal("it is another program's database")
+        if version != FORMAT_VERSION:
+            raise self._refusal(f"it has format version {version}, not {FORMAT_VERSION}")
+
+    def _refusal(self, cause: str) -> InputError:
+        return InputError(
+            f"{self._path}: cannot keep the batch's state there: {cause}. "
+            "Name another file with --state."
+        )
+
+    def get(self, output: Path) -> Record | None:
+        query = "SELECT recipe, product, report FROM done WHERE output = ?"
+        with self._explaining():
+            row = self._database.execute(query, (self._key(output),)).fetchone()
+        return Record(*row) if row else None
+
+    def put(self, output: Path, record: Record) -> None:
+        with self._explaining():
+            self._database.execute(
+                "REPLACE INTO done VALUES (?,?,?,?)", (self._key(output), *record)
+            )
+
+    def close(self) -> None:
+        self._database.close()
+
+    def _key(self, output: Path) -> bytes:
+        with contextlib.suppress(ValueError):  # On another drive.
+            output = Path(os.path.relpath(output, self._path.parent))
+        return os.fsencode(output)
+
+    @contextlib.contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.Error as error:
+            raise OptimizationError(
+                f"{self._path}: cannot use the batch's state: {error}"
+            ) from None

@@ -1,0 +1,118 @@
+"""What a batch shows: its jobs, a progress bar, the closing table and the JSON summary."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from graphwright.batch.planning import Job
+from graphwright.batch.work import Outcome, Status
+from graphwright.optimizer.outcome import listing
+from graphwright.report.terminal import _columns, printable
+
+FORMAT_VERSION = 1
+
+
+class Views:
+    def __init__(self, folder: Path, jobs: Sequence[Job]) -> None:
+        self._folder = folder
+        self._jobs = jobs
+
+    def listing(self) -> str:
+        rows = [
+            (str(job.line), self._path(job.input), self._path(job.output)) for job in self._jobs
+        ]
+        total = f"{len(rows)} job{'s' * (len(rows) != 1)}"
+        return "\n".join([*_table([("line", "input", "output"), *rows], "><<"), total])
+
+    @contextlib.contextmanager
+    def progress(self) -> Iterator[Callable[[Job, Outcome], None]]:
+        """A bar on a terminal, and in a log, one line for each job that ends."""
+        counts: Counter[Status] = Counter()
+        total = len(self._jobs)
+
+        def log(job: Job, outcome: Outcome) -> None:
+            counts[outcome.status] += 1
+            line = f"[{counts.total()}/{total}] {outcome.status} {self._path(job.output)}"
+            print(printable(line), file=sys.stderr, flush=True)
+
+        def advance(_: Job, outcome: Outcome) -> None:
+            counts[outcome.status] += 1
+            bar.update(task, advance=1, description=_tally(counts))
+
+        if not sys.stderr.isatty():
+            yield log
+            return
+        from rich import console, progress
+
+        columns = progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeElapsedColumn()
+        screen = console.Console(stderr=True)
+        bar = progress.Progress(*columns, "{task.description}", console=screen, transient=True)
+        with bar:
+            task = bar.add_task("", total=total)
+            yield advance
+
+    def table(self, outcomes: Sequence[Outcome], seconds: float) -> str:
+        rows = [("output", "status", "nodes", "bytes", "time")]
+        for job, outcome in zip(self._jobs, outcomes, strict=True):
+            report = _report(outcome)
+            nodes, size = (
+                f"{report[f'{what}_before']:,} -> {report[f'{what}_after']:,}" if report else ""
+                for what in ("nodes", "bytes")
+            )
+            time = f"{outcome.seconds:.2f} s"
+            rows.append((self._path(job.output), outcome.status, nodes, size, time))
+        tally = _tally(Counter(outcome.status for outcome in outcomes))
+        return "\n".join([*_table(rows, "<<>>>"), f"{tally} in {seconds:.1f} s"])
+
+    def remarks(self, outcomes: Sequence[Outcome]) -> list[str]:
+        """Warnings, each once however many jobs share it, and then errors."""
+        warned: dict[str, list[str]] = {}
+        errors = []
+        for job, outcome in zip(self._jobs, outcomes, strict=True):
+            for warning in (_report(outcome) or {}).get("warnings", ()):
+                warned.setdefault(warning, []).append(self._path(job.output))
+            if outcome.error:
+                errors.append(f"error: {self._path(job.output)}: {outcome.error}")
+        warnings = [f"warning: {listing(paths, 3)}: {text}" for text, paths in warned.items()]
+        return [printable(line) for line in warnings + errors]
+
+    def summary(self, outcomes: Sequence[Outcome], seconds: float) -> str:
+        counts = Counter(outcome.status for outcome in outcomes)
+        content = {
+            "format_version": FORMAT_VERSION,
+            "seconds": seconds,
+            "counts": {status.value: counts[status] for status in Status},
+            "jobs": [
+                {
+                    "input": self._path(job.input),
+                    "output": self._path(job.output),
+                    "status": outcome.status.value,
+                    "seconds": outcome.seconds,
+                    "error": outcome.error,
+                    "report": _report(outcome),
+                }
+                for job, outcome in zip(self._jobs, outcomes, strict=True)
+            ],
+        }
+        return json.dumps(content, indent=2) + "\n"
+
+    def _path(self, path: Path) -> str:
+        return str(path.relative_to(self._folder) if path.is_relative_to(self._folder) else path)
+
+
+def _report(outcome: Outcome) -> Any:
+    return json.loads(outcome.report) if outcome.report else None
+
+
+def _tally(counts: Counter[Status]) -> str:
+    return ", ".join(f"{counts[status]} {status}" for status in Status if counts[status])
+
+
+def _table(rows: Sequence[Sequence[str]], alignments: str) -> Iterable[str]:
+    return _columns([[printable(cell) for cell in row] for row in rows], alignments)
