@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import unicodedata
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath
@@ -97,10 +98,7 @@ class _Planner:
         if glob is None:
             path = self._folder / source
             if not path.exists():
-                siblings = [entry.name for entry in path.parent.glob("*")]
-                raise InputError(
-                    f"the input {path} does not exist.{suggestion(path.name, siblings)}"
-                )
+                raise InputError(f"the input {path} does not exist.{_nearest_name(path)}")
             return [(path, PurePath(path.name))]
         if not (matches := glob.found()):
             raise InputError(f"nothing matches the input {source}")
@@ -136,6 +134,14 @@ class _Planner:
                     raise InputError(
                         f"the output {output} would become an input of the glob on line {line}"
                     )
+
+
+def _nearest_name(missing: Path) -> str:
+    names = [entry.name for entry in missing.parent.glob("*")]
+    for form in "NFC", "NFD":
+        if (twin := unicodedata.normalize(form, missing.name)) != missing.name and twin in names:
+            return f" On disk, its accents are in Unicode form {form}: {twin!a}."
+    return suggestion(missing.name, names)
 
 
 class _Claims:

@@ -125,7 +125,7 @@ def optimize_model(
 
 def _requests(options: options_pb2.Options, model: wire.Chunks) -> Iterator[OptimizeStreamRequest]:
     yield OptimizeStreamRequest(options=options)
-    for piece in map(memoryview, model):
+    for piece in model:
         for start in range(0, len(piece), CHUNK_BYTES):
             yield OptimizeStreamRequest(chunk=Chunk(data=bytes(piece[start : start + CHUNK_BYTES])))
 

@@ -7,7 +7,8 @@ import sys
 import pytest
 
 import graphwright
-from tests.support.batches import contents, graph, wait_for
+from tests.support.batches import contents, graph
+from tests.support.server import eventually
 
 DASK = [sys.executable, "-m", "dask"]
 LOOPBACK = ["--host=127.0.0.1", "--no-dashboard", "--dashboard-address=127.0.0.1:0"]
@@ -20,7 +21,7 @@ def cluster(store, monkeypatch):
     contact = store.cwd / "scheduler.json"
     flags = [*LOOPBACK, f"--scheduler-file={contact}"]
     store.start(*DASK, "scheduler", *flags, "--port=0", stderr=subprocess.DEVNULL)
-    wait_for(lambda: contact.exists() and contact.read_text().endswith("}"))
+    eventually(lambda: contact.exists() and contact.read_text().endswith("}"))
     flags += "--nthreads=1", "--no-nanny"
     workers = [store.start(*DASK, "worker", *flags, stderr=subprocess.DEVNULL) for _ in range(2)]
     return json.loads(contact.read_text())["address"], {worker.pid: worker for worker in workers}
@@ -38,7 +39,7 @@ def test_a_batch_survives_the_loss_of_a_worker_in_the_middle_of_a_job(store, clu
     )
     store.gate.mkdir()
     batch = store.start_batch("--scheduler", address)
-    wait_for(lambda: set(store.held_workers()) == set(workers))
+    eventually(lambda: set(store.held_workers()) == set(workers))
     lost, _ = workers.values()
     lost.kill()
     lost.wait()

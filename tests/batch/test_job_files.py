@@ -144,6 +144,7 @@ def test_a_malformed_file_is_explained(store, content, message):
         ('input: "models/b.pb"', "the job has no output"),
         ('input: "models/bb.pb" output: "b.pb"', "does not exist. Did you mean 'b.pb'?"),
         (r'input: "models\b.pb" output: "b.pb"', "Write / for"),
+        ('input: "cafe\u0301.pb" output: "b.pb"', "accents are in Unicode form NFC"),
         ('input: "none/*.pb" output: "{name}"', "nothing matches"),
         ('input: "models/*.pb" output: "b.pb"', "would all be written to b.pb"),
         ('input: "models/*.pb" output: "o/*.pb"', "cannot hold '*'"),
@@ -169,7 +170,7 @@ def test_a_malformed_file_is_explained(store, content, message):
     ],
 )
 def test_a_bad_job_is_explained_with_its_line(store, second, message):
-    for name in "c.pbtxt", "notes/todo.txt", "sm/saved_model.pb":
+    for name in "c.pbtxt", "notes/todo.txt", "sm/saved_model.pb", "caf\xe9.pb":
         store.write(name, "")
     (store / "link").symlink_to("out")
     (fault,) = plan(store, f"job {{ {A} }}\njob {{ {second} }}").faults

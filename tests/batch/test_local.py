@@ -12,7 +12,8 @@ import psutil
 import pytest
 
 import graphwright
-from tests.support.batches import COMMAND, ROOT, contents, graph, kill_tree, wait_for
+from tests.support.batches import COMMAND, contents, graph, kill_tree
+from tests.support.server import ROOT, eventually
 
 ALL = 'job { input: "models/*.pb" output: "out/{name}" }'
 SECOND_HOLDS = """
@@ -22,13 +23,8 @@ SECOND_HOLDS = """
     job { input: "models/c.pb" }"""
 
 
-def add_saved_model(store):
-    graphwright.optimize(graph(), "disable_meta_optimizer: true").save(store / "models/sm")
-    store.write("models/sm/assets/words.txt", "one")
-
-
 def test_outputs_are_those_of_the_optimize_command(store):
-    add_saved_model(store)
+    store.add_saved_model()
     store.write(
         store.file,
         """defaults { target: "cpu" config { debug_stripper: ON } }
@@ -88,7 +84,7 @@ def test_a_bad_model_or_a_dying_worker_fails_only_its_own_job(store):
 
 
 def test_a_job_runs_again_only_if_something_of_its_own_changed(store):
-    add_saved_model(store)
+    store.add_saved_model()
     shutil.copytree(store / "models/sm", store / "models/sm2")
     for name in "def":
         store.write(f"models/{name}.pb", graph())
@@ -144,23 +140,38 @@ def test_a_killed_run_resumes(store, how):
     store.gate.mkdir()
     process = store.start_batch("--workers=1")
     assert process.stderr.readline() == "[1/3] done out/a.pb\n"
-    (worker,) = wait_for(store.held_workers)
+    (worker,) = eventually(store.held_workers)
     if how == "SIGKILL to all":
         assert "another run of this batch" in store.batch(status=2).stderr
         kill_tree(process)
     else:
         process.send_signal(getattr(signal, how))
         assert store.finish(process).returncode != 0
-    wait_for(lambda: not is_alive(worker))
-    left = set(contents(store / "out"))
-    assert {name for name in left if not (name[0] == "." and "KILL" in how)} == {"a.pb"}
+    eventually(lambda: not is_alive(worker))
+    assert set(contents(store / "out")) == {"a.pb"}
 
     store.open_gate()
-    (store / "out/.graphwright-another_programs").mkdir()
     store.batch()
     assert store.statuses() == ["skipped", "done", "done"]
-    assert set(contents(store / "out")) == {"a.pb", "b.pb", "c.pb", ".graphwright-another_programs"}
+    assert set(contents(store / "out")) == {"a.pb", "b.pb", "c.pb"}
     assert contents(store / "out/c.pb") == graphwright.optimize(store / "models/c.pb").serialize()
+
+
+def test_a_kill_while_writing_keeps_the_old_output_and_the_next_run_clears_up(store):
+    store.add_saved_model()
+    store.write(store.file, 'job { input: "models/sm" output: "out/sm" }')
+    store.batch()
+    whole = contents(store / "out/sm")
+    (store / "out/.graphwright-another_programs").mkdir()
+    doomed = 'config { optimizers: "doom" }'
+    store.write(store.file, f'job {{ input: "models/sm" output: "out/sm" {doomed} }}')
+    assert store.finish(store.start_batch()).returncode == -signal.SIGKILL
+    assert contents(store / "out/sm") == whole
+    assert len(contents(store / "out")) == 3
+
+    store.write(store.file, 'job { input: "models/sm" output: "out/sm" }')
+    store.batch()
+    assert contents(store / "out") == {"sm": whole, ".graphwright-another_programs": {}}
 
 
 def test_a_state_file_that_is_newer_or_foreign_is_left_alone(store):

@@ -1,18 +1,18 @@
 """Small model stores, and the batch command run on them as a real process."""
 
+import contextlib
 import json
 import os
 import subprocess
 import sys
-import time
-from pathlib import Path
 
 import psutil
 
+import graphwright
 from graphwright.formats import text
 from graphwright.protos.graph_pb2 import GraphDef
+from tests.support.server import ROOT
 
-ROOT = Path(__file__).parents[2]
 COMMAND = [sys.executable, "-m", "graphwright"]
 PATIENCE = 60
 
@@ -30,7 +30,7 @@ versions { producer: 27 }
 
 # Custom passes, installed as a user's would be, that bring a worker's trouble about on cue.
 _PASSES = """
-import os, pathlib, signal, time
+import multiprocessing, os, pathlib, signal, sys, time
 import graphwright
 
 class Die(graphwright.CustomPass):
@@ -44,6 +44,15 @@ class Hold(graphwright.CustomPass):
             (gate / str(os.getpid())).touch()
         while gate.exists():
             time.sleep(0.02)
+
+class Doom(graphwright.CustomPass):
+    # Ends the batch and this worker when a SavedModel's assets are written and its graph is not.
+    def optimize(self, graph, context):
+        def on_event(event, arguments):
+            if event == "open" and str(arguments[0]).endswith("saved_model.pb"):
+                for pid in multiprocessing.parent_process().pid, os.getpid():
+                    os.kill(pid, signal.SIGKILL)
+        sys.addaudithook(on_event)
 
 class Dawdle(graphwright.CustomPass):
     def optimize(self, graph, context):
@@ -61,19 +70,11 @@ def contents(path):
     return {entry.name: contents(entry) for entry in path.iterdir()}
 
 
-def wait_for(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.02)
-    return value
-
-
 def kill_tree(process):
     if process.poll() is None:
         parent = psutil.Process(process.pid)
         for member in [parent, *parent.children(recursive=True)]:
-            if member.is_running():
+            with contextlib.suppress(psutil.NoSuchProcess):
                 member.kill()
     process.communicate()
 
@@ -90,7 +91,8 @@ class Store:
             self.write(f"models/{name}.pb", graph(value))
         self.write(self.plugins / "trouble.py", _PASSES)
         self.write(self.plugins / "trouble-1.dist-info/METADATA", "Name: trouble\nVersion: 1\n")
-        entries = "".join(f"{n.lower()} = trouble:{n}\n" for n in ("Die", "Hold", "Dawdle"))
+        names = "Die", "Hold", "Doom", "Dawdle"
+        entries = "".join(f"{name.lower()} = trouble:{name}\n" for name in names)
         points = self.plugins / "trouble-1.dist-info/entry_points.txt"
         self.write(points, f"[graphwright.passes]\n{entries}")
 
@@ -102,6 +104,10 @@ class Store:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content.encode() if isinstance(content, str) else content)
         return path
+
+    def add_saved_model(self):
+        graphwright.optimize(graph(), "disable_meta_optimizer: true").save(self / "models/sm")
+        self.write("models/sm/assets/words.txt", "one")
 
     def start(self, *command, stderr=subprocess.PIPE):
         environment = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
