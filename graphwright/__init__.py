@@ -1,5 +1,6 @@
 """TensorFlow's graph optimizer as a tool of its own. The names below are its public surface."""
 
+import importlib
 from typing import TYPE_CHECKING
 
 from graphwright.api import Result, optimize
@@ -8,17 +9,17 @@ from graphwright.optimizer.custom import CustomPass, PassContext, register_pass
 from graphwright.optimizer.outcome import PassReport, Report
 from graphwright.version import VERSION
 
+_LAZY = {"Client": "service.client"}
+
 if TYPE_CHECKING:
     from graphwright.service.client import Client
 else:
 
     def __getattr__(name):
-        """Only those who use `Client` wait for gRPC to load."""
-        if name != "Client":
+        """Only those who use these wait for gRPC or JAX to load."""
+        if name not in _LAZY:
             raise AttributeError(f"module 'graphwright' has no attribute {name!r}")
-        from graphwright.service.client import Client
-
-        return Client
+        return getattr(importlib.import_module(f"graphwright.{_LAZY[name]}"), name)
 
 
 __version__ = VERSION

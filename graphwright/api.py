@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import operator
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 from graphwright.errors import InputError
 from graphwright.formats import loading, saving, serving
-from graphwright.formats.config import read_config
 from graphwright.formats.model import Kind, Model
 from graphwright.optimizer import meta
 from graphwright.optimizer.outcome import Report
-from graphwright.options import DEFAULT_FOLD_LIMIT, Options
+from graphwright.options import Options
+from graphwright.settings.arguments import Arguments, options_of
 
 
 class Result:
@@ -51,13 +50,8 @@ def optimize(
     source: Any,
     config: Any = None,
     *,
-    fetches: Iterable[str] = (),
-    feeds: Iterable[str] = (),
-    shapes: Mapping[str, Sequence[int | None]] | None = None,
-    target: str = "portable",
-    trust_shapes: bool = False,
-    exact: bool = False,
-    fold_limit: int = DEFAULT_FOLD_LIMIT,
+    checkpoint: str | os.PathLike[str] | None = None,
+    **arguments: Unpack[Arguments],
 ) -> Result:
     """Optimize a GraphDef, MetaGraphDef or SavedModel.
 
@@ -67,36 +61,11 @@ def optimize(
 
     Raises `InputError` for bad input, and `OptimizationError` when the work fails.
     """
-    options = Options(
-        config=read_config(config),
-        fetches=_names(fetches, "fetches"),
-        feeds=_names(feeds, "feeds"),
-        shapes={name: _dims(name, shapes[name]) for name in _names(shapes, "shapes")}
-        if shapes
-        else {},
-        trust_shapes=trust_shapes,
-        target=target,
-        exact=exact,
-        fold_limit=fold_limit,
-    )
-    return optimize_model(loading.load(source), options)
+    options = options_of(config, arguments)
+    return optimize_model(loading.load(source).with_checkpoint(checkpoint), options)
 
 
 def optimize_model(
     model: Model, options: Options, progress: Callable[[str], None] = lambda _: None
 ) -> Result:
     return Result(meta.optimize(model, options, progress))
-
-
-def _names(names: Iterable[str] | None, argument: str) -> tuple[str, ...]:
-    listed = (names,) if isinstance(names, str) else tuple(names or ())
-    if not all(isinstance(name, str) for name in listed):
-        raise InputError(f"{argument} must be names, such as 'logits' or 'logits:0'")
-    return listed
-
-
-def _dims(name: str, shape: Sequence[int | None]) -> tuple[int | None, ...]:
-    try:
-        return tuple(None if n is None or n == -1 else operator.index(n) for n in shape)
-    except (TypeError, ValueError):
-        raise InputError(f"the shape of {name!r} must hold sizes or None, not {shape!r}") from None

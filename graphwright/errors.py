@@ -18,6 +18,10 @@ class OptimizationError(GraphwrightError):
     """The input was good, but the work failed. The command exits with status 1."""
 
 
+class RunError(GraphwrightError):
+    """Running a graph failed. The command exits with status 1."""
+
+
 def suggestion(word: str, choices: Iterable[str]) -> str:
     """A sentence naming the nearest choice, with a leading space; empty if none is near."""
     nearest = difflib.get_close_matches(word, choices, n=1)

@@ -1,36 +1,82 @@
-"""The one options model behind the command line and the Python API."""
+"""The one options model behind the command line, the Python API, the service and job files."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
+from graphwright import hardware as hardware_presets
 from graphwright.errors import InputError, suggestion
+from graphwright.protos.hardware_pb2 import Hardware
 from graphwright.protos.rewriter_config_pb2 import RewriterConfig
 
 TARGETS = ("portable", "cpu", "gpu", "tpu")
-DEFAULT_FOLD_LIMIT = 100 * 1024
+PRECISION_CLASSES = ("allow", "infer", "clear", "deny")
+JIT_SCOPES = ("off", "regions", "graph")
+WEIGHT_FORMS = ("keep", "float16", "int8")
 
 
 @dataclass(frozen=True)
 class Options:
+    """`graphwright.settings` describes each field, and how users spell it."""
+
     config: RewriterConfig = field(default_factory=RewriterConfig)
     fetches: tuple[str, ...] = ()
     feeds: tuple[str, ...] = ()
     shapes: Mapping[str, tuple[int | None, ...]] = field(default_factory=dict)
-    """Shapes that the user states for feeds; None is a size that varies."""
     trust_shapes: bool = False
     target: str = "portable"
     exact: bool = False
-    fold_limit: int = DEFAULT_FOLD_LIMIT
-    """Folding makes no constant of this many bytes, unless it frees as many."""
+    fold_limit: int = 100 * 1024
+    disabled_rules: tuple[str, ...] = ()
+    inference_only: bool = False
+
+    hardware: Hardware | None = None
+    memory_limit: int | None = None
+    precision_classes: Mapping[str, str] = field(default_factory=dict)
+    to_float32: bool = False
+    onednn: bool = False
+    jit: str = "off"
+
+    shards: Mapping[str, int] = field(default_factory=dict)
+    shard_optimizer: bool = False
+    bucket_size: int = 4 * 2**20
+
+    freeze: bool = False
+    signatures: tuple[str, ...] = ()
+    tags: tuple[str, ...] = ()
+    bindings: Mapping[str, str] = field(default_factory=dict)
+    renames: Mapping[str, str] = field(default_factory=dict)
+    device_replacements: Mapping[str, str] = field(default_factory=dict)
+    clear_devices: bool = False
+    weights: str = "keep"
 
     def __post_init__(self) -> None:
-        if self.target not in TARGETS:
-            hint = suggestion(str(self.target), TARGETS) or f" Choose from {', '.join(TARGETS)}."
-            raise InputError(f"unknown target {self.target!r}.{hint}")
-        if self.fold_limit < 0:
-            raise InputError(f"the fold limit must not be negative, but is {self.fold_limit}")
+        _check_choice("target", self.target, TARGETS)
+        _check_choice("scope for jit", self.jit, JIT_SCOPES)
+        _check_choice("form of weights", self.weights, WEIGHT_FORMS)
+        for name in self.precision_classes.values():
+            _check_choice("precision class", name, PRECISION_CLASSES)
+        for name in ("fold_limit", "memory_limit", "bucket_size"):
+            if (size := getattr(self, name) or 0) < 0:
+                raise InputError(
+                    f"the {name.replace('_', ' ')} must not be negative, but is {size}"
+                )
         for name, dims in self.shapes.items():
             if not all(dim is None or (type(dim) is int and 0 <= dim < 2**63) for dim in dims):
                 raise InputError(f"the shape of {name!r} must hold sizes or None, not {dims}")
+        if self.hardware is not None:
+            kind = self.device.kind
+            if self.target not in ("portable", kind):
+                raise InputError(f"the hardware is a {kind}, but the target is {self.target}")
+
+    @property
+    def device(self) -> Hardware:
+        """The stated hardware with every field filled in, or a typical device of the target."""
+        return hardware_presets.complete(self.hardware, self.target)
+
+
+def _check_choice(what: str, value: str, choices: Iterable[str]) -> None:
+    if value not in choices:
+        hint = suggestion(str(value), choices) or f" Choose from {', '.join(choices)}."
+        raise InputError(f"unknown {what} {value!r}.{hint}")

@@ -81,7 +81,7 @@ class _Planner:
             if min(path) < " ":  # Such as "models\a.pb", whose \a is an escape.
                 raise InputError(f"the {name} {path!r} has a control character. Write / for \\.")
         if self._passes_are_local:  # Elsewhere, other custom passes may be installed.
-            make_plan(options.config)
+            make_plan(options)
         jobs = [
             Job(entry.line, path, self._folder / patterns.fill(output, match), options)
             for path, match in self._inputs(source, entry.line)

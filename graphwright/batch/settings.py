@@ -12,7 +12,7 @@ from graphwright.formats import config_fields
 from graphwright.formats.config import read_config
 from graphwright.options import Options
 from graphwright.protos import options_pb2
-from graphwright.service import messages
+from graphwright.settings.messages import options_from_proto
 
 _FIELDS = frozenset(options_pb2.Options.DESCRIPTOR.fields_by_name) - {"config"}
 
@@ -27,7 +27,7 @@ class Settings:
         merged = options_pb2.Options()
         merged.CopyFrom(self._defaults)
         self._apply(entry, merged)
-        return messages.options_from_proto(merged)
+        return options_from_proto(merged)
 
     def _apply(self, entry: Entry, options: options_pb2.Options) -> None:
         job = entry.message

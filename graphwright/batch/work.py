@@ -19,7 +19,7 @@ from graphwright.errors import GraphwrightError, InputError
 from graphwright.formats import loading, saving
 from graphwright.formats.model import Model
 from graphwright.options import Options
-from graphwright.service import messages
+from graphwright.settings.messages import options_to_proto
 from graphwright.version import VERSION
 
 Optimizer: TypeAlias = Callable[[Model, Options], api.Result]
@@ -79,7 +79,7 @@ def describe(error: BaseException) -> str:
 
 
 def _recipe(job: Job) -> str:
-    options = messages.options_to_proto(job.options).SerializeToString(deterministic=True)
+    options = options_to_proto(job.options).SerializeToString(deterministic=True)
     return hashlib.sha256(f"{VERSION} {_digest(job.source)} ".encode() + options).hexdigest()
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -65,6 +66,8 @@ class Model:
     """The SavedModel's folder, which holds its variables and assets."""
     rest: bytes = b""
     """A SavedModel's other fields."""
+    checkpoint: Path | None = None
+    """The prefix of a checkpoint that the user gave for the variables."""
 
     @classmethod
     def decode(cls, kind: Kind, data: memoryview, origin: str) -> Model:
@@ -77,6 +80,9 @@ class Model:
 
     def with_parts(self, parts: list[Part]) -> Model:
         return replace(self, parts=parts)
+
+    def with_checkpoint(self, prefix: str | os.PathLike[str] | None) -> Model:
+        return self if prefix is None else replace(self, checkpoint=Path(prefix))
 
     def encode(self, kind: Kind) -> wire.Chunks:
         if kind is Kind.GRAPH_DEF:

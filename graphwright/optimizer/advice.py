@@ -6,11 +6,12 @@ from graphwright.ir import Module, shapes
 from graphwright.optimizer.attempt import Attempt
 from graphwright.optimizer.outcome import listing
 
+_MOST_REASONS = 5
 _SHAPE_READERS = frozenset(("Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"))
 
 
 def notes(attempt: Attempt) -> list[str]:
-    found = list(attempt.interface.notes)
+    found = [*attempt.interface.notes, *attempt.workspace.notes]
     plan, module = attempt.job.plan, attempt.workspace.module
     if plan.steps and attempt.nodes_before < plan.min_nodes:
         found.append(f"The graph has fewer than min_graph_nodes ({plan.min_nodes}), so no pass ran")
@@ -22,6 +23,12 @@ def notes(attempt: Attempt) -> list[str]:
             f"If the declared shapes of {names} always hold, --trust-shapes would simplify "
             f"{count} more node{'s' * (count > 1)}"
         )
+    for entry in attempt.passes.values():
+        by_reason: dict[str, list[str]] = {}
+        for name, reason in entry.skipped.items():
+            by_reason.setdefault(reason, []).append(name)
+        reasons = list(by_reason.items())[:_MOST_REASONS]
+        found += [f"{entry.name} skipped {listing(names, 3)}: {why}" for why, names in reasons]
     return found
 
 

@@ -17,12 +17,13 @@ from graphwright.formats.model import Part
 from graphwright.ir import Graph, Module, Role
 from graphwright.ops import OpTable
 from graphwright.optimizer import custom, function_order, interface, preparation
+from graphwright.optimizer.catalog import When
 from graphwright.optimizer.outcome import PassReport
 from graphwright.optimizer.plan import Plan, Step
 from graphwright.options import Options
 from graphwright.protos.graph_pb2 import GraphDef
 from graphwright.rewrite import Context, Workspace
-from graphwright.rewrite.context import OutOfTimeError
+from graphwright.rewrite.context import HaltError, Observer, RequestError
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Job:
     plan: Plan
     deadline: float
     progress: Callable[[str], None]
+    observer: Observer
 
 
 class PassError(Exception):
@@ -65,7 +67,9 @@ class Attempt:
         trust = job.options.trust_shapes or job.plan.trusts_shapes
         self.interface = interface.resolve(module, ops, self.referred, job.options, trust)
         self._reloadable = part.header.HasField("object_graph_def")
-        self._keep_gradients = self._reloadable or not preparation.holds_backward_pass(module)
+        self._keep_gradients = not job.options.inference_only and (
+            self._reloadable or not preparation.holds_backward_pass(module)
+        )
         self.main = self._open(module, ops)
 
     @property
@@ -83,6 +87,7 @@ class Attempt:
             self._keep_gradients,
             self._reloadable,
             self.job.deadline,
+            self.job.observer,
         )
         return preparation.prepare_main(workspace, self.interface)
 
@@ -94,7 +99,7 @@ class Attempt:
             concrete = self.referred.concrete_functions
             for function, arguments in function_order.callers_first(self.workspace, concrete):
                 self._rounds(preparation.prepare_function(self.workspace, function, arguments))
-        except OutOfTimeError:
+        except HaltError:
             self.timed_out = True
         module = self.workspace.module
         needed = CallGraph(module).needed()
@@ -102,41 +107,50 @@ class Attempt:
         module.gradients = {k: g for k, g in module.gradients.items() if k in needed}
 
     def _rounds(self, context: Context) -> None:
-        plan, function = self.job.plan, context.function
+        plan = self.job.plan
+        steps = [step for step in self.steps if step.builtin or not context.function]
+        if len(context.graph.nodes) < plan.min_nodes:
+            return
         settled: dict[Step, tuple[Graph, int]] = {}
         for number in range(plan.rounds):
             if len(context.graph.nodes) < plan.min_nodes:
-                return
-            for step in self.steps:
-                if (number and step.first_round_only) or (function and step.run is None):
-                    continue
-                if settled.get(step) == (context.graph, len(context.graph.log)):
-                    continue
-                context.check_time()
-                self.job.progress(f"{step.name} in {function.name}" if function else step.name)
-                settled[step] = context.graph, len(context.graph.log)
-                context = self._run_step(step, context)
-                if plan.verify_passes:
-                    _verify(context, f"the {step.name} pass")
+                break
+            for step in steps:
+                is_due = step.when is not When.LAST and number < plan.runs_of(step)
+                if is_due and settled.get(step) != (context.graph, len(context.graph.log)):
+                    settled[step] = context.graph, len(context.graph.log)
+                    context = self._run_step(step, context)
             if plan.verify_rounds:
                 _verify(context, f"round {number + 1}")
+        for step in steps:
+            if step.when is When.LAST:
+                self._run_step(step, context)
+        if plan.verify_rounds:
+            _verify(context, "the last pass")
 
     def _run_step(self, step: Step, context: Context) -> Context:
+        context.check_time()
+        function, observer, report = context.function, self.job.observer, self.passes[step.name]
+        self.job.progress(f"{step.name} in {function.name}" if function else step.name)
+        observer.pass_starts(context, step.name)
         start, fired = time.perf_counter(), Counter[str]()
-        context.aggressive, context.fired = step.aggressive, fired
+        context.aggressive, context.fired, context.skipped = step.aggressive, fired, report.skipped
         try:
-            if step.run is None:
-                return self._run_custom(step, fired)
-            step.run(context)
-            return context
-        except (OutOfTimeError, MemoryError):
+            if step.builtin is None:
+                context = self._run_custom(step, fired)
+            else:
+                step.builtin.load()(context)
+        except (HaltError, RequestError, MemoryError):
             raise
         except Exception as error:
             raise PassError(step.name, error) from error
         finally:
-            report = self.passes[step.name]
             report.seconds += time.perf_counter() - start
             report.rules = dict(fired + Counter(report.rules))
+        if self.job.plan.verify_passes:
+            _verify(context, f"the {step.name} pass")
+        observer.pass_ends(context, step.name)
+        return context
 
     def _run_custom(self, step: Step, fired: Counter[str]) -> Context:
         self.tidy()
@@ -161,7 +175,8 @@ class Attempt:
             if any(lost):
                 raise InputError(f"it removed {min(lost[0] | lost[1])!r}, which must stay")
             self.main = self._open(module, ops)
-            fired["rewrite_graph"] += 1
+            self.main.fired = fired
+            self.main.record("rewrite_graph")
         return self.main
 
     def tidy(self) -> None:

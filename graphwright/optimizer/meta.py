@@ -20,6 +20,7 @@ from graphwright.optimizer.attempt import Attempt, Job, PassError, node_count
 from graphwright.optimizer.outcome import PassReport, Report
 from graphwright.optimizer.plan import make_plan
 from graphwright.options import Options
+from graphwright.rewrite.context import Observer
 
 
 @dataclass
@@ -31,15 +32,17 @@ class Optimized:
 
 
 def optimize(
-    model: Model, options: Options, progress: Callable[[str], None] = lambda _: None
+    model: Model,
+    options: Options,
+    progress: Callable[[str], None] = lambda _: None,
+    observer: Observer | None = None,
 ) -> Optimized:
     start = time.monotonic()
-    plan, timeout = make_plan(options.config), options.config.meta_optimizer_timeout_ms
-    job = Job(options, plan, start + timeout / 1000 if timeout > 0 else math.inf, progress)
+    plan, timeout = make_plan(options), options.config.meta_optimizer_timeout_ms
+    deadline = start + timeout / 1000 if timeout > 0 else math.inf
+    job = Job(options, plan, deadline, progress, observer or Observer())
     report = Report(model.kind.value, warnings=list(plan.warnings))
     report.passes = [PassReport(name) for name in dict.fromkeys(s.name for s in plan.steps)]
-    if options.target != "portable":
-        report.notes.append(f"No pass emits fused or other {options.target}-only ops yet")
     result = Optimized(model, report)
     try:
         with _collector_paused():
@@ -80,12 +83,14 @@ def _optimize_part(part: Part, job: Job, result: Optimized) -> Part:
         own = attempt.passes[total.name]
         total.seconds += own.seconds
         total.rules = dict(sorted((Counter(total.rules) + Counter(own.rules)).items()))
+        total.skipped = dict(sorted((total.skipped | own.skipped).items()))
     report.nodes_before += attempt.nodes_before
     report.nodes_after += node_count(module)
     report.timed_out |= attempt.timed_out
     report.fetches = list(dict.fromkeys(report.fetches + interface.fetches))
     report.feeds = list(dict.fromkeys(report.feeds + interface.feeds))
     report.notes = list(dict.fromkeys(report.notes + advice.notes(attempt)))
+    report.warnings = list(dict.fromkeys(report.warnings + attempt.workspace.warnings))
 
     result.endpoints.append(
         Endpoints.of(module.main, part.header, interface.feeds, interface.fetches)

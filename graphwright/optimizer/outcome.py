@@ -19,6 +19,8 @@ class PassReport:
     """How often each rule fired."""
     error: str | None = None
     """Why the pass failed. Its changes were then undone."""
+    skipped: dict[str, str] = field(default_factory=dict)
+    """The nodes that it could not handle, and why. One in a function is `node@function`."""
 
     @property
     def changes(self) -> int:

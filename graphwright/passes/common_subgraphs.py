@@ -36,7 +36,7 @@ def run(context: Context) -> None:
         for follower in list(node.followers):
             graph.swap_control(follower, node, (twin,))
         graph.remove(node)
-        context.fired["merge_duplicate"] += 1
+        context.record("merge_duplicate", node)
 
 
 def _is_mergeable(op: Op) -> bool:

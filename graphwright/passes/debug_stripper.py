@@ -24,4 +24,4 @@ def run(context: Context) -> None:
         else:
             op, kept = ops.get("NoOp", attrs), []
         edits.become(context, node, op, kept, edits.lost_dependencies(context, node, kept))
-        context.fired[f"strip_{name}"] += 1
+        context.record(f"strip_{name}", node)

@@ -38,10 +38,11 @@ def _remove_idle(context: Context) -> None:
         if not node.followers:
             continue
         if not edits.is_deliberate(node):
-            context.fired["drop_idle_control_edge"] += len(node.followers)
-            for follower in list(node.followers):
+            followers = list(node.followers)
+            for follower in followers:
                 context.graph.swap_control(follower, node, ())
             edits.sweep(context, [node])
+            context.record("drop_idle_control_edge", *followers)
         elif edits.is_unobserved(node):
             _remove_unread(context, node)
 
@@ -49,12 +50,12 @@ def _remove_idle(context: Context) -> None:
 def _remove_unread(context: Context, node: Node) -> None:
     """Only control edges leave this node, so it need not compute anything."""
     if len(node.controls) <= MAX_FORWARDED_CONTROLS and edits.dissolve(context, node):
-        context.fired["bypass_unread_node"] += 1
+        context.record("bypass_unread_node", node)
         edits.sweep(context, [value.node for value in node.inputs])
     elif node.op.name not in ("NoOp", "Identity"):
         no_op = context.workspace.ops.get("NoOp", inherited_attrs(node.op))
         edits.become(context, node, no_op, (), edits.lost_dependencies(context, node, ()))
-        context.fired["unread_node_to_no_op"] += 1
+        context.record("unread_node_to_no_op", node)
 
 
 def _remove_implied(context: Context, waiting: list[Node]) -> None:
@@ -70,7 +71,7 @@ def _remove_implied(context: Context, waiting: list[Node]) -> None:
         for control in [control for control in node.controls if control in implied]:
             if not edits.needs_anchor(control) and not _may_be_inlined(control):
                 context.graph.swap_control(node, control, ())
-                context.fired["drop_implied_control_edge"] += 1
+                context.record("drop_implied_control_edge", node)
                 released.append(control)
     edits.sweep(context, released)
 
@@ -114,4 +115,4 @@ def _bundle_by_device(context: Context, waiting: list[Node]) -> None:
                 bundle = gates.gate(context, f"{node.name}/controls", group, device)
                 for control in group:
                     context.graph.swap_control(node, control, bundle)
-                context.fired["bundle_cross_device_controls"] += 1
+                context.record("bundle_cross_device_controls", node)

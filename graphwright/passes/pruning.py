@@ -26,12 +26,13 @@ def _release_idle_control_results(context: Context) -> None:
     function = context.function
     if function is None or context.workspace.reloadable:
         return
-    for node in function.control_results:
-        if not node.guards and node.role == Role.KEPT:
-            node.role = 0
-            context.graph.log.append(node)
-            context.fired["release_control_result"] += 1
+    released = [n for n in function.control_results if not n.guards and n.role == Role.KEPT]
+    for node in released:
+        node.role = 0
     function.control_results = [node for node in function.control_results if node.role]
+    if released:
+        context.graph.log += released
+        context.record("release_control_result", *released)
 
 
 def remove_unneeded(context: Context) -> None:
@@ -43,11 +44,10 @@ def remove_unneeded(context: Context) -> None:
         for node in nodes
         if node.role & Role.KEPT or (in_function and node.op.effect is Effect.WRITES)
     )
-    if len(needed) < len(nodes):
-        for node in nodes:
-            if node not in needed:
-                context.graph.remove(node)
-        context.fired["remove_unneeded"] += len(nodes) - len(needed)
+    if unneeded := [node for node in nodes if node not in needed]:
+        for node in unneeded:
+            context.graph.remove(node)
+        context.record("remove_unneeded", *unneeded)
 
 
 def remove_identities(context: Context, key: str) -> None:
@@ -58,7 +58,7 @@ def remove_identities(context: Context, key: str) -> None:
         if len(node.inputs) == 1:
             _bypass(context, node)
         elif not node.guards and not node.controls and edits.bypass(context, node, node.inputs, []):
-            context.fired["split_identity_n"] += 1
+            context.record("split_identity_n", node)
         else:
             _drop_unread_ports(context, node)
 
@@ -69,7 +69,7 @@ def _bypass(context: Context, node: Node) -> None:
         return
     controls = [control for control in node.controls if edits.is_deliberate(control)]
     if edits.bypass(context, node, node.inputs, controls):
-        context.fired["remove_identity"] += 1
+        context.record("remove_identity", node)
 
 
 def _drop_unread_ports(context: Context, node: Node) -> None:
@@ -80,4 +80,4 @@ def _drop_unread_ports(context: Context, node: Node) -> None:
         controls = edits.lost_dependencies(context, node, dict.fromkeys(inputs))
         gates.keep_outputs(node, read)
         gates.pass_on(context, node, inputs, controls)
-        context.fired["drop_unread_ports"] += 1
+        context.record("drop_unread_ports", node)

@@ -13,7 +13,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fgraphwright/protos/report.proto\x12\x0egraphwright.v1\"\xff\x01\n\x06Report\x12\x0e\n\x06\x66ormat\x18\x01 \x01(\t\x12\x14\n\x0cnodes_before\x18\x02 \x01(\x03\x12\x13\n\x0bnodes_after\x18\x03 \x01(\x03\x12\x14\n\x0c\x62ytes_before\x18\x04 \x01(\x03\x12\x13\n\x0b\x62ytes_after\x18\x05 \x01(\x03\x12\x0f\n\x07seconds\x18\x06 \x01(\x01\x12\x11\n\ttimed_out\x18\x07 \x01(\x08\x12\x0f\n\x07\x66\x65tches\x18\x08 \x03(\t\x12\r\n\x05\x66\x65\x65\x64s\x18\t \x03(\t\x12*\n\x06passes\x18\n \x03(\x0b\x32\x1a.graphwright.v1.PassReport\x12\r\n\x05notes\x18\x0b \x03(\t\x12\x10\n\x08warnings\x18\x0c \x03(\t\"\xad\x01\n\nPassReport\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07seconds\x18\x02 \x01(\x01\x12\x34\n\x05rules\x18\x03 \x03(\x0b\x32%.graphwright.v1.PassReport.RulesEntry\x12\x12\n\x05\x65rror\x18\x04 \x01(\tH\x00\x88\x01\x01\x1a,\n\nRulesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x42\x08\n\x06_errorb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fgraphwright/protos/report.proto\x12\x0egraphwright.v1\"\xff\x01\n\x06Report\x12\x0e\n\x06\x66ormat\x18\x01 \x01(\t\x12\x14\n\x0cnodes_before\x18\x02 \x01(\x03\x12\x13\n\x0bnodes_after\x18\x03 \x01(\x03\x12\x14\n\x0c\x62ytes_before\x18\x04 \x01(\x03\x12\x13\n\x0b\x62ytes_after\x18\x05 \x01(\x03\x12\x0f\n\x07seconds\x18\x06 \x01(\x01\x12\x11\n\ttimed_out\x18\x07 \x01(\x08\x12\x0f\n\x07\x66\x65tches\x18\x08 \x03(\t\x12\r\n\x05\x66\x65\x65\x64s\x18\t \x03(\t\x12*\n\x06passes\x18\n \x03(\x0b\x32\x1a.graphwright.v1.PassReport\x12\r\n\x05notes\x18\x0b \x03(\t\x12\x10\n\x08warnings\x18\x0c \x03(\t\"\x97\x02\n\nPassReport\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07seconds\x18\x02 \x01(\x01\x12\x34\n\x05rules\x18\x03 \x03(\x0b\x32%.graphwright.v1.PassReport.RulesEntry\x12\x12\n\x05\x65rror\x18\x04 \x01(\tH\x00\x88\x01\x01\x12\x38\n\x07skipped\x18\x05 \x03(\x0b\x32\'.graphwright.v1.PassReport.SkippedEntry\x1a,\n\nRulesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x1a.\n\x0cSkippedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x08\n\x06_errorb\x06proto3')
 
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, globals())
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'graphwright.protos.report_pb2', globals())
@@ -22,10 +22,14 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
   _PASSREPORT_RULESENTRY._options = None
   _PASSREPORT_RULESENTRY._serialized_options = b'8\001'
+  _PASSREPORT_SKIPPEDENTRY._options = None
+  _PASSREPORT_SKIPPEDENTRY._serialized_options = b'8\001'
   _REPORT._serialized_start=52
   _REPORT._serialized_end=307
   _PASSREPORT._serialized_start=310
-  _PASSREPORT._serialized_end=483
-  _PASSREPORT_RULESENTRY._serialized_start=429
-  _PASSREPORT_RULESENTRY._serialized_end=473
+  _PASSREPORT._serialized_end=589
+  _PASSREPORT_RULESENTRY._serialized_start=487
+  _PASSREPORT_RULESENTRY._serialized_end=531
+  _PASSREPORT_SKIPPEDENTRY._serialized_start=533
+  _PASSREPORT_SKIPPEDENTRY._serialized_end=579
 # @@protoc_insertion_point(module_scope)

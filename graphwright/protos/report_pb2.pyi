@@ -86,10 +86,27 @@ class PassReport(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
+    @typing.final
+    class SkippedEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     NAME_FIELD_NUMBER: builtins.int
     SECONDS_FIELD_NUMBER: builtins.int
     RULES_FIELD_NUMBER: builtins.int
     ERROR_FIELD_NUMBER: builtins.int
+    SKIPPED_FIELD_NUMBER: builtins.int
     name: builtins.str
     seconds: builtins.float
     error: builtins.str
@@ -98,6 +115,10 @@ class PassReport(google.protobuf.message.Message):
     def rules(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
         """How often each rule fired."""
 
+    @property
+    def skipped(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """From the name of a node that the pass could not handle to the reason."""
+
     def __init__(
         self,
         *,
@@ -105,9 +126,10 @@ class PassReport(google.protobuf.message.Message):
         seconds: builtins.float = ...,
         rules: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
         error: builtins.str | None = ...,
+        skipped: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_error", b"_error", "error", b"error"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_error", b"_error", "error", b"error", "name", b"name", "rules", b"rules", "seconds", b"seconds"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_error", b"_error", "error", b"error", "name", b"name", "rules", b"rules", "seconds", b"seconds", "skipped", b"skipped"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_error", b"_error"]) -> typing.Literal["error"] | None: ...
 
 global___PassReport = PassReport

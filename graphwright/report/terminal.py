@@ -7,12 +7,18 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from graphwright.optimizer import custom
+from graphwright.optimizer.catalog import BUILTINS
 from graphwright.optimizer.outcome import Report
-from graphwright.optimizer.plan import BUILTINS, Plan
+from graphwright.optimizer.plan import Plan
 
 
 def printable(text: str) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def warn(warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        print(f"warning: {printable(warning)}", file=sys.stderr)
 
 
 @contextlib.contextmanager
@@ -49,12 +55,12 @@ def summary(report: Report) -> str:
 def plan_table(plan: Plan, everything: bool) -> str:
     rows = [("step", "pass", "rounds", "")]
     for number, step in enumerate(plan.steps, 1):
-        remark = "custom" if step.run is None else "aggressive" if step.aggressive else ""
-        rounds = 1 if step.first_round_only else plan.rounds
+        remark = "custom" if step.builtin is None else "aggressive" if step.aggressive else ""
+        rounds = plan.runs_of(step)
         rows.append((str(number), printable(step.name), str(rounds), remark))
     if everything:
         planned = {step.name for step in plan.steps}
-        states = {b.name: "off" if b.run else "not built yet" for b in BUILTINS}
+        states = {b.name: "off" if b.is_built else "not built yet" for b in BUILTINS}
         states |= dict.fromkeys(custom.names(), "custom, off")
         rows += [("-", name, "0", state) for name, state in states.items() if name not in planned]
     return "\n".join(_columns(rows, "><><")) if len(rows) > 1 else "No pass would run."

@@ -5,20 +5,37 @@ from __future__ import annotations
 import math
 import time
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from graphwright.analysis.effects import FunctionEffects
 from graphwright.analysis.inference import Inference
-from graphwright.ir import Function, Graph, Module, Op, Role
+from graphwright.errors import InputError
+from graphwright.ir import Function, Graph, Module, Node, Op, Role
 from graphwright.ops import OpTable
 from graphwright.options import Options
+from graphwright.rewrite.rules import EXACT, ROUNDING, UNSAFE, Numerics
 
 _PINNING_ATTRS = ("_kernel", "_tpu_replicate", "_xla_compile_id", "_XlaSharding")
 
 
-class OutOfTimeError(Exception):
-    """Raised only between two rewrites, so the graph is whole."""
+class HaltError(Exception):
+    """Ends the run with the graph as it is. Raised only between two rewrites, so it is whole."""
+
+
+class RequestError(InputError):
+    """A pass cannot do what the user asked of it. Unlike a failure, this ends the whole run."""
+
+
+class Observer:
+    """Follows a run, and may end it with `HaltError`. This one does neither."""
+
+    def pass_starts(self, context: Context, name: str) -> None: ...
+
+    def rewritten(self, context: Context, rule: str, nodes: Sequence[Node]) -> None: ...
+
+    def pass_ends(self, context: Context, name: str) -> None: ...
 
 
 @dataclass(eq=False)
@@ -35,6 +52,10 @@ class Workspace:
     reloadable: bool = False
     """Whether Python will rebuild the functions, as `tf.saved_model.load` does."""
     deadline: float = math.inf
+    observer: Observer = field(default_factory=Observer)
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    """For the report, like `notes`."""
     folded_bytes: int = 0
     """By how much folding has grown the constants."""
     copied_bytes: int = 0
@@ -78,9 +99,28 @@ class Context:
     """Whether the running pass's toggle is AGGRESSIVE."""
     fired: Counter[str] = field(default_factory=Counter)
     """How often each rewrite of the running pass has been applied."""
+    skipped: dict[str, str] = field(default_factory=dict)
     memory: dict[Any, Any] = field(default_factory=dict)
     """What passes keep between rounds, each under a key of its own."""
 
     def check_time(self) -> None:
         if time.monotonic() > self.workspace.deadline:
-            raise OutOfTimeError
+            raise HaltError
+
+    def allows(self, rule: str, numerics: Numerics = EXACT) -> bool:
+        """For rewrites that do not go through the driver, which asks for itself."""
+        return numerics <= self.numerics and rule not in self.workspace.options.disabled_rules
+
+    @property
+    def numerics(self) -> Numerics:
+        """The loosest class that the running pass may apply."""
+        return EXACT if self.workspace.options.exact else UNSAFE if self.aggressive else ROUNDING
+
+    def record(self, rule: str, *nodes: Node) -> None:
+        """Count a rewrite of these nodes. The graph must be whole, as the run may end here."""
+        self.fired[rule] += len(nodes) or 1
+        self.workspace.observer.rewritten(self, rule, nodes)
+
+    def skip(self, node: Node, reason: str) -> None:
+        """Have the report say that the running pass could not handle this node."""
+        self.skipped[f"{node.name}@{self.function.name}" if self.function else node.name] = reason

@@ -9,7 +9,7 @@ from graphwright.ir import Effect, Guard, Node, Op, Role, Tensor, Value
 from graphwright.rewrite import edits
 from graphwright.rewrite.builder import Builder, inherited_attrs
 from graphwright.rewrite.context import Context
-from graphwright.rewrite.rules import EXACT, ROUNDING, UNSAFE, Replacement, Rule, RuleSet
+from graphwright.rewrite.rules import Replacement, Rule, RuleSet
 from graphwright.rewrite.worklist import worklist
 
 _REWRITES_PER_NODE = 20
@@ -21,8 +21,7 @@ class RulesLoopError(Exception):
 
 
 def apply_rules(context: Context, rules: RuleSet) -> None:
-    options = context.workspace.options
-    allowed = EXACT if options.exact else UNSAFE if context.aggressive else ROUNDING
+    allowed, disabled = context.numerics, context.workspace.options.disabled_rules
     viable: dict[tuple[Op, tuple[str, ...]], list[tuple[Rule, bool]]] = {}
     by_op: dict[Op, list[Rule]] = {}
     budget = _REWRITES_PER_NODE * (len(context.graph.nodes) + 50)
@@ -33,7 +32,10 @@ def apply_rules(context: Context, rules: RuleSet) -> None:
         served = by_op.get(op)
         if served is None:
             is_open = op.effect is Effect.NONE and not op.functions
-            served = by_op[op] = rules.serving(op, allowed) if is_open else []
+            served = rules.serving(op, allowed) if is_open else []
+            served = by_op[op] = (
+                [r for r in served if r.name not in disabled] if disabled else served
+            )
         if not served:
             continue
         producers = tuple([value.node.op.name for value in operands[:4]])
@@ -46,7 +48,7 @@ def apply_rules(context: Context, rules: RuleSet) -> None:
                 continue
             builder = Builder(context, node)
             if _commit(builder, rule.function(builder, **captures)):
-                context.fired[rule.name] += 1
+                context.record(rule.name, node)
                 if (budget := budget - 1) < 0:
                     busiest = ", ".join(name for name, _ in context.fired.most_common(3))
                     raise RulesLoopError(f"these rules do not come to rest: {busiest}")

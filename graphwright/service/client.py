@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 import grpc
 
 from graphwright import api
 from graphwright.errors import GraphwrightError, InputError, OptimizationError
 from graphwright.formats import loading, saving, wire
-from graphwright.formats.config import read_config
 from graphwright.formats.model import Kind, Model, Part
 from graphwright.optimizer import meta
-from graphwright.options import DEFAULT_FOLD_LIMIT, Options
+from graphwright.options import Options
 from graphwright.protos import options_pb2
 from graphwright.protos.saved_model_pb2 import MetaGraphDef
 from graphwright.protos.service_pb2 import Chunk, OptimizeStreamRequest, Outcome
@@ -23,6 +22,8 @@ from graphwright.protos.service_pb2_grpc import OptimizerStub
 from graphwright.service import messages
 from graphwright.service.security import Address, Credentials, File
 from graphwright.service.transfer import CHUNK_BYTES, UNNAMED
+from graphwright.settings.arguments import Arguments, options_of
+from graphwright.settings.messages import options_to_proto
 
 
 class Client:
@@ -73,35 +74,19 @@ class Client:
         source: Any,
         config: Any = None,
         *,
-        fetches: Iterable[str] = (),
-        feeds: Iterable[str] = (),
-        shapes: Mapping[str, Sequence[int | None]] | None = None,
-        target: str = "portable",
-        trust_shapes: bool = False,
-        exact: bool = False,
-        fold_limit: int = DEFAULT_FOLD_LIMIT,
+        checkpoint: str | os.PathLike[str] | None = None,
+        **arguments: Unpack[Arguments],
     ) -> api.Result:
         """As `graphwright.optimize`. A failed request is an `OptimizationError`."""
-        options = Options(
-            config=read_config(config),
-            fetches=api._names(fetches, "fetches"),
-            feeds=api._names(feeds, "feeds"),
-            shapes={name: api._dims(name, shapes[name]) for name in api._names(shapes, "shapes")}
-            if shapes
-            else {},
-            trust_shapes=trust_shapes,
-            target=target,
-            exact=exact,
-            fold_limit=fold_limit,
-        )
-        return optimize_model(self, loading.load(source), options)
+        options = options_of(config, arguments)
+        return optimize_model(self, loading.load(source).with_checkpoint(checkpoint), options)
 
 
 def optimize_model(
     client: Client, model: Model, options: Options, progress: Callable[[str], None] = lambda _: None
 ) -> api.Result:
     """Only the graph travels. `save` takes a SavedModel's other files from the input."""
-    requests = _requests(messages.options_to_proto(options), model.encode(model.kind))
+    requests = _requests(options_to_proto(options), model.encode(model.kind))
     call = client._stub.OptimizeStream(requests, client._timeout, client._metadata)
     pieces, outcome = [], None
     try:

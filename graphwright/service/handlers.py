@@ -13,13 +13,15 @@ from google.protobuf.message import DecodeError, Message
 
 from graphwright.errors import InputError, OptimizationError
 from graphwright.optimizer import custom
-from graphwright.optimizer.plan import BUILTINS, make_plan
+from graphwright.optimizer.catalog import BUILTINS
+from graphwright.optimizer.plan import make_plan
 from graphwright.protos import options_pb2
 from graphwright.protos import service_pb2 as rpc
 from graphwright.service import messages, results, transfer
 from graphwright.service.cache import Cache
 from graphwright.service.monitoring import Call, Monitor
 from graphwright.service.pool import WorkerPool
+from graphwright.settings.messages import options_from_proto, options_to_proto
 from graphwright.version import VERSION
 
 M = TypeVar("M", bound=Message)
@@ -68,14 +70,14 @@ class Handlers:
 
     def list_passes(self, call: Call, requests: Iterator[bytes]) -> Iterator[Message]:
         request = _parse(rpc.ListPassesRequest, next(requests, b""))
-        plan = make_plan(messages.options_from_proto(request.options).config)
+        plan = make_plan(options_from_proto(request.options))
         response = rpc.ListPassesResponse(warnings=plan.warnings, version=VERSION)
         installed = custom.names()
         for step in plan.steps:
-            rounds = 1 if step.first_round_only else plan.rounds
+            rounds = plan.runs_of(step)
             response.passes.add(name=step.name, rounds=rounds, aggressive=step.aggressive)
         planned = {step.name for step in plan.steps}
-        for name in dict.fromkeys([*(b.name for b in BUILTINS if b.run), *installed]):
+        for name in dict.fromkeys([*(b.name for b in BUILTINS if b.is_built), *installed]):
             if name not in planned:
                 response.passes.add(name=name)
         for entry in response.passes:
@@ -85,10 +87,10 @@ class Handlers:
     def _optimize(
         self, call: Call, message: options_pb2.Options, chunks: Iterable[rpc.Chunk]
     ) -> Generator[Response, None, None]:
-        options = messages.options_from_proto(message)
-        make_plan(options.config)  # An unknown pass is refused before the upload.
+        options = options_from_proto(message)
+        make_plan(options)  # An unknown pass is refused before the upload.
         # With the defaults spelled out, requests that mean the same have the same key.
-        encoded = messages.options_to_proto(options).SerializeToString(deterministic=True)
+        encoded = options_to_proto(options).SerializeToString(deterministic=True)
         with self._admission(), tempfile.TemporaryDirectory(prefix="graphwright-") as scratch:
             upload = transfer.receive(chunks, Path(scratch), self._most_upload_bytes)
             call.facts["bytes_received"] = upload.size

@@ -15,6 +15,7 @@ from graphwright.protos import options_pb2
 from graphwright.protos.service_pb2 import Outcome
 from graphwright.service import messages, pool
 from graphwright.service.transfer import CHUNK_BYTES, UNNAMED
+from graphwright.settings.messages import options_from_proto
 
 _FORMAT = b"graphwright result 1\n"
 _HEADER = struct.Struct(f"<{len(_FORMAT)}sIQ")
@@ -25,7 +26,7 @@ def produce(source: Path, is_folder: bool, encoded_options: bytes, target: Path)
     model = loading.load(source.read_bytes())
     if is_folder and model.kind is not Kind.SAVED_MODEL:
         raise InputError(f"{UNNAMED}: it is a {model.kind.value}; give the file, not its folder")
-    options = messages.options_from_proto(options_pb2.Options.FromString(encoded_options))
+    options = options_from_proto(options_pb2.Options.FromString(encoded_options))
     optimized = meta.optimize(model, options, pool.report_step)
     outcome = Outcome(report=messages.report_to_proto(optimized.report))
     try:

@@ -5,6 +5,7 @@ import pytest
 from graphwright import InputError
 from graphwright.formats.config import read_config
 from graphwright.optimizer.plan import make_plan
+from graphwright.options import Options
 from graphwright.protos.rewriter_config_pb2 import RewriterConfig
 from tests.support.plain import SAMPLE, const, node, ops, optimize, parse, placeholder
 
@@ -13,7 +14,7 @@ DEFAULTS = ["pruning", "function", CSE, "constfold", "shape", "arithmetic", "loo
 
 
 def plan(config):
-    return make_plan(read_config(config))
+    return make_plan(Options(read_config(config)))
 
 
 def names(config):

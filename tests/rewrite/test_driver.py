@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 
 import graphwright
-from graphwright.optimizer import plan
+from graphwright.passes import arithmetic
 from graphwright.rewrite import EXACT, RuleSet, apply_rules, rule
 from tests.support.graphs import check, feed, noise, v1
 
@@ -84,8 +84,7 @@ def test_rules_that_undo_each_other_are_named(monkeypatch):
         return b.Sub(y, x)
 
     rules = RuleSet(types.SimpleNamespace(rule=swap_for_ever))
-    endless = plan.Builtin("arithmetic", "arithmetic_optimization", lambda c: apply_rules(c, rules))
-    monkeypatch.setattr(plan, "BUILTINS", (endless,))
+    monkeypatch.setattr(arithmetic, "run", lambda context: apply_rules(context, rules))
     with pytest.raises(graphwright.OptimizationError, match="do not come to rest: swap_for_ever"):
         check(lambda: feed("x", 1.0) - feed("y", 2.0))
 

@@ -15,7 +15,7 @@ from examples import small_mobilenet
 from graphwright.formats.config import read_config
 from graphwright.options import Options
 from graphwright.protos import service_pb2 as rpc
-from graphwright.service import messages
+from graphwright.settings.messages import options_from_proto, options_to_proto
 from tests.support import calls, shell
 from tests.support.server import ROOT
 
@@ -139,7 +139,7 @@ def test_every_option_survives_its_message():
         fold_limit=0,
     )
     assert all(value != vars(Options())[name] for name, value in vars(options).items())
-    assert messages.options_from_proto(messages.options_to_proto(options)) == options
+    assert options_from_proto(options_to_proto(options)) == options
 
 
 def test_the_listing_follows_the_config(server):

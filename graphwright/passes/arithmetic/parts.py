@@ -50,7 +50,7 @@ def apply_functions_before_splits(context: Context) -> None:
             for part, reader in zip(split.outputs, readers, strict=True):
                 graph.replace_uses(reader.outputs[0], part)
                 graph.remove(reader)
-            context.fired["function_before_split"] += 1
+            context.record("function_before_split", split)
 
 
 def _is_followed_by_one_function(split: Node) -> bool:

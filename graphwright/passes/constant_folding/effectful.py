@@ -61,6 +61,6 @@ def simplify(context: Context) -> bool:
         is_free = node.alive and node.op.signature and not node.role & (Role.PINNED | Role.FED)
         rewrite = REWRITES[node.op.name]
         if is_free and not reads_mutable(node) and rewrite(context, node):
-            context.fired[rewrite.__name__] += 1
+            context.record(rewrite.__name__, node)
             changed = True
     return changed

@@ -30,7 +30,7 @@ def inline(context: Context, call: Node, callee: Function) -> list[Node]:
     else:
         _return_to_readers(context, call, results, [*effects, *start])
     edits.sweep(context, [*start, *copies.values()])
-    context.fired["inline_call"] += 1
+    context.record("inline_call", call)
     return [copy for copy in copies.values() if copy.alive]
 
 

@@ -26,14 +26,14 @@ def call_library_gradient(context: Context, node: Node) -> None:
     op = workspace.ops.get(name, {**inherited_attrs(node.op), **dict(forward.attrs)})
     if op.input_count == len(node.inputs) and op.output_dtypes == node.op.output_dtypes:
         retarget(context, node, op, node.inputs, node.controls)
-        context.fired["call_library_gradient"] += 1
+        context.record("call_library_gradient", node)
 
 
 def bind_attributes(context: Context, call: Node) -> None:
     """Point a call of a polymorphic function at an instance with its attributes filled in."""
     if call.alive and (op := _bound(context, call, limits.MAX_CALL_DEPTH)):
         retarget(context, call, op, call.inputs, call.controls)
-        context.fired["bind_function_attributes"] += 1
+        context.record("bind_function_attributes", call)
 
 
 def _bound(context: Context, call: Node, depth: int) -> Op | None:

@@ -49,7 +49,7 @@ def specialize(context: Context, call: Node, callee: Function) -> None:
     waits = gates.waits_for(context, (call.inputs[index] for index in constants))
     gates.keep_outputs(call, outputs)
     resolution.retarget(context, call, op, inputs, [*call.controls, *waits])
-    context.fired["specialize_call"] += 1
+    context.record("specialize_call", call)
 
 
 def _make(workspace: Workspace, variant: _Variant) -> Function:

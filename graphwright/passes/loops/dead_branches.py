@@ -75,7 +75,7 @@ def _cut(context: Context, switches: list[Node], dead: DeadRegion) -> None:
         if switch.alive:
             _straighten(context, switch)
     edits.sweep(context, [*upstream, *switches])
-    context.fired["remove_dead_branch"] += 1
+    context.record("remove_dead_branch", *switches[:1])
 
 
 def _shrink(context: Context, merge: Node, live: list[Value]) -> None:

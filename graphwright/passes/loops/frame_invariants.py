@@ -59,4 +59,4 @@ def _move_out(context: Context, node: Node, origins: list[Value], enters: list[N
     for enter in enters:
         if enter.alive and not enter.has_readers and not enter.followers:
             context.graph.remove(enter)
-    context.fired["hoist_invariant"] += 1
+    context.record("hoist_invariant", node)

@@ -36,7 +36,7 @@ def _call_chosen_branch(context: Context, node: Node, op: Conditional) -> None:
     attrs = {**inherited_attrs(op), "f": chosen, "Tin": op.attr("Tin"), "Tout": op.attr("Tout")}
     controls = [*node.controls, *gates.waits_for(context, [selector])]
     resolution.retarget(context, node, workspace.ops.get(name, attrs), arguments, controls)
-    context.fired["call_chosen_branch"] += 1
+    context.record("call_chosen_branch", node)
 
 
 def _skip_idle_loop(context: Context, node: Node, op: While) -> None:
@@ -45,4 +45,4 @@ def _skip_idle_loop(context: Context, node: Node, op: While) -> None:
     if first_test.of_while(context, node) is False:
         copying.recount(context.workspace, op, ())
         gates.pass_on(context, node, node.inputs, node.controls)
-        context.fired["skip_loop"] += 1
+        context.record("skip_loop", node)

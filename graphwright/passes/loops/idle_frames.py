@@ -56,7 +56,7 @@ def _skip(context: Context, test: Node, frames: dict[str, list[Node]]) -> None:
         if node.alive:
             gates.pass_on(context, node, node.inputs, node.controls)
     edits.sweep(context, [*upstream, *start])
-    context.fired["skip_loop"] += 1
+    context.record("skip_loop", *list(exits)[:1])
 
 
 def _enter_of(switch: Node) -> Node | None:

@@ -15,7 +15,7 @@ def remove_unpopped_pushes(context: Context) -> None:
         for push in _pushes_if_unread(stack):
             handle, element = push.inputs
             gates.pass_on(context, push, [element], [*push.controls, edits.anchor(context, handle)])
-            context.fired["remove_unpopped_push"] += 1
+            context.record("remove_unpopped_push", push)
 
 
 def _pushes_if_unread(stack: Node) -> list[Node]:

@@ -117,7 +117,7 @@ def _rebuild(
     op = _longer(workspace, loop.op, cond, body, initial)
     resolution.retarget(context, loop, op, [*loop.inputs, *initial], loop.controls)
     edits.sweep(context, [copies[node.outputs[0]].node for node in invariants])
-    context.fired["hoist_invariant"] += len(carried)
+    context.record("hoist_invariant", *carried)
 
 
 def _copy_before(

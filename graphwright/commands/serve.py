@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from graphwright import flags
+from graphwright.settings import flags
 
 
 def _cores() -> int:
@@ -33,14 +33,14 @@ def _cores() -> int:
     "--queue", type=click.IntRange(0), default=32, metavar="N", help="Requests that may wait."
 )
 @click.option(
-    "--worker-memory", type=flags.size, metavar="SIZE", help="Stop a worker that holds more."
+    "--worker-memory", type=flags.SIZE, metavar="SIZE", help="Stop a worker that holds more."
 )
 @click.option(
-    "--max-upload", type=flags.size, default="16GiB", metavar="SIZE", help="Of one request."
+    "--max-upload", type=flags.SIZE, default="16GiB", metavar="SIZE", help="Of one request."
 )
 @click.option("--cache", type=flags.PATH, metavar="FOLDER", help="Keep results here.")
 @click.option(
-    "--cache-size", type=flags.size, default="4GiB", metavar="SIZE", help="Of all cached results."
+    "--cache-size", type=flags.SIZE, default="4GiB", metavar="SIZE", help="Of all cached results."
 )
 @click.option(
     "--drain-seconds",

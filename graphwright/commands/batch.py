@@ -14,7 +14,6 @@ from typing import Any
 
 import click
 
-from graphwright import flags
 from graphwright.batch import cluster, job_file, outputs, planning, runners
 from graphwright.batch.planning import Job
 from graphwright.batch.state import State
@@ -23,6 +22,7 @@ from graphwright.batch.work import Outcome, Status, Task
 from graphwright.errors import InputError
 from graphwright.formats import saving
 from graphwright.report.terminal import printable
+from graphwright.settings import flags
 
 _MOST_FAULTS = 20
 

@@ -1,0 +1,20 @@
+"""`graphwright passes`."""
+
+from __future__ import annotations
+
+import click
+
+from graphwright.optimizer.plan import make_plan
+from graphwright.options import Options
+from graphwright.report import terminal
+from graphwright.settings import flags
+
+
+@click.command(cls=flags.GroupedCommand)
+@click.option("--all", "everything", is_flag=True, help="Also list the passes that would not run.")
+@flags.optimization_options
+def passes(options: Options, everything: bool, **_: object) -> None:
+    """Print the passes that a config would run, in order."""
+    plan = make_plan(options)
+    click.echo(terminal.plan_table(plan, everything))
+    terminal.warn(plan.warnings)

@@ -1,0 +1,26 @@
+"""Runs graphs. Each executor's module is imported only when it is asked for."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+
+from graphwright.errors import InputError, suggestion
+from graphwright.executors.interface import Executor
+
+_NEEDS = {"numpy": "numpy", "tensorflow": "tensorflow", "xla": "jax"}
+NAMES = tuple(_NEEDS)
+
+
+def is_installed(name: str) -> bool:
+    return importlib.util.find_spec(_NEEDS[name]) is not None
+
+
+def load(name: str) -> Executor:
+    if name not in _NEEDS:
+        hint = suggestion(str(name), NAMES) or f" Choose from {', '.join(NAMES)}."
+        raise InputError(f"unknown executor {name!r}.{hint}")
+    if not is_installed(name):
+        raise InputError(f"the {name} executor needs `pip install 'graphwright[{_NEEDS[name]}]'`")
+    executor: Executor = importlib.import_module(f"{__name__}.{name}").EXECUTOR
+    return executor

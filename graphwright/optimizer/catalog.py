@@ -1,0 +1,109 @@
+"""The built-in passes, in their default order, and what switches each on."""
+
+from __future__ import annotations
+
+import enum
+import importlib
+import importlib.util
+from collections.abc import Callable
+from typing import NamedTuple
+
+from graphwright.options import Options
+from graphwright.protos.rewriter_config_pb2 import RewriterConfig
+from graphwright.rewrite import Context
+
+OFF = (RewriterConfig.OFF, RewriterConfig.EXPERIMENTAL_MLIR, RewriterConfig.EXPERIMENTAL_BOTH)
+CSE = "common_subgraph_elimination"
+
+
+class When(enum.Enum):
+    EACH_ROUND = enum.auto()
+    FIRST_ROUND = enum.auto()
+    LAST = enum.auto()
+    """Once, after the rounds: it needs a tidy graph, or makes one that is harder to simplify."""
+
+
+EACH_ROUND, FIRST_ROUND, LAST = When
+
+
+def _unless_off(toggle: int, _: Options) -> bool:
+    return toggle not in OFF
+
+
+def _only_on(toggle: int, _: Options) -> bool:
+    return toggle == RewriterConfig.ON
+
+
+def _if_asked(toggle: int, _: Options) -> bool:
+    return toggle in (RewriterConfig.ON, RewriterConfig.AGGRESSIVE)
+
+
+def _with_arithmetic(toggle: int, options: Options) -> bool:
+    return toggle not in OFF and options.config.arithmetic_optimization != RewriterConfig.OFF
+
+
+def _bfloat16_by_old_name(toggle: int, options: Options) -> bool:
+    by_new_name = _if_asked(options.config.auto_mixed_precision_onednn_bfloat16, options)
+    return _if_asked(toggle, options) and not by_new_name
+
+
+class Builtin(NamedTuple):
+    name: str
+    """As `optimizers` takes it. Grappler's name, where it has one."""
+    toggle: str
+    """The field of RewriterConfig that switches it. Empty if an option does."""
+    entry: str
+    """`module` or `module:function` within graphwright.passes; the function is `run` by default."""
+    when: When = EACH_ROUND
+    enabled: Callable[[int, Options], bool] = _unless_off
+
+    @property
+    def is_built(self) -> bool:
+        return bool(importlib.util.find_spec(f"graphwright.passes.{self.entry.partition(':')[0]}"))
+
+    def is_on(self, options: Options) -> bool:
+        return self.enabled(getattr(options.config, self.toggle, 0), options)
+
+    def load(self) -> Callable[[Context], None]:
+        module, _, name = self.entry.partition(":")
+        run: Callable[[Context], None] = getattr(
+            importlib.import_module(f"graphwright.passes.{module}"), name or "run"
+        )
+        return run
+
+
+_MIXED = "auto_mixed_precision"
+_BFLOAT16 = f"{_MIXED}_onednn_bfloat16"
+_MOTION = "conditional_code_motion"
+
+# fmt: off
+BUILTINS = (
+    Builtin("pruning", "disable_model_pruning", "pruning", EACH_ROUND, lambda off, _: not off),
+    Builtin("implementation_selector", "implementation_selector", "implementations"),
+    Builtin("function", "function_optimization", "functions"),
+    Builtin("to_float32", "", "precision:to_float32", FIRST_ROUND, lambda _, o: o.to_float32),
+    Builtin(CSE, CSE, "common_subgraphs", EACH_ROUND, _with_arithmetic),
+    Builtin("debug_stripper", "debug_stripper", "debug_stripper", EACH_ROUND, _only_on),
+    Builtin("constfold", "constant_folding", "constant_folding"),
+    Builtin("shape", "shape_optimization", "shapes"),
+    Builtin("arithmetic", "arithmetic_optimization", "arithmetic"),
+    Builtin("layout", "layout_optimizer", "layout", FIRST_ROUND),
+    Builtin("loop", "loop_optimization", "loops", FIRST_ROUND),
+    Builtin("dependency", "dependency_optimization", "dependencies"),
+    Builtin(_MOTION, f"experimental_{_MOTION}", "code_motion", LAST),
+    Builtin(_MIXED, _MIXED, "precision:to_float16", LAST, _if_asked),
+    Builtin(_BFLOAT16, _BFLOAT16, "precision:to_bfloat16", LAST, _if_asked),
+    Builtin(f"{_MIXED}_mkl", f"{_MIXED}_mkl", "precision:to_bfloat16", LAST, _bfloat16_by_old_name),
+    Builtin(f"{_MIXED}_cpu", f"{_MIXED}_cpu", "precision:emulate_float16", LAST, _if_asked),
+    Builtin("autoparallel", "auto_parallel", "auto_parallel", LAST,
+            lambda _, o: o.config.auto_parallel.enable),
+    Builtin("scoped_allocator", "scoped_allocator_optimization", "buckets", LAST, _only_on),
+    Builtin("pin_to_host", "pin_to_host_optimization", "pin_to_host", LAST, _only_on),
+    Builtin("remap", "remapping", "remapper", LAST),
+    Builtin("memory", "memory_optimization", "memory", LAST,
+            lambda kind, _: kind != RewriterConfig.NO_MEM_OPT),
+    Builtin("jit", "", "jit", LAST, lambda _, o: o.jit != "off"),
+)
+# fmt: on
+BY_NAME = {builtin.name: builtin for builtin in BUILTINS}
+BY_TOGGLE = {builtin.toggle: builtin for builtin in BUILTINS if builtin.toggle}

@@ -1,0 +1,91 @@
+"""Says why a setting does not do what it reads as. None is silently ignored."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from graphwright.optimizer.catalog import BY_NAME, BY_TOGGLE, CSE, Builtin
+from graphwright.options import Options
+from graphwright.protos.rewriter_config_pb2 import RewriterConfig
+
+_MIXED = tuple(name for name in BY_NAME if name.startswith("auto_mixed_precision"))
+_BFLOAT16 = "auto_mixed_precision_onednn_bfloat16"
+_FIELDS_OF_PASSES = {
+    "cpu_layout_conversion": "layout",
+    "experimental_disable_compressed_tensor_optimization": "constfold",
+    "experimental_disable_folding_quantization_emulation": "constfold",
+    "memory_optimizer_target_node_name_scope": "memory",
+    "scoped_allocator_opts": "scoped_allocator",
+}
+_OPTIONS_OF_PASSES = {
+    "memory_limit": ("--memory-limit", ("memory",)),
+    "precision_classes": ("--precision-class", _MIXED),
+    "shards": ("--shard", ("autoparallel",)),
+    "shard_optimizer": ("--shard-optimizer", ("autoparallel",)),
+    "bucket_size": ("--bucket-size", ("scoped_allocator",)),
+    "onednn": ("--onednn", ("remap", *_MIXED)),
+    "to_float32": ("--to-float32", ("to_float32",)),
+    "jit": ("--jit", ("jit",)),
+}
+_DEFAULTS = Options()
+
+
+def remarks(options: Options, running: set[str]) -> Iterator[str]:
+    config = options.config
+    settings = {descriptor.name: _spelled(descriptor, v) for descriptor, v in config.ListFields()}
+    if settings.pop("disable_meta_optimizer", None):
+        yield from (f"{name} has no effect: disable_meta_optimizer is set" for name in settings)
+    else:
+        yield from filter(None, (_remark(*entry, config, running) for entry in settings.items()))
+    for name, (flag, readers) in _OPTIONS_OF_PASSES.items():
+        if getattr(options, name) != getattr(_DEFAULTS, name) and running.isdisjoint(readers):
+            yield f"{flag} has no effect: the {readers[0]} pass does not run"
+
+
+def _spelled(descriptor: Any, value: Any) -> str:
+    """An enum's name. Any other field counts as ON, unless what it says is that a pass is off."""
+    if descriptor.enum_type is not None:
+        return str(descriptor.enum_type.values_by_number[value].name).replace("NO_MEM_OPT", "OFF")
+    if descriptor.name == "auto_parallel":
+        return "ON" if value.enable or value.num_replicas else "OFF"
+    return "OFF" if descriptor.name == "disable_model_pruning" else "ON"
+
+
+def _remark(name: str, setting: str, config: RewriterConfig, running: set[str]) -> str | None:
+    builtin = BY_TOGGLE.get(name)
+    if builtin and not builtin.is_built:
+        return None if setting == "OFF" else f"{name} has no effect: its pass is not built yet"
+    is_mlir = setting.startswith("EXPERIMENTAL")
+    if is_mlir and not (builtin and builtin.name in running):
+        return f"{name} is {setting}: there is no MLIR here, so the pass is off"
+    if builtin is not None:
+        return _toggle_remark(builtin, "OFF" if is_mlir else setting, config, running)
+    if name == "disable_tfg_optimizer":
+        return f"{name} has no effect: there is no MLIR here"
+    if name in _FIELDS_OF_PASSES and _FIELDS_OF_PASSES[name] not in running:
+        return f"{name} has no effect: the {_FIELDS_OF_PASSES[name]} pass does not run"
+    if name.endswith("verifier_config") and getattr(config, name).verification_timeout_in_ms:
+        return f"{name}.verification_timeout_in_ms has no effect"
+    return None
+
+
+def _toggle_remark(
+    builtin: Builtin, setting: str, config: RewriterConfig, running: set[str]
+) -> str | None:
+    name, runs = builtin.toggle, builtin.name in running
+    if setting == "OFF":
+        return f"{name} has no effect: a listed {builtin.name} pass runs anyway" if runs else None
+    if runs:
+        if (builtin.name, setting) == ("constfold", "AGGRESSIVE") and config.optimizers:
+            return f"{name} is {setting}, but as in TensorFlow a listed constfold pass never is"
+        return None
+    if name.endswith("_mkl") and _BFLOAT16 in running:
+        return f"{name} has no effect: it is another name for {_BFLOAT16}"
+    if config.optimizers:
+        return f"{name} has no effect: optimizers does not list {builtin.name}"
+    if builtin.name == CSE:
+        return f"{name} has no effect while arithmetic_optimization is OFF"
+    if name == "auto_parallel":
+        return f"{name} has no effect without enable: true"
+    return f"{name} is {setting}, but as in TensorFlow only ON enables it"

@@ -1,0 +1,1 @@
+"""How users spell the options: as flags, as keyword arguments and as message fields."""

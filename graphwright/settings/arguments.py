@@ -1,0 +1,102 @@
+"""The options as keyword arguments of the Python API."""
+
+from __future__ import annotations
+
+import json
+import operator
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypedDict
+
+from graphwright.errors import InputError, suggestion
+from graphwright.formats.config import read_config
+from graphwright.formats.hardware import read_hardware
+from graphwright.options import Options
+from graphwright.settings import notation
+from graphwright.settings.table import SETTINGS, Form, Setting
+
+
+class Arguments(TypedDict, total=False):
+    fetches: Iterable[str]
+    feeds: Iterable[str]
+    shapes: Mapping[str, Sequence[int | None]]
+    trust_shapes: bool
+    exact: bool
+    fold_limit: int | str
+    disabled_rules: Iterable[str]
+    inference_only: bool
+    target: str
+    hardware: str | os.PathLike[str] | Mapping[str, Any]
+    memory_limit: int | str
+    precision_classes: Mapping[str, str]
+    to_float32: bool
+    onednn: bool
+    jit: str
+    shards: Mapping[str, int]
+    shard_optimizer: bool
+    bucket_size: int | str
+    freeze: bool
+    signatures: Iterable[str]
+    tags: Iterable[str]
+    bindings: Mapping[str, Any]
+    renames: Mapping[str, str]
+    device_replacements: Mapping[str, str]
+    clear_devices: bool
+    weights: str
+
+
+def options_of(config: Any, arguments: Mapping[str, Any]) -> Options:
+    """None stands for the default."""
+    for name in arguments.keys() - SETTINGS.keys():
+        raise TypeError(f"unexpected keyword argument {name!r}.{suggestion(name, SETTINGS)}")
+    given = {name: value for name, value in arguments.items() if value is not None}
+    checked = {name: _checked(SETTINGS[name], value) for name, value in given.items()}
+    return Options(config=read_config(config), **checked)
+
+
+def _checked(setting: Setting, value: Any) -> Any:
+    match setting.form:
+        case Form.SWITCH:
+            return bool(value)
+        case Form.SIZE:
+            return value if isinstance(value, int) else notation.size(value)
+        case Form.HARDWARE:
+            return read_hardware(value)
+        case Form.NAMES if setting.name == "tags":
+            return tuple(tag for tags in names(value, "tags") for tag in tags.split(",") if tag)
+        case Form.NAMES:
+            return names(value, setting.name)
+        case Form.PAIRS if not isinstance(value, Mapping):
+            raise InputError(f"{setting.name} must be a dict, not {value!r}")
+        case Form.PAIRS:
+            return {key: _entry(setting, key, value[key]) for key in names(value, setting.name)}
+    return value
+
+
+def names(given: Iterable[str], argument: str) -> tuple[str, ...]:
+    listed = (
+        tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
+    )
+    if not all(isinstance(name, str) for name in listed):
+        raise InputError(f"{argument} must be names, such as 'logits' or 'logits:0'")
+    return listed
+
+
+def _entry(setting: Setting, key: str, value: Any) -> Any:
+    if setting.name == "shapes":
+        return _dims(key, value)
+    if setting.name == "shards":
+        return notation.axis(f"{key}={value}")[1]
+    if isinstance(value, str):
+        return value
+    try:
+        return json.dumps(value, default=lambda array: array.tolist())
+    except AttributeError:
+        raise InputError(f"{setting.name} cannot give {key!r} the value {value!r}") from None
+
+
+def _dims(name: str, shape: Sequence[int | None]) -> tuple[int | None, ...]:
+    try:
+        return tuple(None if n is None or n == -1 else operator.index(n) for n in shape)
+    except (TypeError, ValueError):
+        raise InputError(f"the shape of {name!r} must hold sizes or None, not {shape!r}") from None

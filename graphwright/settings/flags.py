@@ -1,0 +1,148 @@
+"""Flags that several commands share."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import click
+
+from graphwright.errors import InputError
+from graphwright.formats.config import read_config
+from graphwright.settings import arguments, notation
+from graphwright.settings.table import GROUPS, SETTINGS, Form, Setting
+
+Command: TypeAlias = Callable[..., None]
+
+
+class Parsed(click.ParamType):  # type: ignore[type-arg]  # Not generic in click 8.1.
+    """A flag's value in one of the forms of `notation`."""
+
+    name = "text"
+
+    def __init__(self, parse: Callable[[str], Any]) -> None:
+        self._parse = parse
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        try:
+            return self._parse(value)
+        except InputError as error:
+            self.fail(str(error), param, ctx)
+
+
+PATH = click.Path(path_type=Path, readable=False)
+SIZE = Parsed(notation.size)
+SHAPE = Parsed(notation.shape)
+
+
+class GroupedOption(click.Option):
+    def __init__(self, *names: Any, group: str, **settings: Any) -> None:
+        super().__init__(*names, **settings)
+        self.group = group
+
+
+class GroupedCommand(click.Command):
+    """Its help has a heading for each group of flags."""
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        groups: dict[str, list[tuple[str, str]]] = {}
+        for parameter in self.get_params(ctx):
+            if row := parameter.get_help_record(ctx):
+                groups.setdefault(getattr(parameter, "group", "Options"), []).append(row)
+        for title, rows in groups.items():
+            with formatter.section(title):
+                formatter.write_dl(rows)
+
+
+def grouped(group: str, *names: str, **settings: Any) -> Callable[[Command], Command]:
+    return click.option(*names, cls=GroupedOption, group=group, **settings)
+
+
+def with_options(command: Command, *options: Callable[[Command], Command]) -> Command:
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+def optimization_options(command: Command) -> Command:
+    """Gives the command two arguments: `options`, and `config`, the path of its config file."""
+
+    @functools.wraps(command)
+    def gathering(config: Path | None, overrides: tuple[str, ...], **others: Any) -> None:
+        given = {name: others.pop(name) for name in SETTINGS}
+        given |= {s.name: dict(given[s.name]) for s in SETTINGS.values() if s.form is Form.PAIRS}
+        options = arguments.options_of(read_config(config, overrides), given)
+        command(config=config, options=options, **others)
+
+    return with_options(
+        gathering,
+        file_option("--config", "A RewriterConfig or ConfigProto: text, JSON or binary."),
+        click.option(
+            "--set",
+            "overrides",
+            multiple=True,
+            metavar="FIELD=VALUE",
+            help="Override a config field.",
+        ),
+        *(_flag(title, setting) for title, group in GROUPS.items() for setting in group),
+    )
+
+
+def _flag(group: str, setting: Setting) -> Callable[[Command], Command]:
+    by_form: dict[Form, dict[str, Any]] = {
+        Form.SWITCH: {"is_flag": True},
+        Form.CHOICE: {"type": click.Choice(setting.choices)},
+        Form.SIZE: {"type": SIZE, "metavar": "SIZE"},
+        Form.NAMES: {"multiple": True, "metavar": setting.metavar or "NAME"},
+        Form.PAIRS: {
+            "multiple": True,
+            "type": Parsed(setting.parse_pair),
+            "metavar": setting.metavar,
+        },
+        Form.HARDWARE: {"metavar": setting.metavar},
+    }
+    return grouped(group, setting.flag, setting.name, help=setting.help, **by_form[setting.form])
+
+
+checkpoint_option = click.option(
+    "--checkpoint", type=PATH, metavar="PREFIX", help="The variables of a .meta file or GraphDef."
+)
+
+
+def file_option(
+    name: str, description: str, group: str = "Options"
+) -> Callable[[Command], Command]:
+    return grouped(group, name, type=PATH, metavar="FILE", help=description)
+
+
+def server_options(command: Command) -> Command:
+    """Gives the command one argument, `server`: the keyword arguments of a `Client`, or None."""
+    names, group = ("tls", "tls_ca", "tls_cert", "tls_key", "token_file", "timeout"), "Server"
+
+    @functools.wraps(command)
+    def gathering(address: str | None, **others: Any) -> None:
+        given = {name: value for name in names if (value := others.pop(name))}
+        if given and address is None:
+            raise click.UsageError(f"--{next(iter(given)).replace('_', '-')} needs --server")
+        command(server=None if address is None else {"address": address, **given}, **others)
+
+    return with_options(
+        gathering,
+        grouped(group, "--server", "address", metavar="HOST:PORT", help="Optimize on this server."),
+        grouped(group, "--tls", is_flag=True, help="Use TLS, and trust the public authorities."),
+        file_option("--tls-ca", "Use TLS, and trust this authority.", group),
+        file_option("--tls-cert", "This client's certificate, for mutual TLS.", group),
+        file_option("--tls-key", "That certificate's private key.", group),
+        file_option(
+            "--token-file", "Holds the server's token. Default: $GRAPHWRIGHT_TOKEN.", group
+        ),
+        grouped(
+            group,
+            "--timeout",
+            type=click.FloatRange(0, min_open=True),
+            metavar="SECONDS",
+            help="Give up on a request to the server after this long.",
+        ),
+    )
