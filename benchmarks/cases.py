@@ -4,6 +4,22 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
+FOLDER = Path("build/bench")
+# Listed apart from their builders, as some tables run without TensorFlow.
+NAMES = (
+    "resnet50",
+    "mobilenet_v2",
+    "efficientnet_b0",
+    "densenet121_keras2",
+    "inception_v3_keras2",
+    "keras_encoder",
+    "plain_decoder",
+    "lstm",
+    "recommender",
+    "training_4_layers",
+    "training_40_layers",
+)
+
 
 @dataclass(frozen=True)
 class Case:

@@ -3,6 +3,7 @@
 python -m benchmarks.grappler INPUT OUTPUT FETCH...
 """
 
+import contextlib
 import sys
 from pathlib import Path
 
@@ -31,10 +32,16 @@ def prepare(data, fetches, aggressive=False):
     return optimize
 
 
+@contextlib.contextmanager
 def machine():
-    return cluster.Cluster()
+    local = cluster.Cluster()
+    try:
+        yield local
+    finally:
+        local.Shutdown()
 
 
 if __name__ == "__main__":
     source, output, *names = sys.argv[1:]
-    Path(output).write_bytes(prepare(Path(source).read_bytes(), names)(machine()))
+    with machine() as local:
+        Path(output).write_bytes(prepare(Path(source).read_bytes(), names)(local))

@@ -4,7 +4,7 @@ import keras
 import tensorflow as tf
 import tf_keras
 
-from benchmarks.cases import Case
+from benchmarks.cases import FOLDER, NAMES, Case
 from benchmarks.freezing import freeze, freeze_keras, normal, reseed, tokens
 
 v1 = tf.compat.v1
@@ -108,10 +108,11 @@ MODELS = {
     "training_4_layers": decoder_training(4),
     "training_40_layers": decoder_training(40),
 }
+assert tuple(MODELS) == NAMES
 
 
-def case(name, folder):
+def case(name):
     """The model, built on first use."""
-    path = folder / f"{name}.pb"
+    path = FOLDER / f"{name}.pb"
     reseed()
     return Case.load(path) or MODELS[name](path)
