@@ -42,8 +42,9 @@ check-protos: .venv-protos/.installed ## Fail if graphwright/protos is out of da
 	@diff -rq -x __init__.py -x __pycache__ build/protos/graphwright/protos graphwright/protos \
 		|| { echo "The generated code is out of date. Run make protos."; exit 1; }
 
-ops: .venv/.installed ## Regenerate the op table from TensorFlow's registry
+ops: .venv/.installed ## Regenerate the op and kernel tables from TensorFlow's registries
 	.venv/bin/python scripts/generate_op_table.py
+	.venv/bin/python scripts/generate_kernel_table.py
 
 .venv/.installed: requirements/dev.txt pyproject.toml
 	@echo "Installing the development tools and TensorFlow into .venv"

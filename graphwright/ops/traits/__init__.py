@@ -1,0 +1,1 @@
+"""What passes need to know of ops, one table for each aspect."""
