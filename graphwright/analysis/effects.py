@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from graphwright.analysis.calls import CallGraph
-from graphwright.ir import Effect, Function, Graph, Guard, Module, Node, Op, Role
+from graphwright.analysis.reachability import ancestors
+from graphwright.ir import Effect, Function, Graph, Guard, Module, Node, Op, Role, dtypes
+from graphwright.ir.graph import is_back_edge
 from graphwright.ops.control_flow import Enter, Functional
 from graphwright.ops.state import InPlace
 
@@ -89,14 +93,36 @@ def _may_give_reference(node: Node) -> bool:
     return is_assigned or not node.inputs or "shared_name" in op.attrs
 
 
-def mark_guards(graph: Graph, effects: FunctionEffects) -> None:
+def mark_guards(graph: Graph, effects: FunctionEffects, arguments: Sequence[Node] = ()) -> None:
     order = graph.ordered()
-    overwritten = _overwritten(order, effects)
-    for node in order:
-        node.guards = guards_of(node)
-        if node in overwritten:
-            node.guards |= Guard.MUTABLE
-            node.role |= Role.PINNED | Role.FED
+    overwritten, awaited = _overwritten(order, effects), _awaited_by_effects(order, arguments)
+    while True:
+        mutable = []
+        for node in order:
+            guards = guards_of(node)
+            if node in overwritten:
+                guards |= Guard.MUTABLE
+                node.role |= Role.PINNED | Role.FED
+            if node in awaited:
+                guards |= Guard.ORDER
+            if guards & Guard.MUTABLE:
+                mutable.append(node)
+            node.guards = guards
+        # A buffer that comes round a loop reaches nodes that were visited before it.
+        merges = (r for node in mutable for r in node.readers() if is_back_edge(node, r))
+        if all(merge.guards & Guard.MUTABLE for merge in merges):
+            return
+
+
+def _awaited_by_effects(nodes: list[Node], arguments: Sequence[Node]) -> set[Node]:
+    """TensorFlow may inline a function. Waiting for an argument then orders an effect after
+    whatever the caller did to compute it."""
+    if not arguments:
+        return set()
+    upstream = ancestors(
+        [n for n in nodes if n.op.effect >= Effect.READS and n.op.name != "_Retval"]
+    )
+    return {a for a in arguments if a in upstream and a.outputs[0].dtype is not dtypes.RESOURCE}
 
 
 def _overwritten(nodes: list[Node], effects: FunctionEffects) -> set[Node]:

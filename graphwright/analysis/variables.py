@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 
 from graphwright.analysis.inference import Inference
-from graphwright.ir import Effect, Graph, Module, Node, Role, TensorType, Value, dtypes, shapes
+from graphwright.ir import Graph, Module, Node, Role, TensorType, Value, dtypes, shapes
 from graphwright.ops.state import Variable
 
 
@@ -38,7 +38,8 @@ def _candidates(module: Module, graph: Graph) -> dict[Node, TensorType]:
         and not _is_restored(node.inputs[1])
         for node in nodes
     )
-    sharing = Counter(node.op.attr("shared_name") or node.name for node in variables)
+    handles = (node for node in nodes if isinstance(node.op, Variable))
+    sharing = Counter(node.op.attr("shared_name") or node.name for node in handles)
     believed = {}
     for node in variables:
         op = node.op
@@ -56,8 +57,14 @@ def _candidates(module: Module, graph: Graph) -> dict[Node, TensorType]:
 
 def _escapes_through(user: Node, indirect_assignments: bool) -> bool:
     op = user.op
-    passes_on = op.functions or op.effect in (Effect.NONE, Effect.FLOW)
-    return op.signature is None or (indirect_assignments and bool(passes_on))
+    if op.signature is None:
+        return True
+    if not indirect_assignments:
+        return False
+    # An op that acts on a variable asks for a handle; one that takes any type passes it on.
+    asked_for = sum(arg.dtype is dtypes.RESOURCE for arg in op.signature.inputs)
+    given = sum(value.dtype is dtypes.RESOURCE for value in user.inputs)
+    return bool(op.functions) or given > asked_for
 
 
 def _is_restored(value: Value) -> bool:

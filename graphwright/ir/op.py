@@ -128,7 +128,9 @@ class Op:
         self.input_count = sum(arg.count(complete) for arg in signature.inputs)
         if self.declared_effect is not None:
             self.effect = self.declared_effect
-        elif not signature.is_stateful and not any(arg.is_ref for arg in signature.inputs):
+        elif signature.is_stateful or any(arg.is_ref for arg in signature.inputs):
+            self.effect = Effect.WRITES
+        elif signature.outputs or name == "NoOp":  # Any other is there for its effect, as Abort is.
             self.effect = Effect.NONE
 
     def __repr__(self) -> str:

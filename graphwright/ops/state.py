@@ -24,6 +24,11 @@ class VariableQuery(Op):
     declared_effect: ClassVar = Effect.READS
 
 
+@register("ReadFile", "MatchingFiles", "ImmutableConst")
+class FileQuery(Op):
+    declared_effect: ClassVar = Effect.READS
+
+
 @register()
 class ReadVariableOp(Op):
     declared_effect: ClassVar = Effect.READS

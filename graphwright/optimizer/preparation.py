@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from graphwright.analysis.effects import mark_guards
 from graphwright.analysis.variables import infer_with_variables
-from graphwright.ir import Function, Graph, Module, Role, TensorType
+from graphwright.ir import Function, Graph, Module, Node, Role, TensorType
 from graphwright.ops import OpTable
 from graphwright.optimizer.interface import Interface
 from graphwright.rewrite import Context, Workspace
@@ -43,19 +43,19 @@ def prepare_function(
         for result in function.results:
             if (source := result.inputs[0].node).op.name == "Identity":
                 source.role |= Role.KEPT | Role.PINNED
-    _analyze(workspace, graph)
+    _analyze(workspace, graph, function.arguments)
     for node, known in zip(function.arguments, arguments or (), strict=False):
         workspace.inference.declared[node] = [known._replace(dtype=node.outputs[0].dtype)]
     workspace.inference.run(graph)
     return Context(workspace, graph, function)
 
 
-def _analyze(workspace: Workspace, graph: Graph) -> None:
+def _analyze(workspace: Workspace, graph: Graph, arguments: Sequence[Node] = ()) -> None:
     graph.sort()
     role_of = functools.cache(workspace.role_of)
     for node in graph.nodes.values():
         node.role |= role_of(node.op)
-    mark_guards(graph, workspace.effects)
+    mark_guards(graph, workspace.effects, arguments)
 
 
 def repair_colocation(graph: Graph, ops: OpTable) -> None:

@@ -113,7 +113,8 @@ def _is_worth_tracing(node: Node, traced: set[Node], kept: Collection[Value]) ->
 def is_deliberate(control: Node) -> bool:
     """Whether a control edge from here can matter: for meaning, or to schedule real work."""
     if control.guards:
-        return control.op.effect is not Effect.SOURCE or bool(control.predecessors())
+        is_bare_source = control.op.effect is Effect.SOURCE and not control.predecessors()
+        return not is_bare_source or control.op.name == "_Arg"
     return bool(control.inputs or control.controls) and control.op.effect is not Effect.SOURCE
 
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.support.graphs import check, feed, noise, switch_merge, v1
+from tests.support.graphs import check, feed, noise, switch_merge, upstream, v1
 from tests.support.structure import INIT, body_ops, flag, nodes_of, only, variable, vector
 
 
@@ -108,8 +108,9 @@ def test_effect_keeps_waiting_for_a_loop_variable():
         return repeat(tf.while_loop, 1, step, vector())
 
     bodies = check(build, init=INIT).functions.values()
-    (effect,) = [n for body in bodies for n in body.node_def if n.op == "AssignAddVariableOp"]
-    assert any(text.startswith("^") for text in effect.input)
+    ((body, effect),) = [(f, n) for f in bodies for n in f.node_def if n.op.startswith("AssignAdd")]
+    (y,) = [arg.name for arg in body.signature.input_arg if arg.type == tf.float32]
+    assert y in upstream(body.node_def, effect.name)
 
 
 def test_reference_variable_is_not_invariant():

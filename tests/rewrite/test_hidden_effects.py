@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from tests.support.graphs import check, feed, noise
+from tests.support.graphs import check, feed, noise, upstream
 
 raw = tf.raw_ops
 
@@ -31,4 +31,4 @@ def test_a_file_is_read_before_it_is_overwritten(tmp_path):
         with tf.control_dependencies([write]):
             return tf.strings.length(text)
 
-    assert "^read" in check(build).nodes["write"].input
+    assert "read" in upstream(check(build).graph_def.node, "write")

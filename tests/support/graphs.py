@@ -62,6 +62,17 @@ def run(graph_def, fetches, feeds, init=()):
         return [np.array(value) for _ in range(2) for value in running.run(fetches, feeds)]
 
 
+def upstream(nodes, name):
+    """The names of all that a node waits for, among these NodeDefs."""
+    inputs = {node.name: node.input for node in nodes}
+    found, pending = set(), [name]
+    for each in pending:
+        sources = {text.lstrip("^").partition(":")[0] for text in inputs.get(each, ())}
+        pending += sources - found
+        found |= sources
+    return found
+
+
 class Optimized:
     """An optimized GraphDef, in the forms that tests make assertions about."""
 

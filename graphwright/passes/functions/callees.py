@@ -18,7 +18,6 @@ _BOUNDARY_MARKS = (
     "api_implements",
     "executor_type",
 )
-_SMALL_BYTES = 2000
 
 
 def is_marked(call: Node, callee: Function, *marks: str) -> bool:
@@ -63,8 +62,7 @@ def should_inline(context: Context, call: Node, callee: Function) -> bool:
     if reads_mutable(call) or (is_marked(call, callee, "_noinline") and not context.aggressive):
         return False
     # An exported function stays in the file whatever we do, so its body would be there twice.
-    is_exported = callee.name in context.workspace.module.exported
-    if is_exported and copying.weight(context, callee) > _SMALL_BYTES:
+    if callee.name in context.workspace.module.exported:
         return False
     return _runs_straight_through(context, callee) and copying.afford(context, callee)
 
