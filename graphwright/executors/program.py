@@ -3,11 +3,17 @@
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
-from graphwright.formats import graph_def
+import numpy as np
+
+from graphwright.errors import InputError
+from graphwright.formats import checkpoints, graph_def, startup
 from graphwright.formats.model import Model, Part
+from graphwright.formats.references import node_name
 from graphwright.ir import Array, Module
 from graphwright.ops import OpTable
 
@@ -31,9 +37,30 @@ class Program:
         cls, model: Model, tags: Sequence[str] = (), initializers: Sequence[str] = ()
     ) -> Program:
         """`initializers` run after the model's own."""
-        return cls(model.parts[0], model.origin, initializers=initializers)
+        part = startup.tagged(model, tags)
+        own = startup.initializers(part.header)
+        program = cls(part, model.origin)
+        try:
+            nodes = program.module.main.nodes
+            assets = startup.assets(part.header)
+        except InputError as error:
+            raise InputError(f"{model.origin}: {error}") from None
+        # Freezing tools leave collections that name nodes which have gone.
+        program.initializers = (*(name for name in own if name in nodes), *initializers)
+        program.saved = checkpoints.Saved(model, part, program.module)
+        if model.folder is not None:
+            program.assets = {
+                asset.tensor_info.name: _text(startup.asset_path(model.folder, asset))
+                for asset in assets
+                if node_name(asset.tensor_info.name) in nodes
+            }
+        return program
 
     @functools.cached_property
     def module(self) -> Module:
         """Shared by all sessions, so none may edit it."""
         return graph_def.read(self.part.graph_bytes, self.ops)
+
+
+def _text(path: Path) -> Array:
+    return np.array(os.fsencode(path.absolute()), object)

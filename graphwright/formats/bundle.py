@@ -1,0 +1,255 @@
+"""Checkpoints in TensorFlow's tensor-bundle format: an index, and shards of raw tensors."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import re
+import struct
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import BinaryIO, TypeAlias
+
+import google_crc32c
+import numpy as np
+from google.protobuf.message import DecodeError
+
+from graphwright.errors import InputError
+from graphwright.formats import sorted_table, wire
+from graphwright.ir import Array, DType, dtypes
+from graphwright.protos.bundle_pb2 import BundleEntryProto, BundleHeaderProto, TensorSliceProto
+from graphwright.protos.graph_pb2 import VersionDef
+
+Region: TypeAlias = tuple[tuple[int, int], ...]
+"""Where a part of a tensor starts and stops, along each axis."""
+
+_VERSION = 1
+_COPIED_AT_ONCE = 16 * 2**20
+_FILE_SUFFIX = re.compile(r"\.(index|meta|data-\d{5}-of-\d{5})$")
+
+
+def index_file(prefix: Path) -> Path:
+    return Path(f"{prefix}.index")
+
+
+def shard_file(prefix: Path, number: int = 0, count: int = 1) -> Path:
+    return Path(f"{prefix}.data-{number:05}-of-{count:05}")
+
+
+def find_prefix(given: Path) -> Path:
+    """The prefix that a user means by a prefix, by one of its files, or by its folder."""
+    for prefix in given, Path(_FILE_SUFFIX.sub("", str(given))):
+        if index_file(prefix).is_file():
+            return prefix
+    if given.is_dir():
+        indexes = sorted(given.glob("*.index")) or sorted(given.glob("variables/*.index"))
+        if len(indexes) == 1:
+            return indexes[0].with_suffix("")
+        if indexes:
+            raise InputError(
+                f"{given}: the folder has {len(indexes)} checkpoints; "
+                f"name one, such as {indexes[-1].with_suffix('')}"
+            )
+    for old in given, *sorted(given.parent.glob("*-00000-of-*")):
+        if old.name.startswith(given.name) and _is_table(old):
+            raise InputError(
+                f"{old}: it is a checkpoint in the V1 format, which graphwright does not read. "
+                "Restore it in TensorFlow and save it again"
+            )
+    raise InputError(f"{given}: there is no checkpoint here: {index_file(given)} is missing")
+
+
+def _is_table(path: Path) -> bool:
+    if not path.is_file() or path.stat().st_size < len(sorted_table.MAGIC):
+        return False
+    with path.open("rb") as stream:
+        stream.seek(-len(sorted_table.MAGIC), 2)
+        return stream.read() == sorted_table.MAGIC
+
+
+class Bundle:
+    """Opening one reads only its index. Each tensor is read, and checked, when it is asked for."""
+
+    def __init__(self, prefix: Path) -> None:
+        self.prefix = prefix
+        self.index = index_file(prefix)
+        try:
+            table = sorted_table.read(self.index.read_bytes())
+            if b"" not in table:
+                raise ValueError("it has no header")
+            self._header = BundleHeaderProto.FromString(table.pop(b""))
+            self._entries = {key: BundleEntryProto.FromString(table[key]) for key in table}
+        except OSError as error:
+            raise InputError(f"{self.index}: {error.strerror}") from None
+        except (ValueError, DecodeError) as error:
+            raise InputError(f"{self.index}: it is truncated or damaged: {error}") from None
+        if self._header.endianness != BundleHeaderProto.LITTLE:
+            raise InputError(f"{self.index}: it was written on a big-endian machine")
+        if self._header.version.min_consumer > _VERSION:
+            raise InputError(f"{self.index}: its format is newer than graphwright reads")
+
+    def __contains__(self, key: str) -> bool:
+        return _encoded(key) in self._entries
+
+    def __iter__(self) -> Iterator[str]:
+        return (key.decode(errors="surrogateescape") for key in self._entries if key[:1] != b"\0")
+
+    def dtype(self, key: str) -> DType:
+        return dtypes.from_code(self._entries[_encoded(key)].dtype)
+
+    def shape(self, key: str) -> tuple[int, ...]:
+        return _shape(self._entries[_encoded(key)])
+
+    def size(self, key: str) -> int:
+        """In bytes."""
+        return sum(entry.size for _, _, entry in self._pieces(key))
+
+    def read(self, key: str, region: Region | None = None) -> Array:
+        """A tensor or a part of it, however it was sliced when saved. Not to be written to."""
+        dtype = self.dtype(key)
+        if dtype.numpy is None:
+            raise InputError(f"{self.index}: cannot read {key!r}, whose type is {dtype}")
+        region = tuple((0, size) for size in self.shape(key)) if region is None else region
+        pieces = [
+            (held, entry, shared)
+            for _, held, entry in self._pieces(key)
+            if (shared := _intersection(held, region)) is not None
+        ]
+        if sum(math.prod(sizes(shared)) for *_, shared in pieces) != math.prod(sizes(region)):
+            raise InputError(f"{self.index}: the slices of {key!r} do not add up to the variable")
+        if len(pieces) == 1:
+            held, entry, shared = pieces[0]
+            piece = self._tensor(key, entry, dtype, sizes(held))
+            return piece if shared == held else piece[_within(shared, held)]
+        result = np.empty(sizes(region), dtype.numpy)
+        for held, entry, shared in pieces:
+            piece = self._tensor(key, entry, dtype, sizes(held))
+            result[_within(shared, region)] = piece[_within(shared, held)]
+        return result
+
+    def copy(self, keys: Iterable[str], prefix: Path) -> None:
+        """Write a checkpoint of these tensors alone. None is held in memory whole."""
+        header = BundleHeaderProto(num_shards=1, version=VersionDef(producer=_VERSION))
+        table = {b"": header.SerializeToString()}
+        with shard_file(prefix).open("wb") as out:
+            for key in sorted(set(keys)):
+                table[_encoded(key)] = self._entries[_encoded(key)].SerializeToString()
+                for stored_key, _, entry in self._pieces(key):
+                    moved = BundleEntryProto()
+                    moved.CopyFrom(entry)
+                    moved.shard_id, moved.offset = 0, out.tell()
+                    table[stored_key] = moved.SerializeToString()
+                    out.writelines(self._chunks(key, entry))
+        index_file(prefix).write_bytes(sorted_table.write(table))
+
+    def _pieces(self, key: str) -> list[tuple[bytes, Region, BundleEntryProto]]:
+        whole = self._entries[_encoded(key)]
+        shape = _shape(whole)
+        if not whole.slices:
+            return [(_encoded(key), tuple((0, size) for size in shape), whole)]
+        pieces = []
+        for part in whole.slices:
+            stored_key = _slice_key(key, part)
+            if stored_key not in self._entries or len(part.extent) != len(shape):
+                raise InputError(f"{self.index}: a slice of {key!r} is missing")
+            region = tuple(
+                (e.start, e.start + e.length) if e.HasField("length") else (0, size)
+                for e, size in zip(part.extent, shape, strict=True)
+            )
+            pieces.append((stored_key, region, self._entries[stored_key]))
+        return pieces
+
+    def _tensor(
+        self, key: str, entry: BundleEntryProto, dtype: DType, shape: tuple[int, ...]
+    ) -> Array:
+        assert dtype.numpy is not None
+        with self._opened(key, entry) as stream:
+            data = stream.read(entry.size)
+            if dtype is dtypes.STRING:
+                flat, crc = _strings(data, math.prod(shape))
+            else:
+                flat, crc = np.frombuffer(data, dtype.numpy), google_crc32c.value(data)
+            _check(entry, crc)
+            return flat.reshape(shape)
+
+    def _chunks(self, key: str, entry: BundleEntryProto) -> Iterator[bytes]:
+        with self._opened(key, entry) as stream:
+            if entry.dtype == dtypes.STRING.code:
+                data = stream.read(entry.size)
+                _check(entry, _strings(data, math.prod(_shape(entry)))[1])
+                yield data
+                return
+            crc = 0
+            for left in range(entry.size, 0, -_COPIED_AT_ONCE):
+                yield (data := stream.read(min(left, _COPIED_AT_ONCE)))
+                crc = google_crc32c.extend(crc, data)
+            if entry.dtype != dtypes.VARIANT.code:  # Whose checksum is not of its bytes.
+                _check(entry, crc)
+
+    @contextlib.contextmanager
+    def _opened(self, key: str, entry: BundleEntryProto) -> Iterator[BinaryIO]:
+        """The shard, at the entry's start. A failure in the block names the file and the key."""
+        path = shard_file(self.prefix, entry.shard_id, self._header.num_shards)
+        try:
+            with path.open("rb") as stream:
+                if (lacking := entry.offset + entry.size - path.stat().st_size) > 0:
+                    raise ValueError(f"the file is truncated, by {lacking:,} bytes or more")
+                stream.seek(entry.offset)
+                yield stream
+        except (OSError, ValueError) as error:
+            cause = getattr(error, "strerror", error)
+            raise InputError(f"{path}: cannot read the variable {key!r}: {cause}") from None
+
+
+def sizes(region: Region) -> tuple[int, ...]:
+    return tuple(stop - start for start, stop in region)
+
+
+def _intersection(first: Region, second: Region) -> Region | None:
+    shared = tuple((max(a, c), min(b, d)) for (a, b), (c, d) in zip(first, second, strict=True))
+    return shared if all(start < stop for start, stop in shared) else None
+
+
+def _within(inner: Region, outer: Region) -> tuple[slice, ...]:
+    return tuple(slice(a - base, b - base) for (a, b), (base, _) in zip(inner, outer, strict=True))
+
+
+def _encoded(key: str) -> bytes:
+    return key.encode(errors="surrogateescape")
+
+
+def _shape(entry: BundleEntryProto) -> tuple[int, ...]:
+    return tuple(dim.size for dim in entry.shape.dim)
+
+
+def _check(entry: BundleEntryProto, crc: int) -> None:
+    if sorted_table.masked(crc) != entry.crc32c:
+        raise ValueError("its checksum is wrong, so the file is damaged or is another checkpoint's")
+
+
+def _strings(data: bytes, count: int) -> tuple[Array, int]:
+    """Stored are the lengths, their checksum and the contents. The checksum of it all takes the
+    lengths as four bytes each."""
+    lengths, at = [], 0
+    for _ in range(count):
+        length, at = wire.read_varint(data, at)
+        lengths.append(length & 0xFFFFFFFF)
+    crc = google_crc32c.extend(google_crc32c.value(struct.pack(f"<{count}I", *lengths)), data[at:])
+    strings, at = np.empty(count, object), at + 4
+    for index, length in enumerate(lengths):
+        strings[index] = data[at : (at := at + length)]
+    return strings, crc
+
+
+def _slice_key(key: str, part: TensorSliceProto) -> bytes:
+    """A zero, the name, the rank and the extents, in a code whose bytes sort as the values do."""
+    name = re.sub(rb"[\x00\xff]", lambda m: m[0] + bytes([m[0][0] ^ 0xFF]), _encoded(key))
+    rank = bytes([1, len(part.extent)]) if part.extent else b"\0"
+    bounds = (n for e in part.extent for n in (e.start, e.length if e.HasField("length") else -1))
+    return b"\0" + name + b"\0\1" + rank + b"".join(map(_ordered_number, bounds))
+
+
+def _ordered_number(number: int) -> bytes:
+    """Two's complement, with as many leading bits flipped as there are bytes."""
+    size = max(number, ~number).bit_length() // 7 + 1
+    return ((number % (1 << 8 * size)) ^ (((1 << size) - 1) << 7 * size)).to_bytes(size, "big")

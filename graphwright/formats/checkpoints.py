@@ -1,0 +1,198 @@
+"""The saved values of a graph's variables."""
+
+from __future__ import annotations
+
+import functools
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from google.protobuf.message import DecodeError
+
+from graphwright.errors import InputError
+from graphwright.formats import bundle, restoring
+from graphwright.formats.bundle import Bundle, Region
+from graphwright.formats.model import Kind, Model, Part
+from graphwright.formats.references import node_name
+from graphwright.formats.restoring import Restored, Source
+from graphwright.ir import Array, Module, Node, shapes
+from graphwright.ops.state import Variable
+from graphwright.protos.object_graph_pb2 import TrackableObjectGraph
+
+IN_SAVED_MODEL = Path("variables", "variables")
+
+_OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
+_USUAL_RESTORE_OP = "save/restore_all"
+_PARTITION = re.compile(r"(.*)/part_(\d+)")
+
+
+def prefix_of(model: Model) -> Path | None:
+    """The checkpoint that was given, else a SavedModel's own, else the one beside a .meta file."""
+    if model.checkpoint is not None:
+        try:
+            return bundle.find_prefix(model.checkpoint)
+        except (OSError, ValueError) as error:
+            cause = getattr(error, "strerror", error)
+            raise InputError(f"{model.checkpoint}: {cause}") from None
+    if model.folder is not None:
+        return model.folder / IN_SAVED_MODEL
+    if model.kind is Kind.META_GRAPH and model.path is not None:
+        beside = model.path.with_suffix("")
+        return beside if bundle.index_file(beside).is_file() else None
+    return None
+
+
+def identity(variable: Node) -> tuple[bool, str, str]:
+    """Equal for nodes that stand for one and the same variable."""
+    op = variable.op
+    return op.name == "VarHandleOp", op.attr("container"), op.attr("shared_name") or variable.name
+
+
+class Saved(Mapping[str, Array]):
+    """By the name of the variable's node in the main graph. Values are read when asked for."""
+
+    def __init__(self, model: Model, part: Part, module: Module) -> None:
+        self.prefix = prefix_of(model)
+        self._nodes = dict(module.main.nodes)
+        self.restored = Restored()
+        if self.prefix is None:
+            return
+        restore = node_name(part.header.saver_def.restore_op_name) or _USUAL_RESTORE_OP
+        if restore in self._nodes:
+            self.restored = restoring.trace(module, self._nodes[restore])
+        variables = [node for node in self._nodes.values() if isinstance(node.op, Variable)]
+        if model.folder is None or model.checkpoint is not None:
+            self._match_names(variables)
+        sources = self.restored.variables
+        shared = {identity(node): sources[node.name] for node in variables if node.name in sources}
+        self.restored.variables = {
+            node.name: shared[identity(node)] for node in variables if identity(node) in shared
+        }
+
+    @functools.cached_property
+    def bundle(self) -> Bundle:
+        assert self.prefix is not None
+        return Bundle(self.prefix)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.restored.variables)
+
+    def __len__(self) -> int:
+        return len(self.restored.variables)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.restored.variables
+
+    def __getitem__(self, name: str) -> Array:
+        self.shape(name)
+        return self.read(self.restored.variables[name], name)
+
+    def read(self, source: Source, owner: str) -> Array:
+        return self.bundle.read(source.key, self._region(source, owner))
+
+    def size(self, name: str) -> int:
+        """In bytes, without reading the value."""
+        key, count = self.restored.variables[name].key, math.prod(self.shape(name))
+        return count and self.bundle.size(key) * count // math.prod(self.bundle.shape(key))
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        """Raises unless the checkpoint has a value that fits the variable."""
+        source, op = self.restored.variables[name], self._nodes[name].op
+        shape = bundle.sizes(self._region(source, name))
+        dtype, declared = self.bundle.dtype(source.key), op.attr("shape").dims
+        if op.name == "Variable" and not declared:  # Old files write "unknown" as an empty shape.
+            declared = None
+        try:
+            shapes.merge_shapes(declared, shape)
+            if dtype is op.attr("dtype"):
+                return shape
+        except shapes.ShapeError:
+            pass
+        raise InputError(
+            f"{self.bundle.index}: the variable {name!r} is {op.attr('dtype')}"
+            f"{'' if declared is None else list(declared)} in the graph, "
+            f"but {source.key!r} is {dtype}{list(shape)} in the checkpoint"
+        )
+
+    def _region(self, source: Source, owner: str) -> Region:
+        if source.key not in self.bundle:
+            raise InputError(
+                f"{self.bundle.index}: it has no {source.key!r}, which the variable {owner!r} "
+                "needs. Is it another model's checkpoint?"
+            )
+        shape = self.bundle.shape(source.key)
+        if not source.slice:
+            return tuple((0, size) for size in shape)
+        if (region := _parse_slice(source.slice, shape)) is None:
+            raise InputError(
+                f"{self.bundle.index}: the variable {owner!r} is the slice {source.slice!r} "
+                f"of {source.key!r}, whose shape in the checkpoint is {list(shape)}"
+            )
+        return region
+
+    def _match_names(self, variables: list[Node]) -> None:
+        """Variables that no saver restores get the tensors that are named after them."""
+        sources = self.restored.variables
+        partitions: dict[str, dict[int, Node]] = defaultdict(dict)
+        for node in variables:
+            if node.name in sources or node.name in self.restored.others:
+                continue
+            names = node.name, node.op.attr("shared_name")
+            if key := next(filter(None, map(self._key_named, names)), None):
+                sources[node.name] = Source(key)
+            elif (match := _PARTITION.fullmatch(node.name)) and match[1] in self.bundle:
+                partitions[match[1]][int(match[2])] = node
+        for key, parts in partitions.items():
+            ordered = [parts[number] for number in sorted(parts)]
+            sources.update(_partition(key, self.bundle.shape(key), ordered))
+
+    def _key_named(self, name: str) -> str | None:
+        return name if name in self.bundle else self._keys_by_python_name.get(name)
+
+    @functools.cached_property
+    def _keys_by_python_name(self) -> dict[str, str]:
+        """TensorFlow 2 keys a variable by its path among objects, and records its name apart."""
+        if _OBJECT_GRAPH not in self.bundle:
+            return {}
+        try:
+            objects = TrackableObjectGraph.FromString(self.bundle.read(_OBJECT_GRAPH).item())
+        except (DecodeError, TypeError, ValueError):
+            raise InputError(f"{self.bundle.index}: its object graph is damaged") from None
+        keys = defaultdict(list)
+        for tensor in (tensor for item in objects.nodes for tensor in item.attributes):
+            keys[tensor.full_name].append(tensor.checkpoint_key)
+        return {name: found[0] for name, found in keys.items() if name and len(found) == 1}
+
+
+def _parse_slice(text: str, shape: tuple[int, ...]) -> Region | None:
+    """None unless the text names a part of a tensor of this shape."""
+    *whole, extents = text.split(" ")
+    if whole != list(map(str, shape)) or extents.count(":") != len(shape) - 1:
+        return None
+    region = []
+    for extent, size in zip(extents.split(":"), shape, strict=True):
+        match = re.fullmatch(
+            r"([0-9]{1,19}),([0-9]{1,19})", f"0,{size}" if extent == "-" else extent
+        )
+        if match is None or int(match[1]) + int(match[2]) > size:
+            return None
+        region.append((int(match[1]), int(match[1]) + int(match[2])))
+    return tuple(region)
+
+
+def _partition(key: str, shape: tuple[int, ...], parts: list[Node]) -> dict[str, Source]:
+    """The slices of variables that lie side by side along one axis; empty if they do not."""
+    declared = [node.op.attr("shape").dims for node in parts]
+    if any(dims is None or None in dims or len(dims) != len(shape) for dims in declared):
+        return {}
+    for axis, size in enumerate(shape):
+        if sum(dims[axis] for dims in declared) == size:
+            sources, start = {}, 0
+            for node, dims in zip(parts, declared, strict=True):
+                extents = ["-"] * len(shape)
+                extents[axis], start = f"{start},{dims[axis]}", start + dims[axis]
+                sources[node.name] = Source(key, " ".join([*map(str, shape), ":".join(extents)]))
+            return sources
+    return {}

@@ -1,0 +1,116 @@
+"""Which tensor of a checkpoint each variable gets, found by following the graph's restore op."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeAlias
+
+from graphwright import limits
+from graphwright.ir import Graph, Module, Node, Tensor, Value, dtypes
+from graphwright.ir.graph import topological_order
+from graphwright.ops.control_flow import Call
+from graphwright.ops.sources import Const
+from graphwright.ops.state import Variable
+
+_TABLE = re.compile(r"(Anonymous)?(Mutable\w*)?HashTable\w*")
+
+
+class Source(NamedTuple):
+    key: str
+    slice: str = ""
+    """The whole shape, and the part that is meant, as in "10 4 0,5:-". Empty for all of it."""
+
+
+@dataclass
+class Restored:
+    """By the name of the node in the main graph."""
+
+    variables: dict[str, Source] = field(default_factory=dict)
+    tables: dict[str, tuple[Source, Source]] = field(default_factory=dict)
+    """The keys and the values of a mutable lookup table."""
+    others: dict[str, str] = field(default_factory=dict)
+    """What is restored in a way that we cannot follow, and by which op."""
+    keys: list[str] = field(default_factory=list)
+    """All that is read from the checkpoint."""
+
+
+_Known: TypeAlias = Node | Source | Tensor | None
+"""A value is a resource of the main graph, a restored tensor, a constant, or something else."""
+
+
+def trace(module: Module, restore: Node) -> Restored:
+    restored = Restored()
+    _follow(module, module.main, [restore], {}, restored, 0)
+    return restored
+
+
+def _follow(
+    module: Module,
+    graph: Graph,
+    roots: Sequence[Node],
+    known: dict[Value, _Known],
+    restored: Restored,
+    depth: int,
+) -> None:
+    for node in topological_order(roots):
+        op, inputs = node.op, [known.get(value) for value in node.inputs]
+        outputs: Sequence[_Known] = ()
+        if isinstance(op, Const):
+            outputs = [op.value]
+        elif op.name in ("Identity", "IdentityN"):
+            outputs = inputs
+        elif graph is module.main and not node.inputs and _is_resource(node):
+            outputs = [node]
+        elif isinstance(op, Call) and depth < limits.MAX_CALL_DEPTH:
+            outputs = _follow_call(module, op, inputs, restored, depth + 1)
+        elif op.name in ("Restore", "RestoreSlice", "RestoreV2"):
+            outputs = _sources(inputs[1:])
+            restored.keys += (source.key for source in outputs if isinstance(source, Source))
+        else:
+            _note_assignment(op.name, inputs, restored)
+        known.update(zip(node.outputs, outputs, strict=False))
+
+
+def _is_resource(node: Node) -> bool:
+    is_handle = node.op.output_dtypes == (dtypes.RESOURCE,) or node.op.signature is None
+    return is_handle or isinstance(node.op, Variable) or bool(_TABLE.fullmatch(node.op.name))
+
+
+def _follow_call(
+    module: Module, call: Call, inputs: list[_Known], restored: Restored, depth: int
+) -> list[_Known]:
+    callee = module.functions.get(call.callee.name)
+    if callee is None or callee.body is None:
+        _note_assignment(call.callee.name, inputs, restored)
+        return []
+    known = {node.outputs[0]: item for node, item in zip(callee.arguments, inputs, strict=False)}
+    _follow(module, callee.body, list(callee.body.nodes.values()), known, restored, depth)
+    return [known.get(result.inputs[0]) for result in callee.results]
+
+
+def _sources(operands: list[_Known]) -> list[_Known]:
+    """From a restore op's names and, if it has them, its slices."""
+    columns = []
+    for operand in operands:
+        if not isinstance(operand, Tensor) or operand.dtype is not dtypes.STRING:
+            return []
+        columns.append([text.decode(errors="surrogateescape") for text in operand.array.flat])
+    return [Source(*row[:2]) for row in zip(*columns, strict=False)]
+
+
+def _note_assignment(op_name: str, inputs: list[_Known], restored: Restored) -> None:
+    match op_name, inputs:
+        case "Assign" | "AssignVariableOp", [Node() as target, Source() as source]:
+            restored.variables[target.name] = source
+        case "LookupTableImport" | "LookupTableImportV2", [
+            Node() as target,
+            Source() as keys,
+            Source() as values,
+        ]:
+            restored.tables[target.name] = keys, values
+        case "ReadVariableOp" | "VariableShape" | "Shape", _:
+            pass
+        case _:
+            restored.others.update((item.name, op_name) for item in inputs if type(item) is Node)
