@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from graphwright.errors import suggestion
 from graphwright.ir import Module, shapes
 from graphwright.optimizer.attempt import Attempt
 from graphwright.optimizer.outcome import listing
@@ -23,6 +24,10 @@ def notes(attempt: Attempt) -> list[str]:
             f"If the declared shapes of {names} always hold, --trust-shapes would simplify "
             f"{count} more node{'s' * (count > 1)}"
         )
+    fired = {rule for entry in attempt.passes.values() for rule in entry.rules}
+    for rule in attempt.job.options.disabled_rules:
+        if rule not in attempt.workspace.withheld:
+            found.append(f"No pass asked for the disabled rule {rule!r}.{suggestion(rule, fired)}")
     for entry in attempt.passes.values():
         by_reason: dict[str, list[str]] = {}
         for name, reason in entry.skipped.items():

@@ -11,6 +11,8 @@ _UNTOUCHABLE = Role.PINNED | Role.FED
 
 
 def run(context: Context) -> None:
+    if not context.allows("merge_duplicate"):
+        return
     graph = context.graph
     table: dict[Hashable, Node] = context.memory.setdefault(run, {})
     mergeable: dict[Op, bool] = {}

@@ -18,6 +18,8 @@ def run(context: Context) -> None:
             continue
         if not node.alive or node.op.signature is None or node.role & (Role.PINNED | Role.FED):
             continue
+        if not context.allows(f"strip_{name}"):
+            continue
         attrs = inherited_attrs(node.op)
         if name in _PASSING_ON:
             op, kept = ops.get("Identity", {**attrs, "T": node.outputs[0].dtype}), node.inputs[:1]

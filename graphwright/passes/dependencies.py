@@ -19,9 +19,11 @@ _SEARCH_BUDGET = 24
 def run(context: Context) -> None:
     _remove_idle(context)
     if waiting := [node for node in _edited_since_last_run(context) if node.controls]:
-        _remove_implied(context, waiting)
+        if context.allows("drop_implied_control_edge"):
+            _remove_implied(context, waiting)
         _remove_idle(context)
-        _bundle_by_device(context, waiting)
+        if context.allows("bundle_cross_device_controls"):
+            _bundle_by_device(context, waiting)
     context.memory[run] = len(context.graph.log)
     remove_identities(context, "dependency")
 
@@ -37,7 +39,7 @@ def _remove_idle(context: Context) -> None:
     for node in worklist(context, _remove_idle):
         if not node.followers:
             continue
-        if not edits.is_deliberate(node):
+        if not edits.is_deliberate(node) and context.allows("drop_idle_control_edge"):
             followers = list(node.followers)
             for follower in followers:
                 context.graph.swap_control(follower, node, ())
@@ -49,10 +51,11 @@ def _remove_idle(context: Context) -> None:
 
 def _remove_unread(context: Context, node: Node) -> None:
     """Only control edges leave this node, so it need not compute anything."""
-    if len(node.controls) <= MAX_FORWARDED_CONTROLS and edits.dissolve(context, node):
+    may_go = len(node.controls) <= MAX_FORWARDED_CONTROLS and context.allows("bypass_unread_node")
+    if may_go and edits.dissolve(context, node):
         context.record("bypass_unread_node", node)
         edits.sweep(context, [value.node for value in node.inputs])
-    elif node.op.name not in ("NoOp", "Identity"):
+    elif node.op.name not in ("NoOp", "Identity") and context.allows("unread_node_to_no_op"):
         no_op = context.workspace.ops.get("NoOp", inherited_attrs(node.op))
         edits.become(context, node, no_op, (), edits.lost_dependencies(context, node, ()))
         context.record("unread_node_to_no_op", node)

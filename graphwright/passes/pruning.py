@@ -16,8 +16,10 @@ _STOP_GRADIENTS = frozenset(("StopGradient", "PreventGradient"))
 
 
 def run(context: Context) -> None:
-    _release_idle_control_results(context)
-    remove_unneeded(context)
+    if context.allows("release_control_result"):
+        _release_idle_control_results(context)
+    if context.allows("remove_unneeded"):
+        remove_unneeded(context)
     remove_identities(context, "pruning")
 
 
@@ -57,10 +59,15 @@ def remove_identities(context: Context, key: str) -> None:
             continue
         if len(node.inputs) == 1:
             _bypass(context, node)
-        elif not node.guards and not node.controls and edits.bypass(context, node, node.inputs, []):
+        elif _split(context, node):
             context.record("split_identity_n", node)
-        else:
+        elif context.allows("drop_unread_ports"):
             _drop_unread_ports(context, node)
+
+
+def _split(context: Context, node: Node) -> bool:
+    is_free = not node.guards and not node.controls and context.allows("split_identity_n")
+    return is_free and edits.bypass(context, node, node.inputs, [])
 
 
 def _bypass(context: Context, node: Node) -> None:
@@ -68,7 +75,7 @@ def _bypass(context: Context, node: Node) -> None:
     if isinstance(node.inputs[0].node.op, Switch) or len(node.controls) > MAX_FORWARDED_CONTROLS:
         return
     controls = [control for control in node.controls if edits.is_deliberate(control)]
-    if edits.bypass(context, node, node.inputs, controls):
+    if context.allows("remove_identity") and edits.bypass(context, node, node.inputs, controls):
         context.record("remove_identity", node)
 
 

@@ -56,6 +56,8 @@ class Workspace:
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     """For the report, like `notes`."""
+    withheld: set[str] = field(default_factory=set)
+    """The disabled rules that a pass has asked for."""
     folded_bytes: int = 0
     """By how much folding has grown the constants."""
     copied_bytes: int = 0
@@ -109,7 +111,10 @@ class Context:
 
     def allows(self, rule: str, numerics: Numerics = EXACT) -> bool:
         """For rewrites that do not go through the driver, which asks for itself."""
-        return numerics <= self.numerics and rule not in self.workspace.options.disabled_rules
+        if rule in self.workspace.options.disabled_rules:
+            self.workspace.withheld.add(rule)
+            return False
+        return numerics is EXACT or numerics <= self.numerics
 
     @property
     def numerics(self) -> Numerics:

@@ -21,7 +21,7 @@ class RulesLoopError(Exception):
 
 
 def apply_rules(context: Context, rules: RuleSet) -> None:
-    allowed, disabled = context.numerics, context.workspace.options.disabled_rules
+    allowed = context.numerics
     viable: dict[tuple[Op, tuple[str, ...]], list[tuple[Rule, bool]]] = {}
     by_op: dict[Op, list[Rule]] = {}
     budget = _REWRITES_PER_NODE * (len(context.graph.nodes) + 50)
@@ -33,9 +33,7 @@ def apply_rules(context: Context, rules: RuleSet) -> None:
         if served is None:
             is_open = op.effect is Effect.NONE and not op.functions
             served = rules.serving(op, allowed) if is_open else []
-            served = by_op[op] = (
-                [r for r in served if r.name not in disabled] if disabled else served
-            )
+            served = by_op[op] = [rule for rule in served if context.allows(rule.name)]
         if not served:
             continue
         producers = tuple([value.node.op.name for value in operands[:4]])

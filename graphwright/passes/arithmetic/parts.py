@@ -36,7 +36,8 @@ def function_after_concat(b: Builder, parts: list[Value], axis: Value) -> Replac
 
 def apply_functions_before_splits(context: Context) -> None:
     """f(a), f(b) for a, b in Split(x)  ->  Split(f(x)). It edits many nodes, so it is no rule."""
-    if context.workspace.options.exact:  # Vectorized kernels treat the last few elements apart.
+    # Vectorized kernels treat the last few elements apart.
+    if not context.allows("function_before_split", ROUNDING):
         return
     graph = context.graph
     for split in [node for node in graph.nodes.values() if node.op.name in ("Split", "SplitV")]:

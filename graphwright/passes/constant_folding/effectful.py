@@ -60,7 +60,8 @@ def simplify(context: Context) -> bool:
     for node in [node for node in context.graph.nodes.values() if node.op.name in REWRITES]:
         is_free = node.alive and node.op.signature and not node.role & (Role.PINNED | Role.FED)
         rewrite = REWRITES[node.op.name]
-        if is_free and not reads_mutable(node) and rewrite(context, node):
+        is_open = is_free and not reads_mutable(node) and context.allows(rewrite.__name__)
+        if is_open and rewrite(context, node):
             context.record(rewrite.__name__, node)
             changed = True
     return changed

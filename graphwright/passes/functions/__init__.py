@@ -21,9 +21,9 @@ def run(context: Context) -> None:
         callee = callees.open_callee(context, call) if call.alive else None
         if callee is None:
             continue
-        if callees.should_inline(context, call, callee):
+        if context.allows("inline_call") and callees.should_inline(context, call, callee):
             calls += _resolved_calls(context, inlining.inline(context, call, callee))
-        else:
+        elif context.allows("specialize_call"):
             specialization.specialize(context, call, callee)
 
 
@@ -31,6 +31,8 @@ def _resolved_calls(context: Context, nodes: Iterable[Node]) -> list[Node]:
     """The calls among these nodes, each pointed at a concrete function where there is one."""
     holders = [n for n in nodes if n.op.functions and not n.role & (Role.PINNED | Role.FED)]
     for node in holders:
-        resolution.call_library_gradient(context, node)
-        resolution.bind_attributes(context, node)
+        if context.allows("call_library_gradient"):
+            resolution.call_library_gradient(context, node)
+        if context.allows("bind_function_attributes"):
+            resolution.bind_attributes(context, node)
     return [node for node in holders if node.alive and isinstance(node.op, Call)]

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import TypeVar
 
-from graphwright.ir import Effect, Function, Graph, Node, Op, Value
+from graphwright.ir import DType, Effect, Function, Graph, Node, Op, Role, Value
 from graphwright.ops.sources import Const
 from graphwright.ops.state import InPlace
 from graphwright.rewrite import Context, Workspace
@@ -104,6 +104,15 @@ def register(workspace: Workspace, function: Function) -> None:
 def _called_by(function: Function) -> list[str]:
     nodes = function.body.nodes.values() if function.body is not None else ()
     return [name for node in nodes for name in node.op.functions]
+
+
+def add_argument(workspace: Workspace, function: Function, stem: str, dtype: DType) -> Value:
+    assert function.body is not None
+    op = workspace.ops.get("_Arg", {"T": dtype, "index": 0})
+    argument = function.body.add(f"{stem}_{len(function.arguments)}", op)
+    argument.role = Role.KEPT | Role.PINNED
+    function.arguments.append(argument)
+    return argument.outputs[0]
 
 
 def clone(workspace: Workspace, function: Function, suffix: str) -> Function:

@@ -14,13 +14,17 @@ from graphwright.rewrite import Context
 def run(context: Context) -> None:
     names = {op.name for op in {node.op for node in context.graph.nodes.values()}}
     if not names.isdisjoint(("Switch", "RefSwitch")):
-        dead_branches.remove(context)
-        idle_frames.remove(context)
+        if context.allows("remove_dead_branch"):
+            dead_branches.remove(context)
+        if context.allows("skip_loop"):
+            idle_frames.remove(context)
         if context.fired:
             dead_branches.relax_guards(context)
-        frame_invariants.hoist(context)
-    if stacks.PUSH in names:
+        if context.allows("hoist_invariant"):
+            frame_invariants.hoist(context)
+    if stacks.PUSH in names and context.allows("remove_unpopped_push"):
         stacks.remove_unpopped_pushes(context)
     if context.workspace.module.functions:
         functional.resolve(context)
-        while_invariants.hoist(context)
+        if context.allows("hoist_invariant"):
+            while_invariants.hoist(context)

@@ -16,9 +16,9 @@ def resolve(context: Context) -> None:
         context.check_time()
         if not node.alive or node.role & (Role.PINNED | Role.FED):
             continue
-        if isinstance(node.op, Conditional):
+        if isinstance(node.op, Conditional) and context.allows("call_chosen_branch"):
             _call_chosen_branch(context, node, node.op)
-        elif isinstance(node.op, While):
+        elif isinstance(node.op, While) and context.allows("skip_loop"):
             _skip_idle_loop(context, node, node.op)
 
 

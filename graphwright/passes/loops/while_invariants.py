@@ -135,17 +135,12 @@ def _copy_before(
 
 def _add_loop_variable(workspace: Workspace, cond: Function, body: Function, value: Value) -> None:
     """Both functions take one more argument; the body reads it for `value`, and returns it."""
-    attrs = {"T": value.dtype, "index": 0}
-    for function in (cond, body):
-        assert function.body is not None
-        name = f"hoisted_{len(function.arguments)}"
-        argument = function.body.add(name, workspace.ops.get("_Arg", attrs))
-        argument.role = Role.KEPT | Role.PINNED
-        function.arguments.append(argument)
+    copying.add_argument(workspace, cond, "hoisted", value.dtype)
+    argument = copying.add_argument(workspace, body, "hoisted", value.dtype)
     assert body.body is not None
-    body.body.replace_uses(value, argument.outputs[0])
-    name = f"result:{argument.name}_out"
-    result = body.body.add(name, workspace.ops.get("_Retval", attrs), argument.outputs)
+    body.body.replace_uses(value, argument)
+    op = workspace.ops.get("_Retval", {"T": value.dtype, "index": 0})
+    result = body.body.add(f"result:{argument.node.name}_out", op, [argument])
     result.role = Role.KEPT | Role.PINNED
     body.results.append(result)
 

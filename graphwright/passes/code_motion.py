@@ -1,0 +1,139 @@
+"""Moves work that only one branch of an If or Case needs into that branch."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from graphwright.analysis.effects import reads_mutable
+from graphwright.ir import Function, FunctionRef, Guard, Node, Op, Role, Value, dtypes
+from graphwright.ops.control_flow import Conditional, If
+from graphwright.passes.functions import copying, resolution
+from graphwright.passes.loops.movable import is_small_constant
+from graphwright.rewrite import Context, Workspace
+
+_RULE = "sink_into_branch"
+_HANDLES = (dtypes.RESOURCE, dtypes.VARIANT)
+
+Region = dict[Node, None]
+
+
+def run(context: Context) -> None:
+    if not context.workspace.module.functions:
+        return
+    for node in [n for n in context.graph.nodes.values() if isinstance(n.op, Conditional)]:
+        context.check_time()
+        branches = _copyable_branches(context, node)
+        regions = [_needed_only_by(branch, branches, node) for branch in branches]
+        if any(regions) and context.allows(_RULE) and copying.afford(context, *branches):
+            _sink(context, node, branches, regions)
+
+
+def _copyable_branches(context: Context, node: Node) -> list[Function]:
+    assert isinstance(node.op, Conditional)
+    if node.role & (Role.PINNED | Role.FED) or reads_mutable(node):
+        return []
+    workspace, branches = context.workspace, list[Function]()
+    for reference in node.op.alternatives:
+        branch = workspace.module.functions.get(reference.name)
+        if branch is None or branch.body is None or len(branch.arguments) != len(node.inputs) - 1:
+            return []
+        if branch.name in workspace.effects.recursive or copying.has_private_state(context, branch):
+            return []
+        branches.append(branch)
+    return branches if len(set(branches)) == len(branches) else []
+
+
+def _needed_only_by(branch: Function, branches: list[Function], conditional: Node) -> Region:
+    """The nodes whose results reach nothing but this branch, each before its operands."""
+    others = [other.arguments for other in branches if other is not branch]
+    pending = [
+        value
+        for position, value in enumerate(conditional.inputs[1:])
+        if not any(each[position].has_readers or each[position].followers for each in others)
+        and branch.arguments[position].has_readers
+        and not branch.arguments[position].followers
+    ]
+    reads = Counter[Node]()
+    region: Region = {}
+    for value in pending:
+        reads[node := value.node] += 1
+        is_last_read = reads[node] == sum(sum(v.users.values()) for v in node.outputs)
+        if is_last_read and _is_movable(node, conditional):
+            region[node] = None
+            pending += node.inputs
+    return region if any(node.op.name not in ("Const", "Identity") for node in region) else {}
+
+
+def _is_movable(node: Node, conditional: Node) -> bool:
+    op = node.op
+    if op.effect or op.functions or node.role or node.controls or node.followers:
+        return False
+    if node.guards & Guard.MUTABLE or reads_mutable(node) or "_class" in op.attrs:
+        return False
+    touches_handle = any(value.dtype in _HANDLES for value in (*node.inputs, *node.outputs))
+    return node.device == conditional.device and not touches_handle
+
+
+def _sink(context: Context, node: Node, branches: list[Function], regions: list[Region]) -> None:
+    workspace, (selector, *old) = context.workspace, node.inputs
+    moved = {each: None for region in regions for each in region}
+    staying = [value for value in old if value.node not in moved]
+    read = (value for each in moved for value in each.inputs if value.node not in moved)
+    added = [v for v in dict.fromkeys(read) if v not in staying and not _is_copied(v)]
+    copies = [
+        _rebuilt(workspace, branch, region, old, moved, added)
+        for branch, region in zip(branches, regions, strict=True)
+    ]
+    op = _with_branches(workspace, node.op, copies, [*staying, *added])
+    resolution.retarget(context, node, op, [selector, *staying, *added], list(node.controls))
+    context.record(_RULE, *moved)
+
+
+def _is_copied(value: Value) -> bool:
+    """A compiler needs to see axes and sizes as constants."""
+    return is_small_constant(value) and not value.node.controls
+
+
+def _rebuilt(
+    workspace: Workspace,
+    branch: Function,
+    region: Region,
+    old: list[Value],
+    moved: Region,
+    added: list[Value],
+) -> Function:
+    """A copy of the branch that takes the operands that stay, then the added ones."""
+    copy = copying.clone(workspace, branch, "sunk")
+    graph = copy.body
+    assert graph is not None
+    passed = list(zip(old, copy.arguments, strict=True))
+    inside = {value: argument.outputs[0] for value, argument in passed if value.node not in moved}
+    copy.arguments = [argument for value, argument in passed if value.node not in moved]
+    for value in added:
+        inside[value] = copying.add_argument(workspace, copy, "operand", value.dtype)
+    for node in reversed(region):
+        for value in node.inputs:
+            if value not in inside:
+                inside[value] = graph.add(value.node.name, value.node.op).outputs[0]
+        twin = graph.add(node.name, node.op, [inside[value] for value in node.inputs])
+        inside.update(zip(node.outputs, twin.outputs, strict=True))
+    for value, argument in passed:
+        if value.node in region:
+            graph.replace_uses(argument.outputs[0], inside[value])
+        if value.node in moved:
+            graph.remove(argument)
+    copying.register(workspace, copy)
+    return copy
+
+
+def _with_branches(
+    workspace: Workspace, op: Op, branches: list[Function], operands: list[Value]
+) -> Op:
+    attrs = {key: value for key, value in op.attrs.items() if key != "_read_only_resource_inputs"}
+    attrs["Tin"] = tuple(value.dtype for value in operands)
+    references = tuple(FunctionRef(branch.name) for branch in branches)
+    if isinstance(op, If):
+        attrs["then_branch"], attrs["else_branch"] = references
+    else:
+        attrs["branches"] = references
+    return workspace.ops.get(op.name, attrs)

@@ -1,0 +1,101 @@
+"""Among interchangeable implementations, picks the one that was written for the device."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from graphwright.ir import Function, Node, Role, Tensor, dtypes
+from graphwright.ops.control_flow import Call, Case
+from graphwright.ops.traits.kernels import kind_of
+from graphwright.passes.functions import copying, resolution
+from graphwright.rewrite import ROUNDING, Context, edits
+
+_INTERFACE, _PREFERENCE = "api_implements", "api_preferred_device"
+_HALVES_OF_A_GRADIENT = ("forward_function_name", "backward_function_name")
+
+
+def run(context: Context) -> None:
+    if not context.workspace.module.functions:
+        return
+    for node in [node for node in context.graph.nodes.values() if node.op.functions]:
+        kind = _device_kind(context, node)
+        if kind is None or node.role & (Role.PINNED | Role.FED):
+            continue
+        if isinstance(node.op, Case):
+            _resolve_device_index(context, node.inputs[0].node, kind)
+        elif isinstance(node.op, Call):
+            _select(context, node, node.op, kind)
+
+
+def _device_kind(context: Context, node: Node) -> str | None:
+    """A function may be called from any device, so only a target places its unplaced nodes."""
+    target = context.workspace.options.target
+    kind = kind_of(node.device) or (None if target == "portable" else target)
+    return kind and kind.upper()
+
+
+def _resolve_device_index(context: Context, index: Node, kind: str) -> None:
+    if index.op.name != "DeviceIndex" or index.op.signature is None or index.role:
+        return
+    if (kind_of(index.device) or kind).upper() != kind or len(index.readers()) != 1:
+        return
+    if context.allows("resolve_device_index", ROUNDING):
+        position = [*index.op.attrs["device_names"], kind].index(kind)
+        op = context.workspace.ops.constant(Tensor.of(position, dtypes.INT32))
+        edits.become(context, index, op, (), list(index.controls))
+        context.record("resolve_device_index", index)
+
+
+def _select(context: Context, call: Node, op: Call, kind: str) -> None:
+    workspace = context.workspace
+    callee = workspace.module.functions.get(op.callee.name)
+    if callee is None or not callee.attrs.get(_INTERFACE):
+        return
+    if not context.allows("select_implementation", ROUNDING):
+        return
+    if _is_half_of_a_gradient(callee):
+        context.skip(call, "a forward and a backward function pass each other values of their own")
+        return
+    chosen = _preferred(context, callee, kind)
+    if chosen.body is None or _types(chosen) != _types(callee):
+        context.skip(call, f"{chosen.name} does not take and give the same types")
+        return
+    if _may_commit_to(context, chosen):
+        copy = copying.clone(workspace, chosen, kind.lower())
+        attrs = {k: v for k, v in copy.attrs.items() if k not in (_INTERFACE, _PREFERENCE)}
+        copying.register(workspace, chosen := replace(copy, attrs=attrs))
+    if chosen is not callee:
+        selected = resolution.call_of(workspace, op, chosen)
+        resolution.retarget(context, call, selected, call.inputs, list(call.controls))
+        context.record("select_implementation", call)
+
+
+def _preferred(context: Context, callee: Function, kind: str) -> Function:
+    candidates = (
+        function
+        for function in (callee, *context.workspace.module.functions.values())
+        if function.attrs.get(_INTERFACE) == callee.attrs[_INTERFACE]
+        and function.attrs.get(_PREFERENCE) == kind
+        and not _is_half_of_a_gradient(function)
+    )
+    return next(candidates, callee)
+
+
+def _may_commit_to(context: Context, function: Function) -> bool:
+    """A copy that implements nothing can be inlined, and lets the other implementations go."""
+    workspace = context.workspace
+    return not (
+        workspace.reloadable
+        or function.name in workspace.module.gradients
+        or function.name in workspace.effects.recursive
+        or copying.has_private_state(context, function)
+    ) and copying.afford(context, function)
+
+
+def _is_half_of_a_gradient(function: Function) -> bool:
+    return any(key in function.attrs for key in _HALVES_OF_A_GRADIENT)
+
+
+def _types(function: Function) -> list[list[object]]:
+    sides = function.arguments, function.results
+    return [[node.op.attrs["T"] for node in side] for side in sides]
