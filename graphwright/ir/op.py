@@ -157,6 +157,17 @@ class Op:
         """Output arrays from read-only input arrays; raises wherever TensorFlow would fail."""
         raise Unsupported(f"{self.name} has no kernel")
 
+    @property
+    def can_run(self) -> bool:
+        return self.has_kernel or type(self).run is not Op.run
+
+    def run(self, *inputs: Any, **_: Any) -> Computed:
+        """`compute` for an executor: any of the results that TensorFlow may give will do.
+
+        Override it where there is a faster way, or alone for an op that is never to be folded.
+        """
+        return self.compute(*inputs)
+
 
 def _function_names(attrs: Attrs) -> tuple[str, ...]:
     names: list[str] = []

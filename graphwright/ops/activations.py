@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from graphwright.ir import Array, Computed, Inferred, ShapeError, TensorType, Unsupported, shapes
+from graphwright.ir import Array, Computed, Inferred, ShapeError, TensorType, shapes
+from graphwright.ops.caution import decline
 from graphwright.ops.elementwise import Gradient, Row, Unary
 from graphwright.ops.numeric import (
     FLOAT,
@@ -124,7 +125,8 @@ class SoftmaxCrossEntropyWithLogits(OverClasses):
 
     def compute(self, logits: Array, labels: Array) -> Computed:
         if logits.ndim != 2 or logits.shape != labels.shape or not logits.size:
-            raise Unsupported("the operands are not two matrices of one shape, or are empty")
+            decline("the operands are not two matrices of one shape, or are empty")
+            logits, labels = np.broadcast_arrays(logits, labels)
         require_finite(labels)
         logs, labels = self.log_softmax(logits), self.working(labels)
         return [self.rounded((labels * -logs).sum(1)), self.rounded(np.exp(logs) - labels, 1)]

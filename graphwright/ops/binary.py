@@ -22,6 +22,7 @@ from graphwright.ir import (
     dtypes,
     shapes,
 )
+from graphwright.ops.caution import decline, is_careful
 from graphwright.ops.elementwise import Binary, Row
 from graphwright.ops.numeric import (
     BOOL,
@@ -52,7 +53,7 @@ def _require_divisible(x: Array, y: Array) -> None:
     if not y.all():
         raise ZeroDivisionError("integer division by zero")
     if x.dtype.kind == "i" and ((x == np.iinfo(x.dtype).min) & (y == -1)).any():
-        raise Unsupported("the quotient overflows")
+        decline("the quotient overflows")
 
 
 def _divide(x: Array, y: Array) -> Any:
@@ -72,7 +73,7 @@ def _floor_divide(x: Array, y: Array) -> Any:
     quotient = x / y
     size = np.abs(quotient.astype(np.float64))
     if ((size > 0) & (size < _SMALLEST_NORMAL[x.itemsize])).any():
-        raise Unsupported("a denormal quotient may be flushed to zero before it is rounded down")
+        decline("a denormal quotient may be flushed to zero before it is rounded down")
     return np.floor(quotient)
 
 
@@ -90,7 +91,7 @@ def _floor_mod(x: Array, y: Array) -> Any:
 
 def _extreme(choose: Kernel) -> Kernel:
     def kernel(x: Array, y: Array) -> Any:
-        if is_float(x) and ((x == y) & (np.signbit(x) != np.signbit(y))).any():
+        if is_careful() and is_float(x) and ((x == y) & (np.signbit(x) != np.signbit(y))).any():
             raise Unsupported("which of 0 and -0 is chosen depends on the processor")
         return choose(x, y)
 
@@ -117,7 +118,8 @@ def _zero_where_right_is(function: Kernel) -> Kernel:
 def _shift(function: Kernel) -> Kernel:
     def kernel(x: Array, y: Array) -> Any:
         if ((y < 0) | (y >= 8 * x.itemsize)).any():
-            raise Unsupported("shifting by the type's width or more is implementation-defined")
+            decline("shifting by the type's width or more is implementation-defined")
+            y = np.clip(y, 0, 8 * x.itemsize - 1)
         return function(x, y)
 
     return kernel

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from graphwright.ir import Array, Computed, DType, Inferred, Op, TensorType, Unsupported, dtypes
+from graphwright.ops.caution import decline, precaution
 from graphwright.ops.elementwise import fitting
 from graphwright.ops.numeric import BOOL, HALF, INDEX, NUMBER
 from graphwright.ops.registry import register
@@ -31,10 +32,10 @@ class Cast(Op):
         if source not in _CASTABLE or target not in _CASTABLE:
             raise Unsupported(f"there is no cast from {source} to {target}")
         if self.Truncate:
-            raise Unsupported("only some kernels honour Truncate")
+            decline("only some kernels honour Truncate")
         if source.is_complex and not target.is_complex:
             if target is dtypes.BOOL and x.imag.any():
-                raise Unsupported("only some kernels look at the imaginary part")
+                decline("only some kernels look at the imaginary part")
             x = x.real
         elif source in HALF:
             x = x.astype(np.float32)
@@ -45,12 +46,14 @@ class Cast(Op):
         return _to_half(x, target) if target in HALF else x.astype(target.numpy)
 
 
+@precaution
 def _require_in_range(x: Array, target: DType) -> None:
     limits, whole = np.iinfo(str(target.numpy)), np.trunc(x.astype(np.float64))
     if not ((whole >= float(limits.min)) & (whole < float(limits.max + 1))).all():
         raise Unsupported("converting NaN or a number out of range is undefined")
 
 
+@precaution
 def _require_fits_double(x: Array) -> None:
     if x.itemsize == 8 and (np.abs(x.astype(np.float64)) >= 2.0**53).any():
         raise Unsupported("vectorized conversions of long integers may round twice")
@@ -63,5 +66,5 @@ def _to_half(x: Array, target: DType) -> Array:
         moved = single[np.isfinite(single) & (single.astype(np.float64) != x)]
         below, above = (np.nextafter(moved, np.float32(end)) for end in (-np.inf, np.inf))
         if (below.astype(target.numpy) != above.astype(target.numpy)).any():
-            raise Unsupported("kernels may round once or twice")
+            decline("kernels may round once or twice")
     return single.astype(target.numpy)

@@ -18,6 +18,7 @@ from graphwright.ir import (
     dtypes,
     shapes,
 )
+from graphwright.ops.caution import precaution
 from graphwright.ops.numeric import NO_TYPE, DTypes, Numeric, require_headroom
 from graphwright.ops.registry import register
 
@@ -44,6 +45,7 @@ def fitting(item: Dim, dtype: DType) -> Dim:
     return item if -limit <= (item if isinstance(item, int) else item.factor) < limit else None
 
 
+@precaution
 def require_broadcastable(*arrays: Array) -> None:
     if max(x.ndim for x in arrays) > _MAX_BROADCAST_RANK:
         distinct = {x.shape for x in arrays if x.size != 1}

@@ -22,6 +22,7 @@ from graphwright.ir import (
     shapes,
 )
 from graphwright.ops import indices
+from graphwright.ops.caution import decline
 from graphwright.ops.registry import register
 
 
@@ -112,14 +113,14 @@ def _float_range(start: Array, limit: Array, delta: Array) -> Array:
     _require_progress(float(start), float(limit), float(delta))
     count = np.ceil(abs((limit - start) / delta))
     if not count <= indices.MAX_ELEMENTS or count != np.ceil(abs(limit / delta - start / delta)):
-        raise Unsupported("the length is too large, or depends on rounding")
+        decline("the length is too large, or depends on rounding")
     steps = np.full(int(count), delta)
     steps[:1] = start
     summed = np.cumsum(steps, dtype=start.dtype)
     scaled = start + np.arange(len(steps)).astype(start.dtype) * delta
     if summed.tobytes() != scaled.tobytes():
-        raise Unsupported("the values depend on rounding")
-    return summed
+        decline("the values depend on rounding")
+    return np.asarray(scaled)
 
 
 @register()
@@ -145,7 +146,7 @@ class Range(Op):
         count = _integer_count(int(start), int(limit), int(delta))
         indices.require_small((count,))
         if abs(int(limit) - int(start)) + abs(int(delta)) > np.iinfo(start.dtype).max:
-            raise Unsupported("some versions of TensorFlow overflow here")
+            decline("some versions of TensorFlow overflow here")
         result: Array = start + np.arange(count, dtype=start.dtype) * delta
         return result
 

@@ -21,6 +21,7 @@ from graphwright.ir import (
     shapes,
 )
 from graphwright.ops import indices
+from graphwright.ops.caution import decline, precaution
 from graphwright.ops.registry import register
 
 
@@ -48,11 +49,13 @@ def _gathered(x: TensorType, where: TensorType, axis: int | None, batch_dims: in
     return TensorType(x.dtype, shape, indices.picked(x, positions))
 
 
-def _gather(x: Array, where: Array, axis: int, batch_dims: int) -> Array:
+def gather(x: Array, where: Array, axis: int, batch_dims: int) -> Array:
     axis, batch, shape = _layout(x.shape, where.shape, axis, batch_dims)
     indices.require_within(where, x.shape[axis])
     if 0 in shape:
         return np.empty(shapes.all_ints(shape) or (), x.dtype)
+    if not batch and x.flags.c_contiguous:
+        return np.asarray(x.take(where, axis), x.dtype)
     # Open grids over the leading axes, because np.take would first copy a broadcast `x` whole.
     grids: tuple[Array, ...] = np.indices(x.shape[:axis], sparse=True)
     leading = [grid.reshape(grid.shape + (1,) * (where.ndim - batch)) for grid in grids]
@@ -71,7 +74,7 @@ class GatherV2(Op):
         return _gathered(x, where, indices.only_int(axis), self.batch_dims)
 
     def compute(self, x: Array, where: Array, axis: Array) -> Computed:
-        return _gather(x, where, int(indices.scalar(axis)), self.batch_dims)
+        return gather(x, where, int(indices.scalar(axis)), self.batch_dims)
 
 
 @register()
@@ -82,7 +85,7 @@ class Gather(Op):
         return _gathered(x, where, 0, 0)
 
     def compute(self, x: Array, where: Array) -> Computed:
-        return _gather(x, where, 0, 0)
+        return gather(x, where, 0, 0)
 
 
 def coordinates(where: Array, shape: tuple[int, ...]) -> tuple[Array, ...]:
@@ -106,7 +109,7 @@ class GatherNd(Op):
 
     def compute(self, x: Array, where: Array) -> Computed:
         if not x.size:
-            raise Unsupported("TensorFlow rejects most reads of an empty tensor")
+            decline("TensorFlow rejects most reads of an empty tensor")
         return np.asarray(x[coordinates(where, x.shape)], x.dtype)
 
 
@@ -119,12 +122,13 @@ class Where(Op):
 
     def compute(self, x: Array) -> Computed:
         if not x.ndim:
-            raise Unsupported("not every kernel takes a scalar")
+            decline("not every kernel takes a scalar")
         indices.require_rank_at_most(x.ndim, 5)
         indices.require_small((x.size, x.ndim))
         return np.argwhere(x).astype(np.int64)
 
 
+@precaution
 def _require_ordered(x: Array) -> None:
     indices.require_small(x.shape)
     if x.dtype.kind == "c" or (x != x).any():
@@ -178,7 +182,7 @@ class TopKV2(Op):
         if not 0 <= count <= last + 1:
             raise ShapeError(f"cannot take {count} of {last + 1} elements")
         if count > 1 and not self.sorted:
-            raise Unsupported("the order is unspecified")
+            decline("the order is unspecified")
         if self.index_type is dtypes.INT16 and last >= 2**15:
             raise Unsupported("the positions overflow")
         _require_ordered(x)

@@ -20,6 +20,7 @@ from graphwright.ir import (
     dtypes,
     shapes,
 )
+from graphwright.ops.caution import decline, precaution
 
 MAX_ELEMENTS = 2**24
 """Of an output whose size depends on data, so that nobody can check it beforehand."""
@@ -120,14 +121,18 @@ def box(corner: Iterable[int], extents: Iterable[int]) -> tuple[Any, ...]:
 
 def require_within(positions: Array, size: int) -> None:
     if positions.size and not 0 <= int(positions.min()) <= int(positions.max()) < size:
-        raise Unsupported("what an index out of range does depends on the device")
+        decline("what an index out of range does depends on the device")
+        stray = positions[(positions < 0) | (positions >= size)].flat[0]
+        raise IndexError(f"index {stray} is not in [0, {size})")
 
 
+@precaution
 def require_small(shape: Iterable[int]) -> None:
     if math.prod(shape) > MAX_ELEMENTS:
         raise Unsupported("the tensor is too large")
 
 
+@precaution
 def require_rank_at_most(rank: int, limit: int) -> None:
     if rank > limit:
         raise Unsupported(f"TensorFlow's kernel is built for at most {limit} axes")

@@ -19,6 +19,7 @@ from graphwright.ir import (
     Unsupported,
     shapes,
 )
+from graphwright.ops.caution import decline
 from graphwright.ops.numeric import COMPLEX, FLOAT, INDEX, Numeric
 from graphwright.ops.registry import register
 
@@ -74,7 +75,8 @@ class BatchMatMul(Product):
     def compute(self, x: Array, y: Array) -> Computed:
         self.require_kernel(x, y)
         if not x.dtype == y.dtype == self.output_dtypes[0].numpy:
-            raise Unsupported("mixed element types")
+            decline("mixed element types")
+            x, y = self.rounded(x), self.rounded(y)
         self.result_shape(x.shape, y.shape)
         x, y = self.working(x), self.working(y)
         x = x.swapaxes(-1, -2).conj() if self.adj_x else x

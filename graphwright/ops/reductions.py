@@ -14,9 +14,9 @@ from graphwright.ir import (
     Shape,
     ShapeError,
     TensorType,
-    Unsupported,
     shapes,
 )
+from graphwright.ops.caution import decline, is_careful, precaution
 from graphwright.ops.elementwise import fitting
 from graphwright.ops.numeric import (
     BOOL,
@@ -28,6 +28,7 @@ from graphwright.ops.numeric import (
     require_finite,
     require_no_nan,
     require_total_order,
+    widened,
 )
 from graphwright.ops.registry import register
 
@@ -96,16 +97,16 @@ class Mean(Reduction):
     def reduce(self, x: Array, axes: Axes, terms: int) -> Any:
         self.require_short_sum(terms)
         if terms == 0:
-            raise Unsupported("the mean of nothing is undefined")
+            decline("the mean of nothing is undefined")
         if not self.operand_dtype.is_integer:
             total = x.sum(axes)
             require_finite(self.rounded(total))
             return total / terms
         if x.size and max(int(x.max()), -int(x.min())) * terms >= 2**63:
-            raise Unsupported("the sum may overflow")
+            decline("the sum may overflow")
         total = x.sum(axes, np.int64)
         if (total.astype(x.dtype) != total).any() or terms > np.iinfo(x.dtype).max:
-            raise Unsupported("kernels sum in types of different widths")
+            decline("kernels sum in types of different widths")
         return np.sign(total) * (np.abs(total) // terms)
 
 
@@ -120,7 +121,7 @@ class Prod(Reduction):
 
     def reduce(self, x: Array, axes: Axes, terms: int) -> Any:
         self.require_short_sum(terms)
-        if not self.exact:
+        if is_careful() and not self.exact:
             # No partial product, in any order, may overflow or underflow.
             size = np.abs(x)
             largest = self.rounded(np.maximum(size, 1).prod(axes))
@@ -137,7 +138,7 @@ class Extreme(Reduction):
     def reduce(self, x: Array, axes: Axes, terms: int) -> Any:
         require_total_order(x)
         if is_float(x):
-            x, low, high = x.astype(np.float64), -math.inf, math.inf
+            x, low, high = widened(x), -math.inf, math.inf
         else:
             low, high = np.iinfo(x.dtype).min, np.iinfo(x.dtype).max
         return x.max(axes, initial=low) if self.name == "Max" else x.min(axes, initial=high)
@@ -167,11 +168,11 @@ class ArgExtreme(Numeric):
     def compute(self, x: Array, axis: Array) -> Computed:
         self.require_kernel(x)
         if self.output_dtypes[0] not in INDEX or axis.dtype.itemsize < 4 or x.ndim > _MAX_ARG_RANK:
-            raise Unsupported("short indices and high ranks have kernels only in part")
+            decline("short indices and high ranks have kernels only in part")
         require_no_nan(x)
         along = _scalar_axis(axis, x.ndim)
         if is_float(x):
-            x = x.astype(np.float64)
+            x = widened(x)
             # TensorFlow starts from the last finite number, and so never moves to an infinity.
             require_finite(x.max(along) if self.name == "ArgMax" else x.min(along))
         return self.rounded(x.argmax(along) if self.name == "ArgMax" else x.argmin(along))
@@ -200,11 +201,12 @@ class Scan(Numeric):
             self._require_in_range(result, terms)
         return np.moveaxis(result[order], 0, along)
 
+    @precaution
     def _require_in_range(self, result: Array, terms: Array) -> None:
         """TensorFlow never comes back from a partial result that overflowed or underflowed."""
         require_finite(result)
         if self.name == "Cumprod" and ((result == 0) & np.logical_and.accumulate(terms != 0)).any():
-            raise Unsupported("a partial product underflows")
+            decline("a partial product underflows")
 
 
 @register()

@@ -21,6 +21,7 @@ from graphwright.ir import (
     shapes,
 )
 from graphwright.ops import indices, padding
+from graphwright.ops.caution import decline
 from graphwright.ops.registry import register
 
 
@@ -65,7 +66,7 @@ class Roll(_KeepsShape):
             raise ShapeError("the input needs an axis, and each listed axis a shift")
         amounts = indices.vector(np.atleast_1d(shifts))
         if sum(map(abs, amounts)) >= 2**30:
-            raise Unsupported("TensorFlow sums the shifts in 32 bits")
+            decline("TensorFlow sums the shifts in 32 bits")
         return np.roll(x, amounts, indices.vector(np.atleast_1d(axes))) if amounts else x
 
 

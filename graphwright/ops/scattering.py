@@ -17,17 +17,29 @@ from graphwright.ir import (
     shapes,
 )
 from graphwright.ops import indices
+from graphwright.ops.caution import decline, precaution
 from graphwright.ops.indexing import coordinates
 from graphwright.ops.registry import register
 
 
 def _targets(where: Array, updates: Array, shape: tuple[int, ...]) -> tuple[Array, ...]:
     if where.ndim < 2 or 0 in shape:
-        raise Unsupported("TensorFlow has special rules for flat indices and empty tensors")
+        decline("TensorFlow has special rules for flat indices and empty tensors")
+        where = where.reshape(-1, 1) if where.ndim < 2 else where
     targets = coordinates(where, shape)
     if updates.shape != where.shape[:-1] + shape[len(targets) :]:
         raise ShapeError("each position needs one update")
     return targets
+
+
+def combine_at(
+    combine: np.ufunc | None, x: Array, targets: tuple[Array, ...], updates: Array
+) -> None:
+    """Change `x` in place. Without `combine`, the last update of a position replaces it."""
+    if combine is None:
+        x[targets] = updates
+    else:
+        combine.at(x, targets, updates)
 
 
 def _added(result: Array, where: Array, updates: Array) -> Array:
@@ -37,6 +49,7 @@ def _added(result: Array, where: Array, updates: Array) -> Array:
     return result
 
 
+@precaution
 def _require_distinct(positions: Array) -> None:
     if len(np.unique(positions)) != positions.size:
         raise Unsupported("which of two writes to one position wins is unspecified")
@@ -94,6 +107,9 @@ class SparseToDense(Op):
         rows = where.reshape(-1, 1) if where.ndim < 2 else where
         if rows.shape[1:] != (len(dims),) or values.shape not in ((), rows.shape[:1]):
             raise ShapeError("each position needs a coordinate for each axis, and a value")
+        if not len(rows) and 0 in dims:
+            decline("TensorFlow has special rules for empty tensors")
+            return np.empty(dims, values.dtype)
         offsets = np.ravel_multi_index(coordinates(rows, dims), dims)
         if self.validate_indices and (np.diff(offsets) <= 0).any():
             raise ShapeError("the positions must ascend")
@@ -103,7 +119,7 @@ class SparseToDense(Op):
         return result
 
 
-@register()
+@register("DynamicStitch", "ParallelDynamicStitch")
 class DynamicStitch(Op):
     moves_data: ClassVar = True
     bounded: ClassVar = True
@@ -133,6 +149,10 @@ class DynamicStitch(Op):
         # The last write to a position wins, so look for the first from the end.
         written, latest = np.unique(order[::-1], return_index=True)
         if not np.array_equal(written, np.arange(len(written))):
-            raise Unsupported("a row that nothing is written to is left uninitialized")
+            decline("a row that nothing is written to is left uninitialized")
+            indices.require_within(written, int(written[-1]) + 1)
+            sparse = np.full((written[-1] + 1, *row), indices.zero_like(rows))
+            sparse[written] = rows[::-1][latest]
+            return sparse
         result: Array = rows[::-1][latest]
         return result

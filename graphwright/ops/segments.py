@@ -13,10 +13,10 @@ from graphwright.ir import (
     Op,
     ShapeError,
     TensorType,
-    Unsupported,
     dtypes,
 )
 from graphwright.ops import indices
+from graphwright.ops.caution import decline
 from graphwright.ops.registry import register
 
 _COMBINE: dict[str, np.ufunc] = {
@@ -32,12 +32,12 @@ def _combiner(name: str, x: Array) -> np.ufunc:
     """How the op of this name combines two rows of `x`."""
     combine, dtype = _COMBINE[name.partition("Segment")[2]], dtypes.from_numpy(x.dtype)
     if not (dtype.is_float or dtype.is_integer):
-        raise Unsupported(f"segments of {dtype} are not reduced")
+        decline(f"segments of {dtype} are not reduced")
     if dtype.is_float and combine.identity is None:
         if np.isnan(x).any() or np.signbit(x[x == 0]).any():
-            raise Unsupported("with NaN or -0, the result depends on the order of comparisons")
+            decline("with NaN or -0, the result depends on the order of comparisons")
     elif dtype.is_float and x.itemsize < 4:
-        raise Unsupported("kernels accumulate 16-bit floats in different precisions")
+        decline("kernels accumulate 16-bit floats in different precisions")
     return combine
 
 
@@ -72,7 +72,7 @@ class SortedSegments(Op):
         rows = combine.reduceat(x, starts, dtype=x.dtype)
         if self.name == "SegmentMean":
             if x.dtype.kind != "f":
-                raise Unsupported("integer means are not computed")
+                decline("integer means are not computed")
             rows = rows / counts.astype(x.dtype).reshape(-1, *[1] * (x.ndim - 1))
         result[present] = rows
         return result

@@ -13,9 +13,9 @@ from graphwright.ir import (
     Op,
     ShapeError,
     TensorType,
-    Unsupported,
     shapes,
 )
+from graphwright.ops.caution import decline
 from graphwright.ops.elementwise import require_broadcastable
 from graphwright.ops.numeric import LONG_UNSIGNED, REAL, Numeric, require_total_order
 from graphwright.ops.registry import register
@@ -69,5 +69,5 @@ class ClipByValue(Numeric):
             raise ShapeError("ClipByValue does not broadcast")
         require_total_order(x, low, high)
         if (low > high).any():
-            raise Unsupported("kernels apply crossed bounds in different orders")
+            decline("kernels apply crossed bounds in different orders")
         return self.rounded(np.maximum(np.minimum(x, high), low))

@@ -76,7 +76,8 @@ class _Point(NamedTuple):
 _WHOLE = _Span()
 
 
-class _Masked(Op):
+@register("StridedSliceAssign", "ResourceStridedSliceAssign")
+class Masked(Op):
     """The attributes that spell a Python subscript."""
 
     moves_data: ClassVar = True
@@ -122,7 +123,7 @@ class _Masked(Op):
                 parts[i] = part.position
         return tuple(parts)
 
-    def _view(self, x: Array, begin: Array, end: Array, strides: Array) -> Array:
+    def view(self, x: Array, begin: Array, end: Array, strides: Array) -> Array:
         indices.require_rank_at_most(x.ndim, _MAX_RANK)
         index = self.index(indices.vector(begin), indices.vector(end), indices.vector(strides))
         # With an ellipsis, NumPy gives a view even of a single element.
@@ -131,7 +132,7 @@ class _Masked(Op):
 
 
 @register()
-class StridedSlice(_Masked):
+class StridedSlice(Masked):
     def _cuts(self, shape: Shape, *bounds: TensorType) -> list[tuple[Any, Dim]] | None:
         """The subscript without its ellipsis, and the size of the axis that each part cuts."""
         begin, end, strides = map(indices.entries, bounds)
@@ -179,11 +180,11 @@ class StridedSlice(_Masked):
         return TensorType(x.dtype, tuple(shape), items)
 
     def compute(self, x: Array, begin: Array, end: Array, strides: Array) -> Computed:
-        return self._view(x, begin, end, strides)
+        return self.view(x, begin, end, strides)
 
 
 @register()
-class StridedSliceGrad(_Masked):
+class StridedSliceGrad(Masked):
     def infer(self, shape: TensorType, *_: TensorType) -> Inferred:
         return TensorType(self.output_dtypes[0], indices.as_shape(shape))
 
@@ -191,7 +192,7 @@ class StridedSliceGrad(_Masked):
         self, shape: Array, begin: Array, end: Array, strides: Array, dy: Array
     ) -> Computed:
         result = np.full(indices.sizes(shape), indices.zero_like(dy))
-        window = self._view(result, begin, end, strides)
+        window = self.view(result, begin, end, strides)
         if window.shape != dy.shape:
             raise ShapeError("the gradient must have the shape of the slice")
         window[...] = dy

@@ -1,0 +1,129 @@
+"""Switch/Merge control flow: which loop each node belongs to, and how a loop is run.
+
+Iterations run one after another. A frame is therefore one step of the frame around it, which reads
+the frame's Enter nodes and gives the values of its Exit nodes.
+"""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+from graphwright.errors import InputError
+from graphwright.executors.numpy.state import Suspendable
+from graphwright.executors.numpy.steps import DEAD, Block
+from graphwright.ir import Node
+from graphwright.ir.graph import is_back_edge
+from graphwright.ops.control_flow import Enter, Exit, Merge
+
+Unit: TypeAlias = "Node | Frame"
+
+
+@dataclass(eq=False)
+class Frame:
+    name: str = ""
+    parent: Frame | None = None
+    units: list[Unit] = field(default_factory=list)
+    """Its own nodes and inner frames, each after those that it reads."""
+    enters: list[Node] = field(default_factory=list)
+    exits: list[Node] = field(default_factory=list)
+    carriers: list[Node] = field(default_factory=list)
+    """The NextIteration nodes."""
+
+
+def is_carrier(node: Node) -> bool:
+    return node.op.name in ("NextIteration", "RefNextIteration")
+
+
+def nest(
+    root: Frame, nodes: Sequence[Node], sources: Callable[[Node], Iterable[Node]]
+) -> dict[Node, Frame]:
+    """Sort nodes into frames. Returns the frame in which each node's outputs are seen."""
+    frames: dict[tuple[Frame, str], Frame] = {}
+    seen_in: dict[Node, Frame] = {}
+    left_by: dict[Node, Unit] = {}
+    waits: dict[Unit, list[Unit]] = {}
+    for node in nodes:
+        before = [source for source in sources(node) if not is_back_edge(source, node)]
+        frame = seen_in[node] = seen_in[before[0]] if before else root
+        if any(seen_in[source] is not frame for source in before):
+            raise InputError(f"node {node.name!r} has inputs from different loops")
+        frame.units.append(node)
+        waits[node] = [left_by.get(source, source) for source in before]
+        if isinstance(node.op, Enter):
+            key = frame, node.op.frame_name
+            inner = seen_in[node] = frames.setdefault(key, Frame(node.op.frame_name, frame))
+            if not inner.enters:
+                frame.units.append(inner)
+            inner.enters.append(node)
+            waits.setdefault(inner, []).append(node)
+        elif isinstance(node.op, Exit) or is_carrier(node):
+            if frame.parent is None:
+                raise InputError(f"node {node.name!r} ({node.op.name}) is outside any loop")
+            if is_carrier(node):
+                frame.carriers.append(node)
+            else:
+                frame.exits.append(node)
+                seen_in[node], left_by[node] = frame.parent, frame
+    for frame in (root, *frames.values()):
+        frame.units = _sorted(frame, waits)
+    return seen_in
+
+
+def _sorted(frame: Frame, waits: dict[Unit, list[Unit]]) -> list[Unit]:
+    """As close to the present order as the waits allow."""
+    position = {unit: i for i, unit in enumerate(frame.units)}
+    followers: list[list[int]] = [[] for _ in frame.units]
+    counts = [0] * len(frame.units)
+    for unit, i in position.items():
+        for source in waits[unit]:
+            if source in position:
+                followers[position[source]].append(i)
+                counts[i] += 1
+    ready, order = [i for i, count in enumerate(counts) if not count], []
+    while ready:
+        order.append(i := heapq.heappop(ready))
+        for follower in followers[i]:
+            counts[follower] -= 1
+            if not counts[follower]:
+                heapq.heappush(ready, follower)
+    if len(order) < len(counts):
+        stuck = next(u for u, i in position.items() if counts[i] and isinstance(u, Frame))
+        raise InputError(f"the loop {stuck.name!r} needs its own result in order to start")
+    return [frame.units[i] for i in order]
+
+
+def iterate(frame: Frame, body: Block, entered: list[Any]) -> Suspendable:
+    """`body` takes the entered and the carried values, and gives the carried and the exiting."""
+    invariant = [
+        value if enter.op.attr("is_constant") else DEAD
+        for enter, value in zip(frame.enters, entered, strict=True)
+    ]
+    count, exits = len(frame.carriers), [DEAD] * len(frame.exits)
+    entered += [DEAD] * count
+    while True:
+        results = yield from body.run(entered)
+        exits = [a if b is DEAD else b for a, b in zip(exits, results[count:], strict=True)]
+        if all(value is DEAD for value in results[:count]):
+            return exits
+        entered = invariant + results[:count]
+        results.clear()
+
+
+def deadness(node: Node) -> Callable[[list[Any], list[Any]], bool] | None:
+    if node.op.name == "ControlTrigger":
+        return None
+    return _all_dead if isinstance(node.op, Merge) else _any_dead
+
+
+def _any_dead(operands: list[Any], controls: list[Any]) -> bool:
+    for value in (*operands, *controls):  # noqa: SIM110 (hot)
+        if value is DEAD:
+            return True
+    return False
+
+
+def _all_dead(operands: list[Any], _: list[Any]) -> bool:
+    return all(value is DEAD for value in operands)

@@ -1,0 +1,229 @@
+"""Tensor lists and optionals: immutable values of the variant type."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from graphwright.executors.numpy.kernels.table import kernel
+from graphwright.ir import Array, Op, Shape, ShapeError, dtypes, shapes
+from graphwright.ops import indices
+
+
+@dataclass(frozen=True, eq=False)
+class TensorList:
+    items: tuple[Any, ...]
+    """None where nothing was set, which reads as zeros."""
+    element_shape: Shape | None
+    limit: int = -1
+
+    def holding(self, items: Iterable[Any]) -> TensorList:
+        return TensorList(tuple(items), self.element_shape, self.limit)
+
+    def checked(self, item: Any) -> Any:
+        if type(item) is np.ndarray and item.shape != self.element_shape:
+            shapes.merge_shapes(self.element_shape, item.shape)
+        return item
+
+    def position(self, index: Any) -> int:
+        if not 0 <= int(index) < len(self.items):
+            raise IndexError(f"index {index} is outside a list of {len(self.items)}")
+        return int(index)
+
+    def zeros(self, op: Op, stated: Array) -> Any:
+        if op.attr("element_dtype") is dtypes.VARIANT:
+            return Optional(None)
+        shape = shapes.merge_shapes(self.element_shape, partial_shape(stated))
+        example = next((item.shape for item in self.items if item is not None), None)
+        return zeros(
+            shapes.all_ints(shape)
+            if shapes.all_ints(shape) is not None
+            else shapes.merge_shapes(shape, example),
+            op.attr("element_dtype"),
+        )
+
+    def item(self, op: Op, index: Any, stated: Array) -> Any:
+        item = self.items[self.position(index)]
+        return self.zeros(op, stated) if item is None else item
+
+    def stacked(self, op: Op, positions: Sequence[int], stated: Array) -> Array:
+        if not positions:
+            return np.asarray(self.zeros(op, stated))[None][:0]
+        return np.stack([self.item(op, i, stated) for i in positions])
+
+
+@dataclass(frozen=True, eq=False)
+class Optional:
+    items: tuple[Any, ...] | None
+
+
+def zeros(shape: Shape | None, dtype: dtypes.DType) -> Array:
+    if (static := shapes.all_ints(shape)) is None:
+        raise ShapeError("an element was never written, and its shape is not fully known")
+    return np.full(static, b"" if dtype is dtypes.STRING else 0, dtype.numpy)
+
+
+def partial_shape(stated: Array) -> Shape | None:
+    return tuple(None if size < 0 else size for size in stated.tolist()) if stated.ndim else None
+
+
+def rows(x: Array) -> list[Array]:
+    return [x[i, ...] for i in range(len(x))]
+
+
+def pieces(x: Array, lengths: Array) -> list[Array]:
+    if lengths.sum() != len(x):
+        raise ShapeError(f"the lengths add up to {lengths.sum()}, not to {len(x)}")
+    return np.split(x, np.cumsum(indices.sizes(lengths))[:-1]) if len(lengths) else []
+
+
+@kernel("EmptyTensorList")
+def empty(_: Op, element_shape: Array, limit: Array) -> TensorList:
+    return TensorList((), partial_shape(element_shape), int(limit))
+
+
+@kernel("TensorListReserve")
+def reserve(_: Op, element_shape: Array, length: Array) -> TensorList:
+    return TensorList((None,) * indices.sizes(length[None])[0], partial_shape(element_shape))
+
+
+@kernel("TensorListFromTensor")
+def from_tensor(_: Op, x: Array, element_shape: Array) -> TensorList:
+    shapes.merge_shapes(shape := partial_shape(element_shape), x.shape[1:])
+    return TensorList(tuple(rows(x)), shape)
+
+
+@kernel("TensorListSplit")
+def split(_: Op, x: Array, element_shape: Array, lengths: Array) -> TensorList:
+    return TensorList(tuple(pieces(x, lengths)), partial_shape(element_shape))
+
+
+@kernel("TensorListLength")
+def length(_: Op, held: TensorList) -> int:
+    return len(held.items)
+
+
+@kernel("TensorListElementShape")
+def element_shape(_: Op, held: TensorList) -> Any:
+    shape = held.element_shape
+    return -1 if shape is None else tuple(-1 if size is None else size for size in shape)
+
+
+@kernel("TensorListGetItem")
+def get_item(op: Op, held: TensorList, index: Array, stated: Array) -> Any:
+    return held.item(op, index, stated)
+
+
+@kernel("TensorListSetItem")
+def set_item(op: Op, held: TensorList, index: Array, item: Any) -> TensorList:
+    if op.attr("resize_if_index_out_of_bounds") and index >= len(held.items):
+        held = resize(op, held, index + 1)
+    items = list(held.items)
+    items[held.position(index)] = held.checked(item)
+    return held.holding(items)
+
+
+@kernel("TensorListPushBack")
+def push_back(_: Op, held: TensorList, item: Any) -> TensorList:
+    if len(held.items) == held.limit:
+        raise IndexError(f"the list is full at {held.limit} elements")
+    return held.holding((*held.items, held.checked(item)))
+
+
+@kernel("TensorListPopBack")
+def pop_back(op: Op, held: TensorList, stated: Array) -> list[Any]:
+    return [held.holding(held.items[:-1]), held.item(op, len(held.items) - 1, stated)]
+
+
+@kernel("TensorListResize")
+def resize(_: Op, held: TensorList, size: Array) -> TensorList:
+    (wanted,) = indices.sizes(np.reshape(size, 1))
+    return held.holding(held.items[:wanted] + (None,) * (wanted - len(held.items)))
+
+
+@kernel("TensorListStack")
+def stack(op: Op, held: TensorList, stated: Array) -> Array:
+    if op.attr("num_elements") not in (-1, len(held.items)):
+        raise ShapeError(f"the list has {len(held.items)} elements, not {op.attr('num_elements')}")
+    return held.stacked(op, range(len(held.items)), stated)
+
+
+@kernel("TensorListGather")
+def gather(op: Op, held: TensorList, positions: Array, stated: Array) -> Array:
+    return held.stacked(op, indices.vector(positions), stated)
+
+
+@kernel("TensorListScatterIntoExistingList")
+def scatter_into(_: Op, held: TensorList, x: Array, positions: Array) -> TensorList:
+    listed = indices.sizes(positions)
+    items = [*held.items, *[None] * (max(listed, default=-1) + 1 - len(held.items))]
+    for position, row in zip(listed, rows(x), strict=True):
+        items[position] = row
+    return held.holding(items)
+
+
+@kernel("TensorListScatter", "TensorListScatterV2")
+def scatter(op: Op, x: Array, positions: Array, shape: Array, size: Any = -1) -> TensorList:
+    if size >= 0:
+        indices.require_within(positions, int(size))
+    return scatter_into(op, TensorList((None,) * int(size), partial_shape(shape)), x, positions)
+
+
+@kernel("TensorListConcat", "TensorListConcatV2")
+def concat(op: Op, held: TensorList, stated: Any = None, leading: Any = ()) -> list[Any]:
+    shape = op.attr("element_shape").dims if stated is None else partial_shape(stated)
+    known = [shape, held.element_shape, *(x.shape for x in held.items if x is not None)]
+    tail = functools.reduce(shapes.merge_shapes, [s[1:] if s else None for s in known], None)
+    first = next((s[0] for s in known[:2] if s and s[0] is not None), None)
+
+    def blank(length: Any) -> Array:
+        return zeros(None if tail is None else (length, *tail), op.attr("element_dtype"))
+
+    parts = [
+        blank(int(leading[i]) if i < len(leading) else first) if x is None else x
+        for i, x in enumerate(held.items)
+    ]
+    return [np.concatenate(parts) if parts else blank(0), tuple(map(len, parts))]
+
+
+@kernel("OptionalFromValue", "OptionalNone")
+def optional(op: Op, *items: Any) -> Optional:
+    return Optional(None if op.name == "OptionalNone" else items)
+
+
+@kernel("OptionalHasValue")
+def has_value(_: Op, held: Optional) -> bool:
+    return held.items is not None
+
+
+@kernel("OptionalGetValue")
+def get_value(_: Op, held: Optional) -> list[Any]:
+    if held.items is None:
+        raise ValueError("the optional has no value")
+    return list(held.items)
+
+
+@kernel("ZerosLike", only=dtypes.VARIANT)
+def zeros_like(op: Op, x: Any) -> Any:
+    if x is None or isinstance(x, np.ndarray):
+        return x if x is None else np.broadcast_to(indices.zero_like(x), x.shape)
+    return x if x.items is None else replace(x, items=tuple(zeros_like(op, i) for i in x.items))
+
+
+@kernel("AddN", only=dtypes.VARIANT)
+def add(_: Op, *terms: Any) -> Any:
+    return functools.reduce(_sum, terms)
+
+
+def _sum(a: Any, b: Any) -> Any:
+    if a is None or b is None:
+        return b if a is None else a
+    if isinstance(a, np.ndarray):
+        return np.asarray(a + b)
+    if a.items is None or b.items is None:
+        return b if a.items is None else a
+    return replace(a, items=tuple(_sum(*pair) for pair in zip(a.items, b.items, strict=True)))

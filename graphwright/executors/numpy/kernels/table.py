@@ -1,0 +1,54 @@
+"""Kernels that only an executor needs, by the name of their op.
+
+A kernel gets arrays that it must not change, and gives a value, a list of values or None. The
+interpreter converts what it gives to the outputs' element types.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+from graphwright.ir import DType, Op
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Kernel(NamedTuple):
+    function: Callable[..., Any]
+    takes_site: bool
+    applies: Callable[[Op], bool]
+
+    @property
+    def suspends(self) -> bool:
+        return inspect.isgeneratorfunction(self.function)
+
+
+KERNELS: dict[str, Kernel] = {}
+
+
+def _registering(
+    names: tuple[str, ...], takes_site: bool, only: DType | None
+) -> Callable[[Function], Function]:
+    def decorate(function: Function) -> Function:
+        for name in names:
+            assert name not in KERNELS, f"{name} has two kernels"
+            KERNELS[name] = Kernel(function, takes_site, lambda op: only in (None, op.attr("T")))
+        return function
+
+    return decorate
+
+
+def kernel(*names: str, only: DType | None = None) -> Callable[[Function], Function]:
+    """Registers `function(op, *operands)`; with `only`, for nodes whose T is that type."""
+    return _registering(names, False, only)
+
+
+def sited(*names: str) -> Callable[[Function], Function]:
+    """Registers `function(site, *operands)`, which may use the session's state.
+
+    A generator is called as `function(site, operands)`, and is a `Suspendable`: while it waits,
+    for its peers on other devices say, every step that does not depend on it runs.
+    """
+    return _registering(names, True, None)

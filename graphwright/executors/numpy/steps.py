@@ -1,0 +1,175 @@
+"""The interpreter. Each value lives in a numbered slot, from its step to its last reader."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from graphwright.errors import GraphwrightError, RunError
+from graphwright.executors.interface import CancelledError
+from graphwright.executors.numpy.memory import is_exclusive
+from graphwright.executors.numpy.state import State, Suspendable, Variable
+
+DEAD: Any = type("Dead", (), {})()
+"""What a branch that is not taken computes."""
+
+_WORTH_REUSING_BYTES = 2**14
+
+
+@dataclass(slots=True, eq=False)
+class Step:
+    label: str
+    kernel: Callable[..., Any]
+    dtypes: Sequence[np.dtype[Any] | None] = ()
+    """Of the outputs; None for one that may be other than an array."""
+    suspends: bool = False
+    """The kernel is a generator: see `Suspendable`."""
+    overwrites: bool = False
+    """The kernel is element-wise, and takes `out=`."""
+    dereferences: Sequence[int] = ()
+    """The operands that may be references, of which the kernel wants the values."""
+    is_dead: Callable[[list[Any], list[Any]], bool] | None = None
+    """Judges by the operands and the control inputs. None if nothing here is ever dead."""
+    inputs: Sequence[int] = ()
+    controls: Sequence[int] = ()
+    outputs: Sequence[int | None] = ()
+    """None for an output that nothing reads."""
+    done: int | None = None
+    """The slot that control edges from this step read."""
+    frees: list[int] = field(default_factory=list)
+
+    def operands(self, slots: list[Any], frees: Sequence[int]) -> list[Any] | None:
+        """None if the step is dead, which has then been passed on."""
+        operands = [slots[i] for i in self.inputs]
+        dead = self.is_dead and self.is_dead(operands, [slots[i] for i in self.controls])
+        for slot in frees:
+            slots[slot] = None
+        if dead:
+            for output in (*self.outputs, self.done):
+                if output is not None:
+                    slots[output] = DEAD
+            return None
+        for i in self.dereferences:
+            if type(operands[i]) is Variable:
+                operands[i] = operands[i].read()
+        return operands
+
+    def store(self, result: Any, slots: list[Any], state: State) -> None:
+        results = result if type(result) is list else () if result is None else (result,)
+        for value, dtype, slot in zip(results, self.dtypes, self.outputs, strict=True):
+            if slot is not None:
+                slots[slot] = value = value if dtype is None else np.asarray(value, dtype)
+                if type(value) is np.ndarray:
+                    state.ledger.enter(value)
+        if self.done is not None:
+            slots[self.done] = True
+
+    def execute(self, slots: list[Any], frees: Sequence[int], state: State) -> None:
+        try:
+            if (operands := self.operands(slots, frees)) is None:
+                return
+            if self.overwrites:
+                self.store(self.kernel(out=_spare(operands), *operands), slots, state)  # noqa: B026
+            else:
+                self.store(self.kernel(*operands), slots, state)
+        except GraphwrightError:
+            raise
+        except Exception as error:
+            raise self._failure(error) from error
+
+    def start(
+        self, slots: list[Any], frees: Sequence[int], state: State
+    ) -> Generator[str, None, None]:
+        state.progress += 1
+        try:
+            if (operands := self.operands(slots, frees)) is not None:
+                self.store((yield from self.kernel(operands)), slots, state)
+        except GraphwrightError:
+            raise
+        except Exception as error:
+            raise self._failure(error) from error
+        state.progress += 1
+
+    def _failure(self, error: Exception) -> RunError:
+        reason = "calls nest too deep" if isinstance(error, RecursionError) else str(error)
+        return RunError(f"{self.label} failed: {reason or type(error).__name__}")
+
+
+def _spare(operands: list[Any]) -> Any:
+    """An operand that nothing will read again, and that has the result's shape."""
+    for i in range(len(operands)):
+        if operands[i].nbytes >= _WORTH_REUSING_BYTES and is_exclusive(operands, i):
+            fits = len(operands) == 1 or np.broadcast(*operands).shape == operands[i].shape
+            if fits:
+                return operands[i]
+    return None
+
+
+@dataclass(eq=False)
+class Block:
+    """A graph, a function's body or one iteration of a loop. The arguments take the first slots."""
+
+    steps: list[Step]
+    constants: list[Any]
+    """What each slot starts with."""
+    results: list[int]
+    state: State
+
+    def run(self, arguments: list[Any]) -> Suspendable:
+        state, slots = self.state, self.constants.copy()
+        slots[: len(arguments)] = arguments
+        arguments.clear()
+        self._require_wanted()
+        is_cancelled = state.cancelled.is_set
+        for position, step in enumerate(self.steps):
+            if is_cancelled():
+                self._require_wanted()
+            if not step.suspends:
+                step.execute(slots, step.frees, state)
+            elif (reason := next(work := step.start(slots, step.frees, state), None)) is not None:
+                yield from self._run_around({step: work}, self.steps[position:], slots, reason)
+                break
+        return [slots[i] for i in self.results]
+
+    def _require_wanted(self) -> None:
+        if self.state.cancelled.is_set():
+            raise CancelledError("the run was cancelled")
+
+    def _run_around(
+        self,
+        started: dict[Step, Generator[str, None, None]],
+        left: list[Step],
+        slots: list[Any],
+        reason: str,
+    ) -> Generator[str, None, None]:
+        """Once a step has suspended: sweep over the rest, running whatever does not wait for it."""
+        finished: set[Step] = set()
+        while True:
+            unknown: set[int | None] = set()
+            for step in left:
+                if step in finished:
+                    continue
+                self._require_wanted()
+                if not (unknown.isdisjoint(step.inputs) and unknown.isdisjoint(step.controls)):
+                    pass
+                elif not step.suspends:
+                    step.execute(slots, (), self.state)
+                    finished.add(step)
+                else:
+                    work = started.setdefault(step, step.start(slots, (), self.state))
+                    if (waits_for := next(work, None)) is None:
+                        finished.add(step)
+                    reason = waits_for or reason
+                if step not in finished:
+                    unknown.update((*step.outputs, step.done))
+            # A slot's last reader is last only among steps that finish in order.
+            count = next((i for i, step in enumerate(left) if step not in finished), len(left))
+            for step in left[:count]:
+                for slot in step.frees:
+                    slots[slot] = None
+            if not (left := left[count:]):
+                return
+            yield reason
