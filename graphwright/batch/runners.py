@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from collections.abc import Callable, Generator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Any, TypeAlias
@@ -11,7 +10,7 @@ from typing import Any, TypeAlias
 from graphwright.batch import work
 from graphwright.batch.work import Outcome, Status, Task
 from graphwright.errors import GraphwrightError
-from graphwright.service.pool import WorkerPool
+from graphwright.service.pool import WorkerPool, core_count
 
 Results: TypeAlias = Generator[tuple[int, Outcome], None, None]
 """Each task's index and outcome, as the tasks end. Closing it stops those that remain."""
@@ -21,7 +20,7 @@ _REQUESTS_AT_ONCE = 4
 
 
 def on_processes(workers: int | None, tasks: Sequence[Task]) -> Results:
-    size = min(workers or _cpu_count(), len(tasks))
+    size = min(workers or core_count(), len(tasks))
 
     def perform(task: Task) -> Outcome:
         try:
@@ -51,9 +50,3 @@ def _on_threads(
         finally:
             threads.shutdown(wait=False, cancel_futures=True)
             abort()
-
-
-def _cpu_count() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1

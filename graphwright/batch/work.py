@@ -16,7 +16,7 @@ from graphwright.batch import outputs
 from graphwright.batch.planning import Job
 from graphwright.batch.state import Record
 from graphwright.errors import GraphwrightError, InputError
-from graphwright.formats import loading, saving
+from graphwright.formats import loading
 from graphwright.formats.model import Model
 from graphwright.options import Options
 from graphwright.settings.messages import options_to_proto
@@ -57,9 +57,7 @@ def perform(task: Task, optimizer: Optimizer = api.optimize_model) -> Outcome:
         recipe = _recipe(job)
         if previous and previous.recipe == recipe and _is_intact(job.output, previous.product):
             return Outcome(Status.SKIPPED, time.monotonic() - start, previous.report)
-        model = loading.load(job.input)
-        saving.output_kind(model, job.output)
-        result = optimizer(model, job.options)
+        result = optimizer(loading.load(job.input).with_checkpoint(job.checkpoint), job.options)
         with outputs.drafted(job.output) as draft:
             result.save(draft)
             record = Record(recipe, _digest(draft), result.report.to_json())
@@ -80,7 +78,8 @@ def describe(error: BaseException) -> str:
 
 def _recipe(job: Job) -> str:
     options = options_to_proto(job.options).SerializeToString(deterministic=True)
-    return hashlib.sha256(f"{VERSION} {_digest(job.source)} ".encode() + options).hexdigest()
+    inputs = [_digest(path) for path in (job.source, *job.checkpoint_files())]
+    return hashlib.sha256(repr((VERSION, inputs, options)).encode()).hexdigest()
 
 
 def _is_intact(output: Path, digest: str) -> bool:

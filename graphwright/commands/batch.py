@@ -15,7 +15,7 @@ from typing import Any
 import click
 
 from graphwright.batch import cluster, job_file, outputs, planning, runners
-from graphwright.batch.planning import Job
+from graphwright.batch.planning import Job, Place
 from graphwright.batch.state import State
 from graphwright.batch.views import Views
 from graphwright.batch.work import Outcome, Status, Task
@@ -66,7 +66,8 @@ def batch(
         if summary.suffix.lower() != ".json" or summary.is_dir():
             raise InputError(f"{summary}: the summary must be a .json file")
         own_files["the summary"] = summary
-    planned = planning.plan(file, own_files, passes_are_local=scheduler is None and server is None)
+    place = Place.SERVER if server else Place.HERE if scheduler is None else Place.CLUSTER
+    planned = planning.plan(file, own_files, place)
     if planned.faults:
         _refuse(planned.faults)
     views = Views(path.absolute().parent, planned.jobs)

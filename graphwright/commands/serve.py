@@ -3,17 +3,13 @@
 from __future__ import annotations
 
 import gc
-import os
 from pathlib import Path
 from typing import Any
 
 import click
 
+from graphwright.service.pool import core_count
 from graphwright.settings import flags
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @click.command(context_settings={"show_default": True})
@@ -24,7 +20,7 @@ def _cores() -> int:
 @click.option(
     "--workers",
     type=click.IntRange(1),
-    default=_cores,
+    default=core_count,
     show_default="one a core",
     metavar="N",
     help="Worker processes.",

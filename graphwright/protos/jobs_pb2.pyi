@@ -84,7 +84,7 @@ class Job(google.protobuf.message.Message):
     config_file: builtins.str
     """A file as `--config` takes it. `config` applies on top."""
     checkpoint: builtins.str
-    """The prefix of a checkpoint, as `--checkpoint` takes it."""
+    """The prefix of a checkpoint, as `--checkpoint` takes it. May hold what `output` may."""
     trust_shapes: builtins.bool
     target: builtins.str
     """portable (the default), cpu, gpu or tpu."""

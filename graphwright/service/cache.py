@@ -14,8 +14,10 @@ from typing import BinaryIO
 
 from graphwright.errors import InputError
 from graphwright.optimizer import custom
+from graphwright.options import Options
 from graphwright.service import results
 from graphwright.service.transfer import Upload
+from graphwright.settings.messages import options_to_proto
 from graphwright.version import VERSION
 
 _HEX = "[0-9a-f]"
@@ -44,8 +46,12 @@ class Cache:
         self.size = sum(self._sizes.values())
         self._make_room(0)
 
-    def key(self, upload: Upload, encoded_options: bytes) -> str:
-        parts = self._software, upload.digest, upload.is_folder, encoded_options
+    def key(self, upload: Upload, options: Options) -> str:
+        # With the defaults spelled out, requests that mean the same have the same key.
+        parts = [self._software, options_to_proto(options).SerializeToString(deterministic=True)]
+        for name, path in sorted(upload.inputs(options).items()):
+            with path.open("rb") as stream:
+                parts += [name], hashlib.file_digest(stream, "sha256").digest()
         return hashlib.sha256(repr(parts).encode()).hexdigest()
 
     def open(self, key: str) -> BinaryIO | None:
@@ -68,6 +74,7 @@ class Cache:
         size, draft = result.stat().st_size, self._draft()
         if size > self._most_bytes:
             return
+        results.seal(result)
         try:
             try:
                 draft.hardlink_to(result)

@@ -2,8 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
 import os
-from collections.abc import Callable, Iterator
+import shutil
+import tempfile
+import weakref
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import Future
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self, Unpack
 
@@ -11,19 +18,21 @@ import grpc
 
 from graphwright import api
 from graphwright.errors import GraphwrightError, InputError, OptimizationError
-from graphwright.formats import loading, saving, wire
+from graphwright.formats import checkpoints, loading, saving
 from graphwright.formats.model import Kind, Model, Part
 from graphwright.optimizer import meta
 from graphwright.options import Options
-from graphwright.protos import options_pb2
 from graphwright.protos.saved_model_pb2 import MetaGraphDef
 from graphwright.protos.service_pb2 import Chunk, OptimizeStreamRequest, Outcome
 from graphwright.protos.service_pb2_grpc import OptimizerStub
-from graphwright.service import messages
+from graphwright.service import messages, transfer
 from graphwright.service.security import Address, Credentials, File
 from graphwright.service.transfer import CHUNK_BYTES, UNNAMED
 from graphwright.settings.arguments import Arguments, options_of
 from graphwright.settings.messages import options_to_proto
+
+_LONGEST_TIMEOUT_SECONDS = 10**8
+"""A far longer one overflows in gRPC, and ends the call at once."""
 
 
 class Client:
@@ -43,7 +52,8 @@ class Client:
         token_file: File | None = None,
         timeout: float | None = None,
     ) -> None:
-        self._address, self._timeout = Address.parse(address), timeout
+        self._address = Address.parse(address)
+        self._timeout = timeout and min(timeout, _LONGEST_TIMEOUT_SECONDS)
         credentials = Credentials.read(tls_cert, tls_key, tls_ca, token_file)
         token, local = credentials.token, self._address.is_loopback
         self._metadata = (("authorization", f"Bearer {token}"),) if token else ()
@@ -85,40 +95,95 @@ class Client:
 def optimize_model(
     client: Client, model: Model, options: Options, progress: Callable[[str], None] = lambda _: None
 ) -> api.Result:
-    """Only the graph travels. `save` takes a SavedModel's other files from the input."""
-    requests = _requests(options_to_proto(options), model.encode(model.kind))
-    call = client._stub.OptimizeStream(requests, client._timeout, client._metadata)
-    pieces, outcome = [], None
-    try:
-        for response in call:
-            match response.WhichOneof("item"):
-                case "step":
-                    progress(response.step)
-                case "chunk":
-                    pieces.append(response.chunk.data)
-                case "outcome":
-                    outcome = response.outcome
-    except grpc.RpcError as error:
-        raise _explained(error, client._address, model.origin) from error
-    finally:
-        call.cancel()
-    if outcome is None:
-        raise OptimizationError(f"{client._address}: the answer ended before its report")
-    received = Model.decode(model.kind, memoryview(b"".join(pieces)), model.origin)
-    return _RemoteResult(model.with_parts(received.parts), outcome)
+    """Unless the work needs them, a SavedModel's other files stay here, and `save` copies them."""
+    folder = model.folder if transfer.remakes_folder(options) else None
+    if model.checkpoint or (options.freeze and not folder and checkpoints.prefix_of(model)):
+        raise InputError(f"{model.checkpoint or model.origin}: {transfer.NO_CHECKPOINTS}")
+    exchange = _Exchange(client, options, _chunks(model, folder), progress)
+    with contextlib.closing(exchange.answer(model)) as chunks:
+        if folder is not None:
+            return _receive_folder(model, chunks, exchange.outcome)
+        graph = b"".join([chunk.data for chunk in chunks])
+    received = Model.decode(model.kind, memoryview(graph), model.origin)
+    return _RemoteResult(model, model.with_parts(received.parts), exchange.outcome)
 
 
-def _requests(options: options_pb2.Options, model: wire.Chunks) -> Iterator[OptimizeStreamRequest]:
-    yield OptimizeStreamRequest(options=options)
-    for piece in model:
+def _chunks(model: Model, folder: Path | None) -> Iterator[Chunk]:
+    name = "" if folder is None else loading.SAVED_MODEL_FILES[0]
+    others = {} if folder is None else transfer.other_files(folder)
+    for piece in model.encode(model.kind):
         for start in range(0, len(piece), CHUNK_BYTES):
-            yield OptimizeStreamRequest(chunk=Chunk(data=bytes(piece[start : start + CHUNK_BYTES])))
+            yield Chunk(path=name, data=bytes(piece[start : start + CHUNK_BYTES]))
+    yield from transfer.send(others)
 
 
-def _explained(error: grpc.RpcError, address: Address, origin: str) -> GraphwrightError:
+def _receive_folder(source: Model, chunks: Iterator[Chunk], outcome: Outcome) -> api.Result:
+    with contextlib.ExitStack() as cleanup:
+        scratch = Path(tempfile.mkdtemp(prefix="graphwright-"))
+        cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
+        try:
+            folder = transfer.lay_out(transfer.receive(chunks, scratch, math.inf))
+        except OSError as error:
+            raise OptimizationError(f"cannot keep the result in {scratch}: {error}") from None
+        result = _RemoteResult(source, replace(loading.load(folder), origin=source.origin), outcome)
+        weakref.finalize(result, cleanup.pop_all().close)
+    return result
+
+
+class _Exchange:
+    """One streaming call. Its outcome is filled in when the last chunk of the answer is out."""
+
+    def __init__(
+        self,
+        client: Client,
+        options: Options,
+        upload: Iterator[Chunk],
+        progress: Callable[[str], None],
+    ) -> None:
+        self._client, self._upload, self._progress = client, upload, progress
+        self._options = options_to_proto(options)
+        self._call: Future[Any] = Future()
+        self._unreadable: Exception | None = None
+        self.outcome = Outcome()
+
+    def answer(self, model: Model) -> Generator[Chunk, None, None]:
+        client = self._client
+        call = client._stub.OptimizeStream(self._requests(), client._timeout, client._metadata)
+        self._call.set_result(call)
+        try:
+            for response in call:
+                match response.WhichOneof("item"):
+                    case "step":
+                        self._progress(response.step)
+                    case "chunk":
+                        yield response.chunk
+                    case "outcome":
+                        self.outcome.CopyFrom(response.outcome)
+        except grpc.RpcError as error:
+            if self._unreadable is not None:
+                raise InputError(f"cannot send the model: {self._unreadable}") from None
+            raise _explained(error, client._address, model) from error
+        finally:
+            call.cancel()
+        if not self.outcome.HasField("report"):
+            raise OptimizationError(f"{client._address}: the answer ended before its report")
+
+    def _requests(self) -> Iterator[OptimizeStreamRequest]:
+        """Runs on a thread of gRPC's, which would only log an error."""
+        yield OptimizeStreamRequest(options=self._options)
+        try:
+            for chunk in self._upload:
+                yield OptimizeStreamRequest(chunk=chunk)
+        except (InputError, OSError, ValueError) as error:  # The last: a name that is not UTF-8.
+            self._unreadable = error
+            self._call.result().cancel()
+
+
+def _explained(error: grpc.RpcError, address: Address, model: Model) -> GraphwrightError:
     status, message = error.code(), error.details() or ""
+    message = message.replace(f"{UNNAMED}/", f"{model.folder}{os.sep}")
     if message.startswith(f"{UNNAMED}:"):
-        message = origin + message.removeprefix(UNNAMED)
+        message = model.origin + message.removeprefix(UNNAMED)
     if status is grpc.StatusCode.INVALID_ARGUMENT:
         return InputError(message)
     if status is grpc.StatusCode.FAILED_PRECONDITION:
@@ -129,12 +194,13 @@ def _explained(error: grpc.RpcError, address: Address, origin: str) -> Graphwrig
 class _RemoteResult(api.Result):
     """The optimized graph stayed on the server, so a SavedModel's signatures come from there."""
 
-    def __init__(self, model: Model, outcome: Outcome) -> None:
+    def __init__(self, source: Model, model: Model, outcome: Outcome) -> None:
         super().__init__(meta.Optimized(model, messages.report_from_proto(outcome.report)))
-        self._outcome = outcome
+        self._source, self._outcome = source.with_parts([]), outcome
 
     def save(self, path: str | os.PathLike[str]) -> None:
         model, path = self._optimized.model, Path(path)
+        saving.check_not_input(self._source, path)
         kind = saving.output_kind(model, path)
         if kind is Kind.SAVED_MODEL and model.folder is None:
             if reason := self._outcome.not_servable.replace(UNNAMED, model.origin):

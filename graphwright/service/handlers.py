@@ -15,13 +15,14 @@ from graphwright.errors import InputError, OptimizationError
 from graphwright.optimizer import custom
 from graphwright.optimizer.catalog import BUILTINS
 from graphwright.optimizer.plan import make_plan
+from graphwright.options import Options
 from graphwright.protos import options_pb2
 from graphwright.protos import service_pb2 as rpc
 from graphwright.service import messages, results, transfer
 from graphwright.service.cache import Cache
 from graphwright.service.monitoring import Call, Monitor
 from graphwright.service.pool import WorkerPool
-from graphwright.settings.messages import options_from_proto, options_to_proto
+from graphwright.settings.messages import options_from_proto
 from graphwright.version import VERSION
 
 M = TypeVar("M", bound=Message)
@@ -89,18 +90,19 @@ class Handlers:
     ) -> Generator[Response, None, None]:
         options = options_from_proto(message)
         make_plan(options)  # An unknown pass is refused before the upload.
-        # With the defaults spelled out, requests that mean the same have the same key.
-        encoded = options_to_proto(options).SerializeToString(deterministic=True)
         with self._admission(), tempfile.TemporaryDirectory(prefix="graphwright-") as scratch:
             upload = transfer.receive(chunks, Path(scratch), self._most_upload_bytes)
             call.facts["bytes_received"] = upload.size
-            cached = self._look_up(upload, encoded)
-            with cached or (yield from self._compute(call, upload, encoded)) as result:
-                outcome = results.read_outcome(result)
+            key = self._cache.key(upload, options) if self._cache else ""
+            cached = self._look_up(key)
+            with cached or (yield from self._compute(call, upload, options, key)) as result:
+                outcome, produced = results.read(result)
                 outcome.cached = call.facts["cached"] = cached is not None
                 call.facts["nodes_before"] = outcome.report.nodes_before
                 call.facts["nodes_after"] = outcome.report.nodes_after
-                yield from (Response(chunk=chunk) for chunk in transfer.send(upload, result))
+                yield from (Response(chunk=chunk) for chunk in produced)
+            if not transfer.remakes_folder(options):
+                yield from (Response(chunk=chunk) for chunk in transfer.send(upload.others))
             yield Response(outcome=outcome)
 
     @contextlib.contextmanager
@@ -116,28 +118,28 @@ class Handlers:
             with self._lock:
                 self.admitted -= 1
 
-    def _look_up(self, upload: transfer.Upload, options: bytes) -> BinaryIO | None:
+    def _look_up(self, key: str) -> BinaryIO | None:
         if self._cache is None:
             return None
-        found = self._cache.open(self._cache.key(upload, options))
+        found = self._cache.open(key)
         (self._monitor.cache_hits if found else self._monitor.cache_misses).inc()
         return found
 
     def _compute(
-        self, call: Call, upload: transfer.Upload, options: bytes
+        self, call: Call, upload: transfer.Upload, options: Options, key: str
     ) -> Generator[Response, None, BinaryIO]:
         target = upload.graph.with_name("result")
-        task = results.produce, upload.graph, upload.is_folder, options, target
+        task = results.produce, upload, options, target
         with contextlib.closing(self._pool.stream(*task, wanted=call.context.is_active)) as steps:
             yield from (Response(step=messages.encodable(step)) for step in steps)
         with target.open("rb") as stream:
-            report = results.read_outcome(stream).report
+            report = results.read(stream)[0].report
         self._monitor.optimized(report)
         # A run that was cut short, or lost a pass, may do better next time.
         complete = not report.timed_out and not any(entry.error for entry in report.passes)
         if self._cache and complete:
             try:
-                self._cache.put(self._cache.key(upload, options), target)
+                self._cache.put(key, target)
             except OSError as error:
                 call.facts["cache_error"] = str(error)
         return target.open("rb")

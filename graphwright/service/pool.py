@@ -38,6 +38,11 @@ class CancelledError(OptimizationError):
     """Nobody waits for the task any more."""
 
 
+def core_count() -> int:
+    """Of those that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 class WorkerPool:
     """Any number of threads may submit tasks. They are served in order of arrival."""
 

@@ -1,6 +1,7 @@
 """The command on a real Dask scheduler with two worker processes."""
 
 import json
+import socket
 import subprocess
 import sys
 
@@ -60,4 +61,7 @@ def test_a_batch_survives_the_loss_of_a_worker_in_the_middle_of_a_job(store, clu
 def test_without_dask_the_extra_is_named(store):
     store.write(store.plugins / "distributed.py", "raise ImportError")
     store.write(store.file, 'job { input: "models/a.pb" output: "a.pb" }')
-    assert "graphwright[dask]" in store.batch("--scheduler=127.0.0.1:1", status=2).stderr
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        run = store.batch(f"--scheduler=127.0.0.1:{reserved.getsockname()[1]}", status=2)
+    assert "graphwright[dask]" in run.stderr

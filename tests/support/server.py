@@ -45,8 +45,12 @@ class Server:
         return sum(s.value for s in samples if labels.items() <= s.labels.items())
 
     def workers(self):
-        children = psutil.Process(self.process.pid).children()
-        return [child for child in children if "--multiprocessing-fork" in child.cmdline()]
+        found = []
+        for child in psutil.Process(self.process.pid).children():
+            with contextlib.suppress(psutil.NoSuchProcess):  # It is being replaced.
+                if "--multiprocessing-fork" in child.cmdline():
+                    found.append(child)
+        return found
 
 
 @contextlib.contextmanager
