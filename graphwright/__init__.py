@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from graphwright.api import Result, optimize
 from graphwright.errors import GraphwrightError, InputError, OptimizationError
 from graphwright.optimizer.custom import CustomPass, PassContext, register_pass
-from graphwright.optimizer.outcome import PassReport, Report
+from graphwright.optimizer.outcome import Cost, PassReport, Report
 from graphwright.version import VERSION
 
 _LAZY = {"Client": "service.client"}
@@ -26,6 +26,7 @@ __version__ = VERSION
 
 __all__ = [
     "Client",
+    "Cost",
     "CustomPass",
     "GraphwrightError",
     "InputError",

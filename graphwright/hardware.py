@@ -51,10 +51,14 @@ def complete(stated: Hardware | None, target: str) -> Hardware:
     if not re.fullmatch(r"([0-9]{1,3}\.[0-9]{1,3})?", stated.compute_capability):
         raise InputError(f"{stated.compute_capability!r} is not a compute capability such as 8.0")
     for name in _AMOUNTS:
-        if not 0 <= getattr(stated, name) < math.inf:
+        if (amount := getattr(stated, name)) and not 1 <= amount < math.inf:
             raise InputError(f"the hardware's {name} must be positive and finite")
     is_preset = stated.name in _FIGURES or (stated.name and not stated.kind)
     whole = preset(stated.name if is_preset else _TYPICAL[stated.kind or target])
+    if stated.kind not in ("", whole.kind):
+        raise InputError(
+            f"the hardware's kind is {stated.kind}, but {whole.name} is a {whole.kind}"
+        )
     whole.MergeFrom(stated)
     return whole
 

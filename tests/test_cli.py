@@ -46,7 +46,7 @@ def test_the_table_and_the_report_agree_with_the_files():
     assert (report["bytes_before"], report["bytes_after"]) == sizes
     assert (report["nodes_after"], report["format"], report["feeds"]) == (4, "GraphDef", ["x"])
     passes = [[entry["name"], str(entry["changes"])] for entry in report["passes"]]
-    assert [row[:2] for row in rows(out)[5:-2]] == passes
+    assert [row[:2] for row in rows(out)[-2 - len(passes) : -2]] == passes
     folding = next(entry for entry in report["passes"] if entry["name"] == "constfold")
     assert sum(folding["rules"].values()) == folding["changes"] == 1
 

@@ -15,9 +15,9 @@ from graphwright.formats import graph_def, wire
 from graphwright.formats.model import Model, Part
 from graphwright.formats.serving import Endpoints
 from graphwright.ir.module import referenced_names
-from graphwright.optimizer import advice
+from graphwright.optimizer import advice, costing
 from graphwright.optimizer.attempt import Attempt, Job, PassError, node_count
-from graphwright.optimizer.outcome import PassReport, Report
+from graphwright.optimizer.outcome import Cost, PassReport, Report
 from graphwright.optimizer.plan import make_plan
 from graphwright.options import Options
 from graphwright.rewrite.context import Observer
@@ -29,6 +29,7 @@ class Optimized:
     report: Report
     endpoints: list[Endpoints] = field(default_factory=list)
     """Of each part, should it have to become a SavedModel."""
+    usages: list[costing.Usage] = field(default_factory=list)
 
 
 def optimize(
@@ -57,8 +58,19 @@ def optimize(
     result.model = model.with_parts(parts)
     report.bytes_before = wire.size(model.encode(model.kind))
     report.bytes_after = wire.size(result.model.encode(model.kind))
+    _add_costs(model, result, options)
     report.seconds = time.monotonic() - start
     return result
+
+
+def _add_costs(original: Model, result: Optimized, options: Options) -> None:
+    usages, after = result.usages, result.model
+
+    def cost_of(model: Model) -> Cost:
+        with _collector_paused():
+            return costing.cost_of(model.parts, usages, options.device)
+
+    result.report.defer_costs(lambda: cost_of(original), lambda: cost_of(after))
 
 
 @contextlib.contextmanager
@@ -92,6 +104,7 @@ def _optimize_part(part: Part, job: Job, result: Optimized) -> Part:
     report.notes = list(dict.fromkeys(report.notes + advice.notes(attempt)))
     report.warnings = list(dict.fromkeys(report.warnings + attempt.workspace.warnings))
 
+    result.usages.append(costing.Usage.of(interface, job.options))
     result.endpoints.append(
         Endpoints.of(module.main, part.header, interface.feeds, interface.fetches)
     )

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import json
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 FORMAT_VERSION = 1
 
@@ -28,6 +30,38 @@ class PassReport:
 
 
 @dataclass
+class Cost:
+    """Estimates for one run that computes all fetches. docs/memory.md says how they are made."""
+
+    device: str
+    flops: int = 0
+    bytes_moved: int = 0
+    peak_bytes: int = 0
+    """Inputs and intermediate results, without the parameters."""
+    parameters: int = 0
+    parameter_bytes: int = 0
+    seconds: float = 0.0
+    assumptions: list[str] = field(default_factory=list)
+    """What was not known, and how it was counted."""
+
+
+class _OnFirstUse:
+    """A field that may be given a function, which is called when the field is first read."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, instance: object, owner: type) -> Any:
+        value = None if instance is None else vars(instance)[self.name]
+        if callable(value):
+            value = vars(instance)[self.name] = value()
+        return value
+
+    def __set__(self, instance: object, value: Any) -> None:
+        vars(instance)[self.name] = value
+
+
+@dataclass
 class Report:
     """Nodes are counted in the main graph and all functions, constants included. Bytes are
     those of the binary graph, without a SavedModel's variables and assets."""
@@ -46,6 +80,15 @@ class Report:
     """What was inferred or left alone."""
     warnings: list[str] = field(default_factory=list)
     """What was asked for but not done."""
+    cost_before: Cost | None = _OnFirstUse()  # type: ignore[assignment]
+    cost_after: Cost | None = _OnFirstUse()  # type: ignore[assignment]
+
+    def defer_costs(self, before: Callable[[], Cost], after: Callable[[], Cost]) -> None:
+        """Whoever only wants the optimized model does not wait for these."""
+        vars(self).update(cost_before=before, cost_after=after)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in vars(self)}
 
     def to_json(self) -> str:
         content = {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
@@ -57,3 +100,12 @@ class Report:
 def listing(names: list[str], most: int = 5) -> str:
     more = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(names[:most]) + more
+
+
+def scaled(amount: float, unit: str = "") -> str:
+    """To three digits, in powers of 1000: "1.29 GB"."""
+    for prefix in ("", "k", "M", "G", "T", "P", "E"):
+        if amount < 999.5 or prefix == "E":
+            break
+        amount /= 1000
+    return f"{amount:.3g} {prefix}{unit}".rstrip()

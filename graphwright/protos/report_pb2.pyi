@@ -28,6 +28,8 @@ class Report(google.protobuf.message.Message):
     PASSES_FIELD_NUMBER: builtins.int
     NOTES_FIELD_NUMBER: builtins.int
     WARNINGS_FIELD_NUMBER: builtins.int
+    COST_BEFORE_FIELD_NUMBER: builtins.int
+    COST_AFTER_FIELD_NUMBER: builtins.int
     format: builtins.str
     """GraphDef, MetaGraphDef or SavedModel."""
     nodes_before: builtins.int
@@ -46,6 +48,10 @@ class Report(google.protobuf.message.Message):
     def notes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     @property
     def warnings(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    @property
+    def cost_before(self) -> global___Cost: ...
+    @property
+    def cost_after(self) -> global___Cost: ...
     def __init__(
         self,
         *,
@@ -61,10 +67,55 @@ class Report(google.protobuf.message.Message):
         passes: collections.abc.Iterable[global___PassReport] | None = ...,
         notes: collections.abc.Iterable[builtins.str] | None = ...,
         warnings: collections.abc.Iterable[builtins.str] | None = ...,
+        cost_before: global___Cost | None = ...,
+        cost_after: global___Cost | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["bytes_after", b"bytes_after", "bytes_before", b"bytes_before", "feeds", b"feeds", "fetches", b"fetches", "format", b"format", "nodes_after", b"nodes_after", "nodes_before", b"nodes_before", "notes", b"notes", "passes", b"passes", "seconds", b"seconds", "timed_out", b"timed_out", "warnings", b"warnings"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["cost_after", b"cost_after", "cost_before", b"cost_before"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["bytes_after", b"bytes_after", "bytes_before", b"bytes_before", "cost_after", b"cost_after", "cost_before", b"cost_before", "feeds", b"feeds", "fetches", b"fetches", "format", b"format", "nodes_after", b"nodes_after", "nodes_before", b"nodes_before", "notes", b"notes", "passes", b"passes", "seconds", b"seconds", "timed_out", b"timed_out", "warnings", b"warnings"]) -> None: ...
 
 global___Report = Report
+
+@typing.final
+class Cost(google.protobuf.message.Message):
+    """Estimates for one run that computes all fetches."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DEVICE_FIELD_NUMBER: builtins.int
+    FLOPS_FIELD_NUMBER: builtins.int
+    BYTES_MOVED_FIELD_NUMBER: builtins.int
+    PEAK_BYTES_FIELD_NUMBER: builtins.int
+    PARAMETERS_FIELD_NUMBER: builtins.int
+    PARAMETER_BYTES_FIELD_NUMBER: builtins.int
+    SECONDS_FIELD_NUMBER: builtins.int
+    ASSUMPTIONS_FIELD_NUMBER: builtins.int
+    device: builtins.str
+    flops: builtins.int
+    bytes_moved: builtins.int
+    peak_bytes: builtins.int
+    """Inputs and intermediate results, without the parameters."""
+    parameters: builtins.int
+    parameter_bytes: builtins.int
+    seconds: builtins.float
+    @property
+    def assumptions(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """What was not known, and how it was counted."""
+
+    def __init__(
+        self,
+        *,
+        device: builtins.str = ...,
+        flops: builtins.int = ...,
+        bytes_moved: builtins.int = ...,
+        peak_bytes: builtins.int = ...,
+        parameters: builtins.int = ...,
+        parameter_bytes: builtins.int = ...,
+        seconds: builtins.float = ...,
+        assumptions: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["assumptions", b"assumptions", "bytes_moved", b"bytes_moved", "device", b"device", "flops", b"flops", "parameter_bytes", b"parameter_bytes", "parameters", b"parameters", "peak_bytes", b"peak_bytes", "seconds", b"seconds"]) -> None: ...
+
+global___Cost = Cost
 
 @typing.final
 class PassReport(google.protobuf.message.Message):

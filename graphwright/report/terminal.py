@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from graphwright.optimizer import custom
 from graphwright.optimizer.catalog import BUILTINS
-from graphwright.optimizer.outcome import Report
+from graphwright.optimizer.outcome import Cost, Report, scaled
 from graphwright.optimizer.plan import Plan
 
 
@@ -42,6 +42,11 @@ def summary(report: Report) -> str:
         ("nodes", f"{report.nodes_before:,}", f"{report.nodes_after:,}"),
         ("bytes", f"{report.bytes_before:,}", f"{report.bytes_after:,}"),
     ]
+    notes = list(report.notes)
+    if (before := report.cost_before) and (after := report.cost_after):
+        sizes += [("", "", ""), (f"estimates ({printable(after.device)})", "", "")]
+        sizes += [(label, was, figures(after)[label]) for label, was in figures(before).items()]
+        notes += [f"In the estimates: {line}" for line in after.assumptions]
     passes = [
         (entry.name, "failed" if entry.error else f"{entry.changes:,}", _time(entry.seconds))
         for entry in report.passes
@@ -49,7 +54,21 @@ def summary(report: Report) -> str:
     total = f"{sum(entry.changes for entry in report.passes):,}"
     passes.append(("total, with reading", total, _time(report.seconds)))
     rows = [*sizes, ("", "", ""), ("pass", "changes", "time"), *passes]
-    return "\n".join([*_columns(rows, "<>>"), *(f"note: {printable(n)}" for n in report.notes)])
+    return "\n".join([*_columns(rows, "<>>"), *(f"note: {printable(n)}" for n in notes)])
+
+
+def figures(cost: Cost) -> dict[str, str]:
+    return {
+        "FLOPs": scaled(cost.flops),
+        "bytes moved": scaled(cost.bytes_moved, "B"),
+        "peak memory": scaled(cost.peak_bytes, "B"),
+        "parameters": f"{cost.parameters:,}",
+        "time of a run": _time(cost.seconds) if cost.seconds >= 0.01 else _brief(cost.seconds),
+    }
+
+
+def _brief(seconds: float) -> str:
+    return f"{seconds * 1e3:.2f} ms" if seconds >= 1e-4 else f"{seconds * 1e6:.1f} us"
 
 
 def plan_table(plan: Plan, everything: bool) -> str:

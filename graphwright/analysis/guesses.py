@@ -1,0 +1,50 @@
+"""Types that are likely rather than certain. They serve estimates, never rewrites."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from graphwright.ir import Node, Op, Tensor, TensorType, Unsupported, dtypes, shapes
+from graphwright.ops.sources import Placeholder
+from graphwright.ops.state import Variable
+from graphwright.ops.traits import costs
+from graphwright.ops.traits.costs import Types
+
+
+def declared_types(node: Node) -> Types:
+    op = node.op
+    if not isinstance(op, Placeholder | Variable):
+        return []
+    declared = TensorType(op.dtype, op.attr("shape").dims)
+    return [
+        TensorType(dtypes.RESOURCE, (), held=declared) if op.name == "VarHandleOp" else declared
+    ]
+
+
+def with_ones(known: TensorType) -> TensorType:
+    """With numbers for an input's sizes, all that follows from it has known sizes too."""
+    shape = known.shape and tuple(dim if type(dim) is int else 1 for dim in known.shape)
+    return known._replace(shape=shape)
+
+
+def with_items(op: Op, inputs: Types, outputs: Types) -> Types:
+    """Do the arithmetic on shapes that inference leaves to constant folding."""
+    if not inputs or not op.has_kernel or any(known.ints is None for known in inputs):
+        return outputs
+    if all(known.ints is not None for known in outputs):
+        return outputs
+    is_small = all(costs.is_sized(t) and costs.elements(t) <= shapes.MAX_ITEMS for t in outputs)
+    if not is_small and not op.bounded:
+        return outputs
+    try:
+        arrays = [np.array(t.ints, t.dtype.numpy).reshape(_static(t)) for t in inputs]
+        with np.errstate(all="ignore"):
+            computed = op.compute(*arrays)
+        listed = computed if isinstance(computed, list) else [computed]
+        return [Tensor.of(x, known.dtype).type for x, known in zip(listed, outputs, strict=True)]
+    except (Unsupported, ValueError, TypeError, IndexError, ArithmeticError):
+        return outputs
+
+
+def _static(known: TensorType) -> tuple[int, ...]:
+    return shapes.all_ints(known.shape) or ()

@@ -1,0 +1,60 @@
+"""How often a counted loop is likely to run. Good for estimates only."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+
+from graphwright.ir import Node, TensorType, Value
+from graphwright.ops.control_flow import Enter, Exit, Merge
+
+Types = Mapping[Value, TensorType]
+"""Those of a loop's first iteration."""
+
+_MOST_TESTS = 16
+
+
+def trip_count(
+    predicate: Value, types: Types, successor: Callable[[Node], TensorType | None]
+) -> int | None:
+    """`successor` gives the type that a loop variable has in the second iteration."""
+    counts, tests = [], [predicate]
+    for test in tests:
+        node = _source(test)
+        if node.op.name == "LogicalAnd" and len(tests) < _MOST_TESTS:
+            tests += node.inputs
+        elif node.op.name in ("Less", "LessEqual") and len(node.inputs) == 2:
+            counter, bound = node.inputs
+            seen = types.get(counter), successor(_source(counter)), types.get(bound)
+            numbers = [known.ints[0] for known in seen if known and known.ints]
+            if len(numbers) == 3 and (step := numbers[1] - numbers[0]) > 0:
+                distance = numbers[2] - numbers[0] + (node.op.name == "LessEqual")
+                counts.append(max(0, -(-distance // step)))
+    return min(counts, default=None)
+
+
+def _source(value: Value) -> Node:
+    while value.node.op.name in ("Identity", "LoopCond") and value.node.inputs:
+        value = value.node.inputs[0]
+    return value.node
+
+
+def frame_counts(order: list[Node], types: Types) -> dict[Node, list[int | None]]:
+    """For each node inside Switch/Merge loops, the trip counts of the loops around it."""
+    frames: dict[Node, tuple[str, ...]] = {}
+    counts: dict[str, int | None] = {}
+
+    def successor(merge: Node) -> TensorType | None:
+        returning = (v for v in merge.inputs if v.node.op.name == "NextIteration")
+        return next(map(types.get, returning), None) if isinstance(merge.op, Merge) else None
+
+    for node in order:
+        around = max((frames.get(n, ()) for n in node.predecessors()), key=len, default=())
+        if isinstance(node.op, Enter):
+            around = (*around, node.op.frame_name)
+        elif isinstance(node.op, Exit):
+            around = around[:-1]
+        elif node.op.name == "LoopCond" and around and node.inputs:
+            counts[around[-1]] = trip_count(node.inputs[0], types, successor)
+        if around:
+            frames[node] = around
+    return {node: [counts.get(name) for name in around] for node, around in frames.items()}
