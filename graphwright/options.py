@@ -52,11 +52,11 @@ class Options:
     weights: str = "keep"
 
     def __post_init__(self) -> None:
-        _check_choice("target", self.target, TARGETS)
-        _check_choice("scope for jit", self.jit, JIT_SCOPES)
-        _check_choice("form of weights", self.weights, WEIGHT_FORMS)
+        check_choice("target", self.target, TARGETS)
+        check_choice("scope for jit", self.jit, JIT_SCOPES)
+        check_choice("form of weights", self.weights, WEIGHT_FORMS)
         for name in self.precision_classes.values():
-            _check_choice("precision class", name, PRECISION_CLASSES)
+            check_choice("precision class", name, PRECISION_CLASSES)
         for name in ("fold_limit", "memory_limit", "bucket_size"):
             if (size := getattr(self, name) or 0) < 0:
                 raise InputError(
@@ -76,7 +76,7 @@ class Options:
         return hardware_presets.complete(self.hardware, self.target)
 
 
-def _check_choice(what: str, value: str, choices: Iterable[str]) -> None:
+def check_choice(what: str, value: str, choices: Iterable[str]) -> None:
     if value not in choices:
         hint = suggestion(str(value), choices) or f" Choose from {', '.join(choices)}."
         raise InputError(f"unknown {what} {value!r}.{hint}")

@@ -3,14 +3,24 @@
 from __future__ import annotations
 
 import abc
+import contextlib
+import os
+import platform
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
+import numpy as np
+
 from graphwright.errors import InputError, RunError
 from graphwright.executors.program import Program
 from graphwright.ir import Array
+from graphwright.options import check_choice
+
+DEVICE_KINDS = ("cpu", "gpu", "tpu")
+POLICIES = ("error", "warn", "silent")
+_MAX_COUNT = 1024
 
 
 class MissingOpsError(InputError):
@@ -32,6 +42,27 @@ class Device(NamedTuple):
     description: str = ""
     memory_bytes: int | None = None
 
+    @property
+    def name(self) -> str:
+        return f"{self.kind}:{self.number}"
+
+
+def logical_cpus(count: int) -> list[Device]:
+    """They share the machine's cores and memory."""
+    import psutil
+
+    description = f"{platform.machine()}, {os.cpu_count()} threads"
+    return [Device("cpu", n, description, psutil.virtual_memory().total) for n in range(count)]
+
+
+def host_array(value: Any) -> Array:
+    """An array of any library as NumPy's. One in the host's memory is not copied."""
+    if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
+        # NumPy takes neither bfloat16 nor another device's memory through DLPack.
+        with contextlib.suppress(BufferError, RuntimeError, TypeError, ValueError):
+            return np.from_dlpack(value)
+    return np.asarray(value)
+
 
 class MemoryStats(NamedTuple):
     current_bytes: int
@@ -52,6 +83,19 @@ class Setup:
     """Told the name of each node and of the device that runs it."""
     engine_optimizes: bool = True
     """Whether TensorFlow may run Grappler on the graph, as it does in production."""
+    track_memory: bool = True
+    """Whether `Session.memory` will be asked for the peak. Following it may slow a run."""
+
+    def __post_init__(self) -> None:
+        check_choice("device", self.device, DEVICE_KINDS)
+        check_choice("policy for absent devices", self.absent_device, POLICIES)
+        counts = {
+            "CPU devices": self.cpu_devices,
+            "threads": 1 if self.threads is None else self.threads,
+        }
+        for what, count in counts.items():
+            if type(count) is not int or not 1 <= count <= _MAX_COUNT:
+                raise InputError(f"the number of {what} must be 1 to {_MAX_COUNT}, not {count!r}")
 
 
 class Session(abc.ABC):

@@ -1,0 +1,77 @@
+"""Which device runs a node, and what happens when the one that it names is not there."""
+
+from __future__ import annotations
+
+import re
+import warnings
+from collections.abc import Sequence
+
+from graphwright.errors import InputError
+from graphwright.executors.interface import Device, Setup
+from graphwright.ir import Node
+
+_DEVICE = re.compile(r"(?:device:)?(\w+?)(?::(\d{1,9}|\*))?")
+_THIS_PROCESS = re.compile(r"job:(localhost|\*)|(replica|task):(0|\*)")
+_PROCESS = re.compile(r"(job|replica|task):.*")
+
+
+class PlacementWarning(UserWarning):
+    """A node runs on another device than the one that it names."""
+
+
+class Placement:
+    """One for each session, so that it warns of each device and logs each node once."""
+
+    def __init__(self, setup: Setup, devices: Sequence[Device]) -> None:
+        self._setup, self._devices = setup, devices
+        default = next((device for device in devices if device.kind == setup.device), None)
+        if default is None:
+            present = ", ".join(device.name for device in devices)
+            raise InputError(f"there is no {setup.device} to run on, only {present}")
+        self.default = default
+        self._found: dict[str, Device | None] = {"": default}
+        self._warned: set[str] = set()
+        self._logged: set[str] = set()
+
+    def place(self, node: Node) -> Device:
+        """Where the node runs. Applies the policy for absent devices, and logs the outcome."""
+        device = self.check(node)
+        self.log(node.name, device)
+        return device
+
+    def check(self, node: Node) -> Device:
+        """As `place`, without logging."""
+        if device := self.find(node.device):
+            return device
+        absent = f"node {node.name!r} is placed on {node.device!r}, which is not there"
+        if self._setup.absent_device == "error":
+            raise InputError(absent)
+        if self._setup.absent_device == "warn" and node.device not in self._warned:
+            self._warned.add(node.device)
+            message = f"{absent}; such nodes run on {self.default.name}"
+            warnings.warn(message, PlacementWarning, stacklevel=2)
+        return self.default
+
+    def log(self, name: str, device: Device) -> None:
+        if self._setup.log_placement is not None and name not in self._logged:
+            self._logged.add(name)
+            self._setup.log_placement(name, device.name)
+
+    def find(self, text: str) -> Device | None:
+        """The device that a name such as `/gpu:1` or `/job:localhost/device:CPU:0` stands for."""
+        if text not in self._found:
+            self._found[text] = self._search(text)
+        return self._found[text]
+
+    def _search(self, text: str) -> Device | None:
+        found: Device | None = self.default
+        for part in filter(None, text.split("/")):
+            if _THIS_PROCESS.fullmatch(part):
+                continue
+            match = _DEVICE.fullmatch(part)
+            if match is None or _PROCESS.fullmatch(part):
+                return None
+            kind = match[1].lower().removeprefix("xla_")
+            number = 0 if match[2] in (None, "*") else int(match[2])
+            found = next((d for d in self._devices if (d.kind, d.number) == (kind, number)), None)
+        return found

@@ -1,0 +1,105 @@
+"""The GraphDef that TensorFlow is handed: the program's own, less what would stop it loading."""
+
+from __future__ import annotations
+
+import functools
+import os
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.framework import kernels, op_def_registry
+
+from graphwright.analysis.inference import Inference
+from graphwright.executors.dependence import Dependence
+from graphwright.executors.interface import Setup
+from graphwright.executors.placement import Placement
+from graphwright.executors.program import Program
+from graphwright.ir import Module, Node, dtypes
+
+v1 = tf.compat.v1
+
+CANCELLABLE_POOL = 1
+"""It has threads to spare, so that a loop cannot keep a step from seeing its cancellation."""
+_REWRITTEN_BEFORE_PLACEMENT = ("AccumulateNV2",)
+
+
+def session_config(setup: Setup) -> Any:
+    config = v1.ConfigProto(allow_soft_placement=True, device_count={"CPU": setup.cpu_devices})
+    config.gpu_options.allow_growth = True
+    threads = config.intra_op_parallelism_threads = (setup.threads or 0) * setup.cpu_devices
+    config.session_inter_op_thread_pool.add(num_threads=threads)
+    config.session_inter_op_thread_pool.add(num_threads=(threads or os.cpu_count() or 1) + 2)
+    if not setup.engine_optimizes:
+        _switch_off_grappler(config)
+    return config
+
+
+def _switch_off_grappler(config: Any) -> Any:
+    config.graph_options.rewrite_options.disable_meta_optimizer = True
+    config.graph_options.optimizer_options.opt_level = v1.OptimizerOptions.L0
+    return config
+
+
+def is_lacking(module: Module, node: Node) -> bool:
+    """In a function, an op needs no kernel: it may be for another device's branch, or for XLA."""
+    name = node.op.name
+    if name in module.functions:
+        return False
+    if op_def_registry.get(name) is None:
+        return True
+    return module.main.nodes.get(node.name) is node and not _has_kernel(name)
+
+
+def _has_kernel(name: str) -> bool:
+    usable = {"CPU", "DEFAULT", *(device.device_type for device in _physical_devices())}
+    return name in _REWRITTEN_BEFORE_PLACEMENT or not usable.isdisjoint(_kernel_devices(name))
+
+
+@functools.cache
+def _physical_devices() -> Any:
+    return tf.config.list_physical_devices()
+
+
+@functools.cache
+def _kernel_devices(name: str) -> set[str]:
+    return {kernel.device_type for kernel in kernels.get_registered_kernels_for_op(name).kernel}
+
+
+def loadable(program: Program, setup: Setup, placement: Placement) -> Any:
+    graph = v1.GraphDef.FromString(bytes(program.part.graph_bytes))
+    _stand_in_for_lacking(graph, program.module)
+    call_config = _switch_off_grappler(v1.ConfigProto()).SerializeToString()
+    for nodes in graph.node, *(function.node_def for function in graph.library.function):
+        for node in nodes:
+            if node.device and placement.find(node.device) is None:
+                node.device = ""
+            if not setup.engine_optimizes and node.op.endswith("PartitionedCall"):
+                # A call carries a config of its own, under which its body would be optimized.
+                node.attr["config"].s, node.attr["config_proto"].s = b"", call_config
+    if setup.device == "cpu" and len(_physical_devices()) > 1:
+        for node in graph.node:
+            node.device = node.device or "/device:CPU:0"
+    return graph
+
+
+def _stand_in_for_lacking(graph: Any, module: Module) -> None:
+    """One unknown op makes TensorFlow refuse a whole graph, even to runs that do not need it."""
+    lacks = functools.cache(lambda node: is_lacking(module, node))
+    lacking = Dependence(module).holders(lacks)
+    if not lacking:
+        return
+    inference, added = Inference(module), []
+    for definition in graph.node:
+        node = module.main.nodes[definition.name]
+        if node not in lacking:
+            continue
+        inference.refresh(node)
+        types = [v.dtype if v.dtype is not dtypes.UNKNOWN else dtypes.FLOAT32 for v in node.outputs]
+        sources = [module.main.unique_name(f"{node.name}/lacking{i}") for i in range(len(types))]
+        op = "IdentityN" if types else "NoOp"
+        definition.CopyFrom(v1.NodeDef(name=node.name, op=op, input=sources))
+        for name, dtype in zip(sources, types, strict=True):
+            definition.attr["T"].list.type.append(dtype.code)
+            attrs = {"dtype": {"type": dtype.code}, "shape": {"shape": {"unknown_rank": True}}}
+            added.append(v1.NodeDef(name=name, op="Placeholder", attr=attrs))
+    graph.node.extend(added)
