@@ -8,6 +8,7 @@ import sys
 import pytest
 import tensorflow  # noqa: F401  (fills the descriptor pool)
 from google.protobuf import descriptor_pool
+from tensorflow.core.protobuf import tensor_bundle_pb2  # noqa: F401
 
 import graphwright.protos
 from graphwright.protos.rewriter_config_pb2 import RewriterConfig

@@ -14,17 +14,17 @@ from graphwright import limits
 from graphwright.analysis import guesses, trip_counts
 from graphwright.analysis.inference import Inference
 from graphwright.analysis.liveness import Liveness
-from graphwright.ir import Effect, Graph, Module, Node, Op, TensorType, Value, dtypes, shapes
+from graphwright.ir import Effect, Graph, Module, Node, Op, TensorType, Value, shapes
 from graphwright.ir.shapes import UNKNOWN_TYPE
 from graphwright.ops.control_flow import Call, Conditional, Enter, Functional, While
 from graphwright.ops.sources import Const, Placeholder
 from graphwright.ops.state import Variable
 from graphwright.ops.traits import costs
 from graphwright.ops.traits.costs import MOST, Types
+from graphwright.ops.traits.precision import HALVES
 from graphwright.protos.hardware_pb2 import Hardware
 
 _BODY_VISITS_PER_NODE = 10
-_HALVES = (dtypes.FLOAT16, dtypes.BFLOAT16)
 
 
 class Work(NamedTuple):
@@ -60,6 +60,7 @@ class Estimate:
     """Other nodes whose results have one."""
     uncounted_loops: dict[Node, None] = field(default_factory=dict)
     """Loops with an unknown number of iterations, which counts as 1."""
+    results: list[Node] = field(default_factory=list)
     total: Work = field(default_factory=Work)
     liveness: Liveness = field(init=False)
 
@@ -75,6 +76,13 @@ class Estimate:
     @property
     def parameter_bytes(self) -> int:
         return sum(map(costs.nbytes, self.weights.values()))
+
+
+class Usage(NamedTuple):
+    """How a main graph is run, by the names of its nodes."""
+
+    results: list[str]
+    inputs: dict[str, list[TensorType]]
 
 
 class _Applied(NamedTuple):
@@ -124,8 +132,15 @@ class CostModel:
         )
         if any(isinstance(node.op, Enter) for node in order):
             _repeat_frames(order, found)
+        found.results = list(results)
         found.total = Work.total(found.work.values())
         return found
+
+    def estimate_main(self, usage: Usage) -> Estimate:
+        nodes = self.module.main.nodes
+        results = [nodes[name] for name in usage.results if name in nodes]
+        inputs = {nodes[name]: types for name, types in usage.inputs.items() if name in nodes}
+        return self.estimate(self.module.main, results, inputs)
 
     def _visit(self, node: Node, fed: Types | None, found: Estimate) -> None:
         op, types = node.op, found.types
@@ -166,7 +181,7 @@ class CostModel:
         outputs = guesses.with_items(op, inputs, outputs)
         flops, moved = costs.flops(op, inputs, outputs), costs.bytes_moved(op, inputs, outputs)
         flops, moved, device = min(flops, MOST), min(moved, MOST), self.device
-        rate = device.half_flops if op.attr("T") in _HALVES else device.flops
+        rate = device.half_flops if op.attr("T") in HALVES else device.flops
         if op.name in (costs.SWAP_OUT, costs.SWAP_IN):
             return _result(outputs, Work(0, moved, moved / 2 / device.host_bandwidth))
         return _result(outputs, Work(flops, moved, max(flops / rate, moved / device.bandwidth)))

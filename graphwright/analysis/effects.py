@@ -10,8 +10,21 @@ from graphwright.ir import Effect, Function, Graph, Guard, Module, Node, Op, Rol
 from graphwright.ir.graph import is_back_edge
 from graphwright.ops.control_flow import Enter, Functional
 from graphwright.ops.state import InPlace
+from graphwright.ops.traits.layouts import CONVOLUTIONS, NORMS
 
-_ALWAYS_ALLOCATE = frozenset(("MatMul", "Conv2D", "BiasAdd", "Shape", "GatherV2", "Gather"))
+_ALWAYS_ALLOCATE = frozenset(
+    (
+        "MatMul",
+        "BatchMatMul",
+        "BatchMatMulV2",
+        "BiasAdd",
+        "Shape",
+        "GatherV2",
+        "Gather",
+        *CONVOLUTIONS,
+        *NORMS,
+    )
+)
 _OWN_GUARDS = {
     Effect.NONE: 0,
     Effect.SOURCE: 0,

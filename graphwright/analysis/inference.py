@@ -136,9 +136,7 @@ def _unknown_outputs(node: Node) -> list[TensorType]:
 
 def _expected_by_readers(value: Value) -> TensorType:
     for user in value.users:
-        if (signature := user.op.signature) is not None:
-            attrs = {**signature.defaults, **user.op.attrs}
-            expected = [dtype for arg in signature.inputs for dtype in arg.dtypes(attrs)]
+        if expected := user.op.input_dtypes:
             return TensorType(expected[user.inputs.index(value)].base)
     return UNKNOWN_TYPE
 

@@ -44,7 +44,7 @@ def _signature_faults(node: Node) -> Iterator[str]:
             yield registry.misfit(known, op.attrs) or "has the wrong number of inputs"
         return
     attrs = {**signature.defaults, **op.attrs}
-    expected = [dtype for arg in signature.inputs for dtype in arg.dtypes(attrs)]
+    expected = op.input_dtypes
     if len(expected) != len(node.inputs):
         yield f"has {len(node.inputs)} inputs, not {len(expected)}"
     for value, dtype in zip(node.inputs, expected, strict=False):

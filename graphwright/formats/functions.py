@@ -197,7 +197,10 @@ def _header(function: Function) -> FunctionDef:
 
 def _parameter(node: Node, name: str) -> Parameter:
     known: Parameter | None = node.extras
-    return known or Parameter(OpDef.ArgDef(name=name, type=node.op.attrs["T"].code))
+    code = node.op.attrs["T"].code
+    if known is not None and known.definition.type == code:
+        return known
+    return Parameter(OpDef.ArgDef(name=name, type=code), known and known.attrs)
 
 
 def instantiate(function: Function, name: str, bound: Attrs, ops: OpTable) -> Function | None:

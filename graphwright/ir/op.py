@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol, TypeAlias
@@ -141,6 +142,14 @@ class Op:
         if name in self.attrs:
             return self.attrs[name]
         return self.signature.defaults.get(name) if self.signature else None
+
+    @functools.cached_property
+    def input_dtypes(self) -> tuple[DType, ...]:
+        """Empty for an unknown op."""
+        if self.signature is None:
+            return ()
+        attrs = {**self.signature.defaults, **self.attrs}
+        return tuple(dtype for arg in self.signature.inputs for dtype in arg.dtypes(attrs))
 
     @property
     def has_kernel(self) -> bool:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from graphwright.analysis.cost import CostModel
 from graphwright.errors import suggestion
 from graphwright.ir import Module, shapes
 from graphwright.optimizer.attempt import Attempt
-from graphwright.optimizer.outcome import listing
+from graphwright.optimizer.outcome import listing, scaled
 
 _MOST_REASONS = 5
 _SHAPE_READERS = frozenset(("Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"))
@@ -34,6 +35,25 @@ def notes(attempt: Attempt) -> list[str]:
             by_reason.setdefault(reason, []).append(name)
         reasons = list(by_reason.items())[:_MOST_REASONS]
         found += [f"{entry.name} skipped {listing(names, 3)}: {why}" for why, names in reasons]
+    return found
+
+
+def warnings(attempt: Attempt) -> list[str]:
+    workspace = attempt.workspace
+    found, limit = list(workspace.warnings), workspace.options.memory_limit
+    if limit is not None and "memory" in attempt.passes:
+        model = CostModel(workspace.module, workspace.options.device)
+        estimate = model.estimate_main(workspace.usage)
+        if (peak := estimate.peak_bytes) > limit:
+            found.append(
+                f"the memory limit of {scaled(limit, 'B')} was not met: the estimated peak is "
+                f"{scaled(peak, 'B')}"
+            )
+        if unknown := [node.name for node in estimate.guessed_inputs]:
+            found.append(
+                f"the memory limit holds only if the unknown sizes of {listing(unknown)} are 1; "
+                "state them with --shape"
+            )
     return found
 
 

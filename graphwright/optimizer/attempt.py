@@ -16,7 +16,7 @@ from graphwright.formats import graph_def, references
 from graphwright.formats.model import Part
 from graphwright.ir import Graph, Module, Role
 from graphwright.ops import OpTable
-from graphwright.optimizer import custom, function_order, interface, preparation
+from graphwright.optimizer import costing, custom, function_order, interface, preparation
 from graphwright.optimizer.catalog import When
 from graphwright.optimizer.outcome import PassReport
 from graphwright.optimizer.plan import Plan, Step
@@ -88,6 +88,7 @@ class Attempt:
             self._reloadable,
             self.job.deadline,
             self.job.observer,
+            usage=costing.usage_of(self.interface, self.job.options),
         )
         return preparation.prepare_main(workspace, self.interface)
 

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
-from graphwright.analysis.cost import CostModel, Estimate, Work
+from graphwright.analysis.cost import CostModel, Estimate, Usage, Work
 from graphwright.formats import graph_def
 from graphwright.formats.model import Part
 from graphwright.ir import TensorType
@@ -17,17 +16,10 @@ from graphwright.options import Options
 from graphwright.protos.hardware_pb2 import Hardware
 
 
-class Usage(NamedTuple):
-    """How a graph is run, by the names of its nodes."""
-
-    results: list[str]
-    inputs: dict[str, list[TensorType]]
-
-    @classmethod
-    def of(cls, interface: Interface, options: Options) -> Usage:
-        fed: dict[str, list[TensorType]] = {_node_name(name): [] for name in options.feeds}
-        results = list(map(_node_name, interface.fetches))
-        return cls(results, fed | interface.trusted | interface.untrusted)
+def usage_of(interface: Interface, options: Options) -> Usage:
+    fed: dict[str, list[TensorType]] = {_node_name(name): [] for name in options.feeds}
+    results = list(map(_node_name, interface.fetches))
+    return Usage(results, fed | interface.trusted | interface.untrusted)
 
 
 def _node_name(tensor: str) -> str:
@@ -52,10 +44,7 @@ def cost_of(parts: Sequence[Part], usages: Sequence[Usage], device: Hardware) ->
 
 def _estimate(part: Part, usage: Usage, device: Hardware) -> Estimate:
     module = graph_def.read(part.graph_bytes, OpTable())
-    nodes = module.main.nodes
-    results = [nodes[name] for name in usage.results if name in nodes]
-    inputs = {nodes[name]: types for name, types in usage.inputs.items() if name in nodes}
-    return CostModel(module, device).estimate(module.main, results, inputs)
+    return CostModel(module, device).estimate_main(usage)
 
 
 def assumptions(estimate: Estimate) -> list[str]:

@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
+from graphwright.analysis.cost import Usage
 from graphwright.errors import InputError, OptimizationError
 from graphwright.formats import graph_def, wire
 from graphwright.formats.model import Model, Part
@@ -29,7 +30,7 @@ class Optimized:
     report: Report
     endpoints: list[Endpoints] = field(default_factory=list)
     """Of each part, should it have to become a SavedModel."""
-    usages: list[costing.Usage] = field(default_factory=list)
+    usages: list[Usage] = field(default_factory=list)
 
 
 def optimize(
@@ -102,9 +103,9 @@ def _optimize_part(part: Part, job: Job, result: Optimized) -> Part:
     report.fetches = list(dict.fromkeys(report.fetches + interface.fetches))
     report.feeds = list(dict.fromkeys(report.feeds + interface.feeds))
     report.notes = list(dict.fromkeys(report.notes + advice.notes(attempt)))
-    report.warnings = list(dict.fromkeys(report.warnings + attempt.workspace.warnings))
+    report.warnings = list(dict.fromkeys(report.warnings + advice.warnings(attempt)))
 
-    result.usages.append(costing.Usage.of(interface, job.options))
+    result.usages.append(attempt.workspace.usage)
     result.endpoints.append(
         Endpoints.of(module.main, part.header, interface.feeds, interface.fetches)
     )

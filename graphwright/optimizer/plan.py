@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from graphwright.errors import InputError, suggestion
+from graphwright.ops import signatures
 from graphwright.optimizer import custom
 from graphwright.optimizer.catalog import BUILTINS, BY_NAME, BY_TOGGLE, OFF, Builtin, When
 from graphwright.optimizer.remarks import remarks
@@ -48,6 +49,10 @@ class Plan:
 
 def make_plan(options: Options) -> Plan:
     config, warnings = options.config, list[str]()
+    for name in options.precision_classes:
+        if signatures.signature(name) is None:
+            hint = suggestion(name, signatures.names())
+            raise InputError(f"cannot give a precision class to the unknown op {name!r}.{hint}")
     steps = _steps(options, warnings)
     if config.disable_meta_optimizer:
         steps, warnings = [], []

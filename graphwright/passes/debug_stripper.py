@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from graphwright.analysis.effects import mark_guards
 from graphwright.ir import Role
 from graphwright.rewrite import Context, edits
 from graphwright.rewrite.builder import inherited_attrs
@@ -27,3 +28,5 @@ def run(context: Context) -> None:
             op, kept = ops.get("NoOp", attrs), []
         edits.become(context, node, op, kept, edits.lost_dependencies(context, node, kept))
         context.record(f"strip_{name}", node)
+    if context.fired and context.function:  # Its arguments may no longer come before any effect.
+        mark_guards(context.graph, context.workspace.effects, context.function.arguments)

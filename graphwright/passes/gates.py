@@ -1,4 +1,4 @@
-"""Edits shared by the passes that take control flow and calls apart."""
+"""Edits that several passes share: waiting as a node did, and standing in for one."""
 
 from __future__ import annotations
 
@@ -34,6 +34,32 @@ def pass_on(
     attrs = inherited_attrs(node.op)
     name, attrs["T"] = ("Identity", types[0]) if len(types) == 1 else ("IdentityN", types)
     edits.become(context, node, context.workspace.ops.get(name, attrs), values, controls)
+
+
+def give_way(context: Context, node: Node, source: Value) -> None:
+    """The node has come to compute nothing but this operand."""
+    waits = edits.lost_dependencies(context, node, [source])
+    if not edits.bypass(context, node, [source], waits):
+        pass_on(context, node, [source], waits)
+
+
+def unnamed(context: Context, node: Node) -> Node:
+    """The node's work, free to change its outputs. A name that the outside knows stays behind,
+    on an Identity."""
+    if not node.role:
+        return node
+    name = f"{node.name}/{node.op.name}"
+    twin = edits.add(context, name, node.op, node.inputs, node.controls, node.device)
+    for old, new in zip(node.outputs, twin.outputs, strict=True):
+        new.type = old.type
+        context.graph.replace_uses(old, new)
+    pass_on(context, node, twin.outputs, [twin] if node.op.effect else ())
+    return twin
+
+
+def turn_to_read(context: Context, reader: Node, buffer: Value) -> list[Node]:
+    """The control inputs under which a buffer is read no earlier than this node reads it."""
+    return [*reader.controls, *waits_for(context, [v for v in reader.inputs if v is not buffer])]
 
 
 def keep_outputs(node: Node, outputs: list[Value]) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from graphwright.analysis.cost import Usage
 from graphwright.analysis.effects import FunctionEffects
 from graphwright.analysis.inference import Inference
 from graphwright.errors import InputError
@@ -62,6 +63,9 @@ class Workspace:
     """By how much folding has grown the constants."""
     copied_bytes: int = 0
     """Roughly by how much copying function bodies has grown the module."""
+    usage: Usage = field(default_factory=lambda: Usage([], {}))
+    memory: dict[Any, Any] = field(default_factory=dict)
+    """What passes keep from one graph to the next, each under a key of its own."""
     new_functions: list[Function] = field(default_factory=list)
     _call_sites: Counter[str] | None = None
 
@@ -73,11 +77,17 @@ class Workspace:
             self._call_sites = Counter(name for node in nodes for name in node.op.functions)
         return self._call_sites
 
+    def warn(self, text: str) -> None:
+        if text not in self.warnings:
+            self.warnings.append(text)
+
     def role_of(self, op: Op) -> int:
         """The role that a node's private attributes ask for."""
         attrs = op.attrs
         if attrs.get("_grappler_do_not_remove"):
             return Role.KEPT | Role.PINNED
+        if "_swap_to_host" in attrs:  # It names operands by position.
+            return Role.PINNED
         # Python gives every call a gradient name; only another name is a custom gradient.
         gradient = str(attrs.get("_gradient_op_type", "PartitionedCall"))
         if self.keep_gradients and not gradient.startswith("PartitionedCall"):

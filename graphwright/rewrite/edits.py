@@ -51,10 +51,14 @@ def become(
 
 
 def needs_anchor(node: Node) -> bool:
-    """A control edge from a Switch ignores the branch, and one from a fed node defeats the feed."""
+    """Whether a control edge from this node differs from waiting for one of its outputs.
+
+    One from a Switch ignores the branch, and one from a fed node defeats the feed. Once TensorFlow
+    inlines a call, If or While, one from it waits only for the functions' control results.
+    """
     if node.role & Role.FED:
         return node.op.name not in ("Placeholder", "PlaceholderV2")
-    return isinstance(node.op, Switch)
+    return isinstance(node.op, Switch) or bool(node.op.functions and node.guards)
 
 
 def anchor(context: Context, value: Value) -> Node:

@@ -105,7 +105,7 @@ def optimize_model(
             return _receive_folder(model, chunks, exchange.outcome)
         graph = b"".join([chunk.data for chunk in chunks])
     received = Model.decode(model.kind, memoryview(graph), model.origin)
-    return _RemoteResult(model, model.with_parts(received.parts), exchange.outcome)
+    return _RemoteResult(model, model.with_parts(received.parts), exchange.outcome, graph)
 
 
 def _chunks(model: Model, folder: Path | None) -> Iterator[Chunk]:
@@ -194,9 +194,12 @@ def _explained(error: grpc.RpcError, address: Address, model: Model) -> Graphwri
 class _RemoteResult(api.Result):
     """The optimized graph stayed on the server, so a SavedModel's signatures come from there."""
 
-    def __init__(self, source: Model, model: Model, outcome: Outcome) -> None:
+    def __init__(self, source: Model, model: Model, outcome: Outcome, encoded: bytes = b"") -> None:
         super().__init__(meta.Optimized(model, messages.report_from_proto(outcome.report)))
-        self._source, self._outcome = source.with_parts([]), outcome
+        self._source, self._outcome, self._encoded = source.with_parts([]), outcome, encoded
+
+    def serialize(self) -> bytes:
+        return self._encoded or super().serialize()  # Saves a copy of all the weights.
 
     def save(self, path: str | os.PathLike[str]) -> None:
         model, path = self._optimized.model, Path(path)

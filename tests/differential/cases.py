@@ -2,10 +2,11 @@
 
 import contextlib
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import tensorflow as tf
 
-from tests.differential import algebra, flow, layers, layout  # noqa: F401 (they register motifs)
+from tests.differential import algebra, flow, images, layers, layout  # noqa: F401 (they register motifs)
 from tests.differential.sketch import ALL, WIDE_FLOATS, WIDE_INTS, Sketch
 from tests.support.graphs import switch_merge
 
@@ -16,10 +17,19 @@ PASSES = (
     "constfold",
     "shape",
     "arithmetic",
+    "layout",
     "loop",
     "dependency",
 )
 _SIZES = ({"n": 3, "m": 2}, {"n": 1, "m": 4}, {"n": 2, "m": 1}, {"n": 0, "m": 2})
+
+
+class Setting(NamedTuple):
+    config: dict
+    trust_shapes: bool
+    stages: tuple[dict, ...] = ({},)
+    """Further options, for each of the runs that optimize the graph in turn."""
+    rounds_to_16_bits: bool = False
 
 
 @dataclass
@@ -34,8 +44,7 @@ class Case:
     final_reads: list[str]
     runs: list[dict]
     """The feeds of each step."""
-    settings: list[tuple[dict, bool]]
-    """Pairs of a RewriterConfig and whether to trust shapes."""
+    settings: list[Setting]
 
 
 def generate(seed):
@@ -73,8 +82,18 @@ def _grow(g):
 
 def _settings(g):
     subset = {"optimizers": g.random.sample(PASSES, g.random.randint(1, 5))}
-    settings = [({}, False), ({}, True), (subset, g.chance(0.5))]
+    settings = [Setting({}, False), Setting({}, True), Setting(subset, g.chance(0.5))]
+    # What only a GPU can run is converted back.
+    via_gpu = {"hardware": "p100", "target": "gpu", "memory_limit": 1}, {"target": "cpu"}
+    devices = [
+        Setting({}, True, via_gpu),
+        Setting({"pin_to_host_optimization": "ON"}, True, ({"memory_limit": 1},)),
+        Setting({"memory_optimization": "HEURISTICS"}, g.chance(0.5)),
+    ]
     if not g.exact:  # These graphs stay where the laws of real numbers nearly hold.
         toggles = ("constant_folding", "arithmetic_optimization", "loop_optimization")
-        settings.append((dict.fromkeys(toggles, "AGGRESSIVE"), True))
-    return settings
+        settings.append(Setting(dict.fromkeys(toggles, "AGGRESSIVE"), True))
+        mixed = {"auto_mixed_precision" + g.pick("", "", "_cpu"): "ON"}
+        stages = g.pick(({},), ({}, {"to_float32": True, "disabled_rules": ["use_float16"]}))
+        devices += [Setting(mixed, True, stages, rounds_to_16_bits=True)] * 3
+    return [*settings, g.pick(*devices)]

@@ -15,7 +15,7 @@ from tests.support.graphs import STRICT, Optimized, session, v1
 from tests.support.kernels import assert_same_bits
 
 # Values are of order 1. A wrong rewrite is off by about that much, and rounding by 1e-6.
-_TOLERANCE = 2e-3
+_TOLERANCE, _TOLERANCE_IN_16_BITS = 2e-3, 0.15
 
 
 @dataclass
@@ -82,28 +82,34 @@ def _placeholders(graph_def):
     return {node.name: node for node in graph_def.node if node.op == "Placeholder"}
 
 
-def optimize(case, config, trust_shapes):
+def optimize(case, setting):
     """Unless it is told to trust them, the optimizer is shown shapes that most runs break."""
     shown = copy.deepcopy(case.graph_def)
-    for node in () if trust_shapes else _placeholders(shown).values():
+    for node in () if setting.trust_shapes else _placeholders(shown).values():
         for dim in node.attr["shape"].shape.dim:
             dim.size = abs(dim.size)
-    result = graphwright.optimize(
-        shown,
-        STRICT | config,
-        fetches=[*case.fetches, *case.targets, *case.final_reads, *case.initializers],
-        feeds=list(case.runs[0]),
-        trust_shapes=trust_shapes,
-        exact=case.exact,
-    )
-    optimized = Optimized(result)
+    rules = Counter()
+    for options in setting.stages:
+        result = graphwright.optimize(
+            shown,
+            STRICT | setting.config,
+            fetches=[*case.fetches, *case.targets, *case.final_reads, *case.initializers],
+            feeds=list(case.runs[0]),
+            trust_shapes=setting.trust_shapes,
+            exact=case.exact,
+            **options,
+        )
+        optimized = Optimized(result)
+        shown, rules = optimized.graph_def, rules + optimized.rules
+    optimized.rules = rules
     declared, kept = _placeholders(case.graph_def), _placeholders(optimized.graph_def)
     for name in declared.keys() & kept.keys():
         kept[name].attr["shape"].CopyFrom(declared[name].attr["shape"])
     return optimized
 
 
-def _compare(case, expected, actual):
+def _compare(case, setting, expected, actual):
+    tolerance = _TOLERANCE_IN_16_BITS if setting.rounds_to_16_bits else _TOLERANCE
     for step, (wanted, found) in enumerate(zip(expected, actual, strict=False)):
         for name in wanted:
             got, want = np.asarray(found[name]), np.asarray(wanted[name])
@@ -112,7 +118,7 @@ def _compare(case, expected, actual):
                     assert_same_bits(got, want)
                 else:
                     assert (got.dtype, got.shape) == (want.dtype, want.shape)
-                    np.testing.assert_allclose(got, want, _TOLERANCE, _TOLERANCE)
+                    np.testing.assert_allclose(got, want, tolerance, tolerance)
             except AssertionError as error:
                 raise AssertionError(f"{name} differs in run {step}: {error}") from None
 
@@ -120,16 +126,16 @@ def _compare(case, expected, actual):
 def judge(case):
     expected = expected_results(case)
     verdict = Verdict(steps=len(expected))
-    for order, (config, trust_shapes) in enumerate(case.settings if expected else (), 1):
+    for order, setting in enumerate(case.settings if expected else (), 1):
         rules = Counter()
         try:
-            optimized = optimize(case, config, trust_shapes)
+            optimized = optimize(case, setting)
             rules = optimized.rules
-            _compare(case, expected, results(case, optimized.graph_def, order))
+            _compare(case, setting, expected, results(case, optimized.graph_def, order))
         except Exception as error:
             cause = "".join(traceback.format_exception_only(error))[:700]
             verdict.failures.append(
-                f"seed {case.seed}: exact={case.exact}, {trust_shapes=}, {config=}\n"
+                f"seed {case.seed}: exact={case.exact}, {setting}\n"
                 f"rules: {', '.join(sorted(rules))}\n{cause}"
             )
         verdict.rules += rules

@@ -8,7 +8,7 @@ import pytest
 
 import graphwright
 from graphwright.passes import arithmetic, constant_folding, shapes
-from tests.differential.cases import generate
+from tests.differential.cases import Setting, generate
 from tests.differential.judge import judge
 
 SEEDS = range(110)
@@ -39,10 +39,15 @@ def test_most_rules_fire():
         "hoist_invariant",
         "inline_call",
         "merge_duplicate",
+        "move_channels_first",
+        "move_channels_last",
+        "recompute",
         "remove_dead_branch",
         "remove_identity",
         "skip_loop",
         "specialize_call",
+        "swap",
+        "use_float16",
     }
 
 
@@ -93,7 +98,7 @@ class ForgetUpdates(graphwright.CustomPass):
     ],
 )
 def test_a_wrong_pass_is_caught(name, exact):
-    settings = [({"optimizers": [name]}, False)]
+    settings = [Setting({"optimizers": [name], "meta_optimizer_iterations": "ONE"}, False)]
     cases = (dataclasses.replace(generate(seed), settings=settings) for seed in range(500))
     failures = (text for case in cases if case.exact == exact for text in judge(case).failures)
     assert "differs in run" in next(failures)

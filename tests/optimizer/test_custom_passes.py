@@ -37,7 +37,9 @@ def test_a_pass_gets_its_parameters_and_runs_after_the_built_in_ones():
     )
     after, report = optimize(SAMPLE, config)
     assert ops(after) == {"x": "Placeholder", "five": "Const", "scaled": "Mul", "logits": "Elu"}
-    assert (report.passes[-1].name, report.passes[-1].changes) == ("activation", 1)
+    changes = {entry.name: entry.changes for entry in report.passes}
+    assert list(changes).index("activation") == list(changes).index("dependency") + 1
+    assert changes["activation"] == 1
 
     _, report = optimize(SAMPLE, f"{config} optimizers: ['activation', 'constfold']")
     assert [(entry.name, entry.error) for entry in report.passes] == [
@@ -90,8 +92,9 @@ def test_a_failing_pass_is_undone_and_reported(function, cause):
     config = register("faulty", function)
     after, report = optimize(SAMPLE, config)
     assert after == optimize(SAMPLE)[0]
-    assert cause in report.passes[-1].error
-    assert report.passes[-1].changes == 0
+    [faulty] = [entry for entry in report.passes if entry.name == "faulty"]
+    assert cause in faulty.error
+    assert faulty.changes == 0
     [warning] = report.warnings
     assert warning.startswith("the faulty pass failed") and warning.endswith("were undone")
     with pytest.raises(OptimizationError, match=cause):

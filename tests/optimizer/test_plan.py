@@ -10,7 +10,20 @@ from graphwright.protos.rewriter_config_pb2 import RewriterConfig
 from tests.support.plain import SAMPLE, const, node, ops, optimize, parse, placeholder
 
 CSE = "common_subgraph_elimination"
-DEFAULTS = ["pruning", "function", CSE, "constfold", "shape", "arithmetic", "loop", "dependency"]
+ROUNDS = [
+    "pruning",
+    "implementation_selector",
+    "function",
+    CSE,
+    "constfold",
+    "shape",
+    "arithmetic",
+    "layout",
+    "loop",
+    "dependency",
+]
+LAST = ["conditional_code_motion", "memory"]
+DEFAULTS = [*ROUNDS, *LAST]
 
 
 def plan(config):
@@ -40,6 +53,10 @@ def test_the_defaults():
         ("arithmetic_optimization: OFF", [CSE, "arithmetic"]),
         ("loop_optimization: OFF", ["loop"]),
         ("dependency_optimization: OFF", ["dependency"]),
+        ("layout_optimizer: OFF", ["layout"]),
+        ("implementation_selector: OFF", ["implementation_selector"]),
+        ("experimental_conditional_code_motion: OFF", ["conditional_code_motion"]),
+        ("memory_optimization: NO_MEM_OPT", ["memory"]),
         ("debug_stripper: AGGRESSIVE", []),
         ("disable_meta_optimizer: true", DEFAULTS),
     ],
@@ -49,14 +66,14 @@ def test_toggles(config, dropped):
 
 
 def test_the_debug_stripper_takes_its_place_when_on():
-    assert names("debug_stripper: ON") == [*DEFAULTS[:3], "debug_stripper", *DEFAULTS[3:]]
+    assert names("debug_stripper: ON") == [*DEFAULTS[:4], "debug_stripper", *DEFAULTS[4:]]
 
 
 def test_optimizers_replaces_the_list_whatever_the_toggles_say():
     listed = ["dependency", "constfold", "dependency"]
     assert names({"optimizers": listed, "constant_folding": "OFF"}) == listed
     assert not plan({"optimizers": listed, "constant_folding": "AGGRESSIVE"}).trusts_shapes
-    assert names({"custom_optimizers": [{"name": "shape"}]}) == [*DEFAULTS, "shape"]
+    assert names({"custom_optimizers": [{"name": "shape"}]}) == [*ROUNDS, "shape", *LAST]
 
 
 @pytest.mark.parametrize(
@@ -72,7 +89,7 @@ def test_an_unknown_pass_is_an_error_with_a_suggestion(wrong, right):
     ("config", "warning"),
     [
         ("remapping: ON", "remapping has no effect: its pass is not built yet"),
-        ("optimizers: 'layout'", "the layout pass is not built yet"),
+        ("optimizers: 'remap'", "the remap pass is not built yet"),
         ("auto_parallel { num_replicas: 2 }", "auto_parallel has no effect"),
         ("loop_optimization: EXPERIMENTAL_MLIR", "there is no MLIR here, so the pass is off"),
         ("debug_stripper: AGGRESSIVE", "only ON enables it"),
@@ -101,11 +118,9 @@ def test_turning_off_what_does_not_run_needs_no_warning():
 
 UNUSUAL_VALUES = {
     "auto_parallel": {"enable": True},
-    "cpu_layout_conversion": "NCHW_TO_NHWC",
     "custom_optimizers": [{"name": "shape"}],
     "inter_optimizer_verifier_config": {"structure_verifier": "ON"},
-    "memory_optimization": "HEURISTICS",
-    "memory_optimizer_target_node_name_scope": "grads/",
+    "memory_optimization": "NO_MEM_OPT",
     "meta_optimizer_iterations": "ONE",
     "min_graph_nodes": 9,
     "optimizers": ["shape"],
@@ -115,11 +130,13 @@ UNUSUAL_VALUES = {
 READ_WHILE_RUNNING = {
     "experimental_disable_compressed_tensor_optimization",
     "experimental_disable_folding_quantization_emulation",
+    "cpu_layout_conversion",
     "fail_on_optimizer_errors",
+    "memory_optimizer_target_node_name_scope",
     "meta_optimizer_timeout_ms",
     "use_plugin_optimizers",
 }
-"""Each has a test of its effect, below or in test_custom_passes.py."""
+"""Each has a test of its effect, below, in test_custom_passes.py or with its pass."""
 
 
 @pytest.mark.parametrize(

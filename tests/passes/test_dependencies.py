@@ -99,6 +99,24 @@ def test_edges_into_and_out_of_a_call_are_not_implied_by_its_operands():
     assert controls(result, "sine") == ["StatefulPartitionedCall"]
 
 
+@pytest.mark.parametrize("name", ["pruning", "dependency"])
+def test_a_wait_for_a_branchs_result_does_not_become_a_wait_for_the_if(name):
+    """Outside tf.function, a branch has no control results, so the If alone orders nothing."""
+
+    def build():
+        v = variable()
+
+        def bumped():
+            with tf.control_dependencies([bump(v, "bump")]):
+                return tf.identity(1.0)
+
+        return read(v, [tf.identity(tf.cond(flag(True), bumped, lambda: 0.0))])
+
+    result = check(build, only(name), init=INIT)
+    [waited] = controls(result, "final")
+    assert result.nodes[waited].op == "Identity"
+
+
 def test_constants_of_branches_and_frames_keep_their_pivots():
     def build():
         def body(i, y):

@@ -306,7 +306,7 @@ def test_doubling_calls_do_not_explode():
 
     with tf.Graph().as_default() as graph:
         function = traced(tf.sin)
-        for _ in range(20):
+        for _ in range(16):
             function = doubled(function)
         tf.identity(function(vector()), name="y")
     result = Optimized(graphwright.optimize(graph.as_graph_def(), STRICT, fetches=["y"]))

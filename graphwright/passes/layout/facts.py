@@ -1,0 +1,122 @@
+"""What the choice of a layout needs to know of values, beyond their inferred types."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+from graphwright.ir import Effect, Guard, Node, Role, Shape, TensorType, Value
+from graphwright.ir.graph import is_back_edge
+from graphwright.ops.control_flow import Enter, Exit
+from graphwright.ops.traits import layouts
+from graphwright.rewrite import Context
+
+_GUESSED_SIZE = 32
+_GUESSED_ITERATIONS = 8
+_MAX_LOOP_PASSES = 8
+
+
+class Facts:
+    """Of the graph as it stands. Each is worked out only if something asks for it."""
+
+    def __init__(self, context: Context) -> None:
+        self._graph = context.graph
+        self._inference = context.workspace.inference
+
+    def shape(self, value: Value) -> Shape | None:
+        shape = value.type.shape
+        return self._supposed.get(value, value.type).shape if shape is None else shape
+
+    def rank(self, value: Value) -> int | None:
+        return None if (shape := self.shape(value)) is None else len(shape)
+
+    def traffic(self, value: Value, rank: int) -> int:
+        """Roughly how many bytes transposing this value would move in one run."""
+        shape = self.shape(value)
+        dims = (None,) * rank if shape is None else shape
+        size = math.prod(dim if isinstance(dim, int) else _GUESSED_SIZE for dim in dims)
+        depth = self._depths[value.node] if value.node.guards & Guard.FRAME else 0
+        width = value.dtype.numpy.itemsize if value.dtype.numpy else 1
+        return int(size * width * _GUESSED_ITERATIONS**depth)
+
+    def may_change(self, value: Value) -> bool:
+        """Whether it matters when this image is read, because something overwrites its buffer."""
+        return bool(value.node.guards & Guard.MUTABLE) and value.node in self._overwritten
+
+    @functools.cached_property
+    def _overwritten(self) -> set[Node]:
+        """Guards also mark what follows a layer whose weights are reference variables."""
+        found: set[Node] = set()
+        for node in self._graph.ordered():
+            if not node.guards & Guard.MUTABLE:
+                continue
+            is_source = node.op.effect or node.role & Role.FED
+            passes_on = node.op.name not in layouts.FORMATTED
+            if is_source or (passes_on and any(value.node in found for value in node.inputs)):
+                found.add(node)
+        return found
+
+    @functools.cached_property
+    def _depths(self) -> dict[Node, int]:
+        """How many loop frames are around each node's outputs."""
+        depths: dict[Node, int] = {}
+        for node in self._graph.ordered():
+            depth = max((depths.get(source, 0) for source in node.predecessors()), default=0)
+            depths[node] = max(depth + isinstance(node.op, Enter) - isinstance(node.op, Exit), 0)
+        return depths
+
+    @functools.cached_property
+    def _supposed(self) -> dict[Value, TensorType]:
+        """Types that follow from formats, and from the fixed points of Switch/Merge loops."""
+        order = self._graph.ordered()
+        back_edges = [
+            (value, node)
+            for node in order
+            if node.op.name == "Merge"
+            for value in node.inputs
+            if is_back_edge(value.node, node)
+        ]
+        weakened: dict[Node, TensorType] = {}
+        for _ in range(_MAX_LOOP_PASSES):
+            types, is_stable = self._suppose(order, weakened), True
+            for value, merge in back_edges:
+                assumed = types.get(merge.outputs[0], merge.outputs[0].type)
+                joined = assumed.join(types.get(value, value.type))
+                if joined != assumed:
+                    weakened[merge], is_stable = joined.join(weakened.get(merge, joined)), False
+            if is_stable:
+                return types
+        return self._suppose(order, {merge: merge.outputs[0].type for _, merge in back_edges})
+
+    def _suppose(
+        self, order: list[Node], weakened: dict[Node, TensorType]
+    ) -> dict[Value, TensorType]:
+        """Takes each loop variable to keep the type that it enters with, unless weakened."""
+        types: dict[Value, TensorType] = {}
+        for node in order:
+            op = node.op
+            if op.signature is None or node.role & Role.FED or op.effect is Effect.SOURCE:
+                continue
+            if all(value.type.shape is not None for value in node.outputs):
+                continue
+            inputs = [types.get(v, v.type) for v in node.inputs if not is_back_edge(v.node, node)]
+            if op.name in ("NextIteration", "Exit"):
+                found = inputs
+            elif op.name == "Merge" and inputs:
+                inputs += [weakened[node]] if node in weakened else []
+                found = [functools.reduce(TensorType.join, inputs)]
+            elif op.name in layouts.FORMATTED or any(value in types for value in node.inputs):
+                found = list(self._inference.output_types(op, inputs))
+            else:
+                continue
+            if op.name in layouts.FORMATTED and found[0].shape is None:
+                found[0] = _image_type(node, found[0])
+            pairs = zip(node.outputs, found, strict=False)
+            types.update((value, known) for value, known in pairs if known.shape is not None)
+        return types
+
+
+def _image_type(node: Node, known: TensorType) -> TensorType:
+    rank = layouts.stated_rank(node.op)
+    is_plain = node.op.attr("data_format") != "NCHW_VECT_C" and node.op.name not in layouts.NORMS
+    return known.with_shape((None,) * rank) if rank and is_plain else known

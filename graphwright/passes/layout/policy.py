@@ -1,0 +1,107 @@
+"""Which format each op should have, from its device, the target and the config."""
+
+from __future__ import annotations
+
+import enum
+
+from graphwright import hardware
+from graphwright.ir import Node, Op, dtypes
+from graphwright.ops.traits import kernels, layouts
+from graphwright.protos.rewriter_config_pb2 import RewriterConfig
+from graphwright.rewrite import Workspace
+
+_TENSOR_CORES_SINCE = {dtypes.FLOAT16: (7, 0), dtypes.BFLOAT16: (8, 0), dtypes.FLOAT32: (8, 0)}
+
+
+class Wish(enum.Enum):
+    """Whether an op should get the other format."""
+
+    STAY = enum.auto()
+    FREE = enum.auto()
+    """If that saves transposes."""
+    PREFER = enum.auto()
+    """Otherwise its kernel transposes inside."""
+    MUST = enum.auto()
+
+
+class Policy:
+    def __init__(self, workspace: Workspace) -> None:
+        self._workspace = workspace
+        self._target = workspace.options.target
+        self._conversion = workspace.options.config.cpu_layout_conversion
+        self._wishes: dict[tuple[Op, str], Wish] = {}
+
+    def wish(self, node: Node) -> Wish:
+        key = node.op, node.device
+        if key not in self._wishes:
+            self._wishes[key] = self._decide(node.op, self.kind(node))
+        return self._wishes[key]
+
+    def kind(self, node: Node) -> str:
+        """The kind of device that the node is made ready for: cpu, gpu, or else any."""
+        named, target = kernels.kind_of(node.device), self._target
+        if target == "portable" and self._conversion:
+            target = "cpu"
+        if named == "gpu":
+            # With soft placement it may run on a CPU, unless the user says that there is a GPU.
+            is_for_onednn = target == "cpu" and self._conversion == RewriterConfig.NHWC_TO_NCHW
+            return "any" if is_for_onednn else target
+        return named or target
+
+    def _decide(self, op: Op, kind: str) -> Wish:
+        is_first = layouts.is_channels_first(op)
+        if kind == "cpu":
+            return self._on_cpu(op, is_first)
+        if kind == "gpu":
+            return self._on_gpu(op, is_first)
+        return Wish.FREE if is_first else Wish.STAY
+
+    def _on_cpu(self, op: Op, is_first: bool) -> Wish:
+        to_first = self._conversion == RewriterConfig.NHWC_TO_NCHW
+        if to_first and layouts.onednn_takes_channels_first(op):
+            return Wish.STAY if is_first else Wish.FREE if op.name in layouts.BIASES else Wish.MUST
+        if not is_first:
+            return Wish.STAY
+        if self._conversion or not layouts.cpu_takes_channels_first(op):
+            return Wish.MUST
+        return Wish.FREE if op.name in layouts.BIASES else Wish.PREFER
+
+    def _on_gpu(self, op: Op, is_first: bool) -> Wish:
+        if op.name in layouts.FUSED or not (is_first or layouts.gpu_takes_channels_first(op)):
+            return Wish.STAY
+        if op.name not in (*layouts.CONVOLUTIONS, *layouts.NORMS, *layouts.POOLS):
+            return Wish.FREE
+        # One choice for a whole module, so that a batch norm and its gradient agree.
+        memory = self._workspace.memory
+        if Policy not in memory:
+            memory[Policy] = self._gpu_prefers_channels_last()
+        if is_first != memory[Policy]:
+            return Wish.STAY
+        return Wish.PREFER if op.name in layouts.POOLS else Wish.MUST
+
+    def _gpu_prefers_channels_last(self) -> bool:
+        """Tensor cores do, so it does if they will run at least half of the convolutions."""
+        options = self._workspace.options
+        nodes = (node for graph in self._workspace.module.graphs() for node in graph.nodes.values())
+        ops = [n.op for n in nodes if n.op.name in layouts.CONVOLUTIONS and self.kind(n) == "gpu"]
+        found = [dtypes.FLOAT32 if options.to_float32 else op.attr("T") for op in ops]
+        if self._halves_later():
+            found = [dtypes.FLOAT16 if dtype is dtypes.FLOAT32 else dtype for dtype in found]
+        since = dict(_TENSOR_CORES_SINCE)
+        gradients = ["Backprop" in op.name for op in ops]
+        if (dtypes.FLOAT32, True) in zip(found, gradients, strict=True):
+            del since[dtypes.FLOAT32]  # cuDNN's float32 gradients are faster with channels first.
+        capability = hardware.capability(options.device)
+        forward = [dtype for dtype, grad in zip(found, gradients, strict=True) if not grad] or found
+        served = sum(dtype in since and capability >= since[dtype] for dtype in forward)
+        return bool(forward) and 2 * served >= len(forward)
+
+    def _halves_later(self) -> bool:
+        config = self._workspace.options.config
+        if "auto_mixed_precision" in (
+            *config.optimizers,
+            *(c.name for c in config.custom_optimizers),
+        ):
+            return True
+        is_on = config.auto_mixed_precision in (RewriterConfig.ON, RewriterConfig.AGGRESSIVE)
+        return is_on and not config.optimizers

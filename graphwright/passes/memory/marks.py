@@ -1,0 +1,81 @@
+"""What the graph's author asked for, with `_recompute_hint` and `_swap_to_host`."""
+
+from __future__ import annotations
+
+from graphwright.ir import Node, Op, Value
+from graphwright.ops.traits import costs
+from graphwright.passes.memory import steps
+from graphwright.passes.memory.goals import Means
+from graphwright.passes.memory.ordering import Schedule
+from graphwright.passes.memory.steps import HINT, Action, Step
+from graphwright.rewrite import Context
+
+_SWAP = "_swap_to_host"
+
+
+def is_annotated(op: Op) -> bool:
+    return HINT in op.attrs or _SWAP in op.attrs
+
+
+def plan(context: Context, schedule: Schedule, means: Means) -> list[Step]:
+    order = schedule.order
+    hinted = _hinted(context, order, means) if means.recomputes_hinted else set()
+    marked = {n: _marked(context, n, means) for n in order if _SWAP in n.op.attrs}
+    swapped = {value for values in marked.values() for value in values}
+    position = {node: index for index, node in enumerate(order)}
+    found: list[Step] = []
+    for node in order:
+        if hinted and means.is_backward(node) and node.op.name not in costs.MEASURING:
+            pending = [node]
+            for reader in pending:
+                fresh = {value.node for value in reader.inputs} & hinted
+                hinted -= fresh
+                pending += fresh
+            copied = sorted(pending[1:], key=position.__getitem__)
+            found += [Step(Action.RECOMPUTE, each, each.outputs) for each in copied]
+        found += [Step(Action.SWAP_IN, value.node, [value]) for value in marked.get(node, ())]
+        found.append(Step(Action.RUN, node))
+        found += [Step(Action.SWAP_OUT, node, [v]) for v in node.outputs if v in swapped]
+    for node in sorted(hinted, key=position.__getitem__):
+        context.skip(node, f"no node in the scope {means.scope or 'gradients/'} reads it")
+    return found
+
+
+def _hinted(context: Context, order: list[Node], means: Means) -> set[Node]:
+    found = set()
+    for node in order:
+        if HINT in node.op.attrs and node.inputs and not means.is_backward(node):
+            if steps.may_recompute(node):
+                found.add(node)
+            else:
+                context.skip(node, "it has an effect, or is marked to stay, so it runs only once")
+    return found
+
+
+def _marked(context: Context, node: Node, means: Means) -> list[Value]:
+    stated = node.op.attrs[_SWAP]
+    positions = stated if type(stated) is tuple else (stated,)
+    if not means.swaps_marked:
+        return []
+    if not means.is_on_gpu(node):
+        reason = f"{_SWAP} needs a node that is placed on a GPU, or --target gpu"
+    elif not all(type(at) is int and 0 <= at < len(node.inputs) for at in positions):
+        reason = f"{_SWAP} names an operand that it does not have"
+    elif not all(steps.may_swap(node.inputs[at]) for at in positions):
+        reason = f"{_SWAP} names a variable, or a tensor that is not in a GPU's memory"
+    else:
+        return list(dict.fromkeys(node.inputs[at] for at in positions))
+    context.skip(node, reason)
+    return []
+
+
+def clear(context: Context) -> None:
+    """Or TensorFlow would act on them a second time."""
+    workspace = context.workspace
+    for node in context.graph.nodes.values():
+        if not is_annotated(node.op) or node.op.signature is None:
+            continue
+        is_swapped = any(value.node.op.name == costs.SWAP_IN for value in node.inputs)
+        done = {HINT: f"Recomputed/{node.name}" in context.graph.nodes, _SWAP: is_swapped}
+        attrs = {key: value for key, value in node.op.attrs.items() if not done.get(key)}
+        node.op = workspace.effects.annotate(workspace.ops.get(node.op.name, attrs))

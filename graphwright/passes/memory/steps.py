@@ -1,0 +1,149 @@
+"""A plan is a list of steps, and each reads the latest version of its operands."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from graphwright.analysis.effects import mark_guards
+from graphwright.ir import Effect, Guard, Node, Role, Value, dtypes
+from graphwright.ops.traits import costs
+from graphwright.passes import gates
+from graphwright.passes.memory.ordering import Schedule
+from graphwright.passes.memory.waits import Waits
+from graphwright.rewrite import Context, edits
+
+HINT = "_recompute_hint"
+
+
+class Action(enum.Enum):
+    RUN = enum.auto()
+    RECOMPUTE = enum.auto()
+    SWAP_OUT = enum.auto()
+    SWAP_IN = enum.auto()
+
+
+class Step(NamedTuple):
+    action: Action
+    node: Node
+    values: Sequence[Value] = ()
+    """The node's outputs that are swapped, or get a new version."""
+
+
+def may_recompute(node: Node) -> bool:
+    op = node.op
+    return (
+        op.effect is Effect.NONE
+        and bool(node.inputs)
+        and op.name not in ("IdentityN", costs.SWAP_OUT)
+        and dtypes.VARIANT not in op.output_dtypes
+        and not node.role & (Role.PINNED | Role.FED)
+        and not node.guards & Guard.MUTABLE
+    )
+
+
+def may_swap(value: Value) -> bool:
+    """A GPU keeps its int32 tensors on the host anyway."""
+    is_plain = value.dtype.kind not in ("opaque", "string") and value.dtype is not dtypes.INT32
+    return is_plain and not value.node.guards & Guard.MUTABLE
+
+
+def carry_out(
+    context: Context, schedule: Schedule, plan: list[Step], tightly: bool = False
+) -> None:
+    """With `tightly`, every large allocation waits for its turn, and not only the new nodes."""
+    builder = _Builder(context)
+    order = [builder.take(step) for step in plan]
+    heavy, delayed = set(), set(builder.recalls)
+    for node, step in zip(order, plan, strict=True):
+        is_trivial = node.op.name in costs.VIEWS or node.op.name in costs.MEASURING
+        operands = (builder.originals.get(value, value) for value in node.inputs)
+        if not is_trivial and any(value in schedule.large for value in operands):
+            heavy.add(node)
+        if tightly and not is_trivial and any(v in schedule.large for v in step.node.outputs):
+            delayed.add(node)
+    waits = Waits(context.graph, builder.recalls)
+    held = waits.enforce(order, heavy, delayed)
+    builder.undo_where_not(held)
+    function = context.function
+    mark_guards(context.graph, context.workspace.effects, function.arguments if function else ())
+    made = [node for node in builder.recalls if node.alive]
+    for rule, nodes in {
+        "recompute": [node for node in made if node.op.name != costs.SWAP_IN],
+        "swap": [node for node in made if node.op.name == costs.SWAP_IN],
+        "schedule": [node for node in order if node in held and node not in builder.recalls],
+    }.items():
+        if nodes:
+            context.record(rule, *nodes)
+
+
+class _Builder:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._latest: dict[Value, Value] = {}
+        self._on_host: dict[Value, Value] = {}
+        self.originals: dict[Value, Value] = {}
+        self.recalls: dict[Node, Node] = {}
+        """The nodes that bring tensors back, each with the node that first made them."""
+
+    def take(self, step: Step) -> Node:
+        context, node, ops = self._context, step.node, self._context.workspace.ops
+        if step.action is Action.RUN:
+            if (inputs := self._operands(node)) != node.inputs:
+                context.graph.set_inputs(node, inputs)
+            return node
+        if step.action is Action.RECOMPUTE:
+            self._freeze_variables(node)
+            op = ops.get(node.op.name, {k: v for k, v in node.op.attrs.items() if k != HINT})
+            name, inputs = f"Recomputed/{node.name}", self._operands(node)
+            op = context.workspace.effects.annotate(op)
+            made = edits.add(context, name, op, inputs, node.controls, node.device)
+            return self._renew(made, node, {v: made.outputs[v.index] for v in step.values})
+        (value,) = step.values
+        is_out = step.action is Action.SWAP_OUT
+        op = ops.get(costs.SWAP_OUT if is_out else costs.SWAP_IN, {"T": value.dtype})
+        source = self._latest.get(value, value) if is_out else self._on_host[value]
+        name = f"{node.name}/{step.action.name.lower()}"
+        made = edits.add(context, name, op, [source], (), node.device)
+        made.outputs[0].type = value.type
+        if is_out:
+            self._on_host[value] = made.outputs[0]
+            return made
+        return self._renew(made, node, {value: made.outputs[0]})
+
+    def _operands(self, node: Node) -> list[Value]:
+        first = (self.originals.get(value, value) for value in node.inputs)
+        return [self._latest.get(value, value) for value in first]
+
+    def _renew(self, made: Node, original: Node, versions: dict[Value, Value]) -> Node:
+        self._latest |= versions
+        self.originals |= {new: old for old, new in versions.items()}
+        self.recalls[made] = original
+        return made
+
+    def _freeze_variables(self, node: Node) -> None:
+        """A reference variable may have been updated by the time that the node runs again."""
+        context, inputs = self._context, list(node.inputs)
+        for position, value in enumerate(node.inputs):
+            if value.node.guards & Guard.MUTABLE:
+                op = context.workspace.ops.get("DeepCopy", {"T": value.dtype})
+                waits = gates.turn_to_read(context, node, value)
+                copy = edits.add(context, f"{node.name}/frozen", op, [value], waits, node.device)
+                copy.guards &= ~Guard.MUTABLE
+                inputs[position] = copy.outputs[0]
+        if inputs != node.inputs:
+            context.graph.set_inputs(node, inputs)
+
+    def undo_where_not(self, held: set[Node]) -> None:
+        """A recall that nothing holds back would run at once, and save nothing."""
+        graph, leftovers = self._context.graph, []
+        for node, original in self.recalls.items():
+            if node in held or any(value.node in self.recalls for value in node.inputs):
+                continue
+            for value in node.outputs:
+                if value in self.originals:
+                    graph.replace_uses(value, self.originals[value])
+            leftovers.append(node)
+            self._context.skip(original, "nothing that its later readers need could delay a copy")
+        edits.sweep(self._context, [*leftovers, *self.recalls.values()])

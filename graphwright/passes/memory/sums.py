@@ -1,0 +1,40 @@
+"""An AddN holds all its operands at once. A chain of additions takes each as it comes."""
+
+from __future__ import annotations
+
+from graphwright.analysis.effects import reads_mutable
+from graphwright.ir import Node, Role
+from graphwright.passes.memory.ordering import Schedule
+from graphwright.rewrite import EXACT, ROUNDING, Builder, Context, edits
+
+_WORTHWHILE = 0.1
+"""The share of the peak that the operands must make up."""
+
+
+def split(context: Context, schedule: Schedule) -> bool:
+    position = {node: index for index, node in enumerate(schedule.order)}
+    chosen = [node for node in schedule.order if _is_worth_splitting(context, schedule, node)]
+    for node in chosen:
+        b = Builder(context, node)
+        total, *terms, last = sorted(node.inputs, key=lambda value: position[value.node])
+        for term in terms:
+            total = b.AddV2(total, term)
+        edits.become(context, node, total.node.op, [total, last], list(node.controls))
+        context.record("split_sum", node)
+    return bool(chosen)
+
+
+def _is_worth_splitting(context: Context, schedule: Schedule, node: Node) -> bool:
+    if node.op.name != "AddN" or node.op.signature is None or len(node.inputs) < 3:
+        return False
+    dtype = node.outputs[0].dtype
+    if not (dtype.is_float or dtype.is_integer) or reads_mutable(node):
+        return False
+    buffers = {schedule.large[value] for value in node.inputs if value in schedule.large}
+    held = sum(buffer.size for buffer in buffers if buffer.last < len(schedule.order))
+    return (
+        len(buffers) >= 3
+        and held >= _WORTHWHILE * schedule.estimate.peak_bytes
+        and not node.role & (Role.PINNED | Role.FED)
+        and context.allows("split_sum", ROUNDING if dtype.is_float else EXACT)
+    )

@@ -1,0 +1,82 @@
+"""Mixed precision: matrix products and convolutions in 16 bits, with the fewest casts.
+
+`eligibility` says which nodes may change, `choice` which will, and `retyping` makes it so.
+"""
+
+from __future__ import annotations
+
+import re
+
+from graphwright import hardware
+from graphwright.ir import DType, Node, Op, dtypes
+from graphwright.passes import gates
+from graphwright.passes.precision import arguments, choice, emulation, retyping, widening
+from graphwright.passes.precision.eligibility import Eligibility, Narrowing
+from graphwright.rewrite import Context
+
+_TENSOR_CORES_SINCE = {dtypes.FLOAT16: (7, 0), dtypes.BFLOAT16: (8, 0)}
+_BACKWARD_OP = re.compile(r"Grad(V\d)?$|Backprop|^(Resource)?(Sparse)?Apply")
+_BACKWARD_SCOPE = re.compile(r"(^|/)(gradients(_\d+)?|gradient_tape)/")
+_NEEDS_LOSS_SCALING = (
+    "the graph takes gradients in float16, where small ones become zero. Unless it scales its loss "
+    "already, add loss scaling or use bfloat16"
+)
+
+
+def to_float16(context: Context) -> None:
+    _convert(context, dtypes.FLOAT16, "use_float16")
+
+
+def to_bfloat16(context: Context) -> None:
+    _convert(context, dtypes.BFLOAT16, "use_bfloat16")
+
+
+def emulate_float16(context: Context) -> None:
+    if context.allows("emulate_float16"):
+        narrowing = Narrowing(context.workspace, dtypes.FLOAT16, emulated=True)
+        if chosen := choice.choose(Eligibility(context, narrowing)):
+            _warn_of_small_gradients(context)
+            emulation.round_around(context, chosen)
+            context.record("emulate_float16", *chosen)
+
+
+def to_float32(context: Context) -> None:
+    if context.function is None and context.allows("use_float32"):
+        widening.widen_module(context)
+
+
+def _convert(context: Context, dtype: DType, rule: str) -> None:
+    if not context.allows(rule) or not _suits_the_device(context, dtype):
+        return
+    narrowing = Narrowing(context.workspace, dtype)
+    arguments.narrow(context, narrowing)
+    chosen = choice.choose(Eligibility(context, narrowing))
+    if not chosen:
+        return
+    if dtype is dtypes.FLOAT16:
+        _warn_of_small_gradients(context)
+    changes: dict[Node, Op] = {gates.unnamed(context, node): op for node, op in chosen.items()}
+    retyping.retype(context, changes)
+    retyping.drop_idle_casts(context, changes)
+    context.record(rule, *changes)
+
+
+def _suits_the_device(context: Context, dtype: DType) -> bool:
+    device = context.workspace.options.device
+    name = "float16" if dtype is dtypes.FLOAT16 else "bfloat16"
+    if device.kind == "tpu" and dtype is dtypes.FLOAT16:
+        reason = "a TPU computes in bfloat16; use auto_mixed_precision_onednn_bfloat16"
+    elif device.kind == "gpu" and hardware.capability(device) < _TENSOR_CORES_SINCE[dtype]:
+        needed = ".".join(map(str, _TENSOR_CORES_SINCE[dtype]))
+        reason = f"it needs compute capability {needed}, and {device.name} has less"
+    else:
+        return True
+    context.workspace.warn(f"nothing was converted to {name}: {reason}")
+    return False
+
+
+def _warn_of_small_gradients(context: Context) -> None:
+    nodes = context.graph.nodes.values()
+    names = {node.op.name for node in nodes} - {"StopGradient"}
+    if any(map(_BACKWARD_OP.search, names)) or any(_BACKWARD_SCOPE.search(n.name) for n in nodes):
+        context.workspace.warn(_NEEDS_LOSS_SCALING)

@@ -1,0 +1,158 @@
+"""Which nodes must work in 16 bits, and which may."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from graphwright.analysis.effects import reads_mutable
+from graphwright.ir import DType, Effect, Node, Op, Role, Tensor, dtypes
+from graphwright.ops.traits import kernels, precision
+from graphwright.ops.traits.precision import ALLOW, CLEAR, DENY, INFER, Precision
+from graphwright.rewrite import Context, Workspace, constant
+
+_OVERFLOW = "its constants would overflow"
+_VANISH = "its constants would lose their meaning in 16 bits"
+
+
+class _Limits(NamedTuple):
+    largest: float
+    smallest_normal: float
+    epsilon: float
+
+
+_LIMITS = {
+    dtypes.FLOAT16: _Limits(65504, 2.0**-14, 2.0**-10),
+    dtypes.BFLOAT16: _Limits((2 - 2.0**-7) * 2.0**127, 2.0**-126, 2.0**-7),
+}
+
+
+class Narrowing:
+    """The 16-bit form of each op, where its device has one."""
+
+    def __init__(self, workspace: Workspace, dtype: DType, emulated: bool = False) -> None:
+        self.dtype = dtype
+        self._workspace = workspace
+        self._target = "gpu" if emulated else workspace.options.target
+        self._emulated = emulated
+        self._form = functools.cache(self._form_on)
+        self.misfit = functools.cache(self._misfit)
+
+    def class_of(self, node: Node) -> Precision | None:
+        return precision.class_of(node.op, self._workspace.options.precision_classes)
+
+    def form(self, node: Node) -> Op | str:
+        """The op, or why there is none."""
+        if node.role & (Role.PINNED | Role.FED) or self._workspace.role_of(node.op):
+            return "it is fed, or marked to stay as it is"
+        return self._form(node.op, None if self._emulated else kernels.kind_of(node.device))
+
+    def _form_on(self, op: Op, placed: str | None) -> Op | str:
+        key = precision.float32_attr(op)
+        if key is None or op.functions or op.effect not in (Effect.NONE, Effect.FLOW):
+            return "it does not work in float32 alone"
+        if placed == "cpu" and self._target in ("gpu", "tpu"):
+            return "it is placed on the CPU"
+        attrs = {**op.attrs, key: self.dtype}
+        if op.name in precision.WITH_WIDE_STATISTICS:
+            attrs["U"] = dtypes.FLOAT32
+        form = self._workspace.ops.get(precision.WITH_WIDE_STATISTICS.get(op.name, op.name), attrs)
+        assert form.signature is not None
+        if self.dtype not in (form.signature.allowed.get(key) or (self.dtype,)):
+            return f"the op does not take {self.dtype}"
+        # A portable graph must still run wherever it ran.
+        for kind in ("cpu", "gpu") if self._target == "portable" else (self._target,):
+            is_needed = self._target != "portable" or kernels.has_kernel(op, kind)
+            if is_needed and not kernels.has_kernel(form, kind):
+                return f"a {kind} has no {self.dtype} kernel for it"
+        return form
+
+    def _misfit(self, tensor: Tensor) -> str | None:
+        """Why this constant cannot be stored in 16 bits."""
+        numbers, limits = tensor.stored, _LIMITS[self.dtype]
+        if tensor.dtype is not dtypes.FLOAT32 or numbers is None:
+            return None
+        largest = float(np.abs(numbers).max(initial=0, where=np.isfinite(numbers)))
+        if largest > limits.largest:
+            return _OVERFLOW
+        # An epsilon, or the 1 - epsilon to which a probability is clipped.
+        is_nearly_one = len(numbers) == 1 and 0 < abs(largest - 1) < limits.epsilon / 2
+        return _VANISH if is_nearly_one or 0 < largest < limits.smallest_normal else None
+
+
+class Eligibility:
+    def __init__(self, context: Context, narrowing: Narrowing) -> None:
+        self._narrowing = narrowing
+        self.order = order = context.graph.ordered()
+        self._classes = {node: narrowing.class_of(node) for node in order}
+        self.required: dict[Node, Op] = {}
+        self.optional: dict[Node, Op] = {}
+        if not any(self._is_float32(node, ALLOW) for node in order):
+            return
+        misfits = self._misfits()
+        for node in order:
+            if self._is_float32(node, ALLOW):
+                form = misfits.get(node) or narrowing.form(node)
+                if isinstance(form, str):
+                    context.skip(node, form)
+                else:
+                    self.required[node] = form
+        self._admit_others(misfits)
+
+    def _is_float32(self, node: Node, kind: Precision) -> bool:
+        return self._classes[node] is kind and precision.float32_attr(node.op) is not None
+
+    def _misfits(self) -> dict[Node, str]:
+        """The nodes that read a constant which needs float32, and why."""
+        found: dict[Node, str] = {}
+        for node in self.order:
+            tensor = constant(node.outputs[0]) if node.op.name == "Const" and node.outputs else None
+            if reason := tensor and self._narrowing.misfit(tensor):
+                found.update((n, reason) for n in node.readers() if found.get(n) != _OVERFLOW)
+
+        def passes_it_on(node: Node) -> bool:
+            return self._classes[node] is CLEAR and node.op.name not in precision.BOUNDING
+
+        huge = [node for node, why in found.items() if why == _OVERFLOW and passes_it_on(node)]
+        for node in _downstream(huge, passes_it_on):
+            found.update(dict.fromkeys(_float32_readers(node), _OVERFLOW))
+        return found
+
+    def _admit_others(self, misfits: dict[Node, str]) -> None:
+        denied = [node for node in self.order if self._classes[node] is DENY or node in misfits]
+        delicate = _downstream(denied, lambda node: node not in self.required)
+        forms = {}
+        for node in reversed(self.order):
+            kind = self._classes[node]
+            if kind not in (INFER, CLEAR) or node.role or node in misfits:
+                continue
+            if kind is CLEAR and reads_mutable(node):
+                continue  # It may hand on the variable's own buffer, which a cast would not.
+            # A delicate value may be rounded early only if all that reads it rounds it anyway.
+            rounders = (n in self.required or n in forms for n in _float32_readers(node))
+            if node in delicate and (kind is INFER or not all(rounders)):
+                continue
+            if isinstance(form := self._narrowing.form(node), Op):
+                forms[node] = form
+        reached = _downstream(self.required, forms.__contains__)
+        for node, form in reversed(forms.items()):
+            if node in reached or self._classes[node] is CLEAR:
+                self.optional[node] = form
+
+
+def _float32_readers(node: Node) -> list[Node]:
+    return [user for v in node.outputs if v.dtype is dtypes.FLOAT32 for user in v.users]
+
+
+def _downstream(starts: Iterable[Node], passes: Callable[[Node], bool]) -> set[Node]:
+    pending = list(starts)
+    found = set(pending)
+    for node in pending:
+        for reader in _float32_readers(node):
+            if reader not in found and passes(reader):
+                found.add(reader)
+                pending.append(reader)
+    return found

@@ -1,0 +1,131 @@
+"""The way back: a model in float16 or bfloat16 computes in float32.
+
+All graphs of the module change at once, so that functions and tensor lists change with them.
+Feeds, fetches, variables and exported functions keep their types, behind casts.
+"""
+
+from __future__ import annotations
+
+from graphwright.analysis.calls import CallGraph
+from graphwright.ir import Effect, Function, Node, Op, Role, dtypes
+from graphwright.ops.control_flow import DirectCall, Functional
+from graphwright.ops.traits.precision import HALVES
+from graphwright.passes import gates
+from graphwright.passes.precision import retyping
+from graphwright.rewrite import Context, Workspace
+
+_BOUNDARY = ("_Arg", "_Retval")
+_LIST_CARRIERS = ("Identity", "IdentityN", "StopGradient", "AddN", "ZerosLike", *_BOUNDARY)
+_ABOUT_BITS = ("Bitcast", "NextAfter", "AsString", "SerializeTensor", "ParseTensor", "DecodeRaw")
+
+
+def widen_module(main: Context) -> None:
+    workspace = main.workspace
+    functions = workspace.module.functions.values()
+    inner = (Context(workspace, f.body, f, skipped=main.skipped) for f in functions if f.body)
+    contexts = [main, *inner]
+    widener = _Widener(workspace, contexts)
+    changed: list[Node] = []
+    for context in contexts:
+        changed += widener.widen(context)
+    if changed:
+        main.record("use_float32", *changed)
+
+
+class _Widener:
+    def __init__(self, workspace: Workspace, contexts: list[Context]) -> None:
+        self._workspace = workspace
+        self._fixed = self._functions_with_fixed_types(contexts)
+        self._lists_change = all(
+            self._is_list_op(node, context.function)
+            for context in contexts
+            for node in context.graph.nodes.values()
+            if _touches_variant(node)
+        )
+
+    def _is_held(self, node: Node) -> bool:
+        return bool((node.role | self._workspace.role_of(node.op)) & (Role.PINNED | Role.FED))
+
+    def _functions_with_fixed_types(self, contexts: list[Context]) -> set[str]:
+        module = self._workspace.module
+        calls = CallGraph(module)
+        fixed = {*module.exported, *module.gradients, *module.gradients.values()}
+        for function in module.functions.values():
+            if companions := list(calls.companions(function)):
+                fixed.update((function.name, *companions))
+            if function.body is None:
+                fixed.update((function.name, *calls.callees(function)))
+            elif "api_implements" in function.attrs:
+                fixed.add(function.name)
+        callers = [
+            n for context in contexts for n in context.graph.nodes.values() if n.op.functions
+        ]
+        for node in callers:
+            if (
+                self._is_held(node)
+                or isinstance(node.op, DirectCall)
+                or not isinstance(node.op, Functional)
+            ):
+                fixed.update(node.op.functions)
+        groups = [set(node.op.functions) for node in callers]
+        while mixed := [names for names in groups if names & fixed and names - fixed]:
+            fixed.update(*mixed)
+        return fixed
+
+    def _is_list_op(self, node: Node, function: Function | None) -> bool:
+        op = node.op
+        if op.name in _BOUNDARY or op.functions:
+            return self._may_change(node, function)
+        is_known = op.name.startswith("TensorList") or op.name in _LIST_CARRIERS
+        is_seen = self._is_held(node) or (function is None and node.role)
+        return (is_known or op.effect is Effect.FLOW) and not is_seen
+
+    def _may_change(self, node: Node, function: Function | None) -> bool:
+        op = node.op
+        if op.name in _BOUNDARY:
+            return function is not None and function.name not in self._fixed
+        if op.functions:
+            return self._fixed.isdisjoint(op.functions)
+        if op.signature is None or op.name in _ABOUT_BITS or self._is_held(node):
+            return False
+        is_ref = any(dtype.is_ref for dtype in op.output_dtypes)
+        return op.effect in (Effect.NONE, Effect.FLOW) and not is_ref
+
+    def widen(self, context: Context) -> list[Node]:
+        changes = {}
+        for node in list(context.graph.nodes.values()):
+            holds_list = _touches_variant(node)
+            if holds_list and self._lists_change:
+                node.extras = None  # It may spell out the type of the elements.
+            if (op := self._widened(node.op)) is None:
+                continue
+            is_list_op = holds_list and not node.op.functions
+            if self._may_change(node, context.function) and (self._lists_change or not is_list_op):
+                is_seen = context.function is None and op.output_dtypes != node.op.output_dtypes
+                changes[gates.unnamed(context, node) if is_seen else node] = op
+            elif not node.op.effect and not node.role:
+                context.skip(node, "its type is fixed by its meaning or its neighbours")
+        retyping.retype(context, changes)
+        return list(changes)
+
+    def _widened(self, op: Op) -> Op | None:
+        """Constants follow their readers."""
+        if op.signature is None or op.name == "Const":
+            return None
+        attrs = {key: _wide(value) for key, value in op.attrs.items()}
+        if all(
+            new is old or new == old
+            for new, old in zip(attrs.values(), op.attrs.values(), strict=True)
+        ):
+            return None
+        return self._workspace.effects.annotate(self._workspace.ops.get(op.name, attrs))
+
+
+def _wide(value: object) -> object:
+    if type(value) is tuple:
+        return tuple(map(_wide, value))
+    return dtypes.FLOAT32 if value in HALVES else value
+
+
+def _touches_variant(node: Node) -> bool:
+    return any(value.dtype is dtypes.VARIANT for value in (*node.inputs, *node.outputs))
