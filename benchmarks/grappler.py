@@ -8,18 +8,21 @@ import sys
 from pathlib import Path
 
 import tensorflow as tf
+from tensorflow.core.protobuf.device_properties_pb2 import NamedDevice
 from tensorflow.python.grappler import _pywrap_tf_optimizer, cluster
 
 v1 = tf.compat.v1
+_AMPERE = {"architecture": "8", "cuda": "12000", "cudnn": "9000"}
 
 
-def prepare(data, fetches, aggressive=False):
+def prepare(data, fetches, aggressive=False, **settings):
     """A function that optimizes the serialized graph and returns it serialized."""
     meta = v1.MetaGraphDef()
     meta.graph_def.ParseFromString(data)
     meta.collection_def["train_op"].node_list.value.extend(fetches)
     config = v1.ConfigProto()
     options = config.graph_options.rewrite_options
+    options.MergeFrom(type(options)(**settings))
     if aggressive:
         options.constant_folding = options.arithmetic_optimization = options.AGGRESSIVE
         options.shape_optimization = options.dependency_optimization = options.AGGRESSIVE
@@ -33,8 +36,13 @@ def prepare(data, fetches, aggressive=False):
 
 
 @contextlib.contextmanager
-def machine():
-    local = cluster.Cluster()
+def machine(with_gpu=False):
+    """Grappler needs only a description of a GPU."""
+    devices = [
+        NamedDevice(name="/CPU:0", properties={"type": "CPU"}),
+        NamedDevice(name="/GPU:0", properties={"type": "GPU", "environment": _AMPERE}),
+    ]
+    local = cluster.Cluster(devices=devices if with_gpu else None)
     try:
         yield local
     finally:

@@ -20,8 +20,8 @@ from graphwright.ops.numeric import (
 )
 from graphwright.ops.registry import register
 
-_SELU_SCALE = 1.0507009873554805
-_SELU_SCALED_ALPHA = 1.7580993408473769
+SELU_SCALE = 1.0507009873554805
+SELU_SCALED_ALPHA = 1.7580993408473769
 
 
 def _relu(x: Array) -> Any:
@@ -34,14 +34,14 @@ def _relu6(x: Array) -> Any:
 
 
 def _selu_grad(dy: Array, y: Array) -> Any:
-    return dy * np.where(y < 0, y + _SELU_SCALED_ALPHA, _SELU_SCALE)
+    return dy * np.where(y < 0, y + SELU_SCALED_ALPHA, SELU_SCALE)
 
 
 Unary.define(
     Relu=Row(_relu, REAL, REAL),
     Relu6=Row(_relu6, REAL, REAL),
     Elu=Row(lambda x: np.where(x < 0, np.expm1(x), x), FLOAT),
-    Selu=Row(lambda x: np.where(x < 0, _SELU_SCALED_ALPHA * np.expm1(x), _SELU_SCALE * x), FLOAT),
+    Selu=Row(lambda x: np.where(x < 0, SELU_SCALED_ALPHA * np.expm1(x), SELU_SCALE * x), FLOAT),
     Softplus=Row(lambda x: np.logaddexp(x, 0), FLOAT),
     Softsign=Row(lambda x: x / (np.abs(x) + 1), FLOAT),
 )

@@ -1,17 +1,78 @@
-"""Shape rules for resampling images, which are [batch, height, width, channels]."""
+"""Resampling images, which are [batch, height, width, channels], and choosing among boxes."""
 
 from __future__ import annotations
 
-from graphwright.ir import Inferred, Op, TensorType
+from typing import Any
+
+import numpy as np
+
+from graphwright.ir import Array, Computed, Inferred, Op, ShapeError, TensorType
+from graphwright.ops import indices
+from graphwright.ops.numeric import namespace
 from graphwright.ops.registry import register
 from graphwright.ops.windows import stated_shape
 
 
-@register("ResizeBilinear", "ResizeNearestNeighbor", "ResizeBicubic")
-class Resize(Op):
+class Resampling(Op):
+    align_corners: bool
+    half_pixel_centers: bool
+
+    def sources(self, size: int, new_size: int) -> tuple[Array, Array, Array]:
+        """For each new position: the two old ones around it, and the weight of the second."""
+        if min(size, new_size) < 1:
+            raise ShapeError("an image must have a positive size")
+        has_corners = self.align_corners and new_size > 1
+        scale = np.float32(size - has_corners) / np.float32(new_size - has_corners)
+        centre = np.float32(0.5 * self.half_pixel_centers)
+        exact = (np.arange(new_size, dtype=np.float32) + centre) * scale
+        if "Nearest" in self.name:
+            nearest = np.floor(exact + np.float32(0.5 * self.align_corners)).clip(0, size - 1)
+            return nearest.astype(np.int32), nearest.astype(np.int32), np.zeros_like(exact)
+        exact -= centre
+        low, high = (f(exact).clip(0, size - 1).astype(np.int32) for f in (np.floor, np.ceil))
+        return low, high, exact - np.floor(exact)
+
+    def transposed(self, dy: Array, sizes: tuple[int, ...]) -> Array:
+        for axis, size in zip((1, 2), sizes, strict=True):
+            low, high, weight = (x[:, None] for x in self.sources(size, dy.shape[axis]))
+            matrix = (low == np.arange(size)) * (1 - weight) + (high == np.arange(size)) * weight
+            xp = namespace(dy)
+            dy = xp.moveaxis(xp.tensordot(dy, matrix, (axis, 0)), -1, axis)
+        return dy.astype(self.output_dtypes[0].numpy)
+
+
+@register()
+class ResizeBicubic(Op):
     def infer(self, images: TensorType, size: TensorType) -> Inferred:
         batch, _, _, channels = images.dims(4)
         return TensorType(self.output_dtypes[0], (batch, *stated_shape(size, 2), channels))
+
+
+@register("ResizeBilinear", "ResizeNearestNeighbor")
+class Resize(Resampling, ResizeBicubic):
+    def run(self, images: Array, size: Array) -> Computed:
+        x = images.astype(self.output_dtypes[0].numpy)
+        for axis, new_size in zip((2, 1), indices.vector(size)[::-1], strict=True):
+            low, high, weight = self.sources(x.shape[axis], new_size)
+            first = x.take(low, axis)
+            along = weight.reshape(-1, *[1] * (3 - axis))
+            x = first if "Nearest" in self.name else first + (x.take(high, axis) - first) * along
+        return x
+
+
+@register()
+class ResizeBilinearGrad(Resampling):
+    def infer(self, _: TensorType, images: TensorType) -> Inferred:
+        return images.with_shape(images.dims(4))
+
+    def run(self, dy: Array, images: Array) -> Computed:
+        return self.transposed(dy, images.shape[1:3])
+
+
+@register()
+class ResizeNearestNeighborGrad(Resampling, ResizeBicubic):
+    def run(self, dy: Array, size: Array) -> Computed:
+        return self.transposed(dy, indices.vector(size))
 
 
 @register()
@@ -23,3 +84,58 @@ class CropAndResize(Op):
         is_matrix = boxes.shape is not None and boxes.shape[1:] == (4,)
         count = boxes.dims(2)[0] if is_matrix else None
         return TensorType(self.output_dtypes[0], (count, *stated_shape(size, 2), images.dims(4)[3]))
+
+    def run(self, images: Array, boxes: Array, owners: Array, size: Array) -> Computed:
+        xp, boxes = namespace(images, boxes, owners), boxes.reshape(-1, 4)
+        height, width = indices.vector(size)
+        y = _grid(boxes[:, 0], boxes[:, 2], images.shape[1], height)[:, :, None, None]
+        x = _grid(boxes[:, 1], boxes[:, 3], images.shape[2], width)[:, None, :, None]
+        pixels = xp.asarray(images, np.float32)
+
+        def at(row: Array, column: Array) -> Any:
+            rows, columns = row.clip(0, images.shape[1] - 1), column.clip(0, images.shape[2] - 1)
+            return pixels[
+                owners[:, None, None], rows[..., 0].astype("i4"), columns[..., 0].astype("i4")
+            ]
+
+        if self.attr("method") == "nearest":
+            crops = at(xp.floor(y + 0.5), xp.floor(x + 0.5))
+        else:
+            left, right = xp.floor(x), xp.ceil(x)
+            top, bottom = (
+                at(row, left) + (at(row, right) - at(row, left)) * (x - left)
+                for row in (xp.floor(y), xp.ceil(y))
+            )
+            crops = top + (bottom - top) * (y - xp.floor(y))
+        inside = (y >= 0) & (y <= images.shape[1] - 1) & (x >= 0) & (x <= images.shape[2] - 1)
+        result: Array = xp.where(inside, crops, np.float32(self.attr("extrapolation_value")))
+        return result
+
+
+def _grid(start: Array, stop: Array, size: int, count: int) -> Array:
+    if count == 1:
+        middle: Array = 0.5 * (start + stop)[:, None] * (size - 1)
+        return middle
+    step = (stop - start) * (size - 1) / (count - 1)
+    points: Array = start[:, None] * (size - 1) + np.arange(count, dtype=np.float32) * step[:, None]
+    return points
+
+
+@register("NonMaxSuppression", "NonMaxSuppressionV2", "NonMaxSuppressionV3", "NonMaxSuppressionV4")
+class NonMaxSuppression(Op):
+    def run(
+        self, boxes: Array, scores: Array, most: Array, overlap: Any = None, least: Any = -np.inf
+    ) -> Computed:
+        overlap = self.attr("iou_threshold") if overlap is None else overlap
+        low, high = np.minimum(boxes[:, :2], boxes[:, 2:]), np.maximum(boxes[:, :2], boxes[:, 2:])
+        areas, left = (high - low).prod(1), np.argsort(-scores, kind="stable")
+        left, chosen = left[scores[left] > least], list[int]()
+        while len(left) and len(chosen) < most:
+            best, left = left[0], left[1:]
+            chosen.append(best)
+            sides = np.minimum(high[best], high[left]) - np.maximum(low[best], low[left])
+            shared = sides.clip(0).prod(1)
+            left = left[~(shared / (areas[best] + areas[left] - shared) > overlap)]
+        padding = [0] * (int(most) - len(chosen)) if self.attr("pad_to_max_output_size") else []
+        outputs = [np.array(chosen + padding, np.int32), np.array(len(chosen), np.int32)]
+        return outputs[: len(self.output_dtypes)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import ClassVar
 
 import numpy as np
@@ -17,16 +18,11 @@ from graphwright.ir import (
     dtypes,
     shapes,
 )
-from graphwright.ops.numeric import HALF, Numeric, require_finite
+from graphwright.ops.numeric import HALF, Numeric, namespace, require_finite, widened
 from graphwright.ops.registry import register
 
 
-@register("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3")
-class FusedBatchNorm(Numeric):
-    """Gives the result, the mean, the variance, and reserves that each device fills its own way."""
-
-    accepts: ClassVar = HALF | {dtypes.FLOAT32}
-    bounded: ClassVar = True
+class BatchNorm(Numeric):
     data_format: str
     epsilon: float
     is_training: bool
@@ -35,6 +31,20 @@ class FusedBatchNorm(Numeric):
         if rank not in (4, 5):
             raise ShapeError("the input must have four or five axes")
         return 1 if self.data_format.startswith("NC") else rank - 1
+
+    def axes(self, x: Array) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """The axes that statistics are taken over, and the shape in which those broadcast."""
+        channels = self.channel_axis(x.ndim)
+        others = tuple(axis for axis in range(x.ndim) if axis != channels)
+        return others, (x.shape[channels],) + (1,) * (x.ndim - channels - 1)
+
+
+@register("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3")
+class FusedBatchNorm(BatchNorm):
+    """Gives the result, the mean, the variance, and reserves that each device fills its own way."""
+
+    accepts: ClassVar = HALF | {dtypes.FLOAT32}
+    bounded: ClassVar = True
 
     def infer(self, x: TensorType, scale: TensorType, *_: TensorType) -> Inferred:
         shape, channels = x.shape, scale.dims(1)[0]
@@ -63,16 +73,62 @@ class FusedBatchNorm(Numeric):
         outputs = [y, *vectors[2:], *vectors[2:], np.zeros((), np.float32)]
         return outputs[: len(self.output_dtypes)]
 
+    def run(self, x: Array, scale: Array, offset: Array, mean: Array, variance: Array) -> Computed:
+        """The reserves hold the mean and the variance that were used."""
+        xp, (axes, along), wide = (
+            namespace(x, scale, offset, mean, variance),
+            self.axes(x),
+            widened(x),
+        )
+        used = moving = [mean, variance]
+        if self.is_training:
+            count, rate = (
+                math.prod(x.shape[axis] for axis in axes),
+                self.attr("exponential_avg_factor"),
+            )
+            used = [wide.mean(axes), wide.var(axes)]
+            batch = [used[0], used[1] * (count / max(count - 1, 1))]
+            moving = (
+                batch
+                if rate == 1
+                else [(1 - rate) * a + rate * b for a, b in zip(moving, batch, strict=True)]
+            )
+        factor = scale / xp.sqrt(used[1] + self.epsilon)
+        y = (wide - used[0].reshape(along)) * factor.reshape(along)
+        y += offset.reshape(along)
+        outputs = [y.astype(x.dtype, copy=False), *moving, *used, np.zeros((), np.float32)]
+        return outputs[: len(self.output_dtypes)]
+
 
 @register("FusedBatchNormGrad", "FusedBatchNormGradV2", "FusedBatchNormGradV3")
-class FusedBatchNormGrad(Op):
+class FusedBatchNormGrad(BatchNorm):
     def infer(self, dy: TensorType, x: TensorType, scale: TensorType, *_: TensorType) -> Inferred:
         dx = x.with_shape(shapes.merge_shapes(x.shape, dy.shape))
         vector = scale.with_shape(scale.dims(1))
         return [dx, vector, vector, *map(TensorType, self.output_dtypes[3:])]
+
+    def run(
+        self, dy: Array, x: Array, scale: Array, mean: Array, variance: Array, *_: Array
+    ) -> Computed:
+        xp, (axes, along), dy = namespace(dy, x, variance), self.axes(x), widened(dy)
+        inverse = 1 / xp.sqrt(variance + self.epsilon)
+        normalized = (widened(x) - mean.reshape(along)) * inverse.reshape(along)
+        d_scale, d_offset = (dy * normalized).sum(axes), dy.sum(axes)
+        if self.is_training:
+            count = max(1, math.prod(x.shape[axis] for axis in axes))
+            dy = dy - (d_offset.reshape(along) + normalized * d_scale.reshape(along)) / count
+        dx, unused = dy * (scale * inverse).reshape(along), np.zeros(0, np.float32)
+        return [dx.astype(x.dtype), d_scale, d_offset, unused, unused]
 
 
 @register()
 class LRN(Op):
     def infer(self, x: TensorType) -> Inferred:
         return x.with_shape(x.dims(4))
+
+    def run(self, x: Array) -> Computed:
+        radius, wide = self.attr("depth_radius"), widened(x)
+        squares = namespace(x).pad(wide * wide, [(0, 0)] * 3 + [(radius, radius)])
+        total = sum(squares[..., k : k + x.shape[3]] for k in range(2 * radius + 1))
+        y: Array = wide * (self.attr("bias") + self.attr("alpha") * total) ** -self.attr("beta")
+        return y.astype(x.dtype)

@@ -82,6 +82,12 @@ def widened(x: Array) -> Array:
     return x.astype(np.float32) if x.itemsize == 2 and is_float(x) else x
 
 
+def namespace(*arrays: Any) -> Any:
+    """numpy, or jax.numpy if one of these is JAX's. A kernel that uses it serves both executors."""
+    foreign = (x for x in arrays if not isinstance(x, np.ndarray | np.generic | int | float))
+    return next((x.__array_namespace__() for x in foreign if x is not None), np)
+
+
 def is_float(x: Array) -> bool:
     return dtypes.from_numpy(x.dtype).is_float
 

@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
-import functools
 import math
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
-from graphwright.ir import Array, Computed, Inferred, Op, ShapeError, TensorType, Unsupported
+from graphwright.ir import Array, Computed, Inferred, ShapeError, TensorType, Unsupported
+from graphwright.ops.caution import decline
+from graphwright.ops.indices import vector
 from graphwright.ops.numeric import (
     LONG_UNSIGNED,
     REAL,
     is_float,
     require_finite,
     require_total_order,
+    widened,
 )
 from graphwright.ops.registry import register
 from graphwright.ops.windows import Sliding, stated_shape
 
 
-@register("MaxPool3D", "AvgPool3D")
 class Pool(Sliding):
     ksize: tuple[int, ...]
 
@@ -40,14 +41,27 @@ class Pool(Sliding):
         positions = self.positions(image, window)
         return x.with_shape(self.image_shape(image[0], positions, image[self.channel_axis]))
 
+    def spatial_window(self) -> tuple[int, ...]:
+        if (window := self.window()) is None:
+            raise Unsupported("pooling across channels is not computed")
+        if self.padding == "EXPLICIT":
+            decline("kernels differ in how they pad explicitly")
+        return window
+
     def pool(self, x: Array, combine: np.ufunc, filler: float) -> Array:
-        if (window := self.window()) is None or self.padding == "EXPLICIT":
-            raise Unsupported("pooling across channels, or with explicit padding")
-        image = self.padded(x, window, filler)
-        return functools.reduce(combine, (image[under] for _, under in self.taps(x.shape, window)))
+        """Of an image with its channels last."""
+        first, *others = self.taps(x, self.spatial_window(), filler)
+        total = first.copy()
+        for tap in others:
+            combine(total, tap, out=total)
+        return total
+
+    def population(self, image: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        """How many elements each window covers. Padding does not count towards a mean."""
+        return self.pool(np.ones((1, *image[1:-1], 1), dtype), np.add, 0)
 
 
-@register()
+@register("MaxPool", "MaxPool3D")
 class MaxPool(Pool):
     accepts: ClassVar = REAL - LONG_UNSIGNED
     exact_for: ClassVar = REAL
@@ -55,33 +69,49 @@ class MaxPool(Pool):
     def compute(self, x: Array) -> Computed:
         self.require_plain(x)
         require_total_order(x)
-        if not is_float(x):
-            return self.pool(x, np.maximum, np.iinfo(x.dtype).min)
+        filler = -math.inf if is_float(x) else np.iinfo(x.dtype).min
+        result = self.pool(self.channels_last(widened(x)), np.maximum, filler)
         # TensorFlow starts from the lowest finite number, which wins against -inf.
-        result = self.pool(x.astype(np.float64), np.maximum, -math.inf)
         require_finite(result)
-        return self.rounded(result)
+        return self.rounded(self.in_own_format(result))
 
 
-@register()
+@register("AvgPool", "AvgPool3D")
 class AvgPool(Pool):
-    """Padding does not count towards the mean."""
-
     def compute(self, x: Array) -> Computed:
         self.require_plain(x)
         self.require_short_sum(math.prod(self.ksize))
-        total = self.pool(self.working(x), np.add, 0)
+        x = self.channels_last(self.working(x))
+        total = self.pool(x, np.add, 0)
         require_finite(self.rounded(total))
-        return self.rounded(total / self.pool(np.ones((1, *x.shape[1:3], 1)), np.add, 0))
+        return self.rounded(self.in_own_format(total / self.population(x.shape, x.dtype)))
 
 
-@register()
-class MaxPoolGrad(Op):
+@register("MaxPoolGrad", "MaxPool3DGrad")
+class MaxPoolGrad(Pool):
+    """The first of a window's largest elements gets its gradient."""
+
     def infer(self, x: TensorType, *_: TensorType) -> Inferred:
-        return x.with_shape(x.dims(4))
+        return TensorType(self.output_dtypes[0], x.dims(self.rank))
+
+    def run(self, x: Array, _: Array, dy: Array) -> Computed:
+        x, dy, window = (
+            self.channels_last(widened(x)),
+            self.channels_last(widened(dy)),
+            self.spatial_window(),
+        )
+        winners = np.argmax(list(self.taps(x, window, -math.inf)), 0)
+        dx = self.spread(x.shape, window, dy, lambda tap: np.where(winners == tap, dy, 0))
+        return self.rounded(self.in_own_format(dx))
 
 
-@register()
-class AvgPoolGrad(Op):
-    def infer(self, sizes: TensorType, gradient: TensorType) -> Inferred:
-        return gradient.with_shape(stated_shape(sizes, 4))
+@register("AvgPoolGrad", "AvgPool3DGrad")
+class AvgPoolGrad(Pool):
+    def infer(self, sizes: TensorType, *others: TensorType) -> Inferred:
+        return others[0].with_shape(stated_shape(sizes, self.rank))
+
+    def run(self, sizes: Array, dy: Array) -> Computed:
+        image, dy = self.sizes_channels_last(vector(sizes)), self.channels_last(widened(dy))
+        share = dy / self.population(image, dy.dtype)
+        dx = self.spread(image, self.spatial_window(), dy, lambda _: share)
+        return self.rounded(self.in_own_format(dx))

@@ -1,16 +1,93 @@
-"""Shape rules for random ops. They have no kernels: each run draws new numbers."""
+"""Random ops. None is ever folded; an executor keeps the counters of the stateful ones."""
 
 from __future__ import annotations
 
-from graphwright.ir import Inferred, Op, TensorType
-from graphwright.ops.indices import as_shape
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from graphwright.ir import Array, Computed, Inferred, Op, TensorType, Unsupported
+from graphwright.ops import indices, philox
+from graphwright.ops.numeric import namespace
+from graphwright.ops.philox import Stream
 from graphwright.ops.registry import register
 
+STATEFUL = ("RandomUniform", "RandomStandardNormal", "TruncatedNormal", "RandomUniformInt")
+STATELESS = tuple(f"Stateless{name.replace('Standard', '')}" for name in STATEFUL)
+_PHILOX, _AUTO_SELECT = 1, 3
 
-@register("RandomUniform", "RandomStandardNormal", "TruncatedNormal", "RandomUniformInt")
-class Sample(Op):
+
+def stream_of(key: Array, counter: Array, algorithm: Array) -> Stream:
+    if int(algorithm) not in (_PHILOX, _AUTO_SELECT):
+        raise Unsupported("Philox is the only generator")
+    return Stream(philox.words(key), philox.words(counter))
+
+
+class Distribution(Op):
     def infer(self, shape: TensorType, *_: TensorType) -> Inferred:
-        return TensorType(self.output_dtypes[0], as_shape(shape))
+        return TensorType(self.output_dtypes[0], indices.as_shape(shape))
+
+    def draw(self, stream: Stream, shape: Array, *bounds: Array) -> Array:
+        sizes, dtype = indices.sizes(shape), self.output_dtypes[0]
+        count = math.prod(sizes)
+        if bounds:
+            drawn: Array = stream.integers(count, *bounds)
+        elif "Uniform" in self.name:
+            drawn = stream.uniform(count, dtype)
+        else:
+            drawn = (stream.truncated_normal if "Truncated" in self.name else stream.normal)(
+                count, dtype
+            )
+        return drawn.reshape(sizes)
+
+
+@register(*STATEFUL)
+class Sample(Distribution):
+    seed: int
+    seed2: int
+
+    def draw_next(
+        self, position: Array, entropy: Sequence[Any], shape: Array, *bounds: Array
+    ) -> tuple[Array, Array]:
+        """The sample, and the position after it. A position is two words, at first zeros.
+
+        The four words of `entropy` stand in for the seeds if the op has none.
+        """
+        seeds = (
+            philox.words(np.array([self.seed, self.seed2])) if self.seed or self.seed2 else entropy
+        )
+        start = [position[:1], position[1:]]
+        sample = self.draw(Stream(seeds[:2], [*start, *seeds[2:]]), shape, *bounds)
+        after = philox.advanced(
+            start, philox.words(np.array(sample.size * philox.RESERVED_PER_ELEMENT))
+        )
+        return sample, namespace(position).concatenate(after)
+
+
+@register(*STATELESS)
+class SampleFromSeeds(Distribution):
+    def run(self, shape: Array, seeds: Array, *bounds: Array) -> Computed:
+        return self.draw(Stream.scrambled(seeds), shape, *bounds)
+
+
+@register(*(f"{name}V2" for name in STATELESS))
+class SampleFromCounter(Distribution):
+    def run(
+        self, shape: Array, key: Array, counter: Array, algorithm: Array, *bounds: Array
+    ) -> Computed:
+        return self.draw(stream_of(key, counter, algorithm), shape, *bounds)
+
+
+@register("StatelessRandomGetKeyCounter", "StatelessRandomGetKeyCounterAlg")
+class KeyAndCounter(Op):
+    def run(self, seeds: Array) -> Computed:
+        halves = (
+            namespace(seeds).concatenate(part).astype(np.uint64) for part in Stream.scrambled(seeds)
+        )
+        outputs = [each[::2] | each[1::2] << np.uint64(32) for each in halves]
+        return [*outputs, np.array(_PHILOX, np.int32)][: len(self.output_dtypes)]
 
 
 @register()

@@ -121,7 +121,39 @@ class UnsortedSegmentAccumulation(UnsortedSegments):
     exact = False
 
 
-@register("SparseSegmentSum", "SparseSegmentMean", "SparseSegmentSqrtN")
+SPARSE = ("SparseSegmentSum", "SparseSegmentMean", "SparseSegmentSqrtN")
+
+
+def segment_divisors(name: str, counts: Array, rank: int) -> Array:
+    """What the sum of each segment of these sizes is divided by."""
+    power = 1 if "Mean" in name else 0.5 if "SqrtN" in name else 0
+    divisors: Array = counts.clip(1) ** power
+    return divisors.reshape(-1, *[1] * (rank - 1))
+
+
+@register(*SPARSE, *(f"{name}WithNumSegments" for name in SPARSE))
 class SparseSegments(Op):
-    def infer(self, x: TensorType, rows: TensorType, ids: TensorType) -> Inferred:
-        return _segmented(x, ids)
+    def infer(
+        self, x: TensorType, rows: TensorType, ids: TensorType, *count: TensorType
+    ) -> Inferred:
+        return None if count else _segmented(x, ids)
+
+    def run(self, x: Array, rows: Array, ids: Array, count: Array | None = None) -> Computed:
+        segments = int(ids.max(initial=-1)) + 1 if count is None else int(count)
+        indices.require_within(rows, len(x))
+        indices.require_within(ids, segments)
+        total = np.zeros((segments, *x.shape[1:]), x.dtype)
+        np.add.at(total, ids, x[rows])
+        means: Array = total / segment_divisors(
+            self.name, np.bincount(ids, minlength=segments), x.ndim
+        )
+        return means
+
+
+@register(*(f"{name}Grad" for name in SPARSE))
+class SparseSegmentsGradient(Op):
+    def run(self, dy: Array, rows: Array, ids: Array, count: Array) -> Computed:
+        shares = dy / segment_divisors(self.name, np.bincount(ids, minlength=len(dy)), dy.ndim)
+        total = np.zeros((int(count), *dy.shape[1:]), dy.dtype)
+        np.add.at(total, rows, shares[ids])
+        return total

@@ -26,13 +26,45 @@ from graphwright.ops.numeric import (
     require_total_order,
 )
 
+_ERFC_FIT = (
+    0.154187677,
+    -0.731044003,
+    1.274340882,
+    -0.851871247,
+    0.047516870,
+    -0.066040031,
+    0.057252596,
+    0.381962183,
+    0.999169039,
+    -1.265473913,
+)
+"""A least-squares fit of log(erfc(x) / t) + x * x in t = 2 / (2 + x), highest power first."""
+
+
+def _complement_in_float32(x: Array) -> Any:
+    """erfc to about 1e-6 of its value, and far faster than element by element."""
+    size = np.abs(x)
+    t = 2 / (2 + size)
+    exponent = t * _ERFC_FIT[0]
+    for coefficient in _ERFC_FIT[1:-1]:
+        exponent += coefficient
+        exponent *= t
+    tail = t * np.exp(exponent + _ERFC_FIT[-1] - size * size)
+    return np.where(x < 0, 2 - tail, tail)
+
 
 def _error_function(function: Callable[[float], float]) -> Callable[[Array], Array]:
     """NumPy lacks these. TensorFlow's double-precision kernel gives NaN for huge operands."""
 
-    def kernel(x: Array) -> Array:
+    def kernel(x: Array) -> Any:
         require_headroom(x)
-        return np.fromiter(map(function, x.flat), np.float64, x.size).reshape(x.shape)
+        if x.dtype != np.float32:
+            return np.fromiter(map(function, x.flat), np.float64, x.size).reshape(x.shape)
+        complement = _complement_in_float32(x)
+        if function is math.erfc:
+            return complement
+        series = x * (2 / math.sqrt(math.pi)) * (1 - x * x * (1 / 3 - x * x / 10))
+        return np.where(np.abs(x) < 0.125, series, 1 - complement)
 
     return kernel
 

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from graphwright.ir import Array, Dim, Shape, ShapeError, TensorType, Unsupported, shapes
+from graphwright.ops.caution import decline, precaution
 from graphwright.ops.indices import as_shape
 from graphwright.ops.numeric import Numeric
 
@@ -106,31 +108,87 @@ class Sliding(Numeric):
     def positions(self, image: Shape, window: Shape) -> Shape:
         return tuple(map(Slide.positions, self.slides(), image[self.spatial], window))
 
-    def require_plain(self, *operands: Array) -> None:
-        """Only channels-last images are computed, as in TensorFlow's own CPU kernels."""
-        self.require_kernel(*operands)
-        if any(x.ndim != self.rank for x in operands):
+    def channels_last(self, x: Array) -> Array:
+        if x.ndim != self.rank:
             raise ShapeError(f"the operands must have rank {self.rank}")
+        return x.transpose(0, *range(2, x.ndim), 1) if self.channel_axis == 1 else x
+
+    def in_own_format(self, x: Array) -> Array:
+        return x.transpose(0, -1, *range(1, x.ndim - 1)) if self.channel_axis == 1 else x
+
+    def sizes_channels_last(self, sizes: Sequence[int]) -> tuple[int, ...]:
+        if len(sizes) != self.rank or min(sizes) < 0:
+            raise ShapeError(f"expected {self.rank} sizes")
+        return (sizes[0], *sizes[self.spatial], sizes[self.channel_axis])
+
+    @precaution
+    def require_plain(self, *operands: Array) -> None:
+        """TensorFlow's own CPU kernels take channels-last images only."""
+        self.require_kernel(*operands)
         if self.channel_axis == 1 or not all(x.size for x in operands):
             raise Unsupported("channels come first, or an operand is empty")
 
-    def padded(self, x: Array, window: tuple[int, ...], filler: float = 0) -> Array:
-        pads = [(0, 0), *map(Slide.pads, self.slides(), x.shape[1:-1], window), (0, 0)]
-        shape = [before + size + after for size, (before, after) in zip(x.shape, pads, strict=True)]
-        if np.prod(shape, dtype=np.float64) > _MAX_PADDED_ELEMENTS:
-            raise Unsupported("the padded image is too large")
-        return np.pad(x, pads, constant_values=filler)
+    # From here on, images have their channels last.
 
-    def taps(
-        self, image: tuple[int, ...], window: tuple[int, ...]
-    ) -> Iterator[tuple[tuple[int, ...], tuple[slice, ...]]]:
-        """Each offset in the window, with the part of the padded image that passes under it."""
-        slides, counts = self.slides(), shapes.all_ints(self.positions(image, window)) or ()
-        if not all(counts) or np.prod(window, dtype=np.float64) > _MAX_WINDOW_ELEMENTS:
-            raise Unsupported("the window is too large")
-        for offset in itertools.product(*map(range, window)):
-            parts = (
-                slice(k * s.dilation, k * s.dilation + (count - 1) * s.stride + 1, s.stride)
+    def margins(self, image: Sequence[int], window: Sequence[int]) -> list[tuple[int, int]]:
+        return list(map(Slide.pads, self.slides(), image[1:-1], window))
+
+    def counts(self, image: Sequence[int], window: Sequence[int]) -> tuple[int, ...]:
+        found = shapes.all_ints(tuple(map(Slide.positions, self.slides(), image[1:-1], window)))
+        if not found or not all(found) or math.prod(window) > _MAX_WINDOW_ELEMENTS:
+            decline("the window is too large")
+        return found or ()
+
+    def _canvas(
+        self, image: Sequence[int], window: Sequence[int]
+    ) -> tuple[list[int], tuple[slice, ...]]:
+        """The shape of the padded image, and where the image lies in it."""
+        pairs = list(zip(image, [(0, 0), *self.margins(image, window), (0, 0)], strict=True))
+        shape = [before + size + after for size, (before, after) in pairs]
+        if math.prod(shape) > _MAX_PADDED_ELEMENTS:
+            decline("the padded image is too large")
+        return shape, tuple(slice(before, before + size) for size, (before, _) in pairs)
+
+    def patches(self, x: Array, window: Sequence[int], filler: float = 0) -> Array:
+        """A view with the axes [batch, positions..., window..., channels]."""
+        counts, (shape, inside) = self.counts(x.shape, window), self._canvas(x.shape, window)
+        if tuple(shape) != x.shape:
+            canvas = np.full(shape, filler, x.dtype) if filler else np.zeros(shape, x.dtype)
+            canvas[inside] = x
+            x = canvas
+        slides = list(zip(self.slides(), x.strides[1:-1], strict=True))
+        moves = [s.stride * step for s, step in slides] + [s.dilation * step for s, step in slides]
+        sizes, steps = (
+            (len(x), *counts, *window, x.shape[-1]),
+            (x.strides[0], *moves, x.strides[-1]),
+        )
+        view: Array = np.lib.stride_tricks.as_strided(x, sizes, steps, writeable=False)
+        return view
+
+    def taps(self, x: Array, window: Sequence[int], filler: float = 0) -> Iterator[Array]:
+        """For each offset in the window, the part of the padded image that passes under it."""
+        by_offset = np.moveaxis(
+            self.patches(x, window, filler), range(-x.ndim + 1, -1), range(x.ndim - 2)
+        )
+        return (by_offset[offset] for offset in itertools.product(*map(range, window)))
+
+    def spread(
+        self,
+        image: Sequence[int],
+        window: Sequence[int],
+        gradient: Array,
+        share: Callable[[int], Array],
+    ) -> Array:
+        """The transpose of `taps`: sums the share of each tap into an image of this shape."""
+        slides, counts = self.slides(), self.counts(image, window)
+        if gradient.shape[:-1] != (image[0], *counts):
+            raise ShapeError("the gradient does not have the shape of the result")
+        shape, inside = self._canvas(image, window)
+        canvas = np.zeros(shape, gradient.dtype)
+        for tap, offset in enumerate(itertools.product(*map(range, window))):
+            under = (
+                slice(k * s.dilation, k * s.dilation + count * s.stride, s.stride)
                 for k, s, count in zip(offset, slides, counts, strict=True)
             )
-            yield offset, (slice(None), *parts)
+            canvas[(slice(None), *under)] += share(tap)
+        return canvas[inside]

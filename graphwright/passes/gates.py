@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from graphwright.ir import Node, Value
+from graphwright.ir import Node, Role, Value
 from graphwright.rewrite import Context, edits
 from graphwright.rewrite.builder import inherited_attrs
 
@@ -46,7 +46,7 @@ def give_way(context: Context, node: Node, source: Value) -> None:
 def unnamed(context: Context, node: Node) -> Node:
     """The node's work, free to change its outputs. A name that the outside knows stays behind,
     on an Identity."""
-    if not node.role:
+    if not node.role & Role.KEPT:
         return node
     name = f"{node.name}/{node.op.name}"
     twin = edits.add(context, name, node.op, node.inputs, node.controls, node.device)

@@ -15,7 +15,7 @@ from graphwright.protos import graph_pb2 as graphwright_dot_protos_dot_graph__pb
 from graphwright.protos import tensor_pb2 as graphwright_dot_protos_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fgraphwright/protos/bundle.proto\x12\x0egraphwright.tf\x1a\x1egraphwright/protos/graph.proto\x1a\x1fgraphwright/protos/tensor.proto\"\xb9\x01\n\x11\x42undleHeaderProto\x12\x12\n\nnum_shards\x18\x01 \x01(\x05\x12@\n\nendianness\x18\x02 \x01(\x0e\x32,.graphwright.tf.BundleHeaderProto.Endianness\x12+\n\x07version\x18\x03 \x01(\x0b\x32\x1a.graphwright.tf.VersionDef\"!\n\nEndianness\x12\n\n\x06LITTLE\x10\x00\x12\x07\n\x03\x42IG\x10\x01\"\xde\x01\n\x10\x42undleEntryProto\x12\'\n\x05\x64type\x18\x01 \x01(\x0e\x32\x18.graphwright.tf.DataType\x12/\n\x05shape\x18\x02 \x01(\x0b\x32 .graphwright.tf.TensorShapeProto\x12\x10\n\x08shard_id\x18\x03 \x01(\x05\x12\x0e\n\x06offset\x18\x04 \x01(\x03\x12\x0c\n\x04size\x18\x05 \x01(\x03\x12\x0e\n\x06\x63rc32c\x18\x06 \x01(\x07\x12\x30\n\x06slices\x18\x07 \x03(\x0b\x32 .graphwright.tf.TensorSliceProto\"\x84\x01\n\x10TensorSliceProto\x12\x37\n\x06\x65xtent\x18\x01 \x03(\x0b\x32\'.graphwright.tf.TensorSliceProto.Extent\x1a\x37\n\x06\x45xtent\x12\r\n\x05start\x18\x01 \x01(\x03\x12\x10\n\x06length\x18\x02 \x01(\x03H\x00\x42\x0c\n\nhas_lengthb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fgraphwright/protos/bundle.proto\x12\x0egraphwright.tf\x1a\x1egraphwright/protos/graph.proto\x1a\x1fgraphwright/protos/tensor.proto\"\xb9\x01\n\x11\x42undleHeaderProto\x12\x12\n\nnum_shards\x18\x01 \x01(\x05\x12@\n\nendianness\x18\x02 \x01(\x0e\x32,.graphwright.tf.BundleHeaderProto.Endianness\x12+\n\x07version\x18\x03 \x01(\x0b\x32\x1a.graphwright.tf.VersionDef\"!\n\nEndianness\x12\n\n\x06LITTLE\x10\x00\x12\x07\n\x03\x42IG\x10\x01\"\xde\x01\n\x10\x42undleEntryProto\x12\'\n\x05\x64type\x18\x01 \x01(\x0e\x32\x18.graphwright.tf.DataType\x12/\n\x05shape\x18\x02 \x01(\x0b\x32 .graphwright.tf.TensorShapeProto\x12\x10\n\x08shard_id\x18\x03 \x01(\x05\x12\x0e\n\x06offset\x18\x04 \x01(\x03\x12\x0c\n\x04size\x18\x05 \x01(\x03\x12\x0e\n\x06\x63rc32c\x18\x06 \x01(\x07\x12\x30\n\x06slices\x18\x07 \x03(\x0b\x32 .graphwright.tf.TensorSliceProto\"\x89\x01\n\x10TensorSliceProto\x12\x37\n\x06\x65xtent\x18\x01 \x03(\x0b\x32\'.graphwright.tf.TensorSliceProto.Extent\x1a<\n\x06\x45xtent\x12\r\n\x05start\x18\x01 \x01(\x03\x12\x10\n\x06length\x18\x02 \x01(\x03H\x00\x42\x11\n\x0fhas_length_hackb\x06proto3')
 
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, globals())
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'graphwright.protos.bundle_pb2', globals())
@@ -29,7 +29,7 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _BUNDLEENTRYPROTO._serialized_start=305
   _BUNDLEENTRYPROTO._serialized_end=527
   _TENSORSLICEPROTO._serialized_start=530
-  _TENSORSLICEPROTO._serialized_end=662
+  _TENSORSLICEPROTO._serialized_end=667
   _TENSORSLICEPROTO_EXTENT._serialized_start=607
-  _TENSORSLICEPROTO_EXTENT._serialized_end=662
+  _TENSORSLICEPROTO_EXTENT._serialized_end=667
 # @@protoc_insertion_point(module_scope)

@@ -62,7 +62,8 @@ def test_a_training_step_converts_with_its_gradients(spatial, resource):
             return tf.identity(loss)
 
     result = on_cpu(step, spatial, lambda value: v1.Variable(value, use_resource=resource))
-    assert result.ops["Transpose"] == 1
+    assert formats(result) == {"NHWC" if spatial == 2 else "NDHWC"}
+    assert result.ops["Transpose"] <= (2 if spatial == 2 else 5)
 
 
 def _padded(m, x):

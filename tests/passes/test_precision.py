@@ -70,6 +70,11 @@ def test_a_chain_needs_two_casts_and_half_the_bytes():
     assert result.report.bytes_after < 0.52 * result.report.bytes_before
 
 
+def test_a_custom_gradients_node_stays_and_needs_no_casts():
+    result = mixed(lambda: dense(tf.nn.silu(dense(vectors(), 0)), 1))
+    assert (result.ops["IdentityN"], result.ops["Cast"]) == (1, 2)
+
+
 def test_one_cast_serves_all_readers():
     result = mixed(
         lambda: tf.concat([dense(vectors(), 0), *[dense(x, 1) for x in [vectors("y")]]], 1)

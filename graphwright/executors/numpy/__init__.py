@@ -5,7 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from graphwright.executors.interface import Device, Executor, MissingOpsError, Session, Setup
+from graphwright.executors.interface import (
+    Device,
+    Executor,
+    MissingOpsError,
+    Session,
+    Setup,
+    logical_cpus,
+)
 from graphwright.executors.numpy import kernels
 from graphwright.executors.numpy.planning import Planner
 from graphwright.executors.numpy.session import NumpySession
@@ -18,7 +25,7 @@ class NumpyExecutor(Executor):
     name = "numpy"
 
     def devices(self, setup: Setup) -> list[Device]:
-        return [Device("cpu", number, "NumPy") for number in range(setup.cpu_devices)]
+        return logical_cpus(setup.cpu_devices)
 
     def missing_ops(
         self, program: Program, feeds: Iterable[str], fetches: Iterable[str]

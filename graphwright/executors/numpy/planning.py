@@ -258,9 +258,6 @@ def _reads(unit: frames.Unit, scope: Scope) -> tuple[list[Key], list[Key]]:
 
 
 def _by_value(node: Node, references: Container[Value]) -> list[int]:
-    signature = node.op.signature
-    assert signature is not None
-    attrs = {**signature.defaults, **node.op.attrs}
-    as_is = [arg.is_ref for arg in signature.inputs for _ in range(arg.count(attrs))]
+    as_is = [dtype.is_ref for dtype in node.op.input_dtypes]
     as_is[0] |= node.op.name in _ALIASING
     return [i for i, value in enumerate(node.inputs) if value in references and not as_is[i]]

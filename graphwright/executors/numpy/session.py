@@ -24,6 +24,7 @@ from graphwright.executors.numpy.memory import is_exclusive
 from graphwright.executors.numpy.planning import Planner
 from graphwright.executors.numpy.state import State, Variable
 from graphwright.executors.numpy.steps import DEAD, Block
+from graphwright.executors.placement import Placement
 from graphwright.executors.program import Program
 from graphwright.ir import Array, Node, Value, dtypes
 
@@ -34,10 +35,9 @@ class NumpySession(Session):
     """Runs take turns."""
 
     def __init__(self, program: Program, setup: Setup, devices: list[Device]) -> None:
-        if setup.device != "cpu":
-            raise InputError(f"the numpy executor runs on the cpu only, not on a {setup.device}")
+        self._placement, self._devices = Placement(setup, devices), devices
         self._state = State()
-        self._planner = Planner(program.module, program.ops, self._state)
+        self._planner = Planner(program.module, program.ops, self._state, self._place)
         self._plans: dict[tuple[tuple[str, ...], ...], tuple[Block, list[Value | Node]]] = {}
         self._turn = threading.Lock()
         if missing := self._planner.missing_ops(program.assets, program.initializers):
@@ -51,6 +51,11 @@ class NumpySession(Session):
             self._variables[name].assign(np.array(value, order="C"))
         for name in program.initializers:
             self.run(program.assets, [f"^{name.removeprefix('^')}"])
+
+    def _place(self, node: Node, callers: int) -> int:
+        device = self._placement.check(node) if node.device else self._devices[callers]
+        self._placement.log(node.name, device)
+        return device.number
 
     def run(
         self,

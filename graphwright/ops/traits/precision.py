@@ -35,7 +35,7 @@ _MEMBERS = {
         SoftplusGrad Softsign SoftsignGrad Erf Erfc Softmax Sqrt FusedBatchNorm FusedBatchNormV2
         FusedBatchNormV3 FusedBatchNormGrad FusedBatchNormGradV2 FusedBatchNormGradV3""",
     CLEAR: """
-        Identity Snapshot StopGradient PreventGradient EnsureShape Cast Enter Exit Merge Switch
+        Identity IdentityN Snapshot StopGradient PreventGradient EnsureShape Cast Enter Exit Merge Switch
         NextIteration Reshape Squeeze ExpandDims Transpose BroadcastTo Tile Fill ZerosLike OnesLike
         Concat ConcatV2 Pack Unpack Split SplitV Slice StridedSlice StridedSliceGrad Pad PadV2
         MirrorPad ReverseV2 ReverseSequence Gather GatherV2 GatherNd Select SelectV2 SpaceToDepth
@@ -69,6 +69,8 @@ def float32_attr(op: Op) -> str | None:
     """The attribute that makes the op work in float32."""
     if op.signature is None:
         return None
+    if op.name == "IdentityN":
+        return "T" if set(op.attrs["T"]) == {dtypes.FLOAT32} else None
     if op.name != "Cast":
         return next((key for key in ("T", "Tparams") if op.attr(key) is dtypes.FLOAT32), None)
     source, target = op.attr("SrcT"), op.attr("DstT")

@@ -10,6 +10,7 @@ from graphwright.ir import Node, TensorType
 from graphwright.ops.sources import Placeholder
 from graphwright.ops.traits import kernels
 from graphwright.ops.traits.costs import MOST, Types
+from graphwright.options import Options
 from graphwright.protos.rewriter_config_pb2 import RewriterConfig as Level
 from graphwright.rewrite import Context
 
@@ -83,9 +84,12 @@ class _Share(NamedTuple):
 
 class Goal:
     def __init__(self, context: Context) -> None:
-        self._context, self._options = context, context.workspace.options
+        self._context = context
+        self._options: Options = context.workspace.options
         self._shares: dict[str, _Share] = context.workspace.memory.setdefault(Goal, {})
-        self._share = self._shares.get(context.function.name) if context.function else None
+        self._share: _Share | None = (
+            self._shares.get(context.function.name) if context.function else None
+        )
         self._model = CostModel(context.workspace.module, self._options.device)
 
     def estimate(self) -> Estimate:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from graphwright.analysis import bonds, cuts
 from graphwright.analysis.cuts import SINK, SOURCE, Net
-from graphwright.ir import Node, Op, Value, dtypes
+from graphwright.ir import Node, Op, Role, Value, dtypes
 from graphwright.ops.traits import costs
 from graphwright.passes.precision import retyping
 from graphwright.passes.precision.eligibility import Eligibility
@@ -55,7 +55,7 @@ def _nets(value: Value, vertices: dict[Node, int], forms: dict[Node, Op]) -> Ite
     if tensor is not None and retyping.is_worth_copying(tensor):
         return
     ends = [] if tensor is not None and not maker.role else [start]
-    if maker.role:
+    if maker.role & Role.KEPT:
         ends.append(_WIDE)
     for user in value.users:
         if user not in vertices:

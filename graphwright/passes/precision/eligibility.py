@@ -12,6 +12,7 @@ from graphwright.analysis.effects import reads_mutable
 from graphwright.ir import DType, Effect, Node, Op, Role, Tensor, dtypes
 from graphwright.ops.traits import kernels, precision
 from graphwright.ops.traits.precision import ALLOW, CLEAR, DENY, INFER, Precision
+from graphwright.passes.precision import retyping
 from graphwright.rewrite import Context, Workspace, constant
 
 _OVERFLOW = "its constants would overflow"
@@ -46,7 +47,7 @@ class Narrowing:
 
     def form(self, node: Node) -> Op | str:
         """The op, or why there is none."""
-        if node.role & (Role.PINNED | Role.FED) or self._workspace.role_of(node.op):
+        if retyping.is_held(self._workspace, node):
             return "it is fed, or marked to stay as it is"
         return self._form(node.op, None if self._emulated else kernels.kind_of(node.device))
 
@@ -56,7 +57,8 @@ class Narrowing:
             return "it does not work in float32 alone"
         if placed == "cpu" and self._target in ("gpu", "tpu"):
             return "it is placed on the CPU"
-        attrs = {**op.attrs, key: self.dtype}
+        is_list = type(op.attr(key)) is tuple
+        attrs = {**op.attrs, key: (self.dtype,) * len(op.attr(key)) if is_list else self.dtype}
         if op.name in precision.WITH_WIDE_STATISTICS:
             attrs["U"] = dtypes.FLOAT32
         form = self._workspace.ops.get(precision.WITH_WIDE_STATISTICS.get(op.name, op.name), attrs)
@@ -127,7 +129,7 @@ class Eligibility:
         forms = {}
         for node in reversed(self.order):
             kind = self._classes[node]
-            if kind not in (INFER, CLEAR) or node.role or node in misfits:
+            if kind not in (INFER, CLEAR) or node.role & Role.KEPT or node in misfits:
                 continue
             if kind is CLEAR and reads_mutable(node):
                 continue  # It may hand on the variable's own buffer, which a cast would not.

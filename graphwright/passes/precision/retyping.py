@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from graphwright.ir import DType, Guard, Node, Op, Tensor, Value
+from graphwright.ir import DType, Guard, Node, Op, Role, Tensor, Value
 from graphwright.passes import gates
-from graphwright.rewrite import Context, constant, edits
+from graphwright.rewrite import Context, Workspace, constant, edits
 
 _COPIED_BYTES = 1024
 
@@ -16,6 +16,15 @@ _COPIED_BYTES = 1024
 def is_worth_copying(tensor: Tensor) -> bool:
     """Whether to store it in both types, if both are read. Otherwise it is cast."""
     return tensor.stored_bytes <= _COPIED_BYTES
+
+
+def is_held(workspace: Workspace, node: Node) -> bool:
+    """A custom gradient's node stays, but its type is fixed only if that gradient was saved."""
+    op, role = node.op, node.role | workspace.role_of(node.op)
+    if op.name == "IdentityN" and role == Role.PINNED and not workspace.reloadable:
+        others = {key: value for key, value in op.attrs.items() if key != "_gradient_op_type"}
+        return bool(workspace.role_of(workspace.ops.get(op.name, others)))
+    return bool(role & (Role.PINNED | Role.FED))
 
 
 def is_idle_cast(op: Op) -> bool:

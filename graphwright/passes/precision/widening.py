@@ -7,7 +7,7 @@ Feeds, fetches, variables and exported functions keep their types, behind casts.
 from __future__ import annotations
 
 from graphwright.analysis.calls import CallGraph
-from graphwright.ir import Effect, Function, Node, Op, Role, dtypes
+from graphwright.ir import Effect, Function, Node, Op, dtypes
 from graphwright.ops.control_flow import DirectCall, Functional
 from graphwright.ops.traits.precision import HALVES
 from graphwright.passes import gates
@@ -43,9 +43,6 @@ class _Widener:
             if _touches_variant(node)
         )
 
-    def _is_held(self, node: Node) -> bool:
-        return bool((node.role | self._workspace.role_of(node.op)) & (Role.PINNED | Role.FED))
-
     def _functions_with_fixed_types(self, contexts: list[Context]) -> set[str]:
         module = self._workspace.module
         calls = CallGraph(module)
@@ -62,7 +59,7 @@ class _Widener:
         ]
         for node in callers:
             if (
-                self._is_held(node)
+                retyping.is_held(self._workspace, node)
                 or isinstance(node.op, DirectCall)
                 or not isinstance(node.op, Functional)
             ):
@@ -77,7 +74,7 @@ class _Widener:
         if op.name in _BOUNDARY or op.functions:
             return self._may_change(node, function)
         is_known = op.name.startswith("TensorList") or op.name in _LIST_CARRIERS
-        is_seen = self._is_held(node) or (function is None and node.role)
+        is_seen = retyping.is_held(self._workspace, node) or (function is None and node.role)
         return (is_known or op.effect is Effect.FLOW) and not is_seen
 
     def _may_change(self, node: Node, function: Function | None) -> bool:
@@ -86,7 +83,11 @@ class _Widener:
             return function is not None and function.name not in self._fixed
         if op.functions:
             return self._fixed.isdisjoint(op.functions)
-        if op.signature is None or op.name in _ABOUT_BITS or self._is_held(node):
+        if (
+            op.signature is None
+            or op.name in _ABOUT_BITS
+            or retyping.is_held(self._workspace, node)
+        ):
             return False
         is_ref = any(dtype.is_ref for dtype in op.output_dtypes)
         return op.effect in (Effect.NONE, Effect.FLOW) and not is_ref

@@ -12,6 +12,7 @@ from graphwright.executors.numpy.steps import DEAD
 from graphwright.ir import Array, Op
 from graphwright.ops import indices
 from graphwright.ops.control_flow import Call, Conditional, If
+from graphwright.ops.traits import costs
 
 
 def _truth(x: Array) -> bool:
@@ -62,6 +63,7 @@ def merge(_: Op, *inputs: Any) -> list[Any]:
 
 @kernel("Enter", "Exit", "NextIteration", "RefEnter", "RefExit", "RefNextIteration", "LoopCond")
 @kernel("PlaceholderWithDefault", "RefIdentity", "GuaranteeConst", "DeepCopy", "_Retval")
+@kernel(costs.SWAP_OUT, costs.SWAP_IN)
 def forward(op: Op, x: Any) -> Any:
     return x if op.output_dtypes else None
 

@@ -1,0 +1,127 @@
+"""The TensorArrays and stacks of Switch/Merge loops: mutable lists that last for one run."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from graphwright.executors.numpy.kernels import lists
+from graphwright.executors.numpy.kernels.table import kernel
+from graphwright.ir import Array, DType, Op, Shape, shapes
+from graphwright.ops import indices
+
+_FLOW = np.float32(0)
+"""What orders the ops on one array."""
+
+
+@dataclass(eq=False)
+class TensorArray:
+    items: list[Any]
+    dtype: DType
+    element_shape: Shape | None
+    grows: bool = False
+    forward: TensorArray | None = None
+    """Set if this holds another's gradient, in which repeated writes add up."""
+    gradients: dict[str, TensorArray] = field(default_factory=dict)
+
+    def write(self, index: int, item: Array) -> None:
+        if self.grows:
+            self.items += [None] * (index + 1 - len(self.items))
+        indices.require_within(np.array(index), len(self.items))
+        if (old := self.items[index]) is not None and self.forward is None:
+            raise ValueError(f"element {index} was written already")
+        self.items[index] = item if old is None else old + item
+
+    def read(self, index: int) -> Any:
+        indices.require_within(np.array(index), len(self.items))
+        if self.items[index] is not None:
+            return self.items[index]
+        like = self.forward.items[index] if self.forward else None
+        like = next((x for x in (like, *self.items) if x is not None), None)
+        return lists.zeros(self.element_shape if like is None else like.shape, self.dtype)
+
+
+@kernel("TensorArrayV3")
+def create(op: Op, size: Array) -> list[Any]:
+    shape = op.attr("element_shape").dims
+    return [
+        TensorArray([None] * int(size), op.attr("dtype"), shape, op.attr("dynamic_size")),
+        _FLOW,
+    ]
+
+
+@kernel("TensorArrayGradV3")
+def gradient(op: Op, array: TensorArray, _: Array) -> list[Any]:
+    blank = TensorArray([None] * len(array.items), array.dtype, array.element_shape, True, array)
+    return [array.gradients.setdefault(op.attr("source"), blank), _FLOW]
+
+
+@kernel("TensorArraySizeV3")
+def size(_: Op, array: TensorArray, flow: Array) -> int:
+    return len(array.items)
+
+
+@kernel("TensorArrayReadV3")
+def read(_: Op, array: TensorArray, index: Array, flow: Array) -> Any:
+    return array.read(int(index))
+
+
+@kernel("TensorArrayWriteV3")
+def write(_: Op, array: TensorArray, index: Array, item: Array, flow: Array) -> Array:
+    array.write(int(index), item)
+    return flow
+
+
+@kernel("TensorArrayScatterV3", "TensorArraySplitV3")
+def scatter(op: Op, array: TensorArray, first: Array, second: Array, flow: Array) -> Array:
+    is_split = op.name == "TensorArraySplitV3"
+    items = lists.pieces(first, second) if is_split else lists.rows(second)
+    for index, item in zip(range(len(items)) if is_split else first.tolist(), items, strict=True):
+        array.write(index, item)
+    return flow
+
+
+@kernel("TensorArrayGatherV3")
+def gather(op: Op, array: TensorArray, positions: Array, flow: Array) -> Array:
+    if len(positions):
+        return np.stack([array.read(index) for index in positions.tolist()])
+    shape = shapes.merge_shapes(array.element_shape, op.attr("element_shape").dims)
+    return lists.zeros(shape, array.dtype)[None][:0]
+
+
+@kernel("TensorArrayConcatV3")
+def concat(op: Op, array: TensorArray, flow: Array) -> list[Any]:
+    items, tail = (
+        list(map(array.read, range(len(array.items)))),
+        op.attr("element_shape_except0").dims,
+    )
+    whole = np.concatenate(items) if items else lists.zeros(tail, array.dtype)[None][:0]
+    return [whole, tuple(map(len, items))]
+
+
+@kernel("TensorArrayCloseV3", "StackCloseV2")
+def close(*_: Any) -> None:
+    pass
+
+
+@dataclass(eq=False)
+class Stack:
+    items: list[Any] = field(default_factory=list)
+
+
+@kernel("StackV2")
+def stack(*_: Any) -> Stack:
+    return Stack()
+
+
+@kernel("StackPushV2")
+def push(_: Op, held: Stack, item: Any) -> Any:
+    held.items.append(item)
+    return item
+
+
+@kernel("StackPopV2")
+def pop(_: Op, held: Stack) -> Any:
+    return held.items.pop()

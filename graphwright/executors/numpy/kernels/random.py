@@ -1,0 +1,29 @@
+"""Stateful random ops. Each node has a stream of its own, as in TensorFlow."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from graphwright.executors.numpy.kernels.table import sited
+from graphwright.executors.numpy.state import Site
+from graphwright.ir import Array
+from graphwright.ops import random
+
+
+def _start() -> list[Any]:
+    return [
+        np.zeros(2, np.uint32),
+        list(np.random.default_rng().integers(2**32, size=(4, 1), dtype=np.uint32)),
+    ]
+
+
+@sited(*random.STATEFUL)
+def sample(site: Site, shape: Array, *bounds: Array) -> Array:
+    op, held = site.node.op, site.own(_start)
+    assert isinstance(op, random.Sample)
+    if bounds and bounds[0] >= bounds[1] and shape.all():
+        raise ValueError("the lower bound must be below the upper one")
+    drawn, held[0] = op.draw_next(held[0], held[1], shape, *bounds)
+    return drawn

@@ -1,0 +1,89 @@
+"""Lookup tables with scalar keys."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from graphwright.executors.numpy.kernels.table import kernel, sited
+from graphwright.executors.numpy.state import Site, resource_key
+from graphwright.ir import Array, DType, Op, dtypes
+from graphwright.ops.strings import encoded
+
+_WHOLE_LINE, _LINE_NUMBER = -2, -1
+
+
+class Table(dict[Any, Any]):
+    def __init__(self, op: Op) -> None:
+        self.op = op
+        self.is_initialized = op.name.startswith("Mutable")
+
+    def fill(self, keys: list[Any], values: list[Any]) -> None:
+        for key, value in zip(keys, values, strict=True):
+            if self.op.name.startswith("Mutable"):
+                self[key] = value
+            elif self.setdefault(key, value) != value:
+                raise ValueError(f"the table has two values for the key {key!r}")
+        self.is_initialized = True
+
+
+def _both(*names: str) -> list[str]:
+    """The ops on references, and those on handles."""
+    return [name + version for name in names for version in ("", "V2")]
+
+
+@sited(*_both("HashTable", "MutableHashTable"))
+def table(site: Site) -> Table:
+    return site.state.kept(resource_key(site.node), lambda: Table(site.node.op))
+
+
+@kernel(*_both("InitializeTable", "LookupTableImport", "LookupTableInsert"))
+def insert(op: Op, held: Table, keys: Array, values: Array) -> None:
+    if "Import" in op.name:
+        held.clear()
+    held.fill(keys.ravel().tolist(), values.ravel().tolist())
+
+
+@kernel(*_both("InitializeTableFromTextFile"))
+def read_file(op: Op, held: Table, path: Array) -> None:
+    lines, size = (
+        Path(path.item().decode(errors="surrogateescape")).read_bytes().splitlines(),
+        op.attr("vocab_size"),
+    )
+    if size > len(lines):
+        raise ValueError(f"the file has {len(lines)} lines, not {size}")
+    lines = lines if size < 0 else lines[:size]
+
+    def column(index: int, dtype: DType) -> list[Any]:
+        if index == _LINE_NUMBER:
+            return [number + op.attr("offset") for number in range(len(lines))]
+        parse = bytes if dtype is dtypes.STRING else float if dtype.is_float else int
+        delimiter = encoded(op, "delimiter")
+        return [
+            parse(line if index == _WHOLE_LINE else line.split(delimiter)[index]) for line in lines
+        ]
+
+    keys = column(op.attr("key_index"), held.op.attr("key_dtype"))
+    held.fill(keys, column(op.attr("value_index"), held.op.attr("value_dtype")))
+
+
+@kernel(*_both("LookupTableFind"))
+def find(_: Op, held: Table, keys: Array, default: Array) -> Array:
+    if not held.is_initialized:
+        raise ValueError("the table is not initialized")
+    defaults = np.broadcast_to(default, keys.shape).ravel().tolist()
+    return np.array(list(map(held.get, keys.ravel().tolist(), defaults)), default.dtype).reshape(
+        keys.shape
+    )
+
+
+@kernel(*_both("LookupTableSize"))
+def size(_: Op, held: Table) -> int:
+    return len(held)
+
+
+@kernel(*_both("LookupTableExport"))
+def export(_: Op, held: Table) -> list[Any]:
+    return [list(held), list(held.values())]

@@ -1,0 +1,197 @@
+"""Calls from compiled code back to the host: for ops that have no JAX form, and for effects."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import io_callback
+
+from graphwright.errors import RunError
+from graphwright.executors.interface import CancelledError
+from graphwright.executors.xla import staging
+from graphwright.executors.xla.host import TABLE_READS
+from graphwright.executors.xla.table import Site
+from graphwright.executors.xla.values import (
+    Composite,
+    NeedsValueError,
+    Operand,
+    Pending,
+    Traced,
+    is_known,
+    is_static,
+)
+from graphwright.ir import Array, Effect, Tensor, TensorType, dtypes, shapes
+
+_SIZED_BY_CONTENT = re.compile(
+    r"Where|Unique|Range|ListDiff|Partition|Bincount|Suppr|Segment|Sparse|Ragged"
+)
+
+
+def cancellation() -> CancelledError:
+    return CancelledError("the run was cancelled")
+
+
+def _is_wide(dtype: np.dtype[Any]) -> bool:
+    return dtype.itemsize == 8 and dtype.kind in "iuf"
+
+
+class _Parcel:
+    """Operands on their way to the host. JAX would narrow 64-bit ones, so those go as pairs."""
+
+    def __init__(self, operands: Sequence[Operand]) -> None:
+        whole = Composite(tuple(operands))
+        self._template = staging.template_of(whole)
+        arrays = staging.carried(self._template, whole)
+        self._dtypes = [x.dtype for x in arrays]
+        self.arrays = [
+            jax.lax.bitcast_convert_type(x, np.uint32) if _is_wide(x.dtype) else x for x in arrays
+        ]
+
+    def opener(self) -> Callable[[Sequence[Any]], tuple[Operand, ...]]:
+        """A callback must not hold on to the traced arrays."""
+        template, types = self._template, self._dtypes
+
+        def opened(arrays: Sequence[Any]) -> tuple[Operand, ...]:
+            pairs = zip(map(np.array, arrays), types, strict=True)
+            whole = (x.view(dtype)[..., 0] if _is_wide(dtype) else x for x, dtype in pairs)
+            parts: tuple[Operand, ...] = staging.filled(template, whole).parts
+            return parts
+
+        return opened
+
+
+def observe(at: Site, action: Callable[..., None], operands: Sequence[Operand]) -> None:
+    """Have `action` called with the operands' values whenever the node runs."""
+    host, parcel = at.trace.context.host, _Parcel([at.trace.is_active(), *operands])
+    opened = parcel.opener()
+
+    def callback(*arrays: Any) -> None:
+        is_active, *values = opened(arrays)
+        if is_active:
+            action(*map(host.force, values))
+
+    jax.debug.callback(callback, *parcel.arrays, ordered=at.trace.context.policy.orders_effects)
+
+
+def on_host(at: Site, operands: Sequence[Operand]) -> list[Operand]:
+    context, node = at.trace.context, at.node
+    is_pure = node.op.effect is Effect.NONE or node.op.name in TABLE_READS
+    is_pure |= node.op.name == "Const"
+    leaves = staging.leaves(Composite(tuple(operands)))
+    traced = [x for x in leaves if isinstance(x, jax.Array) and not is_known(x)]
+    if is_pure and not traced:
+        try:
+            return context.host.compute(node, operands)
+        except RunError as error:
+            raise ValueError(str(error)) from None
+    strings = [value.dtype is dtypes.STRING for value in node.outputs]
+    if is_pure and all(strings):
+        return [Pending(tuple(operands), node, port) for port in range(len(strings))]
+    if not context.policy.calls_back:
+        raise NeedsValueError(*traced, why="it runs on the host, but needs computed values")
+    pending = [Pending(tuple(operands), node, port) for port in range(len(strings))]
+    results = iter(_call_back(at, operands, [i for i, s in enumerate(strings) if not s], is_pure))
+    return [
+        text if is_string else next(results)
+        for text, is_string in zip(pending, strings, strict=True)
+    ]
+
+
+def _call_back(
+    at: Site, operands: Sequence[Operand], ports: list[int], is_pure: bool
+) -> list[Traced]:
+    host, node = at.trace.context.host, at.node
+    every = _declared(at) or _inferred(at, operands) or _sampled(at, operands, is_pure)
+    slots = [every[port] for port in ports]
+    if not any(jnp.issubdtype(slot.dtype, jnp.inexact) for slot in slots):
+        operands = [jax.lax.stop_gradient(x) if isinstance(x, jax.Array) else x for x in operands]
+    parcel, prefix = _Parcel([at.trace.is_active(), *operands]), at.trace.blame(node, "")
+    opened = parcel.opener()
+
+    def callback(*arrays: Any) -> list[Array]:
+        is_active, *values = opened(arrays)
+        results = [np.zeros(slot.shape, slot.dtype) for slot in slots]
+        if is_active:
+            computed = host.compute(node, values)
+            results = [computed[port] for port in ports]
+        for port, x, slot in zip(ports, results, slots, strict=True):
+            if (x.shape, x.dtype) != (slot.shape, slot.dtype):
+                raise RunError(
+                    f"{prefix}output {port} is {x.dtype}{list(x.shape)}, but "
+                    f"{slot.dtype}{list(slot.shape)} was declared or inferred"
+                )
+        return [x[..., None].copy().view(np.uint32) if _is_wide(x.dtype) else x for x in results]
+
+    packed = [
+        jax.ShapeDtypeStruct(
+            *(((*s.shape, 2), np.uint32) if _is_wide(s.dtype) else (s.shape, s.dtype))
+        )
+        for s in slots
+    ]
+
+    @jax.custom_jvp
+    def call(*arrays: Traced) -> Any:
+        if is_pure:
+            return jax.pure_callback(callback, packed, *arrays, vmap_method="sequential")
+        return io_callback(
+            callback, packed, *arrays, ordered=at.trace.context.policy.orders_effects
+        )
+
+    @call.defjvp
+    def _(*_: Any) -> Any:
+        raise RunError(f"{prefix}it runs on the host, so it has no gradient")
+
+    return [
+        jax.lax.bitcast_convert_type(x, slot.dtype) if _is_wide(slot.dtype) else x
+        for x, slot in zip(call(*parcel.arrays), slots, strict=True)
+    ]
+
+
+def _declared(at: Site) -> list[staging.Slot] | None:
+    declared = at.trace.context.policy.host_results.get(at.node.name)
+    if declared is None:
+        return None
+    each = declared if isinstance(declared, list | tuple) else [declared]
+    if len(each) < len(at.node.outputs):
+        raise ValueError(f"it has {len(at.node.outputs)} outputs, but {len(each)} are declared")
+    return [staging.Slot(tuple(x.shape), np.dtype(x.dtype)) for x in each]
+
+
+def _inferred(at: Site, operands: Sequence[Operand]) -> list[staging.Slot] | None:
+    types = [
+        Tensor.of(x).type if is_static(x) else TensorType(value.dtype, getattr(x, "shape", None))
+        for x, value in zip(operands, at.node.inputs, strict=True)
+    ]
+    inferred = at.op.infer(*types)
+    each = [inferred] if isinstance(inferred, TensorType) else inferred or []
+    sizes = [shapes.all_ints(item.shape) for item in each]
+    slots = [staging.Slot(size, at.dtype(i)) for i, size in enumerate(sizes) if size is not None]
+    return slots if len(slots) == len(sizes) else None
+
+
+def _sampled(at: Site, operands: Sequence[Operand], is_pure: bool) -> list[staging.Slot]:
+    """Without a shape rule, a run on made-up operands shows the shapes. Each call checks them."""
+    if not at.node.outputs:
+        return []
+    if is_pure and not _SIZED_BY_CONTENT.search(at.op.name):
+        template = staging.template_of(Composite(tuple(operands)))
+        slots = [x for x in staging.leaves(template) if isinstance(x, staging.Slot)]
+        try:
+            sample = staging.filled(template, map(_harmless, slots)).parts
+            results = at.trace.context.host.compute(at.node, sample)
+            return [staging.Slot(x.shape, x.dtype) for x in results]
+        except (RunError, ValueError):
+            pass
+    raise NeedsValueError(why="the shapes of its results are not known: give `host_results`")
+
+
+def _harmless(slot: staging.Slot) -> Array:
+    """Zeros are valid indices, and an identity matrix can be inverted and factored."""
+    if len(slot.shape) < 2 or not jnp.issubdtype(slot.dtype, jnp.inexact):
+        return np.zeros(slot.shape, slot.dtype)
+    return np.broadcast_to(np.eye(slot.shape[-2], slot.shape[-1], dtype=slot.dtype), slot.shape)

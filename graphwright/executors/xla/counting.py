@@ -1,0 +1,67 @@
+"""Finds how often a While runs, by running its counters alone on values that are known."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from graphwright.executors.xla.schedule import Plan, Plans
+from graphwright.executors.xla.values import Operand, is_static
+from graphwright.ir import Array, Effect, Node, Unsupported, Value
+from graphwright.ops.control_flow import While
+
+_MAX_ITERATIONS = 20_000
+
+
+class Counted(NamedTuple):
+    iterations: int
+    final: dict[int, Array]
+    """The counters after the loop, by position."""
+
+
+class _Slice:
+    """What some results of a function are computed from."""
+
+    def __init__(self, plan: Plan, wanted: Iterable[int]) -> None:
+        self._plan, self._wanted = plan, list(wanted)
+        needed, pending = set[Node](), [plan.results[position] for position in self._wanted]
+        self.arguments: set[int] = set()
+        for value in pending:
+            if value in plan.parameters:
+                self.arguments.add(plan.parameters.index(value))
+            elif value.node not in needed:
+                needed.add(value.node)
+                pending += value.node.inputs
+        self._nodes = [node for node in plan.order if node in needed]
+
+    def run(self, arguments: Mapping[int, Array]) -> dict[int, Array]:
+        values: dict[Value, Array] = {self._plan.parameters[i]: x for i, x in arguments.items()}
+        for node in self._nodes:
+            op, operands = node.op, (values[value] for value in node.inputs)
+            result = op.attr("value").array if op.name == "Const" else op.compute(*operands)
+            listed = result if isinstance(result, list) else [result]
+            values.update(zip(node.outputs, map(np.asarray, listed), strict=True))
+        return {position: values[self._plan.results[position]] for position in self._wanted}
+
+
+def count(plans: Plans, op: While, operands: Sequence[Operand]) -> Counted | None:
+    cond, body = plans[op.cond.name], plans[op.body.name]
+    if any(node.op.effect is Effect.WRITES for node in cond.order):
+        return None
+    test = _Slice(cond, [0])
+    counters = set(test.arguments)
+    while not (advance := _Slice(body, counters)).arguments <= counters:
+        counters |= advance.arguments
+    values = {position: operands[position] for position in counters}
+    if not all(map(is_static, values.values())):
+        return None
+    try:
+        for iterations in range(_MAX_ITERATIONS):
+            if not test.run(values)[0].item():
+                return Counted(iterations, values)
+            values = advance.run(values)
+    except (Unsupported, ValueError, IndexError, ArithmeticError):
+        pass
+    return None

@@ -1,0 +1,110 @@
+"""Runs the ops that have no JAX form on another executor, each as a graph of its own."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from graphwright import executors
+from graphwright.executors.interface import Session, Setup
+from graphwright.executors.program import Program
+from graphwright.executors.xla.values import Handle, Operand, Pending, known
+from graphwright.formats import attributes
+from graphwright.formats.model import Part
+from graphwright.ir import Array, DType, Effect, Node, Op, Unsupported, dtypes
+from graphwright.ops.caution import relaxed
+from graphwright.protos.graph_pb2 import GraphDef, VersionDef
+
+TABLE_READS = ("LookupTableFindV2", "LookupTableSizeV2", "LookupTableExportV2")
+
+
+class Host:
+    def __init__(self, executor: str, producer: int) -> None:
+        self.executor = executor
+        self.tables: dict[str, list[tuple[Node, Sequence[Operand]]]] = {}
+        """For each lookup table, the node that makes it and those that have filled it."""
+        self._producer = producer
+        self._sessions: dict[Any, Session] = {}
+        self._lock = threading.Lock()
+
+    def lacks(self, node: Node, allow_effects: bool) -> bool:
+        op = node.op
+        if op.has_kernel:
+            return False
+        if op.name not in TABLE_READS:
+            kinds = {value.dtype for value in (*node.inputs, *node.outputs)}
+            is_bound = kinds & {dtypes.RESOURCE, dtypes.VARIANT} or _takes_refs(op) or op.functions
+            if is_bound or op.effect is Effect.FLOW or (op.effect and not allow_effects):
+                return True
+        graph = self._graph()
+        feeds = _add(graph, "op", node, [None] * len(node.inputs))
+        return bool(executors.load(self.executor).missing_ops(_program(graph), feeds, ["^op"]))
+
+    def force(self, x: Operand) -> Operand:
+        if isinstance(x, Pending):
+            return self.compute(x.node, x.parts)[x.port]
+        return x if isinstance(x, Handle) else known(x)
+
+    def compute(self, node: Node, operands: Sequence[Operand]) -> list[Array]:
+        operands = list(map(self.force, operands))
+        if node.op.has_kernel:
+            with contextlib.suppress(Unsupported), relaxed():
+                result = node.op.compute(*operands)
+                return list(map(np.asarray, result if isinstance(result, list) else [result]))
+        graph = self._graph()
+        feeds = _add(graph, "op", node, operands)
+        with self._lock:
+            key = node, *((x, len(self.tables[x.name])) for x in operands if isinstance(x, Handle))
+            if key not in self._sessions:
+                self._sessions[key] = self._start(graph, operands)
+        fetches = [f"op:{value.index}" for value in node.outputs]
+        results = self._sessions[key].run(feeds, [*fetches, "^op"])
+        return list(map(np.asarray, results[:-1]))
+
+    def _graph(self) -> GraphDef:
+        return GraphDef(versions=VersionDef(producer=self._producer))
+
+    def _start(self, graph: GraphDef, operands: Sequence[Operand]) -> Session:
+        setup = []
+        for table in (x.name for x in operands if isinstance(x, Handle)):
+            for index, (node, inputs) in enumerate(self.tables[table]):
+                name = f"fill_{index}" if index else "table"
+                setup.append((_add(graph, name, node, inputs), [f"^{name}"]))
+        session = executors.load(self.executor).start(_program(graph), Setup())
+        for feeds, fetches in setup:
+            session.run(feeds, fetches)
+        return session
+
+    def close(self) -> None:
+        for session in self._sessions.values():
+            session.close()
+        self._sessions.clear()
+
+
+def _takes_refs(op: Op) -> bool:
+    return any(dtype.is_ref for dtype in op.input_dtypes)
+
+
+def _add(graph: GraphDef, name: str, node: Node, operands: Sequence[Operand]) -> dict[str, Operand]:
+    """Adds a copy of the node that reads placeholders, and gives their feeds."""
+    feeds, inputs = {}, []
+    for index, (value, x) in enumerate(zip(node.inputs, operands, strict=True)):
+        inputs.append("table" if isinstance(x, Handle) else f"{name}_input_{index}")
+        if not isinstance(x, Handle):
+            dtype: DType = value.dtype
+            if dtype is dtypes.UNKNOWN:
+                dtype = dtypes.FLOAT32 if x is None else dtypes.from_numpy(x.dtype)
+            attr = {"dtype": attributes.to_proto(dtype)}
+            graph.node.add(name=inputs[-1], op="Placeholder", attr=attr)
+            feeds[inputs[-1]] = x
+    attr = {key: attributes.to_proto(x) for key, x in node.op.attrs.items() if key[0] != "_"}
+    graph.node.add(name=name, op=node.op.name, input=inputs, attr=attr)
+    return feeds
+
+
+def _program(graph: GraphDef) -> Program:
+    return Program(Part([graph.SerializeToString(deterministic=True)]))

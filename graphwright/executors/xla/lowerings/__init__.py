@@ -1,0 +1,7 @@
+"""The JAX form of each op, by family. Importing a family registers its ops."""
+
+import importlib
+import pkgutil
+
+for _family in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_family.name}")

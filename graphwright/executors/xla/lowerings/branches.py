@@ -1,0 +1,133 @@
+"""Calls and branches, and the ops that only pass a value on."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from graphwright.errors import RunError
+from graphwright.executors.xla import staging
+from graphwright.executors.xla.table import Site, lowers
+from graphwright.executors.xla.tracing import Guarded, all_of
+from graphwright.executors.xla.values import Composite, Operand, Traced, is_float, is_known
+from graphwright.ir import Array
+from graphwright.ops.control_flow import If
+from graphwright.ops.traits import costs
+
+
+@lowers("Identity", "IdentityN", "RefIdentity", "Snapshot", "DeepCopy", "GuaranteeConst")
+@lowers("PlaceholderWithDefault", "NoOp", "_Retval", costs.SWAP_OUT, costs.SWAP_IN)
+def forward(_: Site, *operands: Operand) -> list[Operand]:
+    return list(operands)
+
+
+@lowers("StopGradient")
+def stop_gradient(_: Site, x: Operand) -> Operand:
+    return jax.lax.stop_gradient(x) if isinstance(x, jax.Array) else x
+
+
+@lowers("PreventGradient")
+def prevent_gradient(at: Site, x: Traced) -> Traced:
+    reason = at.trace.blame(at.node, f"it has no gradient. {at['message']}")
+
+    def refuse(*_: Any) -> None:
+        raise RunError(reason)
+
+    guarded = jax.custom_jvp(lambda y: y)
+    guarded.defjvp(refuse)
+    return guarded(x) if is_float(x) else x
+
+
+@lowers("FakeParam")
+def fake_parameter(_: Site) -> list[None]:
+    """It takes the shape that the other branch gives."""
+    return [None]
+
+
+@lowers("DeviceIndex")
+def device_index(at: Site) -> Array:
+    """The default, as implementations for one device use ops that XLA lacks."""
+    return np.array(len(at["device_names"]), np.int32)
+
+
+@lowers("PartitionedCall", "StatefulPartitionedCall")
+def call(at: Site, *operands: Operand) -> list[Operand]:
+    return at.trace.call(at.op.callee, operands)
+
+
+def truth(x: Operand) -> Operand:
+    """A tensor that is not a scalar is true unless it is empty."""
+    return np.array(x.size > 0) if x.ndim else x.astype(bool)
+
+
+@lowers("If", "StatelessIf", "Case", "StatelessCase")
+def branch(at: Site, selector: Operand, *operands: Operand) -> list[Operand]:
+    trace, functions, is_if = at.trace, at.op.alternatives, isinstance(at.op, If)
+    selector = truth(selector) if is_if else selector
+    if is_known(selector):
+        return trace.call(at.op.chosen(int(selector)), operands)
+    last = len(functions) - 1
+    index = (
+        jnp.where(selector, 0, 1)
+        if is_if
+        else jnp.where(selector < 0, last, selector.clip(max=last))
+    )
+    given = Composite((*operands, *trace.state.values()))
+
+    def taken(number: int, arguments: Composite) -> Composite:
+        inner = trace.fork(arguments.parts[len(operands) :], index == number)
+        results = inner.call(functions[number], arguments.parts[: len(operands)])
+        return Composite((*results, *inner.state.values()))
+
+    each = [functools.partial(taken, number) for number in range(len(functions))]
+    template = functools.reduce(staging.joined, (staging.probe(one, given) for one in each))
+
+    def staged(one: Callable[[Composite], Composite]) -> Callable[[], list[Traced]]:
+        return lambda: staging.carried(template, one(given))
+
+    parts = staging.filled(template, jax.lax.switch(index, list(map(staged, each)))).parts
+    count = len(at.node.outputs)
+    trace.state = dict(zip(trace.state, parts[count:], strict=True))
+    return list(parts[:count])
+
+
+@lowers("Switch", "RefSwitch")
+def switch(at: Site, x: Operand, predicate: Operand) -> list[Guarded]:
+    """Unless the predicate is known, both sides are computed, and a Merge selects."""
+    outer = at.trace.condition
+    if is_known(predicate):
+        return [
+            Guarded(x, outer) if bool(predicate) == side else Guarded(None, None) for side in (0, 1)
+        ]
+    sides = enumerate((~predicate, predicate))
+    return [Guarded(x, {**outer, (id(predicate), side): holds}) for side, holds in sides]
+
+
+@lowers("Merge", "RefMerge")
+def merge(_: Site, *inputs: Guarded) -> list[Guarded]:
+    live = [(i, x.value, x.condition) for i, x in enumerate(inputs) if x.condition is not None]
+    if not live:
+        return [Guarded(None, None)] * 2
+    (index, value, first), *others = live
+    position: Operand = np.array(index, np.int32)
+    common = {key: p for key, p in first.items() if all(key in other for _, _, other in others)}
+    own = [
+        {key: p for key, p in condition.items() if key not in common} for _, _, condition in live
+    ]
+    alive = [all_of(list(condition.values())) for condition in own]
+    for (index, other, _condition), holds in zip(others, alive[1:], strict=True):
+        template = staging.joined(value, other)
+        pairs = zip(staging.carried(template, other), staging.carried(template, value), strict=True)
+        value = staging.filled(template, (jnp.where(holds, *pair) for pair in pairs))
+        position = jnp.where(holds, np.int32(index), position)
+    keys = [next(iter(condition)) for condition in own if len(condition) == 1]
+    if others and all(own) and not any((selector, 1 - side) in keys for selector, side in keys):
+        either = functools.reduce(operator.or_, alive)
+        common[id(either), 1] = either
+    return [Guarded(value, common), Guarded(position, common)]

@@ -1,0 +1,134 @@
+"""Matrix products, convolutions, pooling, and the ops that are built on them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from graphwright.executors.xla.table import LOWERINGS, PRECISION, Site, lowers, share
+from graphwright.executors.xla.values import Ints, Traced, is_float
+from graphwright.ir import Node, Op
+from graphwright.ops import signals
+from graphwright.ops.traits.layouts import FUSED, NORMS
+
+share(*NORMS, "LRN", "LSTMBlockCell", "GRUBlockCell", "ResizeBilinearGrad")
+share("ResizeBilinear", "ResizeNearestNeighbor", "ResizeNearestNeighborGrad", static=[1])
+share(*signals.TRANSFORMS, static=[1])
+share("CropAndResize", static=[3])
+
+
+@lowers("MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3")
+def matrix_product(at: Site, x: Traced, y: Traced) -> Traced:
+    x = x.mT if at["transpose_a"] else x.mT.conj() if at["adj_x"] else x
+    y = y.mT if at["transpose_b"] else y.mT.conj() if at["adj_y"] else y
+    return jnp.matmul(x.astype(at.dtype()), y.astype(at.dtype()), precision=PRECISION)
+
+
+@lowers("Einsum")
+def einsum(at: Site, *operands: Traced) -> Traced:
+    return jnp.einsum(at["equation"], *operands, precision=PRECISION)
+
+
+@lowers("BiasAdd", "BiasAddV1")
+def bias_add(at: Site, x: Traced, bias: Traced) -> Traced:
+    axis = at.op.channel_axis(x.ndim)
+    return x + bias.reshape(x.shape[axis], *[1] * (x.ndim - axis - 1))
+
+
+@lowers("BiasAddGrad")
+def bias_gradient(at: Site, dy: Traced) -> Traced:
+    others = tuple(axis for axis in range(dy.ndim) if axis != at.op.channel_axis(dy.ndim))
+    return dy.sum(others).astype(dy.dtype)
+
+
+@lowers("Conv2D", "Conv3D", "DepthwiseConv2dNative")
+def convolve(at: Site, x: Traced, filters: Traced) -> Traced:
+    op, x = at.op, at.op.channels_last(x)
+    *window, depth, groups, width = op.grouped(filters.shape, x.shape[-1])
+    strides, dilations, _ = zip(*op.slides(), strict=True)
+    space = op.data_format.replace("N", "").replace("C", "")
+    y = lax.conv_general_dilated(
+        x,
+        filters.reshape(*window, depth, groups * width),
+        strides,
+        op.margins(x.shape, window),
+        rhs_dilation=dilations,
+        dimension_numbers=(f"N{space}C", f"{space}IO", f"N{space}C"),
+        feature_group_count=groups,
+        precision=PRECISION,
+    )
+    return op.in_own_format(y)
+
+
+def _pulled_back(linear: Callable[[Traced], Traced], shape: Ints, dy: Traced) -> Traced:
+    return jax.vjp(linear, jnp.zeros_like(dy, shape=shape))[1](dy)[0]
+
+
+@lowers("Conv2DBackpropInput", "Conv3DBackpropInputV2", "DepthwiseConv2dNativeBackpropInput")
+def convolve_back(at: Site, sizes: Ints, filters: Traced, dy: Traced) -> Traced:
+    if len(sizes) == dy.ndim - 2:
+        sizes = at.op.image_shape(len(dy), sizes, filters.shape[-2])
+    return _pulled_back(lambda x: convolve(at, x, filters), sizes, dy)
+
+
+@lowers("Conv2DBackpropFilter", "Conv3DBackpropFilterV2", "DepthwiseConv2dNativeBackpropFilter")
+def filter_gradient(at: Site, x: Traced, sizes: Ints, dy: Traced) -> Traced:
+    return _pulled_back(functools.partial(convolve, at, x), sizes, dy)
+
+
+def _pooled(at: Site, x: Traced, start: Any, combine: Callable[..., Traced]) -> Traced:
+    window, strides = at.op.spatial_window(), (slide.stride for slide in at.op.slides())
+    margins = [(0, 0), *at.op.margins(x.shape, window), (0, 0)]
+    start = np.array(start, x.dtype)
+    return lax.reduce_window(x, start, combine, (1, *window, 1), (1, *strides, 1), margins)
+
+
+@lowers("MaxPool", "MaxPool3D")
+def max_pool(at: Site, x: Traced) -> Traced:
+    lowest = -np.inf if is_float(x) else jnp.iinfo(x.dtype).min
+    return at.op.in_own_format(_pooled(at, at.op.channels_last(x), lowest, lax.max))
+
+
+@lowers("AvgPool", "AvgPool3D")
+def average_pool(at: Site, x: Traced) -> Traced:
+    wide = at.op.channels_last(x).astype(jnp.promote_types(x.dtype, np.float32))
+    mean = _pooled(at, wide, 0, lax.add) / at.op.population(wide.shape, wide.dtype)
+    return at.op.in_own_format(mean).astype(x.dtype)
+
+
+@lowers("MaxPoolGrad", "MaxPool3DGrad")
+def max_pool_gradient(at: Site, x: Traced, _: Traced, dy: Traced) -> Traced:
+    return jax.vjp(functools.partial(max_pool, at), x)[1](dy)[0]
+
+
+@lowers("AvgPoolGrad", "AvgPool3DGrad")
+def average_pool_gradient(at: Site, sizes: Ints, dy: Traced) -> Traced:
+    return _pulled_back(functools.partial(average_pool, at), sizes, dy)
+
+
+@lowers("_FusedMatMul", *FUSED)
+def unfused(at: Site, *operands: Traced) -> Any:
+    def apply(op: Op, *arrays: Traced) -> Any:
+        results = LOWERINGS[op.name](Site(at.trace, Node(at.node.name, op)), arrays)
+        return results[0] if len(results) == 1 else results
+
+    return at.op.unfused(apply, operands)
+
+
+@lowers("BlockLSTM", "BlockLSTMV2")
+def block_lstm(
+    at: Site, length: Traced, x: Traced, cell: Traced, hidden: Traced, w: Traced, *vectors: Traced
+) -> list[Traced]:
+    def step(state: tuple[Traced, Traced], projected: Traced) -> Any:
+        outputs = at.op.step(projected, *state, w, *vectors[:3])
+        return (outputs[1], outputs[6]), outputs
+
+    with jax.default_matmul_precision(PRECISION):
+        _, outputs = lax.scan(step, (cell, hidden), x @ w[: x.shape[-1]] + vectors[3])
+    return [jnp.where(jnp.arange(len(x))[:, None, None] < length, y, 0) for y in outputs]

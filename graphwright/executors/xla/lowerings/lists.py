@@ -1,0 +1,181 @@
+"""Tensor lists, as one array with a row for each element, and optionals."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from graphwright.executors.numpy.kernels.lists import partial_shape
+from graphwright.executors.xla.table import Site, lowers
+from graphwright.executors.xla.values import Composite, Operand, Traced, ints, is_known, known
+from graphwright.ir import Array, Shape, dtypes, shapes
+
+
+@dataclass(frozen=True, eq=False)
+class TensorList(Composite):
+    """Its parts are the rows, None until their shape is known, and the length."""
+
+    capacity: int
+    element_shape: Shape | None = field(compare=False)
+    grows: bool = field(default=False, compare=False)
+
+    @property
+    def length(self) -> Operand:
+        return self.parts[1]
+
+    def rows(self, at: Site, shape: Shape | None) -> Traced:
+        if self.parts[0] is not None:
+            return jnp.asarray(self.parts[0])
+        if at["element_dtype"].numpy is None or at["element_dtype"] is dtypes.STRING:
+            raise ValueError("a list can hold only numbers here")
+        if (sizes := shapes.all_ints(shapes.merge_shapes(self.element_shape, shape))) is None:
+            raise ValueError("no element was written, and their shape is not fully known")
+        return jnp.zeros((self.capacity, *sizes), at["element_dtype"].numpy)
+
+    def holding(self, rows: Operand, length: Operand = None) -> TensorList:
+        return replace(self, parts=(rows, self.length if length is None else length))
+
+    def with_capacity(self, capacity: int) -> TensorList:
+        if (rows := self.parts[0]) is not None:
+            margins = [(0, max(capacity - len(rows), 0))] + [(0, 0)] * (rows.ndim - 1)
+            rows = jnp.pad(rows[:capacity], margins)
+        return replace(self.holding(rows), capacity=capacity)
+
+
+def _number(count: int) -> Array:
+    return np.array(count, np.int32)
+
+
+@lowers("TensorListReserve")
+def reserve(_: Site, shape: Array, count: int) -> TensorList:
+    return TensorList((None, _number(count)), count, partial_shape(shape))
+
+
+@lowers("EmptyTensorList")
+def empty(_: Site, shape: Array, limit: Operand) -> TensorList:
+    return TensorList((None, _number(0)), 0, partial_shape(shape), grows=True)
+
+
+@lowers("TensorListFromTensor")
+def from_tensor(_: Site, x: Traced, shape: Operand) -> TensorList:
+    return TensorList((x, _number(len(x))), len(x), x.shape[1:])
+
+
+@lowers("TensorListLength")
+def length(_: Site, held: TensorList) -> Operand:
+    return held.length
+
+
+@lowers("TensorListElementShape")
+def element_shape(at: Site, held: TensorList) -> Array:
+    shape = held.element_shape if held.parts[0] is None else held.parts[0].shape[1:]
+    sizes = -1 if shape is None else [-1 if size is None else size for size in shape]
+    return np.array(sizes, at.op.output_dtypes[0].numpy)
+
+
+@lowers("TensorListGetItem", "TensorListGather")
+def get(at: Site, held: TensorList, where: Traced, shape: Array) -> Traced:
+    rows = held.rows(at, partial_shape(shape))
+    return rows.at[at.within(where, held.length)].get(mode="fill", fill_value=0)
+
+
+@lowers("TensorListSetItem")
+def set_item(at: Site, held: TensorList, index: Operand, item: Traced) -> TensorList:
+    if at["resize_if_index_out_of_bounds"] and known(index) >= known(held.length):
+        held = resize(at, held, int(index) + 1)
+    rows = held.rows(at, item.shape)
+    shapes.merge_shapes(rows.shape[1:], item.shape)
+    return held.holding(rows.at[at.within(index, held.length)].set(item, mode="drop"))
+
+
+@lowers("TensorListScatterIntoExistingList")
+def scatter_into(at: Site, held: TensorList, items: Traced, where: Operand) -> TensorList:
+    if is_known(where) and is_known(held.length):
+        held = resize(at, held, max((int(held.length) - 1, *ints(where))) + 1)
+    rows = held.rows(at, items.shape[1:])
+    return held.holding(rows.at[at.within(where, held.length)].set(items, mode="drop"))
+
+
+@lowers("TensorListScatter", "TensorListScatterV2")
+def scatter(at: Site, items: Traced, where: Operand, shape: Array, count: int = -1) -> TensorList:
+    size = count if count >= 0 else max(ints(where), default=-1) + 1
+    return scatter_into(at, reserve(at, shape, size), items, where)
+
+
+@lowers("TensorListPushBack")
+def push(at: Site, held: TensorList, item: Traced) -> TensorList:
+    """A loop makes room beforehand, for one element in each iteration."""
+    if is_known(held.length) or not held.capacity:
+        held = held.with_capacity(max(held.capacity, int(known(held.length)) + 1))
+    rows = held.rows(at, item.shape)
+    shapes.merge_shapes(rows.shape[1:], item.shape)
+    at.trace.check(at.node, held.length < len(rows), "the list has outgrown its room in the loop")
+    return held.holding(rows.at[held.length].set(item, mode="drop"), held.length + np.int32(1))
+
+
+@lowers("TensorListPopBack")
+def pop(at: Site, held: TensorList, shape: Array) -> list[Operand]:
+    last = held.length - np.int32(1)
+    return [held.holding(held.parts[0], last), get(at, held, last, shape)]
+
+
+@lowers("TensorListResize")
+def resize(_: Site, held: TensorList, count: int) -> TensorList:
+    resized = held.with_capacity(min(count, int(known(held.length)))).with_capacity(count)
+    return resized.holding(resized.parts[0], _number(count))
+
+
+@lowers("TensorListStack")
+def stack(at: Site, held: TensorList, shape: Array) -> Traced:
+    count = at["num_elements"] if at["num_elements"] >= 0 else int(known(held.length))
+    at.require(held.length == count, f"the list does not have {count} elements")
+    return held.rows(at, partial_shape(shape))[:count]
+
+
+@lowers("OptionalFromValue", "OptionalNone")
+def optional(at: Site, *items: Operand) -> Composite:
+    return Composite((np.array(at.op.name != "OptionalNone"), *items))
+
+
+@lowers("OptionalHasValue")
+def has_value(_: Site, held: Composite) -> Operand:
+    return held.parts[0]
+
+
+@lowers("OptionalGetValue")
+def get_value(at: Site, held: Composite) -> list[Operand]:
+    if len(held.parts) == 1:
+        raise ValueError("the optional has no value")
+    at.require(held.parts[0], "the optional has no value")
+    return list(held.parts[1:])
+
+
+@lowers("ZerosLike")
+def zeros_like(at: Site, x: Operand) -> Any:
+    if isinstance(x, TensorList):
+        return x.holding(None if x.parts[0] is None else zeros_like(at, x.parts[0]))
+    if isinstance(x, Composite):
+        return Composite((x.parts[0], *(zeros_like(at, part) for part in x.parts[1:])))
+    return jnp.zeros_like(x)
+
+
+@lowers("AddN")
+def add(_: Site, *terms: Operand) -> Operand:
+    return functools.reduce(_sum, terms)
+
+
+def _sum(a: Operand, b: Operand) -> Operand:
+    if a is None or b is None:
+        return b if a is None else a
+    if isinstance(a, TensorList):
+        a, b = (each.with_capacity(max(a.capacity, b.capacity)) for each in (a, b))
+        return a.holding(_sum(a.parts[0], b.parts[0]))
+    if isinstance(a, Composite):
+        if 1 in (len(a.parts), len(b.parts)):
+            return max(a, b, key=lambda held: len(held.parts))
+        return Composite((a.parts[0] | b.parts[0], *map(_sum, a.parts[1:], b.parts[1:])))
+    return jnp.add(a, b)

@@ -1,0 +1,178 @@
+"""Constants, variables and their updates, lookup tables and random numbers."""
+
+from __future__ import annotations
+
+import zlib
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from graphwright.executors.numpy import kernels as numpy_kernels
+from graphwright.executors.xla.lowerings import indexing, shaping
+from graphwright.executors.xla.table import Site, lowers
+from graphwright.executors.xla.values import (
+    ENTROPY,
+    Handle,
+    Ints,
+    Operand,
+    Traced,
+    is_static,
+    known,
+)
+from graphwright.ir import Array, shapes
+from graphwright.ops import random, training
+
+_MAX_LITERAL_ELEMENTS = 1024
+_SCATTERS = ("Update", "Add", "Sub", "Mul", "Div", "Min", "Max", "NdUpdate", "NdAdd", "NdSub")
+
+
+@lowers("Const")
+def constant(at: Site) -> Operand:
+    if (weight := at.trace.weights.get(at.trace.context.names[at.node])) is not None:
+        return weight
+    tensor, array = at["value"], numpy_kernels.constant(at.op)
+    if tensor.is_compact and tensor.size > _MAX_LITERAL_ELEMENTS and array.dtype != object:
+        return jnp.full(tensor.shape, tensor.stored[0], at.dtype())
+    return array
+
+
+@lowers("VarHandleOp", "Variable", "VariableV2")
+def handle(at: Site) -> Handle:
+    return at.trace.context.handles[at.node]
+
+
+def _updated(at: Site, variable: Handle, value: Operand) -> list[Handle]:
+    """Ops on references give the reference, and those on handles nothing."""
+    at.trace.write(variable.name, value)
+    return [variable] * len(at.op.output_dtypes)
+
+
+@lowers("ReadVariableOp")
+def read(at: Site, variable: Handle) -> Operand:
+    return at.trace.read(variable)
+
+
+@lowers("VarIsInitializedOp", "IsVariableInitialized")
+def is_initialized(at: Site, variable: Handle) -> Array:
+    return np.array(at.trace.state.get(variable.name) is not None)
+
+
+@lowers("VariableShape")
+def shape(at: Site, variable: Handle) -> Array:
+    return np.array(at.trace.read(variable).shape, at.op.output_dtypes[0].numpy)
+
+
+@lowers("Assign", "AssignVariableOp")
+def assign(at: Site, variable: Handle, value: Operand) -> list[Handle]:
+    if at["validate_shape"] and (old := at.trace.state.get(variable.name)) is not None:
+        shapes.merge_shapes(old.shape, value.shape)
+    return _updated(at, variable, value)
+
+
+@lowers("AssignAdd", "AssignSub", "AssignAddVariableOp", "AssignSubVariableOp")
+def accumulate(at: Site, variable: Handle, value: Traced) -> list[Handle]:
+    old = at.trace.read(variable)
+    shapes.merge_shapes(old.shape, value.shape)
+    return _updated(at, variable, old + value if "Add" in at.op.name else old - value)
+
+
+@lowers("ResourceGather")
+def gather(at: Site, variable: Handle, where: Traced) -> Traced:
+    return indexing.gathered(at, jnp.asarray(at.trace.read(variable)), where, 0)
+
+
+@lowers("ResourceGatherNd")
+def gather_slices(at: Site, variable: Handle, where: Traced) -> Traced:
+    return indexing.gather_slices(at, jnp.asarray(at.trace.read(variable)), where)
+
+
+@lowers(*(f"{kind}Scatter{how}" for kind in ("", "Resource") for how in _SCATTERS))
+def scatter(at: Site, variable: Handle, where: Traced, updates: Traced) -> list[Handle]:
+    old, where = (
+        jnp.asarray(at.trace.read(variable)),
+        where if "Nd" in at.op.name else where[..., None],
+    )
+    where = where[None] if where.ndim < 2 and "Nd" not in at.op.name else where
+    return _updated(at, variable, indexing.scatter_into(at, old, where, updates))
+
+
+@lowers("StridedSliceAssign", "ResourceStridedSliceAssign")
+def assign_slice(
+    at: Site, variable: Handle, begin: Operand, end: Operand, strides: Ints, value: Traced
+) -> list[Handle]:
+    old = jnp.asarray(at.trace.read(variable))
+    return _updated(
+        at, variable, old.at[shaping.subscript(at, old.shape, begin, end, strides)].set(value)
+    )
+
+
+@lowers(*training.FORMULAS)
+def apply(at: Site, *operands: Operand) -> list[Handle]:
+    formula, named = training.FORMULAS[at.op.name], training.named_operands(at.op, operands)
+    variables = {name: x for name, x in named.items() if isinstance(x, Handle)}
+    named |= {name: at.trace.read(variable) for name, variable in variables.items()}
+    named = {name: jnp.asarray(x) for name, x in named.items()}
+    values = [named[name] for name in variables]
+    if (rows := named.pop("indices", None)) is None:
+        values = list(formula(at.op, **named))
+    else:
+
+        def update_row(tables: list[Traced], item: tuple[Traced, Traced]) -> Any:
+            """One at a time, as TensorFlow updates a row once for each mention."""
+            row, gradient = item
+            current = {name: table[row] for name, table in zip(variables, tables, strict=True)}
+            new = zip(tables, formula(at.op, **named | current | {"grad": gradient}), strict=True)
+            return [table.at[row].set(value, mode="drop") for table, value in new], None
+
+        values, _ = jax.lax.scan(
+            update_row, values, (at.within(rows, len(values[0])), named["grad"])
+        )
+    for variable, value in zip(variables.values(), values, strict=True):
+        at.trace.write(variable.name, value.astype(named["var"].dtype))
+    return [variables["var"]] * len(at.op.output_dtypes)
+
+
+@lowers("HashTableV2")
+def table(at: Site) -> Handle:
+    """Tables live on the host."""
+    made = handle(at)
+    at.trace.context.host.tables.setdefault(made.name, [(at.node, [])])
+    return made
+
+
+@lowers("LookupTableImportV2", "InitializeTableV2", "InitializeTableFromTextFileV2")
+def fill_table(at: Site, held: Handle, *operands: Array) -> None:
+    steps = at.trace.context.host.tables[held.name]
+    if all(node is not at.node for node, _ in steps):
+        steps.append((at.node, [held, *operands]))
+
+
+@lowers(*random.STATEFUL)
+def sample(at: Site, shape: Array, *bounds: Traced) -> Traced:
+    name, state = at.trace.context.names[at.node], at.trace.state
+    entropy = jnp.asarray(state[ENTROPY]).reshape(4, 1) ^ np.uint32(zlib.crc32(name.encode()))
+    drawn, position = at.op.draw_next(jnp.asarray(state[name]), list(entropy), shape, *bounds)
+    at.trace.write(name, position)
+    return drawn
+
+
+@lowers(*random.STATELESS)
+def sample_from_seeds(at: Site, shape: Array, *operands: Traced) -> Traced:
+    return at.op.run(shape, *operands)
+
+
+@lowers(*(f"{name}V2" for name in random.STATELESS))
+def sample_from_counter(
+    at: Site, shape: Array, key: Operand, counter: Operand, algorithm: Array, *bounds: Traced
+) -> Traced:
+    stream = random.stream_of(key, counter, known(algorithm))
+    return at.op.draw(stream._replace(key=list(map(jnp.asarray, stream.key))), shape, *bounds)
+
+
+@lowers("StatelessRandomGetKeyCounter", "StatelessRandomGetKeyCounterAlg")
+def key_and_counter(at: Site, seeds: Operand) -> Any:
+    if not is_static(seeds) and at.dtype() != np.uint64:
+        raise ValueError("a key that is computed at run time needs jax_enable_x64")
+    return at.op.run(seeds)

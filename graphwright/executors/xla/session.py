@@ -1,0 +1,231 @@
+"""The executor: each set of feeds and fetches becomes one compiled program."""
+
+from __future__ import annotations
+
+import contextlib
+import secrets
+import threading
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from graphwright.errors import InputError, RunError
+from graphwright.executors.interface import (
+    Device,
+    Executor,
+    MemoryStats,
+    Session,
+    Setup,
+)
+from graphwright.executors.placement import Placement
+from graphwright.executors.program import Program
+from graphwright.executors.xla.callbacks import cancellation
+from graphwright.executors.xla.host import Host
+from graphwright.executors.xla.schedule import Plans
+from graphwright.executors.xla.step import Outcome, Step, handles_of
+from graphwright.executors.xla.tracing import Policy
+from graphwright.executors.xla.values import (
+    ENTROPY,
+    FAILURE,
+    START,
+    NeedsValueError,
+    Operand,
+    is_static,
+    wide_types,
+)
+from graphwright.ir import Array, Value
+
+_MAX_COMPILED_IN_ELEMENTS = 1024
+"""Larger constants are arguments: XLA takes long over them, and would keep a copy."""
+
+
+def _jax_devices(kind: str, setup: Setup) -> list[Any]:
+    if setup.cpu_devices > 1:
+        with contextlib.suppress(RuntimeError):  # JAX has started, and the number is settled.
+            jax.config.update("jax_num_cpu_devices", setup.cpu_devices)
+    try:
+        found = jax.local_devices(backend=kind)
+    except RuntimeError:
+        return []
+    if kind == "cpu" and len(found) < setup.cpu_devices:
+        raise InputError(
+            f"JAX has started with {len(found)} CPU device(s) already: "
+            f"set JAX_NUM_CPU_DEVICES={setup.cpu_devices} before the process starts"
+        )
+    return list(found[: setup.cpu_devices] if kind == "cpu" else found)
+
+
+class XlaExecutor(Executor):
+    name = "xla"
+
+    def devices(self, setup: Setup) -> list[Device]:
+        return [
+            Device(
+                kind, number, device.device_kind, (device.memory_stats() or {}).get("bytes_limit")
+            )
+            for kind in ("cpu", "gpu", "tpu")
+            for number, device in enumerate(_jax_devices(kind, setup))
+        ]
+
+    def missing_ops(
+        self, program: Program, feeds: Iterable[str], fetches: Iterable[str]
+    ) -> set[str]:
+        plans, host = Plans(program.module), Host("numpy", program.module.producer)
+        runs = (feeds, fetches), (program.assets, [_target(n) for n in program.initializers])
+        return {op for run in runs for op in Step(plans, *run, host, Policy()).missing_ops()}
+
+    def start(self, program: Program, setup: Setup) -> XlaSession:
+        return XlaSession(program, setup, self.devices(setup))
+
+
+def _target(name: str) -> str:
+    return "^" + name.removeprefix("^")
+
+
+class XlaSession(Session):
+    def __init__(
+        self, program: Program, setup: Setup, devices: list[Device], host: str = "numpy"
+    ) -> None:
+        self._placement = Placement(setup, devices)
+        self.device = _jax_devices(setup.device, setup)[0]
+        self.plans = Plans(program.module)
+        self.host = Host(host, program.module.producer)
+        self.uncompiled: dict[Step, str] = {}
+        """The steps that run op by op, and why."""
+        self._handles = handles_of(program.module.main, {})
+        self._saved = {h.name: n.name for n, h in self._handles.items() if n.name in program.saved}
+        self._program = program
+        self._state: dict[str, Operand] = {
+            ENTROPY: np.frombuffer(secrets.token_bytes(16), np.uint32)
+        }
+        self._weights: dict[str, Operand] = {}
+        self._steps: dict[Any, tuple[Step, dict[str, Operand]]] = {}
+        self._programs: dict[Any, tuple[Any, int]] = {}
+        self._cancelled: threading.Event | None = None
+        self._lock = threading.Lock()
+        self._peak = 0
+        targets = list(map(_target, program.initializers))
+        self._step(tuple(program.assets), tuple(targets), weights=False)
+        for target in targets:
+            self.run(program.assets, [target])
+
+    def run(
+        self,
+        feeds: Mapping[str, Any],
+        fetches: Sequence[str],
+        cancelled: threading.Event | None = None,
+    ) -> list[Any]:
+        with self._lock, wide_types(), jax.default_device(self.device):
+            self._cancelled = cancelled
+            step, weights = self._step(tuple(feeds), tuple(fetches))
+            arrays = list(map(self._fed, step.plan.parameters, feeds.values()))
+            state = {name: x for name in step.variables if (x := self.value(name)) is not None}
+            state |= {k: self._state.get(k, START) for k in (*step.counters, ENTROPY)}
+            try:
+                outcome = jax.block_until_ready(self._execute(step, arrays, state, weights))
+                jax.effects_barrier()
+            except jax.errors.JaxRuntimeError as error:
+                raise RunError(f"XLA failed: {error}") from None
+            if self._is_cancelled():
+                raise cancellation()
+            if number := int(outcome.changes.pop(FAILURE, 0)):
+                raise step.failure(number)
+            self._state |= {name: self._placed(x) for name, x in outcome.changes.items()}
+            results = map(self._placed, outcome.results)
+            return [next(results) if isinstance(item, Value) else None for item in step.fetched]
+
+    def _is_cancelled(self) -> bool:
+        return self._cancelled is not None and self._cancelled.is_set()
+
+    def _step(
+        self, feeds: tuple[str, ...], fetches: tuple[str, ...], weights: bool = True
+    ) -> tuple[Step, dict[str, Operand]]:
+        if (feeds, fetches) in self._steps:
+            return self._steps[feeds, fetches]
+        step = Step(self.plans, feeds, fetches, self.host, Policy(is_cancelled=self._is_cancelled))
+        step.require_runnable()
+        for node, name in step.names.items():  # One program runs on one device.
+            self._placement.check(node)
+            self._placement.log(name, self._placement.default)
+        if not weights:
+            return step, {}
+        large = step.constants(lambda t: t.size > _MAX_COMPILED_IN_ELEMENTS and not t.is_compact)
+        self._weights |= {k: self._placed(x) for k, x in large.items() if k not in self._weights}
+        ends = (*step.plan.parameters, *step.plan.results)
+        kinds = [*(v.dtype for v in ends), *(n.op.attr("dtype") for n in step.variables.values())]
+        if any(dtype.kind in ("string", "opaque") for dtype in kinds):
+            self.uncompiled[step] = "a feed, a fetch or a variable is not a number"
+        self._steps[feeds, fetches] = step, {name: self._weights[name] for name in large}
+        return self._steps[feeds, fetches]
+
+    def _execute(
+        self,
+        step: Step,
+        feeds: list[Operand],
+        state: dict[str, Operand],
+        weights: dict[str, Operand],
+    ) -> Outcome:
+        def compiled(*arguments: Any) -> Outcome:
+            fixed, free = arguments[:2], arguments[2:]
+            arrays, structure = jax.tree.flatten(free)
+            key = step, fixed, structure, *((x.shape, x.dtype) for x in arrays)
+            if key not in self._programs:
+                program = step.jitted.lower(*arguments).compile()
+                use: Any = program.memory_analysis()
+                needs = use.temp_size_in_bytes + use.output_size_in_bytes if use else 0
+                self._programs[key] = program, needs
+            program, needs = self._programs[key]
+            self._peak = max(self._peak, self._held() + needs + sum(x.nbytes for x in feeds))
+            outcome: Outcome = program(*free)
+            return outcome
+
+        if step not in self.uncompiled:
+            try:
+                return step.specialized(compiled, feeds, state, weights)
+            except NeedsValueError as error:
+                self.uncompiled[step] = f"{error.node}: {error}"
+        try:
+            return step.evaluate(feeds, state, weights)
+        except NeedsValueError as error:
+            raise RunError(f"node {error.node and error.node.name!r}: {error}") from None
+
+    def _placed(self, x: Operand) -> Operand:
+        if is_static(x) and (x.dtype == object or x.dtype.names):
+            return np.asarray(x)
+        return jax.device_put(x, self.device)
+
+    def _fed(self, value: Value, x: Any) -> Operand:
+        if not isinstance(x, np.ndarray | jax.Array) and hasattr(x, "__dlpack__"):
+            x = jax.dlpack.from_dlpack(x)
+        elif not isinstance(x, jax.Array):
+            x = np.asarray(x, object if value.dtype.kind == "string" else None)
+        if value.dtype.numpy is not None and x.dtype != value.dtype.numpy:
+            raise InputError(f"{value!r} takes {value.dtype.numpy}, but it is fed {x.dtype}")
+        return self._placed(x)
+
+    def value(self, variable: str) -> Operand:
+        """None if it is not initialized. The checkpoint is read only when it is needed."""
+        if variable not in self._state and variable in self._saved:
+            with wide_types():
+                self._state[variable] = self._placed(self._program.saved[self._saved[variable]])
+        return self._state.get(variable)
+
+    def variables(self) -> dict[str, Array]:
+        values = {node.name: self.value(handle.name) for node, handle in self._handles.items()}
+        return {name: np.asarray(x) for name, x in values.items() if x is not None}
+
+    def _held(self) -> int:
+        return sum(x.nbytes for x in (*self._state.values(), *self._weights.values()))
+
+    def memory(self) -> MemoryStats:
+        """The CPU has no allocator to ask, so there the compiler's own figures serve."""
+        if stats := self.device.memory_stats():
+            return MemoryStats(stats["bytes_in_use"], stats["peak_bytes_in_use"])
+        return MemoryStats(self._held(), max(self._peak, self._held()))
+
+    def close(self) -> None:
+        self.host.close()
+        for held in self._state, self._weights, self._steps, self._programs:
+            held.clear()

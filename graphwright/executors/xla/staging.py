@@ -1,0 +1,135 @@
+"""Carries values into and out of XLA's branches, loops and callbacks, which take only arrays.
+
+A template is a value in which a `Slot` stands for each array that has to be carried. The rest,
+such as a handle or a shape that all branches agree on, stays known at trace time.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from graphwright.executors.xla.values import (
+    Composite,
+    Handle,
+    NeedsValueError,
+    Operand,
+    Traced,
+    is_static,
+)
+
+
+@dataclass(frozen=True)
+class Slot:
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    varying: frozenset[Any] = frozenset()
+    """Under `shard_map`, the axes of the mesh along which the array differs."""
+
+    def fit(self, x: Operand) -> Traced:
+        """None stands for a part that does not exist yet."""
+        x = jnp.zeros(self.shape, self.dtype) if x is None else jnp.asarray(x)
+        lacking = tuple(sorted(self.varying - _varying(x), key=str))
+        return jax.lax.pcast(x, lacking, to="varying") if lacking else x
+
+
+def _varying(x: Traced) -> frozenset[Any]:
+    aval = getattr(x, "aval", None)
+    manual = getattr(aval, "manual_axis_type", None)
+    return frozenset(manual.varying if manual is not None else getattr(aval, "vma", ()))
+
+
+def leaves(value: Operand) -> Iterator[Operand]:
+    if isinstance(value, Composite):
+        for part in value.parts:
+            yield from leaves(part)
+    else:
+        yield value
+
+
+def _mapped(function: Callable[[Operand], Operand], value: Operand) -> Operand:
+    if isinstance(value, Composite):
+        return replace(value, parts=tuple(_mapped(function, part) for part in value.parts))
+    return function(value)
+
+
+def _slot(x: Operand) -> Slot:
+    if isinstance(x, Slot):
+        return x
+    if isinstance(x, Handle) or x.dtype == object:
+        raise NeedsValueError(why="a string or a resource depends on a branch or a loop")
+    return Slot(x.shape, x.dtype, _varying(x))
+
+
+def template_of(value: Operand, outer: Collection[int] = ()) -> Operand:
+    """`outer` has the ids of traced arrays that need no carrying."""
+    return _mapped(
+        lambda x: _slot(x) if isinstance(x, jax.Array) and id(x) not in outer else x, value
+    )
+
+
+def _same(a: Operand, b: Operand) -> bool:
+    if a is not b and is_static(a) and is_static(b):
+        if a.dtype == object:
+            return bool(np.array_equal(a, b))
+        return bool(a.shape == b.shape and a.tobytes() == b.tobytes())
+    return a is b or (isinstance(a, Handle | Slot) and type(a) is type(b) and a == b)
+
+
+def alike(a: Operand, b: Operand) -> bool:
+    return all(itertools.starmap(_same, itertools.zip_longest(leaves(a), leaves(b))))
+
+
+def _settings(value: Composite) -> dict[str, Any]:
+    """What cannot differ between the values that fill one template."""
+    return {field.name: getattr(value, field.name) for field in fields(value)[1:] if field.compare}
+
+
+def joined(a: Operand, b: Operand) -> Operand:
+    """The template that both of these fit."""
+    if _same(a, b):
+        return a
+    if a is None or b is None:
+        return _mapped(_slot, b if a is None else a)
+    if isinstance(a, Composite) or isinstance(b, Composite):
+        if type(a) is not type(b) or _settings(a) != _settings(b):
+            raise NeedsValueError(why="the kind of a value depends on a branch or a loop")
+        parts = itertools.starmap(joined, itertools.zip_longest(a.parts, b.parts))
+        return replace(a, parts=tuple(parts))
+    a, b = _slot(a), _slot(b)
+    if a.shape != b.shape:
+        raise NeedsValueError(why=f"a shape is {a.shape} or {b.shape}, by the branch or iteration")
+    return replace(a, varying=a.varying | b.varying)
+
+
+def carried(template: Operand, value: Operand) -> list[Traced]:
+    """The arrays of `value` that fill the template's slots."""
+    if isinstance(template, Composite):
+        pairs = itertools.zip_longest(template.parts, () if value is None else value.parts)
+        return [x for pair in pairs for x in carried(*pair)]
+    return [template.fit(value)] if isinstance(template, Slot) else []
+
+
+def filled(template: Operand, arrays: Iterable[Traced]) -> Operand:
+    supply = iter(arrays)
+    return _mapped(lambda x: next(supply) if isinstance(x, Slot) else x, template)
+
+
+def probe(function: Callable[[Operand], Operand], template: Operand) -> Operand:
+    """The template of what the function gives. Nothing that it traces is kept."""
+    slots = [x for x in leaves(template) if isinstance(x, Slot)]
+    outer = set(map(id, leaves(template)))
+    found = []
+
+    def attempt(*arrays: Traced) -> None:
+        argument = filled(template, map(Slot.fit, slots, arrays))
+        found.append(template_of(function(argument), outer))
+
+    jax.eval_shape(attempt, *(jax.ShapeDtypeStruct(slot.shape, slot.dtype) for slot in slots))
+    return found[0]

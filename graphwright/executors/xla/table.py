@@ -1,0 +1,120 @@
+"""From an op's name to its JAX form."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Container, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from graphwright.executors.xla.values import Operand, Traced, ints, known
+from graphwright.ir import Node
+from graphwright.ops.caution import relaxed
+
+if TYPE_CHECKING:
+    from graphwright.executors.xla.tracing import Trace
+
+Form = TypeVar("Form", bound=Callable[..., Any])
+
+PRECISION = "highest"
+"""By default a GPU or TPU would round the operands of a float32 product to fewer bits."""
+
+_CONVERSIONS: dict[Any, Callable[[Operand], Any]] = {
+    inspect.Parameter.empty: jnp.asarray,
+    "Traced": jnp.asarray,
+    "Array": known,
+    "Ints": ints,
+    "int": lambda x: int(known(x).item()),
+}
+
+
+class Site:
+    """The node that is being lowered. `at["name"]` is one of its attributes."""
+
+    def __init__(self, trace: Trace, node: Node) -> None:
+        self.trace = trace
+        self.node = node
+        self.op: Any = node.op
+
+    def __getitem__(self, name: str) -> Any:
+        return self.op.attr(name)
+
+    def dtype(self, output: int = 0) -> np.dtype[Any]:
+        """Without `jax_enable_x64`, a 64-bit type is narrowed, as everywhere in JAX."""
+        stated = self.op.output_dtypes[output].base.numpy
+        dtype: np.dtype[Any] = jax.dtypes.canonicalize_dtype(stated)
+        return dtype
+
+    def require(self, holds: Operand, otherwise: str) -> None:
+        """Fail when the graph runs, as TensorFlow's kernel would, unless all of `holds` is true."""
+        if self.trace.context.policy.checks_operands:
+            self.trace.check(self.node, holds, otherwise)
+
+    def within(self, indices: Traced, size: Any) -> Traced:
+        """Requires `0 <= indices < size`. JAX would wrap the negative ones; these it ignores."""
+        indices = jnp.asarray(indices)
+        indices = indices.astype(np.int32) if indices.dtype.itemsize < 4 else indices
+        valid = (indices >= 0) & (indices < size)
+        self.require(valid, f"an index is not in [0, {size if type(size) is int else 'size'})")
+        return jnp.where(valid, indices, np.int32(2**31 - 1))
+
+
+class Lowering(NamedTuple):
+    form: Callable[..., Any]
+    conversions: list[Callable[[Operand], Any] | None]
+    """For each parameter. The last also serves the operands after it."""
+
+    def __call__(self, at: Site, operands: Sequence[Operand]) -> list[Operand]:
+        spare = self.conversions[-1:] * len(operands)
+        pairs = zip(self.conversions + spare, operands, strict=False)
+        result = self.form(at, *(x if convert is None else convert(x) for convert, x in pairs))
+        if result is None:
+            return []
+        return list(result) if isinstance(result, list | tuple) else [result]
+
+
+LOWERINGS: dict[str, Lowering] = {}
+
+
+def lowers(*names: str) -> Callable[[Form], Form]:
+    """Register a function of a `Site` and the operands, whose annotations say how they arrive.
+
+    `Traced`, or no annotation, is a JAX array. `Array`, `Ints` and `int` must be known at compile
+    time. Any other operand comes as it is.
+    """
+
+    def register(form: Form) -> Form:
+        parameters = list(inspect.signature(form).parameters.values())[1:]
+        lowering = Lowering(form, [_CONVERSIONS.get(p.annotation) for p in parameters])
+        for name in names:
+            assert name not in LOWERINGS, f"{name} is lowered twice"
+            LOWERINGS[name] = lowering
+        return form
+
+    return register
+
+
+def define(**functions: Callable[..., Any]) -> None:
+    """Register ops that are plain functions of arrays, and read no attribute."""
+    for name, function in functions.items():
+        lowers(name)(_without_site(function))
+
+
+def share(*names: str, static: Container[int] = ()) -> None:
+    """Register ops whose own `run` takes JAX's arrays, but for the operands at these positions."""
+
+    def form(at: Site, *operands: Operand) -> Any:
+        arrays = (known(x) if i in static else jnp.asarray(x) for i, x in enumerate(operands))
+        with relaxed(), jax.default_matmul_precision(PRECISION):
+            result = at.op.run(*arrays)
+        listed = result if isinstance(result, list) else [result]
+        return [jnp.asarray(x, at.dtype(output)) for output, x in enumerate(listed)]
+
+    lowers(*names)(form)
+
+
+def _without_site(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda _, *operands: function(*operands)

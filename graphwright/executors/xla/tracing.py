@@ -1,0 +1,267 @@
+"""Walks a graph once, and calls each node's lowering. Variables are threaded through as values."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import jax.numpy as jnp
+import numpy as np
+
+from graphwright.errors import RunError
+from graphwright.executors.xla import callbacks, staging
+from graphwright.executors.xla.host import Host
+from graphwright.executors.xla.schedule import Plan, Plans
+from graphwright.executors.xla.table import LOWERINGS, Lowering, Site
+from graphwright.executors.xla.values import (
+    FAILURE,
+    Composite,
+    Handle,
+    NeedsValueError,
+    Operand,
+    is_known,
+    is_static,
+)
+from graphwright.ir import Effect, FunctionRef, Node, Op, Unsupported, Value
+from graphwright.ops.control_flow import DirectCall
+
+_MAX_FOLDED_ELEMENTS = 1024
+_MAX_CALL_DEPTH = 64
+_BAD_OPERANDS = (ValueError, TypeError, IndexError, ArithmeticError, NotImplementedError)
+
+Condition: TypeAlias = Mapping[tuple[int, int], Operand]
+"""Traced predicates that all hold where a value is alive. The key is the id of a Switch's selector
+and one of its outputs. A value that is dead for certain has None for a condition."""
+
+
+@dataclass(frozen=True)
+class Policy:
+    checks_operands: bool = True
+    """Whether to fail where TensorFlow's CPU does: at a bad index, or an integer divided by 0."""
+    keeps_effects: bool = True
+    """Whether Assert, CheckNumerics and Print do anything."""
+    orders_effects: bool = True
+    calls_back: bool = False
+    """Whether compiled code may ask the host for the result of an op."""
+    host_results: Mapping[str, Any] = field(default_factory=dict)
+    """By a node's name, the declared shapes and dtypes of those results."""
+    is_cancelled: Callable[[], bool] | None = None
+
+
+@dataclass
+class Context:
+    """What all traces of one step share."""
+
+    plans: Plans
+    names: Mapping[Node, str]
+    handles: Mapping[Node, Handle]
+    host: Host
+    policy: Policy
+    failures: dict[str, int] = field(default_factory=dict)
+    """The message of each check, with its number."""
+
+
+@dataclass(frozen=True)
+class Guarded:
+    """What Switch and Merge give: a value with its own condition."""
+
+    value: Operand
+    condition: Condition | None
+
+
+def lowering_of(op: Op) -> Lowering | None:
+    name = "PartitionedCall" if isinstance(op, DirectCall) else op.name
+    return LOWERINGS.get(name) if op.signature else None
+
+
+def all_of(predicates: Sequence[Operand]) -> Operand:
+    return functools.reduce(operator.and_, predicates, np.True_)
+
+
+class Trace:
+    def __init__(
+        self, context: Context, state: Mapping[str, Operand], weights: Mapping[str, Operand]
+    ) -> None:
+        self.context = context
+        self.state = dict(state)
+        """By name. A variable that is not initialized is None."""
+        self.weights = weights
+        """Stand in for the constants of these names."""
+        self.condition: Condition = {}
+        """Both sides of a Switch are computed, so effects have to heed this."""
+        self.enclosing: tuple[Operand, ...] = ()
+        """Of XLA's own branches and loops around here. Under `vmap`, those run regardless too."""
+        self.depth = 0
+
+    def fork(self, state: Sequence[Operand], *predicates: Operand) -> Trace:
+        """For a body that XLA runs, with these values in the place of the state's."""
+        other = Trace(self.context, dict(zip(self.state, state, strict=True)), self.weights)
+        other.condition, other.depth = self.condition, self.depth
+        other.enclosing = (*self.enclosing, *predicates)
+        return other
+
+    def is_active(self) -> Operand:
+        """Whether TensorFlow would get here."""
+        return all_of([self.state[FAILURE] == 0, *self.condition.values(), *self.enclosing])
+
+    def read(self, handle: Handle) -> Operand:
+        if (value := self.state.get(handle.name)) is None:
+            raise ValueError(f"the variable {handle.name!r} is not initialized")
+        return value
+
+    def write(self, name: str, value: Operand) -> None:
+        if self.condition:
+            old = self.state[name]
+            if old is None:
+                raise NeedsValueError(*self.condition.values())
+            staging.joined(old, value)
+            value = jnp.where(all_of(list(self.condition.values())), value, old)
+        self.state[name] = value
+
+    def check(self, node: Node, holds: Operand, otherwise: str) -> None:
+        holds = holds.all()
+        if is_known(holds) and holds:
+            return
+        if is_known(holds) and not (self.condition or self.enclosing):
+            raise ValueError(otherwise)
+        failures = self.context.failures
+        number = failures.setdefault(self.blame(node, otherwise), len(failures) + 1)
+        first = ~holds & self.is_active()
+        self.state[FAILURE] = jnp.where(first, np.int32(number), self.state[FAILURE])
+
+    def blame(self, node: Node, reason: object) -> str:
+        return f"node {self.context.names[node]!r} ({node.op.name}): {reason}"
+
+    def call(self, function: FunctionRef, arguments: Sequence[Operand]) -> list[Operand]:
+        if self.depth > _MAX_CALL_DEPTH:
+            raise NeedsValueError(why="functions call each other too deeply")
+        self.depth += 1
+        try:
+            return self.run(self.context.plans[function.name], arguments)
+        finally:
+            self.depth -= 1
+
+    def run(self, plan: Plan, arguments: Sequence[Operand]) -> list[Operand]:
+        values = dict(zip(plan.parameters, arguments, strict=True))
+        conditions: dict[Value | Node, Condition | None] = {}
+        outer, is_cancelled = self.condition, self.context.policy.is_cancelled
+        try:
+            for node in plan.order:
+                if is_cancelled and is_cancelled():
+                    raise callbacks.cancellation()
+                self._visit(node, values, conditions, outer)
+        except NeedsValueError as error:
+            error.node = error.node or node
+            error.culprits = _sources(node, error.culprits, values, plan)
+            raise
+        finally:
+            self.condition = outer
+        return [self._result(v, values[v], conditions.get(v, outer)) for v in plan.results]
+
+    def _result(self, value: Value, result: Operand, condition: Condition | None) -> Operand:
+        dead = "it lies on a branch that was not taken"
+        try:
+            if condition is None:
+                raise ValueError(dead)
+            if own := [p for key, p in condition.items() if key not in self.condition]:
+                self.check(value.node, all_of(own), dead)
+            return self.read(result) if type(result) is Handle and result.is_ref else result
+        except ValueError as error:
+            raise RunError(f"cannot fetch {value!r}: {error}") from None
+
+    def _visit(
+        self,
+        node: Node,
+        values: dict[Value, Operand],
+        conditions: dict[Value | Node, Condition | None],
+        outer: Condition,
+    ) -> None:
+        operands = [values[value] for value in node.inputs]
+        condition: Condition | None = outer
+        if node.op.name in ("Merge", "RefMerge"):
+            operands = [Guarded(values[v], conditions.get(v, outer)) for v in node.inputs]
+        elif conditions:
+            sources: list[Value | Node] = [*node.inputs, *node.controls]
+            for source in sources:
+                own = conditions.get(source, outer)
+                condition = None if own is None or condition is None else {**condition, **own}
+        results: list[Operand] = [None] * len(node.outputs)
+        if condition is not None:
+            self.condition = condition
+            results = self._evaluate(node, operands)
+        for value, result in zip(node.outputs, results, strict=False):
+            own = condition
+            if type(result) is Guarded:
+                result, own = result.value, result.condition
+            if value not in values:
+                values[value] = result
+                if own is None or own.keys() != outer.keys():
+                    conditions[value] = own
+        if node.op.name in ("Merge", "RefMerge"):
+            condition = results[0].condition
+        if condition is None or condition.keys() != outer.keys():
+            conditions[node] = condition
+
+    def _evaluate(self, node: Node, operands: list[Operand]) -> list[Operand]:
+        try:
+            operands = self._dereferenced(node.op, operands)
+            lowering = lowering_of(node.op)
+            if lowering is None or _has_strings(node):
+                return callbacks.on_host(Site(self, node), operands)
+            return _folded(node.op, operands) or lowering(Site(self, node), operands)
+        except (Unsupported, *_BAD_OPERANDS) as error:
+            if self.condition or self.enclosing:  # The branch may never be taken.
+                raise NeedsValueError(*self.condition.values(), why=str(error)) from None
+            raise RunError(self.blame(node, error)) from error
+
+    def _dereferenced(self, op: Op, operands: list[Operand]) -> list[Operand]:
+        """An Identity of a reference variable shares its buffer, so it sees later writes."""
+        is_ref = [type(x) is Handle and x.is_ref for x in operands]
+        if not any(is_ref) or op.name == "Identity":
+            return operands
+        if op.signature is not None:
+            wants = [dtype.is_ref for dtype in op.input_dtypes]
+            is_ref = [ref and not wanted for ref, wanted in zip(is_ref, wants, strict=True)]
+        return [self.read(x) if ref else x for x, ref in zip(operands, is_ref, strict=True)]
+
+
+def _has_strings(node: Node) -> bool:
+    """Ops that only move data take strings too, and then run on the host."""
+    if not node.op.has_kernel or node.op.name in ("Identity", "IdentityN"):
+        return False
+    return any(value.dtype.kind == "string" for value in (*node.inputs, *node.outputs))
+
+
+def _folded(op: Op, operands: list[Operand]) -> list[Operand] | None:
+    """Small known values go through the op's own kernel, and so stay known."""
+    if op.effect is not Effect.NONE or not op.has_kernel:
+        return None
+    if all(is_static(x) and x.size <= _MAX_FOLDED_ELEMENTS for x in operands):
+        with contextlib.suppress(Unsupported, *_BAD_OPERANDS), np.errstate(all="ignore"):
+            result = op.compute(*map(np.asarray, operands))
+            results = list(map(np.asarray, result if isinstance(result, list) else [result]))
+            if all(x.size <= _MAX_FOLDED_ELEMENTS for x in results):
+                return results
+    return None
+
+
+def _sources(
+    node: Node, culprits: list[Operand], values: Mapping[Value, Operand], plan: Plan
+) -> list[Operand]:
+    """The parameters and weights that the culprits, or else all operands, were computed from."""
+    ids, parameters = set(map(id, culprits)), set(plan.parameters)
+    pending = [value for value in node.inputs if id(values[value]) in ids] or list(node.inputs)
+    seen, found = set[Value](), list[Operand]()
+    for value in pending:
+        x = values[value]
+        if value not in seen and not is_static(x) and x is not None:
+            seen.add(value)
+            if value in parameters or not value.node.inputs:
+                found += staging.leaves(x) if isinstance(x, Composite) else [x]
+            else:
+                pending += value.node.inputs
+    return found

@@ -1,0 +1,89 @@
+"""What flows along edges while a graph is traced.
+
+A value that is known at trace time stays a NumPy array, so shape arithmetic never reaches XLA.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import jax
+import numpy as np
+
+from graphwright.ir import Array, Node
+
+Traced: TypeAlias = Any
+"""A JAX array."""
+Operand: TypeAlias = Any
+"""A NumPy array, a JAX array, a `Handle` or a `Composite`."""
+Ints: TypeAlias = tuple[int, ...]
+
+FAILURE = ":failure"
+"""In the state, beside the variables: 0, or the number of the first check that failed."""
+ENTROPY = ":entropy"
+"""In the state: four words that seed the random ops which have no seed of their own."""
+
+
+START = np.zeros(2, np.uint32)
+"""The position of a random op that has not run yet. Later ones are in the state."""
+
+
+class NeedsValueError(Exception):
+    """XLA needs to know something at compile time that depends on these traced operands."""
+
+    def __init__(self, *culprits: Operand, why: str = "a shape depends on computed values") -> None:
+        super().__init__(why)
+        self.culprits = list(culprits)
+        self.node: Node | None = None
+
+
+@dataclass(frozen=True)
+class Handle:
+    """Names a variable or a lookup table. Reading a reference variable needs no op."""
+
+    name: str
+    is_ref: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Composite:
+    """Several values that cross branches and loops together."""
+
+    parts: tuple[Operand, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Pending(Composite):
+    """A string that `node` computes from `parts`. XLA has none, so its reader does that work."""
+
+    node: Node
+    port: int
+
+
+def is_static(x: Operand) -> bool:
+    return isinstance(x, np.ndarray | np.generic)
+
+
+def is_known(x: Operand) -> bool:
+    """Outside `jit`, JAX's arrays are known too."""
+    return is_static(x) or (isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer))
+
+
+def known(x: Operand) -> Array:
+    if not is_known(x):
+        raise NeedsValueError(x)
+    return np.asarray(x)
+
+
+def ints(x: Operand) -> Ints:
+    return tuple(known(x).ravel().tolist())
+
+
+def is_float(x: Operand) -> bool:
+    return bool(jax.numpy.issubdtype(x.dtype, np.floating))
+
+
+def wide_types() -> Any:
+    """A context in which int64 and float64 keep their width. It affects only this thread."""
+    return jax.enable_x64(True)

@@ -1,0 +1,89 @@
+"""TensorFlow's internal ops that run a product, and then a list of element-wise steps."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from graphwright.ir import Array, Computed, Inferred, Op, TensorType, Unsupported, dtypes
+from graphwright.ops import signatures
+from graphwright.ops.registry import make, register
+
+Apply = Callable[..., Any]
+"""Takes an op and its operands, and gives its first output."""
+
+_GELU_FACTOR, _GELU_CUBE = 0.7978845608028654, 0.044715
+_UNARY = ("Relu", "Relu6", "Elu", "Tanh", "Sigmoid")
+
+
+class Fused(Op):
+    """An executor runs it as the plain ops that it stands for."""
+
+    def plain(self, name: str, **attrs: Any) -> Op:
+        signature = signatures.signature(name)
+        assert signature is not None
+        own = {key: value for key, value in self.attrs.items() if key in signature.attr_kinds}
+        return make(name, own | attrs)
+
+    def unfused(self, apply: Apply, operands: Sequence[Any]) -> list[Any]:
+        raise NotImplementedError
+
+    def run(self, *operands: Array) -> Computed:
+        def apply(op: Op, *arrays: Array) -> Any:
+            return op.run(*arrays)
+
+        return self.unfused(apply, operands)
+
+
+@register("_FusedConv2D", "_FusedConv3D", "_FusedDepthwiseConv2dNative", "_FusedMatMul")
+class FusedProduct(Fused):
+    @functools.cached_property
+    def product(self) -> Op:
+        return self.plain(self.name.removeprefix("_Fused"))
+
+    def infer(self, x: TensorType, weights: TensorType, *_: TensorType) -> Inferred:
+        return self.product.infer(x, weights) if self.product.signature else None
+
+    def unfused(self, apply: Apply, operands: Sequence[Any]) -> list[Any]:
+        y, others = apply(self.product, *operands[:2]), iter(operands[2:])
+        is_first = str(self.attr("data_format")).startswith("NC")
+        for name in self.attr("fused_ops"):
+            if name == "BiasAdd":
+                y = apply(
+                    self.plain(name, data_format="NCHW" if is_first else "NHWC"), y, next(others)
+                )
+            elif name == "FusedBatchNorm":
+                norm = self.plain("FusedBatchNormV3", U=dtypes.FLOAT32, is_training=False)
+                y = apply(norm, y, *(next(others) for _ in range(4)))[0]
+            elif name == "Add":
+                y = y + next(others)
+            else:
+                y = self._activated(apply, name, y)
+        return [y]
+
+    def _activated(self, apply: Apply, name: str, x: Any) -> Any:
+        match name:
+            case "LeakyRelu":
+                return apply(self.plain(name, alpha=self.attr("leakyrelu_alpha")), x)
+            case "GeluExact":
+                return x * (1 + apply(self.plain("Erf"), x * 0.5**0.5)) / 2
+            case "GeluApproximate":
+                inner = _GELU_FACTOR * (x + _GELU_CUBE * x * x * x)
+                return x * (1 + apply(self.plain("Tanh"), inner)) / 2
+            case "_MklSwish":
+                return x * apply(self.plain("Sigmoid"), x)
+        if name not in _UNARY:
+            raise Unsupported(f"the fused step {name!r} is not known")
+        return apply(self.plain(name), x)
+
+
+@register("_FusedBatchNormEx")
+class FusedBatchNormEx(Fused):
+    def unfused(self, apply: Apply, operands: Sequence[Any]) -> list[Any]:
+        y, *statistics = apply(self.plain("FusedBatchNormV3"), *operands[:5])
+        y = sum(operands[5:], y)
+        return [
+            apply(self.plain("Relu"), y) if self.attr("activation_mode") == "Relu" else y,
+            *statistics,
+        ]

@@ -1,0 +1,62 @@
+"""LSTM and GRU cells as single ops."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from graphwright.ir import Array, Computed, Op
+from graphwright.ops.numeric import namespace
+from graphwright.ops.registry import register
+
+
+def _sigmoid(x: Any) -> Any:
+    return (1 + namespace(x).tanh(x / 2)) / 2
+
+
+@register("LSTMBlockCell")
+class LSTMCell(Op):
+    def step(self, projected: Any, cell: Any, hidden: Any, w: Any, *peepholes: Any) -> list[Any]:
+        """`projected` is the input's part of the gates, bias included."""
+        xp = namespace(projected, cell, hidden, w)
+        i, second, third, o = xp.split(projected + hidden @ w[len(w) - hidden.shape[1] :], 4, 1)
+        f, candidate = (second, third) if self.name == "BlockLSTMV2" else (third, second)
+        peeks = self.attr("use_peephole")
+        if peeks:
+            i, f = i + cell * peepholes[0], f + cell * peepholes[1]
+        i, f, candidate = (
+            _sigmoid(i),
+            _sigmoid(f + (self.attr("forget_bias") or 0)),
+            xp.tanh(candidate),
+        )
+        cell = candidate * i + cell * f
+        if (bound := self.attr("cell_clip")) > 0:
+            cell = cell.clip(-bound, bound)
+        o, squashed = _sigmoid(o + cell * peepholes[2] if peeks else o), xp.tanh(cell)
+        return [i, cell, f, o, candidate, squashed, squashed * o]
+
+    def run(self, x: Array, cell: Array, hidden: Array, w: Array, *vectors: Array) -> Computed:
+        return self.step(x @ w[: x.shape[-1]] + vectors[3], cell, hidden, w, *vectors[:3])
+
+
+@register("BlockLSTM", "BlockLSTMV2")
+class BlockLSTM(LSTMCell):
+    def run(self, *operands: Array) -> Computed:
+        length, x, cell, hidden, w, *vectors = operands
+        outputs = np.zeros((7, len(x), *cell.shape), x.dtype)
+        for time, projected in enumerate(x[: int(length)] @ w[: x.shape[-1]] + vectors[3]):
+            outputs[:, time] = self.step(projected, cell, hidden, w, *vectors[:3])
+            cell, hidden = outputs[1, time], outputs[6, time]
+        return list(outputs)
+
+
+@register()
+class GRUBlockCell(Op):
+    def run(
+        self, x: Array, hidden: Array, w_gates: Array, w: Array, b_gates: Array, b: Array
+    ) -> Computed:
+        xp = namespace(x, hidden, w_gates, w)
+        reset, update = xp.split(_sigmoid(xp.concatenate([x, hidden], 1) @ w_gates + b_gates), 2, 1)
+        candidate = xp.tanh(xp.concatenate([x, hidden * reset], 1) @ w + b)
+        return [reset, update, candidate, update * (hidden - candidate) + candidate]
