@@ -3,15 +3,26 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from graphwright.api import Result, optimize
-from graphwright.errors import GraphwrightError, InputError, OptimizationError
+from graphwright.api import Result, optimize, verify
+from graphwright.errors import GraphwrightError, InputError, OptimizationError, RunError
 from graphwright.optimizer.custom import CustomPass, PassContext, register_pass
 from graphwright.optimizer.outcome import Cost, PassReport, Report
+from graphwright.verification import Check, Verdict
 from graphwright.version import VERSION
 
-_LAZY = {"Client": "service.client"}
+_LAZY = {
+    "CancelledError": "executors.interface",
+    "Client": "service.client",
+    "PlacementWarning": "executors.placement",
+    "Runtime": "running",
+    "to_jax": "jax_bridge",
+}
 
 if TYPE_CHECKING:
+    from graphwright.executors.interface import CancelledError
+    from graphwright.executors.placement import PlacementWarning
+    from graphwright.jax_bridge import to_jax
+    from graphwright.running import Runtime
     from graphwright.service.client import Client
 else:
 
@@ -25,6 +36,8 @@ else:
 __version__ = VERSION
 
 __all__ = [
+    "CancelledError",
+    "Check",
     "Client",
     "Cost",
     "CustomPass",
@@ -33,8 +46,14 @@ __all__ = [
     "OptimizationError",
     "PassContext",
     "PassReport",
+    "PlacementWarning",
     "Report",
     "Result",
+    "RunError",
+    "Runtime",
+    "Verdict",
     "optimize",
     "register_pass",
+    "to_jax",
+    "verify",
 ]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -14,6 +14,7 @@ from graphwright.optimizer import meta
 from graphwright.optimizer.outcome import Report
 from graphwright.options import Options
 from graphwright.settings.arguments import Arguments, options_of
+from graphwright.verification import Check, Verdict
 
 
 class Result:
@@ -21,6 +22,8 @@ class Result:
 
     def __init__(self, optimized: meta.Optimized) -> None:
         self._optimized = optimized
+        self.verdict: Verdict | None = None
+        """What verifying found, if it was asked for."""
 
     @property
     def report(self) -> Report:
@@ -51,6 +54,7 @@ def optimize(
     config: Any = None,
     *,
     checkpoint: str | os.PathLike[str] | None = None,
+    verify: bool | Check = False,
     **arguments: Unpack[Arguments],
 ) -> Result:
     """Optimize a GraphDef, MetaGraphDef or SavedModel.
@@ -62,7 +66,47 @@ def optimize(
     Raises `InputError` for bad input, and `OptimizationError` when the work fails.
     """
     options = options_of(config, arguments)
-    return optimize_model(loading.load(source).with_checkpoint(checkpoint), options)
+    model = loading.load(source).with_checkpoint(checkpoint)
+    return verified(model, optimize_model(model, options), options, verify)
+
+
+def verified(model: Model, result: Result, options: Options, verify: bool | Check) -> Result:
+    """Raises `OptimizationError` on a mismatch, and names the rewrite that caused it."""
+    if verify:
+        from graphwright.verification import bisection
+
+        check = verify if isinstance(verify, Check) else Check()
+        result.verdict = bisection.verify_optimization(
+            model, result._optimized.model, options, check
+        )
+        is_passed = result.verdict.passed
+        (result.report.notes if is_passed else result.report.warnings).extend(
+            result.verdict.lines()
+        )
+    return result
+
+
+def verify(
+    original: Any,
+    other: Any,
+    check: Check | None = None,
+    *,
+    checkpoint: str | os.PathLike[str] | None = None,
+    fetches: Iterable[str] = (),
+    feeds: Iterable[str] = (),
+    shapes: Mapping[str, Sequence[int | None]] | None = None,
+    exact: bool = False,
+) -> Verdict:
+    """Run two models on the same inputs, and compare their results and variables."""
+    from graphwright.verification.judge import Judge
+
+    options = options_of(
+        None, {"fetches": fetches, "feeds": feeds, "shapes": shapes, "exact": exact}
+    )
+    first, second = (
+        loading.load(source).with_checkpoint(checkpoint) for source in (original, other)
+    )
+    return Judge(first, second, options, check or Check()).verdict(second)
 
 
 def optimize_model(

@@ -5,8 +5,10 @@ from __future__ import annotations
 import gc
 import importlib
 import io
+import os
 import pkgutil
 import sys
+import warnings
 
 import click
 
@@ -42,6 +44,8 @@ def main() -> None:
     gc.disable()  # The process ends with the run, and collecting a large graph takes seconds.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Names need not fit the encoding.
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # Its start-up notices would bury ours.
+    warnings.formatwarning = lambda message, *_: f"warning: {terminal.printable(str(message))}\n"
     try:
         commands(prog_name="graphwright")
     except GraphwrightError as error:

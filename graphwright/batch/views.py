@@ -13,7 +13,7 @@ from typing import Any
 from graphwright.batch.planning import Job
 from graphwright.batch.work import Outcome, Status
 from graphwright.optimizer.outcome import listing
-from graphwright.report.terminal import _columns, printable
+from graphwright.report.terminal import columns, printable
 
 FORMAT_VERSION = 1
 
@@ -115,4 +115,4 @@ def _tally(counts: Counter[Status]) -> str:
 
 
 def _table(rows: Sequence[Sequence[str]], alignments: str) -> Iterable[str]:
-    return _columns([[printable(cell) for cell in row] for row in rows], alignments)
+    return columns([[printable(cell) for cell in row] for row in rows], alignments)

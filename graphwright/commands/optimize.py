@@ -15,7 +15,8 @@ from graphwright.formats import loading, saving
 from graphwright.formats.model import Model
 from graphwright.options import Options
 from graphwright.report import terminal
-from graphwright.settings import flags
+from graphwright.settings import flags, running_flags
+from graphwright.verification import Check
 
 
 @click.command(cls=flags.GroupedCommand)
@@ -30,6 +31,13 @@ from graphwright.settings import flags
 @flags.checkpoint_option
 @click.option("--report", type=flags.PATH, metavar="FILE.json", help="Also write the report here.")
 @flags.optimization_options
+@flags.grouped(
+    "Verification",
+    "--verify",
+    is_flag=True,
+    help="Run both graphs, and write nothing if they differ.",
+)
+@running_flags.check_options
 @flags.server_options
 def optimize(
     source: Path,
@@ -38,9 +46,13 @@ def optimize(
     config: Path | None,
     options: Options,
     report: Path | None,
+    verify: bool,
+    check: Check,
     server: dict[str, Any] | None,
 ) -> None:
     """Optimize a GraphDef, MetaGraphDef or SavedModel."""
+    if not verify and check != Check():
+        raise click.UsageError("the flags for verification need --verify")
     with terminal.progress() as progress, contextlib.ExitStack() as outputs:
         model = loading.load(source).with_checkpoint(checkpoint)
         saving.output_kind(model, output)
@@ -55,6 +67,8 @@ def optimize(
 
             with client.Client(**server) as connection:
                 result = client.optimize_model(connection, model, options, progress)
+        progress("verifying")
+        api.verified(model, result, options, verify and check)
         if report is not None:
             draft = outputs.enter_context(saving.staged(report))
             draft.write_text(result.report.to_json(), encoding="utf-8")

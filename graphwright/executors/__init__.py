@@ -16,11 +16,15 @@ def is_installed(name: str) -> bool:
     return importlib.util.find_spec(_NEEDS[name]) is not None
 
 
-def load(name: str) -> Executor:
+def require(name: str) -> None:
     if name not in _NEEDS:
         hint = suggestion(str(name), NAMES) or f" Choose from {', '.join(NAMES)}."
         raise InputError(f"unknown executor {name!r}.{hint}")
     if not is_installed(name):
         raise InputError(f"the {name} executor needs `pip install 'graphwright[{_NEEDS[name]}]'`")
+
+
+def load(name: str) -> Executor:
+    require(name)
     executor: Executor = importlib.import_module(f"{__name__}.{name}").EXECUTOR
     return executor

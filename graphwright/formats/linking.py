@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import heapq
+from collections.abc import Callable, Collection
 
 from graphwright import limits
-from graphwright.errors import InputError
+from graphwright.errors import InputError, suggestion
 from graphwright.formats.nodes import Unlinked
 from graphwright.ir import CycleError, Graph, Node, Op, Value
 
@@ -74,3 +75,31 @@ def find_value(graph: Graph, text: str) -> Value:
             raise InputError(f"{name!r} ({node.op.name}) has no output {index}")
         outputs += [Value(node, i) for i in range(len(outputs), index + 1)]
     return outputs[index]
+
+
+def find_named(graph: Graph, name: str, purpose: str) -> Node:
+    """The node of a tensor that a user named, as `node`, `node:0` or `^node`."""
+    bare, port = split_port(name.removeprefix("^"))
+    if bare not in graph.nodes:
+        raise InputError(f"there is no node {bare!r} to {purpose}.{_hint(bare, graph.nodes)}")
+    if bare != name.removeprefix("^") and (port or graph.nodes[bare].op.signature):
+        try:
+            find_value(graph, name)
+        except InputError as error:
+            raise InputError(f"cannot {purpose} {name!r}: {error}") from None
+    return graph.nodes[bare]
+
+
+def _hint(wrong: str, names: Collection[str]) -> str:
+    """The nearest name, or one that lacks only a prefix: a scope, or a signature's name."""
+    pieces = {wrong[start : start + 3] for start in range(len(wrong))}
+
+    def likeness(name: str) -> int:
+        return sum(map(name.__contains__, pieces)) - abs(len(name) - len(wrong))
+
+    # Comparing properly with every name of a large graph would take a minute.
+    if hint := suggestion(wrong, heapq.nlargest(200, names, key=likeness)):
+        return hint
+    last = wrong.rpartition("/")[2]
+    longer = next((name for name in names if name.endswith((f"/{last}", f"_{last}"))), None)
+    return f" Did you mean {longer!r}?" if longer else ""

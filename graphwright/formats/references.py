@@ -45,10 +45,10 @@ def references(meta: MetaGraphDef, nodes: Container[str]) -> References:
     for key in sorted(meta.signature_def):
         signature = meta.signature_def[key]
         for name in sorted(signature.inputs):
-            for tensor, shape in _tensors(signature.inputs[name]):
+            for tensor, shape in tensors(signature.inputs[name]):
                 found.inputs.setdefault(node_name(tensor), []).append(shape)
         for name in sorted(signature.outputs):
-            found.outputs += [node_name(t) for t, _ in _tensors(signature.outputs[name])]
+            found.outputs += [node_name(t) for t, _ in tensors(signature.outputs[name])]
     saver = meta.saver_def
     found.feedable.append(node_name(saver.filename_tensor_name))
     found.structural += map(node_name, (saver.save_tensor_name, saver.restore_op_name))
@@ -77,7 +77,7 @@ def references(meta: MetaGraphDef, nodes: Container[str]) -> References:
     return found
 
 
-def _tensors(info: TensorInfo) -> Iterator[tuple[str, ShapeAttr]]:
+def tensors(info: TensorInfo) -> Iterator[tuple[str, ShapeAttr]]:
     unknown = ShapeAttr(None)
     if info.name:
         # Hand-made and old signatures leave the shape empty to mean "unknown".
@@ -85,7 +85,7 @@ def _tensors(info: TensorInfo) -> Iterator[tuple[str, ShapeAttr]]:
     for _, name in info.coo_sparse.ListFields():
         yield name, unknown
     for component in info.composite_tensor.components:
-        yield from _tensors(component)
+        yield from tensors(component)
 
 
 def _names_within(blob: bytes, nodes: Container[str], depth: int = 0) -> Iterator[str]:

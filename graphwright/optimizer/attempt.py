@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+import zlib
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -156,7 +157,7 @@ class Attempt:
     def _run_custom(self, step: Step, fired: Counter[str]) -> Context:
         self.tidy()
         graph = GraphDef.FromString(b"".join(graph_def.write(self.workspace.module)))
-        before = graph.SerializeToString(deterministic=True)
+        before, definitions = graph.SerializeToString(deterministic=True), _definitions(graph)
         nodes = self.main.graph.nodes.values()
         context = custom.PassContext(
             preserved=frozenset(node.name for node in nodes if node.role & Role.KEPT),
@@ -164,7 +165,8 @@ class Attempt:
             target=self.job.options.target,
         )
         result = custom.load(step.name)(step.parameters).optimize(graph, context)
-        after = (graph if result is None else result).SerializeToString(deterministic=True)
+        graph = graph if result is None else result
+        after = graph.SerializeToString(deterministic=True)
         if after != before:
             ops = OpTable()
             module = graph_def.read(memoryview(after), ops)
@@ -177,12 +179,19 @@ class Attempt:
                 raise InputError(f"it removed {min(lost[0] | lost[1])!r}, which must stay")
             self.main = self._open(module, ops)
             self.main.fired = fired
-            self.main.record("rewrite_graph")
+            changed = (
+                name for name, crc in _definitions(graph).items() if crc != definitions.get(name)
+            )
+            self.main.record("rewrite_graph", *(module.main.nodes[name] for name in changed))
         return self.main
 
     def tidy(self) -> None:
         for graph in self.workspace.module.graphs():
             preparation.repair_colocation(graph, self.workspace.ops)
+
+
+def _definitions(graph: GraphDef) -> dict[str, int]:
+    return {n.name: zlib.crc32(n.SerializeToString(deterministic=True)) for n in graph.node}
 
 
 def _verify(context: Context, moment: str) -> None:

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import functools
-import heapq
-from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from graphwright.analysis.reachability import ancestors
-from graphwright.errors import InputError, suggestion
+from graphwright.errors import InputError
 from graphwright.formats import linking
 from graphwright.formats.references import References
 from graphwright.ir import Graph, Module, Node, Role, ShapeAttr, TensorType, Value, shapes
@@ -53,8 +51,8 @@ def resolve(
     """Also cuts the graph at the user's feeds, and writes stated shapes into placeholders."""
     graph, interface = module.main, Interface(captured=referred.captured)
     nodes = graph.nodes
-    fetched = [_find(graph, name, "fetch") for name in options.fetches]
-    fed = [_find(graph, name, "feed") for name in options.feeds]
+    fetched = [linking.find_named(graph, name, "fetch") for name in options.fetches]
+    fed = [linking.find_named(graph, name, "feed") for name in options.feeds]
     stated = {_find_value(graph, name): dims for name, dims in options.shapes.items()}
     outputs = [nodes[name] for name in referred.outputs if name in nodes]
     interface.fetches = [*options.fetches, *(node.name for node in outputs)]
@@ -106,35 +104,8 @@ def _infer_fetches(graph: Graph, interface: Interface) -> list[Node]:
     return unused
 
 
-def _find(graph: Graph, name: str, purpose: str) -> Node:
-    bare, port = linking.split_port(name.removeprefix("^"))
-    if bare not in graph.nodes:
-        raise InputError(f"there is no node {bare!r} to {purpose}.{_hint(bare, graph.nodes)}")
-    if bare != name.removeprefix("^") and (port or graph.nodes[bare].op.signature):
-        try:
-            linking.find_value(graph, name)
-        except InputError as error:
-            raise InputError(f"cannot {purpose} {name!r}: {error}") from None
-    return graph.nodes[bare]
-
-
-def _hint(wrong: str, names: Collection[str]) -> str:
-    """The nearest name, or one that lacks only a prefix: a scope, or a signature's name."""
-    pieces = {wrong[start : start + 3] for start in range(len(wrong))}
-
-    def likeness(name: str) -> int:
-        return sum(map(name.__contains__, pieces)) - abs(len(name) - len(wrong))
-
-    # Comparing properly with every name of a large graph would take a minute.
-    if hint := suggestion(wrong, heapq.nlargest(200, names, key=likeness)):
-        return hint
-    last = wrong.rpartition("/")[2]
-    longer = next((name for name in names if name.endswith((f"/{last}", f"_{last}"))), None)
-    return f" Did you mean {longer!r}?" if longer else ""
-
-
 def _find_value(graph: Graph, name: str) -> Value:
-    _find(graph, name, "give a shape")
+    linking.find_named(graph, name, "give a shape")
     return linking.find_value(graph, name)
 
 

@@ -30,8 +30,8 @@ def progress() -> Iterator[Callable[[str], None]]:
     from rich.console import Console
     from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-    columns = SpinnerColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
-    with Progress(*columns, console=Console(stderr=True), transient=True) as display:
+    parts = SpinnerColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
+    with Progress(*parts, console=Console(stderr=True), transient=True) as display:
         task = display.add_task("reading", total=None)
         yield lambda step: display.update(task, description=printable(step))
 
@@ -48,13 +48,13 @@ def summary(report: Report) -> str:
         sizes += [(label, was, figures(after)[label]) for label, was in figures(before).items()]
         notes += [f"In the estimates: {line}" for line in after.assumptions]
     passes = [
-        (entry.name, "failed" if entry.error else f"{entry.changes:,}", _time(entry.seconds))
+        (entry.name, "failed" if entry.error else f"{entry.changes:,}", duration(entry.seconds))
         for entry in report.passes
     ]
     total = f"{sum(entry.changes for entry in report.passes):,}"
-    passes.append(("total, with reading", total, _time(report.seconds)))
+    passes.append(("total, with reading", total, duration(report.seconds)))
     rows = [*sizes, ("", "", ""), ("pass", "changes", "time"), *passes]
-    return "\n".join([*_columns(rows, "<>>"), *(f"note: {printable(n)}" for n in notes)])
+    return "\n".join([*columns(rows, "<>>"), *(f"note: {printable(n)}" for n in notes)])
 
 
 def figures(cost: Cost) -> dict[str, str]:
@@ -63,11 +63,13 @@ def figures(cost: Cost) -> dict[str, str]:
         "bytes moved": scaled(cost.bytes_moved, "B"),
         "peak memory": scaled(cost.peak_bytes, "B"),
         "parameters": f"{cost.parameters:,}",
-        "time of a run": _time(cost.seconds) if cost.seconds >= 0.01 else _brief(cost.seconds),
+        "time of a run": latency(cost.seconds),
     }
 
 
-def _brief(seconds: float) -> str:
+def latency(seconds: float) -> str:
+    if seconds >= 0.1:
+        return duration(seconds)
     return f"{seconds * 1e3:.2f} ms" if seconds >= 1e-4 else f"{seconds * 1e6:.1f} us"
 
 
@@ -82,14 +84,14 @@ def plan_table(plan: Plan, everything: bool) -> str:
         states = {b.name: "off" if b.is_built else "not built yet" for b in BUILTINS}
         states |= dict.fromkeys(custom.names(), "custom, off")
         rows += [("-", name, "0", state) for name, state in states.items() if name not in planned]
-    return "\n".join(_columns(rows, "><><")) if len(rows) > 1 else "No pass would run."
+    return "\n".join(columns(rows, "><><")) if len(rows) > 1 else "No pass would run."
 
 
-def _time(seconds: float) -> str:
+def duration(seconds: float) -> str:
     return f"{seconds * 1000:.0f} ms" if seconds < 1 else f"{seconds:.2f} s"
 
 
-def _columns(rows: Sequence[Sequence[str]], alignments: str) -> Iterable[str]:
+def columns(rows: Sequence[Sequence[str]], alignments: str) -> Iterable[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         cells = zip(row, alignments, widths, strict=True)

@@ -30,6 +30,7 @@ from graphwright.service.security import Address, Credentials, File
 from graphwright.service.transfer import CHUNK_BYTES, UNNAMED
 from graphwright.settings.arguments import Arguments, options_of
 from graphwright.settings.messages import options_to_proto
+from graphwright.verification import Check
 
 _LONGEST_TIMEOUT_SECONDS = 10**8
 """A far longer one overflows in gRPC, and ends the call at once."""
@@ -85,11 +86,13 @@ class Client:
         config: Any = None,
         *,
         checkpoint: str | os.PathLike[str] | None = None,
+        verify: bool | Check = False,
         **arguments: Unpack[Arguments],
     ) -> api.Result:
         """As `graphwright.optimize`. A failed request is an `OptimizationError`."""
         options = options_of(config, arguments)
-        return optimize_model(self, loading.load(source).with_checkpoint(checkpoint), options)
+        model = loading.load(source).with_checkpoint(checkpoint)
+        return api.verified(model, optimize_model(self, model, options), options, verify)
 
 
 def optimize_model(

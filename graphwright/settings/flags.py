@@ -49,7 +49,7 @@ class GroupedCommand(click.Command):
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         groups: dict[str, list[tuple[str, str]]] = {}
         for parameter in self.get_params(ctx):
-            if row := parameter.get_help_record(ctx):
+            if isinstance(parameter, click.Option) and (row := parameter.get_help_record(ctx)):
                 groups.setdefault(getattr(parameter, "group", "Options"), []).append(row)
         for title, rows in groups.items():
             with formatter.section(title):
@@ -88,6 +88,11 @@ def optimization_options(command: Command) -> Command:
         ),
         *(_flag(title, setting) for title, group in GROUPS.items() for setting in group),
     )
+
+
+def setting_flags(*names: str) -> Callable[[Command], Command]:
+    """Some of the options of `optimize`, for another command."""
+    return lambda command: with_options(command, *(_flag("Options", SETTINGS[n]) for n in names))
 
 
 def _flag(group: str, setting: Setting) -> Callable[[Command], Command]:

@@ -134,18 +134,17 @@ def _call_back(
         for s in slots
     ]
 
-    @jax.custom_jvp
-    def call(*arrays: Traced) -> Any:
+    def on_the_host(*arrays: Traced) -> Any:
         if is_pure:
             return jax.pure_callback(callback, packed, *arrays, vmap_method="sequential")
-        return io_callback(
-            callback, packed, *arrays, ordered=at.trace.context.policy.orders_effects
-        )
+        is_ordered = at.trace.context.policy.orders_effects
+        return io_callback(callback, packed, *arrays, ordered=is_ordered)
 
-    @call.defjvp
-    def _(*_: Any) -> Any:
+    def refuse(*_: Any) -> Any:
         raise RunError(f"{prefix}it runs on the host, so it has no gradient")
 
+    call = jax.custom_jvp(on_the_host)
+    call.defjvp(refuse)
     return [
         jax.lax.bitcast_convert_type(x, slot.dtype) if _is_wide(slot.dtype) else x
         for x, slot in zip(call(*parcel.arrays), slots, strict=True)

@@ -35,13 +35,13 @@ _MEMBERS = {
         SoftplusGrad Softsign SoftsignGrad Erf Erfc Softmax Sqrt FusedBatchNorm FusedBatchNormV2
         FusedBatchNormV3 FusedBatchNormGrad FusedBatchNormGradV2 FusedBatchNormGradV3""",
     CLEAR: """
-        Identity IdentityN Snapshot StopGradient PreventGradient EnsureShape Cast Enter Exit Merge Switch
+        Identity Snapshot StopGradient PreventGradient EnsureShape Cast Enter Exit Merge Switch
         NextIteration Reshape Squeeze ExpandDims Transpose BroadcastTo Tile Fill ZerosLike OnesLike
         Concat ConcatV2 Pack Unpack Split SplitV Slice StridedSlice StridedSliceGrad Pad PadV2
         MirrorPad ReverseV2 ReverseSequence Gather GatherV2 GatherNd Select SelectV2 SpaceToDepth
         DepthToSpace SpaceToBatchND BatchToSpaceND ResizeNearestNeighbor Abs Neg Relu ReluGrad Relu6
         Relu6Grad Maximum Minimum Max Min ClipByValue MaxPool MaxPoolV2 MaxPoolGrad MaxPoolGradV2
-        MaxPool3D Shape ShapeN Size Rank""",
+        MaxPool3D Shape ShapeN Size Rank IdentityN""",
     DENY: """
         Exp Expm1 Sinh Cosh Pow Square SquaredDifference Rsqrt Reciprocal Inv Log Log1p LogSoftmax
         Sum Mean Prod Cumsum Cumprod L2Loss EuclideanNorm BiasAddGrad UnsortedSegmentSum

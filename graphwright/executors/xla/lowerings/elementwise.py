@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from graphwright.executors.xla.table import Site, define, lowers, share
-from graphwright.executors.xla.values import Traced, is_float
+from graphwright.executors.xla.values import Operand, Traced, is_float, is_known
 from graphwright.ops.activations import SELU_SCALE, SELU_SCALED_ALPHA
 
 
@@ -53,7 +53,6 @@ define(
     Angle=jnp.angle,
 )
 define(
-    Add=jnp.add, AddV2=jnp.add, Sub=jnp.subtract, Mul=jnp.multiply, RealDiv=jnp.divide,
     Pow=jnp.power, Maximum=_maximum, Minimum=_minimum, Atan2=jnp.arctan2,
     SquaredDifference=lambda x, y: (x - y) * jnp.conj(x - y),
     DivNoNan=_unless_zero(jnp.divide, 1), MulNoNan=_unless_zero(jnp.multiply, 1),
@@ -62,7 +61,8 @@ define(
     Less=jnp.less, LessEqual=jnp.less_equal, Greater=jnp.greater, GreaterEqual=jnp.greater_equal,
     LogicalAnd=jnp.logical_and, LogicalOr=jnp.logical_or, BitwiseAnd=jnp.bitwise_and,
     BitwiseOr=jnp.bitwise_or, BitwiseXor=jnp.bitwise_xor, LeftShift=_shift(jnp.left_shift),
-    RightShift=_shift(jnp.right_shift), Complex=lambda x, y: lax.complex(*jnp.broadcast_arrays(x, y)),
+    RightShift=_shift(jnp.right_shift),
+    Complex=lambda x, y: lax.complex(*jnp.broadcast_arrays(x, y)),
     SelectV2=jnp.where, ClipByValue=lambda x, low, high: _maximum(_minimum(x, high), low),
 )
 define(
@@ -82,8 +82,26 @@ define(
 share("Bucketize", "UpperBound", "LowerBound")
 
 
-@lowers("Div", "TruncateDiv", "FloorDiv", "FloorMod", "Mod", "TruncateMod")
-def divide(at: Site, x: Traced, y: Traced) -> Traced:
+def _as_written(x: Operand) -> Traced:
+    """XLA would regroup the constants of float arithmetic, and drop an added zero."""
+    return (
+        lax.optimization_barrier(jnp.asarray(x)) if is_known(x) and is_float(x) else jnp.asarray(x)
+    )
+
+
+_ARITHMETIC = {"Add": jnp.add, "AddV2": jnp.add, "Sub": jnp.subtract, "Mul": jnp.multiply}
+
+
+@lowers(*_ARITHMETIC)
+def arithmetic(at: Site, x: Operand, y: Operand) -> Traced:
+    return _ARITHMETIC[at.op.name](_as_written(x), _as_written(y))
+
+
+@lowers("RealDiv", "Div", "TruncateDiv", "FloorDiv", "FloorMod", "Mod", "TruncateMod")
+def divide(at: Site, x: Traced, y: Operand) -> Traced:
+    if is_float(x) and y.shape != x.shape:  # XLA would multiply by the divisor's reciprocal.
+        y = lax.optimization_barrier(jnp.broadcast_arrays(x, y)[1])
+    y = _as_written(y)
     is_whole = jnp.issubdtype(x.dtype, jnp.integer)
     if is_whole:
         at.require(y != 0, "integer division by zero")
@@ -92,7 +110,7 @@ def divide(at: Site, x: Traced, y: Traced) -> Traced:
     if at.op.name == "FloorDiv":
         return x // y if is_whole else jnp.floor(x / y)
     quotient = lax.div(*jnp.broadcast_arrays(x, y))
-    return quotient if is_whole or at.op.name == "Div" else jnp.trunc(quotient)
+    return quotient if is_whole or at.op.name != "TruncateDiv" else jnp.trunc(quotient)
 
 
 @lowers("Equal", "NotEqual")

@@ -12,7 +12,7 @@ import numpy as np
 from graphwright.executors.numpy.kernels.lists import partial_shape
 from graphwright.executors.xla.table import Site, lowers
 from graphwright.executors.xla.values import Composite, Operand, Traced, ints, is_known, known
-from graphwright.ir import Array, Shape, dtypes, shapes
+from graphwright.ir import Array, Shape, shapes
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,8 +30,6 @@ class TensorList(Composite):
     def rows(self, at: Site, shape: Shape | None) -> Traced:
         if self.parts[0] is not None:
             return jnp.asarray(self.parts[0])
-        if at["element_dtype"].numpy is None or at["element_dtype"] is dtypes.STRING:
-            raise ValueError("a list can hold only numbers here")
         if (sizes := shapes.all_ints(shapes.merge_shapes(self.element_shape, shape))) is None:
             raise ValueError("no element was written, and their shape is not fully known")
         return jnp.zeros((self.capacity, *sizes), at["element_dtype"].numpy)

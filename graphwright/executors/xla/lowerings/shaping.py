@@ -18,7 +18,7 @@ from graphwright.ir import Array, shapes
 @lowers("Shape", "ShapeN", "Size", "Rank")
 def measure(at: Site, *operands: Operand) -> list[Array]:
     """These stay known at trace time."""
-    of = {"Size": math.prod, "Rank": len}.get(at.op.name, tuple)
+    of: Any = {"Size": math.prod, "Rank": len}.get(at.op.name, tuple)
     return [np.array(of(getattr(x, "shape", ())), at.op.output_dtypes[0].numpy) for x in operands]
 
 

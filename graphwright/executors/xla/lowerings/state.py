@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from graphwright.errors import InputError
 from graphwright.executors.numpy import kernels as numpy_kernels
 from graphwright.executors.xla.lowerings import indexing, shaping
 from graphwright.executors.xla.table import Site, lowers
@@ -152,8 +153,13 @@ def fill_table(at: Site, held: Handle, *operands: Array) -> None:
 @lowers(*random.STATEFUL)
 def sample(at: Site, shape: Array, *bounds: Traced) -> Traced:
     name, state = at.trace.context.names[at.node], at.trace.state
-    entropy = jnp.asarray(state[ENTROPY]).reshape(4, 1) ^ np.uint32(zlib.crc32(name.encode()))
-    drawn, position = at.op.draw_next(jnp.asarray(state[name]), list(entropy), shape, *bounds)
+    entropy = []
+    if not (at["seed"] or at["seed2"]):
+        if state[ENTROPY] is None:
+            raise InputError(at.trace.blame(at.node, "it draws random numbers, so pass a `key`"))
+        own = np.uint32(zlib.crc32(name.encode()))
+        entropy = list(jnp.asarray(state[ENTROPY]).reshape(4, 1) ^ own)
+    drawn, position = at.op.draw_next(jnp.asarray(state[name]), entropy, shape, *bounds)
     at.trace.write(name, position)
     return drawn
 

@@ -1,0 +1,66 @@
+"""The part of a model that `run`, `bench` and `lower` were asked for."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from graphwright.errors import InputError, suggestion
+from graphwright.executors import feeding, requests
+from graphwright.executors.program import Program
+from graphwright.executors.requests import Request
+from graphwright.formats import loading
+from graphwright.formats.model import Model
+from graphwright.ir import Shape
+
+
+@dataclass
+class Choice:
+    model: Model
+    program: Program
+    request: Request
+
+    @classmethod
+    def of(
+        cls,
+        source: Path,
+        checkpoint: Path | None,
+        tags: str,
+        signature: str | None,
+        fetches: Sequence[str],
+        initializers: Sequence[str],
+    ) -> Choice:
+        model = loading.load(source).with_checkpoint(checkpoint)
+        program = Program.of(model, [tags], initializers)
+        feeding.check_names(program, fetches, "fetch")
+        feeding.check_names(program, initializers, "run")
+        offered = requests.signatures(program)
+        if signature is None and offered and not fetches:
+            signature = next(iter(offered)) if len(offered) == 1 else requests.DEFAULT_SIGNATURE
+        if signature is not None and signature not in offered:
+            hint = suggestion(signature, offered) or f" It has: {', '.join(offered) or 'none'}."
+            raise InputError(f"{source}: there is no signature {signature!r}.{hint}")
+        request = Request([], {}) if signature is None else offered[signature]
+        if not fetches and not request.fetches:
+            ends = requests.ends(program)
+            fetches = [
+                name
+                for name in ends
+                if name not in initializers and not requests.sets_up(program, name)
+            ]
+        return cls(model, program, request._replace(fetches=list(fetches or request.fetches)))
+
+    def open_feeds(
+        self, given: Iterable[str], shapes: Mapping[str, Shape | None]
+    ) -> dict[str, Shape | None]:
+        """The feeds that the fetches need beside these, with their stated shapes."""
+        program, given = self.program, list(given)
+        taken = {feeding.fed_value(program, name) for name in given}
+        stated = {
+            feeding.fed_value(program, name): (name, dims)
+            for name, dims in (*self.request.feeds.items(), *shapes.items())
+        }
+        found = dict(entry for value, entry in stated.items() if value not in taken)
+        unfed = requests.unfed(program, [*given, *found], self.request.fetches)
+        return found | dict.fromkeys(node.name for node in unfed)

@@ -1,0 +1,92 @@
+"""`graphwright bench`."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import gc
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from graphwright.commands._choice import Choice
+from graphwright.executors import samples
+from graphwright.formats import arrays
+from graphwright.formats.references import node_name
+from graphwright.optimizer.outcome import scaled
+from graphwright.report import terminal
+from graphwright.running import Runtime
+from graphwright.settings import flags, running_flags
+
+_LEAST_RUNS = 3
+
+
+@click.command()
+@click.argument("source", metavar="MODEL", type=flags.PATH)
+@click.argument("other", metavar="[OTHER_MODEL]", type=flags.PATH, required=False)
+@click.option(
+    "--inputs", type=flags.PATH, metavar="FILE.npz", help="The feeds. Any that it lacks are seeded."
+)
+@flags.setting_flags("shapes")
+@click.option(
+    "--seconds", type=click.FloatRange(0, 86400), default=3, help="How long to measure. Default: 3."
+)
+@running_flags.request_options
+@running_flags.runtime_options
+def bench(
+    source: Path,
+    other: Path | None,
+    inputs: Path | None,
+    shapes: tuple[tuple[str, Any], ...],
+    seconds: float,
+    runtime: dict[str, Any],
+    **wanted: Any,
+) -> None:
+    """Measure a model's latency and memory, or compare those of two."""
+    gc.enable()
+    first, engine = Choice.of(source, **wanted), Runtime(**runtime)
+    fetches, given = first.request.fetches, arrays.read(inputs) if inputs else {}
+    feeds = given | samples.sample(
+        first.program, first.open_feeds(given, dict(shapes)), samples.Guess()
+    )
+    wanted["fetches"] = fetches
+    choices = [first, Choice.of(other, **wanted)] if other else [first]
+    with contextlib.ExitStack() as stack:
+        sessions, steps = [], []
+        for program in (choice.program for choice in choices):
+            own = {k: x for k, x in feeds.items() if node_name(k) in program.module.main.nodes}
+            engine._require(program, own, fetches)
+            sessions.append(stack.enter_context(engine._start(program)))
+            steps.append(functools.partial(sessions[-1].run, own, fetches))
+        firsts, rounds, end = (
+            list(map(_timed, steps)),
+            list[list[float]](),
+            time.monotonic() + seconds,
+        )
+        while len(rounds) < _LEAST_RUNS or time.monotonic() < end:
+            rounds.append(list(map(_timed, steps)))  # In turns, so that both meet the same noise.
+        peaks = [session.memory().peak_bytes for session in sessions]
+    rows = [("model", "first run", "median", "fastest", "slowest", "peak memory")]
+    for choice, cold, times, peak in zip(
+        choices, firsts, zip(*rounds, strict=True), peaks, strict=True
+    ):
+        figures = map(terminal.latency, (cold, statistics.median(times), min(times), max(times)))
+        rows.append((terminal.printable(choice.model.origin), *figures, scaled(peak, "B")))  # type: ignore[arg-type]
+    click.echo("\n".join(terminal.columns(rows, "<>>>>>")))
+    fed = ", ".join(f"{name} {list(x.shape)}" for name, x in feeds.items()) or "no feed"
+    click.echo(
+        terminal.printable(f"{len(rounds)} runs on the {runtime['executor']} executor, with {fed}")
+    )
+    if other:
+        speed, memory = statistics.median(a / b for a, b in rounds), peaks[1] / max(peaks[0], 1)
+        click.echo(f"ratio: the second runs {speed:.2f}x as fast, in {memory:.2f}x the memory")
+
+
+def _timed(step: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    step()
+    return time.perf_counter() - start

@@ -1,0 +1,29 @@
+"""`graphwright devices`."""
+
+from __future__ import annotations
+
+import click
+
+from graphwright import executors
+from graphwright.optimizer.outcome import scaled
+from graphwright.report import terminal
+from graphwright.running import Runtime
+from graphwright.settings import running_flags
+
+
+@click.command()
+@click.option("--executor", type=running_flags.EXECUTORS, help="Default: all.")
+@click.option(
+    "--cpu-devices", type=int, default=1, metavar="N", help="Split the CPU into this many."
+)
+def devices(executor: str | None, cpu_devices: int) -> None:
+    """List the devices that each executor can use."""
+    rows = [("executor", "device", "memory", "")]
+    for name in [executor] if executor else executors.NAMES:
+        if not executor and not executors.is_installed(name):
+            rows.append((name, "", "", "not installed"))
+            continue
+        for device in Runtime(name, cpu_devices=cpu_devices).devices():
+            memory = scaled(device.memory_bytes, "B") if device.memory_bytes else ""
+            rows.append((name, device.name, memory, device.description))
+    click.echo("\n".join(terminal.columns(rows, "<<><")))

@@ -1,0 +1,65 @@
+"""`graphwright lower`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from graphwright import executors
+from graphwright.commands._choice import Choice
+from graphwright.executors import samples
+from graphwright.formats import saving
+from graphwright.optimizer.outcome import listing
+from graphwright.report import terminal
+from graphwright.settings import flags, running_flags
+
+
+@click.command()
+@click.argument("source", metavar="MODEL", type=flags.PATH)
+@click.option(
+    "-o", "--output", required=True, type=flags.PATH, metavar="FILE.mlir", help="Gets the module."
+)
+@click.option(
+    "--platform",
+    type=click.Choice(("cpu", "cuda", "tpu")),
+    default="cpu",
+    help="It need not be present. Default: cpu.",
+)
+@flags.setting_flags("feeds", "shapes")
+@running_flags.request_options
+def lower(
+    source: Path,
+    output: Path,
+    platform: str,
+    feeds: tuple[str, ...],
+    shapes: tuple[tuple[str, Any], ...],
+    **wanted: Any,
+) -> None:
+    """Write a model as StableHLO."""
+    executors.require("xla")
+    from graphwright.executors.xla import export
+
+    choice = Choice.of(source, **wanted)
+    saving.check_not_input(choice.model, output)
+    program, fetches = choice.program, choice.request.fetches
+    stated = choice.open_feeds((), dict.fromkeys(feeds) | dict(shapes))
+    sizes = {
+        name: samples.sizes(program, name, dims, samples.Guess(size=1))
+        for name, dims in stated.items()
+    }
+    text, state = export.stablehlo(program, sizes, fetches, platform)
+    with saving.staged(output) as draft:
+        draft.write_text(text, encoding="utf-8")
+    lines = [f"takes {name} {list(shape)}" for name, shape in sizes.items()]
+    lines.append(f"gives {', '.join(fetches)}")
+    if state:
+        lines.append(f"then takes and gives, in the order of their names: {listing(state)}")
+    click.echo("\n".join(map(terminal.printable, lines)))
+    known = {
+        name: samples.declared_shape(program, name) if dims is None else dims
+        for name, dims in stated.items()
+    }
+    if guessed := [name for name, dims in known.items() if dims != sizes[name]]:
+        terminal.warn([f"unknown sizes of {listing(guessed)} were taken as 1; --shape states them"])

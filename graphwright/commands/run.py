@@ -1,0 +1,63 @@
+"""`graphwright run`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from graphwright.commands._choice import Choice
+from graphwright.errors import InputError
+from graphwright.executors import requests
+from graphwright.executors.interface import host_array
+from graphwright.formats import arrays, saving
+from graphwright.ir import Array
+from graphwright.report import terminal
+from graphwright.running import Runtime
+from graphwright.settings import flags, running_flags
+
+
+@click.command()
+@click.argument("source", metavar="MODEL", type=flags.PATH)
+@click.option("--inputs", type=flags.PATH, metavar="FILE.npz", help="The feeds, by tensor name.")
+@click.option(
+    "-o",
+    "--output",
+    type=flags.PATH,
+    metavar="FILE.npz",
+    help="Gets the fetches, by the names that were given.",
+)
+@running_flags.request_options
+@running_flags.runtime_options
+def run(
+    source: Path, inputs: Path | None, output: Path | None, runtime: dict[str, Any], **wanted: Any
+) -> None:
+    """Run a model once."""
+    choice, feeds = Choice.of(source, **wanted), arrays.read(inputs) if inputs else {}
+    if output is not None:
+        saving.check_not_input(choice.model, output)
+        if output.suffix != ".npz" or (inputs and saving.overlap(output, inputs)):
+            raise InputError(f"{output}: the output must be an .npz file other than the inputs")
+    fetches, engine = choice.request.fetches, Runtime(**runtime)
+    engine._require(choice.program, feeds, fetches)
+    if unfed := requests.unfed(choice.program, feeds, fetches):
+        raise InputError(f"--inputs must hold {', '.join(node.name for node in unfed)}")
+    with engine._start(choice.program) as session:
+        pairs = zip(fetches, session.run(feeds, fetches), strict=True)
+        results = {name: host_array(x) for name, x in pairs if x is not None}
+    if output is not None:
+        arrays.write(output, results)
+    rows = [
+        (terminal.printable(name), f"{x.dtype}{list(x.shape)}", terminal.printable(_first_items(x)))
+        for name, x in results.items()
+    ]
+    click.echo("\n".join(terminal.columns(rows, "<<<")) if rows else "It ran, and gave no tensor.")
+
+
+def _first_items(x: Array, count: int = 4) -> str:
+    items = (
+        f"{item:.6g}" if isinstance(item, float) else repr(item)[:24]
+        for item in x.flat[:count].tolist()
+    )
+    return " ".join(items) + " ..." * (x.size > count)

@@ -1,0 +1,211 @@
+"""Seeded inputs for a model: of the shapes that it takes, and with indices that are in range."""
+
+from __future__ import annotations
+
+import math
+import re
+import zlib
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from graphwright import hardware, limits
+from graphwright.analysis.cost import CostModel
+from graphwright.executors.feeding import fed_value
+from graphwright.executors.program import Program
+from graphwright.ir import Array, DType, Graph, Node, Shape, TensorType, Value, dtypes
+from graphwright.ir.shapes import Dim, all_ints
+from graphwright.ops.control_flow import Call, Conditional, While
+from graphwright.ops.traits.costs import MEASURING
+
+_FIRST_PRODUCER_WITH_SCALAR_PLACEHOLDERS = 22
+_KEEPS_ALL, _DROPS_NONE = (
+    re.compile(r"keep_?prob", re.I),
+    re.compile(r"drop(out)?_?(rate|prob)", re.I),
+)
+_WORDS = b"the of a and to in model 1 2 0.5".split()
+
+
+class Guess(NamedTuple):
+    """What to take for what a model leaves open."""
+
+    batch: int = 1
+    size: int = 32
+    """Of any other unknown axis."""
+    rank: int = 2
+    is_positive: bool = False
+    """Whether numbers lie between 0 and 1, and flags are true."""
+
+
+def declared_shape(program: Program, name: str) -> Shape | None:
+    op = fed_value(program, name).node.op
+    dims: Shape | None = op.attr("shape").dims if op.name.startswith("Placeholder") else None
+    is_legacy = program.module.producer < _FIRST_PRODUCER_WITH_SCALAR_PLACEHOLDERS
+    return None if dims == () and is_legacy else dims
+
+
+def sizes(program: Program, name: str, stated: Shape | None, guess: Guess) -> tuple[int, ...]:
+    shape = declared_shape(program, name) if stated is None else stated
+    if shape is None:
+        value = fed_value(program, name)
+        is_scalar = (
+            value.dtype is dtypes.BOOL or _KEEPS_ALL.search(name) or _DROPS_NONE.search(name)
+        )
+        shape = () if is_scalar else _inferred(program, value) or (None,) * guess.rank
+    return tuple(
+        size if isinstance(size, int) else guess.size if axis else guess.batch
+        for axis, size in enumerate(shape)
+    )
+
+
+def _inferred(program: Program, value: Value) -> Shape | None:
+    """The shape of an inner tensor, or the one that the weights which read a feed ask for."""
+    types = _cost_model(program).estimate(program.module.main).types
+    if types[value].shape is not None and value.node.inputs:
+        return types[value].shape
+    for user in value.users:
+        weights = types[user.inputs[1]].shape if user.inputs[1:] else None
+        if weights and user.op.name.endswith(("MatMul", "Conv2D", "Conv2dNative")):
+            return (
+                *[None] * (len(weights) - 1),
+                weights[-1 if user.op.attr("transpose_b") else -2],
+            )
+    return None
+
+
+def _cost_model(program: Program) -> CostModel:
+    return CostModel(program.module, hardware.preset("cpu"))
+
+
+def sample(
+    program: Program, shapes: Mapping[str, Shape | None], guess: Guess, seed: int = 0
+) -> dict[str, Array]:
+    values = {name: fed_value(program, name) for name in shapes}
+    chosen = {name: sizes(program, name, shapes[name], guess) for name in shapes}
+    types = {name: TensorType(value.dtype, chosen[name]) for name, value in values.items()}
+    bounds = _Bounds(program)
+    labels = {value: {name} for name, value in values.items() if value.dtype.is_integer}
+    if labels:
+        bounds.walk(
+            program.module.main,
+            {v.node: [types[n]] for n, v in values.items() if not v.index},
+            labels,
+        )
+    return {
+        name: _numbers(name, value.dtype, chosen[name], guess, seed, bounds.found.get(name))
+        for name, value in values.items()
+    }
+
+
+def variable(node: Node, seed: int) -> Array | None:
+    """A value for one that has none. Small and positive suits weights, variances and sums alike."""
+    dtype, shape = node.op.attr("dtype"), all_ints(node.op.attr("shape").dims)
+    if shape is None or dtype.numpy is None:
+        return None
+    drawn = _numbers(node.name, dtype, shape, Guess(is_positive=True), seed)
+    fan_in = max(1, math.prod(shape[:-1]))
+    return np.asarray(drawn / fan_in, drawn.dtype) if dtype.is_float else drawn
+
+
+def _numbers(
+    name: str,
+    dtype: DType,
+    size: tuple[int, ...],
+    guess: Guess,
+    seed: int,
+    bound: int | None = None,
+) -> Array:
+    draw = np.random.default_rng([seed, zlib.crc32(name.encode())])
+    values: Any
+    if dtype is dtypes.STRING:
+        values = draw.choice(_WORDS, size).tolist()
+    elif dtype is dtypes.BOOL:
+        values = draw.random(size) < 0.5 if size else guess.is_positive
+    elif dtype.is_integer and bound is not None:
+        values = draw.integers(0, max(1, min(bound, np.iinfo(str(dtype.numpy)).max)), size)
+    elif dtype.is_integer:  # It may be a pixel, a mask or a length.
+        least = int(guess.is_positive)
+        values = draw.integers(least, 256 if dtype is dtypes.UINT8 else least + 2, size)
+    elif not size and (_KEEPS_ALL.search(name) or _DROPS_NONE.search(name)):
+        values = bool(_KEEPS_ALL.search(name))  # Dropout would hide all that follows it.
+    elif guess.is_positive or not size:
+        values = draw.uniform(0.1, 1, size)
+    else:
+        values = draw.normal(size=size)
+    return np.array(values, dtype.numpy or np.uint8)
+
+
+class _Bounds:
+    """Follows integer feeds to the tables that they index, and keeps the smallest for each."""
+
+    def __init__(self, program: Program) -> None:
+        self._program, self._model = program, _cost_model(program)
+        self._walked: set[tuple[str, frozenset[str]]] = set()
+        self.found: dict[str, int] = {}
+
+    def walk(
+        self,
+        graph: Graph,
+        inputs: Mapping[Node, list[TensorType]],
+        labels: dict[Value, set[str]],
+        depth: int = 0,
+    ) -> None:
+        types = self._model.estimate(graph, None, inputs).types
+        for node in graph.ordered():
+            operands = [labels.get(value, set()) for value in node.inputs]
+            if not any(operands) or node.op.name in MEASURING:
+                continue
+            known = [types.get(value, TensorType(value.dtype)) for value in node.inputs]
+            position, bound = _indexed(node, known)
+            if position is not None:
+                if isinstance(bound, int):
+                    self.found |= {
+                        n: min(self.found.get(n, bound), bound) for n in operands[position]
+                    }
+                operands[position] = set()
+            if depth < limits.MAX_CALL_DEPTH:
+                self._walk_functions(node, known, operands, depth)
+            # Keras passes indices through floats, and a loop through a list.
+            passes = node.op.name == "Cast" or node.op.moves_data
+            for value in node.outputs:
+                if passes or not value.dtype.is_float:
+                    labels.setdefault(value, set()).update(*operands)
+
+    def _walk_functions(
+        self, node: Node, known: list[TensorType], operands: list[set[str]], depth: int
+    ) -> None:
+        first = isinstance(node.op, Conditional)
+        for name in node.op.functions if isinstance(node.op, Call | Conditional | While) else ():
+            function, key = (
+                self._program.module.functions.get(name),
+                (name, frozenset().union(*operands)),
+            )
+            if function is None or function.body is None or key in self._walked:
+                continue
+            self._walked.add(key)
+            triples = list(zip(function.arguments, known[first:], operands[first:], strict=False))
+            labels = {argument.outputs[0]: set(names) for argument, _, names in triples}
+            self.walk(
+                function.body, {argument: [t] for argument, t, _ in triples}, labels, depth + 1
+            )
+
+
+def _indexed(node: Node, known: list[TensorType]) -> tuple[int | None, Dim]:
+    """Which operand holds indices, and the size that they must stay below."""
+    match node.op.name:
+        case "Gather" | "GatherV2" | "ResourceGather" | "SparseSegmentSum" | "SparseSegmentMean":
+            axis = (known[2].ints or (0,))[0] if node.op.name == "GatherV2" else 0
+            shape = (known[0].held or known[0]).shape or ()
+            return 1, shape[axis] if -len(shape) <= axis < len(shape) else None
+        case "GatherNd" | "ResourceGatherNd":
+            shape, depth = (known[0].held or known[0]).shape or (), (known[1].shape or (1,))[-1]
+            indexed = shape[: depth if isinstance(depth, int) else 1]
+            return 1, min((size for size in indexed if isinstance(size, int)), default=None)
+        case "SparseSoftmaxCrossEntropyWithLogits":
+            return 1, (known[0].shape or (None,))[-1]
+        case "OneHot":
+            return 0, (known[1].ints or (None,))[0]
+        case "UnsortedSegmentSum":
+            return 1, (known[2].ints or (None,))[0]
+    return None, None

@@ -1,0 +1,53 @@
+"""A step as StableHLO, for a platform that need not be present."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from graphwright.errors import InputError
+from graphwright.executors.program import Program
+from graphwright.executors.xla.function import starting_state
+from graphwright.executors.xla.step import Step
+from graphwright.executors.xla.tracing import Policy
+from graphwright.executors.xla.values import ENTROPY, START, NeedsValueError, Operand, wide_types
+
+
+def stablehlo(
+    program: Program, shapes: Mapping[str, tuple[int, ...]], fetches: Sequence[str], platform: str
+) -> tuple[str, list[str]]:
+    """The module, and the names of the state that it takes after the feeds and gives after the
+    fetches. Variables that it only reads are constants in it."""
+    session = starting_state(program, "numpy")
+    policy = Policy(checks_operands=False, keeps_effects=False)
+    step = Step(session.plans, shapes, fetches, session.host, policy)
+    step.require_runnable()
+    for value in (*step.plan.parameters, *step.plan.results):
+        if value.dtype.kind in ("string", "opaque"):
+            raise InputError(f"{value!r} is a {value.dtype}, which StableHLO does not have")
+    values = {name: session.value(name) for name in step.variables}
+    fixed = {name: np.asarray(x) for name, x in values.items() if x is not None}
+    fixed |= dict.fromkeys(step.counters, START) | {ENTROPY: np.zeros(4, np.uint32)}
+
+    def run(feeds: list[Operand], state: dict[str, Operand]) -> Any:
+        results, changes = step.evaluate(feeds, fixed | state, {})
+        return list(map(jnp.asarray, results)), {k: jnp.asarray(x) for k, x in changes.items()}
+
+    pairs = zip(shapes.values(), step.plan.parameters, strict=True)
+    feeds = [jax.ShapeDtypeStruct(shape, value.dtype.numpy) for shape, value in pairs]
+    try:
+        with wide_types():
+            has_state = step.counters or step.variables
+            state = jax.eval_shape(run, feeds, {})[1] if has_state else {}
+            exported = jax.export.export(jax.jit(run, keep_unused=True), platforms=[platform])(
+                feeds, state
+            )
+    except NeedsValueError as error:
+        raise InputError(
+            f"node {error.node and error.node.name!r} cannot be compiled: {error}"
+        ) from None
+    return exported.mlir_module(), sorted(state)

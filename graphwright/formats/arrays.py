@@ -1,0 +1,35 @@
+"""Arrays in .npz files, keyed by the names of tensors."""
+
+from __future__ import annotations
+
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from graphwright.errors import InputError
+from graphwright.formats import saving
+from graphwright.ir import Array
+
+
+def read(path: Path) -> dict[str, Array]:
+    """Pickled objects are refused: they could run code."""
+    try:
+        with path.open("rb") as stream:
+            if not zipfile.is_zipfile(stream):
+                raise InputError(f"{path}: it is not an .npz file; write one with numpy.savez")
+        with np.load(path, allow_pickle=False) as archive:
+            return {name: np.asarray(archive[name]) for name in archive.files}
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
+        raise InputError(f"{path}: {getattr(error, 'strerror', None) or error}") from None
+
+
+def write(path: Path, arrays: Mapping[str, Array]) -> None:
+    """The format has neither bfloat16 nor objects, so they become float32 and byte strings."""
+    # numpy.savez would take a tensor that is called `file` for its own argument.
+    with saving.staged(path) as draft, zipfile.ZipFile(draft, "w") as archive:
+        for name, array in arrays.items():
+            stored = {"object": "S", "bfloat16": "float32"}.get(array.dtype.name)
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, array.astype(stored or array.dtype), allow_pickle=False)

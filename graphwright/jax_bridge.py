@@ -1,0 +1,45 @@
+"""A TensorFlow model as a JAX function."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from graphwright import executors
+from graphwright.executors import feeding
+from graphwright.executors.program import Program
+from graphwright.formats import loading
+from graphwright.settings.arguments import names
+
+if TYPE_CHECKING:
+    from graphwright.executors.xla.function import JaxFunction
+
+
+def to_jax(
+    source: Any,
+    feeds: Iterable[str],
+    fetches: Iterable[str],
+    *,
+    checkpoint: str | os.PathLike[str] | None = None,
+    tags: Iterable[str] = (),
+    initializers: Iterable[str] = (),
+    ordered: bool = False,
+    host: str = "numpy",
+    host_results: Mapping[str, Any] | None = None,
+) -> JaxFunction:
+    """A function of the feeds that returns a tuple of the fetches. See docs/jax.md.
+
+    With `ordered`, prints and assertions keep their order. An op with no JAX form runs on the
+    executor `host`; `host_results` gives the `jax.ShapeDtypeStruct`s of such a node, by its name.
+    """
+    for executor in ("xla", host):
+        executors.require(executor)
+    model = loading.load(source).with_checkpoint(checkpoint)
+    program = Program.of(model, names(tags, "tags"), names(initializers, "initializers"))
+    fed, fetched = names(feeds, "feeds"), names(fetches, "fetches")
+    for listed, purpose in (fed, "feed"), ((*fetched, *program.initializers), "fetch"):
+        feeding.check_names(program, listed, purpose)
+    from graphwright.executors.xla.function import JaxFunction
+
+    return JaxFunction(program, fed, fetched, ordered, host, host_results or {})

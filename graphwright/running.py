@@ -1,0 +1,144 @@
+"""The run-time context: where models run, and the sessions that run them."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from concurrent import futures
+from typing import Any, Self
+
+from graphwright import executors
+from graphwright.errors import InputError
+from graphwright.executors import feeding, interface
+from graphwright.executors.interface import (
+    CancelledError,
+    Device,
+    MemoryStats,
+    MissingOpsError,
+    Setup,
+)
+from graphwright.executors.program import Program
+from graphwright.formats import loading
+from graphwright.ir import Array
+from graphwright.settings.arguments import names
+
+
+class Runtime:
+    """An executor, and how it uses the machine's devices. See docs/running.md."""
+
+    def __init__(
+        self,
+        executor: str = "numpy",
+        *,
+        device: str = "cpu",
+        cpu_devices: int = 1,
+        absent_device: str = "warn",
+        log_placement: Callable[[str, str], None] | None = None,
+    ) -> None:
+        self._setup = Setup(device, cpu_devices, None, absent_device, log_placement)
+        self._executor = executors.load(executor)
+
+    def devices(self) -> list[Device]:
+        return self._executor.devices(self._setup)
+
+    def load(
+        self,
+        source: Any,
+        *,
+        checkpoint: str | os.PathLike[str] | None = None,
+        tags: Iterable[str] = (),
+        initializers: Iterable[str] = (),
+    ) -> Session:
+        """Restores the variables, and runs the model's own initializers and then these."""
+        model = loading.load(source).with_checkpoint(checkpoint)
+        return self._start(
+            Program.of(model, names(tags, "tags"), names(initializers, "initializers"))
+        )
+
+    def _require(self, program: Program, feeds: Iterable[str], fetches: Iterable[str]) -> None:
+        """Lists what the initializers and the run lack together, before either starts."""
+        feeding.check_names(program, feeds, "feed")
+        if missing := self._executor.missing_ops(program, feeds, fetches):
+            raise MissingOpsError(self._executor.name, missing)
+
+    def _start(self, program: Program) -> Session:
+        feeding.check_names(program, program.initializers, "run")
+        return Session(program, self._executor.start(program, self._setup))
+
+
+class Run:
+    """A run in the background."""
+
+    def __init__(self, future: futures.Future[list[Any]], cancelled: threading.Event) -> None:
+        self._future, self._cancelled = future, cancelled
+
+    def done(self) -> bool:
+        return self._future.done()
+
+    def cancel(self) -> None:
+        """Updates of variables that have been made by then may stay."""
+        self._cancelled.set()
+
+    def result(self, timeout: float | None = None) -> list[Any]:
+        """Raises what the run raised, `CancelledError` or `TimeoutError`."""
+        return self._future.result(timeout)
+
+
+class Session:
+    """A loaded model. Its variables last from run to run."""
+
+    def __init__(self, program: Program, session: interface.Session) -> None:
+        self._program, self._session = program, session
+        self._background = futures.ThreadPoolExecutor(1, "graphwright")
+        self._pending: set[threading.Event] = set()
+        self._is_closed = False
+
+    def run(self, feeds: Mapping[str, Any], fetches: Iterable[str]) -> list[Any]:
+        """One array for each fetch; None for a node without outputs, or one given as `^node`."""
+        return self._session.run(*self._checked(feeds, fetches))
+
+    def start(self, feeds: Mapping[str, Any], fetches: Iterable[str]) -> Run:
+        """Runs take place in the order in which they are started. Leave their feeds unchanged."""
+        request, cancelled = self._checked(feeds, fetches), threading.Event()
+
+        def work() -> list[Any]:
+            try:
+                if cancelled.is_set():
+                    raise CancelledError("the run was cancelled")
+                return self._session.run(*request, cancelled)
+            finally:
+                self._pending.discard(cancelled)
+
+        self._pending.add(cancelled)
+        return Run(self._background.submit(work), cancelled)
+
+    def _checked(
+        self, feeds: Mapping[str, Any], fetches: Iterable[str]
+    ) -> tuple[dict[str, Any], tuple[str, ...]]:
+        if self._is_closed:
+            raise InputError("the session is closed")
+        program, wanted = self._program, names(fetches, "fetches")
+        feeding.check_names(program, wanted, "fetch")
+        return feeding.converted(program, feeds), wanted
+
+    def variables(self) -> dict[str, Array]:
+        """The initialized ones, by the names of their nodes."""
+        return self._session.variables()
+
+    def memory(self) -> MemoryStats:
+        return self._session.memory()
+
+    def close(self) -> None:
+        """Cancels the runs in progress."""
+        self._is_closed = True
+        for cancelled in list(self._pending):
+            cancelled.set()
+        self._background.shutdown()
+        self._session.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

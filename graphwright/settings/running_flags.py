@@ -1,0 +1,128 @@
+"""Flags of the commands that run a model."""
+
+from __future__ import annotations
+
+import functools
+from pathlib import Path
+from typing import Any
+
+import click
+
+from graphwright.report import terminal
+from graphwright.settings import flags
+from graphwright.settings.flags import Command
+from graphwright.verification import Check
+
+EXECUTORS = click.Choice(("numpy", "tensorflow", "xla"))
+_GROUP = "Verification"
+
+
+def check_options(command: Command) -> Command:
+    """Gives the command one argument, `check`."""
+
+    @functools.wraps(command)
+    def gathering(
+        inputs: Path | None,
+        executor: str | None,
+        tolerance: float | None,
+        seed: int,
+        allow_side_effects: bool,
+        **others: Any,
+    ) -> None:
+        check = Check(
+            inputs=inputs,
+            executor=executor,
+            tolerance=tolerance,
+            seed=seed,
+            allow_side_effects=allow_side_effects,
+        )
+        command(check=check, **others)
+
+    return flags.with_options(
+        gathering,
+        flags.file_option(
+            "--inputs", "An .npz file of feeds. Any that it lacks are seeded.", _GROUP
+        ),
+        flags.grouped(
+            _GROUP, "--executor", type=EXECUTORS, help="Default: tensorflow if it can, else numpy."
+        ),
+        flags.grouped(
+            _GROUP,
+            "--tolerance",
+            type=float,
+            metavar="NUMBER",
+            help="Relative to a result's largest value. Default: by class and precision.",
+        ),
+        flags.grouped(
+            _GROUP, "--seed", type=int, default=0, metavar="N", help="Of the seeded inputs."
+        ),
+        flags.grouped(
+            _GROUP,
+            "--allow-side-effects",
+            is_flag=True,
+            help="Run ops that write files or call Python.",
+        ),
+    )
+
+
+def request_options(command: Command) -> Command:
+    """What to run of a model: `checkpoint`, `tags`, `signature`, `fetches` and `initializers`."""
+    return flags.with_options(
+        command,
+        click.option(
+            "--fetch",
+            "fetches",
+            multiple=True,
+            metavar="NAME",
+            help="An output. Default: the signature's, else the nodes that nothing uses.",
+        ),
+        click.option(
+            "--signature", metavar="KEY", help="Default: the only one, or serving_default."
+        ),
+        click.option("--tags", default="", metavar="TAG,...", help="Which graph of a SavedModel."),
+        click.option(
+            "--init",
+            "initializers",
+            multiple=True,
+            metavar="NAME",
+            help="A node to run first, such as the variables' initializer.",
+        ),
+        flags.checkpoint_option,
+    )
+
+
+def runtime_options(command: Command) -> Command:
+    """Gives the command one argument, `runtime`: the arguments of a `Runtime`."""
+
+    @functools.wraps(command)
+    def gathering(log_placement: bool, **others: Any) -> None:
+        runtime = {
+            name: others.pop(name)
+            for name in ("executor", "device", "cpu_devices", "absent_device")
+        }
+        command(runtime=runtime | {"log_placement": _log if log_placement else None}, **others)
+
+    return flags.with_options(
+        gathering,
+        click.option("--executor", type=EXECUTORS, default="numpy", help="Default: numpy."),
+        click.option(
+            "--device",
+            type=click.Choice(("cpu", "gpu", "tpu")),
+            default="cpu",
+            help="For nodes that are not placed. Default: cpu.",
+        ),
+        click.option(
+            "--cpu-devices", type=int, default=1, metavar="N", help="Split the CPU into this many."
+        ),
+        click.option(
+            "--absent-device",
+            type=click.Choice(("error", "warn", "silent")),
+            default="warn",
+            help="If a node's device is not there. Default: warn.",
+        ),
+        click.option("--log-placement", is_flag=True, help="Print the device of each node."),
+    )
+
+
+def _log(node: str, device: str) -> None:
+    click.echo(f"{terminal.printable(node)}: {device}", err=True)

@@ -1,0 +1,149 @@
+"""Compares other models with what the original gave."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+
+from graphwright import executors
+from graphwright.errors import InputError, RunError
+from graphwright.executors.interface import Executor, Setup
+from graphwright.executors.program import Program
+from graphwright.formats.model import Model
+from graphwright.formats.references import node_name
+from graphwright.ir import Array
+from graphwright.options import Options
+from graphwright.verification import Check, Verdict, obstacles, tolerances
+from graphwright.verification.evidence import Evidence, Exhibit
+from graphwright.verification.trials import VARIABLE
+
+_UPDATE_SLACK = 10
+"""An update is a difference of larger numbers, so it is allowed this many tolerances."""
+_NOISE_SLACK = 10
+
+
+class Judge:
+    def __init__(self, original: Model, other: Model, options: Options, check: Check) -> None:
+        self._original, self._check = original, check
+        firsts, seconds = self._programs(original), self._programs(other)
+        self._executor = _choose_executor(check, [*firsts, *seconds])
+        pairs = list(zip(firsts, seconds, strict=True))
+        self._evidence = [Evidence(first, self._executor, options, check) for first in firsts]
+        derived = max(tolerances.tolerance(a.module, b.module, options) for a, b in pairs)
+        self._tolerance = derived if check.tolerance is None else check.tolerance
+        self._precision = tolerances.narrowest_float(p.module for p in (*firsts, *seconds))
+        self._noise = functools.cache(self._noise_in)
+
+    def _programs(self, model: Model) -> list[Program]:
+        """One for each graph of the original."""
+        parts = self._original.parts
+        tags = [part.header.meta_info_def.tags for part in parts] if len(parts) > 1 else [()]
+        return [Program.of(model, each if len(model.parts) > 1 else ()) for each in tags]
+
+    def verdict(self, other: Model) -> Verdict:
+        verdict = Verdict(self._executor.name, self._tolerance)
+        for evidence, program in zip(self._evidence, self._programs(other), strict=True):
+            verdict.uncompared |= evidence.uncompared
+            for index in range(len(evidence.exhibits)):
+                self._hear(evidence, index, program, verdict)
+            for name in _never_numbers(evidence.exhibits):
+                verdict.uncompared.setdefault(
+                    name, "it is all NaN in the original, so give --inputs"
+                )
+        for name in (*verdict.mismatches, *verdict.uncompared):
+            verdict.errors.pop(name, None)
+        return verdict
+
+    def _hear(self, evidence: Evidence, index: int, program: Program, verdict: Verdict) -> None:
+        trial, expected = evidence.exhibits[index]
+        names, nodes = list(expected) or list(trial.fetches), program.module.main.nodes
+        roots = [name for name in (*trial.fetches, *trial.initializers) if node_name(name) in nodes]
+        feeds = [name for name in trial.feeds if node_name(name) in nodes]
+        try:
+            allow = self._check.allow_side_effects
+            if reason := obstacles.refusal(program, self._executor, feeds, roots, allow):
+                verdict.uncompared |= dict.fromkeys(names, f"in the second model, {reason}")
+                return
+            found = trial.run(program, self._executor)
+        except (RunError, InputError) as failure:
+            verdict.mismatches |= dict.fromkeys(names, f"the second model fails: {failure}")
+            return
+        scales = _scales(evidence, index)
+        for name, want in expected.items():
+            if name not in found:
+                # A variable that the step leaves alone may have been frozen, or be of no use.
+                if not name.startswith(VARIABLE) or tolerances.distance(
+                    _start(evidence, index, name, want), want
+                ):
+                    verdict.mismatches[name] = "the second model does not give it"
+                continue
+            got, allowed = found[name], self._tolerance
+            error = tolerances.distance(want, got, scales.get(name))
+            if error <= allowed and (allowed or not tolerances.zeros_differ(want, got)):
+                verdict.errors[name] = max(error, verdict.errors.get(name, 0))
+            elif (
+                allowed
+                and want.shape == got.shape
+                and error <= _NOISE_SLACK * self._noise(evidence, index).get(name, 0)
+            ):
+                reason = "rounding the original's inputs changes it as much, so give other --inputs"
+                verdict.uncompared.setdefault(name, reason)
+            else:
+                verdict.mismatches.setdefault(
+                    name, tolerances.description(want, got, error, allowed)
+                )
+
+    def _noise_in(self, evidence: Evidence, index: int) -> dict[str, float]:
+        """How far the original's own results move when its inputs are merely rounded."""
+        (trial, expected), scales = evidence.exhibits[index], _scales(evidence, index)
+        with contextlib.suppress(RunError):
+            nudged = trial.nudged(evidence.program, tolerances.last_bit(self._precision))
+            found = nudged.run(evidence.program, self._executor)
+            return {k: tolerances.distance(x, found[k], scales.get(k)) for k, x in expected.items()}
+        return {}
+
+
+def _choose_executor(check: Check, programs: Sequence[Program]) -> Executor:
+    """TensorFlow is the independent judge, wherever it can run both models."""
+    if check.executor is not None:
+        return executors.load(check.executor)
+    if executors.is_installed("tensorflow"):
+        tensorflow = executors.load("tensorflow")
+        has_gpu = any(device.kind == "gpu" for device in tensorflow.devices(Setup()))
+        if has_gpu or not any(obstacles.needs_gpu(program.module) for program in programs):
+            return tensorflow
+    return executors.load("numpy")
+
+
+def _start(evidence: Evidence, index: int, name: str, otherwise: Array) -> Array:
+    """A variable's value before the step."""
+    bare, variables = name.removeprefix(VARIABLE), evidence.exhibits[index].trial.variables
+    return variables[bare] if bare in variables else evidence.program.saved.get(bare, otherwise)
+
+
+def _scales(evidence: Evidence, index: int) -> dict[str, float]:
+    """A wrong update would hide behind the size of its variable, so the updates set the scale."""
+    expected = evidence.exhibits[index].expected
+    floats = {
+        k: x for k, x in expected.items() if k.startswith(VARIABLE) and tolerances.is_inexact(x)
+    }
+    starts = {name: _start(evidence, index, name, x) for name, x in floats.items()}
+    steps = (
+        tolerances.widened(x) - starts[k] for k, x in floats.items() if x.shape == starts[k].shape
+    )
+    step = max(map(tolerances.largest, steps), default=0) * _UPDATE_SLACK
+    sizes = {name: tolerances.largest(x) for name, x in floats.items()}
+    return {name: max(step, size / 100) for name, size in sizes.items()} if step else {}
+
+
+def _never_numbers(exhibits: Sequence[Exhibit]) -> list[str]:
+    is_all_nan: dict[str, bool] = {}
+    for name, x in (item for exhibit in exhibits for item in exhibit.expected.items()):
+        here = (
+            tolerances.is_inexact(x) and x.size > 0 and bool(np.isnan(tolerances.widened(x)).all())
+        )
+        is_all_nan[name] = here and is_all_nan.get(name, True)
+    return [name for name, always in is_all_nan.items() if always]
