@@ -82,7 +82,8 @@ def test_the_gradient_of_a_feed_equals_tensorflows_also_at_kinks():
         y = tf.reduce_sum(kinked + quantized + x * tf.stop_gradient(x))
         return y, tf.gradients(y, x)
 
-    function, (x,), network = converted(build)
+    network = built(build)
+    function, x = graphwright.to_jax(network.graph_def, ["x"], ["out0"]), network.feeds["x:0"]
     value, gradient = jax.jit(jax.value_and_grad(lambda x: function(x)[0]))(x)
     assert_agree([np.array(value), np.array(gradient)], network.run()[:2])
 
@@ -128,7 +129,8 @@ def test_shard_map_without_tensorflow(tmp_path):
         sys.modules["tensorflow"] = None
         function = graphwright.to_jax("model.pb", ["x"], ["out0"])
         mesh, rows = jax.sharding.Mesh(jax.devices(), "i"), jax.sharding.PartitionSpec("i")
-        (y,) = jax.jit(jax.shard_map(function, mesh=mesh, in_specs=rows, out_specs=rows))(np.load("x.npy"))
+        sharded = jax.shard_map(function, mesh=mesh, in_specs=rows, out_specs=rows)
+        (y,) = jax.jit(sharded)(np.load("x.npy"))
         assert len(y.devices()) == 4
         np.save("y.npy", y)"""
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "4"}

@@ -85,8 +85,10 @@ def _training():
 
 def test_a_training_step_gets_valid_indices_and_one_random_start():
     found = verdict(_training)
-    assert {"out0:0", "variable Variable_1", "variable Variable_1/Momentum"} <= found.errors.keys()
-    assert list(found.uncompared) == ["variable Variable"] and not found.mismatches
+    assert {"out0:0", "variable Variable", "variable Variable_1/Momentum"} <= found.errors.keys()
+    assert (
+        list(found.uncompared) == ["the first value of variable Variable"] and not found.mismatches
+    )
 
 
 @graphwright.register_pass("double_the_rate")
@@ -94,7 +96,7 @@ class DoubleTheRate(graphwright.CustomPass):
     def optimize(self, graph, context):
         for node in graph.node:
             if node.name == "Momentum/learning_rate":
-                node.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(2e-3, tf.float32))
+                node.attr["value"].tensor.float_val[0] = 2e-3
 
 
 def test_a_wrong_update_is_caught_although_the_fetches_agree():

@@ -50,9 +50,9 @@ class Views:
             return
         from rich import console, progress
 
-        columns = progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeElapsedColumn()
+        parts = progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeElapsedColumn()
         screen = console.Console(stderr=True)
-        bar = progress.Progress(*columns, "{task.description}", console=screen, transient=True)
+        bar = progress.Progress(*parts, "{task.description}", console=screen, transient=True)
         with bar:
             task = bar.add_task("", total=total)
             yield advance

@@ -151,7 +151,9 @@ class Evidence:
                 is_coarse = not tolerances.is_inexact(x) and any(map(obstacles.is_unseeded, cone))
                 if is_coarse or any(tolerances.distance(x, again[name]) for again in repeats):
                     del results[name]
-                    self.uncompared[name] = reason
+                    self.uncompared[name if trial.fetches else f"the first value of {name}"] = (
+                        reason
+                    )
         self.exhibits.append(Exhibit(trial, results))
 
 

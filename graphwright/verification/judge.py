@@ -23,6 +23,8 @@ from graphwright.verification.trials import VARIABLE
 _UPDATE_SLACK = 10
 """An update is a difference of larger numbers, so it is allowed this many tolerances."""
 _NOISE_SLACK = 10
+_FINENESS = 100
+"""A tolerance is about a thousand times the last bit, so a scale can be this much smaller."""
 
 
 class Judge:
@@ -35,7 +37,7 @@ class Judge:
         derived = max(tolerances.tolerance(a.module, b.module, options) for a, b in pairs)
         self._tolerance = derived if check.tolerance is None else check.tolerance
         self._precision = tolerances.narrowest_float(p.module for p in (*firsts, *seconds))
-        self._noise = functools.cache(self._noise_in)
+        self._noise, self._scales = functools.cache(self._noise_in), functools.cache(_scales)
 
     def _programs(self, model: Model) -> list[Program]:
         """One for each graph of the original."""
@@ -71,34 +73,33 @@ class Judge:
         except (RunError, InputError) as failure:
             verdict.mismatches |= dict.fromkeys(names, f"the second model fails: {failure}")
             return
-        scales = _scales(evidence, index)
         for name, want in expected.items():
-            if name not in found:
-                # A variable that the step leaves alone may have been frozen, or be of no use.
-                if not name.startswith(VARIABLE) or tolerances.distance(
-                    _start(evidence, index, name, want), want
-                ):
-                    verdict.mismatches[name] = "the second model does not give it"
-                continue
-            got, allowed = found[name], self._tolerance
-            error = tolerances.distance(want, got, scales.get(name))
-            if error <= allowed and (allowed or not tolerances.zeros_differ(want, got)):
-                verdict.errors[name] = max(error, verdict.errors.get(name, 0))
+            if name in found:
+                self._compare(evidence, index, name, found[name], verdict)
+            # A variable that the step leaves alone may have been frozen, or be of no use.
             elif (
-                allowed
-                and want.shape == got.shape
-                and error <= _NOISE_SLACK * self._noise(evidence, index).get(name, 0)
+                not name.startswith(VARIABLE)
+                or want.tobytes() != _start(evidence, index, name, want).tobytes()
             ):
-                reason = "rounding the original's inputs changes it as much, so give other --inputs"
-                verdict.uncompared.setdefault(name, reason)
-            else:
-                verdict.mismatches.setdefault(
-                    name, tolerances.description(want, got, error, allowed)
-                )
+                verdict.mismatches[name] = "the second model does not give it"
+
+    def _compare(
+        self, evidence: Evidence, index: int, name: str, got: Array, verdict: Verdict
+    ) -> None:
+        want, allowed = evidence.exhibits[index].expected[name], self._tolerance
+        error = tolerances.distance(want, got, self._scales(evidence, index).get(name))
+        is_negotiable = allowed and self._check.tolerance is None and want.shape == got.shape
+        if error <= allowed and (allowed or not tolerances.zeros_differ(want, got)):
+            verdict.errors[name] = max(error, verdict.errors.get(name, 0))
+        elif is_negotiable and error <= _NOISE_SLACK * self._noise(evidence, index).get(name, 0):
+            reason = "rounding the original's inputs changes it as much, so give other --inputs"
+            verdict.uncompared.setdefault(name, reason)
+        else:
+            verdict.mismatches.setdefault(name, tolerances.description(want, got, error, allowed))
 
     def _noise_in(self, evidence: Evidence, index: int) -> dict[str, float]:
         """How far the original's own results move when its inputs are merely rounded."""
-        (trial, expected), scales = evidence.exhibits[index], _scales(evidence, index)
+        (trial, expected), scales = evidence.exhibits[index], self._scales(evidence, index)
         with contextlib.suppress(RunError):
             nudged = trial.nudged(evidence.program, tolerances.last_bit(self._precision))
             found = nudged.run(evidence.program, self._executor)
@@ -131,12 +132,18 @@ def _scales(evidence: Evidence, index: int) -> dict[str, float]:
         k: x for k, x in expected.items() if k.startswith(VARIABLE) and tolerances.is_inexact(x)
     }
     starts = {name: _start(evidence, index, name, x) for name, x in floats.items()}
-    steps = (
-        tolerances.widened(x) - starts[k] for k, x in floats.items() if x.shape == starts[k].shape
-    )
-    step = max(map(tolerances.largest, steps), default=0) * _UPDATE_SLACK
-    sizes = {name: tolerances.largest(x) for name, x in floats.items()}
-    return {name: max(step, size / 100) for name, size in sizes.items()} if step else {}
+    steps = {
+        name: tolerances.largest(tolerances.widened(x) - starts[name])
+        for name, x in floats.items()
+        if x.shape == starts[name].shape
+    }
+    # An update that should be zero is all rounding, and shows as such only beside the others.
+    floor = max(steps.values(), default=0) / _FINENESS
+    return {
+        name: max(step * _UPDATE_SLACK, tolerances.largest(floats[name]) / _FINENESS, floor)
+        for name, step in steps.items()
+        if step
+    }
 
 
 def _never_numbers(exhibits: Sequence[Exhibit]) -> list[str]:

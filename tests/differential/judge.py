@@ -73,7 +73,7 @@ def expected_results(case):
     try:
         for values in results(case, case.graph_def):
             accepted.append(values)
-    except tf.errors.InvalidArgumentError:
+    except (tf.errors.InvalidArgumentError, ValueError):  # The second: it does not even load.
         pass
     return accepted
 

@@ -1,4 +1,4 @@
-"""Each family of ops gives TensorFlow's results on the numpy and xla executors, gradients included."""
+"""Ops and their gradients give TensorFlow's results on the numpy and xla executors."""
 
 import io
 import wave
@@ -41,16 +41,32 @@ DIFFERENTIABLE = {
     "conv_explicit": (lambda x, w: tf.nn.conv2d(x, w, 1, EXPLICIT), IMAGE, (3, 3, 4, 2)),
     "conv_1x1": (lambda x, w: tf.nn.conv2d(x, w, 3, "VALID"), IMAGE, (1, 1, 4, 2)),
     "atrous": (lambda x, w: tf.nn.atrous_conv2d(x, w, 2, "SAME"), IMAGE, (3, 3, 4, 2)),
-    "transposed": (lambda x, w: tf.nn.conv2d_transpose(x, w, (2, 14, 12, 3), 2), IMAGE, (3, 3, 3, 4)),
-    "depthwise": (lambda x, w: tf.nn.depthwise_conv2d(x, w, [1, 2, 2, 1], "SAME"), IMAGE, (3, 3, 4, 1)),
-    "multiplied": (lambda x, w: tf.nn.depthwise_conv2d(x, w, [1] * 4, "VALID"), IMAGE, (2, 3, 4, 2)),
+    "transposed": (
+        lambda x, w: tf.nn.conv2d_transpose(x, w, (2, 14, 12, 3), 2),
+        IMAGE,
+        (3, 3, 3, 4),
+    ),
+    "depthwise": (
+        lambda x, w: tf.nn.depthwise_conv2d(x, w, [1, 2, 2, 1], "SAME"),
+        IMAGE,
+        (3, 3, 4, 1),
+    ),
+    "multiplied": (
+        lambda x, w: tf.nn.depthwise_conv2d(x, w, [1] * 4, "VALID"),
+        IMAGE,
+        (2, 3, 4, 2),
+    ),
     "conv3d": (lambda x, w: tf.nn.conv3d(x, w, [1, 2, 1, 2, 1], "SAME"), VOLUME, (2, 3, 2, 2, 3)),
     "max_pool": (lambda x: tf.nn.max_pool2d(tf.nn.relu(x), 3, 2, "SAME"), IMAGE),
     "avg_pool": (lambda x: tf.nn.avg_pool2d(x, 3, 2, "SAME"), IMAGE),
     "max_pool3d": (lambda x: tf.nn.max_pool3d(x, 2, 2, "VALID"), VOLUME),
     "avg_pool3d": (lambda x: tf.nn.avg_pool3d(x, 3, 1, "SAME"), VOLUME),
     "norm": (lambda x, y, z: v1.nn.fused_batch_norm(x, y, z)[0], IMAGE, (4,), (4,)),
-    "norm_frozen": (lambda x, y: v1.nn.fused_batch_norm(x, y, y, noise(0, 4), [1.0] * 4, is_training=False)[0], IMAGE, (4,)),
+    "norm_frozen": (
+        lambda x, y: v1.nn.fused_batch_norm(x, y, y, noise(0, 4), [1.0] * 4, is_training=False)[0],
+        IMAGE,
+        (4,),
+    ),
     "bilinear": (lambda x: tf.image.resize(x, [11, 4]), IMAGE),
     "corners": (lambda x: v1.image.resize_bilinear(x, [3, 9], align_corners=True), IMAGE),
     "nearest": (lambda x: tf.image.resize(x, [11, 4], "nearest"), IMAGE),
@@ -58,9 +74,32 @@ DIFFERENTIABLE = {
     "blocks": (lambda x: tf.nn.space_to_depth(tf.nn.depth_to_space(x, 2)[:, 2:], 3), IMAGE),
     "matmul": (lambda x, y: tf.matmul(x, y, adjoint_b=True), (2, 3, 4), (5, 4)),
     "einsum": (lambda x, y: tf.einsum("abc,cde->adbe", x, y), (2, 3, 4), (4, 2, 3)),
-    "activations": (lambda x: sum(f(2 * x) for f in (tf.nn.elu, tf.nn.selu, tf.nn.relu6, tf.nn.softplus, tf.nn.softsign, tf.nn.leaky_relu, tf.nn.gelu, tf.math.erfc, tf.sigmoid, tf.nn.log_softmax)), (3, 9)),
+    "activations": (
+        lambda x: sum(
+            f(2 * x)
+            for f in (
+                tf.nn.elu,
+                tf.nn.selu,
+                tf.nn.relu6,
+                tf.nn.softplus,
+                tf.nn.softsign,
+                tf.nn.leaky_relu,
+                tf.nn.gelu,
+                tf.math.erfc,
+                tf.sigmoid,
+                tf.nn.log_softmax,
+            )
+        ),
+        (3, 9),
+    ),
     "roots": (lambda x: tf.sqrt(x + 2) + tf.math.rsqrt(x + 2) + tf.pow(x + 2, x), (3, 9)),
-    "losses": (lambda x: tf.nn.sparse_softmax_cross_entropy_with_logits([1, 0, 3], x) + tf.nn.softmax_cross_entropy_with_logits(tf.one_hot([0, 1, 2], 4), x), (3, 4)),
+    "losses": (
+        lambda x: (
+            tf.nn.sparse_softmax_cross_entropy_with_logits([1, 0, 3], x)
+            + tf.nn.softmax_cross_entropy_with_logits(tf.one_hot([0, 1, 2], 4), x)
+        ),
+        (3, 4),
+    ),
     "gather": (lambda x: tf.gather(x, ints([[2, 0], [1, 1]]), axis=2, batch_dims=1), (2, 3, 4)),
     "gather_nd": (lambda x: tf.gather_nd(x, ints([[1, 2], [0, 0], [1, 2]])), (2, 3, 4)),
     "scatter": (lambda x, y: tf.tensor_scatter_nd_update(x, ints([[2], [0]]), y), (3, 4), (2, 4)),
@@ -69,10 +108,16 @@ DIFFERENTIABLE = {
     "scan": (lambda x: tf.cumsum(x, 1, exclusive=True, reverse=True) + tf.math.cumprod(x), (3, 4)),
     "top_k": (lambda x: tf.math.top_k(x, 2).values, (3, 5)),
     "reverse_sequence": (lambda x: tf.reverse_sequence(x, ints([2, 4, 0]), 0, 1), (4, 3, 2)),
-    "band": (lambda x: tf.linalg.band_part(x, 1, -1) + tf.linalg.diag(x[0]), (4, 4)),
-    "segments": (lambda x: tf.math.unsorted_segment_max(x, ints([2, 0, 2, 1]), 3) + tf.math.segment_mean(x, [0, 0, 2, 2]), (4, 3)),
+    "band": (lambda x: tf.linalg.band_part(x, 1, -1), (4, 4)),
+    "segments": (
+        lambda x: (
+            tf.math.unsorted_segment_max(x, ints([2, 0, 2, 1]), 3)
+            + tf.math.segment_mean(x, [0, 0, 2, 2])
+        ),
+        (4, 3),
+    ),
     "embedding": (lambda x: tf.sparse.segment_sqrt_n(x, ints([3, 0, 3]), [0, 0, 2]), (4, 3)),
-}  # fmt: skip
+}
 
 
 @BOTH
@@ -81,7 +126,7 @@ def test_an_op_and_its_gradient(executor, name):
     agrees(executor, with_gradient(*DIFFERENTIABLE[name]))
 
 
-def _fused(name, inputs, dtype=tf.float32, **attrs):
+def _fused(name, inputs, **attrs):
     def value(x):
         if isinstance(x, list):
             return v1.AttrValue(list={"s" if isinstance(x[0], bytes) else "i": x})
@@ -89,6 +134,7 @@ def _fused(name, inputs, dtype=tf.float32, **attrs):
 
     stated = {key: value(x) for key, x in attrs.items()} | {"T": v1.AttrValue(type=1)}
     if name == "_FusedConv2D":
+        stated["num_host_args"] = value(0)
         stated["TArgs"] = v1.AttrValue(list={"type": [1] * attrs["num_args"]})
     return v1.get_default_graph().create_op(name, inputs, name="fused", attrs=stated).outputs[0]
 
@@ -101,28 +147,88 @@ def _lstm(op, **attrs):
 
 SEEDS = [7, -3]
 FORWARD = {
-    "grouped": lambda: tf.nn.conv2d(floats(*IMAGE), floats(3, 3, 2, 6, name="w"), 1, "SAME", dilations=2),
+    "grouped": lambda: tf.nn.conv2d(
+        floats(*IMAGE), floats(3, 3, 2, 6, name="w"), 1, "SAME", dilations=2
+    ),
     "lrn": lambda: tf.nn.lrn(floats(*IMAGE), 1, 2.0, 0.5, 0.75),
-    "moving_statistics": lambda: v1.nn.fused_batch_norm(floats(*IMAGE), *[noise(0, 4) + 2] * 4, exponential_avg_factor=0.25),
-    "crops": lambda: [tf.image.crop_and_resize(floats(*IMAGE), [[0.1, -0.1, 0.8, 0.93], [0.97, 0.2, 0.1, 0.6]], [1, 0], [3, 4], m, 9) for m in ("bilinear", "nearest")],
-    "fake_quant": lambda: raw.FakeQuantWithMinMaxVars(inputs=floats(40), min=-0.7, max=0.9, num_bits=4),
-    "fourier": lambda: [tf.signal.irfft(tf.signal.rfft(floats(2, 12), [16]) ** 2), tf.signal.ifft2d(tf.signal.rfft2d(floats(4, 6)))],
-    "buckets": lambda: [raw.Bucketize(input=floats(9), boundaries=[-0.5, 0, 0.5]), tf.searchsorted([[-0.5, 0.0], [0.1, 0.2]], floats(2, 5), "right")],
-    "division": lambda: [op(x=ints([7, -7, 7, -7]), y=ints([2, 2, -2, -2], "j")) for op in (raw.Div, raw.FloorDiv, raw.FloorMod, raw.TruncateMod)],
-    "arithmetic_as_written": lambda: [tf.floor(feed("x", np.arange(9) * 41.0) / 41.0), 1 / (feed("y", [-0.0]) + 0.0)],
-    "halves": lambda: [tf.tanh(x @ x) for x in (floats(4, 4, dtype=np.float16), tf.cast(floats(4, 4), tf.bfloat16))],
+    "moving_statistics": lambda: v1.nn.fused_batch_norm(
+        floats(*IMAGE), *[noise(0, 4) + 2] * 4, exponential_avg_factor=0.25
+    ),
+    "crops": lambda: [
+        tf.image.crop_and_resize(
+            floats(*IMAGE), [[0.1, -0.1, 0.8, 0.93], [0.97, 0.2, 0.1, 0.6]], [1, 0], [3, 4], m, 9
+        )
+        for m in ("bilinear", "nearest")
+    ],
+    "fake_quant": lambda: raw.FakeQuantWithMinMaxVars(
+        inputs=floats(40), min=-0.7, max=0.9, num_bits=4
+    ),
+    "fourier": lambda: [
+        tf.signal.irfft(tf.signal.rfft(floats(2, 12), [16]) ** 2),
+        tf.signal.ifft2d(tf.signal.rfft2d(floats(4, 6))),
+    ],
+    "buckets": lambda: [
+        raw.Bucketize(input=floats(9), boundaries=[-0.5, 0, 0.5]),
+        tf.searchsorted([[-0.5, 0.0], [0.1, 0.2]], floats(2, 5), "right"),
+    ],
+    "division": lambda: [
+        op(x=ints([7, -7, 7, -7]), y=ints([2, 2, -2, -2], "j"))
+        for op in (raw.Div, raw.FloorDiv, raw.FloorMod, raw.TruncateMod)
+    ],
+    "arithmetic_as_written": lambda: [
+        tf.floor(feed("x", np.arange(9) * 41.0) / 41.0),
+        (feed("y", [1.0]) + 1e9) - 1e9,
+    ],
+    "halves": lambda: [
+        tf.tanh(x @ x) for x in (floats(4, 4, dtype=np.float16), tf.cast(floats(4, 4), tf.bfloat16))
+    ],
+    "diagonal": lambda: tf.linalg.diag(floats(2, 3), k=1, padding_value=9),
     "wide": lambda: [ints([2**40], dtype=np.int64) * 3, floats(3, dtype=np.float64) + 1e-12],
-    "fused_matmul": lambda: _fused("_FusedMatMul", [floats(2, 3), floats(3, 4, name="w"), floats(4)], num_args=1, fused_ops=[b"BiasAdd", b"LeakyRelu"], leakyrelu_alpha=0.3),
-    "fused_conv": lambda: _fused("_FusedConv2D", [floats(*IMAGE), floats(2, 2, 4, 3, name="w"), *[floats(3) + 2] * 4], num_args=4, fused_ops=[b"FusedBatchNorm", b"Relu6"], strides=[1] * 4, padding=b"SAME"),
+    "fused_matmul": lambda: _fused(
+        "_FusedMatMul",
+        [floats(2, 3), floats(3, 4, name="w"), floats(4)],
+        num_args=1,
+        fused_ops=[b"BiasAdd", b"LeakyRelu"],
+        leakyrelu_alpha=0.3,
+    ),
+    "fused_conv": lambda: _fused(
+        "_FusedConv2D",
+        [floats(*IMAGE), floats(2, 2, 4, 3, name="w"), *[floats(3) + 2] * 4],
+        num_args=4,
+        fused_ops=[b"FusedBatchNorm", b"Relu6"],
+        strides=[1] * 4,
+        padding=b"SAME",
+    ),
     "lstm_cell": lambda: _lstm(raw.LSTMBlockCell, x=floats(2, 4), use_peephole=True, cell_clip=0.5),
     "lstm": lambda: _lstm(raw.BlockLSTM, seq_len_max=5, x=floats(5, 2, 4)),
     "lstm_v2": lambda: _lstm(raw.BlockLSTMV2, seq_len_max=3, x=floats(5, 2, 4))[6],
-    "gru_cell": lambda: list(raw.GRUBlockCell(x=floats(2, 4), h_prev=floats(2, 3, name="h"), w_ru=noise(0, 7, 6), w_c=noise(1, 7, 3), b_ru=noise(2, 6), b_c=noise(3, 3))),
-    "seeded": lambda: [op([3, 7], dtype=t, seed=5) for op in (tf.random.uniform, tf.random.normal, tf.random.truncated_normal) for t in (tf.float32, tf.float64)],
-    "seeded_halves": lambda: [tf.random.uniform([9], dtype=t, seed=5) for t in (tf.float16, tf.bfloat16)],
-    "seeded_integers": lambda: [tf.random.uniform([9], -5, 1000, t, seed=5) for t in (tf.int32, tf.int64)],
-    "stateless": lambda: [tf.random.stateless_normal([5], ints(SEEDS)), tf.random.stateless_uniform([5], SEEDS, 0, 9, tf.int32), raw.StatelessRandomUniform(shape=[6], seed=ints(SEEDS, "j", np.int64))],
-}  # fmt: skip
+    "gru_cell": lambda: list(
+        raw.GRUBlockCell(
+            x=floats(2, 4),
+            h_prev=floats(2, 3, name="h"),
+            w_ru=noise(0, 7, 6),
+            w_c=noise(1, 7, 3),
+            b_ru=noise(2, 6),
+            b_c=noise(3, 3),
+        )
+    ),
+    "seeded": lambda: [
+        op([3, 7], dtype=t, seed=5)
+        for op in (tf.random.uniform, tf.random.normal, tf.random.truncated_normal)
+        for t in (tf.float32, tf.float64)
+    ],
+    "seeded_halves": lambda: [
+        tf.random.uniform([9], dtype=t, seed=5) for t in (tf.float16, tf.bfloat16)
+    ],
+    "seeded_integers": lambda: [
+        tf.random.uniform([9], -5, 1000, t, seed=5) for t in (tf.int32, tf.int64)
+    ],
+    "stateless": lambda: [
+        tf.random.stateless_normal([5], ints(SEEDS)),
+        tf.random.stateless_uniform([5], SEEDS, 0, 9, tf.int32),
+        raw.StatelessRandomUniform(shape=[6], seed=ints(SEEDS, "j", np.int64)),
+    ],
+}
 
 
 @BOTH
@@ -210,16 +316,55 @@ def _boxes():
 
 ON_THE_HOST = {
     "hashes": lambda: tf.strings.to_hash_bucket_fast(_words(), 2**62),
-    "cases": lambda: [f(_text()) for f in (tf.strings.lower, lambda x: tf.strings.upper(x, "utf-8"), tf.strings.strip, tf.strings.length)],
-    "split": lambda: [list(raw.StringSplit(input=_text(), delimiter=d, skip_empty=s)) for d, s in ((" ,", True), (",", False), ("", True))] + [list(raw.StringSplitV2(input=_text(), sep=d)) for d in ("", ",")],
-    "join": lambda: [tf.strings.join([_text(), "x"], "-"), *(tf.strings.reduce_join([["a", "b"], ["c", "d"]], axes, separator="+") for axes in ([0], [0, 1], [1, 0]))],
-    "ngrams": lambda: list(raw.StringNGrams(data=_text(), data_splits=[0, 1, 3], separator=" ", ngram_widths=[2, 3], left_pad="<", right_pad=">", pad_width=1, preserve_short_sequences=False)),
-    "numbers": lambda: [tf.strings.to_number(tf.strings.as_string(floats(3), precision=3)), tf.strings.as_string(ints([5, -3]), width=4, fill="0")],
+    "cases": lambda: [
+        f(_text())
+        for f in (
+            tf.strings.lower,
+            lambda x: tf.strings.upper(x, "utf-8"),
+            tf.strings.strip,
+            tf.strings.length,
+        )
+    ],
+    "split": lambda: (
+        [
+            list(raw.StringSplit(input=_text(), delimiter=d, skip_empty=s))
+            for d, s in ((" ,", True), (",", False), ("", True))
+        ]
+        + [list(raw.StringSplitV2(input=_text(), sep=d)) for d in ("", ",")]
+    ),
+    "join": lambda: [
+        tf.strings.join([_text(), "x"], "-"),
+        *(
+            tf.strings.reduce_join([["a", "b"], ["c", "d"]], axes, separator="+")
+            for axes in ([0], [0, 1], [1, 0])
+        ),
+    ],
+    "ngrams": lambda: list(
+        raw.StringNGrams(
+            data=_text(),
+            data_splits=[0, 1, 3],
+            separator=" ",
+            ngram_widths=[2, 3],
+            left_pad="<",
+            right_pad=">",
+            pad_width=1,
+            preserve_short_sequences=False,
+        )
+    ),
+    "numbers": lambda: [
+        tf.strings.to_number(tf.strings.as_string(floats(3), precision=3)),
+        tf.strings.as_string(ints([5, -3]), width=4, fill="0"),
+    ],
     "sound": _sound,
     "sparse": _sparse,
     "boxes": _boxes,
-    "counts": lambda: [tf.math.bincount(ints([1, 4, 1])), tf.dynamic_partition(floats(3), ints([1, 0, 1]), 2), tf.unique(ints([3, 1, 3])), tf.where(floats(3, 3) > 0)],
-}  # fmt: skip
+    "counts": lambda: [
+        tf.math.bincount(ints([1, 4, 1])),
+        tf.dynamic_partition(floats(3), ints([1, 0, 1]), 2),
+        tf.unique(ints([3, 1, 3])),
+        tf.where(floats(3, 3) > 0),
+    ],
+}
 
 
 @BOTH

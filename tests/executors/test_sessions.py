@@ -65,7 +65,7 @@ def test_all_lacking_ops_are_listed_before_anything_runs(session):
         ({"x": ["a"]}, "same", InputError, "must be an array of float32"),
         ({"x": X, "i": 0.5}, "picked", InputError, "cannot hold its values"),
         ({"x": X, "i": 7}, "picked", RunError, "picked"),
-        ({"x": X}, "check/AssertGuard/Identity", RunError, "too small"),
+        ({"x": X}, "check/Assert", RunError, "too small"),
     ],
 )
 def test_a_fault_is_named(session, feeds, fetch, error, message):
@@ -83,7 +83,7 @@ def test_the_policy_for_absent_devices(executor, graph_def):
         return places
 
     assert run("silent")["stray"] == "cpu:0"
-    with pytest.warns(PlacementWarning, match="gpu:3"):
+    with pytest.warns(PlacementWarning, match="GPU:3"):
         run("warn")
     with pytest.raises(InputError, match="'stray' is placed on"):
         run("error")
@@ -92,12 +92,9 @@ def test_the_policy_for_absent_devices(executor, graph_def):
 
 
 def test_the_cpu_can_be_split(executor):
-    script = f"import graphwright; print(*(d.name for d in graphwright.Runtime('{executor}', cpu_devices=3).devices()))"
-    assert subprocess.check_output([sys.executable, "-c", script]).split() == [
-        b"cpu:0",
-        b"cpu:1",
-        b"cpu:2",
-    ]
+    runtime = f"graphwright.Runtime('{executor}', cpu_devices=3)"
+    script = f"import graphwright; print(*(device.name for device in {runtime}.devices()))"
+    assert subprocess.check_output([sys.executable, "-c", script]) == b"cpu:0 cpu:1 cpu:2\n"
 
 
 def test_an_endless_run_can_be_cancelled_and_the_session_lives_on(session):
@@ -119,12 +116,15 @@ def test_memory_statistics_see_a_large_tensor(session):
     assert session.memory().peak_bytes >= 2_000_000 > session.memory().current_bytes
 
 
+class Foreign:
+    """An array of a library that we know nothing of."""
+
+    def __init__(self, array):
+        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+
 @pytest.mark.parametrize("executor", ["numpy", "xla"])
 def test_arrays_go_in_and_out_by_dlpack_without_a_copy(session):
-    class Foreign:
-        def __init__(self, array):
-            self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
-
     source = jnp.arange(1000.0)
     (result,) = session.run({"x": Foreign(source)}, ["x"])
     assert np.from_dlpack(result).ctypes.data == source.unsafe_buffer_pointer()

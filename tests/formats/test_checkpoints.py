@@ -41,15 +41,22 @@ def test_every_kind_of_tensor_is_read(prefix):
 
 
 def saved_by_a_saver(folder, shape=(6, 4)):
-    """One variable on each of two devices, and one in three slices."""
-    config = v1.ConfigProto(device_count={"CPU": 2})
-    with tf.Graph().as_default(), v1.Session(config=config) as session:
-        for device in range(2):
-            with tf.device(f"/cpu:{device}"):
-                v1.Variable(noise(device, 3), name=f"own{device}", use_resource=bool(device))
+    """Two variables in shards of their own, and one in three slices."""
+    folder.mkdir(exist_ok=True)
+    with tf.Graph().as_default(), v1.Session() as session:
+        own = [v1.Variable(noise(n, 3), name=f"own{n}", use_resource=bool(n)) for n in range(2)]
         v1.get_variable("table", shape, partitioner=v1.fixed_size_partitioner(3))
         session.run(v1.global_variables_initializer())
-        v1.train.Saver(sharded=True).save(session, str(folder / "model"))
+        shards = [v for v in v1.global_variables() if v is not own[1]], own[1:]
+        parts = [v1.train.Saver(s).save(session, str(folder / f"part{len(s)}")) for s in shards]
+        session.run(
+            tf.raw_ops.MergeV2Checkpoints(
+                checkpoint_prefixes=parts,
+                destination_prefix=str(folder / "model"),
+                delete_old_dirs=False,
+            )
+        )
+        v1.train.Saver().export_meta_graph(str(folder / "model.meta"))
         return session.run({v.op.name: v for v in v1.global_variables()})
 
 

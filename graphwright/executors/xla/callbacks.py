@@ -125,13 +125,13 @@ def _call_back(
                     f"{prefix}output {port} is {x.dtype}{list(x.shape)}, but "
                     f"{slot.dtype}{list(slot.shape)} was declared or inferred"
                 )
-        return [x[..., None].copy().view(np.uint32) if _is_wide(x.dtype) else x for x in results]
+        narrowed = map(np.asarray, results, types)
+        return [x[..., None].copy().view(np.uint32) if _is_wide(x.dtype) else x for x in narrowed]
 
+    types = [jax.dtypes.canonicalize_dtype(slot.dtype) for slot in slots]
     packed = [
-        jax.ShapeDtypeStruct(
-            *(((*s.shape, 2), np.uint32) if _is_wide(s.dtype) else (s.shape, s.dtype))
-        )
-        for s in slots
+        jax.ShapeDtypeStruct(*(((*s.shape, 2), np.uint32) if _is_wide(t) else (s.shape, t)))
+        for s, t in zip(slots, types, strict=True)
     ]
 
     def on_the_host(*arrays: Traced) -> Any:
@@ -146,8 +146,8 @@ def _call_back(
     call = jax.custom_jvp(on_the_host)
     call.defjvp(refuse)
     return [
-        jax.lax.bitcast_convert_type(x, slot.dtype) if _is_wide(slot.dtype) else x
-        for x, slot in zip(call(*parcel.arrays), slots, strict=True)
+        jax.lax.bitcast_convert_type(x, dtype) if _is_wide(dtype) else x
+        for x, dtype in zip(call(*parcel.arrays), types, strict=True)
     ]
 
 
@@ -169,7 +169,8 @@ def _inferred(at: Site, operands: Sequence[Operand]) -> list[staging.Slot] | Non
     inferred = at.op.infer(*types)
     each = [inferred] if isinstance(inferred, TensorType) else inferred or []
     sizes = [shapes.all_ints(item.shape) for item in each]
-    slots = [staging.Slot(size, at.dtype(i)) for i, size in enumerate(sizes) if size is not None]
+    pairs = zip(sizes, at.op.output_dtypes, strict=False)
+    slots = [staging.Slot(size, dtype.numpy) for size, dtype in pairs if size is not None]
     return slots if len(slots) == len(sizes) else None
 
 

@@ -50,7 +50,9 @@ class Host:
         return x if isinstance(x, Handle) else known(x)
 
     def compute(self, node: Node, operands: Sequence[Operand]) -> list[Array]:
-        operands = list(map(self.force, operands))
+        pairs = zip(map(self.force, operands), node.inputs, strict=True)
+        # Without jax_enable_x64, JAX has narrowed the 64-bit ones.
+        operands = [x if isinstance(x, Handle) else np.asarray(x, v.dtype.numpy) for x, v in pairs]
         if node.op.has_kernel:
             with contextlib.suppress(Unsupported), relaxed():
                 result = node.op.compute(*operands)

@@ -133,7 +133,8 @@ class XlaSession(Session):
             if number := int(outcome.changes.pop(FAILURE, 0)):
                 raise step.failure(number)
             self._state |= {name: self._placed(x) for name, x in outcome.changes.items()}
-            results = map(self._placed, outcome.results)
+            fed = dict(zip(step.plan.parameters, arrays, strict=True))  # XLA would copy these.
+            results = map(self._placed, map(fed.get, step.plan.results, outcome.results))
             return [next(results) if isinstance(item, Value) else None for item in step.fetched]
 
     def _is_cancelled(self) -> bool:
