@@ -12,8 +12,6 @@ from graphwright.protos.rewriter_config_pb2 import RewriterConfig
 
 TARGETS = ("portable", "cpu", "gpu", "tpu")
 PRECISION_CLASSES = ("allow", "infer", "clear", "deny")
-JIT_SCOPES = ("off", "regions", "graph")
-WEIGHT_FORMS = ("keep", "float16", "int8")
 
 
 @dataclass(frozen=True)
@@ -35,29 +33,12 @@ class Options:
     memory_limit: int | None = None
     precision_classes: Mapping[str, str] = field(default_factory=dict)
     to_float32: bool = False
-    onednn: bool = False
-    jit: str = "off"
-
-    shards: Mapping[str, int] = field(default_factory=dict)
-    shard_optimizer: bool = False
-    bucket_size: int = 4 * 2**20
-
-    freeze: bool = False
-    signatures: tuple[str, ...] = ()
-    tags: tuple[str, ...] = ()
-    bindings: Mapping[str, str] = field(default_factory=dict)
-    renames: Mapping[str, str] = field(default_factory=dict)
-    device_replacements: Mapping[str, str] = field(default_factory=dict)
-    clear_devices: bool = False
-    weights: str = "keep"
 
     def __post_init__(self) -> None:
         check_choice("target", self.target, TARGETS)
-        check_choice("scope for jit", self.jit, JIT_SCOPES)
-        check_choice("form of weights", self.weights, WEIGHT_FORMS)
         for name in self.precision_classes.values():
             check_choice("precision class", name, PRECISION_CLASSES)
-        for name in ("fold_limit", "memory_limit", "bucket_size"):
+        for name in ("fold_limit", "memory_limit"):
             if (size := getattr(self, name) or 0) < 0:
                 raise InputError(
                     f"the {name.replace('_', ' ')} must not be negative, but is {size}"

@@ -3,24 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-import enum
 import os
 import unicodedata
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from glob import escape
 from pathlib import Path, PurePath
 
 from graphwright.batch import outputs, patterns
 from graphwright.batch.job_file import Entry, JobFile
 from graphwright.batch.settings import Settings
 from graphwright.errors import InputError, suggestion
-from graphwright.formats import bundle, checkpoints
 from graphwright.formats.loading import SAVED_MODEL_FILES
-from graphwright.formats.model import Kind, Model
 from graphwright.optimizer.plan import make_plan
 from graphwright.options import Options
-from graphwright.service.transfer import NO_CHECKPOINTS
 
 
 @dataclass(frozen=True)
@@ -29,29 +24,11 @@ class Job:
     input: Path
     output: Path
     options: Options
-    checkpoint: Path | None = None
 
     @property
     def source(self) -> Path:
         """All that the job reads: a saved_model.pb brings its folder along."""
         return self.input.parent if self.input.name in SAVED_MODEL_FILES else self.input
-
-    def checkpoint_files(self) -> list[Path]:
-        """Of the checkpoint that is given, or that freezing would find beside the input."""
-        model = Model(Kind.META_GRAPH, [], "", self.input).with_checkpoint(self.checkpoint)
-        prefix = checkpoints.prefix_of(model) if self.checkpoint or self.options.freeze else None
-        if prefix is None:
-            return []
-        shards = prefix.parent.glob(f"{escape(prefix.name)}.data-*-of-*")
-        return [bundle.index_file(prefix), *sorted(shards)]
-
-
-class Place(enum.Enum):
-    """Where the jobs run."""
-
-    HERE = enum.auto()
-    SERVER = enum.auto()
-    CLUSTER = enum.auto()
 
 
 @dataclass
@@ -60,20 +37,20 @@ class Batch:
     faults: list[str] = field(default_factory=list)
 
 
-def plan(file: JobFile, own_files: Mapping[str, Path], place: Place) -> Batch:
+def plan(file: JobFile, own_files: Mapping[str, Path], passes_are_local: bool) -> Batch:
     """`own_files` are those that the run writes besides the outputs, by what they are."""
-    planner = _Planner(file, place)
+    planner = _Planner(file, passes_are_local)
     planner.expand()
     planner.check_paths(own_files)
     return planner.batch
 
 
 class _Planner:
-    def __init__(self, file: JobFile, place: Place) -> None:
+    def __init__(self, file: JobFile, passes_are_local: bool) -> None:
         self.batch = Batch()
         self._file = file
         self._folder = file.path.absolute().parent
-        self._place = place
+        self._passes_are_local = passes_are_local
         self._globs: dict[patterns.Glob, int] = {}
 
     @contextlib.contextmanager
@@ -103,19 +80,10 @@ class _Planner:
                 raise InputError(f"the job has no {name}")
             if min(path) < " ":  # Such as "models\a.pb", whose \a is an escape.
                 raise InputError(f"the {name} {path!r} has a control character. Write / for \\.")
-        if self._place is Place.HERE:  # Elsewhere, other custom passes may be installed.
+        if self._passes_are_local:  # Elsewhere, other custom passes may be installed.
             make_plan(options)
-        checkpoint = (entry if "checkpoint" in entry.named else defaults).message.checkpoint
         jobs = [
-            Job(
-                entry.line,
-                path,
-                self._folder / patterns.fill(output, match, "output"),
-                options,
-                self._folder / patterns.fill(checkpoint, match, "checkpoint")
-                if checkpoint
-                else None,
-            )
+            Job(entry.line, path, self._folder / patterns.fill(output, match), options)
             for path, match in self._inputs(source, entry.line)
         ]
         if len(jobs) > 1 and len({job.output for job in jobs}) == 1:
@@ -148,11 +116,6 @@ class _Planner:
             for path in job.source, job.input:
                 with self._noting_faults(job.line):
                     claims.add(path, f"the input of line {job.line}")
-            with self._noting_faults(job.line):
-                for path in job.checkpoint_files():
-                    if self._place is Place.SERVER:
-                        raise InputError(f"{path}: {NO_CHECKPOINTS}")
-                    claims.add(path, f"the checkpoint of line {job.line}")
         for role, path in own_files.items():
             with self._noting_faults(None):
                 claims.add_exclusive(path, role, role)

@@ -15,7 +15,7 @@ from typing import Any
 import click
 
 from graphwright.batch import cluster, job_file, outputs, planning, runners
-from graphwright.batch.planning import Job, Place
+from graphwright.batch.planning import Job
 from graphwright.batch.state import State
 from graphwright.batch.views import Views
 from graphwright.batch.work import Outcome, Status, Task
@@ -66,8 +66,8 @@ def batch(
         if summary.suffix.lower() != ".json" or summary.is_dir():
             raise InputError(f"{summary}: the summary must be a .json file")
         own_files["the summary"] = summary
-    place = Place.SERVER if server else Place.HERE if scheduler is None else Place.CLUSTER
-    planned = planning.plan(file, own_files, place)
+    is_local = not server and scheduler is None
+    planned = planning.plan(file, own_files, is_local)
     if planned.faults:
         _refuse(planned.faults)
     views = Views(path.absolute().parent, planned.jobs)

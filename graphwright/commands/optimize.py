@@ -51,8 +51,8 @@ def optimize(
     server: dict[str, Any] | None,
 ) -> None:
     """Optimize a GraphDef, MetaGraphDef or SavedModel."""
-    if not verify and check != Check():
-        raise click.UsageError("the flags for verification need --verify")
+    if not verify and (checkpoint or check != Check()):
+        raise click.UsageError("--checkpoint and the flags for verification need --verify")
     with terminal.progress() as progress, contextlib.ExitStack() as outputs:
         model = loading.load(source).with_checkpoint(checkpoint)
         saving.output_kind(model, output)

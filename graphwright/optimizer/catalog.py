@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import enum
 import importlib
-import importlib.util
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -53,13 +52,14 @@ class Builtin(NamedTuple):
     toggle: str
     """The field of RewriterConfig that switches it. Empty if an option does."""
     entry: str
-    """`module` or `module:function` within graphwright.passes; the function is `run` by default."""
+    """`module` or `module:function` within graphwright.passes; the function is `run` by default.
+    Empty for a pass of Grappler's that is not built."""
     when: When = EACH_ROUND
     enabled: Callable[[int, Options], bool] = _unless_off
 
     @property
     def is_built(self) -> bool:
-        return bool(importlib.util.find_spec(f"graphwright.passes.{self.entry.partition(':')[0]}"))
+        return bool(self.entry)
 
     def is_on(self, options: Options) -> bool:
         return self.enabled(getattr(options.config, self.toggle, 0), options)
@@ -95,14 +95,13 @@ BUILTINS = (
     Builtin(_BFLOAT16, _BFLOAT16, "precision:to_bfloat16", LAST, _if_asked),
     Builtin(f"{_MIXED}_mkl", f"{_MIXED}_mkl", "precision:to_bfloat16", LAST, _bfloat16_by_old_name),
     Builtin(f"{_MIXED}_cpu", f"{_MIXED}_cpu", "precision:emulate_float16", LAST, _if_asked),
-    Builtin("autoparallel", "auto_parallel", "auto_parallel", LAST,
+    Builtin("autoparallel", "auto_parallel", "", LAST,
             lambda _, o: o.config.auto_parallel.enable),
-    Builtin("scoped_allocator", "scoped_allocator_optimization", "buckets", LAST, _only_on),
+    Builtin("scoped_allocator", "scoped_allocator_optimization", "", LAST, _only_on),
     Builtin("pin_to_host", "pin_to_host_optimization", "pin_to_host", LAST, _only_on),
-    Builtin("remap", "remapping", "remapper", LAST),
+    Builtin("remap", "remapping", "", LAST),
     Builtin("memory", "memory_optimization", "memory", LAST,
             lambda kind, _: kind != RewriterConfig.NO_MEM_OPT),
-    Builtin("jit", "", "jit", LAST, lambda _, o: o.jit != "off"),
 )
 # fmt: on
 BY_NAME = {builtin.name: builtin for builtin in BUILTINS}

@@ -21,12 +21,7 @@ _FIELDS_OF_PASSES = {
 _OPTIONS_OF_PASSES = {
     "memory_limit": ("--memory-limit", ("memory",)),
     "precision_classes": ("--precision-class", _MIXED),
-    "shards": ("--shard", ("autoparallel",)),
-    "shard_optimizer": ("--shard-optimizer", ("autoparallel",)),
-    "bucket_size": ("--bucket-size", ("scoped_allocator",)),
-    "onednn": ("--onednn", ("remap", *_MIXED)),
     "to_float32": ("--to-float32", ("to_float32",)),
-    "jit": ("--jit", ("jit",)),
 }
 _DEFAULTS = Options()
 

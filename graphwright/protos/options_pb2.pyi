@@ -34,19 +34,6 @@ class Options(google.protobuf.message.Message):
     MEMORY_LIMIT_FIELD_NUMBER: builtins.int
     PRECISION_CLASS_FIELD_NUMBER: builtins.int
     TO_FLOAT32_FIELD_NUMBER: builtins.int
-    ONEDNN_FIELD_NUMBER: builtins.int
-    JIT_FIELD_NUMBER: builtins.int
-    SHARD_FIELD_NUMBER: builtins.int
-    SHARD_OPTIMIZER_FIELD_NUMBER: builtins.int
-    BUCKET_SIZE_FIELD_NUMBER: builtins.int
-    FREEZE_FIELD_NUMBER: builtins.int
-    SIGNATURE_FIELD_NUMBER: builtins.int
-    TAGS_FIELD_NUMBER: builtins.int
-    BIND_FIELD_NUMBER: builtins.int
-    RENAME_FIELD_NUMBER: builtins.int
-    REPLACE_DEVICE_FIELD_NUMBER: builtins.int
-    CLEAR_DEVICES_FIELD_NUMBER: builtins.int
-    WEIGHTS_FIELD_NUMBER: builtins.int
     trust_shapes: builtins.bool
     target: builtins.str
     """portable (the default), cpu, gpu or tpu."""
@@ -56,15 +43,6 @@ class Options(google.protobuf.message.Message):
     inference_only: builtins.bool
     memory_limit: builtins.int
     to_float32: builtins.bool
-    onednn: builtins.bool
-    jit: builtins.str
-    """off (the default), regions or graph."""
-    shard_optimizer: builtins.bool
-    bucket_size: builtins.int
-    freeze: builtins.bool
-    clear_devices: builtins.bool
-    weights: builtins.str
-    """keep (the default), float16 or int8."""
     @property
     def config(self) -> graphwright.protos.rewriter_config_pb2.RewriterConfig: ...
     @property
@@ -83,26 +61,6 @@ class Options(google.protobuf.message.Message):
     def precision_class(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Each as OP=CLASS."""
 
-    @property
-    def shard(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """Each as NAME=AXIS."""
-
-    @property
-    def signature(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
-    @property
-    def tags(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
-    @property
-    def bind(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """Each as NAME=VALUE."""
-
-    @property
-    def rename(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """Each as OLD=NEW."""
-
-    @property
-    def replace_device(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """Each as OLD=NEW."""
-
     def __init__(
         self,
         *,
@@ -120,49 +78,22 @@ class Options(google.protobuf.message.Message):
         memory_limit: builtins.int | None = ...,
         precision_class: collections.abc.Iterable[builtins.str] | None = ...,
         to_float32: builtins.bool | None = ...,
-        onednn: builtins.bool | None = ...,
-        jit: builtins.str | None = ...,
-        shard: collections.abc.Iterable[builtins.str] | None = ...,
-        shard_optimizer: builtins.bool | None = ...,
-        bucket_size: builtins.int | None = ...,
-        freeze: builtins.bool | None = ...,
-        signature: collections.abc.Iterable[builtins.str] | None = ...,
-        tags: collections.abc.Iterable[builtins.str] | None = ...,
-        bind: collections.abc.Iterable[builtins.str] | None = ...,
-        rename: collections.abc.Iterable[builtins.str] | None = ...,
-        replace_device: collections.abc.Iterable[builtins.str] | None = ...,
-        clear_devices: builtins.bool | None = ...,
-        weights: builtins.str | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_bucket_size", b"_bucket_size", "_clear_devices", b"_clear_devices", "_exact", b"_exact", "_fold_limit", b"_fold_limit", "_freeze", b"_freeze", "_inference_only", b"_inference_only", "_jit", b"_jit", "_memory_limit", b"_memory_limit", "_onednn", b"_onednn", "_shard_optimizer", b"_shard_optimizer", "_target", b"_target", "_to_float32", b"_to_float32", "_trust_shapes", b"_trust_shapes", "_weights", b"_weights", "bucket_size", b"bucket_size", "clear_devices", b"clear_devices", "config", b"config", "exact", b"exact", "fold_limit", b"fold_limit", "freeze", b"freeze", "hardware", b"hardware", "inference_only", b"inference_only", "jit", b"jit", "memory_limit", b"memory_limit", "onednn", b"onednn", "shard_optimizer", b"shard_optimizer", "target", b"target", "to_float32", b"to_float32", "trust_shapes", b"trust_shapes", "weights", b"weights"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_bucket_size", b"_bucket_size", "_clear_devices", b"_clear_devices", "_exact", b"_exact", "_fold_limit", b"_fold_limit", "_freeze", b"_freeze", "_inference_only", b"_inference_only", "_jit", b"_jit", "_memory_limit", b"_memory_limit", "_onednn", b"_onednn", "_shard_optimizer", b"_shard_optimizer", "_target", b"_target", "_to_float32", b"_to_float32", "_trust_shapes", b"_trust_shapes", "_weights", b"_weights", "bind", b"bind", "bucket_size", b"bucket_size", "clear_devices", b"clear_devices", "config", b"config", "disable_rule", b"disable_rule", "exact", b"exact", "feed", b"feed", "fetch", b"fetch", "fold_limit", b"fold_limit", "freeze", b"freeze", "hardware", b"hardware", "inference_only", b"inference_only", "jit", b"jit", "memory_limit", b"memory_limit", "onednn", b"onednn", "precision_class", b"precision_class", "rename", b"rename", "replace_device", b"replace_device", "shape", b"shape", "shard", b"shard", "shard_optimizer", b"shard_optimizer", "signature", b"signature", "tags", b"tags", "target", b"target", "to_float32", b"to_float32", "trust_shapes", b"trust_shapes", "weights", b"weights"]) -> None: ...
-    @typing.overload
-    def WhichOneof(self, oneof_group: typing.Literal["_bucket_size", b"_bucket_size"]) -> typing.Literal["bucket_size"] | None: ...
-    @typing.overload
-    def WhichOneof(self, oneof_group: typing.Literal["_clear_devices", b"_clear_devices"]) -> typing.Literal["clear_devices"] | None: ...
+    def HasField(self, field_name: typing.Literal["_exact", b"_exact", "_fold_limit", b"_fold_limit", "_inference_only", b"_inference_only", "_memory_limit", b"_memory_limit", "_target", b"_target", "_to_float32", b"_to_float32", "_trust_shapes", b"_trust_shapes", "config", b"config", "exact", b"exact", "fold_limit", b"fold_limit", "hardware", b"hardware", "inference_only", b"inference_only", "memory_limit", b"memory_limit", "target", b"target", "to_float32", b"to_float32", "trust_shapes", b"trust_shapes"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_exact", b"_exact", "_fold_limit", b"_fold_limit", "_inference_only", b"_inference_only", "_memory_limit", b"_memory_limit", "_target", b"_target", "_to_float32", b"_to_float32", "_trust_shapes", b"_trust_shapes", "config", b"config", "disable_rule", b"disable_rule", "exact", b"exact", "feed", b"feed", "fetch", b"fetch", "fold_limit", b"fold_limit", "hardware", b"hardware", "inference_only", b"inference_only", "memory_limit", b"memory_limit", "precision_class", b"precision_class", "shape", b"shape", "target", b"target", "to_float32", b"to_float32", "trust_shapes", b"trust_shapes"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_exact", b"_exact"]) -> typing.Literal["exact"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_fold_limit", b"_fold_limit"]) -> typing.Literal["fold_limit"] | None: ...
     @typing.overload
-    def WhichOneof(self, oneof_group: typing.Literal["_freeze", b"_freeze"]) -> typing.Literal["freeze"] | None: ...
-    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_inference_only", b"_inference_only"]) -> typing.Literal["inference_only"] | None: ...
     @typing.overload
-    def WhichOneof(self, oneof_group: typing.Literal["_jit", b"_jit"]) -> typing.Literal["jit"] | None: ...
-    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_memory_limit", b"_memory_limit"]) -> typing.Literal["memory_limit"] | None: ...
-    @typing.overload
-    def WhichOneof(self, oneof_group: typing.Literal["_onednn", b"_onednn"]) -> typing.Literal["onednn"] | None: ...
-    @typing.overload
-    def WhichOneof(self, oneof_group: typing.Literal["_shard_optimizer", b"_shard_optimizer"]) -> typing.Literal["shard_optimizer"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_target", b"_target"]) -> typing.Literal["target"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_to_float32", b"_to_float32"]) -> typing.Literal["to_float32"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_trust_shapes", b"_trust_shapes"]) -> typing.Literal["trust_shapes"] | None: ...
-    @typing.overload
-    def WhichOneof(self, oneof_group: typing.Literal["_weights", b"_weights"]) -> typing.Literal["weights"] | None: ...
 
 global___Options = Options

@@ -31,7 +31,7 @@ class OptimizerStub:
     ]
     """For any size, and for folders. Send the options, then the chunks, and close the stream.
     Back come any number of steps, the chunks of the result, and last the outcome.
-    A folder comes back as a whole folder. Only freezing needs more of it than saved_model.pb.
+    A folder comes back as a whole folder. Only its saved_model.pb is read.
     """
 
     ListPasses: grpc.UnaryUnaryMultiCallable[
@@ -53,7 +53,7 @@ class OptimizerAsyncStub:
     ]
     """For any size, and for folders. Send the options, then the chunks, and close the stream.
     Back come any number of steps, the chunks of the result, and last the outcome.
-    A folder comes back as a whole folder. Only freezing needs more of it than saved_model.pb.
+    A folder comes back as a whole folder. Only its saved_model.pb is read.
     """
 
     ListPasses: grpc.aio.UnaryUnaryMultiCallable[
@@ -79,7 +79,7 @@ class OptimizerServicer(metaclass=abc.ABCMeta):
     ) -> typing.Union[collections.abc.Iterator[graphwright.protos.service_pb2.OptimizeStreamResponse], collections.abc.AsyncIterator[graphwright.protos.service_pb2.OptimizeStreamResponse]]:
         """For any size, and for folders. Send the options, then the chunks, and close the stream.
         Back come any number of steps, the chunks of the result, and last the outcome.
-        A folder comes back as a whole folder. Only freezing needs more of it than saved_model.pb.
+        A folder comes back as a whole folder. Only its saved_model.pb is read.
         """
 
     @abc.abstractmethod

@@ -48,10 +48,14 @@ class Cache:
 
     def key(self, upload: Upload, options: Options) -> str:
         # With the defaults spelled out, requests that mean the same have the same key.
-        parts = [self._software, options_to_proto(options).SerializeToString(deterministic=True)]
-        for name, path in sorted(upload.inputs(options).items()):
-            with path.open("rb") as stream:
-                parts += [name], hashlib.file_digest(stream, "sha256").digest()
+        settings = options_to_proto(options).SerializeToString(deterministic=True)
+        with upload.graph.open("rb") as stream:
+            parts = (
+                self._software,
+                settings,
+                upload.is_folder,
+                hashlib.file_digest(stream, "sha256").digest(),
+            )
         return hashlib.sha256(repr(parts).encode()).hexdigest()
 
     def open(self, key: str) -> BinaryIO | None:

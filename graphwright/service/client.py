@@ -3,14 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import os
-import shutil
-import tempfile
-import weakref
 from collections.abc import Callable, Generator, Iterator
-from concurrent.futures import Future
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self, Unpack
 
@@ -18,14 +12,14 @@ import grpc
 
 from graphwright import api
 from graphwright.errors import GraphwrightError, InputError, OptimizationError
-from graphwright.formats import checkpoints, loading, saving
+from graphwright.formats import loading, saving
 from graphwright.formats.model import Kind, Model, Part
 from graphwright.optimizer import meta
 from graphwright.options import Options
 from graphwright.protos.saved_model_pb2 import MetaGraphDef
 from graphwright.protos.service_pb2 import Chunk, OptimizeStreamRequest, Outcome
 from graphwright.protos.service_pb2_grpc import OptimizerStub
-from graphwright.service import messages, transfer
+from graphwright.service import messages
 from graphwright.service.security import Address, Credentials, File
 from graphwright.service.transfer import CHUNK_BYTES, UNNAMED
 from graphwright.settings.arguments import Arguments, options_of
@@ -98,39 +92,18 @@ class Client:
 def optimize_model(
     client: Client, model: Model, options: Options, progress: Callable[[str], None] = lambda _: None
 ) -> api.Result:
-    """Unless the work needs them, a SavedModel's other files stay here, and `save` copies them."""
-    folder = model.folder if transfer.remakes_folder(options) else None
-    if model.checkpoint or (options.freeze and not folder and checkpoints.prefix_of(model)):
-        raise InputError(f"{model.checkpoint or model.origin}: {transfer.NO_CHECKPOINTS}")
-    exchange = _Exchange(client, options, _chunks(model, folder), progress)
+    """A SavedModel's other files stay here, and `save` copies them."""
+    exchange = _Exchange(client, options, _chunks(model), progress)
     with contextlib.closing(exchange.answer(model)) as chunks:
-        if folder is not None:
-            return _receive_folder(model, chunks, exchange.outcome)
         graph = b"".join([chunk.data for chunk in chunks])
     received = Model.decode(model.kind, memoryview(graph), model.origin)
-    return _RemoteResult(model, model.with_parts(received.parts), exchange.outcome, graph)
+    return _RemoteResult(model.with_parts(received.parts), exchange.outcome, graph)
 
 
-def _chunks(model: Model, folder: Path | None) -> Iterator[Chunk]:
-    name = "" if folder is None else loading.SAVED_MODEL_FILES[0]
-    others = {} if folder is None else transfer.other_files(folder)
+def _chunks(model: Model) -> Iterator[Chunk]:
     for piece in model.encode(model.kind):
         for start in range(0, len(piece), CHUNK_BYTES):
-            yield Chunk(path=name, data=bytes(piece[start : start + CHUNK_BYTES]))
-    yield from transfer.send(others)
-
-
-def _receive_folder(source: Model, chunks: Iterator[Chunk], outcome: Outcome) -> api.Result:
-    with contextlib.ExitStack() as cleanup:
-        scratch = Path(tempfile.mkdtemp(prefix="graphwright-"))
-        cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
-        try:
-            folder = transfer.lay_out(transfer.receive(chunks, scratch, math.inf))
-        except OSError as error:
-            raise OptimizationError(f"cannot keep the result in {scratch}: {error}") from None
-        result = _RemoteResult(source, replace(loading.load(folder), origin=source.origin), outcome)
-        weakref.finalize(result, cleanup.pop_all().close)
-    return result
+            yield Chunk(data=bytes(piece[start : start + CHUNK_BYTES]))
 
 
 class _Exchange:
@@ -145,14 +118,11 @@ class _Exchange:
     ) -> None:
         self._client, self._upload, self._progress = client, upload, progress
         self._options = options_to_proto(options)
-        self._call: Future[Any] = Future()
-        self._unreadable: Exception | None = None
         self.outcome = Outcome()
 
     def answer(self, model: Model) -> Generator[Chunk, None, None]:
         client = self._client
         call = client._stub.OptimizeStream(self._requests(), client._timeout, client._metadata)
-        self._call.set_result(call)
         try:
             for response in call:
                 match response.WhichOneof("item"):
@@ -163,8 +133,6 @@ class _Exchange:
                     case "outcome":
                         self.outcome.CopyFrom(response.outcome)
         except grpc.RpcError as error:
-            if self._unreadable is not None:
-                raise InputError(f"cannot send the model: {self._unreadable}") from None
             raise _explained(error, client._address, model) from error
         finally:
             call.cancel()
@@ -172,19 +140,12 @@ class _Exchange:
             raise OptimizationError(f"{client._address}: the answer ended before its report")
 
     def _requests(self) -> Iterator[OptimizeStreamRequest]:
-        """Runs on a thread of gRPC's, which would only log an error."""
         yield OptimizeStreamRequest(options=self._options)
-        try:
-            for chunk in self._upload:
-                yield OptimizeStreamRequest(chunk=chunk)
-        except (InputError, OSError, ValueError) as error:  # The last: a name that is not UTF-8.
-            self._unreadable = error
-            self._call.result().cancel()
+        yield from (OptimizeStreamRequest(chunk=chunk) for chunk in self._upload)
 
 
 def _explained(error: grpc.RpcError, address: Address, model: Model) -> GraphwrightError:
     status, message = error.code(), error.details() or ""
-    message = message.replace(f"{UNNAMED}/", f"{model.folder}{os.sep}")
     if message.startswith(f"{UNNAMED}:"):
         message = model.origin + message.removeprefix(UNNAMED)
     if status is grpc.StatusCode.INVALID_ARGUMENT:
@@ -197,16 +158,15 @@ def _explained(error: grpc.RpcError, address: Address, model: Model) -> Graphwri
 class _RemoteResult(api.Result):
     """The optimized graph stayed on the server, so a SavedModel's signatures come from there."""
 
-    def __init__(self, source: Model, model: Model, outcome: Outcome, encoded: bytes = b"") -> None:
+    def __init__(self, model: Model, outcome: Outcome, encoded: bytes) -> None:
         super().__init__(meta.Optimized(model, messages.report_from_proto(outcome.report)))
-        self._source, self._outcome, self._encoded = source.with_parts([]), outcome, encoded
+        self._outcome, self._encoded = outcome, encoded
 
     def serialize(self) -> bytes:
-        return self._encoded or super().serialize()  # Saves a copy of all the weights.
+        return self._encoded  # Saves a copy of all the weights.
 
     def save(self, path: str | os.PathLike[str]) -> None:
         model, path = self._optimized.model, Path(path)
-        saving.check_not_input(self._source, path)
         kind = saving.output_kind(model, path)
         if kind is Kind.SAVED_MODEL and model.folder is None:
             if reason := self._outcome.not_servable.replace(UNNAMED, model.origin):

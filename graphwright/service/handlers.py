@@ -101,8 +101,7 @@ class Handlers:
                 call.facts["nodes_before"] = outcome.report.nodes_before
                 call.facts["nodes_after"] = outcome.report.nodes_after
                 yield from (Response(chunk=chunk) for chunk in produced)
-            if not transfer.remakes_folder(options):
-                yield from (Response(chunk=chunk) for chunk in transfer.send(upload.others))
+            yield from (Response(chunk=chunk) for chunk in transfer.send(upload.others))
             yield Response(outcome=outcome)
 
     @contextlib.contextmanager

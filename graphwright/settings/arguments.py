@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import operator
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -30,19 +29,6 @@ class Arguments(TypedDict, total=False):
     memory_limit: int | str
     precision_classes: Mapping[str, str]
     to_float32: bool
-    onednn: bool
-    jit: str
-    shards: Mapping[str, int]
-    shard_optimizer: bool
-    bucket_size: int | str
-    freeze: bool
-    signatures: Iterable[str]
-    tags: Iterable[str]
-    bindings: Mapping[str, Any]
-    renames: Mapping[str, str]
-    device_replacements: Mapping[str, str]
-    clear_devices: bool
-    weights: str
 
 
 def options_of(config: Any, arguments: Mapping[str, Any]) -> Options:
@@ -62,8 +48,6 @@ def _checked(setting: Setting, value: Any) -> Any:
             return value if isinstance(value, int) else notation.size(value)
         case Form.HARDWARE:
             return read_hardware(value)
-        case Form.NAMES if setting.name == "tags":
-            return tuple(tag for tags in names(value, "tags") for tag in tags.split(",") if tag)
         case Form.NAMES:
             return names(value, setting.name)
         case Form.PAIRS if not isinstance(value, Mapping):
@@ -83,16 +67,7 @@ def names(given: Iterable[str], argument: str) -> tuple[str, ...]:
 
 
 def _entry(setting: Setting, key: str, value: Any) -> Any:
-    if setting.name == "shapes":
-        return _dims(key, value)
-    if setting.name == "shards":
-        return notation.axis(f"{key}={value}")[1]
-    if isinstance(value, str):
-        return value
-    try:
-        return json.dumps(value, default=lambda array: array.tolist())
-    except AttributeError:
-        raise InputError(f"{setting.name} cannot give {key!r} the value {value!r}") from None
+    return _dims(key, value) if setting.name == "shapes" else str(value)
 
 
 def _dims(name: str, shape: Sequence[int | None]) -> tuple[int | None, ...]:

@@ -24,13 +24,6 @@ def shape(text: str) -> tuple[str, tuple[int | None, ...]]:
     return name, tuple(int(dim) if dim.isdigit() else None for dim in dims)
 
 
-def axis(text: str) -> tuple[str, int]:
-    match = re.fullmatch(r"(.+)= *(-?[0-9]{1,3})", text)
-    if match is None:
-        raise InputError(f"{text!r} is not of the form NAME=AXIS")
-    return match[1], int(match[2])
-
-
 def pair(text: str) -> tuple[str, str]:
     name, equals, value = text.partition("=")
     if not equals:
@@ -39,7 +32,7 @@ def pair(text: str) -> tuple[str, str]:
 
 
 def spell_pair(name: str, value: object) -> str:
-    """The inverse of `shape`, `axis` and `pair`."""
+    """The inverse of `shape` and `pair`."""
     if isinstance(value, tuple):
         value = ",".join("?" if dim is None else str(dim) for dim in value)
     return f"{name}={value}"

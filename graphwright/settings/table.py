@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from graphwright.hardware import PRESETS
-from graphwright.options import JIT_SCOPES, TARGETS, WEIGHT_FORMS
+from graphwright.options import TARGETS
 from graphwright.settings import notation
 
 
@@ -67,28 +67,6 @@ GROUPS = {
                 "Put an op in another class of mixed precision: allow, infer, clear or deny.",
                 "OP=CLASS"),
         Setting("to_float32", "to_float32", SWITCH, "Turn float16 and bfloat16 into float32."),
-        Setting("onednn", "onednn", SWITCH, "The result may need TensorFlow's oneDNN kernels."),
-        Setting("jit", "jit", CHOICE, "What TensorFlow is to compile with XLA. Default: off.",
-                choices=JIT_SCOPES),
-    ),
-    "Many devices": (
-        Setting("shards", "shard", PAIRS, "Split this weight or feed among the replicas.",
-                "NAME=AXIS", parse_pair=notation.axis),
-        Setting("shard_optimizer", "shard_optimizer", SWITCH,
-                "Split the optimizer's state and update among the replicas."),
-        Setting("bucket_size", "bucket_size", SIZE, "Of merged all-reduces. Default: 4MiB."),
-    ),
-    "Deployment": (
-        Setting("freeze", "freeze", SWITCH, "Turn variables into constants."),
-        Setting("signatures", "signature", NAMES, "A signature to freeze.", "KEY"),
-        Setting("tags", "tags", NAMES, "Keep only the graph that has these tags.", "TAG,..."),
-        Setting("bindings", "bind", PAIRS, "Fix a placeholder's value.", "NAME=VALUE"),
-        Setting("renames", "rename", PAIRS, "Rename an input or output.", "OLD=NEW"),
-        Setting("device_replacements", "replace_device", PAIRS,
-                "Move nodes to another device.", "OLD=NEW"),
-        Setting("clear_devices", "clear_devices", SWITCH, "Remove every device assignment."),
-        Setting("weights", "weights", CHOICE, "How to store weights. Default: keep.",
-                choices=WEIGHT_FORMS),
     ),
 }
 # fmt: on

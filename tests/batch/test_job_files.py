@@ -5,7 +5,6 @@ import json
 import pytest
 
 from graphwright.batch import job_file, planning
-from graphwright.batch.planning import Place
 from graphwright.errors import InputError
 from graphwright.protos import jobs_pb2, options_pb2
 from graphwright.protos.rewriter_config_pb2 import RewriterConfig
@@ -18,9 +17,9 @@ job { input: "models/a.pb" output: "out/a.pb" fetch: "logits" config { constant_
 """  # noqa: E501
 
 
-def plan(store, content, place=Place.HERE):
+def plan(store, content, passes_are_local=True):
     file = job_file.read(store.write(store.file, content))
-    return planning.plan(file, {"the state file": store / "state"}, place)
+    return planning.plan(file, {"the state file": store / "state"}, passes_are_local)
 
 
 def jobs(store, content):
@@ -36,7 +35,7 @@ def test_a_job_has_every_field_of_the_shared_options():
     ours = jobs_pb2.Job.DESCRIPTOR.fields_by_name
     shared = options_pb2.Options.DESCRIPTOR.fields_by_name
     assert {name: shape(ours[name]) for name in shared} == {n: shape(shared[n]) for n in shared}
-    assert set(ours) - set(shared) == {"input", "output", "config_file", "checkpoint"}
+    assert set(ours) - set(shared) == {"input", "output", "config_file"}
 
 
 @pytest.mark.parametrize(
@@ -161,9 +160,6 @@ def test_a_malformed_file_is_explained(store, content, message):
         ('input: "models/b.pb" output: "jobs.pbtxt"', "is also the job file"),
         ('input: "models/b.pb" output: "state"', "is also the state file"),
         ('input: "models/b.pb" output: "c.pbtxt" config_file: "c.pbtxt"', "also the config file"),
-        ('input: "models/b.pb" output: "b.pb" checkpoint: "no"', "there is no checkpoint here"),
-        ('input: "models/b.pb" output: "b.pb" checkpoint: "{nam}"', "checkpoint has the unknown"),
-        ('input: "models/b.pb" output: "sm" checkpoint: "sm/w"', "contains the checkpoint"),
         ('input: "models/b.pb" output: "notes"', "is not a SavedModel to replace"),
         ('input: "models/b.pb" output: "c.pbtxt/b.pb"', "is a file, not a folder"),
         ('input: "models/b.pb" output: "b.pb" config_file: "no.pbtxt"', "no such config file"),
@@ -174,26 +170,12 @@ def test_a_malformed_file_is_explained(store, content, message):
     ],
 )
 def test_a_bad_job_is_explained_with_its_line(store, second, message):
-    for name in "c.pbtxt", "notes/todo.txt", "sm/saved_model.pb", "sm/w.index", "caf\xe9.pb":
+    for name in "c.pbtxt", "notes/todo.txt", "sm/saved_model.pb", "caf\xe9.pb":
         store.write(name, "")
     (store / "link").symlink_to("out")
     (fault,) = plan(store, f"job {{ {A} }}\njob {{ {second} }}").faults
     assert fault.startswith(f"{store.file}: line 2: ")
     assert message in fault
-
-
-def test_each_job_finds_its_own_checkpoint(store):
-    ours = ["a-1.data-00000-of-00002", "a-1.data-00001-of-00002", "a-1.index"]
-    for name in *ours, "a-1.meta", "a-10.index", "a-10.data-00000-of-00001", "b-1.index":
-        store.write(f"runs/{name}", "")
-    content = """defaults { output: "out/{name}" checkpoint: "runs/{stem}-1" }
-                 job { input: "models/[ab].pb" }
-                 job { input: "models/c.pb" checkpoint: "" }
-                 job { input: "runs/a-1.meta" checkpoint: "" freeze: true }"""
-    found = [sorted(path.name for path in job.checkpoint_files()) for job in jobs(store, content)]
-    assert found == [ours, ["b-1.index"], [], ours]
-    faults = plan(store, content, Place.SERVER).faults
-    assert ["cannot be sent to a server" in fault for fault in faults] == [True] * 3
 
 
 def test_a_fault_in_the_defaults_is_told_once(store):
@@ -203,4 +185,4 @@ def test_a_fault_in_the_defaults_is_told_once(store):
 
 def test_a_remote_worker_may_have_passes_that_are_not_installed_here(store):
     content = f'job {{ {A} config {{ optimizers: "theirs" }} }}'
-    assert plan(store, content, Place.SERVER).faults == []
+    assert plan(store, content, passes_are_local=False).faults == []

@@ -12,7 +12,6 @@ import psutil
 import pytest
 
 import graphwright
-from graphwright.batch import job_file, planning, work
 from tests.support.batches import COMMAND, contents, graph, kill_tree
 from tests.support.server import ROOT, eventually
 
@@ -118,24 +117,6 @@ def test_a_job_runs_again_only_if_something_of_its_own_changed(store):
     assert set(store.statuses()) == {"skipped"}
     store.batch("--force")
     assert set(store.statuses()) == {"done"}
-
-
-def test_a_job_is_given_its_checkpoint_and_runs_again_when_that_changes(store):
-    shard = store.write("runs/w.data-00000-of-00001", "old")
-    store.write("runs/w.index", "")
-    store.write(store.file, 'job { input: "models/a.pb" output: "a.pb" checkpoint: "runs" }')
-    (job,) = planning.plan(job_file.read(store.file), {}, planning.Place.HERE).jobs
-    given = []
-
-    def optimize(model, options):
-        given.append(model.checkpoint)
-        return graphwright.optimize(job.input)
-
-    task = work.Task(job, work.perform(work.Task(job, None), optimize).record)
-    assert work.perform(task, optimize).status == "skipped"
-    shard.write_text("new")
-    assert work.perform(task, optimize).status == "done"
-    assert given == [store / "runs"] * 2
 
 
 def test_a_result_cut_short_is_written_but_never_counts_as_done(store):

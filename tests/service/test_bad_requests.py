@@ -11,8 +11,8 @@ from tests.support import shell
 from tests.support.calls import failure, stream
 
 
-def upload(server, files, **options):
-    return failure(lambda: list(server.stub.OptimizeStream(stream(options, files))))
+def upload(server, files):
+    return failure(lambda: list(server.stub.OptimizeStream(stream({}, files))))
 
 
 @pytest.mark.parametrize("method", ["Optimize", "OptimizeStream", "ListPasses"])
@@ -88,29 +88,6 @@ def test_a_muddled_upload(server, model, names, message):
     status, details = upload(server, [(name, model) for name in names])
     assert status == "INVALID_ARGUMENT"
     assert message in details
-
-
-@pytest.mark.parametrize("names", [["a", "a/b"], ["a/b", "a"], ["saved_model.pb/a"], ["a" * 300]])
-def test_names_that_no_folder_can_hold(server, model, tmp_path, names):
-    graphwright.optimize(model).save(tmp_path)
-    files = [("saved_model.pb", (tmp_path / "saved_model.pb").read_bytes())]
-    status, details = upload(server, files + [(name, b"x") for name in names], freeze=True)
-    assert status == "INVALID_ARGUMENT"
-    assert "cannot be a file's name" in details
-    assert not any(server.scratch.iterdir())
-
-
-@pytest.mark.parametrize("flags", [["--checkpoint", "in"], ["--freeze"]])
-def test_a_checkpoint_is_refused(server, model, tmp_path, monkeypatch, flags):
-    monkeypatch.chdir(tmp_path)
-    graphwright.optimize(model).save("in.meta")
-    (tmp_path / "in.index").touch()
-    done = shell.graphwright(
-        "optimize", "in.meta", "-o", "a.pb", "--server", server.address, *flags
-    )
-    assert done.status == 2
-    assert "a checkpoint cannot be sent to a server" in done.err
-    assert not (tmp_path / "a.pb").exists()
 
 
 def test_options_must_come_first(server, model):

@@ -1,7 +1,5 @@
 import shutil
 
-import pytest
-
 from graphwright.options import Options
 from graphwright.protos import service_pb2 as rpc
 from graphwright.service import cache
@@ -59,16 +57,6 @@ def test_the_least_recently_used_result_goes(start, model, optimized, tmp_path):
     assert not ask(server, model, fold_limit=9002).outcome.cached
     stored = sum(path.stat().st_size for path in (tmp_path / "cache").iterdir())
     assert server.metric("cache_bytes") == stored <= limit
-
-
-@pytest.mark.parametrize(("freeze", "distinct"), [(False, 1), (True, 3)])
-def test_the_key_has_a_folders_other_files_only_if_the_work_reads_them(tmp_path, freeze, distinct):
-    for name in "ab":
-        (tmp_path / name).write_text(name)
-    folders = {"x": tmp_path / "a"}, {"x": tmp_path / "b"}, {"y": tmp_path / "a"}
-    uploads = [Upload(tmp_path / "a", True, others, 0) for others in folders]
-    keys = {cache.Cache(tmp_path, 0).key(upload, Options(freeze=freeze)) for upload in uploads}
-    assert len(keys) == distinct
 
 
 def test_the_key_follows_the_installed_software(tmp_path, site, monkeypatch):

@@ -1,13 +1,10 @@
 """A server gives what a local run gives."""
 
-import gc
 import inspect
 import json
 import math
-import shutil
 import subprocess
 import sys
-import tempfile
 
 import numpy as np
 import pytest
@@ -22,7 +19,7 @@ from graphwright.protos import service_pb2 as rpc
 from graphwright.protos.hardware_pb2 import Hardware
 from graphwright.settings.messages import options_from_proto, options_to_proto
 from tests.support import calls, shell
-from tests.support.server import ROOT, eventually
+from tests.support.server import ROOT
 
 
 def contents(path):
@@ -79,33 +76,6 @@ def test_a_saved_model_through_the_client(server, saved_model, tmp_path):
     server.client.optimize(saved_model).save(tmp_path / "remote")
     graphwright.optimize(saved_model).save(tmp_path / "local")
     assert contents(tmp_path / "remote") == contents(tmp_path / "local") != contents(saved_model)
-
-
-def test_a_frozen_saved_model_has_the_files_of_a_local_run(
-    server, saved_model, tmp_path, monkeypatch
-):
-    (scratch := tmp_path / "scratch").mkdir()
-    monkeypatch.setattr(tempfile, "tempdir", str(scratch))
-    result = server.client.optimize(saved_model, freeze=True)
-    size = sum(len(data) for name, data in contents(saved_model).items() if "finger" not in name)
-    assert server.events("request")[-1]["bytes_received"] == size
-    result.save(tmp_path / "remote")
-    graphwright.optimize(saved_model, freeze=True).save(tmp_path / "local")
-    assert contents(tmp_path / "remote") == contents(tmp_path / "local") != contents(saved_model)
-    with pytest.raises(graphwright.InputError, match="would change the input"):
-        result.save(saved_model / "inside")
-    del result
-    gc.collect()
-    assert [*scratch.iterdir(), *server.scratch.iterdir()] == []
-
-
-def test_a_folder_that_cannot_be_sent(server, saved_model, tmp_path):
-    folder = shutil.copytree(saved_model, tmp_path / "model")
-    (folder / "assets/gone").symlink_to("nowhere")
-    with pytest.raises(graphwright.InputError, match="assets/gone: it is a broken link"):
-        server.client.optimize(folder, freeze=True)
-    server.client.optimize(folder)  # This sends the graph alone.
-    eventually(lambda: not any(server.scratch.iterdir()))
 
 
 def test_a_timeout_without_an_end(server, model, optimized):
@@ -180,19 +150,6 @@ def test_every_option_survives_its_message():
         memory_limit=0,
         precision_classes={"Exp": "allow"},
         to_float32=True,
-        onednn=True,
-        jit="regions",
-        shards={"w=x": -1},
-        shard_optimizer=True,
-        bucket_size=0,
-        freeze=True,
-        signatures=("s",),
-        tags=("serve", "gpu"),
-        bindings={"c": '"x=y"'},
-        renames={"a": "z"},
-        device_replacements={"/gpu:0": ""},
-        clear_devices=True,
-        weights="int8",
     )
     assert [name for name, value in vars(Options()).items() if value == vars(options)[name]] == []
     assert options_from_proto(options_to_proto(options)) == options
