@@ -24,6 +24,7 @@ _KEEPS_ALL, _DROPS_NONE = (
     re.compile(r"keep_?prob", re.I),
     re.compile(r"drop(out)?_?(rate|prob)", re.I),
 )
+_COLOURS = 3
 _WORDS = b"the of a and to in model 1 2 0.5".split()
 
 
@@ -52,7 +53,9 @@ def sizes(program: Program, name: str, stated: Shape | None, guess: Guess) -> tu
         is_scalar = (
             value.dtype is dtypes.BOOL or _KEEPS_ALL.search(name) or _DROPS_NONE.search(name)
         )
-        shape = () if is_scalar else _inferred(program, value) or (None,) * guess.rank
+        shape = () if is_scalar else _inferred(program, value)
+    if shape is None:
+        shape = (None, None, None, _COLOURS) if guess.rank == 4 else (None,) * guess.rank
     return tuple(
         size if isinstance(size, int) else guess.size if axis else guess.batch
         for axis, size in enumerate(shape)
@@ -60,7 +63,11 @@ def sizes(program: Program, name: str, stated: Shape | None, guess: Guess) -> tu
 
 
 def _inferred(program: Program, value: Value) -> Shape | None:
-    """The shape of an inner tensor, or the one that the weights which read a feed ask for."""
+    """The file's hint, an inner tensor's shape, or what weights ask of their operand."""
+    hints = getattr(value.node.extras, "hint", None) or ()
+    if value.index < len(hints) and hints[value.index].dims is not None:
+        hinted: Shape = hints[value.index].dims
+        return hinted
     types = _cost_model(program).estimate(program.module.main).types
     if types[value].shape is not None and value.node.inputs:
         return types[value].shape

@@ -17,7 +17,6 @@ from graphwright.ir import (
     Shape,
     ShapeError,
     TensorType,
-    Unsupported,
     shapes,
 )
 from graphwright.ops import indices, padding
@@ -168,13 +167,20 @@ class _DepthBlocks(Op, abc.ABC):
             return x.with_shape((batch, channels, height, width))
         return None
 
-    def _result_shape(self, x: Array) -> tuple[int, ...]:
+    @abc.abstractmethod
+    def split(self, image: tuple[int, ...], result: tuple[int, ...]) -> tuple[int, ...]:
+        """The input as six axes, of which the third and the fourth trade places."""
+
+    def compute(self, x: Array) -> Computed:
         if self.data_format != "NHWC":
-            raise Unsupported("TensorFlow's CPU kernel takes NHWC only")
+            decline("TensorFlow's CPU kernel takes NHWC only")
+        channels = self.data_format.index("C")
+        x = np.moveaxis(x, channels, -1)
         image = shapes.all_ints(self.sizes(*x.shape[1:])) if x.ndim == 4 else None
         if image is None or self.block_size < 2:
             raise ShapeError("the input must be a batch of images that the blocks divide")
-        return (len(x), *image)
+        y = x.reshape(self.split(x.shape, image)).swapaxes(2, 3).reshape(len(x), *image)
+        return np.moveaxis(y, -1, channels)
 
 
 @register()
@@ -184,10 +190,8 @@ class SpaceToDepth(_DepthBlocks):
         depth = shapes.product((channels, block, block))
         return shapes.quotient(height, block), shapes.quotient(width, block), depth
 
-    def compute(self, x: Array) -> Computed:
-        batch, height, width, _ = shape = self._result_shape(x)
-        split = x.reshape(batch, height, self.block_size, width, self.block_size, x.shape[3])
-        return split.swapaxes(2, 3).reshape(shape)
+    def split(self, image: tuple[int, ...], result: tuple[int, ...]) -> tuple[int, ...]:
+        return image[0], result[0], self.block_size, result[1], self.block_size, image[3]
 
 
 @register()
@@ -197,7 +201,5 @@ class DepthToSpace(_DepthBlocks):
         depth = shapes.quotient(channels, block * block)
         return shapes.product((height, block)), shapes.product((width, block)), depth
 
-    def compute(self, x: Array) -> Computed:
-        shape = self._result_shape(x)
-        split = x.reshape(*x.shape[:3], self.block_size, self.block_size, shape[3])
-        return split.swapaxes(2, 3).reshape(shape)
+    def split(self, image: tuple[int, ...], result: tuple[int, ...]) -> tuple[int, ...]:
+        return *image[:3], self.block_size, self.block_size, result[2]

@@ -22,7 +22,7 @@ from graphwright.verification import Check, obstacles, tolerances
 from graphwright.verification.trials import VARIABLE, Trial
 
 _OPENINGS = Guess(batch=2), Guess(batch=1, is_positive=True)
-_SIZES_AND_RANKS = (32, 2), (4, 2), (96, 4), (256, 1)
+_SIZES_AND_RANKS = (32, 2), (4, 2), (96, 4), (256, 1), (1, 0)
 _MOST_FETCHES_TRIED_ALONE = 16
 
 

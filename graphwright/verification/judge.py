@@ -14,7 +14,7 @@ from graphwright.executors.interface import Executor, Setup
 from graphwright.executors.program import Program
 from graphwright.formats.model import Model
 from graphwright.formats.references import node_name
-from graphwright.ir import Array
+from graphwright.ir import Array, Unsupported
 from graphwright.options import Options
 from graphwright.verification import Check, Verdict, obstacles, tolerances
 from graphwright.verification.evidence import Evidence, Exhibit
@@ -71,7 +71,9 @@ class Judge:
                 return
             found = trial.run(program, self._executor)
         except (RunError, InputError) as failure:
-            verdict.mismatches |= dict.fromkeys(names, f"the second model fails: {failure}")
+            is_beyond_us = isinstance(failure.__cause__, Unsupported)
+            findings = verdict.uncompared if is_beyond_us else verdict.mismatches
+            findings |= dict.fromkeys(names, f"the second model fails: {failure}")
             return
         for name, want in expected.items():
             if name in found:

@@ -247,6 +247,17 @@ def test_channels_first_runs_although_tensorflows_cpu_refuses_it(executor, spati
     assert_agree(on(executor, built(step, True)), built(step, False).run(), 1e-4)
 
 
+@BOTH
+@pytest.mark.parametrize("op", [tf.nn.space_to_depth, tf.nn.depth_to_space])
+def test_blocks_move_with_channels_first(executor, op):
+    def build(first):
+        images = Images(first)
+        y = op(images.input(depth=8), 2, data_format=images.format)
+        return y if first else tf.transpose(y, [0, 3, 1, 2])
+
+    assert_agree(on(executor, built(build, True)), built(build, False).run())
+
+
 OPTIMIZERS = {
     "descent": lambda: v1.train.GradientDescentOptimizer(0.1),
     "momentum": lambda: v1.train.MomentumOptimizer(0.1, 0.9, use_nesterov=True),
