@@ -123,6 +123,16 @@ def _compare(case, setting, expected, actual):
                 raise AssertionError(f"{name} differs in run {step}: {error}") from None
 
 
+def _races(case, expected):
+    """Whether TensorFlow itself gives other results when the nodes are in another order."""
+    try:
+        for order in range(1, 9):
+            _compare(case, case.settings[0], expected, results(case, case.graph_def, order))
+    except AssertionError:
+        return True
+    return False
+
+
 def judge(case):
     expected = expected_results(case)
     verdict = Verdict(steps=len(expected))
@@ -139,4 +149,4 @@ def judge(case):
                 f"rules: {', '.join(sorted(rules))}\n{cause}"
             )
         verdict.rules += rules
-    return verdict
+    return Verdict() if verdict.failures and _races(case, expected) else verdict

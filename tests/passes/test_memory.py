@@ -3,7 +3,11 @@ import pytest
 import tensorflow as tf
 
 from benchmarks import grappler
+from graphwright.formats.graph_def import read
+from graphwright.ops import OpTable
+from graphwright.passes.memory.waits import Waits
 from graphwright.protos.rewriter_config_pb2 import RewriterConfig
+from tests.support import plain
 from tests.support.graphs import feed, noise, switch_merge, upstream, v1
 from tests.support.networks import Images, assert_near, built
 from tests.support.structure import mark, not_inlined
@@ -135,6 +139,20 @@ def test_a_fetch_needs_no_more_feeds_or_effects_than_it_did():
     result = same(network, memory_limit=12 * LAYER)
     assert copies(result, "MatMul")
     assert not {"labels", "count"} & upstream(result.graph_def.node, "out0")
+
+
+def test_a_wait_that_one_node_may_take_is_not_handed_on_to_another():
+    text = (
+        plain.placeholder("x")
+        + plain.const("c", 1)
+        + plain.node("first", "Sin", "x")
+        + plain.node("second", "Cos", "c")
+    )
+    text += plain.node("both", "Mul", "first", "second") + plain.node("apart", "Tanh", "c")
+    graph = read(memoryview(plain.parse(text).SerializeToString()), OpTable()).main
+    first, second, apart = order = [graph.nodes[name] for name in ("first", "second", "apart")]
+    Waits(graph, {}).enforce(order, heavy=order, delayed=order)
+    assert (list(second.controls), list(apart.controls)) == ([first], [])
 
 
 def test_a_function_gets_the_memory_that_its_caller_leaves():

@@ -59,6 +59,9 @@ class Waits:
 
         for position, node in enumerate(order):
             before = 0
+            for source in () if node.role & Role.FED else node.predecessors():
+                if not is_back_edge(source, node):  # It may have got a wait of its own by now.
+                    self._needs[node] |= self._needs[source]
             for source in node.predecessors() if waits_for_all_inputs(node) else ():
                 if source in positions and not is_back_edge(source, node):
                     before |= through(position - positions[source])
@@ -89,6 +92,7 @@ class Waits:
         )
         if is_safe and earlier is not self._originals.get(later):
             self._graph.add_controls(later, [earlier])
+            self._needs[later] |= needs
             return True
         return False
 
