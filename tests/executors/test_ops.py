@@ -7,6 +7,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from graphwright.executors.program import Program
+from graphwright.executors.xla import export
+from graphwright.formats import loading
 from tests.support.executors import agrees, assert_agree, on
 from tests.support.graphs import feed, noise, v1
 from tests.support.networks import Images, built
@@ -280,7 +283,10 @@ def test_an_optimizer_on_dense_and_sparse_gradients(executor, resource, name):
         with tf.control_dependencies([OPTIMIZERS[name]().minimize(loss)]):
             return table.read_value() * 1, w.read_value() * 1
 
-    agrees(executor, step)
+    network = agrees(executor, step)
+    if executor == "xla":  # The whole step compiles, although it takes the Unique of its indices.
+        program = Program.of(loading.load(network.graph_def), initializers=network.init)
+        assert export.stablehlo(program, {"i": (3,)}, network.fetches, "cpu")[1]
 
 
 def _words():

@@ -287,3 +287,19 @@ def test_loop_pass_alone_leaves_a_valid_graph():
         return loop(lambda i, _: i < 0, lambda i, z: (i + 1, z * x), [0, chosen])
 
     assert not flow_nodes(check(build, only("loop")))
+
+
+def test_an_if_stays_if_its_branch_has_an_effect_that_nothing_waits_for():
+    """A lowered If drops that effect, and a call would run it."""
+
+    def build():
+        v = variable()
+
+        def branch():
+            tf.raw_ops.AssignAddVariableOp(resource=v.handle, value=1.0)
+            return tf.constant(2.0)
+
+        y = tf.cond(tf.constant(True), branch, lambda: 3.0)
+        return y, v.read_value()
+
+    assert check(build, init=INIT).ops["If"] == 1

@@ -78,7 +78,7 @@ class Step:
         )
         self.names = plans.reachable(self.plan)
         handles = handles_of(main, self.names)
-        self.context = Context(plans, self.names, handles, host, policy)
+        self.context = Context(plans, self.names, handles, self.plan.results, host, policy)
         self.variables = {handles[n].name: n for n in self.names if isinstance(n.op, Variable)}
         self.counters = [name for node, name in self.names.items() if isinstance(node.op, Sample)]
         self.unfed = [

@@ -22,6 +22,9 @@ Form = TypeVar("Form", bound=Callable[..., Any])
 PRECISION = "highest"
 """By default a GPU or TPU would round the operands of a float32 product to fewer bits."""
 
+NO_ROW = 2**31 - 1
+"""An index that reads zero and writes nothing."""
+
 _CONVERSIONS: dict[Any, Callable[[Operand], Any]] = {
     inspect.Parameter.empty: jnp.asarray,
     "Traced": jnp.asarray,
@@ -58,8 +61,12 @@ class Site:
         indices = jnp.asarray(indices)
         indices = indices.astype(np.int32) if indices.dtype.itemsize < 4 else indices
         valid = (indices >= 0) & (indices < size)
-        self.require(valid, f"an index is not in [0, {size if type(size) is int else 'size'})")
-        return jnp.where(valid, indices, np.int32(2**31 - 1))
+        is_padded = any(value.node.op.name == "Unique" for value in self.node.inputs)
+        self.require(
+            valid | (is_padded & (indices == NO_ROW)),
+            f"an index is not in [0, {size if type(size) is int else 'size'})",
+        )
+        return jnp.where(valid, indices, np.int32(NO_ROW))
 
 
 class Lowering(NamedTuple):

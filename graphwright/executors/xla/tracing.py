@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -59,6 +59,7 @@ class Context:
     plans: Plans
     names: Mapping[Node, str]
     handles: Mapping[Node, Handle]
+    fetched: Container[Value]
     host: Host
     policy: Policy
     failures: dict[str, int] = field(default_factory=dict)

@@ -64,18 +64,23 @@ def should_inline(context: Context, call: Node, callee: Function) -> bool:
     # An exported function stays in the file whatever we do, so its body would be there twice.
     if callee.name in context.workspace.module.exported:
         return False
-    return _runs_straight_through(context, callee) and copying.afford(context, callee)
+    if _may_have_dead_nodes(context, callee) or has_stray_effect(context, callee):
+        return False
+    return copying.afford(context, callee)
 
 
 @copying.remembered
-def _runs_straight_through(context: Context, function: Function) -> bool:
-    """Whether no node of the body can be dead, and returning waits for every effect.
-
-    Whether TensorFlow runs an effect that nothing waits for depends on how it is configured.
-    """
+def _may_have_dead_nodes(context: Context, function: Function) -> bool:
     assert function.body is not None
+    return any(node.op.effect is Effect.FLOW for node in function.body.nodes.values())
+
+
+@copying.remembered
+def has_stray_effect(context: Context, function: Function) -> bool:
+    """One that nothing waits for. Whether TensorFlow runs it depends on how the function is
+    called, and on how TensorFlow is configured."""
+    if function.body is None:
+        return context.workspace.effects.of(function.name) is Effect.WRITES
     awaited = ancestors([*function.results, *function.control_results])
-    return not any(
-        node.op.effect is Effect.FLOW or (node.op.effect is Effect.WRITES and node not in awaited)
-        for node in function.body.nodes.values()
-    )
+    nodes = function.body.nodes.values()
+    return any(node.op.effect is Effect.WRITES and node not in awaited for node in nodes)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from graphwright.ir import Effect, Node, Role
 from graphwright.ops.control_flow import Conditional, While
 from graphwright.passes import gates
-from graphwright.passes.functions import copying, resolution
+from graphwright.passes.functions import callees, copying, resolution
 from graphwright.passes.loops import first_test
 from graphwright.rewrite import Context
 from graphwright.rewrite.builder import inherited_attrs
@@ -31,6 +31,8 @@ def _call_chosen_branch(context: Context, node: Node, op: Conditional) -> None:
     branch = workspace.module.functions.get(chosen.name)
     is_shared = workspace.call_sites()[chosen.name] > 1
     if branch is None or (is_shared and copying.has_private_state(context, branch)):
+        return
+    if callees.has_stray_effect(context, branch):
         return
     name = "PartitionedCall" if op.name.startswith("Stateless") else "StatefulPartitionedCall"
     attrs = {**inherited_attrs(op), "f": chosen, "Tin": op.attr("Tin"), "Tout": op.attr("Tout")}
