@@ -289,7 +289,8 @@ def test_loop_pass_alone_leaves_a_valid_graph():
     assert not flow_nodes(check(build, only("loop")))
 
 
-def test_an_if_stays_if_its_branch_has_an_effect_that_nothing_waits_for():
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_an_if_stays_if_its_branch_has_an_effect_that_nothing_waits_for(is_nested):
     """A lowered If drops that effect, and a call would run it."""
 
     def build():
@@ -299,7 +300,9 @@ def test_an_if_stays_if_its_branch_has_an_effect_that_nothing_waits_for():
             tf.raw_ops.AssignAddVariableOp(resource=v.handle, value=1.0)
             return tf.constant(2.0)
 
-        y = tf.cond(tf.constant(True), branch, lambda: 3.0)
+        taken = flag(True)
+        outer = (lambda: tf.cond(taken, branch, lambda: 4.0)) if is_nested else branch
+        y = tf.cond(tf.constant(True), outer, lambda: 3.0)
         return y, v.read_value()
 
-    assert check(build, init=INIT).ops["If"] == 1
+    assert not check(build, init=INIT).rules["call_chosen_branch"]

@@ -77,10 +77,38 @@ def _may_have_dead_nodes(context: Context, function: Function) -> bool:
 
 @copying.remembered
 def has_stray_effect(context: Context, function: Function) -> bool:
-    """One that nothing waits for. Whether TensorFlow runs it depends on how the function is
-    called, and on how TensorFlow is configured."""
-    if function.body is None:
-        return context.workspace.effects.of(function.name) is Effect.WRITES
+    """One that returning does not wait for, here or in a nested branch or loop.
+
+    A call runs such an effect, but TensorFlow may prune it once it has lowered an If or While.
+    """
+    assert function.body is not None
     awaited = ancestors([*function.results, *function.control_results])
-    nodes = function.body.nodes.values()
-    return any(node.op.effect is Effect.WRITES and node not in awaited for node in nodes)
+    writers = [node for node in function.body.nodes.values() if node.op.effect is Effect.WRITES]
+    nested = [name for node in writers for name in node.op.functions]
+    return not awaited.issuperset(writers) or may_lose_effect(context, nested)
+
+
+def may_lose_effect(context: Context, names: list[str]) -> bool:
+    """Whether one of these functions, if lowered, has an effect that runs only for some results."""
+    workspace, pending, seen = context.workspace, list(names), set(names)
+    for name in pending:
+        function = workspace.module.functions.get(name)
+        if function and function.body and workspace.effects.of(name) is Effect.WRITES:
+            fresh, is_unsure = _effects_of(context, function)
+            if is_unsure:
+                return True
+            pending += fresh - seen
+            seen |= fresh
+    return False
+
+
+@copying.remembered
+def _effects_of(context: Context, function: Function) -> tuple[set[str], bool]:
+    """The functions that its effects are in, and whether some result does not wait for one."""
+    assert function.body is not None
+    writers = {node for node in function.body.nodes.values() if node.op.effect is Effect.WRITES}
+    unsure = writers - ancestors(function.control_results)
+    is_sure = not unsure or (
+        bool(function.results) and all(unsure <= ancestors([each]) for each in function.results)
+    )
+    return {name for node in writers for name in node.op.functions}, not is_sure

@@ -32,7 +32,7 @@ def _call_chosen_branch(context: Context, node: Node, op: Conditional) -> None:
     is_shared = workspace.call_sites()[chosen.name] > 1
     if branch is None or (is_shared and copying.has_private_state(context, branch)):
         return
-    if callees.has_stray_effect(context, branch):
+    if callees.may_lose_effect(context, [branch.name]):
         return
     name = "PartitionedCall" if op.name.startswith("Stateless") else "StatefulPartitionedCall"
     attrs = {**inherited_attrs(op), "f": chosen, "Tin": op.attr("Tin"), "Tout": op.attr("Tout")}
