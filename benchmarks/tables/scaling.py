@@ -8,17 +8,25 @@ from benchmarks.contest import contestants, mobilenet, timed
 from benchmarks.display import heading, row
 
 NODES_PER_BLOCK = 40
+MOST_RUNS, ENOUGH_SECONDS = 9, 90
+
+
+def median_time(function):
+    times = []
+    while len(times) < MOST_RUNS and sum(times) < ENOUGH_SECONDS:
+        times.append(timed(function))
+    return statistics.median(times)
 
 
 def run(names):
     heading("Nodes", "Grappler", "Growth", "graphwright", "Growth")
     previous = None
     with grappler.machine() as machine:
-        for size, repeats in ((4_000, 5), (40_000, 3), (400_000, 1)):
+        for size in (4_000, 40_000, 400_000):
             case, count = mobilenet("deep_mobilenet", [(8, 1)] * (size // NODES_PER_BLOCK))
             gc.freeze()
             sides = contestants(case, machine)
-            times = [statistics.median(timed(side) for _ in range(repeats)) for side in sides]
+            times = list(map(median_time, sides))
             growth = ["", ""]
             if previous:
                 growth = [f"{a / b:.1f}x" for a, b in zip(times, previous, strict=True)]

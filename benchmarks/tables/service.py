@@ -19,11 +19,11 @@ from benchmarks.display import heading, row
 from examples import small_mobilenet
 from graphwright.protos.saved_model_pb2 import SavedModel
 from graphwright.protos.service_pb2_grpc import OptimizerStub
-from graphwright.service.transfer import CHUNK_BYTES
+from graphwright.service.transfer import CHUNK_BYTES, joined
 from tests.support.calls import stream
 from tests.support.server import serving
 
-REPEATS = 5
+REPEATS = 9
 CLIENTS, REQUESTS, SAMPLES = 16, 1000, 5
 
 
@@ -57,7 +57,7 @@ def echo(server, data):
     assets = (("assets/a", data[at : at + CHUNK_BYTES]) for at in range(0, len(data), CHUNK_BYTES))
     files = itertools.chain([("saved_model.pb", model.SerializeToString())], assets)
     responses = OptimizerStub(server.channel).OptimizeStream(stream({}, files))
-    assert len(b"".join([response.chunk.data for response in responses])) > len(data)
+    assert len(joined(response.chunk for response in responses)) > len(data)
 
 
 def request_time(server, name):

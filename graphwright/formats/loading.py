@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mmap
 import os
 import re
 from dataclasses import replace
@@ -57,6 +58,13 @@ def load(source: Any) -> Model:
     return _decode(source.SerializeToString(deterministic=True), f"the {name}", Kind(name))
 
 
+def load_scratch(path: Path) -> Model:
+    """As `load` of the file's bytes, without copying them. The file must never change."""
+    with path.open("rb") as stream:
+        data = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) if stream.read(1) else b""
+    return _decode(memoryview(data), "the input")
+
+
 def _load_path(path: Path) -> Model:
     try:
         file = _saved_model_file(path) if path.is_dir() else path
@@ -91,7 +99,7 @@ def _saved_model_file(folder: Path) -> Path:
     raise InputError(f"{folder}: the folder has no saved_model.pb.{hint}")
 
 
-def _decode(data: bytes, origin: str, kind: Kind | None = None) -> Model:
+def _decode(data: bytes | memoryview, origin: str, kind: Kind | None = None) -> Model:
     if kind is None and (content := text.decode(data)) is not None:
         kind = _kind_of_text(content, origin)
         data = text.parse(content, MESSAGES[kind](), origin).SerializeToString(deterministic=True)

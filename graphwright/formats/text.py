@@ -29,7 +29,7 @@ _FIRST_FIELDS = 8
 _FIRST_TOKENS = 2000
 
 
-def decode(data: bytes) -> str | None:
+def decode(data: bytes | memoryview) -> str | None:
     """The text with plain newlines, or None if the bytes are binary."""
     prefix = bytes(data[:_PREFIX_BYTES])
     encoding = _encoding(prefix)

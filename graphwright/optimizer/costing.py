@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
-from graphwright.analysis.cost import CostModel, Estimate, Usage, Work
-from graphwright.formats import graph_def
-from graphwright.formats.model import Part
-from graphwright.ir import TensorType
+from graphwright.analysis.cost import CostModel, Estimate, Usage
+from graphwright.formats import graph_def, references
+from graphwright.formats.model import Model, Part
+from graphwright.ir import Module, TensorType
 from graphwright.ops import OpTable
 from graphwright.ops.traits.costs import MOST
-from graphwright.optimizer.interface import Interface
-from graphwright.optimizer.outcome import Cost, listing
+from graphwright.optimizer.collector import collector_paused
+from graphwright.optimizer.interface import Interface, resolve
+from graphwright.optimizer.outcome import Cost, Report, listing
 from graphwright.options import Options
 from graphwright.protos.hardware_pb2 import Hardware
 
@@ -26,25 +28,56 @@ def _node_name(tensor: str) -> str:
     return tensor.removeprefix("^").partition(":")[0]
 
 
-def cost_of(parts: Sequence[Part], usages: Sequence[Usage], device: Hardware) -> Cost:
-    """The parts of a SavedModel are summed, as their nodes are, but they do not run together."""
-    each = [_estimate(part, usage, device) for part, usage in zip(parts, usages, strict=True)]
-    work = Work.total(estimate.total for estimate in each)
-    return Cost(
+def defer(report: Report, before: Model, after: Model, options: Options) -> None:
+    @functools.cache
+    def both() -> tuple[Cost, Cost]:
+        with collector_paused():
+            pairs = zip(before.parts, after.parts, strict=True)
+            old, new = zip(*(_costs(*pair, options) for pair in pairs), strict=True)
+            return _total(old), _total(new)
+
+    report.defer_costs(lambda: both()[0], lambda: both()[1])
+
+
+def _costs(before: Part, after: Part, options: Options) -> tuple[Cost, Cost]:
+    """The original says what is fed and fetched, in both."""
+    ops = OpTable()
+    module = graph_def.read(before.graph_bytes, ops)
+    referred = references.references(before.header, module.main.nodes)
+    usage = usage_of(resolve(module, ops, referred, options, trust=True), options)
+    original = _cost(module, usage, options.device)
+    return original, _cost(graph_def.read(after.graph_bytes, ops), usage, options.device)
+
+
+def _cost(module: Module, usage: Usage, device: Hardware) -> Cost:
+    found = CostModel(module, device).estimate_main(usage)
+    cost = Cost(
         device=device.name,
-        flops=work.flops,
-        bytes_moved=work.bytes_moved,
-        peak_bytes=min(MOST, max(estimate.peak_bytes for estimate in each)),
-        parameters=min(MOST, sum(estimate.parameters for estimate in each)),
-        parameter_bytes=min(MOST, sum(estimate.parameter_bytes for estimate in each)),
-        seconds=float(work.seconds),
-        assumptions=list(dict.fromkeys(line for found in each for line in assumptions(found))),
+        flops=found.total.flops,
+        bytes_moved=found.total.bytes_moved,
+        peak_bytes=found.peak_bytes,
+        parameters=found.parameters,
+        parameter_bytes=found.parameter_bytes,
+        seconds=found.total.seconds,
+        assumptions=assumptions(found),
     )
+    for graph in module.graphs():
+        graph.dispose()
+    return cost
 
 
-def _estimate(part: Part, usage: Usage, device: Hardware) -> Estimate:
-    module = graph_def.read(part.graph_bytes, OpTable())
-    return CostModel(module, device).estimate_main(usage)
+def _total(each: Sequence[Cost]) -> Cost:
+    """The parts of a SavedModel are summed, as their nodes are, but they do not run together."""
+    return Cost(
+        device=each[0].device,
+        flops=min(MOST, sum(cost.flops for cost in each)),
+        bytes_moved=min(MOST, sum(cost.bytes_moved for cost in each)),
+        peak_bytes=min(MOST, max(cost.peak_bytes for cost in each)),
+        parameters=min(MOST, sum(cost.parameters for cost in each)),
+        parameter_bytes=min(MOST, sum(cost.parameter_bytes for cost in each)),
+        seconds=float(min(MOST, sum(cost.seconds for cost in each))),
+        assumptions=list(dict.fromkeys(line for cost in each for line in cost.assumptions)),
+    )
 
 
 def assumptions(estimate: Estimate) -> list[str]:

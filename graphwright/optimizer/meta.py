@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
-import gc
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from graphwright.analysis.cost import Usage
 from graphwright.errors import InputError, OptimizationError
 from graphwright.formats import graph_def, wire
 from graphwright.formats.model import Model, Part
@@ -18,7 +15,8 @@ from graphwright.formats.serving import Endpoints
 from graphwright.ir.module import referenced_names
 from graphwright.optimizer import advice, costing
 from graphwright.optimizer.attempt import Attempt, Job, PassError, node_count
-from graphwright.optimizer.outcome import Cost, PassReport, Report
+from graphwright.optimizer.collector import collector_paused
+from graphwright.optimizer.outcome import PassReport, Report
 from graphwright.optimizer.plan import make_plan
 from graphwright.options import Options
 from graphwright.rewrite.context import Observer
@@ -30,7 +28,6 @@ class Optimized:
     report: Report
     endpoints: list[Endpoints] = field(default_factory=list)
     """Of each part, should it have to become a SavedModel."""
-    usages: list[Usage] = field(default_factory=list)
 
 
 def optimize(
@@ -47,7 +44,7 @@ def optimize(
     report.passes = [PassReport(name) for name in dict.fromkeys(s.name for s in plan.steps)]
     result = Optimized(model, report)
     try:
-        with _collector_paused():
+        with collector_paused():
             parts = [_optimize_part(part, job, result) for part in model.parts]
     except InputError as error:
         raise InputError(f"{model.origin}: {error}") from None
@@ -59,31 +56,9 @@ def optimize(
     result.model = model.with_parts(parts)
     report.bytes_before = wire.size(model.encode(model.kind))
     report.bytes_after = wire.size(result.model.encode(model.kind))
-    _add_costs(model, result, options)
+    costing.defer(report, model, result.model, options)
     report.seconds = time.monotonic() - start
     return result
-
-
-def _add_costs(original: Model, result: Optimized, options: Options) -> None:
-    usages, after = result.usages, result.model
-
-    def cost_of(model: Model) -> Cost:
-        with _collector_paused():
-            return costing.cost_of(model.parts, usages, options.device)
-
-    result.report.defer_costs(lambda: cost_of(original), lambda: cost_of(after))
-
-
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """The collector would walk the growing graph again and again, and find no garbage."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _optimize_part(part: Part, job: Job, result: Optimized) -> Part:
@@ -105,7 +80,6 @@ def _optimize_part(part: Part, job: Job, result: Optimized) -> Part:
     report.notes = list(dict.fromkeys(report.notes + advice.notes(attempt)))
     report.warnings = list(dict.fromkeys(report.warnings + advice.warnings(attempt)))
 
-    result.usages.append(attempt.workspace.usage)
     result.endpoints.append(
         Endpoints.of(module.main, part.header, interface.feeds, interface.fetches)
     )

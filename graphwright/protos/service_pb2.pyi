@@ -20,8 +20,11 @@ class OptimizeRequest(google.protobuf.message.Message):
 
     MODEL_FIELD_NUMBER: builtins.int
     OPTIONS_FIELD_NUMBER: builtins.int
+    OMIT_COSTS_FIELD_NUMBER: builtins.int
     model: builtins.bytes
     """A GraphDef, MetaGraphDef or SavedModel message, in binary or as text."""
+    omit_costs: builtins.bool
+    """Leaves the cost estimates out of the report. They can take as long as the optimization."""
     @property
     def options(self) -> graphwright.protos.options_pb2.Options: ...
     def __init__(
@@ -29,9 +32,10 @@ class OptimizeRequest(google.protobuf.message.Message):
         *,
         model: builtins.bytes = ...,
         options: graphwright.protos.options_pb2.Options | None = ...,
+        omit_costs: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["options", b"options"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["model", b"model", "options", b"options"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["model", b"model", "omit_costs", b"omit_costs", "options", b"options"]) -> None: ...
 
 global___OptimizeRequest = OptimizeRequest
 
@@ -62,6 +66,9 @@ class OptimizeStreamRequest(google.protobuf.message.Message):
 
     OPTIONS_FIELD_NUMBER: builtins.int
     CHUNK_FIELD_NUMBER: builtins.int
+    OMIT_COSTS_FIELD_NUMBER: builtins.int
+    omit_costs: builtins.bool
+    """As in OptimizeRequest. It is read from the first message."""
     @property
     def options(self) -> graphwright.protos.options_pb2.Options:
         """Only as the first message. Without it, the defaults apply."""
@@ -73,9 +80,10 @@ class OptimizeStreamRequest(google.protobuf.message.Message):
         *,
         options: graphwright.protos.options_pb2.Options | None = ...,
         chunk: global___Chunk | None = ...,
+        omit_costs: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["chunk", b"chunk", "item", b"item", "options", b"options"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["chunk", b"chunk", "item", b"item", "options", b"options"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["chunk", b"chunk", "item", b"item", "omit_costs", b"omit_costs", "options", b"options"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["item", b"item"]) -> typing.Literal["options", "chunk"] | None: ...
 
 global___OptimizeStreamRequest = OptimizeStreamRequest

@@ -14,9 +14,7 @@ from typing import BinaryIO
 
 from graphwright.errors import InputError
 from graphwright.optimizer import custom
-from graphwright.options import Options
 from graphwright.service import results
-from graphwright.service.transfer import Upload
 from graphwright.settings.messages import options_to_proto
 from graphwright.version import VERSION
 
@@ -46,14 +44,15 @@ class Cache:
         self.size = sum(self._sizes.values())
         self._make_room(0)
 
-    def key(self, upload: Upload, options: Options) -> str:
+    def key(self, order: results.Order) -> str:
         # With the defaults spelled out, requests that mean the same have the same key.
-        settings = options_to_proto(options).SerializeToString(deterministic=True)
-        with upload.graph.open("rb") as stream:
+        settings = options_to_proto(order.options).SerializeToString(deterministic=True)
+        with order.upload.graph.open("rb") as stream:
             parts = (
                 self._software,
                 settings,
-                upload.is_folder,
+                order.upload.is_folder,
+                order.omit_costs,
                 hashlib.file_digest(stream, "sha256").digest(),
             )
         return hashlib.sha256(repr(parts).encode()).hexdigest()

@@ -14,14 +14,14 @@ from graphwright import api
 from graphwright.errors import GraphwrightError, InputError, OptimizationError
 from graphwright.formats import loading, saving
 from graphwright.formats.model import Kind, Model, Part
-from graphwright.optimizer import meta
+from graphwright.optimizer import costing, meta
 from graphwright.options import Options
 from graphwright.protos.saved_model_pb2 import MetaGraphDef
 from graphwright.protos.service_pb2 import Chunk, OptimizeStreamRequest, Outcome
 from graphwright.protos.service_pb2_grpc import OptimizerStub
 from graphwright.service import messages
 from graphwright.service.security import Address, Credentials, File
-from graphwright.service.transfer import CHUNK_BYTES, UNNAMED
+from graphwright.service.transfer import CHUNK_BYTES, UNNAMED, joined
 from graphwright.settings.arguments import Arguments, options_of
 from graphwright.settings.messages import options_to_proto
 from graphwright.verification import Check
@@ -86,18 +86,30 @@ class Client:
         """As `graphwright.optimize`. A failed request is an `OptimizationError`."""
         options = options_of(config, arguments)
         model = loading.load(source).with_checkpoint(checkpoint)
-        return api.verified(model, optimize_model(self, model, options), options, verify)
+        result = optimize_model(self, model, options, omit_costs=True)
+        return api.verified(model, result, options, verify)
 
 
 def optimize_model(
-    client: Client, model: Model, options: Options, progress: Callable[[str], None] = lambda _: None
+    client: Client,
+    model: Model,
+    options: Options,
+    progress: Callable[[str], None] = lambda _: None,
+    omit_costs: bool = False,
 ) -> api.Result:
-    """A SavedModel's other files stay here, and `save` copies them."""
-    exchange = _Exchange(client, options, _chunks(model), progress)
+    """A SavedModel's other files stay here, and `save` copies them.
+
+    With `omit_costs`, the report's costs are worked out here, if anyone reads them.
+    """
+    opening = OptimizeStreamRequest(options=options_to_proto(options), omit_costs=omit_costs)
+    exchange = _Exchange(client, opening, _chunks(model), progress)
     with contextlib.closing(exchange.answer(model)) as chunks:
-        graph = b"".join([chunk.data for chunk in chunks])
+        graph = joined(chunks)
     received = Model.decode(model.kind, memoryview(graph), model.origin)
-    return _RemoteResult(model.with_parts(received.parts), exchange.outcome, graph)
+    result = _RemoteResult(model.with_parts(received.parts), exchange.outcome, graph)
+    if omit_costs:
+        costing.defer(result.report, model, received, options)
+    return result
 
 
 def _chunks(model: Model) -> Iterator[Chunk]:
@@ -112,12 +124,12 @@ class _Exchange:
     def __init__(
         self,
         client: Client,
-        options: Options,
+        opening: OptimizeStreamRequest,
         upload: Iterator[Chunk],
         progress: Callable[[str], None],
     ) -> None:
         self._client, self._upload, self._progress = client, upload, progress
-        self._options = options_to_proto(options)
+        self._opening = opening
         self.outcome = Outcome()
 
     def answer(self, model: Model) -> Generator[Chunk, None, None]:
@@ -140,7 +152,7 @@ class _Exchange:
             raise OptimizationError(f"{client._address}: the answer ended before its report")
 
     def _requests(self) -> Iterator[OptimizeStreamRequest]:
-        yield OptimizeStreamRequest(options=self._options)
+        yield self._opening
         yield from (OptimizeStreamRequest(chunk=chunk) for chunk in self._upload)
 
 

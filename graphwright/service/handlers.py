@@ -15,8 +15,6 @@ from graphwright.errors import InputError, OptimizationError
 from graphwright.optimizer import custom
 from graphwright.optimizer.catalog import BUILTINS
 from graphwright.optimizer.plan import make_plan
-from graphwright.options import Options
-from graphwright.protos import options_pb2
 from graphwright.protos import service_pb2 as rpc
 from graphwright.service import messages, results, transfer
 from graphwright.service.cache import Cache
@@ -53,7 +51,7 @@ class Handlers:
     def optimize(self, call: Call, requests: Iterator[bytes]) -> Iterator[Message]:
         request = _parse(rpc.OptimizeRequest, next(requests, b""))
         response, model = rpc.OptimizeResponse(), bytearray()
-        items = self._optimize(call, request.options, [rpc.Chunk(data=request.model)])
+        items = self._optimize(call, request, [rpc.Chunk(data=request.model)])
         with contextlib.closing(items):
             for item in items:
                 model += item.chunk.data
@@ -67,7 +65,7 @@ class Handlers:
     def optimize_stream(self, call: Call, requests: Iterator[bytes]) -> Iterator[Message]:
         parsed = (_parse(rpc.OptimizeStreamRequest, data) for data in requests)
         first = next(parsed, rpc.OptimizeStreamRequest())
-        yield from self._optimize(call, first.options, _chunks(first, parsed))
+        yield from self._optimize(call, first, _chunks(first, parsed))
 
     def list_passes(self, call: Call, requests: Iterator[bytes]) -> Iterator[Message]:
         request = _parse(rpc.ListPassesRequest, next(requests, b""))
@@ -86,16 +84,20 @@ class Handlers:
         yield response
 
     def _optimize(
-        self, call: Call, message: options_pb2.Options, chunks: Iterable[rpc.Chunk]
+        self,
+        call: Call,
+        request: rpc.OptimizeRequest | rpc.OptimizeStreamRequest,
+        chunks: Iterable[rpc.Chunk],
     ) -> Generator[Response, None, None]:
-        options = options_from_proto(message)
+        options = options_from_proto(request.options)
         make_plan(options)  # An unknown pass is refused before the upload.
         with self._admission(), tempfile.TemporaryDirectory(prefix="graphwright-") as scratch:
             upload = transfer.receive(chunks, Path(scratch), self._most_upload_bytes)
             call.facts["bytes_received"] = upload.size
-            key = self._cache.key(upload, options) if self._cache else ""
+            order = results.Order(upload, options, request.omit_costs)
+            key = self._cache.key(order) if self._cache else ""
             cached = self._look_up(key)
-            with cached or (yield from self._compute(call, upload, options, key)) as result:
+            with cached or (yield from self._compute(call, order, key)) as result:
                 outcome, produced = results.read(result)
                 outcome.cached = call.facts["cached"] = cached is not None
                 call.facts["nodes_before"] = outcome.report.nodes_before
@@ -125,10 +127,10 @@ class Handlers:
         return found
 
     def _compute(
-        self, call: Call, upload: transfer.Upload, options: Options, key: str
+        self, call: Call, order: results.Order, key: str
     ) -> Generator[Response, None, BinaryIO]:
-        target = upload.graph.with_name("result")
-        task = results.produce, upload, options, target
+        target = order.upload.graph.with_name("result")
+        task = results.produce, order, target
         with contextlib.closing(self._pool.stream(*task, wanted=call.context.is_active)) as steps:
             yield from (Response(step=messages.encodable(step)) for step in steps)
         with target.open("rb") as stream:

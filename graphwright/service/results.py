@@ -6,7 +6,7 @@ import struct
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from graphwright import api
 from graphwright.errors import InputError
@@ -24,12 +24,23 @@ _SIZES = struct.Struct("<QQ")
 """Of the outcome, and of the graph's file name. The graph comes last."""
 
 
-def produce(upload: Upload, options: Options, target: Path) -> None:
-    model = loading.load(upload.graph.read_bytes())
+class Order(NamedTuple):
+    """All that a result depends on."""
+
+    upload: Upload
+    options: Options
+    omit_costs: bool
+
+
+def produce(order: Order, target: Path) -> None:
+    upload, options, omit_costs = order
+    model = loading.load_scratch(upload.graph)
     if upload.is_folder and model.kind is not Kind.SAVED_MODEL:
         raise InputError(f"{UNNAMED}: it is a {model.kind.value}; give the file, not its folder")
     result = api.optimize_model(model, options, pool.report_step)
     optimized = result._optimized
+    if omit_costs:
+        result.report.cost_before = result.report.cost_after = None
     outcome = Outcome(report=messages.report_to_proto(result.report))
     try:
         servable = serving.as_saved_model(optimized.model, optimized.endpoints)

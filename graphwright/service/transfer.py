@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -68,6 +69,13 @@ def _check_name(name: str, earlier: dict[str, Path]) -> None:
     escapes = {"", ".", ".."} & set(name.split("/")) or {"\\", "\0"} & set(name) or name[1:2] == ":"
     if name and (escapes or len(name) > _MAX_PATH_LENGTH):
         raise InputError(f"{name[:200]!r} is not a plain path within the model's folder")
+
+
+def joined(chunks: Iterable[Chunk]) -> bytes:
+    """Unlike `bytes.join`, this copies while later chunks arrive, and holds the data only once."""
+    buffer = io.BytesIO()
+    buffer.writelines(chunk.data for chunk in chunks)
+    return buffer.getvalue()
 
 
 def send(files: Mapping[str, Path]) -> Iterator[Chunk]:

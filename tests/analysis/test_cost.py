@@ -222,9 +222,9 @@ def test_every_form_of_the_report_shows_before_and_after():
 
 
 def test_nothing_is_estimated_until_someone_looks(monkeypatch):
-    calls, cost_of = [], costing.cost_of
-    monkeypatch.setattr(costing, "cost_of", lambda *given: calls.append(1) or cost_of(*given))
+    calls, costs = [], costing._costs
+    monkeypatch.setattr(costing, "_costs", lambda *given: calls.append(1) or costs(*given))
     found = report(duplicated)
     assert not calls
-    assert found.cost_after is found.cost_after
+    assert found.cost_after is found.cost_after is not found.cost_before
     assert calls == [1]

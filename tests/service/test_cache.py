@@ -3,6 +3,7 @@ import shutil
 from graphwright.options import Options
 from graphwright.protos import service_pb2 as rpc
 from graphwright.service import cache
+from graphwright.service.results import Order
 from graphwright.service.transfer import Upload
 
 
@@ -19,6 +20,10 @@ def test_only_the_same_complete_work_is_reused(start, model, optimized, tmp_path
     assert (server.metric("cache_hits_total"), server.metric("cache_misses_total")) == (1, 1)
 
     assert not ask(server, optimized).outcome.cached
+    brief = server.stub.Optimize(rpc.OptimizeRequest(model=model, omit_costs=True)).outcome
+    assert not brief.cached
+    assert first.outcome.report.HasField("cost_after")
+    assert not brief.report.HasField("cost_after")
     assert not ask(server, model, exact=True).outcome.cached
     assert not ask(server, model, config={"constant_folding": "OFF"}).outcome.cached
     for _ in range(2):
@@ -61,7 +66,8 @@ def test_the_least_recently_used_result_goes(start, model, optimized, tmp_path):
 
 def test_the_key_follows_the_installed_software(tmp_path, site, monkeypatch):
     def key():
-        return cache.Cache(tmp_path, 0).key(Upload(tmp_path / "graph", False, {}, 0), Options())
+        upload = Upload(tmp_path / "graph", False, {}, 0)
+        return cache.Cache(tmp_path, 0).key(Order(upload, Options(), omit_costs=False))
 
     (tmp_path / "graph").touch()
     keys = [key(), key()]

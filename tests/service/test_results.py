@@ -57,6 +57,14 @@ def test_the_unary_call(server, model, optimized):
     assert response.outcome.report.nodes_after < response.outcome.report.nodes_before
 
 
+def test_the_client_reports_what_a_local_run_does(server, model):
+    arguments = {"fetches": ["logits"], "shapes": {"image": (8, 128, 128, 3)}}
+    remote = server.client.optimize(model, **arguments).report
+    local = graphwright.optimize(model, **arguments).report
+    assert timeless(remote.to_json()) == timeless(local.to_json())
+    assert 0 < remote.cost_after.flops < remote.cost_before.flops
+
+
 def test_a_graph_of_100_mb(server):
     graph = small_mobilenet.build([(16, 1)], classes=1_600_000)
     local = graphwright.optimize(graph).serialize()
