@@ -18,16 +18,22 @@ def main():
     parser = argparse.ArgumentParser("python -m tests.differential", description=__doc__)
     parser.add_argument("--seeds", type=seed_range, default="0:500", help="N, or START:STOP")
     seeds = parser.parse_args().seeds
-    failed, rules, steps = [], Counter(), 0
+    failed, rules, graphs, steps = [], Counter(), 0, 0
     for seed in seeds:
         print(f"seed {seed}", end="\r", file=sys.stderr)  # The last one shows, should TF crash.
-        verdict = judge(generate(seed))
+        try:
+            case = generate(seed)
+        except ValueError as error:  # TensorFlow's static shapes can be too vague for a loop.
+            print(f"seed {seed} makes no graph: {error}", flush=True)
+            continue
+        verdict = judge(case)
+        graphs += 1
         rules += verdict.rules
         steps += verdict.steps
         if verdict.failures:
             failed.append(seed)
             print(min(verdict.failures, key=len), flush=True)
-    print(f"{len(seeds)} graphs, {steps} runs, {len(rules)} rules fired; failing seeds: {failed}")
+    print(f"{graphs} graphs, {steps} runs, {len(rules)} rules fired; failing seeds: {failed}")
     return 1 if failed else 0
 
 
