@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import tensorflow as tf
 
 import graphwright
@@ -37,9 +38,12 @@ def results(data, case):
 
 def error_of(data, case, expected):
     try:
-        return f"{running.relative_error(results(data, case), expected):.1e}"
+        got = results(data, case)
     except tf.errors.OpError:
         return "does not run"
+    pairs = zip(got, expected, strict=True)
+    overall = max(np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in pairs)
+    return f"{overall:.1e} ({running.relative_error(got, expected):.1e})"
 
 
 def run(names):

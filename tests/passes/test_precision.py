@@ -265,6 +265,23 @@ def test_functions_get_their_weights_in_16_bits(around):
     assert result.function_ops["Cast"] == 2
 
 
+def test_a_frozen_loop_gets_its_weights_in_16_bits():
+    weights = tf.Variable(noise(0, 128, 128) / 8)
+
+    @tf.function(input_signature=[tf.TensorSpec([4, 128], name="x")], autograph=False)
+    def recur(x):
+        return tf.while_loop(lambda i, _: i < 3, lambda i, h: (i + 1, tf.tanh(h @ weights)), (0, x))
+
+    frozen = convert_variables_to_constants_v2(recur.get_concrete_function(), False)
+    source, fetch, x = frozen.graph.as_graph_def(), frozen.outputs[1].name, noise(1, 4, 128)
+    result = graphwright.optimize(source, HALF, fetches=[fetch])
+    assert result.report.bytes_after < 0.55 * result.report.bytes_before
+    with tf.Graph().as_default(), v1.Session() as session:
+        tf.import_graph_def(v1.GraphDef.FromString(result.serialize()), name="")
+        got = session.run(fetch, {"x:0": x})
+    np.testing.assert_allclose(got, recur(x)[1], atol=5e-3)
+
+
 def test_emulation_rounds_around_float32_ops():
     network = built(lambda: dense(tf.tanh(dense(vectors(), 0)), 1))
     result = network.optimized({"auto_mixed_precision_cpu": "ON"})

@@ -60,10 +60,11 @@ def _is_candidate(node: Node, position: int, value: Value, narrowing: Narrowing)
 
 
 def _copies(argument: Node) -> list[Node]:
-    """The argument, and the Identity nodes that hand it on."""
+    """The argument, and the Identity nodes that hand it on. What freezing leaves of a variable's
+    read is one too, and it is kept only for the function to wait for."""
     found = [argument]
     for node in found:
-        found += [user for user in node.readers() if user.op.name == "Identity" and not user.role]
+        found += [n for n in node.readers() if n.op.name == "Identity" and n.role in (0, Role.KEPT)]
     return found
 
 
