@@ -67,8 +67,10 @@ def optimize(
 
             with client.Client(**server) as connection:
                 result = client.optimize_model(connection, model, options, progress)
-        progress("verifying")
-        api.verified(model, result, options, verify and check)
+        if verify:
+            progress("verifying")
+            api.verified(model, result, options, check)
+            progress("writing")
         if report is not None:
             draft = outputs.enter_context(saving.staged(report))
             draft.write_text(result.report.to_json(), encoding="utf-8")
