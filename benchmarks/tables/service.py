@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import io
 import itertools
 import random
 import statistics
@@ -19,7 +20,7 @@ from benchmarks.display import heading, row
 from examples import small_mobilenet
 from graphwright.protos.saved_model_pb2 import SavedModel
 from graphwright.protos.service_pb2_grpc import OptimizerStub
-from graphwright.service.transfer import CHUNK_BYTES, joined
+from graphwright.service.transfer import CHUNK_BYTES
 from tests.support.calls import stream
 from tests.support.server import serving
 
@@ -57,7 +58,9 @@ def echo(server, data):
     assets = (("assets/a", data[at : at + CHUNK_BYTES]) for at in range(0, len(data), CHUNK_BYTES))
     files = itertools.chain([("saved_model.pb", model.SerializeToString())], assets)
     responses = OptimizerStub(server.channel).OptimizeStream(stream({}, files))
-    assert len(joined(response.chunk for response in responses)) > len(data)
+    received = io.BytesIO()  # As the client collects its answer.
+    received.writelines(response.chunk.data for response in responses)
+    assert len(received.getvalue()) > len(data)
 
 
 def request_time(server, name):

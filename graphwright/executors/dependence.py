@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Mapping
-from typing import TypeVar
+from collections.abc import Callable, Iterable
 
 from graphwright.analysis.calls import CallGraph
 from graphwright.formats import linking
 from graphwright.formats.references import node_name
-from graphwright.ir import Module, Node, Op, Value
-
-Label = TypeVar("Label")
+from graphwright.ir import Module, Node, Op
 
 
 class Dependence:
@@ -76,21 +73,3 @@ class Dependence:
         nodes = self.module.main.nodes.values()
         found = ((node, node if test(node) else within(node.op)) for node in nodes)
         return {node: culprit for node, culprit in found if culprit is not None}
-
-    def downstream(
-        self, starts: Mapping[Node, Label], follow: Callable[[Node], Iterable[Node]] | None = None
-    ) -> dict[Node, Label]:
-        """These nodes and all that need them, each with the label of the nearest."""
-        found, pending = dict(starts), list(starts)
-        for node in pending:
-            for successor in (follow or self.successors)(node):
-                if successor not in found:
-                    found[successor] = found[node]
-                    pending.append(successor)
-        return found
-
-    def successors(self, node: Node) -> list[Node]:
-        return [*self.readers(node.outputs), *node.followers]
-
-    def readers(self, values: Iterable[Value]) -> list[Node]:
-        return [user for value in values if value not in self.fed for user in value.users]

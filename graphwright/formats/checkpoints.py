@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -87,15 +86,8 @@ class Saved(Mapping[str, Array]):
 
     def __getitem__(self, name: str) -> Array:
         self.shape(name)
-        return self.read(self.restored.variables[name], name)
-
-    def read(self, source: Source, owner: str) -> Array:
-        return self.bundle.read(source.key, self._region(source, owner))
-
-    def size(self, name: str) -> int:
-        """In bytes, without reading the value."""
-        key, count = self.restored.variables[name].key, math.prod(self.shape(name))
-        return count and self.bundle.size(key) * count // math.prod(self.bundle.shape(key))
+        source = self.restored.variables[name]
+        return self.bundle.read(source.key, self._region(source, name))
 
     def shape(self, name: str) -> tuple[int, ...]:
         """Raises unless the checkpoint has a value that fits the variable."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
@@ -13,8 +12,6 @@ from graphwright.ir.graph import topological_order
 from graphwright.ops.control_flow import Call
 from graphwright.ops.sources import Const
 from graphwright.ops.state import Variable
-
-_TABLE = re.compile(r"(Anonymous)?(Mutable\w*)?HashTable\w*")
 
 
 class Source(NamedTuple):
@@ -28,16 +25,12 @@ class Restored:
     """By the name of the node in the main graph."""
 
     variables: dict[str, Source] = field(default_factory=dict)
-    tables: dict[str, tuple[Source, Source]] = field(default_factory=dict)
-    """The keys and the values of a mutable lookup table."""
-    others: dict[str, str] = field(default_factory=dict)
-    """What is restored in a way that we cannot follow, and by which op."""
-    keys: list[str] = field(default_factory=list)
-    """All that is read from the checkpoint."""
+    others: set[str] = field(default_factory=set)
+    """What is restored in a way that we cannot follow."""
 
 
 _Known: TypeAlias = Node | Source | Tensor | None
-"""A value is a resource of the main graph, a restored tensor, a constant, or something else."""
+"""A value is a variable of the main graph, a restored tensor, a constant, or something else."""
 
 
 def trace(module: Module, restore: Node) -> Restored:
@@ -61,21 +54,15 @@ def _follow(
             outputs = [op.value]
         elif op.name in ("Identity", "IdentityN"):
             outputs = inputs
-        elif graph is module.main and not node.inputs and _is_resource(node):
+        elif graph is module.main and isinstance(op, Variable):
             outputs = [node]
         elif isinstance(op, Call) and depth < limits.MAX_CALL_DEPTH:
             outputs = _follow_call(module, op, inputs, restored, depth + 1)
         elif op.name in ("Restore", "RestoreSlice", "RestoreV2"):
             outputs = _sources(inputs[1:])
-            restored.keys += (source.key for source in outputs if isinstance(source, Source))
         else:
             _note_assignment(op.name, inputs, restored)
         known.update(zip(node.outputs, outputs, strict=False))
-
-
-def _is_resource(node: Node) -> bool:
-    is_handle = node.op.output_dtypes == (dtypes.RESOURCE,) or node.op.signature is None
-    return is_handle or isinstance(node.op, Variable) or bool(_TABLE.fullmatch(node.op.name))
 
 
 def _follow_call(
@@ -104,13 +91,7 @@ def _note_assignment(op_name: str, inputs: list[_Known], restored: Restored) -> 
     match op_name, inputs:
         case "Assign" | "AssignVariableOp", [Node() as target, Source() as source]:
             restored.variables[target.name] = source
-        case "LookupTableImport" | "LookupTableImportV2", [
-            Node() as target,
-            Source() as keys,
-            Source() as values,
-        ]:
-            restored.tables[target.name] = keys, values
         case "ReadVariableOp" | "VariableShape" | "Shape", _:
             pass
         case _:
-            restored.others.update((item.name, op_name) for item in inputs if type(item) is Node)
+            restored.others.update(item.name for item in inputs if type(item) is Node)

@@ -13,7 +13,7 @@ _SHAPE_READERS = frozenset(("Shape", "ShapeN", "Size", "Rank", "ZerosLike", "One
 
 
 def notes(attempt: Attempt) -> list[str]:
-    found = [*attempt.interface.notes, *attempt.workspace.notes]
+    found = list(attempt.interface.notes)
     plan, module = attempt.job.plan, attempt.workspace.module
     if plan.steps and attempt.nodes_before < plan.min_nodes:
         found.append(f"The graph has fewer than min_graph_nodes ({plan.min_nodes}), so no pass ran")

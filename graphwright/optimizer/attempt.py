@@ -24,7 +24,7 @@ from graphwright.optimizer.plan import Plan, Step
 from graphwright.options import Options
 from graphwright.protos.graph_pb2 import GraphDef
 from graphwright.rewrite import Context, Workspace
-from graphwright.rewrite.context import HaltError, Observer, RequestError
+from graphwright.rewrite.context import HaltError, Observer
 
 
 @dataclass(frozen=True)
@@ -132,9 +132,9 @@ class Attempt:
 
     def _run_step(self, step: Step, context: Context) -> Context:
         context.check_time()
-        function, observer, report = context.function, self.job.observer, self.passes[step.name]
+        function, report = context.function, self.passes[step.name]
         self.job.progress(f"{step.name} in {function.name}" if function else step.name)
-        observer.pass_starts(context, step.name)
+        self.job.observer.pass_starts(context, step.name)
         start, fired = time.perf_counter(), Counter[str]()
         context.aggressive, context.fired, context.skipped = step.aggressive, fired, report.skipped
         try:
@@ -142,7 +142,7 @@ class Attempt:
                 context = self._run_custom(step, fired)
             else:
                 step.builtin.load()(context)
-        except (HaltError, RequestError, MemoryError):
+        except (HaltError, MemoryError):
             raise
         except Exception as error:
             raise PassError(step.name, error) from error
@@ -151,7 +151,6 @@ class Attempt:
             report.rules = dict(fired + Counter(report.rules))
         if self.job.plan.verify_passes:
             _verify(context, f"the {step.name} pass")
-        observer.pass_ends(context, step.name)
         return context
 
     def _run_custom(self, step: Step, fired: Counter[str]) -> Context:

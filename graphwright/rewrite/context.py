@@ -12,7 +12,6 @@ from typing import Any
 from graphwright.analysis.cost import Usage
 from graphwright.analysis.effects import FunctionEffects
 from graphwright.analysis.inference import Inference
-from graphwright.errors import InputError
 from graphwright.ir import Function, Graph, Module, Node, Op, Role
 from graphwright.ops import OpTable
 from graphwright.options import Options
@@ -25,18 +24,12 @@ class HaltError(Exception):
     """Ends the run with the graph as it is. Raised only between two rewrites, so it is whole."""
 
 
-class RequestError(InputError):
-    """A pass cannot do what the user asked of it. Unlike a failure, this ends the whole run."""
-
-
 class Observer:
     """Follows a run, and may end it with `HaltError`. This one does neither."""
 
     def pass_starts(self, context: Context, name: str) -> None: ...
 
     def rewritten(self, context: Context, rule: str, nodes: Sequence[Node]) -> None: ...
-
-    def pass_ends(self, context: Context, name: str) -> None: ...
 
 
 @dataclass(eq=False)
@@ -54,9 +47,8 @@ class Workspace:
     """Whether Python will rebuild the functions, as `tf.saved_model.load` does."""
     deadline: float = math.inf
     observer: Observer = field(default_factory=Observer)
-    notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-    """For the report, like `notes`."""
+    """For the report."""
     withheld: set[str] = field(default_factory=set)
     """The disabled rules that a pass has asked for."""
     folded_bytes: int = 0

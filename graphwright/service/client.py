@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
+import io
 import os
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Self, Unpack
 
@@ -21,7 +21,7 @@ from graphwright.protos.service_pb2 import Chunk, OptimizeStreamRequest, Outcome
 from graphwright.protos.service_pb2_grpc import OptimizerStub
 from graphwright.service import messages
 from graphwright.service.security import Address, Credentials, File
-from graphwright.service.transfer import CHUNK_BYTES, UNNAMED, joined
+from graphwright.service.transfer import CHUNK_BYTES, UNNAMED
 from graphwright.settings.arguments import Arguments, options_of
 from graphwright.settings.messages import options_to_proto
 from graphwright.verification import Check
@@ -102,58 +102,46 @@ def optimize_model(
     With `omit_costs`, the report's costs are worked out here, if anyone reads them.
     """
     opening = OptimizeStreamRequest(options=options_to_proto(options), omit_costs=omit_costs)
-    exchange = _Exchange(client, opening, _chunks(model), progress)
-    with contextlib.closing(exchange.answer(model)) as chunks:
-        graph = joined(chunks)
+    graph, outcome = _exchange(client, model, _requests(opening, model), progress)
     received = Model.decode(model.kind, memoryview(graph), model.origin)
-    result = _RemoteResult(model.with_parts(received.parts), exchange.outcome, graph)
+    result = _RemoteResult(model.with_parts(received.parts), outcome, graph)
     if omit_costs:
         costing.defer(result.report, model, received, options)
     return result
 
 
-def _chunks(model: Model) -> Iterator[Chunk]:
+def _requests(opening: OptimizeStreamRequest, model: Model) -> Iterator[OptimizeStreamRequest]:
+    yield opening
     for piece in model.encode(model.kind):
         for start in range(0, len(piece), CHUNK_BYTES):
-            yield Chunk(data=bytes(piece[start : start + CHUNK_BYTES]))
+            yield OptimizeStreamRequest(chunk=Chunk(data=bytes(piece[start : start + CHUNK_BYTES])))
 
 
-class _Exchange:
-    """One streaming call. Its outcome is filled in when the last chunk of the answer is out."""
-
-    def __init__(
-        self,
-        client: Client,
-        opening: OptimizeStreamRequest,
-        upload: Iterator[Chunk],
-        progress: Callable[[str], None],
-    ) -> None:
-        self._client, self._upload, self._progress = client, upload, progress
-        self._opening = opening
-        self.outcome = Outcome()
-
-    def answer(self, model: Model) -> Generator[Chunk, None, None]:
-        client = self._client
-        call = client._stub.OptimizeStream(self._requests(), client._timeout, client._metadata)
-        try:
-            for response in call:
-                match response.WhichOneof("item"):
-                    case "step":
-                        self._progress(response.step)
-                    case "chunk":
-                        yield response.chunk
-                    case "outcome":
-                        self.outcome.CopyFrom(response.outcome)
-        except grpc.RpcError as error:
-            raise _explained(error, client._address, model) from error
-        finally:
-            call.cancel()
-        if not self.outcome.HasField("report"):
-            raise OptimizationError(f"{client._address}: the answer ended before its report")
-
-    def _requests(self) -> Iterator[OptimizeStreamRequest]:
-        yield self._opening
-        yield from (OptimizeStreamRequest(chunk=chunk) for chunk in self._upload)
+def _exchange(
+    client: Client,
+    model: Model,
+    requests: Iterator[OptimizeStreamRequest],
+    progress: Callable[[str], None],
+) -> tuple[bytes, Outcome]:
+    call = client._stub.OptimizeStream(requests, client._timeout, client._metadata)
+    # Unlike `bytes.join`, this copies while later chunks arrive, and holds the data only once.
+    graph, outcome = io.BytesIO(), None
+    try:
+        for response in call:
+            match response.WhichOneof("item"):
+                case "step":
+                    progress(response.step)
+                case "chunk":
+                    graph.write(response.chunk.data)
+                case "outcome":
+                    outcome = response.outcome
+    except grpc.RpcError as error:
+        raise _explained(error, client._address, model) from error
+    finally:
+        call.cancel()
+    if outcome is None or not outcome.HasField("report"):
+        raise OptimizationError(f"{client._address}: the answer ended before its report")
+    return graph.getvalue(), outcome
 
 
 def _explained(error: grpc.RpcError, address: Address, model: Model) -> GraphwrightError:

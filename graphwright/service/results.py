@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from graphwright import api
 from graphwright.errors import InputError
 from graphwright.formats import loading, saving, serving, wire
 from graphwright.formats.model import Kind
+from graphwright.optimizer import meta
 from graphwright.options import Options
 from graphwright.protos.service_pb2 import Chunk, Outcome
 from graphwright.service import messages, pool
@@ -37,11 +37,10 @@ def produce(order: Order, target: Path) -> None:
     model = loading.load_scratch(upload.graph)
     if upload.is_folder and model.kind is not Kind.SAVED_MODEL:
         raise InputError(f"{UNNAMED}: it is a {model.kind.value}; give the file, not its folder")
-    result = api.optimize_model(model, options, pool.report_step)
-    optimized = result._optimized
+    optimized = meta.optimize(model, options, pool.report_step)
     if omit_costs:
-        result.report.cost_before = result.report.cost_after = None
-    outcome = Outcome(report=messages.report_to_proto(result.report))
+        optimized.report.cost_before = optimized.report.cost_after = None
+    outcome = Outcome(report=messages.report_to_proto(optimized.report))
     try:
         servable = serving.as_saved_model(optimized.model, optimized.endpoints)
         if model.kind is not Kind.SAVED_MODEL:

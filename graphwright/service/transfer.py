@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -36,7 +35,7 @@ class Upload:
     size: int
 
 
-def receive(chunks: Iterable[Chunk], scratch: Path, most_bytes: float) -> Upload:
+def receive(chunks: Iterable[Chunk], scratch: Path, most_bytes: int) -> Upload:
     """Files are stored under numbers, so the sender's names never touch the file system."""
     files: dict[str, Path] = {}
     size = 0
@@ -69,13 +68,6 @@ def _check_name(name: str, earlier: dict[str, Path]) -> None:
     escapes = {"", ".", ".."} & set(name.split("/")) or {"\\", "\0"} & set(name) or name[1:2] == ":"
     if name and (escapes or len(name) > _MAX_PATH_LENGTH):
         raise InputError(f"{name[:200]!r} is not a plain path within the model's folder")
-
-
-def joined(chunks: Iterable[Chunk]) -> bytes:
-    """Unlike `bytes.join`, this copies while later chunks arrive, and holds the data only once."""
-    buffer = io.BytesIO()
-    buffer.writelines(chunk.data for chunk in chunks)
-    return buffer.getvalue()
 
 
 def send(files: Mapping[str, Path]) -> Iterator[Chunk]:

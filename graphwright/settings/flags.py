@@ -34,7 +34,6 @@ class Parsed(click.ParamType):  # type: ignore[type-arg]  # Not generic in click
 
 PATH = click.Path(path_type=Path, readable=False)
 SIZE = Parsed(notation.size)
-SHAPE = Parsed(notation.shape)
 
 
 class GroupedOption(click.Option):

@@ -92,8 +92,7 @@ class XlaSession(Session):
         self.device = _jax_devices(setup.device, setup)[0]
         self.plans = Plans(program.module)
         self.host = Host(host, program.module.producer)
-        self.uncompiled: dict[Step, str] = {}
-        """The steps that run op by op, and why."""
+        self._op_by_op: set[Step] = set()
         self._handles = handles_of(program.module.main, {})
         self._saved = {h.name: n.name for n, h in self._handles.items() if n.name in program.saved}
         self._program = program
@@ -157,7 +156,7 @@ class XlaSession(Session):
         ends = (*step.plan.parameters, *step.plan.results)
         kinds = [*(v.dtype for v in ends), *(n.op.attr("dtype") for n in step.variables.values())]
         if any(dtype.kind in ("string", "opaque") for dtype in kinds):
-            self.uncompiled[step] = "a feed, a fetch or a variable is not a number"
+            self._op_by_op.add(step)
         self._steps[feeds, fetches] = step, {name: self._weights[name] for name in large}
         return self._steps[feeds, fetches]
 
@@ -182,11 +181,11 @@ class XlaSession(Session):
             outcome: Outcome = program(*free)
             return outcome
 
-        if step not in self.uncompiled:
+        if step not in self._op_by_op:
             try:
                 return step.specialized(compiled, feeds, state, weights)
-            except NeedsValueError as error:
-                self.uncompiled[step] = f"{error.node}: {error}"
+            except NeedsValueError:
+                self._op_by_op.add(step)
         try:
             return step.evaluate(feeds, state, weights)
         except NeedsValueError as error:

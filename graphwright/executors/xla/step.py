@@ -136,7 +136,6 @@ class Step:
         feeds: Sequence[Operand],
         state: Mapping[str, Operand],
         weights: Mapping[str, Operand],
-        fix_any_size: bool = False,
     ) -> Result:
         """Calls `use` with the arguments of `jitted`, with the values that shapes need fixed.
 
@@ -157,8 +156,7 @@ class Step:
                 sizes = {
                     i
                     for i in blamed
-                    if not is_float(feeds[i])
-                    and (fix_any_size or feeds[i].size <= _MAX_SHAPE_ELEMENTS)
+                    if not is_float(feeds[i]) and feeds[i].size <= _MAX_SHAPE_ELEMENTS
                 }
                 small = {
                     k
