@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 
 class GraphwrightError(Exception):
@@ -26,3 +26,9 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
     """A sentence naming the nearest choice, with a leading space; empty if none is near."""
     nearest = difflib.get_close_matches(word, choices, n=1)
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
+
+
+def check_choice(what: str, value: str, choices: Collection[str]) -> None:
+    if value not in choices:
+        hint = suggestion(str(value), choices) or f" Choose from {', '.join(choices)}."
+        raise InputError(f"unknown {what} {value!r}.{hint}")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 
-from graphwright.errors import InputError, suggestion
+from graphwright.errors import InputError, check_choice
 from graphwright.protos.hardware_pb2 import Hardware
 
 # kind, compute capability, GiB, TFLOP/s in float32 and in 16 bits, GB/s to its memory and the host
@@ -26,9 +26,7 @@ _AMOUNTS = ("memory_bytes", "flops", "half_flops", "bandwidth", "host_bandwidth"
 
 
 def preset(name: str) -> Hardware:
-    if name not in _FIGURES:
-        hint = suggestion(name, PRESETS) or f" Choose from {', '.join(PRESETS)}."
-        raise InputError(f"unknown hardware {name!r}.{hint}")
+    check_choice("hardware", name, PRESETS)
     kind, capability, memory, flops, half_flops, bandwidth, host_bandwidth = _FIGURES[name]
     return Hardware(
         name=name,

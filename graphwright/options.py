@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from graphwright import hardware as hardware_presets
-from graphwright.errors import InputError, suggestion
+from graphwright.errors import InputError, check_choice
 from graphwright.protos.hardware_pb2 import Hardware
 from graphwright.protos.rewriter_config_pb2 import RewriterConfig
 
@@ -55,9 +55,3 @@ class Options:
     def device(self) -> Hardware:
         """The stated hardware with every field filled in, or a typical device of the target."""
         return hardware_presets.complete(self.hardware, self.target)
-
-
-def check_choice(what: str, value: str, choices: Iterable[str]) -> None:
-    if value not in choices:
-        hint = suggestion(str(value), choices) or f" Choose from {', '.join(choices)}."
-        raise InputError(f"unknown {what} {value!r}.{hint}")

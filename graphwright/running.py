@@ -105,7 +105,7 @@ class Session:
         def work() -> list[Any]:
             try:
                 if cancelled.is_set():
-                    raise CancelledError("the run was cancelled")
+                    raise CancelledError
                 return self._session.run(*request, cancelled)
             finally:
                 self._pending.discard(cancelled)

@@ -17,11 +17,11 @@ from graphwright.analysis.liveness import Liveness
 from graphwright.ir import Effect, Graph, Module, Node, Op, TensorType, Value, shapes
 from graphwright.ir.shapes import UNKNOWN_TYPE
 from graphwright.ops.control_flow import Call, Conditional, Enter, Functional, While
+from graphwright.ops.numeric import HALF
 from graphwright.ops.sources import Const, Placeholder
 from graphwright.ops.state import Variable
 from graphwright.ops.traits import costs
 from graphwright.ops.traits.costs import MOST, Types
-from graphwright.ops.traits.precision import HALVES
 from graphwright.protos.hardware_pb2 import Hardware
 
 _BODY_VISITS_PER_NODE = 10
@@ -150,7 +150,7 @@ class CostModel:
             is_input = fed is not None or isinstance(op, Placeholder)
             if is_input and not all(map(costs.is_sized, given)):
                 found.guessed_inputs[node] = None
-                given = list(map(guesses.with_ones, given))
+                given = list(map(guesses.with_sizes, given))
             applied = _result(given, Work())
             if isinstance(op, Variable):
                 found.weights[node] = TensorType(op.dtype, op.shape.dims)
@@ -181,7 +181,7 @@ class CostModel:
         outputs = guesses.with_items(op, inputs, outputs)
         flops, moved = costs.flops(op, inputs, outputs), costs.bytes_moved(op, inputs, outputs)
         flops, moved, device = min(flops, MOST), min(moved, MOST), self.device
-        rate = device.half_flops if op.attr("T") in HALVES else device.flops
+        rate = device.half_flops if op.attr("T") in HALF else device.flops
         if op.name in (costs.SWAP_OUT, costs.SWAP_IN):
             return _result(outputs, Work(0, moved, moved / 2 / device.host_bandwidth))
         return _result(outputs, Work(flops, moved, max(flops / rate, moved / device.bandwidth)))

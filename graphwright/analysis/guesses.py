@@ -21,9 +21,9 @@ def declared_types(node: Node) -> Types:
     ]
 
 
-def with_ones(known: TensorType) -> TensorType:
+def with_sizes(known: TensorType, size: int = 1) -> TensorType:
     """With numbers for an input's sizes, all that follows from it has known sizes too."""
-    shape = known.shape and tuple(dim if type(dim) is int else 1 for dim in known.shape)
+    shape = known.shape and tuple(dim if type(dim) is int else size for dim in known.shape)
     return known._replace(shape=shape)
 
 
@@ -39,8 +39,7 @@ def with_items(op: Op, inputs: Types, outputs: Types) -> Types:
     try:
         arrays = [np.array(t.ints, t.dtype.numpy).reshape(_static(t)) for t in inputs]
         with np.errstate(all="ignore"):
-            computed = op.compute(*arrays)
-        listed = computed if isinstance(computed, list) else [computed]
+            listed = op.outputs_for(*arrays)
         return [Tensor.of(x, known.dtype).type for x, known in zip(listed, outputs, strict=True)]
     except (Unsupported, ValueError, TypeError, IndexError, ArithmeticError):
         return outputs

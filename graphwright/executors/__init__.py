@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import importlib.util
 
-from graphwright.errors import InputError, suggestion
+from graphwright.errors import InputError, check_choice
 from graphwright.executors.interface import Executor
 
 _NEEDS = {"numpy": "numpy", "tensorflow": "tensorflow", "xla": "jax"}
@@ -17,9 +17,7 @@ def is_installed(name: str) -> bool:
 
 
 def require(name: str) -> None:
-    if name not in _NEEDS:
-        hint = suggestion(str(name), NAMES) or f" Choose from {', '.join(NAMES)}."
-        raise InputError(f"unknown executor {name!r}.{hint}")
+    check_choice("executor", name, NAMES)
     if not is_installed(name):
         raise InputError(f"the {name} executor needs `pip install 'graphwright[{_NEEDS[name]}]'`")
 

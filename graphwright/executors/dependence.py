@@ -45,8 +45,9 @@ class Dependence:
                     pending.append(source)
         return pending
 
-    def with_called(self, nodes: list[Node]) -> list[Node]:
-        """These nodes, and then those of the functions that they may call."""
+    def running(self, fetches: Iterable[str]) -> list[Node]:
+        """The needed nodes, and then those of the functions that they may call."""
+        nodes = self.needed(fetches)
         callers = dict.fromkeys(node.op for node in nodes if self._callees(node.op))
         return [*nodes, *dict.fromkeys(inner for op in callers for inner in self.called(op))]
 

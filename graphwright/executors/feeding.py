@@ -14,6 +14,7 @@ from graphwright.executors.program import Program
 from graphwright.formats import linking
 from graphwright.formats.references import node_name
 from graphwright.ir import DType, Value, dtypes
+from graphwright.ops.strings import as_bytes
 
 
 def check_names(program: Program, names: Iterable[str], purpose: str) -> None:
@@ -44,11 +45,10 @@ def _converted(name: str, given: Any, dtype: DType) -> Any:
     if wanted is None or (dtype is not dtypes.STRING and getattr(given, "dtype", None) == wanted):
         return given
     if dtype is dtypes.STRING:
-        array = np.asarray(given, object)
-        items = [x.encode() if isinstance(x, str) else x for x in array.ravel().tolist()]
-        if not all(isinstance(item, bytes) for item in items):
+        array = as_bytes(given)
+        if not all(isinstance(item, bytes) for item in array.flat):
             raise InputError(f"the feed {name!r} must hold strings")
-        return np.array(items, object).reshape(array.shape)
+        return array
     try:
         array = host_array(given)
         if array.dtype.kind in "OSU" or (array.dtype.kind == "c" and not dtype.is_complex):

@@ -13,10 +13,9 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from graphwright.errors import InputError, RunError
+from graphwright.errors import InputError, RunError, check_choice
 from graphwright.executors.program import Program
 from graphwright.ir import Array
-from graphwright.options import check_choice
 
 DEVICE_KINDS = ("cpu", "gpu", "tpu")
 POLICIES = ("error", "warn", "silent")
@@ -32,7 +31,8 @@ class MissingOpsError(InputError):
 
 
 class CancelledError(RunError):
-    pass
+    def __init__(self, message: str = "the run was cancelled") -> None:
+        super().__init__(message)
 
 
 class Device(NamedTuple):

@@ -65,7 +65,7 @@ def sets_up(program: Program, fetch: str) -> str | None:
         or unfed(program, (), [fetch])
     ):
         return None
-    nodes = dependence.with_called(dependence.needed([fetch]))
+    nodes = dependence.running([fetch])
     names = {node.op.name for node in nodes}
     if any(name.startswith("Restore") for name in names):
         return None

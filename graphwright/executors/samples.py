@@ -17,9 +17,9 @@ from graphwright.executors.program import Program
 from graphwright.ir import Array, DType, Graph, Node, Shape, TensorType, Value, dtypes
 from graphwright.ir.shapes import Dim, all_ints
 from graphwright.ops.control_flow import Call, Conditional, While
+from graphwright.ops.sources import Placeholder
 from graphwright.ops.traits.costs import MEASURING
 
-_FIRST_PRODUCER_WITH_SCALAR_PLACEHOLDERS = 22
 _KEEPS_ALL, _DROPS_NONE = (
     re.compile(r"keep_?prob", re.I),
     re.compile(r"drop(out)?_?(rate|prob)", re.I),
@@ -41,9 +41,7 @@ class Guess(NamedTuple):
 
 def declared_shape(program: Program, name: str) -> Shape | None:
     op = fed_value(program, name).node.op
-    dims: Shape | None = op.attr("shape").dims if op.name.startswith("Placeholder") else None
-    is_legacy = program.module.producer < _FIRST_PRODUCER_WITH_SCALAR_PLACEHOLDERS
-    return None if dims == () and is_legacy else dims
+    return op.declared_dims(program.module.producer) if isinstance(op, Placeholder) else None
 
 
 def sizes(program: Program, name: str, stated: Shape | None, guess: Guess) -> tuple[int, ...]:

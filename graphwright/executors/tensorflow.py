@@ -30,7 +30,7 @@ from graphwright.executors.interface import (
 from graphwright.executors.placement import Placement
 from graphwright.executors.program import Program
 from graphwright.formats.linking import split_port
-from graphwright.ir import Array, Node
+from graphwright.ir import Array
 from graphwright.ops.sources import Const
 from graphwright.ops.state import Variable
 
@@ -54,8 +54,8 @@ class TensorFlowExecutor(Executor):
         self, program: Program, feeds: Iterable[str], fetches: Iterable[str]
     ) -> set[str]:
         module = program.module
-        nodes = _running(program, feeds, fetches)
-        nodes += _running(program, program.assets, program.initializers)
+        nodes = Dependence(module, feeds).running(fetches)
+        nodes += Dependence(module, program.assets).running(program.initializers)
         return {node.op.name for node in nodes if tensorflow_graph.is_lacking(module, node)}
 
     def start(self, program: Program, setup: Setup) -> Session:
@@ -65,11 +65,6 @@ class TensorFlowExecutor(Executor):
 
 
 EXECUTOR = TensorFlowExecutor()
-
-
-def _running(program: Program, feeds: Iterable[str], fetches: Iterable[str]) -> list[Node]:
-    dependence = Dependence(program.module, feeds)
-    return dependence.with_called(dependence.needed(fetches))
 
 
 class _Session(Session):
@@ -145,7 +140,7 @@ class _Session(Session):
     def _resolve(self, feeds: Sequence[str], fetches: Sequence[str]) -> list[Any]:
         if missing := EXECUTOR.missing_ops(self._program, feeds, fetches):
             raise MissingOpsError(EXECUTOR.name, missing)
-        for node in _running(self._program, feeds, fetches):
+        for node in Dependence(self._program.module, feeds).running(fetches):
             self._placement.check(node)
         targets = []
         for name in fetches:
@@ -239,7 +234,7 @@ class _Tripwire:
     @contextlib.contextmanager
     def armed(self, session: Any, cancelled: threading.Event) -> Iterator[list[Any]]:
         if cancelled.is_set():
-            raise CancelledError("the run was cancelled")
+            raise CancelledError
         done = threading.Event()
 
         def watch() -> None:
@@ -257,7 +252,7 @@ class _Tripwire:
         except tf.errors.OpError:
             was_cancelled, self.is_spent = self.is_spent, True
             if was_cancelled:
-                raise CancelledError("the run was cancelled") from None
+                raise CancelledError from None
             raise
         finally:
             done.set()

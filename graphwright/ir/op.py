@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol, TypeAlias
 
+import numpy as np
+
 from graphwright.ir.attributes import Attrs, FunctionRef
 from graphwright.ir.dtypes import DType
 from graphwright.ir.shapes import TensorType
@@ -165,6 +167,11 @@ class Op:
     def compute(self, *inputs: Any, **_: Any) -> Computed:
         """Output arrays from read-only input arrays; raises wherever TensorFlow would fail."""
         raise Unsupported(f"{self.name} has no kernel")
+
+    def outputs_for(self, *inputs: Any) -> list[Array]:
+        """What `compute` gives, as one array for each output."""
+        computed = self.compute(*inputs)
+        return list(map(np.asarray, computed if isinstance(computed, list) else [computed]))
 
     @property
     def can_run(self) -> bool:

@@ -11,10 +11,13 @@ from graphwright.ir import (
     Effect,
     Inferred,
     Op,
+    Shape,
     Tensor,
     TensorType,
 )
 from graphwright.ops.registry import register
+
+_FIRST_PRODUCER_WITH_SCALARS = 22
 
 
 @register()
@@ -31,6 +34,11 @@ class Placeholder(Op):
 
     declared_effect: ClassVar = Effect.SOURCE
     dtype: DType
+
+    def declared_dims(self, producer: int) -> Shape | None:
+        """Old files write an unknown shape as an empty one."""
+        dims: Shape | None = self.attr("shape").dims
+        return None if dims == () and producer < _FIRST_PRODUCER_WITH_SCALARS else dims
 
 
 @register("_Arg")

@@ -9,6 +9,9 @@ from graphwright.ir import DType, Effect, Inferred, Op, ShapeAttr, TensorType, d
 from graphwright.ops import signatures
 from graphwright.ops.registry import register
 
+ANONYMOUS = "cd2c89b7-88b7-44c8-ad83-06c2a9158347"
+"""The shared name by which TensorFlow asks for a resource that is not shared."""
+
 
 @register("VarHandleOp", "Variable", "VariableV2")
 class Variable(Op):

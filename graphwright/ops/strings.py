@@ -19,6 +19,12 @@ def texts(items: Iterable[Any], shape: Sequence[int] = (-1,)) -> Array:
     return np.array(list(items), object).reshape(shape)
 
 
+def as_bytes(given: Any) -> Array:
+    """A caller's strings as an array of objects, with each `str` in UTF-8."""
+    array = np.asarray(given, object)
+    return texts((x.encode() if isinstance(x, str) else x for x in array.flat), array.shape)
+
+
 def encoded(op: Op, attr: str) -> bytes:
     return str(op.attr(attr)).encode(errors="surrogateescape")
 

@@ -19,13 +19,9 @@ from graphwright.protos.hardware_pb2 import Hardware
 
 
 def usage_of(interface: Interface, options: Options) -> Usage:
-    fed: dict[str, list[TensorType]] = {_node_name(name): [] for name in options.feeds}
-    results = list(map(_node_name, interface.fetches))
+    fed: dict[str, list[TensorType]] = {references.node_name(name): [] for name in options.feeds}
+    results = list(map(references.node_name, interface.fetches))
     return Usage(results, fed | interface.trusted | interface.untrusted)
-
-
-def _node_name(tensor: str) -> str:
-    return tensor.removeprefix("^").partition(":")[0]
 
 
 def defer(report: Report, before: Model, after: Model, options: Options) -> None:
@@ -46,7 +42,7 @@ def _costs(before: Part, after: Part, options: Options) -> tuple[Cost, Cost]:
     referred = references.references(before.header, module.main.nodes)
     usage = usage_of(resolve(module, ops, referred, options, trust=True), options)
     original = _cost(module, usage, options.device)
-    return original, _cost(graph_def.read(after.graph_bytes, ops), usage, options.device)
+    return original, _cost(graph_def.read(after.graph_bytes, OpTable()), usage, options.device)
 
 
 def _cost(module: Module, usage: Usage, device: Hardware) -> Cost:

@@ -16,7 +16,6 @@ from graphwright.ops.state import Variable
 from graphwright.optimizer.outcome import listing
 from graphwright.options import Options
 
-_FIRST_PRODUCER_WITH_SCALAR_PLACEHOLDERS = 22
 _FEED = Role.KEPT | Role.PINNED | Role.FED
 
 
@@ -125,12 +124,6 @@ def _cut(graph: Graph, ops: OpTable, node: Node, outputs: list[Node], interface:
     graph.set_controls(node, ())
 
 
-def _declared_dims(node: Node, module: Module) -> shapes.Shape | None:
-    dims: shapes.Shape | None = node.op.attr("shape").dims
-    is_legacy = module.producer < _FIRST_PRODUCER_WITH_SCALAR_PLACEHOLDERS
-    return None if dims == () and is_legacy else dims
-
-
 def _signature_dims(node: Node, referred: References) -> shapes.Shape | None:
     """What holds under every signature that feeds the node."""
     each: list[shapes.Shape | None] = [shape.dims for shape in referred.inputs.get(node.name, ())]
@@ -140,7 +133,8 @@ def _signature_dims(node: Node, referred: References) -> shapes.Shape | None:
 def _describe_placeholder(
     node: Node, module: Module, referred: References, trust: bool, interface: Interface
 ) -> None:
-    declared = _declared_dims(node, module)
+    assert isinstance(node.op, Placeholder)
+    declared = node.op.declared_dims(module.producer)
     stated = _signature_dims(node, referred)
     try:
         both = shapes.merge_shapes(declared, stated)

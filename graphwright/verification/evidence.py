@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from graphwright.errors import InputError, RunError
 from graphwright.executors import feeding, requests, samples
+from graphwright.executors.dependence import Dependence
 from graphwright.executors.interface import Executor, host_array
 from graphwright.executors.program import Program
 from graphwright.executors.requests import Request
@@ -109,7 +110,7 @@ class Evidence:
             for name in (*fed, *unfed)
             if name not in self._given
         }
-        nodes = obstacles.running(program, [*fed, *unfed], fetches)
+        nodes = Dependence(program.module, [*fed, *unfed]).running(fetches)
         writes = any(node.op.effect is Effect.WRITES and _updates(node.op.name) for node in nodes)
         for opening in _OPENINGS if open_feeds else _OPENINGS[:1]:
             for feeds in self._inputs(open_feeds, opening):
@@ -139,15 +140,13 @@ class Evidence:
 
     def _keep(self, trial: Trial, results: dict[str, Array], roots: list[str]) -> None:
         """Less the results that come out differently each time."""
-        program, feeds = self.program, list(trial.feeds)
-        if culprit := next(
-            filter(obstacles.is_unseeded, obstacles.running(program, feeds, roots)), None
-        ):
+        program, dependence = self.program, Dependence(self.program.module, trial.feeds)
+        if culprit := next(filter(obstacles.is_unseeded, dependence.running(roots)), None):
             reason = f"it depends on {culprit.name} ({culprit.op.name}), which has no seed"
             repeats = [trial.run(program, self._executor) for _ in range(2)]
             for name, x in list(results.items()):
                 # A coarse result may repeat by chance, so only a float's doing so proves anything.
-                cone = obstacles.running(program, feeds, [name]) if name in roots else []
+                cone = dependence.running([name]) if name in roots else []
                 is_coarse = not tolerances.is_inexact(x) and any(map(obstacles.is_unseeded, cone))
                 if is_coarse or any(tolerances.distance(x, again[name]) for again in repeats):
                     del results[name]

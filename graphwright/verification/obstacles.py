@@ -32,17 +32,12 @@ def is_unseeded(node: Node) -> bool:
     return is_random and not (op.attr("seed") or op.attr("seed2"))
 
 
-def running(program: Program, feeds: Sequence[str], fetches: Sequence[str]) -> list[Node]:
-    dependence = Dependence(program.module, feeds)
-    return dependence.with_called(dependence.needed(fetches))
-
-
 def refusal(
     program: Program, executor: Executor, feeds: Sequence[str], fetches: Sequence[str], allow: bool
 ) -> str | None:
     """Why these fetches are not run. A model's own initializers count too."""
-    nodes = running(program, feeds, fetches)
-    nodes += running(program, list(program.assets), program.initializers)
+    nodes = Dependence(program.module, feeds).running(fetches)
+    nodes += Dependence(program.module, program.assets).running(program.initializers)
     if not allow and (culprit := next(filter(reaches_outside, nodes), None)):
         return (
             f"it needs {culprit.op.name}, which writes files or runs code; "

@@ -75,7 +75,7 @@ class NumpySession(Session):
     def _running(self, cancelled: threading.Event) -> Iterator[None]:
         while not self._turn.acquire(timeout=_POLL_SECONDS):
             if cancelled.is_set():
-                raise CancelledError("the run was cancelled")
+                raise CancelledError
         try:
             self._state.cancelled = cancelled
             yield

@@ -13,6 +13,7 @@ from graphwright.errors import RunError
 from graphwright.executors.numpy.memory import Ledger, is_exclusive
 from graphwright.ir import Array, FunctionRef, Node
 from graphwright.ops.caution import relaxed
+from graphwright.ops.state import ANONYMOUS
 
 T = TypeVar("T")
 
@@ -20,9 +21,6 @@ Suspendable: TypeAlias = Generator[str, None, list[Any]]
 """Work that yields, saying what it waits for, whenever only other work can help it along."""
 Callee: TypeAlias = Callable[[list[Any]], Suspendable]
 """Takes its arguments out of the list, so that it can free them early."""
-
-_ANONYMOUS = "cd2c89b7-88b7-44c8-ad83-06c2a9158347"
-"""The shared name by which TensorFlow asks for a new resource each time."""
 
 
 class Variable:
@@ -111,6 +109,6 @@ def resource_key(node: Node) -> Hashable | None:
     """What nodes that name the same resource have in common; None if each run makes a new one."""
     op = node.op
     name = op.attr("shared_name") or node.name
-    if name == _ANONYMOUS or op.name.startswith("Anonymous"):
+    if name == ANONYMOUS or op.name.startswith("Anonymous"):
         return None
     return op.attr("container"), name, op.name.removesuffix("V2")

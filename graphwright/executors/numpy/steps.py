@@ -136,7 +136,7 @@ class Block:
 
     def _require_wanted(self) -> None:
         if self.state.cancelled.is_set():
-            raise CancelledError("the run was cancelled")
+            raise CancelledError
 
     def _run_around(
         self,

@@ -12,7 +12,6 @@ import numpy as np
 from jax.experimental import io_callback
 
 from graphwright.errors import RunError
-from graphwright.executors.interface import CancelledError
 from graphwright.executors.xla import staging
 from graphwright.executors.xla.host import TABLE_READS
 from graphwright.executors.xla.table import Site
@@ -30,10 +29,6 @@ from graphwright.ir import Array, Effect, Tensor, TensorType, dtypes, shapes
 _SIZED_BY_CONTENT = re.compile(
     r"Where|Unique|Range|ListDiff|Partition|Bincount|Suppr|Segment|Sparse|Ragged"
 )
-
-
-def cancellation() -> CancelledError:
-    return CancelledError("the run was cancelled")
 
 
 def _is_wide(dtype: np.dtype[Any]) -> bool:

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from graphwright.executors.xla.schedule import Plan, Plans
 from graphwright.executors.xla.values import Operand, is_static
 from graphwright.ir import Array, Effect, Node, Unsupported, Value
@@ -40,9 +38,8 @@ class _Slice:
         values: dict[Value, Array] = {self._plan.parameters[i]: x for i, x in arguments.items()}
         for node in self._nodes:
             op, operands = node.op, (values[value] for value in node.inputs)
-            result = op.attr("value").array if op.name == "Const" else op.compute(*operands)
-            listed = result if isinstance(result, list) else [result]
-            values.update(zip(node.outputs, map(np.asarray, listed), strict=True))
+            results = [op.attr("value").array] if op.name == "Const" else op.outputs_for(*operands)
+            values.update(zip(node.outputs, results, strict=True))
         return {position: values[self._plan.results[position]] for position in self._wanted}
 
 

@@ -24,6 +24,7 @@ from graphwright.executors.xla.values import (
     is_known,
 )
 from graphwright.ir import Array, Value
+from graphwright.ops.strings import as_bytes
 
 
 def starting_state(program: Program, host: str) -> XlaSession:
@@ -129,9 +130,7 @@ class JaxFunction:
 
 def _as_feed(value: Value, x: Any) -> Operand:
     if value.dtype.kind == "string":
-        array = np.asarray(x, object)
-        items = [item.encode() if isinstance(item, str) else item for item in array.flat]
-        return np.array(items, object).reshape(array.shape)
+        return as_bytes(x)
     x = x if isinstance(x, jax.Array) else np.asarray(x)
     if value.dtype.numpy is None:
         return x

@@ -55,8 +55,7 @@ class Host:
         operands = [x if isinstance(x, Handle) else np.asarray(x, v.dtype.numpy) for x, v in pairs]
         if node.op.has_kernel:
             with contextlib.suppress(Unsupported), relaxed():
-                result = node.op.compute(*operands)
-                return list(map(np.asarray, result if isinstance(result, list) else [result]))
+                return node.op.outputs_for(*operands)
         graph = self._graph()
         feeds = _add(graph, "op", node, operands)
         with self._lock:

@@ -13,6 +13,7 @@ import numpy as np
 
 from graphwright.errors import InputError, RunError
 from graphwright.executors.interface import (
+    CancelledError,
     Device,
     Executor,
     MemoryStats,
@@ -21,7 +22,6 @@ from graphwright.executors.interface import (
 )
 from graphwright.executors.placement import Placement
 from graphwright.executors.program import Program
-from graphwright.executors.xla.callbacks import cancellation
 from graphwright.executors.xla.host import Host
 from graphwright.executors.xla.schedule import Plans
 from graphwright.executors.xla.step import Outcome, Step, handles_of
@@ -128,7 +128,7 @@ class XlaSession(Session):
             except jax.errors.JaxRuntimeError as error:
                 raise RunError(f"XLA failed: {error}") from None
             if self._is_cancelled():
-                raise cancellation()
+                raise CancelledError
             if number := int(outcome.changes.pop(FAILURE, 0)):
                 raise step.failure(number)
             self._state |= {name: self._placed(x) for name, x in outcome.changes.items()}

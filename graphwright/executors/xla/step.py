@@ -28,13 +28,11 @@ from graphwright.executors.xla.values import (
 from graphwright.ir import Array, Graph, Node, Tensor, Value
 from graphwright.ops.control_flow import Functional
 from graphwright.ops.random import Sample
-from graphwright.ops.state import Variable
+from graphwright.ops.state import ANONYMOUS, Variable
 
 Result = TypeVar("Result")
 
 _MAX_SHAPE_ELEMENTS = 16
-_ANONYMOUS = "cd2c89b7-88b7-44c8-ad83-06c2a9158347"
-"""The shared name with which TensorFlow asks for a resource that is not shared."""
 
 
 class Outcome(NamedTuple):
@@ -60,7 +58,7 @@ def handles_of(main: Graph, others: Mapping[Node, str]) -> dict[Node, Handle]:
         op = node.op
         if isinstance(op, Variable) or op.name == "HashTableV2":
             shared = op.attr("shared_name")
-            key = op.name, op.attr("container"), name if shared in ("", _ANONYMOUS) else shared
+            key = op.name, op.attr("container"), name if shared in ("", ANONYMOUS) else shared
             handles[node] = Handle(first.setdefault(key, name), op.output_dtypes[0].is_ref)
     return handles
 

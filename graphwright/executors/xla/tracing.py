@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from graphwright.errors import RunError
+from graphwright.executors.interface import CancelledError
 from graphwright.executors.xla import callbacks, staging
 from graphwright.executors.xla.host import Host
 from graphwright.executors.xla.schedule import Plan, Plans
@@ -153,7 +154,7 @@ class Trace:
         try:
             for node in plan.order:
                 if is_cancelled and is_cancelled():
-                    raise callbacks.cancellation()
+                    raise CancelledError
                 self._visit(node, values, conditions, outer)
         except NeedsValueError as error:
             error.node = error.node or node
@@ -243,8 +244,7 @@ def _folded(op: Op, operands: list[Operand]) -> list[Operand] | None:
         return None
     if all(is_static(x) and x.size <= _MAX_FOLDED_ELEMENTS for x in operands):
         with contextlib.suppress(Unsupported, *_BAD_OPERANDS), np.errstate(all="ignore"):
-            result = op.compute(*map(np.asarray, operands))
-            results = list(map(np.asarray, result if isinstance(result, list) else [result]))
+            results = op.outputs_for(*map(np.asarray, operands))
             if all(x.size <= _MAX_FOLDED_ELEMENTS for x in results):
                 return results
     return None

@@ -7,6 +7,7 @@ import enum
 from collections.abc import Mapping
 
 from graphwright.ir import Op, dtypes
+from graphwright.ops.numeric import HALF
 
 
 class Precision(enum.Enum):
@@ -49,7 +50,8 @@ _MEMBERS = {
 }
 _CLASSES = {name: kind for kind, names in _MEMBERS.items() for name in names.split()}
 
-HALVES = (dtypes.FLOAT16, dtypes.BFLOAT16)
+TENSOR_CORES_SINCE = {dtypes.FLOAT16: (7, 0), dtypes.BFLOAT16: (8, 0), dtypes.FLOAT32: (8, 0)}
+"""The compute capability from which a GPU has them for each type."""
 BOUNDING = frozenset(("Maximum", "Minimum", "ClipByValue"))
 """A huge constant is only a bound to these, and does not show in their results."""
 WITH_WIDE_STATISTICS = {
@@ -58,7 +60,7 @@ WITH_WIDE_STATISTICS = {
 }
 """The versions that take 16-bit images beside float32 statistics."""
 
-_EXACT_IN_16_BITS = (dtypes.BOOL, dtypes.INT8, dtypes.UINT8, *HALVES)
+_EXACT_IN_16_BITS = (dtypes.BOOL, dtypes.INT8, dtypes.UINT8, *HALF)
 
 
 def class_of(op: Op, overrides: Mapping[str, str]) -> Precision | None:
@@ -76,4 +78,4 @@ def float32_attr(op: Op) -> str | None:
     source, target = op.attr("SrcT"), op.attr("DstT")
     if target is dtypes.FLOAT32 and source in _EXACT_IN_16_BITS:
         return "DstT"
-    return "SrcT" if source is dtypes.FLOAT32 and target in HALVES else None
+    return "SrcT" if source is dtypes.FLOAT32 and target in HALF else None

@@ -164,8 +164,7 @@ def _compute_within(b: Builder, operands: list[Tensor], room: int) -> list[Tenso
 def _compute(op: Op, arrays: list[Array]) -> list[Tensor] | None:
     try:
         with np.errstate(all="ignore"):
-            computed = op.compute(*arrays)
-            results = list(map(np.asarray, computed if isinstance(computed, list) else [computed]))
+            results = op.outputs_for(*arrays)
             # TensorFlow's arithmetic flushes denormals to zero, and NumPy's does not.
             if not op.moves_data and any(map(_has_denormals, (*arrays, *results))):
                 return None

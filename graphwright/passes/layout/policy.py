@@ -7,10 +7,9 @@ import enum
 from graphwright import hardware
 from graphwright.ir import Node, Op, dtypes
 from graphwright.ops.traits import kernels, layouts
+from graphwright.ops.traits.precision import TENSOR_CORES_SINCE
 from graphwright.protos.rewriter_config_pb2 import RewriterConfig
 from graphwright.rewrite import Workspace
-
-_TENSOR_CORES_SINCE = {dtypes.FLOAT16: (7, 0), dtypes.BFLOAT16: (8, 0), dtypes.FLOAT32: (8, 0)}
 
 
 class Wish(enum.Enum):
@@ -87,7 +86,7 @@ class Policy:
         found = [dtypes.FLOAT32 if options.to_float32 else op.attr("T") for op in ops]
         if self._halves_later():
             found = [dtypes.FLOAT16 if dtype is dtypes.FLOAT32 else dtype for dtype in found]
-        since = dict(_TENSOR_CORES_SINCE)
+        since = dict(TENSOR_CORES_SINCE)
         gradients = ["Backprop" in op.name for op in ops]
         if (dtypes.FLOAT32, True) in zip(found, gradients, strict=True):
             del since[dtypes.FLOAT32]  # cuDNN's float32 gradients are faster with channels first.

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from graphwright.analysis import guesses
 from graphwright.analysis.cost import CostModel, Estimate
 from graphwright.ir import Node, TensorType
 from graphwright.ops.sources import Placeholder
@@ -134,5 +135,4 @@ class Goal:
 
 def _with_typical_sizes(known: TensorType) -> TensorType:
     """With a batch of 1, a graph's activations would seem to matter less than its weights."""
-    shape = known.shape and tuple(n if isinstance(n, int) else _TYPICAL_SIZE for n in known.shape)
-    return known._replace(shape=shape)
+    return guesses.with_sizes(known, _TYPICAL_SIZE)

@@ -9,12 +9,12 @@ import re
 
 from graphwright import hardware
 from graphwright.ir import DType, Node, Op, dtypes
+from graphwright.ops.traits.precision import TENSOR_CORES_SINCE
 from graphwright.passes import gates
 from graphwright.passes.precision import arguments, choice, emulation, retyping, widening
 from graphwright.passes.precision.eligibility import Eligibility, Narrowing
 from graphwright.rewrite import Context
 
-_TENSOR_CORES_SINCE = {dtypes.FLOAT16: (7, 0), dtypes.BFLOAT16: (8, 0)}
 _BACKWARD_OP = re.compile(r"Grad(V\d)?$|Backprop|^(Resource)?(Sparse)?Apply")
 _BACKWARD_SCOPE = re.compile(r"(^|/)(gradients(_\d+)?|gradient_tape)/")
 _NEEDS_LOSS_SCALING = (
@@ -66,8 +66,8 @@ def _suits_the_device(context: Context, dtype: DType) -> bool:
     name = "float16" if dtype is dtypes.FLOAT16 else "bfloat16"
     if device.kind == "tpu" and dtype is dtypes.FLOAT16:
         reason = "a TPU computes in bfloat16; use auto_mixed_precision_onednn_bfloat16"
-    elif device.kind == "gpu" and hardware.capability(device) < _TENSOR_CORES_SINCE[dtype]:
-        needed = ".".join(map(str, _TENSOR_CORES_SINCE[dtype]))
+    elif device.kind == "gpu" and hardware.capability(device) < TENSOR_CORES_SINCE[dtype]:
+        needed = ".".join(map(str, TENSOR_CORES_SINCE[dtype]))
         reason = f"it needs compute capability {needed}, and {device.name} has less"
     else:
         return True

@@ -9,7 +9,7 @@ from __future__ import annotations
 from graphwright.analysis.calls import CallGraph
 from graphwright.ir import Effect, Function, Node, Op, dtypes
 from graphwright.ops.control_flow import DirectCall, Functional
-from graphwright.ops.traits.precision import HALVES
+from graphwright.ops.numeric import HALF
 from graphwright.passes import gates
 from graphwright.passes.precision import retyping
 from graphwright.rewrite import Context, Workspace
@@ -125,7 +125,7 @@ class _Widener:
 def _wide(value: object) -> object:
     if type(value) is tuple:
         return tuple(map(_wide, value))
-    return dtypes.FLOAT32 if value in HALVES else value
+    return dtypes.FLOAT32 if isinstance(value, dtypes.DType) and value in HALF else value
 
 
 def _touches_variant(node: Node) -> bool:

@@ -18,6 +18,7 @@ from graphwright.executors.numpy.state import Site
 from graphwright.executors.numpy.steps import Step
 from graphwright.ir import Array, DType, FunctionRef, Op, Tensor
 from graphwright.ops.control_flow import Call, Conditional, DirectCall, While
+from graphwright.ops.strings import as_bytes
 from graphwright.protos.tensor_pb2 import TensorProto
 
 _QUANTIZED = {11: np.int8, 12: np.uint8, 13: np.int32, 15: np.int16, 16: np.uint16}
@@ -39,10 +40,9 @@ def as_operand(value: Any) -> Array:
             value = np.from_dlpack(value)
     array = np.asarray(value, object if isinstance(value, (bytes, str)) else None)
     if array.dtype.kind in "SUO":
-        texts = [x.encode() if isinstance(x, str) else x for x in array.ravel().tolist()]
-        if not all(isinstance(text, bytes) for text in texts):
+        array = as_bytes(array)
+        if not all(isinstance(item, bytes) for item in array.flat):
             raise InputError("an array of objects must hold strings")
-        array = np.array(texts, object).reshape(array.shape)
     view: Array = read_only(array)
     return view
 
