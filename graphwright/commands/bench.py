@@ -62,11 +62,9 @@ def bench(
             engine._require(program, own, fetches)
             sessions.append(stack.enter_context(engine._start(program)))
             steps.append(functools.partial(sessions[-1].run, own, fetches))
-        firsts, rounds, end = (
-            list(map(_timed, steps)),
-            list[list[float]](),
-            time.monotonic() + seconds,
-        )
+        firsts = list(map(_timed, steps))
+        rounds = list[list[float]]()
+        end = time.monotonic() + seconds
         while len(rounds) < _LEAST_RUNS or time.monotonic() < end:
             rounds.append(list(map(_timed, steps)))  # In turns, so that both meet the same noise.
         peaks = [session.memory().peak_bytes for session in sessions]

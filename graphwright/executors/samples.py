@@ -20,10 +20,8 @@ from graphwright.ops.control_flow import Call, Conditional, While
 from graphwright.ops.sources import Placeholder
 from graphwright.ops.traits.costs import MEASURING
 
-_KEEPS_ALL, _DROPS_NONE = (
-    re.compile(r"keep_?prob", re.I),
-    re.compile(r"drop(out)?_?(rate|prob)", re.I),
-)
+_KEEPS_ALL = re.compile(r"keep_?prob", re.I)
+_DROPS_NONE = re.compile(r"drop(out)?_?(rate|prob)", re.I)
 _COLOURS = 3
 _WORDS = b"the of a and to in model 1 2 0.5".split()
 
@@ -182,10 +180,8 @@ class _Bounds:
     ) -> None:
         first = isinstance(node.op, Conditional)
         for name in node.op.functions if isinstance(node.op, Call | Conditional | While) else ():
-            function, key = (
-                self._program.module.functions.get(name),
-                (name, frozenset().union(*operands)),
-            )
+            function = self._program.module.functions.get(name)
+            key = (name, frozenset().union(*operands))
             if function is None or function.body is None or key in self._walked:
                 continue
             self._walked.add(key)

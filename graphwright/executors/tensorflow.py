@@ -192,10 +192,8 @@ class _Session(Session):
                     tests[name] = tf.raw_ops.VarIsInitializedOp(resource=variable)
                     reads[name] = tf.raw_ops.ReadVariableOp(resource=variable, dtype=dtype)
                 else:
-                    tests[name], reads[name] = (
-                        tf.raw_ops.IsVariableInitialized(ref=variable),
-                        variable,
-                    )
+                    tests[name] = tf.raw_ops.IsVariableInitialized(ref=variable)
+                    reads[name] = variable
         return tests, reads
 
     def variables(self) -> dict[str, Array]:

@@ -159,11 +159,9 @@ class LinSpace(Op):
         return start.with_shape((indices.as_size(indices.only_item(count)),))
 
     def compute(self, start: Array, stop: Array, count: Array) -> Computed:
-        start, stop, length = (
-            indices.scalar(start),
-            indices.scalar(stop),
-            int(indices.scalar(count)),
-        )
+        start = indices.scalar(start)
+        stop = indices.scalar(stop)
+        length = int(indices.scalar(count))
         if length <= 0:
             raise ShapeError("at least one element is needed")
         if start.dtype not in (np.float32, np.float64):

@@ -75,17 +75,13 @@ class FusedBatchNorm(BatchNorm):
 
     def run(self, x: Array, scale: Array, offset: Array, mean: Array, variance: Array) -> Computed:
         """The reserves hold the mean and the variance that were used."""
-        xp, (axes, along), wide = (
-            namespace(x, scale, offset, mean, variance),
-            self.axes(x),
-            widened(x),
-        )
+        xp = namespace(x, scale, offset, mean, variance)
+        axes, along = self.axes(x)
+        wide = widened(x)
         used = moving = [mean, variance]
         if self.is_training:
-            count, rate = (
-                math.prod(x.shape[axis] for axis in axes),
-                self.attr("exponential_avg_factor"),
-            )
+            count = math.prod(x.shape[axis] for axis in axes)
+            rate = self.attr("exponential_avg_factor")
             used = [wide.mean(axes), wide.var(axes)]
             batch = [used[0], used[1] * (count / max(count - 1, 1))]
             moving = (

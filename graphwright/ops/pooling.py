@@ -95,11 +95,9 @@ class MaxPoolGrad(Pool):
         return TensorType(self.output_dtypes[0], x.dims(self.rank))
 
     def run(self, x: Array, _: Array, dy: Array) -> Computed:
-        x, dy, window = (
-            self.channels_last(widened(x)),
-            self.channels_last(widened(dy)),
-            self.spatial_window(),
-        )
+        x = self.channels_last(widened(x))
+        dy = self.channels_last(widened(dy))
+        window = self.spatial_window()
         winners = np.argmax(list(self.taps(x, window, -math.inf)), 0)
         dx = self.spread(x.shape, window, dy, lambda tap: np.where(winners == tap, dy, 0))
         return self.rounded(self.in_own_format(dx))

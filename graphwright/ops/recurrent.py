@@ -25,11 +25,9 @@ class LSTMCell(Op):
         peeks = self.attr("use_peephole")
         if peeks:
             i, f = i + cell * peepholes[0], f + cell * peepholes[1]
-        i, f, candidate = (
-            _sigmoid(i),
-            _sigmoid(f + (self.attr("forget_bias") or 0)),
-            xp.tanh(candidate),
-        )
+        i = _sigmoid(i)
+        f = _sigmoid(f + (self.attr("forget_bias") or 0))
+        candidate = xp.tanh(candidate)
         cell = candidate * i + cell * f
         if (bound := self.attr("cell_clip")) > 0:
             cell = cell.clip(-bound, bound)

@@ -158,10 +158,8 @@ class Sliding(Numeric):
             x = canvas
         slides = list(zip(self.slides(), x.strides[1:-1], strict=True))
         moves = [s.stride * step for s, step in slides] + [s.dilation * step for s, step in slides]
-        sizes, steps = (
-            (len(x), *counts, *window, x.shape[-1]),
-            (x.strides[0], *moves, x.strides[-1]),
-        )
+        sizes = (len(x), *counts, *window, x.shape[-1])
+        steps = (x.strides[0], *moves, x.strides[-1])
         view: Array = np.lib.stride_tricks.as_strided(x, sizes, steps, writeable=False)
         return view
 

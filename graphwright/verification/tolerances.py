@@ -84,10 +84,8 @@ def distance(want: Array, got: Array, scale: float | None = None) -> float:
         or not np.isfinite(got[finite]).all()
     ):
         return math.inf
-    difference, scale = (
-        largest(want[finite] - got[finite]),
-        largest(want) if scale is None else scale,
-    )
+    difference = largest(want[finite] - got[finite])
+    scale = largest(want) if scale is None else scale
     return difference and (difference / scale if scale else math.inf)
 
 

@@ -93,10 +93,8 @@ def gather(op: Op, array: TensorArray, positions: Array, flow: Array) -> Array:
 
 @kernel("TensorArrayConcatV3")
 def concat(op: Op, array: TensorArray, flow: Array) -> list[Any]:
-    items, tail = (
-        list(map(array.read, range(len(array.items)))),
-        op.attr("element_shape_except0").dims,
-    )
+    items = list(map(array.read, range(len(array.items))))
+    tail = op.attr("element_shape_except0").dims
     whole = np.concatenate(items) if items else lists.zeros(tail, array.dtype)[None][:0]
     return [whole, tuple(map(len, items))]
 

@@ -48,10 +48,8 @@ def insert(op: Op, held: Table, keys: Array, values: Array) -> None:
 
 @kernel(*_both("InitializeTableFromTextFile"))
 def read_file(op: Op, held: Table, path: Array) -> None:
-    lines, size = (
-        Path(path.item().decode(errors="surrogateescape")).read_bytes().splitlines(),
-        op.attr("vocab_size"),
-    )
+    lines = Path(path.item().decode(errors="surrogateescape")).read_bytes().splitlines()
+    size = op.attr("vocab_size")
     if size > len(lines):
         raise ValueError(f"the file has {len(lines)} lines, not {size}")
     lines = lines if size < 0 else lines[:size]

@@ -177,11 +177,9 @@ def roll(_: Site, x: Traced, shifts: Traced, axes: Ints) -> Traced:
 @lowers("ReverseSequence")
 def reverse_sequence(at: Site, x: Traced, lengths: Traced) -> Traced:
     axes = at["batch_dim"], at["seq_dim"]
-    rows, steps, ends = (
-        jnp.moveaxis(x, axes, (0, 1)),
-        jnp.arange(x.shape[axes[1]]),
-        lengths[:, None],
-    )
+    rows = jnp.moveaxis(x, axes, (0, 1))
+    steps = jnp.arange(x.shape[axes[1]])
+    ends = lengths[:, None]
     order = jnp.where(steps < ends, ends - 1 - steps, steps)
     return jnp.moveaxis(rows[jnp.arange(len(rows))[:, None], order], (0, 1), axes)
 

@@ -91,10 +91,8 @@ def gather_slices(at: Site, variable: Handle, where: Traced) -> Traced:
 
 @lowers(*(f"{kind}Scatter{how}" for kind in ("", "Resource") for how in _SCATTERS))
 def scatter(at: Site, variable: Handle, where: Traced, updates: Traced) -> list[Handle]:
-    old, where = (
-        jnp.asarray(at.trace.read(variable)),
-        where if "Nd" in at.op.name else where[..., None],
-    )
+    old = jnp.asarray(at.trace.read(variable))
+    where = where if "Nd" in at.op.name else where[..., None]
     where = where[None] if where.ndim < 2 and "Nd" not in at.op.name else where
     return _updated(at, variable, indexing.scatter_into(at, old, where, updates))
 
