@@ -12,6 +12,7 @@ from graphwright.protos.rewriter_config_pb2 import RewriterConfig
 
 TARGETS = ("portable", "cpu", "gpu", "tpu")
 PRECISION_CLASSES = ("allow", "infer", "clear", "deny")
+_MAX_REPLICAS = 1024
 
 
 @dataclass(frozen=True)
@@ -33,12 +34,15 @@ class Options:
     memory_limit: int | None = None
     precision_classes: Mapping[str, str] = field(default_factory=dict)
     to_float32: bool = False
+    shards: Mapping[str, int] = field(default_factory=dict)
+    shard_optimizer: bool = False
+    bucket_size: int = 16 * 2**20
 
     def __post_init__(self) -> None:
         check_choice("target", self.target, TARGETS)
         for name in self.precision_classes.values():
             check_choice("precision class", name, PRECISION_CLASSES)
-        for name in ("fold_limit", "memory_limit"):
+        for name in ("fold_limit", "memory_limit", "bucket_size"):
             if (size := getattr(self, name) or 0) < 0:
                 raise InputError(
                     f"the {name.replace('_', ' ')} must not be negative, but is {size}"
@@ -46,10 +50,24 @@ class Options:
         for name, dims in self.shapes.items():
             if not all(dim is None or (type(dim) is int and 0 <= dim < 2**63) for dim in dims):
                 raise InputError(f"the shape of {name!r} must hold sizes or None, not {dims}")
+        if not 1 <= self.replicas <= _MAX_REPLICAS:
+            raise InputError(
+                f"set auto_parallel.num_replicas to the number of devices, 1 to {_MAX_REPLICAS}: "
+                f"it is {self.replicas}"
+            )
         if self.hardware is not None:
             kind = self.device.kind
             if self.target not in ("portable", kind):
                 raise InputError(f"the hardware is a {kind}, but the target is {self.target}")
+
+    @property
+    def replicas(self) -> int:
+        """For how many devices the result is."""
+        config = self.config
+        listed = [*config.optimizers, *(entry.name for entry in config.custom_optimizers)]
+        is_asked = (config.auto_parallel.enable or self.shards) and not config.optimizers
+        is_on = (is_asked or "autoparallel" in listed) and not config.disable_meta_optimizer
+        return config.auto_parallel.num_replicas if is_on else 1
 
     @property
     def device(self) -> Hardware:

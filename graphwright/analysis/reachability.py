@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from graphwright.ir import Effect, Graph, Node, Role
 from graphwright.ir.graph import topological_order
@@ -23,6 +23,16 @@ def ancestors(roots: Iterable[Node]) -> set[Node]:
             if source not in found:
                 found.add(source)
                 pending.append(source)
+    return found
+
+
+def needed_by(order: Sequence[Node]) -> dict[Node, int]:
+    """For each node, a bit for each kept node that depends on it."""
+    kept = (node for node in order if node.role & Role.KEPT)
+    found = dict.fromkeys(order, 0) | {node: 1 << bit for bit, node in enumerate(kept)}
+    for node in reversed(order):
+        for source in node.predecessors():
+            found[source] |= found[node]
     return found
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 
+from graphwright.analysis import collectives
 from graphwright.ir import CycleError, Graph, Node, dtypes
 from graphwright.ops import registry, signatures
 
@@ -17,9 +18,11 @@ def faults(graph: Graph) -> Iterator[str]:
         for fault in (*_edge_faults(graph, node), *_signature_faults(node)):
             yield f"node {name!r} ({node.op.name}) {fault}"
     try:
-        graph.ordered()
+        ordered = graph.ordered()
     except CycleError as error:
         yield f"there is a cycle: {error}"
+    else:
+        yield from collectives.faults(ordered)
 
 
 def _edge_faults(graph: Graph, node: Node) -> Iterator[str]:

@@ -5,10 +5,13 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterable
 
+from graphwright.analysis import collectives
 from graphwright.analysis.calls import CallGraph
+from graphwright.errors import InputError
 from graphwright.formats import linking
 from graphwright.formats.references import node_name
 from graphwright.ir import Module, Node, Op
+from graphwright.ops.collectives import Collective
 
 
 class Dependence:
@@ -50,6 +53,13 @@ class Dependence:
         nodes = self.needed(fetches)
         callers = dict.fromkeys(node.op for node in nodes if self._callees(node.op))
         return [*nodes, *dict.fromkeys(inner for op in callers for inner in self.called(op))]
+
+    def require_no_deadlock(self, fetches: Iterable[str]) -> None:
+        needed = set(self.needed(fetches))
+        if any(isinstance(node.op, Collective) for node in needed):
+            order = [node for node in self.module.main.ordered() if node in needed]
+            if fault := next(collectives.faults(order), None):
+                raise InputError(f"the run could never end: {fault}")
 
     def _callees(self, op: Op) -> list[str]:
         return [name for name in (op.name, *op.functions) if name in self.module.functions]

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import dataclasses
 import re
 import warnings
 from collections.abc import Sequence
 
+from graphwright.analysis.collectives import device_rank
 from graphwright.errors import InputError
-from graphwright.executors.interface import Device, Setup
+from graphwright.executors.interface import MAX_COUNT, Device, Setup
+from graphwright.executors.program import Program
 from graphwright.ir import Node
+from graphwright.ops.collectives import Collective
+from graphwright.ops.traits.kernels import kind_of
 
 _DEVICE = re.compile(r"(?:device:)?(\w+?)(?::(\d{1,9}|\*))?")
 _THIS_PROCESS = re.compile(r"job:(localhost|\*)|(replica|task):(0|\*)")
@@ -17,6 +22,21 @@ _PROCESS = re.compile(r"(job|replica|task):.*")
 
 class PlacementWarning(UserWarning):
     """A node runs on another device than the one that it names."""
+
+
+def replica_count(program: Program, kind: str = "cpu") -> int:
+    """How many devices of this kind a lowered graph, or one with collective ops, is placed on."""
+    nodes = [node for graph in program.module.graphs() for node in graph.nodes.values()]
+    if not any(isinstance(n.op, Collective) or n.name.startswith("replica_1/") for n in nodes):
+        return 1
+    devices = {node.device for node in nodes if kind_of(node.device) == kind}
+    return 1 + min(max((device_rank(name)[-1] for name in devices), default=0), MAX_COUNT - 1)
+
+
+def with_enough_cpus(setup: Setup, program: Program) -> Setup:
+    """The members of a collective need a device each, so the CPU is split into as many."""
+    each = -(-replica_count(program) // (setup.processes.count if setup.processes else 1))
+    return dataclasses.replace(setup, cpu_devices=max(setup.cpu_devices, each))
 
 
 class Placement:

@@ -27,7 +27,7 @@ from graphwright.executors.interface import (
     host_array,
     logical_cpus,
 )
-from graphwright.executors.placement import Placement
+from graphwright.executors.placement import Placement, with_enough_cpus
 from graphwright.executors.program import Program
 from graphwright.formats.linking import split_port
 from graphwright.ir import Array
@@ -58,9 +58,10 @@ class TensorFlowExecutor(Executor):
         nodes += Dependence(module, program.assets).running(program.initializers)
         return {node.op.name for node in nodes if tensorflow_graph.is_lacking(module, node)}
 
-    def start(self, program: Program, setup: Setup) -> Session:
+    def open(self, program: Program, setup: Setup) -> Session:
         if missing := self.missing_ops(program, (), ()):
             raise MissingOpsError(self.name, missing)
+        setup = with_enough_cpus(setup, program)
         return _Session(program, setup, Placement(setup, self.devices(setup)))
 
 
@@ -140,8 +141,10 @@ class _Session(Session):
     def _resolve(self, feeds: Sequence[str], fetches: Sequence[str]) -> list[Any]:
         if missing := EXECUTOR.missing_ops(self._program, feeds, fetches):
             raise MissingOpsError(EXECUTOR.name, missing)
-        for node in Dependence(self._program.module, feeds).running(fetches):
-            self._placement.check(node)
+        dependence = Dependence(self._program.module, feeds)
+        for node in dependence.running(fetches):
+            tensorflow_graph.require_ending(node, self._placement.check(node), self._placement)
+        dependence.require_no_deadlock(fetches)
         targets = []
         for name in fetches:
             operation = self._graph.get_operation_by_name(split_port(name.removeprefix("^"))[0])

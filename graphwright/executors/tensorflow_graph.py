@@ -10,11 +10,13 @@ import tensorflow as tf
 from tensorflow.python.framework import kernels, op_def_registry
 
 from graphwright.analysis.inference import Inference
+from graphwright.errors import InputError
 from graphwright.executors.dependence import Dependence
-from graphwright.executors.interface import Setup
+from graphwright.executors.interface import Device, Setup
 from graphwright.executors.placement import Placement
 from graphwright.executors.program import Program
 from graphwright.ir import Module, Node, dtypes
+from graphwright.ops.collectives import Collective, Kind
 
 v1 = tf.compat.v1
 
@@ -38,6 +40,20 @@ def _switch_off_grappler(config: Any) -> Any:
     config.graph_options.rewrite_options.disable_meta_optimizer = True
     config.graph_options.optimizer_options.opt_level = v1.OptimizerOptions.L0
     return config
+
+
+def require_ending(node: Node, device: Device, placement: Placement) -> None:
+    """Refuses the collectives that TensorFlow would hang or crash on."""
+    if not isinstance(node.op, Collective):
+        return
+    if placement.find(node.device) is None:
+        raise InputError(f"the collective {node.name!r} needs {node.device}, which is not there")
+    is_direct = node.op.kind in (Kind.REDUCE_SCATTER, Kind.ALL_TO_ALL) and device.kind == "cpu"
+    if is_direct or node.op.name.endswith("V3"):
+        raise InputError(
+            f"a TensorFlow session cannot run {node.name!r} ({node.op.name}) on a {device.kind}: "
+            "use the numpy or xla executor"
+        )
 
 
 def is_lacking(module: Module, node: Node) -> bool:

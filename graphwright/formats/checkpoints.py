@@ -11,7 +11,7 @@ from pathlib import Path
 from google.protobuf.message import DecodeError
 
 from graphwright.errors import InputError
-from graphwright.formats import bundle, restoring
+from graphwright.formats import bundle, replicas, restoring
 from graphwright.formats.bundle import Bundle, Region
 from graphwright.formats.model import Kind, Model, Part
 from graphwright.formats.references import node_name
@@ -62,6 +62,12 @@ class Saved(Mapping[str, Array]):
         if restore in self._nodes:
             self.restored = restoring.trace(module, self._nodes[restore])
         variables = [node for node in self._nodes.values() if isinstance(node.op, Variable)]
+        # A lowered graph's checkpoint holds the original's variables.
+        copies = replicas.copies(module.main)
+        variables = [
+            n for n in variables if n.name not in copies or copies[n.name].original == n.name
+        ]
+        self.restored.others -= copies.keys()
         if model.folder is None or model.checkpoint is not None:
             self._match_names(variables)
         sources = self.restored.variables
@@ -93,7 +99,7 @@ class Saved(Mapping[str, Array]):
         """Raises unless the checkpoint has a value that fits the variable."""
         source, op = self.restored.variables[name], self._nodes[name].op
         shape = bundle.sizes(self._region(source, name))
-        dtype, declared = self.bundle.dtype(source.key), op.attr("shape").dims
+        dtype, declared = self.bundle.dtype(source.key), replicas.whole_dims(self._nodes[name])
         if op.name == "Variable" and not declared:  # Old files write "unknown" as an empty shape.
             declared = None
         try:

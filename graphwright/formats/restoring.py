@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 from graphwright import limits
+from graphwright.formats import replicas
 from graphwright.ir import Graph, Module, Node, Tensor, Value, dtypes
 from graphwright.ir.graph import topological_order
 from graphwright.ops.control_flow import Call
@@ -52,8 +53,10 @@ def _follow(
         outputs: Sequence[_Known] = ()
         if isinstance(op, Const):
             outputs = [op.value]
-        elif op.name in ("Identity", "IdentityN"):
+        elif op.name in ("Identity", "IdentityN", "EnsureShape", "CollectiveBcastSendV2"):
             outputs = inputs
+        elif op.name == "Split" and replicas.BLOCKS in op.attrs:
+            outputs = inputs[1:]
         elif graph is module.main and isinstance(op, Variable):
             outputs = [node]
         elif isinstance(op, Call) and depth < limits.MAX_CALL_DEPTH:

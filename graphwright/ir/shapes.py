@@ -168,6 +168,13 @@ class TensorType(NamedTuple):
         """The elements, if all are known numbers."""
         return all_ints(self.items)
 
+    @property
+    def static_dims(self) -> tuple[int | None, ...] | None:
+        """The shape without its symbols, as a file can state it."""
+        if self.shape is None:
+            return None
+        return tuple(dim if isinstance(dim, int) else None for dim in self.shape)
+
     def dims(self, rank: int) -> Shape:
         """The shape of an operand that the kernel accepts at this rank only."""
         if self.shape is None:

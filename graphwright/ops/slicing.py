@@ -111,6 +111,31 @@ class Masked(Op):
                 parts.append(_Span(begin[i], end[i], stride, *left_out))
         return parts
 
+    def _cuts(self, shape: Shape, *bounds: TensorType) -> list[tuple[Any, Dim]] | None:
+        """The subscript without its ellipsis, and the size of the axis that each part cuts."""
+        begin, end, strides = map(indices.entries, bounds)
+        if begin is None or end is None or strides is None:
+            return None
+        parts = self._subscript(begin, end, strides)
+        if ... not in parts:
+            parts.append(...)
+        uncut = len(shape) - (len(parts) - parts.count(None) - 1)
+        if uncut < 0:
+            raise ShapeError("more indices than axes")
+        at = parts.index(...)
+        parts[at : at + 1] = [_WHOLE] * uncut
+        sizes = iter(shape)
+        return [(part, 1 if part is None else next(sizes)) for part in parts]
+
+    def uncut_axes(self, shape: Shape, *bounds: TensorType) -> list[tuple[int, int]]:
+        """Each axis that is taken in full, with its place in the result."""
+        found, old, new = [], 0, 0
+        for part, size in self._cuts(shape, *bounds) or ():
+            if type(part) is _Span and part.is_whole(size):
+                found.append((old, new))
+            old, new = old + (part is not None), new + (type(part) is not _Point)
+        return found
+
     def index(
         self, begin: tuple[int, ...], end: tuple[int, ...], strides: tuple[int, ...]
     ) -> tuple[Any, ...]:
@@ -133,22 +158,6 @@ class Masked(Op):
 
 @register()
 class StridedSlice(Masked):
-    def _cuts(self, shape: Shape, *bounds: TensorType) -> list[tuple[Any, Dim]] | None:
-        """The subscript without its ellipsis, and the size of the axis that each part cuts."""
-        begin, end, strides = map(indices.entries, bounds)
-        if begin is None or end is None or strides is None:
-            return None
-        parts = self._subscript(begin, end, strides)
-        if ... not in parts:
-            parts.append(...)
-        uncut = len(shape) - (len(parts) - parts.count(None) - 1)
-        if uncut < 0:
-            raise ShapeError("more indices than axes")
-        at = parts.index(...)
-        parts[at : at + 1] = [_WHOLE] * uncut
-        sizes = iter(shape)
-        return [(part, 1 if part is None else next(sizes)) for part in parts]
-
     def is_whole(
         self, x: TensorType, begin: TensorType, end: TensorType, strides: TensorType
     ) -> bool:

@@ -6,8 +6,8 @@ import re
 from typing import ClassVar
 
 from graphwright.ir import DType, Effect, Inferred, Op, ShapeAttr, TensorType, dtypes
-from graphwright.ops import signatures
-from graphwright.ops.registry import register
+from graphwright.ops import collectives, signatures  # noqa: F401 (it registers its own ops first)
+from graphwright.ops.registry import CLASSES, register
 
 ANONYMOUS = "cd2c89b7-88b7-44c8-ad83-06c2a9158347"
 """The shared name by which TensorFlow asks for a resource that is not shared."""
@@ -84,12 +84,12 @@ class InPlace(Op):
 
 
 _CONTEXT_BOUND = re.compile(
-    r"TPU|Xla|Collective|Nccl|AllToAll|CrossReplica|Dataset|DTensor|^Debug|^Copy|Relayout"
+    r"TPU|Xla|Collective|Nccl|AllToAll|Dataset|DTensor|^Debug|^Copy|Relayout"
     r"|^DeviceIndex$|^FakeParam$|^ParallelConcat$|^Fractional(Avg|Max)Pool$|^(Batch|Unbatch)$"
 )
 
 
-@register(*filter(_CONTEXT_BOUND.search, signatures.names()))
+@register(*filter(_CONTEXT_BOUND.search, sorted(set(signatures.names()) - CLASSES.keys())))
 class ContextBound(Op):
     """Talks to other devices, or means something to a compiler or runtime beyond its outputs."""
 

@@ -112,7 +112,7 @@ class Attempt:
         plan = self.job.plan
         steps = [step for step in self.steps if step.builtin or not context.function]
         if len(context.graph.nodes) < plan.min_nodes:
-            return
+            steps = [step for step in steps if step.name == "autoparallel"]
         settled: dict[Step, tuple[Graph, int]] = {}
         for number in range(plan.rounds):
             if len(context.graph.nodes) < plan.min_nodes:
@@ -145,6 +145,8 @@ class Attempt:
         except (HaltError, MemoryError):
             raise
         except Exception as error:
+            if isinstance(error, InputError) and step.builtin:  # The request cannot be met.
+                raise
             raise PassError(step.name, error) from error
         finally:
             report.seconds += time.perf_counter() - start

@@ -88,5 +88,4 @@ def _either(known: ArgumentTypes, given: Sequence[TensorType]) -> ArgumentTypes:
 
 def _without_symbols(known: TensorType) -> TensorType:
     """A symbol means one size in one run of one graph, so it does not cross into a function."""
-    shape = known.shape and tuple(dim if isinstance(dim, int) else None for dim in known.shape)
-    return TensorType(known.dtype, shape, shapes.all_ints(known.items), known.held)
+    return TensorType(known.dtype, known.static_dims, shapes.all_ints(known.items), known.held)

@@ -11,10 +11,11 @@ from graphwright.formats import linking
 from graphwright.formats.references import References
 from graphwright.ir import Graph, Module, Node, Role, ShapeAttr, TensorType, Value, shapes
 from graphwright.ops import OpTable
-from graphwright.ops.sources import Placeholder
+from graphwright.ops.sources import Const, Placeholder
 from graphwright.ops.state import Variable
 from graphwright.optimizer.outcome import listing
 from graphwright.options import Options
+from graphwright.parallel import request
 
 _FEED = Role.KEPT | Role.PINNED | Role.FED
 
@@ -31,6 +32,8 @@ class Interface:
     trusted: dict[str, list[TensorType]] = field(default_factory=dict)
     untrusted: dict[str, list[TensorType]] = field(default_factory=dict)
     """Declared shapes that we were not told to believe."""
+    weights: dict[str, list[TensorType]] = field(default_factory=dict)
+    """Constants of which passes may know only the type."""
     notes: list[str] = field(default_factory=list)
 
     def mark(self, name: str, role: int) -> None:
@@ -66,8 +69,12 @@ def resolve(
         interface.mark(node.name, Role.KEPT)
     for name in referred.structural:
         interface.mark(name, Role.KEPT | Role.PINNED)
-    for name in (*referred.feedable, *(node.name for node in (*fed, *inputs))):
-        interface.mark(name, _FEED)
+    for name in referred.feedable:
+        # Replicas cannot take a value for an inner node, unless the user says that it is a feed.
+        is_inner = options.replicas > 1 and name in nodes and nodes[name].inputs
+        interface.mark(name, Role.KEPT | Role.PINNED if is_inner else _FEED)
+    for node in (*fed, *inputs):
+        interface.mark(node.name, _FEED)
     interface.roles = {name: role for name, role in interface.roles.items() if name in nodes}
 
     placeholders = [node for node in nodes.values() if isinstance(node.op, Placeholder)]
@@ -82,6 +89,8 @@ def resolve(
             # Collections list variables for their own sake, and nobody feeds a handle.
             is_fed = node in fed or node in inputs
             interface.roles[node.name] = _FEED if is_fed else Role.KEPT | Role.PINNED
+    if options.replicas > 1:
+        _protect_sharded(graph, options, interface)
     for value, dims in stated.items():
         _check_against_signatures(value.node, dims, referred)
         _state_shape(graph, ops, value, dims, interface)
@@ -92,6 +101,16 @@ def resolve(
     interface.feeds = [*options.feeds, *(node.name for node in inputs if node not in named)]
     interface.mark_functions(module)
     return interface
+
+
+def _protect_sharded(graph: Graph, options: Options, interface: Interface) -> None:
+    """Until the graph is lowered, no rewrite may rename these, or fold a weight into another."""
+    request.check_names(graph, options.shards)
+    for node in (node for name in options.shards for node in request.matching(graph, name)):
+        interface.mark(node.name, Role.PINNED)
+        if isinstance(node.op, Const) and not interface.roles[node.name] & Role.FED:
+            interface.mark(node.name, Role.FED)
+            interface.weights[node.name] = [TensorType(node.op.value.dtype, node.op.value.shape)]
 
 
 def _infer_fetches(graph: Graph, interface: Interface) -> list[Node]:

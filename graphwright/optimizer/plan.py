@@ -39,8 +39,10 @@ class Plan:
 
     @property
     def trusts_shapes(self) -> bool:
+        """Lowering needs to know each feed's axes, and makes the graph check them."""
+        readers = ("constfold", "shape", "arithmetic")
         return any(
-            s.aggressive for s in self.steps if s.name in ("constfold", "shape", "arithmetic")
+            s.name == "autoparallel" or (s.aggressive and s.name in readers) for s in self.steps
         )
 
     def runs_of(self, step: Step) -> int:

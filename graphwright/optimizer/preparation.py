@@ -28,7 +28,10 @@ def prepare_main(workspace: Workspace, interface: Interface) -> Context:
         graph.nodes[name].role |= role
     _analyze(workspace, graph)
     declared = workspace.inference.declared
-    declared.update((graph.nodes[name], types) for name, types in interface.trusted.items())
+    declared.update(
+        (graph.nodes[name], types)
+        for name, types in (interface.trusted | interface.weights).items()
+    )
     infer_with_variables(workspace.module, workspace.inference)
     return Context(workspace, graph)
 

@@ -22,6 +22,9 @@ _OPTIONS_OF_PASSES = {
     "memory_limit": ("--memory-limit", ("memory",)),
     "precision_classes": ("--precision-class", _MIXED),
     "to_float32": ("--to-float32", ("to_float32",)),
+    "shards": ("--shard", ("autoparallel",)),
+    "shard_optimizer": ("--shard-optimizer", ("autoparallel",)),
+    "bucket_size": ("--bucket-size", ("scoped_allocator",)),
 }
 _DEFAULTS = Options()
 
@@ -82,5 +85,5 @@ def _toggle_remark(
     if builtin.name == CSE:
         return f"{name} has no effect while arithmetic_optimization is OFF"
     if name == "auto_parallel":
-        return f"{name} has no effect without enable: true"
+        return f"{name} has no effect without enable: true and at least two replicas"
     return f"{name} is {setting}, but as in TensorFlow only ON enables it"

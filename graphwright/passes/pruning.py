@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from graphwright.analysis.reachability import ancestors
 from graphwright.ir import Effect, Node, Role
+from graphwright.ops.collectives import Collective
 from graphwright.ops.control_flow import Switch
 from graphwright.passes import gates
 from graphwright.rewrite import Context, edits, worklist
@@ -44,7 +45,9 @@ def remove_unneeded(context: Context) -> None:
     needed = ancestors(
         node
         for node in nodes
-        if node.role & Role.KEPT or (in_function and node.op.effect is Effect.WRITES)
+        if node.role & Role.KEPT
+        or (in_function and node.op.effect is Effect.WRITES)
+        or isinstance(node.op, Collective)  # Its peers wait for it, wherever they are.
     )
     if unneeded := [node for node in nodes if node not in needed]:
         for node in unneeded:

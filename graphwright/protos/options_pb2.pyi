@@ -34,6 +34,9 @@ class Options(google.protobuf.message.Message):
     MEMORY_LIMIT_FIELD_NUMBER: builtins.int
     PRECISION_CLASS_FIELD_NUMBER: builtins.int
     TO_FLOAT32_FIELD_NUMBER: builtins.int
+    SHARD_FIELD_NUMBER: builtins.int
+    SHARD_OPTIMIZER_FIELD_NUMBER: builtins.int
+    BUCKET_SIZE_FIELD_NUMBER: builtins.int
     trust_shapes: builtins.bool
     target: builtins.str
     """portable (the default), cpu, gpu or tpu."""
@@ -43,6 +46,8 @@ class Options(google.protobuf.message.Message):
     inference_only: builtins.bool
     memory_limit: builtins.int
     to_float32: builtins.bool
+    shard_optimizer: builtins.bool
+    bucket_size: builtins.int
     @property
     def config(self) -> graphwright.protos.rewriter_config_pb2.RewriterConfig: ...
     @property
@@ -61,6 +66,10 @@ class Options(google.protobuf.message.Message):
     def precision_class(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Each as OP=CLASS."""
 
+    @property
+    def shard(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Each as NAME=AXIS."""
+
     def __init__(
         self,
         *,
@@ -78,9 +87,14 @@ class Options(google.protobuf.message.Message):
         memory_limit: builtins.int | None = ...,
         precision_class: collections.abc.Iterable[builtins.str] | None = ...,
         to_float32: builtins.bool | None = ...,
+        shard: collections.abc.Iterable[builtins.str] | None = ...,
+        shard_optimizer: builtins.bool | None = ...,
+        bucket_size: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_exact", b"_exact", "_fold_limit", b"_fold_limit", "_inference_only", b"_inference_only", "_memory_limit", b"_memory_limit", "_target", b"_target", "_to_float32", b"_to_float32", "_trust_shapes", b"_trust_shapes", "config", b"config", "exact", b"exact", "fold_limit", b"fold_limit", "hardware", b"hardware", "inference_only", b"inference_only", "memory_limit", b"memory_limit", "target", b"target", "to_float32", b"to_float32", "trust_shapes", b"trust_shapes"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_exact", b"_exact", "_fold_limit", b"_fold_limit", "_inference_only", b"_inference_only", "_memory_limit", b"_memory_limit", "_target", b"_target", "_to_float32", b"_to_float32", "_trust_shapes", b"_trust_shapes", "config", b"config", "disable_rule", b"disable_rule", "exact", b"exact", "feed", b"feed", "fetch", b"fetch", "fold_limit", b"fold_limit", "hardware", b"hardware", "inference_only", b"inference_only", "memory_limit", b"memory_limit", "precision_class", b"precision_class", "shape", b"shape", "target", b"target", "to_float32", b"to_float32", "trust_shapes", b"trust_shapes"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_bucket_size", b"_bucket_size", "_exact", b"_exact", "_fold_limit", b"_fold_limit", "_inference_only", b"_inference_only", "_memory_limit", b"_memory_limit", "_shard_optimizer", b"_shard_optimizer", "_target", b"_target", "_to_float32", b"_to_float32", "_trust_shapes", b"_trust_shapes", "bucket_size", b"bucket_size", "config", b"config", "exact", b"exact", "fold_limit", b"fold_limit", "hardware", b"hardware", "inference_only", b"inference_only", "memory_limit", b"memory_limit", "shard_optimizer", b"shard_optimizer", "target", b"target", "to_float32", b"to_float32", "trust_shapes", b"trust_shapes"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_bucket_size", b"_bucket_size", "_exact", b"_exact", "_fold_limit", b"_fold_limit", "_inference_only", b"_inference_only", "_memory_limit", b"_memory_limit", "_shard_optimizer", b"_shard_optimizer", "_target", b"_target", "_to_float32", b"_to_float32", "_trust_shapes", b"_trust_shapes", "bucket_size", b"bucket_size", "config", b"config", "disable_rule", b"disable_rule", "exact", b"exact", "feed", b"feed", "fetch", b"fetch", "fold_limit", b"fold_limit", "hardware", b"hardware", "inference_only", b"inference_only", "memory_limit", b"memory_limit", "precision_class", b"precision_class", "shape", b"shape", "shard", b"shard", "shard_optimizer", b"shard_optimizer", "target", b"target", "to_float32", b"to_float32", "trust_shapes", b"trust_shapes"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_bucket_size", b"_bucket_size"]) -> typing.Literal["bucket_size"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_exact", b"_exact"]) -> typing.Literal["exact"] | None: ...
     @typing.overload
@@ -89,6 +103,8 @@ class Options(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_inference_only", b"_inference_only"]) -> typing.Literal["inference_only"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_memory_limit", b"_memory_limit"]) -> typing.Literal["memory_limit"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_shard_optimizer", b"_shard_optimizer"]) -> typing.Literal["shard_optimizer"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_target", b"_target"]) -> typing.Literal["target"] | None: ...
     @typing.overload

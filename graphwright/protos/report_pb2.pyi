@@ -89,6 +89,8 @@ class Cost(google.protobuf.message.Message):
     PARAMETER_BYTES_FIELD_NUMBER: builtins.int
     SECONDS_FIELD_NUMBER: builtins.int
     ASSUMPTIONS_FIELD_NUMBER: builtins.int
+    COLLECTIVES_FIELD_NUMBER: builtins.int
+    BYTES_COMMUNICATED_FIELD_NUMBER: builtins.int
     device: builtins.str
     flops: builtins.int
     bytes_moved: builtins.int
@@ -97,6 +99,9 @@ class Cost(google.protobuf.message.Message):
     parameters: builtins.int
     parameter_bytes: builtins.int
     seconds: builtins.float
+    collectives: builtins.int
+    """Exchanges between devices in one step, and the bytes that all devices put into them."""
+    bytes_communicated: builtins.int
     @property
     def assumptions(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """What was not known, and how it was counted."""
@@ -112,8 +117,10 @@ class Cost(google.protobuf.message.Message):
         parameter_bytes: builtins.int = ...,
         seconds: builtins.float = ...,
         assumptions: collections.abc.Iterable[builtins.str] | None = ...,
+        collectives: builtins.int = ...,
+        bytes_communicated: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["assumptions", b"assumptions", "bytes_moved", b"bytes_moved", "device", b"device", "flops", b"flops", "parameter_bytes", b"parameter_bytes", "parameters", b"parameters", "peak_bytes", b"peak_bytes", "seconds", b"seconds"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["assumptions", b"assumptions", "bytes_communicated", b"bytes_communicated", "bytes_moved", b"bytes_moved", "collectives", b"collectives", "device", b"device", "flops", b"flops", "parameter_bytes", b"parameter_bytes", "parameters", b"parameters", "peak_bytes", b"peak_bytes", "seconds", b"seconds"]) -> None: ...
 
 global___Cost = Cost
 

@@ -29,6 +29,9 @@ class Arguments(TypedDict, total=False):
     memory_limit: int | str
     precision_classes: Mapping[str, str]
     to_float32: bool
+    shards: Mapping[str, int]
+    shard_optimizer: bool
+    bucket_size: int | str
 
 
 def options_of(config: Any, arguments: Mapping[str, Any]) -> Options:
@@ -67,7 +70,9 @@ def names(given: Iterable[str], argument: str) -> tuple[str, ...]:
 
 
 def _entry(setting: Setting, key: str, value: Any) -> Any:
-    return _dims(key, value) if setting.name == "shapes" else str(value)
+    return (
+        _dims(key, value) if setting.name == "shapes" else setting.parse_pair(f"{key}={value}")[1]
+    )
 
 
 def _dims(name: str, shape: Sequence[int | None]) -> tuple[int | None, ...]:

@@ -31,8 +31,15 @@ def pair(text: str) -> tuple[str, str]:
     return name, value
 
 
+def axis(text: str) -> tuple[str, int]:
+    name, _, number = text.rpartition("=")
+    if not name or not re.fullmatch(r"-?[0-9]{1,3}", number.strip()):
+        raise InputError(f"{text!r} is not of the form NAME=AXIS")
+    return name, int(number)
+
+
 def spell_pair(name: str, value: object) -> str:
-    """The inverse of `shape` and `pair`."""
+    """The inverse of `shape`, `axis` and `pair`."""
     if isinstance(value, tuple):
         value = ",".join("?" if dim is None else str(dim) for dim in value)
     return f"{name}={value}"

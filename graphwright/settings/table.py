@@ -68,6 +68,15 @@ GROUPS = {
                 "OP=CLASS"),
         Setting("to_float32", "to_float32", SWITCH, "Turn float16 and bfloat16 into float32."),
     ),
+    "Many devices (auto_parallel.num_replicas says how many)": (
+        Setting("shards", "shard", PAIRS,
+                "Split a weight or another tensor among the replicas. The name may hold *.",
+                "NAME=AXIS", parse_pair=notation.axis),
+        Setting("shard_optimizer", "shard_optimizer", SWITCH,
+                "Split the trained variables, their optimizer's state and their updates."),
+        Setting("bucket_size", "bucket_size", SIZE,
+                "Up to which size all-reduces are merged. Default: 16MiB."),
+    ),
 }
 # fmt: on
 SETTINGS = {setting.name: setting for group in GROUPS.values() for setting in group}

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
+from graphwright.errors import InputError
+from graphwright.executors import placement
 from graphwright.executors.interface import (
     Device,
     Executor,
@@ -34,7 +36,10 @@ class NumpyExecutor(Executor):
         at_start = planner.missing_ops(program.assets, program.initializers)
         return at_start | planner.missing_ops(feeds, fetches)
 
-    def start(self, program: Program, setup: Setup) -> Session:
+    def open(self, program: Program, setup: Setup) -> Session:
+        if setup.processes is not None:
+            raise InputError("the numpy executor runs in one process: use xla or tensorflow")
+        setup = placement.with_enough_cpus(setup, program)
         return NumpySession(program, setup, self.devices(setup))
 
 

@@ -76,7 +76,7 @@ class XlaExecutor(Executor):
         runs = (feeds, fetches), (program.assets, [_target(n) for n in program.initializers])
         return {op for run in runs for op in Step(plans, *run, host, Policy()).missing_ops()}
 
-    def start(self, program: Program, setup: Setup) -> XlaSession:
+    def open(self, program: Program, setup: Setup) -> XlaSession:
         return XlaSession(program, setup, self.devices(setup))
 
 

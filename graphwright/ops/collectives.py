@@ -1,0 +1,280 @@
+"""Ops through which devices exchange tensors. None is ever folded, merged or moved.
+
+A collective op is one node on each device of a group. A cross-replica op is one node of a TPU
+cluster, which stands for all replicas. Both give `exchange` every member's tensor, in rank order.
+"""
+
+from __future__ import annotations
+
+import enum
+import functools
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from graphwright.ir import Array, Computed, Effect, Inferred, Op, ShapeError, TensorType, dtypes
+from graphwright.ir.shapes import product, quotient
+from graphwright.ops import indices
+from graphwright.ops.numeric import namespace
+from graphwright.ops.registry import register
+
+CLUSTER = "_tpu_replicate"
+"""The attribute that names the TPU cluster which a node is in."""
+
+_MERGES = {"Add": "add", "Mul": "multiply", "Min": "minimum", "Max": "maximum"}
+_SCALAR = TensorType(dtypes.INT32, ())
+
+
+class Kind(enum.Enum):
+    ALL_REDUCE = "all-reduce"
+    ALL_GATHER = "all-gather"
+    REDUCE_SCATTER = "reduce-scatter"
+    ALL_TO_ALL = "all-to-all"
+    BROADCAST = "broadcast"
+    PERMUTE = "permutation"
+
+
+def _merged(tensors: Sequence[Array], merge: str) -> Array:
+    merged: Array = functools.reduce(getattr(namespace(*tensors), _MERGES[merge]), tensors)
+    return merged
+
+
+def _shuffled(tensors: Sequence[Array], split_axis: int = 0, concat_axis: int = 0) -> list[Array]:
+    xp = namespace(*tensors)
+    parts = [_parts(x, len(tensors), split_axis) for x in tensors]
+    return [xp.concatenate(column, concat_axis) for column in zip(*parts, strict=True)]
+
+
+def _parts(x: Array, count: int, axis: int = 0) -> list[Array]:
+    if not x.ndim or x.shape[axis] % count:
+        raise ShapeError(f"axis {axis} of the shape {list(x.shape)} does not divide by {count}")
+    return list(namespace(x).split(x, count, axis))
+
+
+def _require_alike(tensors: Sequence[Array]) -> None:
+    if len(kinds := dict.fromkeys(f"{x.dtype}{list(x.shape)}" for x in tensors)) > 1:
+        raise ShapeError(f"the members of the group give {' and '.join(list(kinds)[:2])}")
+
+
+class Communication(Op):
+    declared_effect: ClassVar = Effect.WRITES
+    kind: ClassVar[Kind]
+
+    @property
+    def sends(self) -> bool:
+        """Whether the first operand is a tensor for the others."""
+        return True
+
+    def infer(self, x: TensorType, *_: TensorType) -> Inferred:
+        return x.with_shape(x.shape)
+
+
+class Collective(Communication):
+    def setting(self, name: str, operands: Sequence[Any]) -> Any:
+        """What the first version of an op has as an attribute, later ones take as an operand."""
+        assert self.signature is not None
+        names = [argument.name for argument in self.signature.inputs]
+        return operands[names.index(name)] if name in names else self.attr(name)
+
+    @property
+    def agreement(self) -> tuple[Any, ...]:
+        """What all members of an instance must have in common."""
+        return self.kind, self.attr("T")
+
+    def exchange(self, tensors: Sequence[Array | None]) -> list[Array]:
+        """None stands for a member that sends nothing."""
+        sent = [x for x in tensors if x is not None]
+        _require_alike(sent)
+        return self._results(sent, len(tensors))
+
+    def _results(self, sent: list[Array], size: int) -> list[Array]:
+        raise NotImplementedError
+
+    def _size(self, operands: Sequence[TensorType]) -> int | None:
+        size = self.setting("group_size", operands)
+        return indices.only_int(size) if isinstance(size, TensorType) else size
+
+
+@register("CollectiveReduce", "CollectiveReduceV2", "CollectiveReduceV3")
+class AllReduce(Collective):
+    kind: ClassVar = Kind.ALL_REDUCE
+
+    @property
+    def merge(self) -> str:
+        return str(self.attr("merge_op") or self.attr("reduction"))
+
+    @property
+    def averages(self) -> bool:
+        return bool(self.attr("final_op") == "Div")
+
+    @property
+    def agreement(self) -> tuple[Any, ...]:
+        return *super().agreement, self.merge, self.averages
+
+    def finished(self, total: Array, size: int) -> Array:
+        if not self.averages:
+            return total
+        divisor = np.asarray(size, total.dtype)
+        if self.output_dtypes[0].is_integer:  # TensorFlow's Div rounds towards zero.
+            mean: Array = namespace(total).sign(total) * (abs(total) // divisor)
+        else:
+            mean = total / divisor
+        return mean
+
+    def _results(self, sent: list[Array], size: int) -> list[Array]:
+        return [self.finished(_merged(sent, self.merge), size)] * size
+
+
+@register("CollectiveReduceScatterV2")
+class ReduceScatter(AllReduce):
+    kind: ClassVar = Kind.REDUCE_SCATTER
+
+    def infer(self, x: TensorType, *keys: TensorType) -> Inferred:
+        size = self._size((x, *keys))
+        return x.with_shape(x.shape and (quotient(x.shape[0], size), *x.shape[1:]))
+
+    def _results(self, sent: list[Array], size: int) -> list[Array]:
+        return _parts(super()._results(sent, size)[0], size)
+
+
+@register("CollectiveGather", "CollectiveGatherV2")
+class AllGather(Collective):
+    kind: ClassVar = Kind.ALL_GATHER
+
+    def infer(self, x: TensorType, *keys: TensorType) -> Inferred:
+        size = self._size((x, *keys))
+        return x.with_shape(x.shape and (product((x.shape[0], size)), *x.shape[1:]))
+
+    def _results(self, sent: list[Array], size: int) -> list[Array]:
+        return [namespace(*sent).concatenate(sent)] * size
+
+
+@register("CollectiveAllToAllV2", "CollectiveAllToAllV3")
+class AllToAll(Collective):
+    kind: ClassVar = Kind.ALL_TO_ALL
+
+    def _results(self, sent: list[Array], size: int) -> list[Array]:
+        return _shuffled(sent)
+
+
+@register(*(f"CollectiveBcast{end}{v}" for end in ("Send", "Recv") for v in ("", "V2")))
+class Broadcast(Collective):
+    kind: ClassVar = Kind.BROADCAST
+
+    @property
+    def sends(self) -> bool:
+        return "Send" in self.name
+
+    def infer(self, *operands: TensorType) -> Inferred:
+        if self.sends:
+            return super().infer(*operands)
+        shape = indices.as_shape(operands[-1]) if operands else self.attr("shape").dims
+        return TensorType(self.attr("T"), shape)
+
+    def _results(self, sent: list[Array], size: int) -> list[Array]:
+        if len(sent) != 1:
+            raise ValueError(f"a broadcast needs one sender, not {len(sent)}")
+        return sent * size
+
+
+def group_of(assignment: Array, rank: int) -> tuple[int, list[int]]:
+    """The number of the row that lists this rank, and that row."""
+    for number, row in enumerate(assignment.tolist() if assignment.ndim == 2 else ()):
+        if rank in row:
+            return number, row
+    raise ValueError(f"the group assignment {assignment.tolist()} does not list {rank}")
+
+
+@register("CollectiveAssignGroupV2")
+class AssignGroup(Op):
+    declared_effect: ClassVar = Effect.WRITES
+
+    def infer(self, *_: TensorType) -> Inferred:
+        return [_SCALAR, _SCALAR]
+
+    def run(self, assignment: Array, index: Array, base_key: Array) -> Computed:
+        number, row = group_of(assignment, int(index))
+        return [np.array(len(row), np.int32), np.array(base_key + number, np.int32)]
+
+
+@register("CollectiveInitializeCommunicator")
+class Communicator(Op):
+    """Its handle stands for its operands: a group's key, a rank, and the group's size."""
+
+    declared_effect: ClassVar = Effect.WRITES
+
+
+class CrossReplica(Communication):
+    def exchange(self, tensors: Sequence[Array], assignment: Array) -> list[Array]:
+        _require_alike(tensors)
+        if assignment.ndim != 2 or sorted(assignment.flat) != list(range(len(tensors))):
+            raise ValueError(f"{assignment.tolist()} must list each of {len(tensors)} replicas")
+        results: dict[int, Array] = {}
+        for row in assignment.tolist():
+            results.update(zip(row, self._results([tensors[rank] for rank in row]), strict=True))
+        return [results[rank] for rank in range(len(tensors))]
+
+    def _results(self, sent: list[Array]) -> list[Array]:
+        raise NotImplementedError
+
+
+@register()
+class CrossReplicaSum(CrossReplica):
+    kind: ClassVar = Kind.ALL_REDUCE
+
+    def _results(self, sent: list[Array]) -> list[Array]:
+        return [_merged(sent, "Add")] * len(sent)
+
+
+@register("AllToAll")
+class CrossReplicaAllToAll(CrossReplica):
+    kind: ClassVar = Kind.ALL_TO_ALL
+    concat_dimension: int
+    split_dimension: int
+    split_count: int
+
+    def infer(self, x: TensorType, *_: TensorType) -> Inferred:
+        if x.shape is None:
+            return None
+        shape = list(x.shape)
+        shape[self.concat_dimension] = product((shape[self.concat_dimension], self.split_count))
+        shape[self.split_dimension] = quotient(shape[self.split_dimension], self.split_count)
+        return x.with_shape(tuple(shape))
+
+    def _results(self, sent: list[Array]) -> list[Array]:
+        return _shuffled(sent, self.split_dimension, self.concat_dimension)
+
+
+@register("CollectivePermute")
+class Permute(CrossReplica):
+    kind: ClassVar = Kind.PERMUTE
+
+    def exchange(self, tensors: Sequence[Array], assignment: Array) -> list[Array]:
+        """The assignment pairs sources with targets. A replica that is no target gets zeros."""
+        sources = {target: tensors[source] for source, target in assignment.tolist()}
+        return [sources.get(i, namespace(x).zeros_like(x)) for i, x in enumerate(tensors)]
+
+
+@register("TPUReplicatedInput")
+class ReplicatedInput(Op):
+    declared_effect: ClassVar = Effect.WRITES
+
+    def infer(self, *each: TensorType) -> Inferred:
+        return functools.reduce(TensorType.join, each)
+
+
+@register("TPUReplicatedOutput")
+class ReplicatedOutput(Op):
+    declared_effect: ClassVar = Effect.WRITES
+
+    def infer(self, x: TensorType) -> Inferred:
+        return [x.with_shape(x.shape)] * len(self.output_dtypes)
+
+
+@register("XlaReplicaId")
+class ReplicaId(Op):
+    declared_effect: ClassVar = Effect.WRITES
+
+    def infer(self) -> Inferred:
+        return _SCALAR

@@ -1,0 +1,160 @@
+"""The replicated form that TensorFlow compiles for a TPU: one copy of each node, in a cluster."""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from graphwright.analysis.reachability import needed_by
+from graphwright.formats import replicas
+from graphwright.ir import Graph, Node, Op, Value
+from graphwright.ops.collectives import CLUSTER
+from graphwright.ops.sources import Const
+from graphwright.ops.state import Variable
+from graphwright.parallel.replica import Program
+from graphwright.parallel.unrolling import variable_copy
+from graphwright.rewrite import Context, edits
+
+FIRST_CORE = "/device:TPU_REPLICATED_CORE:0"
+_INPUT, _OUTPUT = "TPUReplicatedInput", "TPUReplicatedOutput"
+
+
+def with_attrs(context: Context, node: Node, **attrs: Any) -> None:
+    op, workspace = node.op, context.workspace
+    attrs = {**op.attrs, **attrs}
+    node.op = workspace.ops.get(op.name, attrs) if op.signature else Op(op.name, attrs)
+    workspace.effects.annotate(node.op)
+    context.graph.log.append(node)
+
+
+class Cluster:
+    """Encloses nodes whose operands come from each other, a TPUReplicatedInput, or the host."""
+
+    def __init__(
+        self, context: Context, name: str, count: int, metadata: Mapping[str, Any] | None = None
+    ) -> None:
+        self._context, self.name, self._count = context, name, count
+        self.pivot = self._add("pivot", "NoOp", {"_pivot_for_cluster": name})
+        attrs = {CLUSTER: name, "num_replicas": count, "use_spmd_for_xla_partitioning": True}
+        self.metadata = self._add(
+            "metadata", "TPUReplicateMetadata", {**attrs, **(metadata or {})}, (), [self.pivot]
+        )
+        self.status = self._add(
+            "status", "TPUCompilationResult", {"_tpu_compilation_status": name}, (), [self.metadata]
+        )
+        self.input = functools.cache(self._input)
+        """The value inside, from one for each replica."""
+        self.output = functools.cache(self._output)
+        """One value for each replica, from the value inside."""
+
+    def _add(
+        self,
+        name: str,
+        op: str,
+        attrs: Mapping[str, Any],
+        inputs: Sequence[Value] = (),
+        controls: Sequence[Node] = (),
+    ) -> Node:
+        made = self._context.workspace.ops.get(op, attrs)
+        return edits.add(self._context, f"{self.name}/{name}", made, inputs, controls)
+
+    def enclose(self, nodes: Collection[Node]) -> None:
+        for node in nodes:
+            with_attrs(self._context, node, **{CLUSTER: self.name})
+        for node in nodes:
+            if not any(value.node.op.attrs.get(CLUSTER) == self.name for value in node.inputs):
+                self._context.graph.add_controls(node, [self.metadata])
+
+    def _input(self, each: tuple[Value, ...]) -> Value:
+        attrs: dict[str, Any] = {"T": each[0].dtype, "N": len(each)}
+        is_variable = isinstance(each[0].node.op, Variable)
+        entry = self._add("input", _INPUT, attrs | {"is_mirrored_variable": is_variable}, each)
+        inner = {"T": each[0].dtype, CLUSTER: self.name, "_tpu_input_identity": True}
+        return self._add(
+            "replicated_input", "Identity", inner, entry.outputs, [self.metadata]
+        ).outputs[0]
+
+    def _output(self, value: Value) -> list[Value]:
+        attrs = {"T": value.dtype, CLUSTER: self.name, "_tpu_output_identity": True}
+        last = self._add("result", "Identity", attrs, [value])
+        last.device = FIRST_CORE
+        attrs = {"T": value.dtype, "num_replicas": self._count}
+        return self._add("output", _OUTPUT, attrs, last.outputs).outputs
+
+
+def enclose(program: Program) -> Graph:
+    """A cluster runs as a whole, so each holds nodes that just the same fetches need.
+
+    What is the same on all replicas and not needed beside their work, such as an initializer,
+    stays on the host. A mirrored variable stands once: TensorFlow gives each core a copy.
+    """
+    context, graph = program.context, program.context.graph
+    order = list(graph.ordered())
+    groups = _groups(program, order)
+    clusters = [Cluster(context, f"cluster_{i}", program.count) for i in range(len(groups))]
+    homes = {node: c for c, nodes in zip(clusters, groups, strict=True) for node in nodes}
+    shards = functools.cache(functools.partial(_shards, program))
+
+    @functools.cache
+    def seen_from(cluster: Cluster | None, value: Value) -> Value:
+        source, home = value.node, homes.get(value.node)
+        if source.op.name == _OUTPUT:
+            inner = source.inputs[0]
+            return homes[inner.node].output(inner)[value.index] if inner.node in homes else inner
+        if home is cluster and source.op.name != _INPUT and replicas.SHARD not in source.op.attrs:
+            return value
+        if cluster is None:
+            return home.output(value)[0] if home else value
+        if source.op.name == _INPUT:
+            return cluster.input(tuple(source.inputs))
+        if replicas.SHARD in source.op.attrs:
+            return cluster.input(shards(source))
+        if isinstance(source.op, Const) and source in program.inside and not source.controls:
+            copy = edits.add(context, source.name, source.op)
+            groups[clusters.index(cluster)].append(copy)
+            return copy.outputs[0]
+        return cluster.input(tuple(home.output(value))) if home else value
+
+    for node in order:
+        if node.op.name != _OUTPUT:
+            graph.set_inputs(node, [seen_from(homes.get(node), value) for value in node.inputs])
+    for node in order:
+        if node.op.name in (_INPUT, _OUTPUT):
+            graph.remove(node)
+    for cluster, nodes in zip(clusters, groups, strict=True):
+        for node in nodes:
+            node.device = ""
+        cluster.enclose(nodes)
+    return graph
+
+
+def _groups(program: Program, order: list[Node]) -> list[list[Node]]:
+    """By the fetches that need them, and by how often the host has had a turn before them."""
+    fetches, inside = needed_by(order), program.inside
+    turns: dict[Node, int] = {}
+    varying: set[Node] = set()
+    groups: dict[tuple[int, int], list[Node]] = defaultdict(list)
+    for node in order:
+        sources = [source for source in node.predecessors() if source in turns]
+        steps = (turns[s] + (s in inside and node not in inside) for s in sources)
+        turns[node] = max(steps, default=0)
+        if node not in inside:
+            continue
+        is_source = node.op.name in (_INPUT, "XlaReplicaId") or replicas.SHARD in node.op.attrs
+        if is_source or not varying.isdisjoint(sources):
+            varying.add(node)
+        if node.op.name != _INPUT and not isinstance(node.op, Variable):
+            groups[fetches[node], turns[node]].append(node)
+    return [nodes for nodes in groups.values() if not varying.isdisjoint(nodes)]
+
+
+def _shards(program: Program, variable: Node) -> tuple[Value, ...]:
+    context, copies = program.context, [variable]
+    for number in range(1, program.count):
+        copies.append(edits.add(context, *variable_copy(context, variable, number)))
+        copies[-1].role, copies[-1].outputs[0].type = variable.role, variable.outputs[0].type
+    for number, copy in enumerate(copies):
+        copy.device = f"/device:TPU:{number}"
+    return tuple(copy.outputs[0] for copy in copies)

@@ -1,0 +1,41 @@
+"""Makes all devices start their collectives in one order, as NCCL requires."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from graphwright.analysis import collectives
+from graphwright.analysis.reachability import needed_by
+from graphwright.ir import Node
+from graphwright.ops.collectives import Collective
+from graphwright.rewrite import Context
+
+_CHAINED = "_graphwright_chained"
+"""On a collective whose control inputs from other collectives only set this order."""
+
+
+def chain(context: Context) -> None:
+    """Only collectives that the same fetches need are chained, so no fetch runs any more."""
+    graph, ops = context.graph, context.workspace.ops
+    order = graph.ordered()
+    found, fetches = collectives.instances(order), needed_by(order)
+    position = {node: i for i, node in enumerate(collectives.Contracted(order, found).order)}
+    last: dict[int, list[Node]] = {}
+    for instance in sorted(found, key=lambda instance: position[instance.members[0]]):
+        members = instance.members
+        for node, previous in zip(members, last.get(fetches[members[0]], ()), strict=False):
+            if not any(isinstance(control.op, Collective) for control in node.controls):
+                node.op = ops.get(node.op.name, {**node.op.attrs, _CHAINED: True})
+                graph.add_controls(node, [previous])
+        last[fetches[members[0]]] = members
+
+
+def unchain(context: Context, nodes: Iterable[Node]) -> bool:
+    """Undoes `chain`. Returns whether there was anything to undo."""
+    chained = [node for node in nodes if node.op.attrs.get(_CHAINED)]
+    for node in chained:
+        attrs = {key: value for key, value in node.op.attrs.items() if key != _CHAINED}
+        node.op = context.workspace.ops.get(node.op.name, attrs)
+        others = [control for control in node.controls if not isinstance(control.op, Collective)]
+        context.graph.set_controls(node, others)
+    return bool(chained)

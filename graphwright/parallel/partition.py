@@ -1,0 +1,226 @@
+"""Writes the program of one replica: each node in its planned way, and the exchanges between."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from graphwright.formats import replicas
+from graphwright.ir import Graph, Node, Op, Role, ShapeAttr, Tensor, TensorType, Value, dtypes
+from graphwright.ir.graph import is_back_edge
+from graphwright.ops.sources import Const
+from graphwright.ops.state import Variable
+from graphwright.parallel.forms import HOST, WHOLE, Form, OnHost, Partial, Sizes, Split, Whole
+from graphwright.parallel.planning import Plan
+from graphwright.parallel.replica import Host, Program, Replica
+from graphwright.rewrite import Context, constant
+
+_MAX_COPIED_BYTES = 1024
+"""A larger constant stands in the file once."""
+_ASSIGNMENTS = ("Assign", "AssignVariableOp")
+INSIDE = "replica/"
+"""Before the name of a replica's copy of a node. The name itself is for the host's result."""
+
+
+def partition(context: Context, plan: Plan, target: str, fed: Collection[Node]) -> Program:
+    program = Program(Context(context.workspace, Graph()), plan.count, target)
+    _Writer(program, plan, fed).write(context.graph.ordered())
+    return program
+
+
+class _Writer:
+    def __init__(self, program: Program, plan: Plan, fed: Collection[Node]) -> None:
+        self._program, self._plan, self._fed = program, plan, fed
+        self._graph, self._workspace = program.context.graph, program.context.workspace
+        self._values: dict[Value, Value] = {}
+        self._ends: dict[Node, list[Node]] = {}
+        self._converted = functools.cache(self._convert)
+
+    def write(self, order: Sequence[Node]) -> None:
+        # A name that must stay is taken at once, so that no new node gets it.
+        placeholder = self._workspace.ops.get("NoOp", {})
+        held = {n: self._graph.add(n.name, placeholder) for n in order if n.role & Role.KEPT}
+        for node in order:
+            self._program.context.check_time()
+            node.op = self._uncolocated(node.op)
+            controls = [end for control in node.controls for end in self._ends[control]]
+            if node in self._plan.hosted:
+                self._release(held.get(node))
+                self._on_host(node, controls)
+            elif isinstance(node.op, Variable):
+                self._release(held.get(node))
+                self._variable(node, controls)
+            else:
+                self._on_replicas(node, controls)
+                if node in held:
+                    self._publish(node, held[node])
+        for node in order:
+            if any(is_back_edge(value.node, node) for value in node.inputs):
+                operands = [self._converted(value, HOST) for value in node.inputs]
+                self._graph.set_inputs(self._ends[node][0], operands)
+
+    def _release(self, holder: Node | None) -> None:
+        if holder is not None:
+            self._graph.remove(holder)
+
+    def _uncolocated(self, op: Op) -> Op:
+        if "_class" not in op.attrs:
+            return op
+        attrs = {key: value for key, value in op.attrs.items() if key != "_class"}
+        new = self._workspace.ops.get(op.name, attrs) if op.signature else Op(op.name, attrs)
+        return self._workspace.effects.annotate(new)
+
+    def _on_host(self, node: Node, controls: list[Node]) -> None:
+        ready = [value for value in node.inputs if value in self._values]
+        operands = [self._converted(value, HOST) for value in ready]
+        copy = self._graph.add(node.name, node.op, operands, controls, node.device)
+        copy.extras, copy.role, copy.guards = node.extras, node.role, node.guards
+        # An unknown op has as many outputs as are read.
+        copy.outputs += [Value(copy, i) for i in range(len(copy.outputs), len(node.outputs))]
+        for old, new in zip(node.outputs, copy.outputs, strict=True):
+            new.type = old.type
+        declared = self._workspace.inference.declared
+        if node in declared:
+            declared[copy] = declared[node]
+        self._note(node, copy.outputs, [copy])
+
+    def _variable(self, node: Node, controls: list[Node]) -> None:
+        op, form = node.op, self._plan.made(node.outputs[0])
+        assert isinstance(op, Variable)
+        known, attrs = node.outputs[0].type, dict(op.attrs)
+        attrs[replicas.ORIGINAL] = node.name
+        if isinstance(form, Split):
+            dims = list(op.shape.dims or ())
+            dims[form.axis] = (dims[form.axis] or 0) // self._plan.count
+            attrs |= {
+                "shape": ShapeAttr(tuple(dims)),
+                replicas.SHARD: (form.axis, 0, self._plan.count),
+            }
+            block = TensorType(op.dtype, tuple(dims))
+            known = known._replace(held=block) if known.held else block
+        b = Replica(self._program, node, controls)
+        copy = b.add(node.name, self._workspace.ops.get(op.name, attrs), ())
+        copy.role, copy.outputs[0].type = node.role, known
+        self._workspace.inference.declared[copy] = [known]
+        self._note(node, copy.outputs, [copy])
+
+    def _on_replicas(self, node: Node, controls: list[Node]) -> None:
+        way, b = self._plan.ways[node], Replica(self._program, node, controls)
+        operands = list(map(self._converted, node.inputs, way.takes))
+        if node.op.name in _ASSIGNMENTS and (way.takes[1], self._plan.made(node.inputs[1])) == (
+            WHOLE,
+            HOST,
+        ):
+            initial = self._values[node.inputs[1]]
+            if initial.type.shape is None:  # A restored value has its variable's shape.
+                known = node.inputs[0].type
+                shape = ShapeAttr((known.held or known).static_dims)
+                initial = Host(self._program, node).EnsureShape(initial, shape=shape)
+            operands[1] = b.broadcast(initial)
+        if way.build is None:
+            copy = b.add(INSIDE + node.name, node.op, operands)
+            self._note(node, copy.outputs, [copy])
+        else:
+            built = way.build(b, *operands)
+            results = [built] if isinstance(built, Value) else built
+            self._note(node, results, [results[0].node])
+
+    def _note(self, node: Node, results: Sequence[Value], ends: list[Node]) -> None:
+        self._values.update(zip(node.outputs, results, strict=True))
+        self._ends[node] = ends
+
+    def _publish(self, node: Node, holder: Node) -> None:
+        """Under its own name, a kept node gives its whole results once all replicas have them."""
+        results = [self._converted(value, HOST) for value in node.outputs]
+        kinds = tuple(value.dtype for value in results)
+        name, attrs = "IdentityN" if kinds else "NoOp", {"T": kinds} if kinds else {}
+        op = self._workspace.ops.get(
+            *(("Identity", {"T": kinds[0]}) if len(kinds) == 1 else (name, attrs))
+        )
+        self._release(holder)
+        b = Host(self._program, node, () if results else self._ends[node])
+        b.add(node.name, op, results).role = node.role & ~Role.FED
+
+    def _convert(self, value: Value, wanted: Form) -> Value:
+        made, x = self._plan.made(value), self._values[value]
+        if made == wanted:
+            return x
+        b, rank = Replica(self._program, value.node), value.type.rank or 0
+        match made, wanted:
+            case OnHost(), Whole():
+                return self._shared(b, value)
+            case OnHost(), Split(axis):
+                return self._scattered(value, axis)
+            case Split(axis), OnHost():
+                host = Host(self._program, value.node)
+                each = host.TPUReplicatedOutput(x, num_replicas=b.count).node.outputs
+                return host.ConcatV2(each, host.indices(axis))
+            case Partial() | Sizes(), OnHost():
+                return Host(self._program, value.node).Identity(self._converted(value, WHOLE))
+            case _, OnHost():
+                return Host(self._program, value.node).Identity(x)
+            case Split(axis), Whole():
+                return b.all_gather(x, rank, axis)
+            case Split(old), Split(new):
+                return b.all_to_all(x, rank, old, new)
+            case Partial(merge), Whole():
+                return b.all_reduce(x, merge)
+            case Partial(merge), Split(axis):
+                return b.reduce_scatter(x, rank, axis, merge)
+            case Sizes(axis), Whole():
+                return b.scaled(x, _length(value), axis)
+            case _, Split(axis):
+                return b.own_block(self._converted(value, WHOLE), rank, axis)
+            case _, Sizes(axis):
+                whole = self._converted(value, WHOLE)
+                if (known := constant(whole)) is None:
+                    return b.scaled(whole, _length(value), axis, "FloorDiv")
+                sizes = known.array.copy()
+                sizes[axis] //= b.count  # This keeps -1.
+                return b.const(sizes, known.dtype)
+        raise AssertionError(f"{value} cannot go from {made} to {wanted}")
+
+    def _shared(self, b: Replica, value: Value) -> Value:
+        x, op = self._values[value], value.node.op
+        if not isinstance(op, Const) or value.node in self._fed or value.node.controls:
+            return x
+        # TensorFlow folds the Identity when it loads the graph, which leaves a copy on each device.
+        return b.apply(op) if op.value.stored_bytes <= _MAX_COPIED_BYTES else b.Identity(x)
+
+    def _scattered(self, value: Value, axis: int) -> Value:
+        node, x, count = value.node, self._values[value], self._plan.count
+        host, op = Host(self._program, node), node.op
+        if (
+            isinstance(op, Const)
+            and op.value.is_readable
+            and node not in self._fed
+            and not node.controls
+        ):
+            blocks = [host.const(Tensor.of(part)) for part in np.split(op.value.array, count, axis)]
+        else:
+            host.controls = self._checks(host, x, axis)
+            if node in self._fed:
+                x = host.EnsureShape(x, shape=ShapeAttr(value.type.static_dims))
+            attrs = {"num_split": count, replicas.BLOCKS: True}
+            blocks = host.Split(host.indices(axis), x, **attrs).node.outputs
+        return Replica(self._program, node).TPUReplicatedInput(blocks)
+
+    def _checks(self, b: Host, x: Value, axis: int) -> list[Node]:
+        """Refuses a size that does not divide, and 0: gathering nothing crashes TensorFlow."""
+        if x.type.shape and isinstance(x.type.shape[axis], int):
+            return []
+        size = b.GatherV2(b.Shape(x), b.indices(axis), b.indices(0))
+        is_even = b.Equal(b.FloorMod(size, b.indices(b.count)), b.indices(0))
+        holds = b.LogicalAnd(is_even, b.Greater(size, b.indices(0)))
+        text = f"Axis {axis} of {b.root.name} must divide among {b.count} replicas, but its size is"
+        data = [b.const(Tensor.of(np.array(text.encode(), object), dtypes.STRING)), size]
+        check = self._workspace.ops.get("Assert", {"T": tuple(value.dtype for value in data)})
+        return [b.add(f"{b.root.name}/Assert", check, [holds, *data])]
+
+
+def _length(shape: Value) -> int:
+    length = shape.type.size
+    assert isinstance(length, int)
+    return length

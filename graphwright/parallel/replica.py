@@ -1,0 +1,169 @@
+"""The program of one replica, and how its nodes are made.
+
+Nodes in `Program.inside` run on every replica; the others run once, on the host. An edge from the
+host gives every replica the same value. TPUReplicatedInput and TPUReplicatedOutput carry one value
+for each replica, whatever the target.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from graphwright.ir import DType, Node, Op, Value, dtypes, shapes
+from graphwright.ops.sources import Const
+from graphwright.rewrite import Builder, Context, edits
+
+_GROUP = 1
+_CARRIED_AS = {
+    **dict.fromkeys((dtypes.BOOL, dtypes.INT8, dtypes.UINT8), dtypes.INT32),
+    **dict.fromkeys((dtypes.INT16, dtypes.UINT16), dtypes.INT32),
+    dtypes.UINT32: dtypes.INT64,
+    dtypes.BFLOAT16: dtypes.FLOAT32,
+}
+_REDUCTIONS = {"Add": "Sum", "Mul": "Prod", "Max": "Max", "Min": "Min"}
+
+
+@dataclass(eq=False)
+class Program:
+    context: Context
+    count: int
+    target: str
+    inside: set[Node] = field(default_factory=set)
+    keys: Iterator[int] = field(default_factory=lambda: itertools.count(_GROUP + 1))
+    constants: dict[Op, Value] = field(default_factory=dict)
+
+
+class Host(Builder):
+    """Makes nodes that run once, named after `root`. Each waits for `controls`."""
+
+    def __init__(self, program: Program, root: Node, controls: Sequence[Node] = ()) -> None:
+        super().__init__(program.context, root)
+        self.program, self.count, self.controls = program, program.count, controls
+
+    def add(self, name: str, op: Op, inputs: Sequence[Value]) -> Node:
+        return edits.add(self.context, name, op, inputs, self.controls, self.root.device)
+
+    def apply(self, op: Op, *inputs: Value) -> Value:
+        return self.add(f"{self.root.name}/{op.name}", op, inputs).outputs[0]
+
+    def cast(self, x: Value, dtype: DType) -> Value:
+        return x if x.dtype is dtype else self.Cast(x, DstT=dtype)
+
+
+class Replica(Host):
+    """Makes nodes that every replica runs."""
+
+    def add(self, name: str, op: Op, inputs: Sequence[Value]) -> Node:
+        node = super().add(name, op, inputs)
+        self.program.inside.add(node)
+        return node
+
+    def apply(self, op: Op, *inputs: Value) -> Value:
+        if not isinstance(op, Const):
+            return super().apply(op, *inputs)
+        if op not in self.program.constants:
+            node = Replica(self.program, self.root).add(f"{self.root.name}/Const", op, ())
+            self.program.constants[op] = node.outputs[0]
+        return self.program.constants[op]
+
+    def same(self, *operands: Value) -> Value:
+        """The op that is being lowered, on this replica's operands."""
+        return self.apply(self.root.op, *operands)
+
+    def number(self) -> Value:
+        return self.XlaReplicaId()
+
+    def scaled(self, shape: Value, rank: int, axis: int, op: str = "Mul") -> Value:
+        """A shape with one size multiplied, or with FloorDiv divided, by the number of replicas."""
+        factors = [self.count if other == axis else 1 for other in range(rank)]
+        return self.build(op, shape, self.const(factors, shape.dtype))
+
+    def moved(self, x: Value, rank: int, source: int, target: int) -> Value:
+        order = [axis for axis in range(rank) if axis != source]
+        order.insert(target, source)
+        return x if source == target else self.Transpose(x, self.indices(order))
+
+    def own_block(self, x: Value, rank: int, axis: int) -> Value:
+        static = shapes.all_ints(x.type.shape)
+        whole = self.Shape(x) if static is None else self.indices(static)
+        size = self.scaled(whole, rank, axis, "FloorDiv")
+        step = self.Mul(size, self.indices([other == axis for other in range(rank)]))
+        return self.Slice(x, self.Mul(step, self.number()), size)
+
+    def broadcast(self, x: Value) -> Value:
+        """From the first replica, which alone reads `x`."""
+        is_possible = x.dtype in (dtypes.FLOAT16, dtypes.FLOAT32, dtypes.FLOAT64, dtypes.INT64)
+        is_sized = shapes.all_ints(x.type.shape) is not None and x.type.size != 0
+        if self.program.target == "tpu" or not (is_possible and is_sized):
+            return x
+        return self._collective("BcastSend", x)
+
+    def all_reduce(self, x: Value, merge: str = "Add") -> Value:
+        if self.program.target != "tpu":
+            return self._collective("Reduce", x, merge_op=merge, final_op="Id")
+        if merge == "Add" and (x.dtype.is_float or x.dtype is dtypes.INT32):
+            return self.CrossReplicaSum(x, self._everyone())
+        each = self.ExpandDims(self.cast(x, _CARRIED_AS.get(x.dtype, x.dtype)), self.indices(0))
+        merged = self.build(_REDUCTIONS[merge], self._gather_rows(each), self.indices(0))
+        return self.cast(merged, x.dtype)
+
+    def all_gather(self, x: Value, rank: int, axis: int) -> Value:
+        return self.moved(self._gather_rows(self.moved(x, rank, axis, 0)), rank, 0, axis)
+
+    def _gather_rows(self, x: Value) -> Value:
+        if self.program.target != "tpu":
+            return self._collective("Gather", x)
+        rest = self.OnesLike(self.Slice(self.Shape(x), self.indices([1]), self.indices([-1])))
+        multiples = self.ConcatV2([self.indices([self.count]), rest], self.indices(0))
+        return self.all_to_all(self.Tile(x, multiples), 1, 0, 0)
+
+    def reduce_scatter(self, x: Value, rank: int, axis: int, merge: str) -> Value:
+        if self.program.target != "gpu":  # A CPU's op never ends, and XLA fuses the pair.
+            return self.own_block(self.all_reduce(x, merge), rank, axis)
+        rows = self.moved(x, rank, axis, 0)
+        block = self._collective("ReduceScatter", rows, merge_op=merge, final_op="Id")
+        return self.moved(block, rank, 0, axis)
+
+    def all_to_all(self, x: Value, rank: int, old: int, new: int) -> Value:
+        """From blocks of the axis `old` to blocks of the axis `new`."""
+        if self.program.target == "tpu":
+            axes = {"concat_dimension": old, "split_dimension": new}
+            return self.AllToAll(x, self._everyone(), split_count=self.count, **axes)
+        if self.program.target == "cpu":  # A CPU's op never ends.
+            return self.own_block(self.all_gather(x, rank, old), rank, new)
+        part = self.scaled(self.Shape(x), rank, new, "FloorDiv")
+        sizes = self.ConcatV2([part, self.indices([self.count])], self.indices(0))
+        order = self.indices([*range(new), rank, *range(new, rank)])
+        parts = self.Reshape(x, self.GatherV2(sizes, order, self.indices(0)))
+        received = self._collective("AllToAll", self.moved(parts, rank + 1, new, 0))
+        return self.Reshape(self.moved(received, rank + 1, 0, old), self.scaled(part, rank, old))
+
+    def _everyone(self) -> Value:
+        return self.indices(np.arange(self.count)[None])
+
+    def _collective(self, kind: str, x: Value, **attrs: Any) -> Value:
+        is_gpu, original = self.program.target == "gpu", x.dtype
+        carried = _CARRIED_AS.get(original, original)
+        # A GPU keeps int32 tensors in the host's memory, where NCCL cannot reach them.
+        x = self.cast(x, dtypes.INT64 if is_gpu and carried is dtypes.INT32 else carried)
+        attrs["communication_hint"] = "nccl" if is_gpu else "ring"
+        name = f"Collective{kind}V2"
+        tokens: list[list[Value]] = [] if kind == "BcastSend" else [[]]
+        size, key = self.indices(self.count), self.indices(next(self.program.keys))
+        if shapes.all_ints(x.type.shape) is not None:
+            result = self.build(name, x, size, self.indices(_GROUP), key, *tokens, **attrs)
+            return self.cast(result, original)
+        # TensorFlow ties an instance key to one shape for good. So a tensor of varying shape goes
+        # flat, in a group of its own, with its size for a key.
+        flat = self.Reshape(x, self.indices([-1]))
+        result = self.build(name, flat, size, key, self.Size(flat), *tokens, **attrs)
+        shape = self.Shape(x)
+        if kind in ("Gather", "ReduceScatter"):
+            rest = self.Slice(shape, self.indices([1]), self.indices([-1]))
+            shape = self.ConcatV2([self.indices([-1]), rest], self.indices(0))
+        return self.cast(self.Reshape(result, shape), original)

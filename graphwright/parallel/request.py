@@ -1,0 +1,161 @@
+"""What the user asked to have split: the batch, the named tensors, and the optimizer's state."""
+
+from __future__ import annotations
+
+import fnmatch
+from collections.abc import Iterable, Mapping
+
+from graphwright.errors import InputError, suggestion
+from graphwright.formats.checkpoints import identity
+from graphwright.formats.linking import split_port
+from graphwright.ir import Dim, Effect, Graph, Node, Role, Symbolic, Value, dtypes
+from graphwright.ops import training
+from graphwright.ops.state import Variable
+from graphwright.ops.traits.costs import elements
+from graphwright.parallel.forms import AS_IT_IS, Split
+from graphwright.parallel.rules import ways_of
+
+_SPLITTABLE = frozenset(
+    dtype
+    for dtype in dtypes.BY_NAME.values()
+    if dtype.kind in ("float", "int", "uint", "bool") and dtype is not dtypes.UINT64
+)
+"""What a collective op can carry, after a cast if need be."""
+
+
+def is_splittable(value: Value) -> bool:
+    return (value.type.held or value.type).dtype.base in _SPLITTABLE
+
+
+def dim_of(value: Value, axis: int) -> Dim:
+    shape = (value.type.held or value.type).shape
+    return shape[axis] if shape and axis < len(shape) else None
+
+
+def matching(graph: Graph, pattern: str) -> list[Node]:
+    """A node's own name, or else a pattern with `*`, `?` and `[...]`."""
+    name = split_port(pattern)[0]
+    names = [name] if name in graph.nodes else fnmatch.filter(graph.nodes, name)
+    return [graph.nodes[name] for name in names]
+
+
+def check_names(graph: Graph, patterns: Iterable[str]) -> None:
+    for pattern in patterns:
+        if not matching(graph, pattern):
+            hint = suggestion(pattern, list(graph.nodes)[:5000])
+            raise InputError(f"cannot shard {pattern!r}: no node has such a name.{hint}")
+
+
+def batch_feeds(fed: Iterable[Node], count: int) -> list[Value]:
+    """The feeds whose first size is unknown; if there is none, those like the largest."""
+    values = [
+        v for node in fed for v in node.outputs if v.users and v.type.shape and is_splittable(v)
+    ]
+    if unsized := [value for value in values if isinstance(dim_of(value, 0), Symbolic)]:
+        return unsized
+    if not values:
+        raise InputError(
+            "auto_parallel needs a numeric feed whose first axis is the batch, and whose rank is "
+            "known. --shape states a feed's shape, and --feed cuts the graph at any tensor"
+        )
+    largest = max(values, key=lambda value: elements(value.type))
+    _require_divisible(largest, 0, count, "split the batch of")
+    return [value for value in values if dim_of(value, 0) == dim_of(largest, 0)]
+
+
+def annotated(graph: Graph, shards: Mapping[str, int], count: int) -> dict[Value, Split]:
+    found = {}
+    for pattern, axis in shards.items():
+        port = split_port(pattern)[1]
+        # Other nodes that the pattern matches by now were made by passes.
+        for node in (node for node in matching(graph, pattern) if node.role & Role.PINNED):
+            value = node.outputs[port] if port < len(node.outputs) else None
+            rank = None if value is None else (value.type.held or value.type).rank
+            if value is None or rank is None or not is_splittable(value):
+                raise InputError(f"cannot shard {node.name!r}: it is no tensor of known rank")
+            if not -rank <= axis < rank:
+                raise InputError(f"cannot shard {node.name!r}: it has no axis {axis}")
+            _require_divisible(value, axis % rank, count, "shard")
+            found[value] = Split(axis % rank)
+    return found
+
+
+def _require_divisible(value: Value, axis: int, count: int, verb: str) -> None:
+    size = dim_of(value, axis)
+    if isinstance(size, int) and (size % count or not size):
+        raise InputError(
+            f"cannot {verb} {value.node.name!r}: axis {axis} has the size {size}, "
+            f"which does not divide among {count} replicas"
+        )
+
+
+def with_slots(graph: Graph, shards: dict[Value, Split], hosted: Mapping[Node, str]) -> None:
+    """Shard what an update writes together with a sharded variable in the same way."""
+    families = _families(graph)
+    for value, form in list(shards.items()):
+        if not isinstance(value.node.op, Variable):
+            continue
+        for variable in families[value.node]:
+            if variable in hosted:
+                raise InputError(f"cannot shard {variable.name!r}: {hosted[variable]}")
+            if user := _obstacle(variable, form):
+                raise InputError(
+                    f"cannot shard {variable.name!r} on axis {form.axis}: "
+                    f"{user.name!r} ({user.op.name}) needs all of that axis"
+                )
+            if shards.setdefault(variable.outputs[0], form) != form:
+                raise InputError(
+                    f"cannot shard {value.node.name!r} and {variable.name!r} on different axes: "
+                    "they are updated together"
+                )
+
+
+def trained_variables(
+    graph: Graph, batch: Iterable[Value], hosted: Mapping[Node, str], count: int
+) -> dict[Value, Split]:
+    """Each variable that the batch updates, on the first axis that allows it."""
+    reached = {value.node for value in batch}
+    for node in graph.ordered():
+        if any(value.node in reached for value in node.inputs):
+            reached.add(node)
+    found: dict[Value, Split] = {}
+    for variable, family in _families(graph).items():
+        value = variable.outputs[0]
+        writers = (user for user in value.users if user.op.effect is Effect.WRITES)
+        if variable in hosted or not is_splittable(value) or reached.isdisjoint(writers):
+            continue
+        for axis, size in enumerate((value.type.held or value.type).shape or ()):
+            is_even = isinstance(size, int) and size and not size % count
+            if is_even and not any(_obstacle(each, Split(axis)) for each in family):
+                found[value] = Split(axis)
+                break
+    return found
+
+
+def _families(graph: Graph) -> dict[Node, list[Node]]:
+    """For each variable: itself, the nodes that name the same one, and its optimizer's slots."""
+    variables = [node for node in graph.nodes.values() if isinstance(node.op, Variable)]
+    families = {node: [node] for node in variables}
+    first: dict[object, Node] = {}
+    pairs = [(first.setdefault(identity(node), node), node) for node in variables]
+    for node in graph.nodes.values():
+        if node.op.name in training.FORMULAS:
+            taken = zip(node.inputs, node.op.input_dtypes, strict=False)
+            written = [x.node for x, t in taken if t.is_ref or t is dtypes.RESOURCE]
+            pairs += [(written[0], x) for x in written if x in families and written[0] in families]
+    for a, b in pairs:
+        if families[a] is not families[b]:
+            joined = families[a] + families[b]
+            families.update(dict.fromkeys(joined, joined))
+    return families
+
+
+def _obstacle(variable: Node, form: Split) -> Node | None:
+    """A user of the variable itself, and not just of its value, that cannot work on a shard."""
+    value = variable.outputs[0]
+    for user in value.users:
+        position = user.inputs.index(value)
+        is_direct = value.dtype is dtypes.RESOURCE or user.op.input_dtypes[position].is_ref
+        if is_direct and not any(way.takes[position] in (form, AS_IT_IS) for way in ways_of(user)):
+            return user
+    return None

@@ -1,0 +1,112 @@
+"""Which nodes cannot run on every replica, and so run once, on the host."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+
+from graphwright.analysis.calls import CallGraph
+from graphwright.analysis.conditions import ALWAYS, conditions
+from graphwright.formats.checkpoints import identity
+from graphwright.ir import Effect, Module, Node, Op, dtypes
+from graphwright.ops.control_flow import Functional
+from graphwright.ops.random import Sample
+from graphwright.ops.sources import Const
+from graphwright.ops.state import Variable
+from graphwright.ops.traits.kernels import has_kernel
+
+_ON_VARIABLES = re.compile(
+    r"(Resource)?((Sparse)?Apply\w+|Scatter\w+|StridedSliceAssign|CountUpTo|Gather(Nd)?)"
+    r"|Assign(Add|Sub)?(VariableOp)?|ReadVariableOp|VarIsInitializedOp|IsVariableInitialized"
+    r"|VariableShape|DisableCopyOnRead"
+)
+_CHECKS = ("Assert", "CheckNumerics", "CheckNumericsV2")
+
+
+def _may_repeat(op: Op) -> bool:
+    """Whether each replica may run it on its own copies, and they all get the same."""
+    if op.signature is None:
+        return False
+    return op.effect is Effect.NONE or op.name in _CHECKS or bool(_ON_VARIABLES.fullmatch(op.name))
+
+
+def on_host(module: Module, fed: set[Node], target: str) -> dict[Node, str]:
+    """With the reason for each. A variable that one of them uses stays there too."""
+    order = module.main.ordered()
+    when, reason = conditions(order), functools.cache(_Reasons(module, target).of)
+    found = dict.fromkeys(fed, "it is fed")
+    for node in order:
+        if node.op.effect is Effect.FLOW or when[node] != ALWAYS:
+            found.setdefault(node, "it is part of Switch/Merge control flow")
+        elif why := reason(node.op):
+            found.setdefault(node, why)
+    twins: dict[object, list[Node]] = defaultdict(list)
+    for node in order:
+        if isinstance(node.op, Variable):
+            twins[identity(node)].append(node)
+    pending = list(found)
+    for node in pending:
+        others = twins[identity(node)] if isinstance(node.op, Variable) else ()
+        for other in (*_sharing_state(node), *others):
+            if other not in found:
+                found[other] = "its variable or resource is used by a node on the host"
+                pending.append(other)
+    return found
+
+
+def _sharing_state(node: Node) -> Iterator[Node]:
+    for value, dtype in zip(
+        node.inputs, node.op.input_dtypes or [None] * len(node.inputs), strict=True
+    ):
+        if value.dtype is dtypes.RESOURCE or _takes_reference(dtype, value.node):
+            yield value.node
+    for value in node.outputs:
+        for user in value.users:
+            expected = user.op.input_dtypes
+            dtype = expected[user.inputs.index(value)] if expected else None
+            if value.dtype is dtypes.RESOURCE or _takes_reference(dtype, node):
+                yield user
+
+
+def _takes_reference(expected: dtypes.DType | None, source: Node) -> bool:
+    """An unknown op may write to any reference that it is given."""
+    if expected is None:
+        return any(dtype.is_ref for dtype in source.op.output_dtypes)
+    return expected.is_ref
+
+
+class _Reasons:
+    def __init__(self, module: Module, target: str) -> None:
+        self._module, self._target, self._calls = module, target, CallGraph(module)
+
+    def of(self, op: Op) -> str | None:
+        if op.signature is None:
+            return "its op is unknown"
+        if isinstance(op, Const) or op.name in _CHECKS:
+            return None
+        kinds = {dtype.base for dtype in (*op.input_dtypes, *op.output_dtypes)}
+        if dtypes.STRING in kinds or op.attr("dtype") is dtypes.STRING:
+            return "it works on strings"
+        if isinstance(op, Functional):
+            return None if self._has_only_repeatable(op) else "its functions have effects"
+        if isinstance(op, Variable):
+            return None
+        if not (_may_repeat(op) or isinstance(op, Sample)):
+            return "its effect must happen once"
+        lacks_kernel = self._target != "cpu" and not has_kernel(op, self._target)
+        return f"it has no {self._target} kernel" if lacks_kernel and op.name != "NoOp" else None
+
+    def _has_only_repeatable(self, op: Op) -> bool:
+        bodies = [self._module.functions[name].body for name in self._calls.reachable(op.functions)]
+        if not bodies or None in bodies:
+            return False
+        inner = {node.op for body in bodies if body for node in body.nodes.values()}
+        return all(
+            _may_repeat(each)
+            or isinstance(each, Functional)
+            or each.effect is Effect.FLOW
+            or each.name in ("_Arg", "_Retval")
+            for each in inner
+        )

@@ -1,0 +1,103 @@
+"""Reductions, products and lookups: the ops that give partial results."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator
+from functools import partial
+
+from graphwright.ir import Node, Value, shapes
+from graphwright.parallel.forms import SUM, WHOLE, Partial, Split, Way
+from graphwright.parallel.replica import Replica
+from graphwright.parallel.rules.table import along, axes, axis_in, but, ints, linear, rule, shape
+
+_MERGES = {"Sum": "Add", "Prod": "Mul", "Max": "Max", "Min": "Min", "Any": "Max", "All": "Min"}
+
+
+@rule("Mean", *_MERGES)
+def reduce(node: Node) -> Iterator[Way]:
+    def share_of_mean(b: Replica, *operands: Value) -> Value:
+        return b.RealDiv(b.same(*operands), b.const(b.count))
+
+    name, rank = node.op.name, len(shape(node.inputs[0]))
+    reduced = {shapes.normalize_axis(axis, rank) for axis in ints(node.inputs[1])}
+    kept = [axis for axis in range(rank) if axis not in reduced or node.op.attr("keep_dims")]
+    if name == "Sum":
+        yield linear(node)
+    for axis in range(rank):
+        if axis not in reduced:
+            yield Way([Split(axis), WHOLE], [Split(kept.index(axis))])
+        elif name != "Mean":
+            yield Way([Split(axis), WHOLE], [Partial(_MERGES[name])])
+        elif node.outputs[0].dtype.is_float:
+            yield Way([Split(axis), WHOLE], [SUM], share_of_mean)
+
+
+@rule("L2Loss")
+def sum_squares(node: Node) -> Iterator[Way]:
+    return along(node, [axes(node.inputs[0])], [()])
+
+
+@rule("ArgMax", "ArgMin")
+def find_extreme(node: Node) -> Iterator[Way]:
+    labels = axes(node.inputs[0])
+    labels = but(labels, axis_in(node.inputs[1], len(labels)))
+    return along(node, [labels], [[label for label in labels if label is not None]])
+
+
+@rule("MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3")
+def multiply(node: Node) -> Iterator[Way]:
+    op, batch = node.op, axes(node.outputs[0])[:-2]
+    left = "ki" if op.attr("transpose_a") or op.attr("adj_x") else "ik"
+    right = "jk" if op.attr("transpose_b") or op.attr("adj_y") else "kj"
+    a, b = (batch[len(batch) + 2 - len(shape(x)) :] for x in node.inputs)
+    return along(node, [[*a, *left], [*b, *right]], [[*batch, *"ij"]])
+
+
+@rule("Einsum")
+def einsum(node: Node) -> Iterator[Way]:
+    def labels(term: str, value: Value) -> list[Hashable]:
+        before, _, after = term.partition("...")
+        count = len(shape(value)) - len(before) - len(after)
+        return [*before, *range(-count, 0), *after]
+
+    terms, _, result = node.op.attr("equation").partition("->")
+    operands = list(map(labels, terms.split(","), node.inputs))
+    results = [labels(result, node.outputs[0])]
+    is_plain = all(len(set(each)) == len(each) for each in (*operands, *results))
+    return along(node, operands, results) if is_plain else iter(())
+
+
+@rule("GatherV2", "Gather", "ResourceGather")
+def gather(node: Node) -> Iterator[Way]:
+    def from_own_rows(rows: int, b: Replica, table: Value, where: Value, *rest: Value) -> Value:
+        """Other replicas' rows count as zeros. An index that no replica has still fails."""
+        zero, size = b.const(0, where.dtype), b.const(rows, where.dtype)
+        own = b.const(rows // b.count, where.dtype)
+        local = b.Sub(where, b.Mul(b.cast(b.number(), where.dtype), own))
+        is_own, exists = (
+            b.LogicalAnd(b.GreaterEqual(x, zero), b.Less(x, end))
+            for x, end in ((local, own), (where, size))
+        )
+        found = b.same(table, b.SelectV2(is_own, local, b.SelectV2(exists, zero, where)), *rest)
+        for _ in labels[axis + 1 :]:
+            is_own = b.ExpandDims(is_own, b.indices(-1))
+        return b.SelectV2(is_own, found, b.const(0))
+
+    labels, batch = axes(node.inputs[0]), node.op.attr("batch_dims") or 0
+    axis = axis_in(node.inputs[2], len(labels)) if len(node.inputs) > 2 else batch
+    if batch < 0:
+        return
+    where = [*labels[:batch], *(f"index {i}" for i in axes(node.inputs[1])[batch:])]
+    result = [*labels[:axis], *where[batch:], *labels[axis + 1 :]]
+    yield from along(node, [but(labels, axis), where], [result])
+    rows = shape(node.inputs[0])[axis]
+    if not batch and isinstance(rows, int) and node.outputs[0].dtype.is_float:
+        yield Way(
+            [Split(axis), *[WHOLE] * (len(node.inputs) - 1)], [SUM], partial(from_own_rows, rows)
+        )
+
+
+@rule("UnsortedSegmentSum")
+def sum_segments(node: Node) -> Iterator[Way]:
+    labels, segments = axes(node.inputs[0]), axes(node.inputs[1])
+    return along(node, [labels, segments], [[None, *labels[len(segments) :]]])

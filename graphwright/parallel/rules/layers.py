@@ -1,0 +1,77 @@
+"""Convolutions, pooling, biases, softmax and losses."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from graphwright.ir import Node, Value
+from graphwright.parallel.forms import Way
+from graphwright.parallel.rules.table import ShapeOf, along, axes, rule, shape
+
+
+def _image(node: Node, value: Value, channels: str) -> str:
+    space = "." * (len(shape(value)) - 2)
+    is_first = str(node.op.attr("data_format")).startswith("NC")
+    return f"b{channels}{space}" if is_first else f"b{space}{channels}"
+
+
+@rule("Conv2D", "Conv3D")
+def convolve(node: Node) -> Iterator[Way]:
+    x, filters = node.inputs
+    image, kernel = _image(node, x, "i"), "." * (len(shape(filters)) - 2) + "io"
+    if shape(x)[image.index("i")] != shape(filters)[-2]:  # The channels are in groups.
+        return along(node, ["b"], ["b"])
+    return along(node, [image, kernel], [_image(node, x, "o")])
+
+
+@rule("Conv2DBackpropInput", "Conv3DBackpropInputV2", "DepthwiseConv2dNativeBackpropInput")
+def convolve_back(node: Node) -> Iterator[Way]:
+    return along(node, [ShapeOf("b"), (), "b"], ["b"])
+
+
+@rule("Conv2DBackpropFilter", "Conv3DBackpropFilterV2", "DepthwiseConv2dNativeBackpropFilter")
+def filter_gradient(node: Node) -> Iterator[Way]:
+    return along(node, ["b", (), "b"], [()])
+
+
+@rule("DepthwiseConv2dNative", "LRN", "SpaceToDepth", "DepthToSpace", "ExtractImagePatches")
+@rule("MaxPool", "MaxPool3D", "AvgPool", "AvgPool3D", "ResizeBilinear", "ResizeNearestNeighbor")
+@rule("ResizeBicubic", "ResizeNearestNeighborGrad")
+def each_image(node: Node) -> Iterator[Way]:
+    return along(node, ["b" * _windows_one_image(node)], ["b" * _windows_one_image(node)])
+
+
+@rule("MaxPoolGrad", "MaxPool3DGrad", "LRNGrad", "ResizeBilinearGrad", "ResizeBicubicGrad")
+def each_image_gradient(node: Node) -> Iterator[Way]:
+    labels = "b" * _windows_one_image(node)
+    return along(node, [labels] * len(node.inputs), [labels])
+
+
+@rule("AvgPoolGrad", "AvgPool3DGrad")
+def average_gradient(node: Node) -> Iterator[Way]:
+    labels = "b" * _windows_one_image(node)
+    return along(node, [ShapeOf(labels), labels], [labels])
+
+
+def _windows_one_image(node: Node) -> bool:
+    return all((node.op.attr(name) or (1,))[0] == 1 for name in ("ksize", "strides"))
+
+
+@rule("BiasAdd", "BiasAddV1", "BiasAddGrad")
+def bias(node: Node) -> Iterator[Way]:
+    labels = axes(node.inputs[0])
+    channels = [labels[1 if node.op.attr("data_format") == "NCHW" else -1]]
+    if node.op.name == "BiasAddGrad":
+        return along(node, [labels], [channels])
+    return along(node, [labels, channels], [labels])
+
+
+@rule("Softmax", "LogSoftmax", "TopKV2")
+def each_row(node: Node) -> Iterator[Way]:
+    labels = axes(node.inputs[0])[:-1]
+    return along(node, [labels], [labels] * len(node.outputs))
+
+
+@rule("SoftmaxCrossEntropyWithLogits", "SparseSoftmaxCrossEntropyWithLogits", "InTopKV2", "InTopK")
+def against_labels(node: Node) -> Iterator[Way]:
+    return along(node, ["b", "b"], ["b"] * len(node.outputs))

@@ -1,0 +1,77 @@
+"""Lowers the main graph to one for many devices. graphwright.parallel does the work."""
+
+from __future__ import annotations
+
+from graphwright.analysis import collectives
+from graphwright.analysis.effects import mark_guards
+from graphwright.analysis.reachability import ancestors
+from graphwright.errors import InputError
+from graphwright.ir import Graph, Node, Role
+from graphwright.ops.collectives import CLUSTER, Communication
+from graphwright.parallel import clusters, ordering, request, residence, unrolling
+from graphwright.parallel.partition import partition
+from graphwright.parallel.planning import Plan
+from graphwright.rewrite import Context
+
+
+def run(context: Context) -> None:
+    workspace, options = context.workspace, context.workspace.options
+    if (
+        context.function is not None
+        or options.replicas < 2
+        or not context.allows("lower_to_replicas")
+    ):
+        return
+    _require_single_device(context)
+    _prune(context.graph)
+    target = "cpu" if options.target == "portable" else options.target
+    plan, fed = _plan(context, target)
+    program = partition(context, plan, target, fed)
+    _prune(program.context.graph)
+    graph = clusters.enclose(program) if target == "tpu" else unrolling.unroll(program)
+    _prune(graph)
+    graph.sort()
+    mark_guards(graph, workspace.effects)
+    context.graph = workspace.module.main = graph
+    context.memory.clear()
+    ordering.chain(context)
+    if fault := next(collectives.faults(graph.ordered()), None):
+        raise AssertionError(fault)
+    context.record("lower_to_replicas")
+
+
+def _require_single_device(context: Context) -> None:
+    for graph in context.workspace.module.graphs():
+        for node in graph.nodes.values():
+            if isinstance(node.op, Communication) or CLUSTER in node.op.attrs:
+                raise InputError(
+                    f"cannot lower to replicas: the graph is for many devices already, as "
+                    f"{node.name!r} ({node.op.name}) shows"
+                )
+
+
+def _plan(context: Context, target: str) -> tuple[Plan, set[Node]]:
+    graph, workspace, options = context.graph, context.workspace, context.workspace.options
+    count = options.replicas
+    nodes = graph.ordered()
+    annotated = request.annotated(graph, options.shards, count)
+    weights = {value.node for value in annotated if value.node.name not in workspace.usage.inputs}
+    fed = [n for n in nodes if n.role & Role.FED and n not in weights]
+    hosted = residence.on_host(workspace.module, set(fed), target)
+    batch = []
+    if options.config.auto_parallel.enable or not options.shards:
+        batch = request.batch_feeds((n for n in fed if n.name in workspace.usage.inputs), count)
+    request.with_slots(graph, annotated, hosted)
+    if options.shard_optimizer:
+        annotated = request.trained_variables(graph, batch, hosted, count) | annotated
+    return Plan(context, count, hosted, batch, annotated), set(fed)
+
+
+def _prune(graph: Graph) -> None:
+    needed = ancestors(
+        node
+        for node in graph.nodes.values()
+        if node.role & Role.KEPT or node.op.name == "TPUCompilationResult"
+    )
+    for node in [node for node in graph.nodes.values() if node not in needed]:
+        graph.remove(node)

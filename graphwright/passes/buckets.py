@@ -1,0 +1,135 @@
+"""Merges small all-reduces into larger ones, in the order in which their operands become ready.
+
+Two all-reduces may share a bucket if the longest chain of collectives after each is equally long.
+Then neither waits for the other, and merging many such sets at once makes no cycle.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+
+from graphwright.analysis import collectives
+from graphwright.analysis.collectives import Contracted, Instance
+from graphwright.analysis.conditions import ALWAYS, conditions
+from graphwright.analysis.reachability import needed_by
+from graphwright.ir import Guard, Node, Op, Role, Value, shapes
+from graphwright.ops.collectives import CLUSTER, Communication
+from graphwright.ops.traits import costs
+from graphwright.parallel import ordering
+from graphwright.rewrite import Builder, Context, constant, edits
+from graphwright.rewrite.builder import inherited_attrs
+
+MERGEABLE = ("CollectiveReduce", "CollectiveReduceV2", "CrossReplicaSum")
+
+
+def run(context: Context) -> None:
+    graph, options = context.graph, context.workspace.options
+    enabled = set(options.config.scoped_allocator_opts.enable_op or MERGEABLE)
+    for name in sorted(enabled - set(MERGEABLE)):
+        context.workspace.warn(
+            f"scoped_allocator_opts has no effect on {name}: it merges {', '.join(MERGEABLE)}"
+        )
+    enabled &= set(MERGEABLE)
+    nodes = [node for node in graph.nodes.values() if isinstance(node.op, Communication)]
+    if not any(node.op.name in enabled for node in nodes) or not context.allows(
+        "merge_all_reduces"
+    ):
+        return
+    was_chained = ordering.unchain(context, nodes)
+    merged = []
+    for similar in _similar_sets(context, enabled):
+        for bucket in _buckets(similar, options.bucket_size):
+            for members in zip(*(instance.members for instance in bucket), strict=True):
+                _merge(context, members)
+            merged += [instance.members[0] for instance in bucket]
+    if was_chained:
+        ordering.chain(context)
+    if merged:
+        context.record("merge_all_reduces", *merged)
+
+
+def _similar_sets(context: Context, enabled: set[str]) -> list[list[Instance]]:
+    order = context.graph.ordered()
+    found = collectives.instances(order)
+    for node in order:
+        if node.op.name == "CrossReplicaSum" and (rows := constant(node.inputs[1])) is not None:
+            found.append(Instance((node.op.attr(CLUSTER), rows), node.name, [node], {1}))
+    contracted, fetches, when = Contracted(order, found), needed_by(order), conditions(order)
+    heights: dict[Node, int] = {}
+    for node in reversed(contracted.order):
+        after = (heights.get(follower, 0) for follower in contracted.followers[node])
+        heights[node] = max(after, default=0) + isinstance(node.op, Communication)
+    uses = Counter((instance.group, instance.key) for instance in found)
+    leaders = {instance.members[0]: instance for instance in found}
+    sets: dict[Hashable, list[Instance]] = defaultdict(list)
+    for instance in (leaders[node] for node in contracted.order if node in leaders):
+        members, first = instance.members, instance.members[0]
+        if (
+            not instance.is_complete
+            or instance.is_computed
+            or uses[instance.group, instance.key] > 1
+        ):
+            continue
+        if first.op.name in enabled and all(when[n] == ALWAYS and _is_movable(n) for n in members):
+            each = tuple((fetches[node], *_likeness(node)) for node in members)
+            sets[instance.group, heights[first], each].append(instance)
+    return list(sets.values())
+
+
+def _is_movable(node: Node) -> bool:
+    x = node.inputs[0]
+    is_free = not (
+        node.role & Role.FED or node.op.attr("wait_for") or x.node.guards & Guard.MUTABLE
+    )
+    return is_free and shapes.all_ints(x.type.shape) is not None
+
+
+def _likeness(node: Node) -> tuple[Hashable, ...]:
+    attrs = frozenset(item for item in node.op.attrs.items() if item[0] != "instance_key")
+    tokens = tuple(node.inputs[4:])
+    return node.op.name, attrs, node.device, tokens
+
+
+def _buckets(similar: list[Instance], limit: int) -> Iterator[list[Instance]]:
+    bucket: list[Instance] = []
+    size = 0
+    for instance in similar:
+        own = costs.nbytes(instance.members[0].inputs[0].type)
+        if own >= limit:
+            continue
+        if size + own > limit:
+            if len(bucket) > 1:
+                yield bucket
+            bucket, size = [], 0
+        bucket.append(instance)
+        size += own
+    if len(bucket) > 1:
+        yield bucket
+
+
+class _Placed(Builder):
+    """Its constants, too, get the private attributes that say which cluster a node is in."""
+
+    def apply(self, op: Op, *inputs: Value) -> Value:
+        attrs = {**inherited_attrs(self.root.op), **op.attrs}
+        return super().apply(self.context.workspace.ops.get(op.name, attrs), *inputs)
+
+
+def _merge(context: Context, nodes: Sequence[Node]) -> None:
+    """One device's all-reduces become the first of them, on their operands laid end to end."""
+    first, b = nodes[0], _Placed(context, nodes[0])
+    sizes = [shapes.all_ints(node.inputs[0].type.shape) or () for node in nodes]
+    lengths = b.indices([costs.elements(node.inputs[0].type) for node in nodes])
+    flat, axis = b.indices([-1]), b.indices(0)
+    joined = b.ConcatV2([b.Reshape(node.inputs[0], flat) for node in nodes], axis)
+    reduced = b.apply(first.op, joined, *first.inputs[1:])
+    context.graph.add_controls(
+        reduced.node, [control for node in nodes for control in node.controls]
+    )
+    parts = b.SplitV(reduced, lengths, axis, num_split=len(nodes)).node.outputs
+    for node, part, shape in zip(nodes, parts, sizes, strict=True):
+        reshape = context.workspace.ops.get(
+            "Reshape", {**inherited_attrs(node.op), "T": part.dtype}
+        )
+        edits.become(context, node, reshape, [part, b.indices(shape)], ())
