@@ -14,11 +14,13 @@ _LAZY = {
     "CancelledError": "executors.interface",
     "Client": "service.client",
     "PlacementWarning": "executors.placement",
+    "Hosts": "executors.hosts",
     "Runtime": "running",
     "to_jax": "jax_bridge",
 }
 
 if TYPE_CHECKING:
+    from graphwright.executors.hosts import Hosts
     from graphwright.executors.interface import CancelledError
     from graphwright.executors.placement import PlacementWarning
     from graphwright.jax_bridge import to_jax
@@ -42,6 +44,7 @@ __all__ = [
     "Cost",
     "CustomPass",
     "GraphwrightError",
+    "Hosts",
     "InputError",
     "OptimizationError",
     "PassContext",

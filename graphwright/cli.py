@@ -13,7 +13,7 @@ import warnings
 import click
 
 from graphwright import commands as command_modules
-from graphwright.errors import GraphwrightError, InputError
+from graphwright.errors import GraphwrightError, InputError, PeerError
 from graphwright.report import terminal
 from graphwright.version import VERSION
 
@@ -50,6 +50,8 @@ def main() -> None:
         commands(prog_name="graphwright")
     except GraphwrightError as error:
         click.echo(f"error: {terminal.printable(str(error))}", err=True)
+        if isinstance(error, PeerError):  # At exit, JAX would wait for it at a barrier.
+            os._exit(1)
         sys.exit(2 if isinstance(error, InputError) else 1)
     except MemoryError:
         sys.exit("error: there is not enough memory for this model")

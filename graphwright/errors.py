@@ -22,6 +22,10 @@ class RunError(GraphwrightError):
     """Running a graph failed. The command exits with status 1."""
 
 
+class PeerError(RunError):
+    """Another process of the same run has stopped."""
+
+
 def suggestion(word: str, choices: Iterable[str]) -> str:
     """A sentence naming the nearest choice, with a leading space; empty if none is near."""
     nearest = difflib.get_close_matches(word, choices, n=1)

@@ -55,6 +55,8 @@ class Options:
                 f"set auto_parallel.num_replicas to the number of devices, 1 to {_MAX_REPLICAS}: "
                 f"it is {self.replicas}"
             )
+        if self.exact and self.replicas > 1:
+            raise InputError("--exact cannot hold for replicas, which add in another order")
         if self.hardware is not None:
             kind = self.device.kind
             if self.target not in ("portable", kind):

@@ -11,6 +11,7 @@ from typing import Any, Self
 from graphwright import executors
 from graphwright.errors import InputError
 from graphwright.executors import feeding, interface
+from graphwright.executors.hosts import Hosts
 from graphwright.executors.interface import (
     CancelledError,
     Device,
@@ -35,8 +36,9 @@ class Runtime:
         cpu_devices: int = 1,
         absent_device: str = "warn",
         log_placement: Callable[[str, str], None] | None = None,
+        hosts: Hosts | None = None,
     ) -> None:
-        self._setup = Setup(device, cpu_devices, None, absent_device, log_placement)
+        self._setup = Setup(device, cpu_devices, None, absent_device, log_placement, hosts=hosts)
         self._executor = executors.load(executor)
 
     def devices(self) -> list[Device]:

@@ -26,14 +26,26 @@ from graphwright.settings import flags, running_flags
     "--output",
     type=flags.PATH,
     metavar="FILE.npz",
-    help="Gets the fetches, by the names that were given.",
+    help="Gets the last step's fetches, by the names that were given.",
+)
+@click.option(
+    "--steps",
+    type=click.IntRange(1),
+    default=1,
+    metavar="N",
+    help="Run it this often, as in training. Default: 1.",
 )
 @running_flags.request_options
 @running_flags.runtime_options
 def run(
-    source: Path, inputs: Path | None, output: Path | None, runtime: dict[str, Any], **wanted: Any
+    source: Path,
+    inputs: Path | None,
+    output: Path | None,
+    steps: int,
+    runtime: dict[str, Any],
+    **wanted: Any,
 ) -> None:
-    """Run a model once."""
+    """Run a model."""
     choice, feeds = Choice.of(source, **wanted), arrays.read(inputs) if inputs else {}
     if output is not None:
         saving.check_not_input(choice.model, output)
@@ -44,15 +56,20 @@ def run(
     if unfed := requests.unfed(choice.program, feeds, fetches):
         raise InputError(f"--inputs must hold {', '.join(node.name for node in unfed)}")
     with engine._start(choice.program) as session:
-        pairs = zip(fetches, session.run(feeds, fetches), strict=True)
-        results = {name: host_array(x) for name, x in pairs if x is not None}
+        for _ in range(steps):
+            pairs = zip(fetches, session.run(feeds, fetches), strict=True)
+            results = {name: host_array(x) for name, x in pairs if x is not None}
+            click.echo(_table(results))
     if output is not None:
         arrays.write(output, results)
+
+
+def _table(results: dict[str, Array]) -> str:
     rows = [
         (terminal.printable(name), f"{x.dtype}{list(x.shape)}", terminal.printable(_first_items(x)))
         for name, x in results.items()
     ]
-    click.echo("\n".join(terminal.columns(rows, "<<<")) if rows else "It ran, and gave no tensor.")
+    return "\n".join(terminal.columns(rows, "<<<")) if rows else "It ran, and gave no tensor."
 
 
 def _first_items(x: Array, count: int = 4) -> str:

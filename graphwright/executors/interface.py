@@ -7,7 +7,6 @@ import contextlib
 import dataclasses
 import os
 import platform
-import re
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from graphwright.errors import InputError, RunError, check_choice
+from graphwright.executors.hosts import Hosts
 from graphwright.executors.program import Program
 from graphwright.formats import replicas
 from graphwright.ir import Array
@@ -72,56 +72,6 @@ class MemoryStats(NamedTuple):
     peak_bytes: int
 
 
-@dataclass(frozen=True, kw_only=True)
-class Processes:
-    """The processes that run one model together. Each makes the same calls, with the same feeds."""
-
-    process_id: int
-    coordinator: str | None = None
-    """For the xla executor: HOST:PORT, on which process 0 listens."""
-    num_processes: int | None = None
-    cluster: Mapping[str, Sequence[str]] | None = None
-    """For the tensorflow executor: a cluster spec, from each job's name to its tasks' HOST:PORT."""
-    timeout: float = 60
-    """In seconds: how long to wait for a process that is late, or has fallen silent."""
-
-    def __post_init__(self) -> None:
-        if (self.coordinator is None) == (self.cluster is None):
-            raise InputError(
-                "give either a coordinator, for xla, or a cluster spec, for tensorflow"
-            )
-        if self.cluster is not None and not (
-            isinstance(self.cluster, Mapping)
-            and all(isinstance(tasks, list | tuple) for tasks in self.cluster.values())
-        ):
-            raise InputError('a cluster spec must be like {"worker": ["HOST:PORT", ...]}')
-        for address in self.addresses:
-            if not re.fullmatch(r"(\[[0-9a-fA-F:]+\]|[\w.-]+):[0-9]{1,5}", str(address)):
-                raise InputError(f"{address!r} is not an address of the form HOST:PORT")
-        if self.coordinator is not None and self.num_processes is None:
-            raise InputError("a coordinator needs the number of processes")
-        if self.num_processes not in (None, self.count):
-            raise InputError(f"the cluster spec has {self.count} tasks, not {self.num_processes}")
-        if not 0 <= self.process_id < self.count:
-            raise InputError(f"there is no process {self.process_id} among {self.count}")
-        if not 0 < self.timeout <= 86400:
-            raise InputError(f"the timeout must be above 0 and at most a day, not {self.timeout}")
-
-    @property
-    def addresses(self) -> list[str]:
-        """The jobs are in alphabetical order, as TensorFlow ranks them."""
-        jobs = self.cluster or {}
-        return (
-            [self.coordinator]
-            if self.coordinator
-            else [a for job in sorted(jobs) for a in jobs[job]]
-        )
-
-    @property
-    def count(self) -> int:
-        return len(self.addresses) if self.cluster is not None else self.num_processes or 0
-
-
 @dataclass(frozen=True)
 class Setup:
     device: str = "cpu"
@@ -139,7 +89,7 @@ class Setup:
     track_memory: bool = True
     """Whether `Session.memory` will be asked for the peak. Following it may slow a run."""
 
-    processes: Processes | None = None
+    hosts: Hosts | None = None
 
     def __post_init__(self) -> None:
         check_choice("device", self.device, DEVICE_KINDS)

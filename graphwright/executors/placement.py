@@ -11,7 +11,7 @@ from graphwright.analysis.collectives import device_rank
 from graphwright.errors import InputError
 from graphwright.executors.interface import MAX_COUNT, Device, Setup
 from graphwright.executors.program import Program
-from graphwright.ir import Node
+from graphwright.ir import Module, Node
 from graphwright.ops.collectives import Collective
 from graphwright.ops.traits.kernels import kind_of
 
@@ -33,9 +33,22 @@ def replica_count(program: Program, kind: str = "cpu") -> int:
     return 1 + min(max((device_rank(name)[-1] for name in devices), default=0), MAX_COUNT - 1)
 
 
-def with_enough_cpus(setup: Setup, program: Program) -> Setup:
+def cluster_size(module: Module) -> int:
+    """The number of replicas, if all TPU clusters agree on one; else 1."""
+    ops = {node.op for graph in module.graphs() for node in graph.nodes.values()}
+    sizes = {op.attr("num_replicas") for op in ops if op.name == "TPUReplicateMetadata"}
+    return sizes.pop() or 1 if len(sizes) == 1 else 1
+
+
+def replicas_of(program: Program) -> int:
+    return max(replica_count(program), replica_count(program, "gpu"), cluster_size(program.module))
+
+
+def with_enough_cpus(setup: Setup, program: Program, least: int = 1) -> Setup:
     """The members of a collective need a device each, so the CPU is split into as many."""
-    each = -(-replica_count(program) // (setup.processes.count if setup.processes else 1))
+    each = -(
+        -max(least, replica_count(program)) // ((setup.hosts and setup.hosts.num_processes) or 1)
+    )
     return dataclasses.replace(setup, cpu_devices=max(setup.cpu_devices, each))
 
 
@@ -85,6 +98,11 @@ class Placement:
 
     def _search(self, text: str) -> Device | None:
         found: Device | None = self.default
+        if self._setup.hosts and self._setup.hosts.cluster and "/job:" in text:
+            full = {(kind_of(d.description), device_rank(d.description)): d for d in self._devices}
+            return full.get((kind_of(text) or "cpu", device_rank(text)))
+        if "TPU_REPLICATED_CORE" in text or "TPU_SYSTEM" in text:  # Roles, not devices.
+            return found
         for part in filter(None, text.split("/")):
             if _THIS_PROCESS.fullmatch(part):
                 continue

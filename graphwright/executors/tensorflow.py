@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from graphwright.errors import RunError
-from graphwright.executors import tensorflow_graph
+from graphwright.errors import InputError, RunError
+from graphwright.executors import tensorflow_cluster, tensorflow_graph
 from graphwright.executors.dependence import Dependence
 from graphwright.executors.interface import (
     CancelledError,
@@ -44,6 +44,10 @@ class TensorFlowExecutor(Executor):
     name = "tensorflow"
 
     def devices(self, setup: Setup) -> list[Device]:
+        if setup.hosts is not None:
+            if setup.hosts.cluster is None:
+                raise InputError("the tensorflow executor takes a cluster spec, not a coordinator")
+            return tensorflow_cluster.devices(setup.hosts.cluster, setup.hosts.timeout)
         gpus = map(
             tf.config.experimental.get_device_details, tf.config.list_physical_devices("GPU")
         )
@@ -77,9 +81,11 @@ class _Session(Session):
         nodes = program.module.main.nodes.values()
         self._variables = [n for n in nodes if isinstance(n.op, Variable) and n.op.dtype.numpy]
         self._graph = tf.Graph()
+        cluster = setup.hosts.cluster if setup.hosts else None
+        target = tensorflow_cluster.target(cluster) if cluster else ""
         with _explained("TensorFlow cannot load the graph: "), self._graph.as_default():
             tf.import_graph_def(tensorflow_graph.loadable(program, setup, placement), name="")
-            self._session = v1.Session(config=tensorflow_graph.session_config(setup))
+            self._session = v1.Session(target, config=tensorflow_graph.session_config(setup))
         try:
             self._restore()
             for name in program.initializers:
@@ -213,7 +219,8 @@ class _Session(Session):
         return MemoryStats(held, held + self._peak_bytes)
 
     def close(self) -> None:
-        self._session.close()
+        with contextlib.suppress(tf.errors.OpError):  # A task of its cluster may have gone.
+            self._session.close()
 
 
 class _Tripwire:
@@ -268,6 +275,8 @@ def _as_array(value: Any) -> Array:
 def _explained(prefix: str = "") -> Iterator[None]:
     try:
         yield
+    except (tf.errors.UnavailableError, tf.errors.AbortedError) as error:
+        raise RunError(f"a task has stopped or cannot be reached: {_cause(error)}") from None
     except tf.errors.OpError as error:
         raise RunError(prefix + _cause(error)) from None
     except (ValueError, TypeError, RuntimeError) as error:

@@ -31,6 +31,7 @@ def session_config(setup: Setup) -> Any:
     threads = config.intra_op_parallelism_threads = (setup.threads or 0) * setup.cpu_devices
     config.session_inter_op_thread_pool.add(num_threads=threads)
     config.session_inter_op_thread_pool.add(num_threads=(threads or os.cpu_count() or 1) + 2)
+    config.isolate_session_state = True  # A cluster would share variables among its clients.
     if not setup.engine_optimizes:
         _switch_off_grappler(config)
     return config
@@ -87,12 +88,14 @@ def loadable(program: Program, setup: Setup, placement: Placement) -> Any:
     call_config = _switch_off_grappler(v1.ConfigProto()).SerializeToString()
     for nodes in graph.node, *(function.node_def for function in graph.library.function):
         for node in nodes:
-            if node.device and placement.find(node.device) is None:
+            if node.device and (device := placement.find(node.device)) is None:
                 node.device = ""
+            elif node.device and device and setup.hosts:
+                node.device = device.description
             if not setup.engine_optimizes and node.op.endswith("PartitionedCall"):
                 # A call carries a config of its own, under which its body would be optimized.
                 node.attr["config"].s, node.attr["config_proto"].s = b"", call_config
-    if setup.device == "cpu" and len(_physical_devices()) > 1:
+    if setup.device == "cpu" and len(_physical_devices()) > 1 and not setup.hosts:
         for node in graph.node:
             node.device = node.device or "/device:CPU:0"
     return graph

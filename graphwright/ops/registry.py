@@ -104,6 +104,12 @@ class OpTable:
                 op.equivalent = self._equivalent.setdefault((name, frozenset(stated)), op)
         return op
 
+    def identity(self, kinds: tuple[DType, ...], private: Attrs | None = None) -> Op:
+        """The op that passes on values of these types: NoOp, Identity or IdentityN."""
+        name = ("NoOp", "Identity", "IdentityN")[min(len(kinds), 2)]
+        typed = {"T": kinds[0] if len(kinds) == 1 else kinds} if kinds else {}
+        return self.get(name, {**(private or {}), **typed})
+
     def has_constant(self, tensor: Tensor) -> bool:
         return tensor in self._constants
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from graphwright.analysis import collectives
 from graphwright.analysis.cost import CostModel
 from graphwright.errors import suggestion
 from graphwright.ir import Module, shapes
@@ -41,6 +42,8 @@ def notes(attempt: Attempt) -> list[str]:
 def warnings(attempt: Attempt) -> list[str]:
     workspace = attempt.workspace
     found, limit = list(workspace.warnings), workspace.options.memory_limit
+    if fault := next(collectives.faults(workspace.module.main.ordered()), None):
+        found.append(f"the graph could deadlock: {fault}")
     if limit is not None and "memory" in attempt.passes:
         model = CostModel(workspace.module, workspace.options.device)
         estimate = model.estimate_main(workspace.usage)

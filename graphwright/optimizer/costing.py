@@ -5,11 +5,14 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
+from graphwright.analysis import collectives
 from graphwright.analysis.cost import CostModel, Estimate, Usage
+from graphwright.analysis.reachability import ancestors
 from graphwright.formats import graph_def, references
 from graphwright.formats.model import Model, Part
-from graphwright.ir import Module, TensorType
+from graphwright.ir import Module, Node, TensorType
 from graphwright.ops import OpTable
+from graphwright.ops.collectives import CLUSTER, Communication, CrossReplica
 from graphwright.ops.traits.costs import MOST
 from graphwright.optimizer.collector import collector_paused
 from graphwright.optimizer.interface import Interface, resolve
@@ -41,8 +44,44 @@ def _costs(before: Part, after: Part, options: Options) -> tuple[Cost, Cost]:
     module = graph_def.read(before.graph_bytes, ops)
     referred = references.references(before.header, module.main.nodes)
     usage = usage_of(resolve(module, ops, referred, options, trust=True), options)
+    if options.replicas > 1:
+        usage = usage._replace(
+            inputs={
+                k: [_with_batch(x, options.replicas) for x in types]
+                for k, types in usage.inputs.items()
+            }
+        )
     original = _cost(module, usage, options.device)
-    return original, _cost(graph_def.read(after.graph_bytes, OpTable()), usage, options.device)
+    optimized = _cost(graph_def.read(after.graph_bytes, OpTable()), usage, options.device)
+    if options.replicas > 1:
+        optimized.assumptions.append(
+            f"All replicas count together, and an unknown batch as {options.replicas}"
+        )
+    return original, optimized
+
+
+def _with_batch(fed: TensorType, size: int) -> TensorType:
+    """An unknown size counts as 1, which replicas could not share."""
+    return fed.with_shape((size, *fed.shape[1:])) if fed.shape and fed.shape[0] is None else fed
+
+
+def _communication(estimate: Estimate, usage: Usage) -> tuple[int, int]:
+    """A step is what the fetches that take a feed need, which leaves out the initializers."""
+    fed = set[Node]()
+    for node in estimate.work:
+        if node.name in usage.inputs or not fed.isdisjoint(node.predecessors()):
+            fed.add(node)
+    step = ancestors([node for node in estimate.results if node in fed] or estimate.results)
+    nodes = [node for node in estimate.work if node in step]
+    cores = {
+        n.op.attr(CLUSTER): n.op.attr("num_replicas")
+        for n in nodes
+        if n.op.name == "TPUReplicateMetadata"
+    }
+    senders = [node for node in nodes if isinstance(node.op, Communication) and node.op.sends]
+    sent = (estimate.sizes[n.inputs[0]] * cores.get(n.op.attr(CLUSTER), 1) for n in senders)
+    in_clusters = sum(isinstance(node.op, CrossReplica) for node in senders)
+    return len(collectives.instances(nodes)) + in_clusters, min(MOST, sum(sent))
 
 
 def _cost(module: Module, usage: Usage, device: Hardware) -> Cost:
@@ -57,6 +96,8 @@ def _cost(module: Module, usage: Usage, device: Hardware) -> Cost:
         seconds=found.total.seconds,
         assumptions=assumptions(found),
     )
+    if any(isinstance(node.op, Communication) for node in found.work):
+        cost.collectives, cost.bytes_communicated = _communication(found, usage)
     for graph in module.graphs():
         graph.dispose()
     return cost
@@ -73,6 +114,8 @@ def _total(each: Sequence[Cost]) -> Cost:
         parameter_bytes=min(MOST, sum(cost.parameter_bytes for cost in each)),
         seconds=float(min(MOST, sum(cost.seconds for cost in each))),
         assumptions=list(dict.fromkeys(line for cost in each for line in cost.assumptions)),
+        collectives=sum(cost.collectives for cost in each),
+        bytes_communicated=min(MOST, sum(cost.bytes_communicated for cost in each)),
     )
 
 

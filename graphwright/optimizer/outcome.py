@@ -43,6 +43,9 @@ class Cost:
     seconds: float = 0.0
     assumptions: list[str] = field(default_factory=list)
     """What was not known, and how it was counted."""
+    collectives: int = 0
+    bytes_communicated: int = 0
+    """The exchanges between devices in one step, and what all devices put into them."""
 
 
 class _OnFirstUse:

@@ -134,11 +134,7 @@ class _Writer:
     def _publish(self, node: Node, holder: Node) -> None:
         """Under its own name, a kept node gives its whole results once all replicas have them."""
         results = [self._converted(value, HOST) for value in node.outputs]
-        kinds = tuple(value.dtype for value in results)
-        name, attrs = "IdentityN" if kinds else "NoOp", {"T": kinds} if kinds else {}
-        op = self._workspace.ops.get(
-            *(("Identity", {"T": kinds[0]}) if len(kinds) == 1 else (name, attrs))
-        )
+        op = self._workspace.ops.identity(tuple(value.dtype for value in results))
         self._release(holder)
         b = Host(self._program, node, () if results else self._ends[node])
         b.add(node.name, op, results).role = node.role & ~Role.FED

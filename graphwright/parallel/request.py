@@ -39,11 +39,11 @@ def matching(graph: Graph, pattern: str) -> list[Node]:
     return [graph.nodes[name] for name in names]
 
 
-def check_names(graph: Graph, patterns: Iterable[str]) -> None:
+def check_names(graph: Graph, patterns: Iterable[str], verb: str = "shard") -> None:
     for pattern in patterns:
         if not matching(graph, pattern):
             hint = suggestion(pattern, list(graph.nodes)[:5000])
-            raise InputError(f"cannot shard {pattern!r}: no node has such a name.{hint}")
+            raise InputError(f"cannot {verb} {pattern!r}: no node has such a name.{hint}")
 
 
 def batch_feeds(fed: Iterable[Node], count: int) -> list[Value]:

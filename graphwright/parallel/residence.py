@@ -42,6 +42,8 @@ def on_host(module: Module, fed: set[Node], target: str) -> dict[Node, str]:
             found.setdefault(node, "it is part of Switch/Merge control flow")
         elif why := reason(node.op):
             found.setdefault(node, why)
+        elif target == "tpu" and _is_sized_by_values(node):
+            found.setdefault(node, "the size of its result depends on the data")
     twins: dict[object, list[Node]] = defaultdict(list)
     for node in order:
         if isinstance(node.op, Variable):
@@ -54,6 +56,12 @@ def on_host(module: Module, fed: set[Node], target: str) -> dict[Node, str]:
                 found[other] = "its variable or resource is used by a node on the host"
                 pending.append(other)
     return found
+
+
+def _is_sized_by_values(node: Node) -> bool:
+    if node.op.name.startswith("UnsortedSegment"):
+        return node.inputs[2].type.ints is None
+    return node.op.name.startswith(("Unique", "Where"))
 
 
 def _sharing_state(node: Node) -> Iterator[Node]:

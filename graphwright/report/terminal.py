@@ -46,6 +46,12 @@ def summary(report: Report) -> str:
     if (before := report.cost_before) and (after := report.cost_after):
         sizes += [("", "", ""), (f"estimates ({printable(after.device)})", "", "")]
         sizes += [(label, was, figures(after)[label]) for label, was in figures(before).items()]
+        if before.collectives or after.collectives:
+            sizes.append(
+                ("collectives in a step", f"{before.collectives:,}", f"{after.collectives:,}")
+            )
+            sent = (scaled(cost.bytes_communicated, "B") for cost in (before, after))
+            sizes.append(("bytes communicated", next(sent), next(sent)))
         notes += [f"In the estimates: {line}" for line in after.assumptions]
     passes = [
         (entry.name, "failed" if entry.error else f"{entry.changes:,}", duration(entry.seconds))

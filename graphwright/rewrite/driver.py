@@ -122,7 +122,6 @@ def _forward(context: Context, root: Node, values: list[Value], controls: list[N
     """Have the root's readers read `values`, or else leave an Identity under the root's name."""
     if edits.bypass(context, root, values, controls):
         return
-    attrs = inherited_attrs(root.op)
     dtypes = tuple(value.dtype for value in root.outputs[: len(values)])
-    name, attrs["T"] = ("Identity", dtypes[0]) if len(values) == 1 else ("IdentityN", dtypes)
-    edits.become(context, root, context.workspace.ops.get(name, attrs), values, controls)
+    op = context.workspace.ops.identity(dtypes, inherited_attrs(root.op))
+    edits.become(context, root, op, values, controls)

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import functools
+import json
 from pathlib import Path
 from typing import Any
 
 import click
 
+from graphwright.errors import InputError
+from graphwright.executors.hosts import Hosts
 from graphwright.report import terminal
 from graphwright.settings import flags
 from graphwright.settings.flags import Command
 from graphwright.verification import Check
 
 EXECUTORS = click.Choice(("numpy", "tensorflow", "xla"))
+_HOSTS = ("coordinator", "num_processes", "process_id", "cluster", "timeout")
 _GROUP = "Verification"
 
 
@@ -100,6 +104,7 @@ def runtime_options(command: Command) -> Command:
             name: others.pop(name)
             for name in ("executor", "device", "cpu_devices", "absent_device")
         }
+        runtime["hosts"] = _hosts({name: others.pop(name) for name in _HOSTS})
         command(runtime=runtime | {"log_placement": _log if log_placement else None}, **others)
 
     return flags.with_options(
@@ -121,7 +126,28 @@ def runtime_options(command: Command) -> Command:
             help="If a node's device is not there. Default: warn.",
         ),
         click.option("--log-placement", is_flag=True, help="Print the device of each node."),
+        click.option(
+            "--coordinator",
+            metavar="HOST:PORT",
+            help="For xla in many processes: where process 0 listens.",
+        ),
+        click.option("--num-processes", type=int, metavar="N", help="How many there are."),
+        click.option("--process-id", type=int, metavar="I", help="Which one this is, from 0."),
+        flags.file_option("--cluster", "For tensorflow: a JSON cluster spec of running servers."),
+        click.option(
+            "--timeout", type=float, metavar="SECONDS", help="To wait for a peer. Default: 60."
+        ),
     )
+
+
+def _hosts(given: dict[str, Any]) -> Hosts | None:
+    given = {name: value for name, value in given.items() if value is not None}
+    if path := given.get("cluster"):
+        try:
+            given["cluster"] = json.loads(path.read_bytes())
+        except (OSError, ValueError, RecursionError) as error:
+            raise InputError(f"{path}: {getattr(error, 'strerror', error)}") from None
+    return Hosts(**given) if given else None
 
 
 def _log(node: str, device: str) -> None:

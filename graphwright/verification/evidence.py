@@ -17,6 +17,7 @@ from graphwright.executors.samples import Guess
 from graphwright.formats import arrays
 from graphwright.formats.references import node_name
 from graphwright.ir import Array, Effect, Shape
+from graphwright.ops.random import Sample
 from graphwright.ops.state import Variable
 from graphwright.options import Options
 from graphwright.verification import Check, obstacles, tolerances
@@ -34,8 +35,9 @@ class Exhibit(NamedTuple):
 
 class Evidence:
     def __init__(
-        self, program: Program, executor: Executor, options: Options, check: Check
+        self, program: Program, executor: Executor, options: Options, check: Check, replicas: int
     ) -> None:
+        self._replicas = replicas
         self.program, self._executor, self._options, self._check = program, executor, options, check
         self.exhibits: list[Exhibit] = []
         self.uncompared: dict[str, str] = {}
@@ -129,7 +131,8 @@ class Evidence:
         self, open_feeds: Mapping[str, Shape | None], opening: Guess
     ) -> Iterator[dict[str, Array]]:
         """With the next guess at the unknown sizes, for as long as there is another."""
-        batch = next((len(x) for x in self._given.values() if x.ndim), opening.batch)
+        sizes_given = (len(x) for x in self._given.values() if x.ndim)
+        batch = next(sizes_given, opening.batch * self._replicas)
         tried = []
         for size, rank in _SIZES_AND_RANKS:
             guess = opening._replace(batch=batch, size=size, rank=rank)
@@ -153,6 +156,12 @@ class Evidence:
                     self.uncompared[name if trial.fetches else f"the first value of {name}"] = (
                         reason
                     )
+        if self._replicas > 1 and trial.feeds:
+            for name in list(results):
+                cone = dependence.running([name] if name in roots else roots)
+                if culprit := next((node for node in cone if isinstance(node.op, Sample)), None):
+                    del results[name]
+                    self.uncompared[name] = f"each replica draws its own numbers for {culprit.name}"
         self.exhibits.append(Exhibit(trial, results))
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from graphwright import executors
 from graphwright.errors import InputError, RunError
+from graphwright.executors import placement
 from graphwright.executors.interface import Executor, Setup
 from graphwright.executors.program import Program
 from graphwright.formats.model import Model
@@ -33,7 +34,10 @@ class Judge:
         firsts, seconds = self._programs(original), self._programs(other)
         self._executor = _choose_executor(check, [*firsts, *seconds])
         pairs = list(zip(firsts, seconds, strict=True))
-        self._evidence = [Evidence(first, self._executor, options, check) for first in firsts]
+        replicas = max(map(placement.replicas_of, seconds))
+        self._evidence = [
+            Evidence(each, self._executor, options, check, replicas) for each in firsts
+        ]
         derived = max(tolerances.tolerance(a.module, b.module, options) for a, b in pairs)
         self._tolerance = derived if check.tolerance is None else check.tolerance
         self._precision = tolerances.narrowest_float(p.module for p in (*firsts, *seconds))
@@ -113,6 +117,8 @@ def _choose_executor(check: Check, programs: Sequence[Program]) -> Executor:
     """TensorFlow is the independent judge, wherever it can run both models."""
     if check.executor is not None:
         return executors.load(check.executor)
+    if any(placement.cluster_size(program.module) > 1 for program in programs):
+        return executors.load("xla")
     if executors.is_installed("tensorflow"):
         tensorflow = executors.load("tensorflow")
         has_gpu = any(device.kind == "gpu" for device in tensorflow.devices(Setup()))

@@ -60,6 +60,9 @@ def needs_gpu(module: Module) -> bool:
     """Whether TensorFlow's CPU kernels would refuse it."""
     ops = {node.op for graph in module.graphs() for node in graph.nodes.values()}
     first = (op for op in ops if op.name in layouts.FORMATTED and layouts.is_channels_first(op))
-    return any(op.name == costs.SWAP_IN for op in ops) or not all(
-        map(layouts.cpu_takes_channels_first, first)
+    is_nccl = any(op.attr("communication_hint") == "nccl" for op in ops)
+    return (
+        is_nccl
+        or any(op.name == costs.SWAP_IN for op in ops)
+        or not all(map(layouts.cpu_takes_channels_first, first))
     )

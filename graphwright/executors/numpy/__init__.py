@@ -37,7 +37,7 @@ class NumpyExecutor(Executor):
         return at_start | planner.missing_ops(feeds, fetches)
 
     def open(self, program: Program, setup: Setup) -> Session:
-        if setup.processes is not None:
+        if setup.hosts is not None:
             raise InputError("the numpy executor runs in one process: use xla or tensorflow")
         setup = placement.with_enough_cpus(setup, program)
         return NumpySession(program, setup, self.devices(setup))

@@ -8,13 +8,22 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import AbstractMesh
 
 from graphwright.errors import InputError
+from graphwright.executors.placement import cluster_size
 from graphwright.executors.program import Program
 from graphwright.executors.xla.function import starting_state
 from graphwright.executors.xla.step import Step
 from graphwright.executors.xla.tracing import Policy
-from graphwright.executors.xla.values import ENTROPY, START, NeedsValueError, Operand, wide_types
+from graphwright.executors.xla.values import (
+    ENTROPY,
+    REPLICAS,
+    START,
+    NeedsValueError,
+    Operand,
+    wide_types,
+)
 
 
 def stablehlo(
@@ -23,7 +32,9 @@ def stablehlo(
     """The module, and the names of the state that it takes after the feeds and gives after the
     fetches. Variables that it only reads are constants in it."""
     session = starting_state(program, "numpy")
-    policy = Policy(checks_operands=False, keeps_effects=False)
+    count = cluster_size(program.module)
+    mesh = AbstractMesh((count,), (REPLICAS,)) if count > 1 else None
+    policy = Policy(checks_operands=False, keeps_effects=False, mesh=mesh)
     step = Step(session.plans, shapes, fetches, session.host, policy)
     step.require_runnable()
     for value in (*step.plan.parameters, *step.plan.results):

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
+from types import MappingProxyType
 from typing import NamedTuple
 
 from graphwright.errors import InputError, suggestion
+from graphwright.executors.xla import joints
+from graphwright.executors.xla.joints import Cluster, Joint
 from graphwright.formats import linking
 from graphwright.ir import Effect, Function, Graph, Module, Node, Value
+from graphwright.ops.collectives import Collective
 from graphwright.ops.sources import Placeholder
 
 
@@ -19,23 +23,49 @@ class Plan(NamedTuple):
     results: tuple[Value, ...]
     order: list[Node]
 
+    joints: Mapping[Node, Joint] = MappingProxyType({})
+    """In `order`, a joint's first node comes after all that any of its nodes needs."""
+
     @classmethod
     def of(
-        cls, parameters: Iterable[Value], results: Iterable[Value], targets: Iterable[Node] = ()
+        cls,
+        graph: Graph,
+        parameters: Iterable[Value],
+        results: Iterable[Value],
+        targets: Iterable[Node] = (),
     ) -> Plan:
         parameters, results = tuple(parameters), tuple(results)
-        given = set(parameters)
+        given, clusters = set(parameters), joints.clusters(graph)
         roots = [value.node for value in results if value not in given]
         roots += [node for node in targets if not _is_replaced(node, given)]
-        return cls(parameters, results, _writes_last(_needed(roots, given)))
+        waits = _needed(roots, given, clusters)
+        found: dict[Node, Joint] = {node: clusters[node] for node in waits if node in clusters}
+        found |= joints.meetings(graph, waits)
+        for joint in dict.fromkeys(found.values()):
+            first, inside = joint.nodes[0], set(joint.nodes)
+            sources = [s for node in joint.nodes for s in waits[node] if s not in inside]
+            waits |= {node: [first] for node in joint.nodes}
+            waits[first] = list(dict.fromkeys(sources))
+        return cls(parameters, results, _writes_last(waits), found)
 
     @classmethod
     def of_function(cls, function: Function) -> Plan:
+        assert function.body is not None
         return cls.of(
+            function.body,
             (node.outputs[0] for node in function.arguments),
             (node.inputs[0] for node in function.results),
             function.control_results,
         )
+
+    @classmethod
+    def of_cluster(cls, cluster: Cluster) -> Plan:
+        inside = set(cluster.nodes)
+        waits = {
+            node: [source for source in dict.fromkeys(node.predecessors()) if source in inside]
+            for node in cluster.nodes
+        }
+        return cls(tuple(cluster.inputs), tuple(cluster.outputs), _writes_last(waits))
 
 
 def _is_replaced(node: Node, given: Collection[Value]) -> bool:
@@ -44,7 +74,9 @@ def _is_replaced(node: Node, given: Collection[Value]) -> bool:
     return stands_in and node.outputs[0] in given
 
 
-def _needed(roots: list[Node], given: Collection[Value]) -> dict[Node, list[Node]]:
+def _needed(
+    roots: list[Node], given: Collection[Value], clusters: Mapping[Node, Cluster]
+) -> dict[Node, list[Node]]:
     """The roots and their ancestors, each with the nodes that it waits for."""
     waits: dict[Node, list[Node]] = {}
     for node in roots:
@@ -53,6 +85,8 @@ def _needed(roots: list[Node], given: Collection[Value]) -> dict[Node, list[Node
             sources += [other for other in node.controls if not _is_replaced(other, given)]
             waits[node] = list(dict.fromkeys(sources))
             roots += waits[node]
+            if (cluster := clusters.get(node)) is not None:  # It runs as a whole.
+                roots += cluster.nodes if node is cluster.nodes[0] else cluster.nodes[:1]
     return waits
 
 
@@ -62,7 +96,7 @@ def _writes_last(waits: dict[Node, list[Node]]) -> list[Node]:
     The nodes of a Switch/Merge loop are never ready. They come at the end, to be named as missing.
     """
     nodes = list(waits)
-    rank = {node: (node.op.effect is Effect.WRITES, i) for i, node in enumerate(nodes)}
+    rank = {node: (_lateness(node), i) for i, node in enumerate(nodes)}
     counts = {node: len(sources) for node, sources in waits.items()}
     followers: dict[Node, list[Node]] = {node: [] for node in nodes}
     for node, sources in waits.items():
@@ -77,6 +111,13 @@ def _writes_last(waits: dict[Node, list[Node]]) -> list[Node]:
             if not counts[follower]:
                 heapq.heappush(ready, rank[follower])
     return order + [node for node in nodes if counts[node]]
+
+
+def _lateness(node: Node) -> int:
+    """Collectives are put off too, so that the devices have long stretches of work between them."""
+    if isinstance(node.op, Collective):
+        return 1
+    return 2 * (node.op.effect is Effect.WRITES and node.op.name != "Assert")
 
 
 class Plans(dict[str, Plan]):

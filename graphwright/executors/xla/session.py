@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import secrets
 import threading
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -11,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from graphwright.errors import InputError, RunError
+from graphwright.errors import InputError, PeerError, RunError
 from graphwright.executors.interface import (
     CancelledError,
     Device,
@@ -22,8 +20,10 @@ from graphwright.executors.interface import (
 )
 from graphwright.executors.placement import Placement
 from graphwright.executors.program import Program
+from graphwright.executors.xla import devices, links, processes
 from graphwright.executors.xla.host import Host
 from graphwright.executors.xla.schedule import Plans
+from graphwright.executors.xla.spread import Spread
 from graphwright.executors.xla.step import Outcome, Step, handles_of
 from graphwright.executors.xla.tracing import Policy
 from graphwright.executors.xla.values import (
@@ -32,41 +32,27 @@ from graphwright.executors.xla.values import (
     START,
     NeedsValueError,
     Operand,
+    is_known,
     is_static,
     wide_types,
 )
 from graphwright.ir import Array, Value
+from graphwright.ops.random import Sample
 
 _MAX_COMPILED_IN_ELEMENTS = 1024
 """Larger constants are arguments: XLA takes long over them, and would keep a copy."""
-
-
-def _jax_devices(kind: str, setup: Setup) -> list[Any]:
-    if setup.cpu_devices > 1:
-        with contextlib.suppress(RuntimeError):  # JAX has started, and the number is settled.
-            jax.config.update("jax_num_cpu_devices", setup.cpu_devices)
-    try:
-        found = jax.local_devices(backend=kind)
-    except RuntimeError:
-        return []
-    if kind == "cpu" and len(found) < setup.cpu_devices:
-        raise InputError(
-            f"JAX has started with {len(found)} CPU device(s) already: "
-            f"set JAX_NUM_CPU_DEVICES={setup.cpu_devices} before the process starts"
-        )
-    return list(found[: setup.cpu_devices] if kind == "cpu" else found)
 
 
 class XlaExecutor(Executor):
     name = "xla"
 
     def devices(self, setup: Setup) -> list[Device]:
+        if setup.hosts is not None:
+            processes.join(setup.hosts, setup.cpu_devices)
         return [
-            Device(
-                kind, number, device.device_kind, (device.memory_stats() or {}).get("bytes_limit")
-            )
+            Device(kind, number, device.device_kind, devices.memory_limit(device))
             for kind in ("cpu", "gpu", "tpu")
-            for number, device in enumerate(_jax_devices(kind, setup))
+            for number, device in enumerate(devices.of_kind(kind, setup))
         ]
 
     def missing_ops(
@@ -77,6 +63,7 @@ class XlaExecutor(Executor):
         return {op for run in runs for op in Step(plans, *run, host, Policy()).missing_ops()}
 
     def open(self, program: Program, setup: Setup) -> XlaSession:
+        setup = devices.started(setup, program)
         return XlaSession(program, setup, self.devices(setup))
 
 
@@ -86,19 +73,21 @@ def _target(name: str) -> str:
 
 class XlaSession(Session):
     def __init__(
-        self, program: Program, setup: Setup, devices: list[Device], host: str = "numpy"
+        self, program: Program, setup: Setup, present: list[Device], host: str = "numpy"
     ) -> None:
-        self._placement = Placement(setup, devices)
-        self.device = _jax_devices(setup.device, setup)[0]
+        self._placement, self._setup = Placement(setup, present), setup
+        self._layout = devices.Layout(program.module, setup, present, self._placement)
+        self.device = self._layout.here
+        self._spreads: dict[Step, Spread] = {}
         self.plans = Plans(program.module)
         self.host = Host(host, program.module.producer)
         self._op_by_op: set[Step] = set()
         self._handles = handles_of(program.module.main, {})
         self._saved = {h.name: n.name for n, h in self._handles.items() if n.name in program.saved}
         self._program = program
-        self._state: dict[str, Operand] = {
-            ENTROPY: np.frombuffer(secrets.token_bytes(16), np.uint32)
-        }
+        self._homes = {h.name: self._layout.home(n) for n, h in reversed(self._handles.items())}
+        """Of the entries of the state."""
+        self._state: dict[str, Operand] = {ENTROPY: self._layout.entropy()}
         self._weights: dict[str, Operand] = {}
         self._steps: dict[Any, tuple[Step, dict[str, Operand]]] = {}
         self._programs: dict[Any, tuple[Any, int]] = {}
@@ -125,13 +114,19 @@ class XlaSession(Session):
             try:
                 outcome = jax.block_until_ready(self._execute(step, arrays, state, weights))
                 jax.effects_barrier()
-            except jax.errors.JaxRuntimeError as error:
+            except (jax.errors.JaxRuntimeError, ValueError) as error:
+                if self._setup.hosts is not None and "Gloo" in str(error):
+                    raise PeerError(
+                        f"another process has stopped or fallen silent: {error}"
+                    ) from None
+                if not isinstance(error, jax.errors.JaxRuntimeError):
+                    raise
                 raise RunError(f"XLA failed: {error}") from None
             if self._is_cancelled():
                 raise CancelledError
             if number := int(outcome.changes.pop(FAILURE, 0)):
                 raise step.failure(number)
-            self._state |= {name: self._placed(x) for name, x in outcome.changes.items()}
+            self._state |= {k: self._kept(k, x) for k, x in outcome.changes.items()}
             fed = dict(zip(step.plan.parameters, arrays, strict=True))  # XLA would copy these.
             results = map(self._placed, map(fed.get, step.plan.results, outcome.results))
             return [next(results) if isinstance(item, Value) else None for item in step.fetched]
@@ -144,11 +139,17 @@ class XlaSession(Session):
     ) -> tuple[Step, dict[str, Operand]]:
         if (feeds, fetches) in self._steps:
             return self._steps[feeds, fetches]
-        step = Step(self.plans, feeds, fetches, self.host, Policy(is_cancelled=self._is_cancelled))
+        step = Step(
+            self.plans,
+            feeds,
+            fetches,
+            self.host,
+            Policy(is_cancelled=self._is_cancelled, mesh=self._layout.mesh),
+        )
         step.require_runnable()
-        for node, name in step.names.items():  # One program runs on one device.
-            self._placement.check(node)
-            self._placement.log(name, self._placement.default)
+        if homes := self._layout.spread(step):
+            self._homes |= {step.names[n]: homes[n] for n in homes if isinstance(n.op, Sample)}
+            self._spreads[step] = Spread(step, homes, self._homes, self.device)
         if not weights:
             return step, {}
         large = step.constants(lambda t: t.size > _MAX_COMPILED_IN_ELEMENTS and not t.is_compact)
@@ -181,6 +182,18 @@ class XlaSession(Session):
             outcome: Outcome = program(*free)
             return outcome
 
+        if step in self._spreads and step not in self._op_by_op:
+            try:
+                kept = {k: self._kept(k, x) if x is START else x for k, x in state.items()}
+                return self._spreads[step].run(feeds, kept, weights)
+            except NeedsValueError:
+                del self._spreads[step]
+        if self._setup.hosts is not None and self._layout.mesh is None:
+            raise RunError("in many processes, no shape may depend on values, and none be a string")
+        state = {
+            name: x if self._homes.get(name) is None else self._placed(x)
+            for name, x in state.items()
+        }
         if step not in self._op_by_op:
             try:
                 return step.specialized(compiled, feeds, state, weights)
@@ -194,7 +207,20 @@ class XlaSession(Session):
     def _placed(self, x: Operand) -> Operand:
         if is_static(x) and (x.dtype == object or x.dtype.names):
             return np.asarray(x)
-        return jax.device_put(x, self.device)
+        return jax.device_put(x, self._layout.everywhere)
+
+    def _kept(self, name: str, x: Operand) -> Operand:
+        """An entry of the state, on its own device. Of another process's, just the shape."""
+        home = self._homes.get(name)
+        if home is None or x.dtype == object:
+            return self._placed(x)
+        if not links.is_local(home):
+            return jax.ShapeDtypeStruct(x.shape, x.dtype)
+        return (
+            x
+            if isinstance(x, jax.Array) and x.committed and x.device == home
+            else jax.device_put(x, home)
+        )
 
     def _fed(self, value: Value, x: Any) -> Operand:
         if not isinstance(x, np.ndarray | jax.Array) and hasattr(x, "__dlpack__"):
@@ -209,15 +235,19 @@ class XlaSession(Session):
         """None if it is not initialized. The checkpoint is read only when it is needed."""
         if variable not in self._state and variable in self._saved:
             with wide_types():
-                self._state[variable] = self._placed(self._program.saved[self._saved[variable]])
+                self._state[variable] = self._kept(
+                    variable, self._program.saved[self._saved[variable]]
+                )
         return self._state.get(variable)
 
     def variables(self) -> dict[str, Array]:
         values = {node.name: self.value(handle.name) for node, handle in self._handles.items()}
-        return {name: np.asarray(x) for name, x in values.items() if x is not None}
+        return {name: np.asarray(x) for name, x in values.items() if is_known(x)}
 
     def _held(self) -> int:
-        return sum(x.nbytes for x in (*self._state.values(), *self._weights.values()))
+        return sum(
+            x.nbytes for x in (*self._state.values(), *self._weights.values()) if is_known(x)
+        )
 
     def memory(self) -> MemoryStats:
         """The CPU has no allocator to ask, so there the compiler's own figures serve."""
@@ -227,5 +257,5 @@ class XlaSession(Session):
 
     def close(self) -> None:
         self.host.close()
-        for held in self._state, self._weights, self._steps, self._programs:
+        for held in self._state, self._weights, self._steps, self._programs, self._spreads:
             held.clear()

@@ -53,9 +53,9 @@ def leaves(value: Operand) -> Iterator[Operand]:
         yield value
 
 
-def _mapped(function: Callable[[Operand], Operand], value: Operand) -> Operand:
+def mapped(function: Callable[[Operand], Operand], value: Operand) -> Operand:
     if isinstance(value, Composite):
-        return replace(value, parts=tuple(_mapped(function, part) for part in value.parts))
+        return replace(value, parts=tuple(mapped(function, part) for part in value.parts))
     return function(value)
 
 
@@ -69,7 +69,7 @@ def _slot(x: Operand) -> Slot:
 
 def template_of(value: Operand, outer: Collection[int] = ()) -> Operand:
     """`outer` has the ids of traced arrays that need no carrying."""
-    return _mapped(
+    return mapped(
         lambda x: _slot(x) if isinstance(x, jax.Array) and id(x) not in outer else x, value
     )
 
@@ -96,7 +96,7 @@ def joined(a: Operand, b: Operand) -> Operand:
     if _same(a, b):
         return a
     if a is None or b is None:
-        return _mapped(_slot, b if a is None else a)
+        return mapped(_slot, b if a is None else a)
     if isinstance(a, Composite) or isinstance(b, Composite):
         if type(a) is not type(b) or _settings(a) != _settings(b):
             raise NeedsValueError(why="the kind of a value depends on a branch or a loop")
@@ -118,7 +118,7 @@ def carried(template: Operand, value: Operand) -> list[Traced]:
 
 def filled(template: Operand, arrays: Iterable[Traced]) -> Operand:
     supply = iter(arrays)
-    return _mapped(lambda x: next(supply) if isinstance(x, Slot) else x, template)
+    return mapped(lambda x: next(supply) if isinstance(x, Slot) else x, template)
 
 
 def probe(function: Callable[[Operand], Operand], template: Operand) -> Operand:

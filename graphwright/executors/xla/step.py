@@ -8,10 +8,12 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import numpy as np
 
+from graphwright.analysis import collectives
 from graphwright.errors import InputError, RunError
 from graphwright.executors.interface import MissingOpsError
 from graphwright.executors.xla import lowerings, schedule  # noqa: F401 (it fills the table)
 from graphwright.executors.xla.host import Host
+from graphwright.executors.xla.joints import Meeting
 from graphwright.executors.xla.schedule import Plan, Plans
 from graphwright.executors.xla.tracing import Context, Policy, Trace, lowering_of
 from graphwright.executors.xla.values import (
@@ -26,6 +28,8 @@ from graphwright.executors.xla.values import (
     is_known,
 )
 from graphwright.ir import Array, Graph, Node, Tensor, Value
+from graphwright.ir.graph import topological_order
+from graphwright.ops.collectives import Collective
 from graphwright.ops.control_flow import Functional
 from graphwright.ops.random import Sample
 from graphwright.ops.state import ANONYMOUS, Variable
@@ -63,6 +67,21 @@ def handles_of(main: Graph, others: Mapping[Node, str]) -> dict[Node, Handle]:
     return handles
 
 
+def _require_meeting(plan: Plan) -> None:
+    """XLA needs to know which nodes meet before it runs, and to have them in one graph."""
+    meetings = [joint for joint in plan.joints.values() if isinstance(joint, Meeting)]
+    needed = set(plan.order) if meetings else set()
+    order = [node for node in topological_order(plan.order if meetings else ()) if node in needed]
+    if fault := next(collectives.faults(order), None):
+        raise InputError(f"the run could never end: {fault}")
+    for instance in (meeting.instance for meeting in meetings):
+        if instance.is_computed or not instance.is_complete:
+            raise InputError(
+                f"the xla executor cannot find all members of {instance}: its keys must be "
+                "constants, and the members in one graph or function. `optimize` inlines calls"
+            )
+
+
 class Step:
     def __init__(
         self, plans: Plans, feeds: Iterable[str], fetches: Iterable[str], host: Host, policy: Policy
@@ -70,6 +89,7 @@ class Step:
         main = plans.module.main
         self.fetched = [schedule.find(main, name, "fetch") for name in fetches]
         self.plan = Plan.of(
+            main,
             (schedule.find_feed(main, name) for name in feeds),
             (item for item in self.fetched if isinstance(item, Value)),
             (item for item in self.fetched if isinstance(item, Node)),
@@ -90,7 +110,7 @@ class Step:
         context, missing = self.context, set()
         for node in {node.op: node for node in self.names}.values():
             op = node.op
-            if op.name in ("Placeholder", "PlaceholderV2"):
+            if op.name in ("Placeholder", "PlaceholderV2") or isinstance(op, Collective):
                 continue
             if isinstance(op, Functional):
                 missing |= {name for name in op.functions if not context.plans.has(name)}
@@ -105,6 +125,10 @@ class Step:
             raise MissingOpsError("xla", missing)
         if self.unfed:
             raise InputError(f"these placeholders need a value: {', '.join(self.unfed)}")
+        plans = self.context.plans
+        called = {name for node in self.names for name in node.op.functions if plans.has(name)}
+        for plan in (self.plan, *(plans[name] for name in sorted(called))):
+            _require_meeting(plan)
 
     def constants(self, wanted: Callable[[Tensor], bool]) -> dict[str, Array]:
         """Floating-point constants that may be passed as arguments, rather than compiled in."""
@@ -118,12 +142,14 @@ class Step:
         blank = dict.fromkeys(self.variables) | dict.fromkeys(self.counters, START)
         before = blank | dict(state) | {FAILURE: np.int32(0)}
         trace = Trace(self.context, before, weights)
-        results = trace.run(self.plan, feeds)
+        results = self.fetchable(trace.run(self.plan, feeds))
+        return Outcome(results, {k: x for k, x in trace.state.items() if x is not before[k]})
+
+    def fetchable(self, results: Sequence[Operand]) -> list[Operand]:
         for value, x in zip(self.plan.results, results, strict=True):
             if isinstance(x, Handle | Composite) and not isinstance(x, Pending):
                 raise RunError(f"cannot fetch {value!r}: it is a {value.dtype}, not an array")
-        results = [self.context.host.force(x) if isinstance(x, Pending) else x for x in results]
-        return Outcome(results, {k: x for k, x in trace.state.items() if x is not before[k]})
+        return [self.context.host.force(x) if isinstance(x, Pending) else x for x in results]
 
     def failure(self, number: int) -> RunError:
         return RunError(list(self.context.failures)[number - 1])

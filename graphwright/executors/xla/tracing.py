@@ -14,8 +14,9 @@ import numpy as np
 
 from graphwright.errors import RunError
 from graphwright.executors.interface import CancelledError
-from graphwright.executors.xla import callbacks, staging
+from graphwright.executors.xla import callbacks, clusters, staging
 from graphwright.executors.xla.host import Host
+from graphwright.executors.xla.joints import Cluster, Joint, Meeting
 from graphwright.executors.xla.schedule import Plan, Plans
 from graphwright.executors.xla.table import LOWERINGS, Lowering, Site
 from graphwright.executors.xla.values import (
@@ -51,6 +52,8 @@ class Policy:
     host_results: Mapping[str, Any] = field(default_factory=dict)
     """By a node's name, the declared shapes and dtypes of those results."""
     is_cancelled: Callable[[], bool] | None = None
+    mesh: Any = None
+    """The devices for the replicas of TPU clusters, if there are enough."""
 
 
 @dataclass
@@ -98,11 +101,13 @@ class Trace:
         self.enclosing: tuple[Operand, ...] = ()
         """Of XLA's own branches and loops around here. Under `vmap`, those run regardless too."""
         self.depth = 0
+        self.replica: Operand = None
+        """Within a TPU cluster, the number of the replica."""
 
     def fork(self, state: Sequence[Operand], *predicates: Operand) -> Trace:
         """For a body that XLA runs, with these values in the place of the state's."""
         other = Trace(self.context, dict(zip(self.state, state, strict=True)), self.weights)
-        other.condition, other.depth = self.condition, self.depth
+        other.condition, other.depth, other.replica = self.condition, self.depth, self.replica
         other.enclosing = (*self.enclosing, *predicates)
         return other
 
@@ -147,7 +152,9 @@ class Trace:
         finally:
             self.depth -= 1
 
-    def run(self, plan: Plan, arguments: Sequence[Operand]) -> list[Operand]:
+    def run(
+        self, plan: Plan, arguments: Sequence[Operand], dereferences: bool = True
+    ) -> list[Operand]:
         values = dict(zip(plan.parameters, arguments, strict=True))
         conditions: dict[Value | Node, Condition | None] = {}
         outer, is_cancelled = self.condition, self.context.policy.is_cancelled
@@ -155,13 +162,18 @@ class Trace:
             for node in plan.order:
                 if is_cancelled and is_cancelled():
                     raise CancelledError
-                self._visit(node, values, conditions, outer)
+                if (joint := plan.joints.get(node)) is None:
+                    self._visit(node, values, conditions, outer)
+                elif node is joint.nodes[0]:
+                    self._visit_joint(joint, values, conditions, outer)
         except NeedsValueError as error:
             error.node = error.node or node
             error.culprits = _sources(node, error.culprits, values, plan)
             raise
         finally:
             self.condition = outer
+        if not dereferences:
+            return [values[value] for value in plan.results]
         return [self._result(v, values[v], conditions.get(v, outer)) for v in plan.results]
 
     def _result(self, value: Value, result: Operand, condition: Condition | None) -> Operand:
@@ -187,10 +199,7 @@ class Trace:
         if node.op.name in ("Merge", "RefMerge"):
             operands = [Guarded(values[v], conditions.get(v, outer)) for v in node.inputs]
         elif conditions:
-            sources: list[Value | Node] = [*node.inputs, *node.controls]
-            for source in sources:
-                own = conditions.get(source, outer)
-                condition = None if own is None or condition is None else {**condition, **own}
+            condition = _condition_of([node], conditions, outer)
         results: list[Operand] = [None] * len(node.outputs)
         if condition is not None:
             self.condition = condition
@@ -207,6 +216,34 @@ class Trace:
             condition = results[0].condition
         if condition is None or condition.keys() != outer.keys():
             conditions[node] = condition
+
+    def _visit_joint(
+        self,
+        joint: Joint,
+        values: dict[Value, Operand],
+        conditions: dict[Value | Node, Condition | None],
+        outer: Condition,
+    ) -> None:
+        condition = _condition_of(joint.nodes, conditions, outer)
+        results: list[Operand] = [None] * len(joint.outputs)
+        if condition is not None:
+            self.condition, operands = condition, [values[value] for value in joint.inputs]
+            try:
+                if isinstance(joint, Cluster):
+                    results = clusters.run(self, joint, operands)
+                elif isinstance(joint, Meeting):
+                    results = self._exchanged(joint, operands)
+            except _BAD_OPERANDS as error:
+                raise RunError(self.blame(joint.nodes[0], error)) from error
+        values.update(zip(joint.outputs, results, strict=True))
+        if condition is None or condition.keys() != outer.keys():
+            conditions.update(dict.fromkeys((*joint.nodes, *joint.outputs), condition))
+
+    def _exchanged(self, meeting: Meeting, operands: list[Operand]) -> list[Operand]:
+        """With all members on one device, a collective is plain arithmetic."""
+        sent = iter(self.read(x) if isinstance(x, Handle) else x for x in operands)
+        each = [None if "Recv" in n.op.name else jnp.asarray(next(sent)) for n in meeting.nodes]
+        return meeting.instance.op.exchange(each)
 
     def _evaluate(self, node: Node, operands: list[Operand]) -> list[Operand]:
         try:
@@ -229,6 +266,19 @@ class Trace:
             wants = [dtype.is_ref for dtype in op.input_dtypes]
             is_ref = [ref and not wanted for ref, wanted in zip(is_ref, wants, strict=True)]
         return [self.read(x) if ref else x for x, ref in zip(operands, is_ref, strict=True)]
+
+
+def _condition_of(
+    nodes: Sequence[Node], conditions: Mapping[Value | Node, Condition | None], outer: Condition
+) -> Condition | None:
+    condition = dict(outer)
+    for node in nodes:
+        sources: list[Value | Node] = [*node.inputs, *node.controls]
+        for source in sources:
+            if (own := conditions.get(source, outer)) is None:
+                return None
+            condition.update(own)
+    return condition
 
 
 def _has_strings(node: Node) -> bool:
@@ -255,10 +305,10 @@ def _sources(
 ) -> list[Operand]:
     """The parameters and weights that the culprits, or else all operands, were computed from."""
     ids, parameters = set(map(id, culprits)), set(plan.parameters)
-    pending = [value for value in node.inputs if id(values[value]) in ids] or list(node.inputs)
+    pending = [value for value in node.inputs if id(values.get(value)) in ids] or list(node.inputs)
     seen, found = set[Value](), list[Operand]()
     for value in pending:
-        x = values[value]
+        x = values.get(value)
         if value not in seen and not is_static(x) and x is not None:
             seen.add(value)
             if value in parameters or not value.node.inputs:

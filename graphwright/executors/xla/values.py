@@ -25,6 +25,8 @@ ENTROPY = ":entropy"
 """In the state: four words that seed the random ops which have no seed of their own."""
 
 
+REPLICAS = "replicas"
+"""The name of the axis along which devices, or the replicas of a cluster, exchange values."""
 START = np.zeros(2, np.uint32)
 """The position of a random op that has not run yet. Later ones are in the state."""
 
@@ -59,6 +61,11 @@ class Pending(Composite):
 
     node: Node
     port: int
+
+
+@dataclass(frozen=True, eq=False)
+class PerReplica(Composite):
+    """What crosses the border of a TPU cluster."""
 
 
 def is_static(x: Operand) -> bool:

@@ -14,6 +14,7 @@ from graphwright.executors.xla import callbacks
 from graphwright.executors.xla.table import NO_ROW, Site, lowers
 from graphwright.executors.xla.values import Operand, is_known
 from graphwright.ir import Node, Value
+from graphwright.ops.collectives import Communication
 
 _SCATTERS = [f"{kind}Scatter{how}" for kind in ("", "Resource") for how in ("Add", "Sub")]
 
@@ -28,6 +29,8 @@ def unique(at: Site, x: Operand) -> list[Operand]:
 
 def _only_updates(unique: Node, fetched: Container[Value]) -> bool:
     rows, places = unique.outputs
+    parts = [places]  # A replica sums its own part of the gradient.
+    parts += (user.outputs[0] for user in places.users if user.op.name == "Slice")
     padded = [rows]
     for value in padded:
         if value in fetched or not value.users:
@@ -36,13 +39,24 @@ def _only_updates(unique: Node, fetched: Container[Value]) -> bool:
             name = user.op.name
             if "SparseApply" in name or name in _SCATTERS:
                 continue
-            is_count = name in ("Shape", "StridedSlice") and value.dtype.is_integer
-            is_scaling = name in ("Mul", "Neg", "Square") and value.dtype.is_float
-            is_sum = name == "UnsortedSegmentSum" and user.inputs[1:] == [places, value]
-            if not (is_scaling or is_sum or (is_count and (name == "Shape") == (value is rows))):
+            is_sum = (
+                name == "UnsortedSegmentSum" and user.inputs[1] in parts and user.inputs[2] is value
+            )
+            if not (is_sum or _passes_padding_on(user, value, rows)):
                 return False
             padded += [output for output in user.outputs if output not in padded]
-    sums = (
-        user.op.name == "UnsortedSegmentSum" and user.outputs[0] in padded for user in places.users
-    )
-    return rows.dtype.kind == "int" and places not in fetched and all(sums)
+    readers = (user for part in parts for user in part.users if user.op.name != "Shape")
+    are_sums = (user.outputs[0] in (*parts, *padded) for user in readers)
+    return rows.dtype.kind == "int" and not any(x in fetched for x in parts) and all(are_sums)
+
+
+def _passes_padding_on(user: Node, value: Value, rows: Value) -> bool:
+    """The value is the rows, a sum for each of them, or a size that counts them."""
+    name = user.op.name
+    if value is rows:
+        return name == "Shape"
+    if value.dtype.is_float:
+        is_linear = name in ("Mul", "Neg", "Square", "Reshape", "Slice", "Shape", "Size")
+        return is_linear or isinstance(user.op, Communication)
+    is_bound = name in ("Reshape", "Slice") or isinstance(user.op, Communication)
+    return user.inputs[0] is not value if is_bound else name in ("StridedSlice", "Mul", "FloorDiv")

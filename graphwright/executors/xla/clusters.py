@@ -1,0 +1,169 @@
+"""Runs a TPU cluster for all its replicas.
+
+The body is traced once: over a mesh if there is a device for each replica, else batched on one.
+Replicas whose inputs differ in shape are traced side by side instead.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+from graphwright.executors.xla import staging
+from graphwright.executors.xla.joints import Cluster
+from graphwright.executors.xla.schedule import Plan
+from graphwright.executors.xla.values import (
+    FAILURE,
+    REPLICAS,
+    Composite,
+    Handle,
+    NeedsValueError,
+    Operand,
+    PerReplica,
+    Traced,
+    is_known,
+    known,
+)
+from graphwright.ir import Value
+from graphwright.ops.collectives import CrossReplica
+from graphwright.ops.random import Sample
+
+if TYPE_CHECKING:
+    from graphwright.executors.xla.tracing import Trace
+
+_APART = np.array([0, 1 << 20], np.uint32)
+"""From one replica's position in a stream of random numbers to the next's."""
+
+
+def run(trace: Trace, cluster: Cluster, operands: Sequence[Operand]) -> list[Operand]:
+    count, context = cluster.replicas, trace.context
+    if not count:
+        raise ValueError("its cluster has no TPUReplicateMetadata with a number of replicas")
+    each = [x.parts if isinstance(x, PerReplica) else (x,) * count for x in operands]
+    if any(len(parts) != count for parts in each):
+        raise ValueError(f"an input of its cluster does not have {count} values")
+    plan = Plan.of_cluster(cluster)
+    called = context.plans.reachable(plan)
+    counters = [context.names[node] for node in called if isinstance(node.op, Sample)]
+    # Inside, the variables of the first replica stand for each replica's own.
+    handles = {x[0].name: [h.name for h in x] for x in each if isinstance(x[0], Handle)}
+    starts = []
+    for i in range(count):
+        state = {name: trace.state.get(names[i]) for name, names in handles.items()}
+        state |= {name: trace.state[name] + _APART * np.uint32(i) for name in counters}
+        arguments = (parts[0 if isinstance(parts[0], Handle) else i] for parts in each)
+        starts.append(_Start(list(arguments), state))
+    arrays = [x for x in staging.leaves(starts[0].packed()) if isinstance(x, jax.Array)]
+    is_op_by_op = bool(arrays) and all(map(is_known, arrays))
+    is_ragged = any(node.op.name == "XlaSetDynamicDimensionSize" for node in cluster.nodes)
+    is_one = _are_alike(starts) and not (is_ragged or is_op_by_op)
+    try:
+        ends = (_as_one if is_one else _side_by_side)(trace, plan, starts)
+    except NeedsValueError:  # Each replica's own values may be known.
+        ends = _side_by_side(trace, plan, starts)
+    for i, (_, changes) in reversed(list(enumerate(ends))):  # A shared variable gets the first's.
+        for name, value in changes.items():
+            if name == FAILURE:
+                trace.state[name] = jnp.where(trace.state[name] == 0, value, trace.state[name])
+            elif name in handles or not i:
+                trace.write(handles[name][i] if name in handles else name, value)
+    return [PerReplica(parts) for parts in zip(*(results for results, _ in ends), strict=True)]
+
+
+class _Start:
+    def __init__(self, arguments: list[Operand], state: dict[str, Operand]) -> None:
+        self.arguments, self.state = arguments, state
+
+    def packed(self) -> Composite:
+        return Composite((Composite(tuple(self.arguments)), Composite(tuple(self.state.values()))))
+
+
+_End = tuple[list[Operand], dict[str, Operand]]
+"""A replica's results, and the entries of the state that it wrote."""
+
+
+def _are_alike(starts: Sequence[_Start]) -> bool:
+    columns = zip(*(staging.leaves(start.packed()) for start in starts), strict=True)
+    return all(len({getattr(x, "shape", None) for x in column}) == 1 for column in columns)
+
+
+def _forked(trace: Trace, state: dict[str, Operand], number: Operand) -> Trace:
+    inner = trace.fork(list(trace.state.values()))
+    inner.state |= state
+    inner.replica = number
+    return inner
+
+
+def _changes(inner: Trace, before: dict[str, Operand]) -> dict[str, Operand]:
+    return {name: x for name, x in inner.state.items() if x is not before.get(name)}
+
+
+def _as_one(trace: Trace, plan: Plan, starts: Sequence[_Start]) -> list[_End]:
+    packed = [start.packed() for start in starts]
+    template = packed[0]
+    for other in packed[1:]:
+        template = staging.joined(template, other)
+    columns = zip(*(staging.carried(template, each) for each in packed), strict=True)
+    found: list[Any] = []
+
+    def body(number: Traced, *arrays: Traced) -> list[Traced]:
+        arguments, state = staging.filled(template, arrays).parts
+        inner = _forked(trace, dict(zip(starts[0].state, state.parts, strict=True)), number)
+        before = dict(inner.state)
+        results = inner.run(plan, arguments.parts)
+        changes = _changes(inner, before)
+        whole = Composite((Composite(tuple(results)), Composite(tuple(changes.values()))))
+        found[:] = staging.template_of(whole), list(changes)
+        return staging.carried(found[0], whole)
+
+    numbers = jnp.arange(len(starts), dtype=np.int32)
+    stacked = _over_replicas(trace, len(starts), body)(numbers, *map(jnp.stack, columns))
+    ends = []
+    for i in range(len(starts)):
+        results, changes = staging.filled(found[0], (x[i] for x in stacked)).parts
+        ends.append((list(results.parts), dict(zip(found[1], changes.parts, strict=True))))
+    return ends
+
+
+def _over_replicas(trace: Trace, count: int, body: Callable[..., Any]) -> Any:
+    """`body` over the first axis of its arguments and results."""
+    mesh = trace.context.policy.mesh
+    if mesh is None or mesh.size != count:
+        return jax.vmap(body, axis_name=REPLICAS)
+
+    def on_device(*blocks: Traced) -> list[Traced]:
+        return [x[None] for x in body(*(block[0] for block in blocks))]
+
+    def on_mesh(*arrays: Traced) -> list[Traced]:
+        rows, everywhere = PartitionSpec(REPLICAS), NamedSharding(mesh, PartitionSpec())
+        mapped = jax.shard_map(on_device, mesh=mesh, in_specs=rows, out_specs=rows, check_vma=False)
+        return [jax.lax.with_sharding_constraint(x, everywhere) for x in mapped(*arrays)]
+
+    return on_mesh
+
+
+def _side_by_side(trace: Trace, plan: Plan, starts: Sequence[_Start]) -> list[_End]:
+    inners = [_forked(trace, start.state, np.int32(i)) for i, start in enumerate(starts)]
+    befores = [dict(inner.state) for inner in inners]
+    values: list[dict[Value, Operand]] = [
+        dict(zip(plan.parameters, start.arguments, strict=True)) for start in starts
+    ]
+    for node in plan.order:
+        operands = [[own[value] for value in node.inputs] for own in values]
+        if isinstance(node.op, CrossReplica) and is_known(operands[0][1]):
+            sent = [jnp.asarray(x) for x, _ in operands]
+            results = [[x] for x in node.op.exchange(sent, known(operands[0][1]))]
+        else:
+            alone = Plan(tuple(node.inputs), tuple(node.outputs), [node])
+            results = [inner.run(alone, own) for inner, own in zip(inners, operands, strict=True)]
+        for own, outputs in zip(values, results, strict=True):
+            own.update(zip(node.outputs, outputs, strict=True))
+    return [
+        ([own[value] for value in plan.results], _changes(inner, before))
+        for own, inner, before in zip(values, inners, befores, strict=True)
+    ]

@@ -1,0 +1,123 @@
+"""JAX's devices, and which of them runs each node."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import secrets
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from graphwright.errors import InputError
+from graphwright.executors.interface import Device, Setup
+from graphwright.executors.placement import Placement, cluster_size, with_enough_cpus
+from graphwright.executors.program import Program
+from graphwright.executors.xla import links, processes
+from graphwright.executors.xla.joints import Meeting
+from graphwright.executors.xla.links import Home
+from graphwright.executors.xla.step import Step
+from graphwright.executors.xla.values import REPLICAS
+from graphwright.ir import Array, Effect, Module, Node, dtypes
+
+
+def of_kind(kind: str, setup: Setup) -> list[Any]:
+    """Those of all processes, in the order of the processes."""
+    if setup.cpu_devices > 1:
+        _split_cpu(setup.cpu_devices)
+    try:
+        found = jax.devices(kind) if setup.hosts else jax.local_devices(backend=kind)
+    except RuntimeError:
+        return []
+    if kind != "cpu" or setup.hosts:
+        return sorted(found, key=lambda device: (device.process_index, device.id))
+    if len(found) < setup.cpu_devices:
+        raise InputError(
+            f"JAX has started with {len(found)} CPU device(s) already: "
+            f"set JAX_NUM_CPU_DEVICES={setup.cpu_devices} before the process starts"
+        )
+    return list(found[: setup.cpu_devices])
+
+
+def _split_cpu(count: int) -> None:
+    with contextlib.suppress(RuntimeError):  # JAX has started, and the number is settled.
+        jax.config.update("jax_num_cpu_devices", max(count, jax.config.jax_num_cpu_devices))
+
+
+def memory_limit(device: Any) -> int | None:
+    stats = device.memory_stats() if links.is_local(device) else None
+    return (stats or {}).get("bytes_limit")
+
+
+def started(setup: Setup, program: Program) -> Setup:
+    """Starts JAX with a CPU device for each replica, unless it has started with fewer."""
+    cores = cluster_size(program.module) if setup.device == "cpu" else 1
+    wanted = with_enough_cpus(setup, program, cores)
+    if setup.hosts is not None:
+        processes.join(setup.hosts, wanted.cpu_devices)
+        return wanted
+    if wanted == setup:
+        return setup
+    _split_cpu(wanted.cpu_devices)
+    present = min(wanted.cpu_devices, jax.local_device_count("cpu"))
+    return dataclasses.replace(setup, cpu_devices=max(setup.cpu_devices, present))
+
+
+class Layout:
+    def __init__(
+        self, module: Module, setup: Setup, present: Sequence[Device], placement: Placement
+    ) -> None:
+        self._placement, self._is_distributed = placement, setup.hosts is not None
+        kinds = {kind: of_kind(kind, setup) for kind in {device.kind for device in present}}
+        self._devices = {device: kinds[device.kind][device.number] for device in present}
+        own, count = kinds[setup.device], cluster_size(module)
+        self.here = next(filter(links.is_local, own))
+        """Runs what is not placed."""
+        self.mesh = Mesh(np.array(own[:count]), (REPLICAS,)) if 1 < count <= len(own) else None
+        self.everywhere = NamedSharding(self.mesh, PartitionSpec()) if self.mesh else self.here
+        """Where the arguments of a step that is one program go."""
+
+    def entropy(self) -> Array:
+        """Each process runs the nodes that are not placed, so all must draw the same numbers."""
+        words = np.frombuffer(secrets.token_bytes(16), np.uint32)
+        return multihost_utils.process_allgather(words)[0] if self._is_distributed else words
+
+    def home(self, node: Node) -> Home:
+        found = self._placement.find(node.device) if node.device and not self.mesh else None
+        return self._devices.get(found) if found else None
+
+    def spread(self, step: Step) -> dict[Node, Home] | None:
+        """The home of each node, or None if the step is to be one program on one device."""
+        homes: dict[Node, Home] = {}
+        for node in step.plan.order:
+            handles = (x.node for x in node.inputs if x.dtype is dtypes.RESOURCE)
+            homes[node] = self.home(node) or next(filter(None, map(homes.get, handles)), None)
+        is_spread = self._is_distributed or bool(set(homes.values()) - {None, self.here})
+        obstacle = _obstacle(step, homes) if is_spread else None
+        if obstacle and self._is_distributed and not self.mesh:
+            raise InputError(f"the step cannot be spread over processes: {obstacle}")
+        is_spread = is_spread and not obstacle and not self.mesh
+        named = {jax_device: device for device, jax_device in self._devices.items()}
+        for node, name in step.names.items():
+            if node.device and not node.device.startswith("/device:TPU:"):
+                self._placement.check(node)
+            self._placement.log(name, named[(homes.get(node) if is_spread else None) or self.here])
+        return homes if is_spread else None
+
+
+def _obstacle(step: Step, homes: dict[Node, Home]) -> str | None:
+    for node in step.plan.order:
+        joint = step.plan.joints.get(node)
+        if node.op.effect is Effect.FLOW:
+            return f"{node.name!r} is part of Switch/Merge control flow"
+        if joint is None or node is not joint.nodes[0]:
+            continue
+        if not isinstance(joint, Meeting):
+            return "there are fewer devices than its TPU cluster has replicas"
+        if len({homes[member] for member in joint.nodes} - {None}) < len(joint.nodes):
+            return f"the members of {joint.instance} do not have a device each"
+    return None

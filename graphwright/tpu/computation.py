@@ -1,0 +1,149 @@
+"""The part of a graph that goes into a TPU cluster."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from graphwright.analysis.reachability import ancestors
+from graphwright.errors import InputError
+from graphwright.formats import linking
+from graphwright.ir import Effect, Node, Tensor, Value, dtypes
+from graphwright.ops.collectives import CLUSTER, CrossReplica
+from graphwright.ops.sources import Placeholder
+from graphwright.ops.state import Variable
+from graphwright.parallel.clusters import Cluster
+from graphwright.protos.graph_pb2 import GraphDef
+from graphwright.rewrite import constant
+from graphwright.settings.arguments import names
+from graphwright.tpu.editing import Draft
+
+
+class XlaOptions(NamedTuple):
+    use_spmd_for_xla_partitioning: bool = True
+    enable_xla_dynamic_padder: bool = True
+    """Whether the computation sees a padded input at its real size."""
+
+
+class Computation:
+    """What the outputs need, but for the variables and placeholders."""
+
+    def __init__(
+        self,
+        source: Any,
+        outputs: Iterable[str],
+        inputs: Iterable[str] | None,
+        count: int,
+        device_assignment: Any,
+        xla_options: XlaOptions | None,
+    ) -> None:
+        if type(count) is not int or count < 1:
+            raise InputError(f"the number of replicas must be at least 1, not {count!r}")
+        self.draft = draft = Draft(source)
+        self.count, self.xla_options = count, xla_options or XlaOptions()
+        self.outputs = [self._output(name) for name in names(outputs, "outputs")]
+        needed = ancestors(item if isinstance(item, Node) else item.node for item in self.outputs)
+        self._original = list(draft.graph.ordered())
+        self._body = [n for n in self._original if n in needed and n.op.effect is not Effect.SOURCE]
+        sources = [n.name for n in self._original if n in needed and isinstance(n.op, Placeholder)]
+        self.inputs = [
+            draft.value(n, "replicate")
+            for n in names(sources if inputs is None else inputs, "inputs")
+        ]
+        self._check(needed)
+        self._replaced = {
+            x if isinstance(x, Node) else x.node for x in (*self.inputs, *self.outputs)
+        }
+        for node in self._original:
+            if not self._replaced.isdisjoint(node.predecessors()):
+                self._replaced.add(node)
+        metadata = {"use_spmd_for_xla_partitioning": self.xla_options.use_spmd_for_xla_partitioning}
+        if device_assignment is not None:
+            metadata |= _assignment(device_assignment, count)
+        self.cluster = Cluster(draft.context, self._free_scope(), count, metadata)
+        self.enclosed: list[Node] = []
+
+    def _output(self, name: str) -> Value | Node:
+        node = linking.find_named(self.draft.graph, name, "fetch")
+        return linking.find_value(self.draft.graph, name) if node.outputs else node
+
+    def _check(self, needed: set[Node]) -> None:
+        for value in self.inputs:
+            if not isinstance(value.node.op, Placeholder):
+                raise InputError(f"the input {value.node.name!r} must be a placeholder")
+        for node in (node for node in self._original if node in needed):
+            if CLUSTER in node.op.attrs:
+                raise InputError(f"{node.name!r} is in a TPU cluster already")
+            if isinstance(node.op, Variable) and node.op.name != "VarHandleOp":
+                raise InputError(f"{node.name!r} is a reference variable, which a TPU cannot use")
+            if node.op.effect is Effect.FLOW:
+                raise InputError(f"{node.name!r} is Switch/Merge control flow: use If and While")
+        if not self._body:
+            raise InputError("the outputs must be computed: there is nothing to replicate")
+
+    def _free_scope(self) -> str:
+        taken = {name.partition("/")[0] for name in self.draft.graph.nodes}
+        return next(s for i in range(len(taken) + 1) if (s := f"cluster_{i}") not in taken)
+
+    def run(self, arguments: Sequence[Value]) -> tuple[list[list[Value] | None], list[Node]]:
+        """Each output's value on each replica, and the nodes that the outputs without one are."""
+        graph, values = self.draft.graph, dict(zip(self.inputs, arguments, strict=True))
+        copies: dict[Node, Node] = {}
+        for node in self._body:
+            operands = [values.get(value, value) for value in node.inputs]
+            if isinstance(node.op, CrossReplica):
+                operands[1] = self._groups(node, operands[1])
+            controls = [copies[control] for control in node.controls if control in copies]
+            device = node.device if "TPU_REPLICATED_CORE" in node.device else ""
+            copy = graph.add(
+                f"{self.cluster.name}/{node.name}", node.op, operands, controls, device
+            )
+            copy.outputs += [Value(copy, i) for i in range(len(copy.outputs), len(node.outputs))]
+            copies[node] = copy
+            values.update(zip(node.outputs, copy.outputs, strict=True))
+        self.cluster.enclose([*self.enclosed, *copies.values()])
+        results = [
+            self.cluster.output(values.get(x, x)) if isinstance(x, Value) else None
+            for x in self.outputs
+        ]
+        return results, [copies[item] for item in self.outputs if isinstance(item, Node)]
+
+    def _groups(self, node: Node, given: Value) -> Value:
+        stated = constant(given)
+        if stated is not None and not stated.size:
+            everyone = Tensor.of([range(self.count)], dtypes.INT32)
+            self.enclosed.append(self.draft.builder(given.node.name).const(everyone).node)
+            return self.enclosed[-1].outputs[0]
+        is_listing = stated is not None and node.op.name != "CollectivePermute"
+        if (
+            stated is not None
+            and is_listing
+            and sorted(stated.array.flat) != list(range(self.count))
+        ):
+            raise InputError(
+                f"the groups of {node.name!r} must list each of {self.count} replicas once"
+            )
+        return given
+
+    def finished(self, results: Iterable[Node], keeps_inputs: bool) -> GraphDef:
+        """Of the original, what stays is what does not need the inputs, such as initializers."""
+        graph, body = self.draft.graph, set(self._body)
+        others = (n for n in self._original if n not in self._replaced and n not in body)
+        inputs = (value.node for value in self.inputs if keeps_inputs)
+        needed = ancestors([*results, *others, *inputs, self.cluster.status])
+        for node in [node for node in graph.nodes.values() if node not in needed]:
+            graph.remove(node)
+        return self.draft.finished()
+
+
+def _assignment(given: Any, count: int) -> dict[str, Any]:
+    """From a `tf.tpu.experimental.DeviceAssignment`."""
+    if given.num_replicas != count:
+        raise InputError(f"the device assignment is for {given.num_replicas} replicas, not {count}")
+    return {
+        "topology": given.topology.serialized().decode(errors="surrogateescape"),
+        "device_assignment": tuple(np.ravel(given.core_assignment).tolist()),
+        "num_cores_per_replica": int(given.num_cores_per_replica),
+    }

@@ -1,0 +1,64 @@
+"""A user's graph, opened for edits."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from graphwright.analysis.effects import FunctionEffects
+from graphwright.analysis.inference import Inference
+from graphwright.errors import InputError
+from graphwright.formats import graph_def, linking, loading
+from graphwright.formats.model import Kind
+from graphwright.ir import Graph, Module, Node, Op, Value
+from graphwright.ops import OpTable
+from graphwright.options import Options
+from graphwright.parallel import request
+from graphwright.protos.graph_pb2 import GraphDef
+from graphwright.rewrite import Builder, Context, Workspace
+from graphwright.settings.arguments import names
+
+
+class Draft:
+    def __init__(self, source: Any) -> None:
+        self.ops = OpTable()
+        if source is None:
+            module = Module(Graph())
+        elif (model := loading.load(source)).kind is Kind.GRAPH_DEF:
+            module = graph_def.read(model.parts[0].graph_bytes, self.ops)
+        else:
+            raise InputError(f"{model.origin}: this takes a GraphDef, not a {model.kind.value}")
+        workspace = Workspace(
+            module, self.ops, Options(), FunctionEffects(module), Inference(module)
+        )
+        self.graph, self.context = module.main, Context(workspace, module.main)
+
+    def finished(self) -> GraphDef:
+        return GraphDef.FromString(b"".join(graph_def.write(self.context.workspace.module)))
+
+    def matching(self, patterns: Iterable[str], verb: str) -> list[Node]:
+        listed = names(patterns, "nodes")
+        request.check_names(self.graph, listed, verb)
+        return [node for pattern in listed for node in request.matching(self.graph, pattern)]
+
+    def value(self, name: str, verb: str) -> Value:
+        linking.find_named(self.graph, name, verb)
+        return linking.find_value(self.graph, name)
+
+    def builder(self, name: str) -> Builder:
+        """For plain nodes that are named after this."""
+        return Builder(self.context, Node(name, Op("NoOp", {})))
+
+    def follow(self, value: Value, then: Callable[[Value], Value]) -> None:
+        """The name of this value now stands for what `then` makes of it."""
+        node = value.node
+        first = self.graph.add(
+            f"{node.name}/before", node.op, node.inputs, node.controls, node.device
+        )
+        self.pass_on(node, [then(x) if x.index == value.index else x for x in first.outputs])
+
+    def pass_on(self, node: Node, values: list[Value], controls: Iterable[Node] = ()) -> None:
+        kinds = tuple(value.dtype for value in values)
+        self.graph.set_op(node, self.ops.identity(kinds))
+        self.graph.set_inputs(node, values)
+        self.graph.set_controls(node, controls)

@@ -1,0 +1,134 @@
+"""What is said of a computation before it is replicated, and the ops that start and stop a TPU."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from graphwright.errors import InputError, check_choice
+from graphwright.ir import Effect, Node, Value, dtypes
+from graphwright.ops import training
+from graphwright.ops.traits.kernels import has_kernel
+from graphwright.parallel.clusters import with_attrs
+from graphwright.protos.graph_pb2 import GraphDef
+from graphwright.rewrite import Builder
+from graphwright.settings.arguments import names
+from graphwright.tpu.editing import Draft
+
+Groups = Sequence[Sequence[int]] | None
+_OUTSIDE = "_xla_outside_compilation"
+
+
+def _summed(b: Builder, x: Value, groups: Groups) -> Value:
+    """Without groups the assignment is left empty, for `replicate` to fill with all replicas."""
+    try:
+        assignment = np.array([[]] if groups is None else groups, np.int32, ndmin=2)
+    except (TypeError, ValueError):
+        raise InputError(f"a group assignment must be rows of one length, not {groups!r}") from None
+    return b.CrossReplicaSum(x, b.indices(assignment))
+
+
+def cross_replica_sum(
+    graph: Any, tensors: Iterable[str], group_assignment: Groups = None
+) -> GraphDef:
+    """Each of these tensors becomes its sum over the replicas of a group: by default, of all."""
+    draft = Draft(graph)
+    for name in names(tensors, "tensors"):
+        value = draft.value(name, "sum")
+        if value.node.op.effect is Effect.SOURCE or not value.node.op.signature:
+            raise InputError(f"cannot sum {name!r} in its place: sum an Identity of it instead")
+        b = draft.builder(value.node.name)
+        draft.follow(value, functools.partial(_summed, b, groups=group_assignment))
+    return draft.finished()
+
+
+def cross_shard_optimizer(
+    graph: Any, reduction: str = "mean", group_assignment: Groups = None
+) -> GraphDef:
+    """Each optimizer op gets the mean, or the sum, of its group's gradients."""
+    check_choice("reduction", reduction, ("mean", "sum"))
+    draft = Draft(graph)
+    updates = [node for node in draft.graph.nodes.values() if node.op.name in training.FORMULAS]
+    if not updates:
+        raise InputError("the graph has no optimizer op, such as ResourceApplyAdam")
+    for node in updates:
+        if "Sparse" in node.op.name:
+            raise InputError(f"{node.name!r} applies a sparse gradient: use auto_parallel instead")
+        b, own = draft.builder(node.name), training.named_operands(node.op, node.inputs)["grad"]
+        total = _summed(b, own, group_assignment)
+        if reduction == "mean":
+            total = b.RealDiv(total, _summed(b, b.const(1, own.dtype), group_assignment))
+        draft.graph.set_inputs(node, [total if x is own else x for x in node.inputs])
+    return draft.finished()
+
+
+def outside_compilation(graph: Any, nodes: Iterable[str]) -> GraphDef:
+    """These nodes run on each replica's host, in the midst of the computation."""
+    draft = Draft(graph)
+    taken = {node.op.attrs.get(_OUTSIDE) for node in draft.graph.nodes.values()}
+    label = next(str(number) for number in range(len(taken) + 1) if str(number) not in taken)
+    for node in draft.matching(nodes, "move to the host"):
+        with_attrs(draft.context, node, **{_OUTSIDE: label})
+    return draft.finished()
+
+
+def core(graph: Any, nodes: Iterable[str], number: int) -> GraphDef:
+    """These nodes run on this core of each replica."""
+    if type(number) is not int or number < 0:
+        raise InputError(f"a core has a number from 0, not {number!r}")
+    draft = Draft(graph)
+    for node in draft.matching(nodes, "place"):
+        node.device = f"/device:TPU_REPLICATED_CORE:{number}"
+    return draft.finished()
+
+
+def bfloat16_scope(graph: Any, scope: str = "") -> GraphDef:
+    """The float32 ops under a name scope compute in bfloat16. Variables stay float32."""
+    draft, prefix = Draft(graph), scope.rstrip("/") + "/" if scope else ""
+    within = [node for node in draft.graph.ordered() if node.name.startswith(prefix)]
+    if not within:
+        raise InputError(f"no node is in the scope {scope!r}")
+    narrowed: dict[Value, Value] = {}
+    for node in filter(_is_plain_float32, within):
+        op, b = (
+            draft.ops.get(node.op.name, {**node.op.attrs, "T": dtypes.BFLOAT16}),
+            draft.builder(node.name),
+        )
+        if not has_kernel(op, "tpu"):
+            continue
+        for x, wanted in zip(node.inputs, op.input_dtypes, strict=True):
+            if wanted is not x.dtype and x not in narrowed:
+                narrowed[x] = b.Cast(x, DstT=wanted)
+        pairs = zip(node.inputs, op.input_dtypes, strict=True)
+        operands = [x if x.dtype is wanted else narrowed[x] for x, wanted in pairs]
+        inner = draft.graph.add(f"{node.name}/bfloat16", op, operands, node.controls, node.device)
+        results = list(zip(node.outputs, inner.outputs, strict=True))
+        narrowed.update(results)
+        draft.pass_on(
+            node, [x if x.dtype is old.dtype else b.Cast(x, DstT=old.dtype) for old, x in results]
+        )
+    return draft.finished()
+
+
+def _is_plain_float32(node: Node) -> bool:
+    return node.op.effect is Effect.NONE and node.op.attr("T") is dtypes.FLOAT32
+
+
+def initialize_system(graph: Any = None) -> GraphDef:
+    """Adds the node `ConfigureDistributedTPU`, which is to be run once, before any computation."""
+    return _with_system_op(graph, "ConfigureDistributedTPU")
+
+
+def shutdown_system(graph: Any = None) -> GraphDef:
+    """Adds the node `ShutdownDistributedTPU`."""
+    return _with_system_op(graph, "ShutdownDistributedTPU")
+
+
+def _with_system_op(graph: Any, name: str) -> GraphDef:
+    draft = Draft(graph)
+    if name not in draft.graph.nodes:
+        draft.graph.add(name, draft.ops.get(name, {}), device="/device:TPU_SYSTEM:0")
+    return draft.finished()
