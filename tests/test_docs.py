@@ -36,7 +36,7 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings]
 
 
-@pytest.mark.parametrize("page", ["running.md", "jax.md"])
+@pytest.mark.parametrize("page", ["running.md", "jax.md", "tpu.md"])
 def test_the_python_example_runs(page, tmp_path):
     (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
     for arguments in ([ROOT / "examples/demo.py", "build/demo"], ["-c", code]):

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from graphwright.errors import InputError, RunError
+from graphwright.errors import InputError, PeerError, RunError
 from graphwright.executors import tensorflow_cluster, tensorflow_graph
 from graphwright.executors.dependence import Dependence
 from graphwright.executors.interface import (
@@ -81,11 +81,14 @@ class _Session(Session):
         nodes = program.module.main.nodes.values()
         self._variables = [n for n in nodes if isinstance(n.op, Variable) and n.op.dtype.numpy]
         self._graph = tf.Graph()
-        cluster = setup.hosts.cluster if setup.hosts else None
-        target = tensorflow_cluster.target(cluster) if cluster else ""
+        config, hosts = tensorflow_graph.session_config(setup), setup.hosts
         with _explained("TensorFlow cannot load the graph: "), self._graph.as_default():
             tf.import_graph_def(tensorflow_graph.loadable(program, setup, placement), name="")
-            self._session = v1.Session(target, config=tensorflow_graph.session_config(setup))
+            self._session = (
+                tensorflow_cluster.WatchedSession(hosts, config)
+                if hosts
+                else v1.Session(config=config)
+            )
         try:
             self._restore()
             for name in program.initializers:
@@ -175,7 +178,7 @@ class _Session(Session):
         options.output_partition_graphs = is_first and self._setup.log_placement is not None
         if is_first and self._setup.track_memory:
             options.trace_level = v1.RunOptions.SOFTWARE_TRACE
-        if is_cancellable:
+        if is_cancellable and self._setup.hosts is None:
             options.inter_op_thread_pool = tensorflow_graph.CANCELLABLE_POOL
         return options
 
@@ -219,8 +222,7 @@ class _Session(Session):
         return MemoryStats(held, held + self._peak_bytes)
 
     def close(self) -> None:
-        with contextlib.suppress(tf.errors.OpError):  # A task of its cluster may have gone.
-            self._session.close()
+        self._session.close()
 
 
 class _Tripwire:
@@ -275,8 +277,8 @@ def _as_array(value: Any) -> Array:
 def _explained(prefix: str = "") -> Iterator[None]:
     try:
         yield
-    except (tf.errors.UnavailableError, tf.errors.AbortedError) as error:
-        raise RunError(f"a task has stopped or cannot be reached: {_cause(error)}") from None
+    except tf.errors.UnavailableError as error:
+        raise PeerError(f"a task has stopped or cannot be reached: {_cause(error)}") from None
     except tf.errors.OpError as error:
         raise RunError(prefix + _cause(error)) from None
     except (ValueError, TypeError, RuntimeError) as error:

@@ -2,17 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import socket
+import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from concurrent import futures
+from typing import Any
 
 import tensorflow as tf
 
 from graphwright.analysis.collectives import device_rank
-from graphwright.errors import RunError
+from graphwright.errors import PeerError, RunError
+from graphwright.executors.hosts import Hosts
 from graphwright.executors.interface import Device
 
 _RETRY_SECONDS = 0.1
+_WATCH_SECONDS = 1
+_abandoned: list[Any] = []
+"""Sessions that lost a task. Closing or collecting one would wait for it."""
 
 
 def target(cluster: Mapping[str, Sequence[str]]) -> str:
@@ -23,7 +32,7 @@ def target(cluster: Mapping[str, Sequence[str]]) -> str:
 def devices(cluster: Mapping[str, Sequence[str]], timeout: float) -> list[Device]:
     """Numbered through all tasks. Each one's description is its full name."""
     deadline = time.monotonic() + timeout
-    for address in (address for tasks in cluster.values() for address in tasks):
+    for address in _addresses(cluster):
         _wait_for(address, deadline)
     config = tf.compat.v1.ConfigProto(operation_timeout_in_ms=int(timeout * 1000))
     try:
@@ -38,15 +47,56 @@ def devices(cluster: Mapping[str, Sequence[str]], timeout: float) -> list[Device
     ]
 
 
+class WatchedSession:
+    """A step hangs when one of its tasks is gone, so the tasks are tried while it runs."""
+
+    def __init__(self, hosts: Hosts, config: Any) -> None:
+        assert hosts.cluster is not None
+        self._session = tf.compat.v1.Session(target(hosts.cluster), config=config)
+        self._addresses, self._timeout = _addresses(hosts.cluster), hosts.timeout
+
+    def run(self, *arguments: Any, **options: Any) -> Any:
+        return self._watched(functools.partial(self._session.run, *arguments, **options))
+
+    def close(self) -> None:
+        if self._session not in _abandoned:
+            with contextlib.suppress(PeerError, tf.errors.OpError):
+                self._watched(self._session.close)
+
+    def _watched(self, work: Callable[[], Any]) -> Any:
+        result: futures.Future[Any] = futures.Future()
+
+        def run() -> None:
+            try:
+                result.set_result(work())
+            except BaseException as error:
+                result.set_exception(error)
+
+        threading.Thread(target=run, daemon=True).start()
+        while not futures.wait([result], _WATCH_SECONDS).done:
+            for address in self._addresses:
+                if error := _silence(address, self._timeout):
+                    _abandoned.append(self._session)
+                    raise PeerError(f"a task has stopped or fallen silent, at {address}: {error}")
+        return result.result()
+
+
+def _addresses(cluster: Mapping[str, Sequence[str]]) -> list[str]:
+    return [address for tasks in cluster.values() for address in tasks]
+
+
+def _silence(address: str, seconds: float) -> OSError | None:
+    host, _, port = address.rpartition(":")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), seconds).close()
+    except OSError as error:
+        return error
+    return None
+
+
 def _wait_for(address: str, deadline: float) -> None:
     """TensorFlow would wait for a missing task without end."""
-    host, _, port = address.rpartition(":")
-    while True:
-        try:
-            seconds = max(deadline - time.monotonic(), _RETRY_SECONDS)
-            socket.create_connection((host.strip("[]"), int(port)), seconds).close()
-            return
-        except OSError as error:
-            if time.monotonic() > deadline:
-                raise RunError(f"no task of the cluster answers at {address}: {error}") from None
-            time.sleep(_RETRY_SECONDS)
+    while error := _silence(address, max(deadline - time.monotonic(), _RETRY_SECONDS)):
+        if time.monotonic() > deadline:
+            raise RunError(f"no task of the cluster answers at {address}: {error}")
+        time.sleep(_RETRY_SECONDS)

@@ -29,8 +29,9 @@ def session_config(setup: Setup) -> Any:
     config = v1.ConfigProto(allow_soft_placement=True, device_count={"CPU": setup.cpu_devices})
     config.gpu_options.allow_growth = True
     threads = config.intra_op_parallelism_threads = (setup.threads or 0) * setup.cpu_devices
-    config.session_inter_op_thread_pool.add(num_threads=threads)
-    config.session_inter_op_thread_pool.add(num_threads=(threads or os.cpu_count() or 1) + 2)
+    if setup.hosts is None:  # A cluster's servers have their own threads.
+        config.session_inter_op_thread_pool.add(num_threads=threads)
+        config.session_inter_op_thread_pool.add(num_threads=(threads or os.cpu_count() or 1) + 2)
     config.isolate_session_state = True  # A cluster would share variables among its clients.
     if not setup.engine_optimizes:
         _switch_off_grappler(config)

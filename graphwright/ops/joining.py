@@ -133,7 +133,17 @@ class Concat(Op):
 @register()
 class ConcatOffset(Op):
     def infer(self, axis: TensorType, *parts: TensorType) -> Inferred:
-        return [part.with_shape(part.dims(1)) for part in parts]
+        at, described = indices.only_int(axis), [part.items for part in parts if part.items]
+        if at is None or len(described) < len(parts):
+            return [part.with_shape(part.dims(1)) for part in parts]
+        zeros = (0,) * len(described[0])
+        at = shapes.normalize_axis(at, len(zeros))
+        sizes = (shape[at] for shape in described[:-1])
+        starts = itertools.accumulate((0, *sizes), lambda a, b: shapes.total((a, b)))
+        return [
+            indices.holding(parts[0].dtype, (len(zeros),), indices.resized(zeros, at, start))
+            for start in starts
+        ]
 
     def compute(self, axis: Array, *parts: Array) -> Computed:
         described = [indices.sizes(part) for part in parts]

@@ -135,6 +135,18 @@ class DynamicStitch(Op):
             return None
         known = [positions for where in places if (positions := where.ints) is not None]
         last = max((i for positions in known for i in positions), default=-1)
+        if len(known) == self.N and row == () and indices.is_followed(parts[0].dtype, (last + 1,)):
+            pairs = zip(known, parts, strict=True)
+            written = {
+                i: x
+                for at, part in pairs
+                for i, x in zip(at, part.items or [None] * len(at), strict=True)
+            }
+            # Where the order of writes is open, so is the result of two to one place.
+            if self.name == "DynamicStitch" or len(written) == sum(map(len, known)):
+                return indices.holding(
+                    parts[0].dtype, (last + 1,), tuple(map(written.get, range(last + 1)))
+                )
         return parts[0].with_shape((max(last + 1, 0) if len(known) == self.N else None, *row))
 
     def compute(self, *inputs: Array) -> Computed:

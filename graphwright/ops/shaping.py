@@ -146,7 +146,11 @@ def _transposed(x: TensorType, perm: TensorType) -> TensorType:
         listed = indices.entries(perm)
         return indices.unsized(x) if listed is None else x.with_shape((None,) * len(listed))
     shape = x.dims(len(order))
-    return x.with_shape(tuple([shape[axis] for axis in _permutation(order, len(order))]))
+    result = x.with_shape(tuple([shape[axis] for axis in _permutation(order, len(order))]))
+    if x.items and (sizes := shapes.all_ints(shape)):
+        places = np.arange(len(x.items)).reshape(sizes).transpose(order).flat
+        return result._replace(items=tuple(x.items[place] for place in places))
+    return result
 
 
 @register()

@@ -6,12 +6,14 @@ from typing import ClassVar
 
 from graphwright.ir import (
     Array,
+    Attrs,
     Computed,
     DType,
     Effect,
     Inferred,
     Op,
     Shape,
+    Signature,
     Tensor,
     TensorType,
 )
@@ -53,7 +55,10 @@ class FunctionResult(Op):
 
 @register()
 class NoOp(Op):
-    pass
+    def __init__(self, name: str, attrs: Attrs, signature: Signature | None = None) -> None:
+        super().__init__(name, attrs, signature)
+        if "_pivot_for_cluster" in attrs:  # TensorFlow's TPU compiler looks for it.
+            self.effect = Effect.WRITES
 
 
 @register("Identity", "StopGradient", "PreventGradient", "Snapshot")

@@ -27,6 +27,19 @@ class VariableQuery(Op):
     declared_effect: ClassVar = Effect.READS
 
 
+_UPDATES = re.compile(
+    r"Assign(Add|Sub)?|(Sparse)?Apply\w+|Scatter(Nd)?(Update|Add|Sub|Mul|Div|Min|Max)"
+)
+
+
+@register(*filter(_UPDATES.fullmatch, signatures.names()))
+class ReferenceUpdate(Op):
+    """Gives its reference again. The shape of one is known only if no assignment changes it."""
+
+    def infer(self, variable: TensorType, *_: TensorType) -> Inferred:
+        return variable.with_shape(variable.shape)
+
+
 @register("ReadFile", "MatchingFiles", "ImmutableConst")
 class FileQuery(Op):
     declared_effect: ClassVar = Effect.READS

@@ -114,10 +114,9 @@ class _Writer:
             HOST,
         ):
             initial = self._values[node.inputs[1]]
-            if initial.type.shape is None:  # A restored value has its variable's shape.
-                known = node.inputs[0].type
-                shape = ShapeAttr((known.held or known).static_dims)
-                initial = Host(self._program, node).EnsureShape(initial, shape=shape)
+            dims = (node.inputs[0].type.held or node.inputs[0].type).static_dims
+            if initial.type.shape is None and dims is not None:  # It is restored from a file.
+                initial = Host(self._program, node).EnsureShape(initial, shape=ShapeAttr(dims))
             operands[1] = b.broadcast(initial)
         if way.build is None:
             copy = b.add(INSIDE + node.name, node.op, operands)
@@ -197,14 +196,14 @@ class _Writer:
             blocks = [host.const(Tensor.of(part)) for part in np.split(op.value.array, count, axis)]
         else:
             host.controls = self._checks(host, x, axis)
-            if node in self._fed:
+            if node in self._fed or x.type.shape is None:
                 x = host.EnsureShape(x, shape=ShapeAttr(value.type.static_dims))
             attrs = {"num_split": count, replicas.BLOCKS: True}
             blocks = host.Split(host.indices(axis), x, **attrs).node.outputs
         return Replica(self._program, node).TPUReplicatedInput(blocks)
 
     def _checks(self, b: Host, x: Value, axis: int) -> list[Node]:
-        """Refuses a size that does not divide, and 0: gathering nothing crashes TensorFlow."""
+        """Refuses a size that does not divide, and an empty one."""
         if x.type.shape and isinstance(x.type.shape[axis], int):
             return []
         size = b.GatherV2(b.Shape(x), b.indices(axis), b.indices(0))

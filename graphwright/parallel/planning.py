@@ -9,7 +9,8 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 
-from graphwright.ir import Dim, Node, Role, Symbolic, TensorType, Value, dtypes
+from graphwright.errors import InputError
+from graphwright.ir import Dim, DType, Effect, Node, Role, Symbolic, TensorType, Value, dtypes
 from graphwright.ops.random import Sample
 from graphwright.ops.state import Variable
 from graphwright.ops.traits import costs
@@ -17,6 +18,7 @@ from graphwright.parallel.forms import (
     AS_IT_IS,
     HOST,
     RESERVE,
+    SUM,
     WHOLE,
     Form,
     Partial,
@@ -36,6 +38,16 @@ def _uniform(node: Node, form: Form) -> Way:
     return Way([form] * len(node.inputs), [form] * len(node.outputs))
 
 
+def _is_variable(dtype: DType) -> bool:
+    return dtype.is_ref or dtype is dtypes.RESOURCE
+
+
+def _retype(value: Value, known: TensorType) -> None:
+    value.type = known
+    for user in value.users:
+        user.stale = True
+
+
 class Plan:
     def __init__(
         self,
@@ -52,6 +64,7 @@ class Plan:
         self._wishes: dict[Value, Split] = {**dict.fromkeys(batch, Split(0)), **shards}
         """Readers see these values split, however they are made."""
         self._from_batch = {value.node for value in batch}
+        self._after_updates: set[Node] = set()
         self._multiples: set[Dim] = set()
         """Unknown sizes that divide among the replicas in every run that gets to use them."""
         order = context.graph.ordered()
@@ -73,6 +86,9 @@ class Plan:
         self._refine_types(node)
         if any(value.node in self._from_batch for value in node.inputs):
             self._from_batch.add(node)
+        is_update = node.op.effect is Effect.WRITES and any(map(_is_variable, node.op.input_dtypes))
+        if is_update or not self._after_updates.isdisjoint(node.controls):
+            self._after_updates.add(node)
         way = None if node in self._reasons else self._cheapest(node)
         if way is None and isinstance(node.op, Variable) and node not in self._reasons:
             way = _uniform(node, self._wishes.get(node.outputs[0], WHOLE))
@@ -82,17 +98,37 @@ class Plan:
                 self.hosted.add(node)
             way = _uniform(node, HOST if node in self.hosted else WHOLE)
         self.ways[node] = way
+        self._require_variables_in_place(node, way)
         self._note_gathering(node, way)
         for value in node.outputs:
             if isinstance(form := self.seen(value), Split):
                 self._multiples.add(dim_of(value, form.axis))
 
+    def _require_variables_in_place(self, node: Node, way: Way) -> None:
+        for value, wanted, dtype in zip(node.inputs, way.takes, node.op.input_dtypes, strict=False):
+            if (
+                _is_variable(dtype)
+                and isinstance(made := self.made(value), Split)
+                and made != wanted
+            ):
+                raise InputError(
+                    f"cannot shard {value.node.name!r} on axis {made.axis}: "
+                    f"{node.name!r} ({node.op.name}) needs all of that axis"
+                )
+
     def _refine_types(self, node: Node) -> None:
-        """A size that divides among the replicas is not 1, which settles what is broadcast."""
         if node.stale:
             self._context.workspace.inference.refresh(node)
-        if node.op.name != "BroadcastGradientArgs":
-            return
+        if node.op.name == "BroadcastGradientArgs":
+            self._settle_broadcast(node)
+        elif node.inputs and isinstance(self.made(variable := node.inputs[0]), Split):
+            # A sharded variable has its shape for good, and so has whatever is assigned to it.
+            known = (variable.type.held or variable.type).shape
+            if node.op.name.startswith("Assign") and node.inputs[1].type.shape is None:
+                node.inputs[1].type = node.inputs[1].type.with_shape(known)
+
+    def _settle_broadcast(self, node: Node) -> None:
+        """A size that divides among the replicas is not 1."""
         a, b = (value.type.items for value in node.inputs)
         if a is None or b is None:
             return
@@ -102,9 +138,7 @@ class Plan:
             is_same = len(a) == len(b) and all((x == 1) == (y == 1) for x, y in pairs)
             for side, value in enumerate(node.outputs):
                 ones = tuple(i for i, pair in enumerate(pairs) if pair[side] == 1 and not is_same)
-                value.type = TensorType(value.dtype, (len(ones),), ones)
-                for user in value.users:
-                    user.stale = True
+                _retype(value, TensorType(value.dtype, (len(ones),), ones))
 
     def _cheapest(self, node: Node) -> Way | None:
         """None if the node is to run on whole operands."""
@@ -112,6 +146,8 @@ class Plan:
         if all(form == WHOLE for form in seen):
             return None
         ways = [self._resolved(way, node, seen) for way in ways_of(node)]
+        if node in self._after_updates:  # A loss that waits for them is summed with the gradients.
+            ways = [way for way in ways if SUM not in way.takes]
         priced = [(price, way) for way in ways if (price := self._price(node, way)) is not None]
         keeping = [
             (price, way)
@@ -148,7 +184,7 @@ class Plan:
             seen, made = self.seen(value), self.made(value)
             if wanted in (seen, made) or (wanted, made) == (WHOLE, HOST):
                 continue
-            if dtype.is_ref or dtype is dtypes.RESOURCE or not self._can_become(value, wanted):
+            if _is_variable(dtype) or not self._can_become(value, wanted):
                 return None
             is_resized |= isinstance(wanted, Sizes)
             if isinstance(made, Split | Partial):
@@ -200,7 +236,7 @@ class Plan:
             size = dim_of(value, seen.axis)
             for result, form in zip(node.outputs, way.gives, strict=True):
                 has_batch = size is not None and dim_of(result, seen.axis) == size
-                if has_batch and form in (WHOLE, HOST, Partial()) and result.dtype.is_float:
+                if has_batch and form in (WHOLE, HOST, SUM) and result.dtype.is_float:
                     self._wishes.setdefault(result, seen)
 
     def _why_whole(self, node: Node, axis: int) -> str:

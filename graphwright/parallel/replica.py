@@ -116,11 +116,25 @@ class Replica(Host):
         return self.moved(self._gather_rows(self.moved(x, rank, axis, 0)), rank, 0, axis)
 
     def _gather_rows(self, x: Value) -> Value:
-        if self.program.target != "tpu":
+        if self.program.target == "tpu":
+            multiples = self._with_rows(self.OnesLike(self.Shape(x)), "Mul")
+            return self.all_to_all(self.Tile(x, multiples), 1, 0, 0)
+        if isinstance(x.type.size, int) and x.type.size:
             return self._collective("Gather", x)
-        rest = self.OnesLike(self.Slice(self.Shape(x), self.indices([1]), self.indices([-1])))
-        multiples = self.ConcatV2([self.indices([self.count]), rest], self.indices(0))
-        return self.all_to_all(self.Tile(x, multiples), 1, 0, 0)
+        # Gathering no elements crashes TensorFlow, so each replica sends one more.
+        flat = self.Pad(self.Reshape(x, self.indices([-1])), self.indices([[0, 1]]))
+        rows = self.Reshape(self._collective("Gather", flat), self.indices([self.count, -1]))
+        own = self.Slice(rows, self.indices([0, 0]), self.Pack([self.indices(-1), self.Size(x)]))
+        return self.Reshape(own, self._with_rows(self.Shape(x), "Mul"))
+
+    def _with_rows(self, shape: Value, op: str) -> Value:
+        """As `scaled` on axis 0, whatever the rank."""
+        first, rest = self.SplitV(
+            shape, self.indices([1, -1]), self.indices(0), num_split=2
+        ).node.outputs
+        return self.ConcatV2(
+            [self.build(op, first, self.indices(self.count)), rest], self.indices(0)
+        )
 
     def reduce_scatter(self, x: Value, rank: int, axis: int, merge: str) -> Value:
         if self.program.target != "gpu":  # A CPU's op never ends, and XLA fuses the pair.
@@ -164,6 +178,5 @@ class Replica(Host):
         result = self.build(name, flat, size, key, self.Size(flat), *tokens, **attrs)
         shape = self.Shape(x)
         if kind in ("Gather", "ReduceScatter"):
-            rest = self.Slice(shape, self.indices([1]), self.indices([-1]))
-            shape = self.ConcatV2([self.indices([-1]), rest], self.indices(0))
+            shape = self._with_rows(shape, "Mul" if kind == "Gather" else "FloorDiv")
         return self.cast(self.Reshape(result, shape), original)

@@ -51,6 +51,8 @@ def batch_feeds(fed: Iterable[Node], count: int) -> list[Value]:
     values = [
         v for node in fed for v in node.outputs if v.users and v.type.shape and is_splittable(v)
     ]
+    # A default, such as an initial state or class weights, need not have the batch's size.
+    values = [v for v in values if v.node.op.name != "PlaceholderWithDefault"] or values
     if unsized := [value for value in values if isinstance(dim_of(value, 0), Symbolic)]:
         return unsized
     if not values:
@@ -152,10 +154,14 @@ def _families(graph: Graph) -> dict[Node, list[Node]]:
 
 def _obstacle(variable: Node, form: Split) -> Node | None:
     """A user of the variable itself, and not just of its value, that cannot work on a shard."""
-    value = variable.outputs[0]
-    for user in value.users:
-        position = user.inputs.index(value)
-        is_direct = value.dtype is dtypes.RESOURCE or user.op.input_dtypes[position].is_ref
-        if is_direct and not any(way.takes[position] in (form, AS_IT_IS) for way in ways_of(user)):
-            return user
+    aliases = [variable.outputs[0]]
+    for value in aliases:
+        for user in value.users:
+            position = user.inputs.index(value)
+            if not (value.dtype is dtypes.RESOURCE or user.op.input_dtypes[position].is_ref):
+                continue
+            if not any(way.takes[position] in (form, AS_IT_IS) for way in ways_of(user)):
+                return user
+            if not position and any(dtype.is_ref for dtype in user.op.output_dtypes):
+                aliases.append(user.outputs[0])
     return None

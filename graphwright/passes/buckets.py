@@ -21,6 +21,7 @@ from graphwright.rewrite import Builder, Context, constant, edits
 from graphwright.rewrite.builder import inherited_attrs
 
 MERGEABLE = ("CollectiveReduce", "CollectiveReduceV2", "CrossReplicaSum")
+_MAY_DIFFER = ("instance_key", "_has_manual_control_dependencies", "_gradient_op_type")
 
 
 def run(context: Context) -> None:
@@ -86,7 +87,7 @@ def _is_movable(node: Node) -> bool:
 
 
 def _likeness(node: Node) -> tuple[Hashable, ...]:
-    attrs = frozenset(item for item in node.op.attrs.items() if item[0] != "instance_key")
+    attrs = frozenset(item for item in node.op.attrs.items() if item[0] not in _MAY_DIFFER)
     tokens = tuple(node.inputs[4:])
     return node.op.name, attrs, node.device, tokens
 

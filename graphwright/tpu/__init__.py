@@ -1,4 +1,4 @@
-"""The `tf.tpu` API, for graphs. Each function takes a graph and gives a new one: see docs/tpu.md."""
+"""The `tf.tpu` API, for graphs. Each function gives a new graph: see docs/tpu.md."""
 
 from graphwright.tpu.computation import XlaOptions
 from graphwright.tpu.marking import (

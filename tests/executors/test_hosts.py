@@ -27,7 +27,7 @@ ip link set lo up
 "$0" server.py 1 2>/dev/null & second=$!
 trap 'kill -9 $first $second 2>/dev/null' EXIT
 "$0" "$@" --steps 3 || exit 3
-"$0" "$@" --steps 1000000 | { read -r _; kill -9 $second; cat >/dev/null; }
+timeout 90 "$0" "$@" --steps 1000000 | { read -r _; kill -9 $second; cat >/dev/null; }
 exit ${PIPESTATUS[0]}
 """
 RUN = [
@@ -62,7 +62,7 @@ def two_processes(folder, count):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
-    flags = f"--executor xla --coordinator {address} --num-processes 2 --timeout 60 --steps {count}".split()
+    flags = f"--executor xla --coordinator {address} --num-processes 2 --steps {count}".split()
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "cwd": folder}
     started = [
         subprocess.Popen([sys.executable, *RUN, *flags, "--process-id", i], **pipes) for i in "01"

@@ -74,6 +74,7 @@ WHOLE = {
     "mask": lambda x: tf.where(x > 0),
     "diagonal": lambda x: tf.einsum("bb->b", tf.matmul(x[:, 0, 0], x[:, 1, 1], transpose_b=True)),
     "loop": lambda x: tf.while_loop(lambda i, _: i < 3, lambda i, y: (i + 1, y * y), (0, x))[1],
+    "empty": lambda x: tf.cumsum(x[:, :0], 0),
     "bytes": lambda x: tf.reverse(tf.cast(x * 9, tf.int8), [0]),
     "strings": lambda x: tf.strings.to_number(tf.strings.as_string(x)) * x,
 }
@@ -124,7 +125,7 @@ def test_switch_and_merge_run_on_the_host_and_the_batch_is_split_again():
         with switch_merge():
             y = tf.while_loop(lambda i, _: i < 3, lambda i, y: (i + 1, y * x), (0, x))[1]
             y = tf.cond(tf.reduce_sum(x) > 0, lambda: y + 1, lambda: y - 1)
-        return tf.tanh(y * x)
+        return tf.tanh(y * x[:, :1])
 
     network = built(build)
     optimized = lowered(network)

@@ -103,8 +103,8 @@ def test_sharded_variables_train(options, target):
     assert_near([*got[0], *map(got[1].get, want[1])], [*want[0], *want[1].values()], 1e-3)
     for name in "first", "first/Adam", "replica_3/first/Adam_1":
         assert np.prod([dim.size for dim in optimized.nodes[name].attr["shape"].shape.dim]) == 8
-    is_direct = target == "gpu" and options.get("split_batch", True)
-    assert bool(optimized.ops["CollectiveReduceScatterV2"]) == is_direct
+    if "shard_optimizer" in options:
+        assert bool(optimized.ops["CollectiveReduceScatterV2"]) == (target == "gpu")
     if target == "gpu":
         nodes = on_first(optimized, "CollectiveReduceV2")
         assert {node.attr["communication_hint"].s for node in nodes} == {b"nccl"}

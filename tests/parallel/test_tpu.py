@@ -96,7 +96,6 @@ def test_replicate_builds_what_tensorflow_builds():
     ours, stock = tpu.replicate(source, ["y"], 2), theirs(computation)
     want, got = form(stock), form(ours.graph)
     want["cores"].pop("ReadVariableOp", None)
-    got["outside_compilation"].remove("Identity")
     assert got == want
     expected = [np.tanh(A @ W) + np.tanh(B @ W)] * 2
     assert_near(run(stock, {"a": A, "b": B}, ["out0", "out1"])[0], expected)

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import AbstractMesh
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from graphwright.errors import InputError
 from graphwright.executors.placement import cluster_size
@@ -48,8 +48,12 @@ def stablehlo(
         results, changes = step.evaluate(feeds, fixed | state, {})
         return list(map(jnp.asarray, results)), {k: jnp.asarray(x) for k, x in changes.items()}
 
+    everywhere = NamedSharding(mesh, PartitionSpec()) if mesh else None
     pairs = zip(shapes.values(), step.plan.parameters, strict=True)
-    feeds = [jax.ShapeDtypeStruct(shape, value.dtype.numpy) for shape, value in pairs]
+    feeds = [
+        jax.ShapeDtypeStruct(shape, value.dtype.numpy, sharding=everywhere)
+        for shape, value in pairs
+    ]
     try:
         with wide_types():
             has_state = step.counters or step.variables
