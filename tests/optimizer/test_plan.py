@@ -117,7 +117,7 @@ def test_turning_off_what_does_not_run_needs_no_warning():
 
 
 UNUSUAL_VALUES = {
-    "auto_parallel": {"enable": True},
+    "auto_parallel": {"enable": True, "num_replicas": 2},
     "custom_optimizers": [{"name": "shape"}],
     "inter_optimizer_verifier_config": {"structure_verifier": "ON"},
     "memory_optimization": "NO_MEM_OPT",

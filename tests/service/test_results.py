@@ -158,6 +158,9 @@ def test_every_option_survives_its_message():
         memory_limit=0,
         precision_classes={"Exp": "allow"},
         to_float32=True,
+        shards={"w*": -1, "a=b": 0},
+        shard_optimizer=True,
+        bucket_size=0,
     )
     assert [name for name, value in vars(Options()).items() if value == vars(options)[name]] == []
     assert options_from_proto(options_to_proto(options)) == options
