@@ -17,6 +17,7 @@ _LAZY = {
     "Hosts": "executors.hosts",
     "Runtime": "running",
     "to_jax": "jax_bridge",
+    "tune": "tuning",
 }
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from graphwright.jax_bridge import to_jax
     from graphwright.running import Runtime
     from graphwright.service.client import Client
+    from graphwright.tuning import tune
 else:
 
     def __getattr__(name):
@@ -58,5 +60,6 @@ __all__ = [
     "optimize",
     "register_pass",
     "to_jax",
+    "tune",
     "verify",
 ]

@@ -29,6 +29,10 @@ class Result:
     def report(self) -> Report:
         return self._optimized.report
 
+    @property
+    def _model(self) -> Model:
+        return self._optimized.model
+
     def serialize(self) -> bytes:
         """The binary message, of the same kind as the input."""
         model = self._optimized.model

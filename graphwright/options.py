@@ -11,6 +11,7 @@ from graphwright.protos.hardware_pb2 import Hardware
 from graphwright.protos.rewriter_config_pb2 import RewriterConfig
 
 TARGETS = ("portable", "cpu", "gpu", "tpu")
+XLA_SCOPES = ("off", "regions", "graph")
 PRECISION_CLASSES = ("allow", "infer", "clear", "deny")
 _MAX_REPLICAS = 1024
 
@@ -34,12 +35,17 @@ class Options:
     memory_limit: int | None = None
     precision_classes: Mapping[str, str] = field(default_factory=dict)
     to_float32: bool = False
+    onednn: bool = False
+    xla: str = "off"
     shards: Mapping[str, int] = field(default_factory=dict)
     shard_optimizer: bool = False
     bucket_size: int = 16 * 2**20
 
     def __post_init__(self) -> None:
         check_choice("target", self.target, TARGETS)
+        check_choice("xla scope", self.xla, XLA_SCOPES)
+        if self.onednn and self.target != "cpu":
+            raise InputError(f"--onednn is for --target cpu, but the target is {self.target}")
         for name in self.precision_classes.values():
             check_choice("precision class", name, PRECISION_CLASSES)
         for name in ("fold_limit", "memory_limit", "bucket_size"):

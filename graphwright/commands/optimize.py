@@ -21,13 +21,7 @@ from graphwright.verification import Check
 
 @click.command(cls=flags.GroupedCommand)
 @click.argument("source", metavar="INPUT", type=flags.PATH)
-@click.option(
-    "-o",
-    "--output",
-    required=True,
-    type=flags.PATH,
-    help="A .pb, .pbtxt or .meta file, or a folder.",
-)
+@flags.output_option
 @flags.checkpoint_option
 @click.option("--report", type=flags.PATH, metavar="FILE.json", help="Also write the report here.")
 @flags.optimization_options

@@ -6,12 +6,15 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from graphwright.ir import Array, Computed, Inferred, Op, TensorType, Unsupported, dtypes
 from graphwright.ops import signatures
 from graphwright.ops.registry import make, register
 
 Apply = Callable[..., Any]
-"""Takes an op and its operands, and gives its first output."""
+"""Takes an op and its operands, of which any but the first may be a number. Gives its output, or a
+list of several."""
 
 _GELU_FACTOR, _GELU_CUBE = 0.7978845608028654, 0.044715
 _UNARY = ("Relu", "Relu6", "Elu", "Tanh", "Sigmoid")
@@ -30,8 +33,10 @@ class Fused(Op):
         raise NotImplementedError
 
     def run(self, *operands: Array) -> Computed:
-        def apply(op: Op, *arrays: Array) -> Any:
-            return op.run(*arrays)
+        def apply(op: Op, *arrays: Any) -> Any:
+            return op.run(
+                *(np.asarray(x, arrays[0].dtype) if type(x) is float else x for x in arrays)
+            )
 
         return self.unfused(apply, operands)
 
@@ -57,22 +62,30 @@ class FusedProduct(Fused):
                 norm = self.plain("FusedBatchNormV3", U=dtypes.FLOAT32, is_training=False)
                 y = apply(norm, y, *(next(others) for _ in range(4)))[0]
             elif name == "Add":
-                y = y + next(others)
+                y = apply(self.plain("AddV2"), y, next(others))
             else:
                 y = self._activated(apply, name, y)
         return [y]
 
     def _activated(self, apply: Apply, name: str, x: Any) -> Any:
+        def mul(a: Any, b: Any) -> Any:
+            return apply(self.plain("Mul"), a, b)
+
+        def gated(inner: str, argument: Any) -> Any:
+            return mul(
+                mul(x, 0.5), apply(self.plain("AddV2"), apply(self.plain(inner), argument), 1.0)
+            )
+
         match name:
             case "LeakyRelu":
                 return apply(self.plain(name, alpha=self.attr("leakyrelu_alpha")), x)
             case "GeluExact":
-                return x * (1 + apply(self.plain("Erf"), x * 0.5**0.5)) / 2
+                return gated("Erf", mul(x, 0.5**0.5))
             case "GeluApproximate":
-                inner = _GELU_FACTOR * (x + _GELU_CUBE * x * x * x)
-                return x * (1 + apply(self.plain("Tanh"), inner)) / 2
+                cubic = mul(mul(mul(x, x), x), _GELU_CUBE)
+                return gated("Tanh", mul(apply(self.plain("AddV2"), x, cubic), _GELU_FACTOR))
             case "_MklSwish":
-                return x * apply(self.plain("Sigmoid"), x)
+                return mul(x, apply(self.plain("Sigmoid"), x))
         if name not in _UNARY:
             raise Unsupported(f"the fused step {name!r} is not known")
         return apply(self.plain(name), x)
@@ -82,7 +95,8 @@ class FusedProduct(Fused):
 class FusedBatchNormEx(Fused):
     def unfused(self, apply: Apply, operands: Sequence[Any]) -> list[Any]:
         y, *statistics = apply(self.plain("FusedBatchNormV3"), *operands[:5])
-        y = sum(operands[5:], y)
+        for side in operands[5:]:
+            y = apply(self.plain("AddV2"), y, side)
         return [
             apply(self.plain("Relu"), y) if self.attr("activation_mode") == "Relu" else y,
             *statistics,

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from graphwright.ir import Array, Computed, Op
+from graphwright.ir import Array, Computed, Inferred, Op, TensorType
 from graphwright.ops.numeric import namespace
 from graphwright.ops.registry import register
 
@@ -34,12 +34,19 @@ class LSTMCell(Op):
         o, squashed = _sigmoid(o + cell * peepholes[2] if peeks else o), xp.tanh(cell)
         return [i, cell, f, o, candidate, squashed, squashed * o]
 
+    def infer(self, *operands: TensorType) -> Inferred:
+        return [operands[1].with_shape(operands[1].dims(2))] * 7
+
     def run(self, x: Array, cell: Array, hidden: Array, w: Array, *vectors: Array) -> Computed:
         return self.step(x @ w[: x.shape[-1]] + vectors[3], cell, hidden, w, *vectors[:3])
 
 
 @register("BlockLSTM", "BlockLSTMV2")
 class BlockLSTM(LSTMCell):
+    def infer(self, *operands: TensorType) -> Inferred:
+        x, cell = operands[1:3]
+        return [x.with_shape((*x.dims(3)[:2], cell.dims(2)[1]))] * 7
+
     def run(self, *operands: Array) -> Computed:
         length, x, cell, hidden, w, *vectors = operands
         outputs = np.zeros((7, len(x), *cell.shape), x.dtype)
@@ -51,6 +58,9 @@ class BlockLSTM(LSTMCell):
 
 @register()
 class GRUBlockCell(Op):
+    def infer(self, _: TensorType, hidden: TensorType, *__: TensorType) -> Inferred:
+        return [hidden.with_shape(hidden.dims(2))] * 4
+
     def run(
         self, x: Array, hidden: Array, w_gates: Array, w: Array, b_gates: Array, b: Array
     ) -> Computed:

@@ -71,6 +71,10 @@ class Attempt:
         self._keep_gradients = not job.options.inference_only and (
             self._reloadable or not preparation.holds_backward_pass(module)
         )
+        self._is_for_device = job.options.target in ("cpu", "gpu") and "remap" in self.passes
+        self._is_frozen = self._is_for_device and not (
+            self._reloadable or preparation.has_variables(module)
+        )
         self.main = self._open(module, ops)
 
     @property
@@ -86,6 +90,8 @@ class Attempt:
             FunctionEffects(module),
             Inference(module),
             self._keep_gradients,
+            self._is_for_device and self.job.options.xla != "graph",
+            self._is_frozen,
             self._reloadable,
             self.job.deadline,
             self.job.observer,

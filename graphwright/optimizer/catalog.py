@@ -41,6 +41,14 @@ def _with_arithmetic(toggle: int, options: Options) -> bool:
     return toggle not in OFF and options.config.arithmetic_optimization != RewriterConfig.OFF
 
 
+def _with_remapping(_: int, options: Options) -> bool:
+    return options.config.remapping not in OFF
+
+
+def _for_cpu_or_gpu(toggle: int, options: Options) -> bool:
+    return toggle not in OFF and options.target in ("cpu", "gpu")
+
+
 def _bfloat16_by_old_name(toggle: int, options: Options) -> bool:
     by_new_name = _if_asked(options.config.auto_mixed_precision_onednn_bfloat16, options)
     return _if_asked(toggle, options) and not by_new_name
@@ -52,14 +60,9 @@ class Builtin(NamedTuple):
     toggle: str
     """The field of RewriterConfig that switches it. Empty if an option does."""
     entry: str
-    """`module` or `module:function` within graphwright.passes; the function is `run` by default.
-    Empty for a pass of Grappler's that is not built."""
+    """`module` or `module:function` within graphwright.passes; the function is `run` by default."""
     when: When = EACH_ROUND
     enabled: Callable[[int, Options], bool] = _unless_off
-
-    @property
-    def is_built(self) -> bool:
-        return bool(self.entry)
 
     def is_on(self, options: Options) -> bool:
         return self.enabled(getattr(options.config, self.toggle, 0), options)
@@ -81,6 +84,7 @@ BUILTINS = (
     Builtin("pruning", "disable_model_pruning", "pruning", EACH_ROUND, lambda off, _: not off),
     Builtin("implementation_selector", "implementation_selector", "implementations"),
     Builtin("function", "function_optimization", "functions"),
+    Builtin("unfuse", "", "remap:unfuse", FIRST_ROUND, _with_remapping),
     Builtin("to_float32", "", "precision:to_float32", FIRST_ROUND, lambda _, o: o.to_float32),
     Builtin(CSE, CSE, "common_subgraphs", EACH_ROUND, _with_arithmetic),
     Builtin("debug_stripper", "debug_stripper", "debug_stripper", EACH_ROUND, _only_on),
@@ -98,9 +102,10 @@ BUILTINS = (
     Builtin("autoparallel", "auto_parallel", "auto_parallel", LAST, lambda _, o: o.replicas > 1),
     Builtin("scoped_allocator", "scoped_allocator_optimization", "buckets", LAST, _only_on),
     Builtin("pin_to_host", "pin_to_host_optimization", "pin_to_host", LAST, _only_on),
-    Builtin("remap", "remapping", "", LAST),
+    Builtin("remap", "remapping", "remap", LAST, _for_cpu_or_gpu),
     Builtin("memory", "memory_optimization", "memory", LAST,
             lambda kind, _: kind != RewriterConfig.NO_MEM_OPT),
+    Builtin("xla", "", "jit", LAST, lambda _, o: o.xla != "off"),
 )
 # fmt: on
 BY_NAME = {builtin.name: builtin for builtin in BUILTINS}

@@ -79,7 +79,7 @@ def _steps(options: Options, warnings: list[str]) -> list[Step]:
         steps = []
     else:
         wanted = entries
-        steps = [_default_step(b, config) for b in BUILTINS if b.is_on(options) and b.is_built]
+        steps = [_default_step(b, config) for b in BUILTINS if b.is_on(options)]
     for name, parameters in wanted:
         builtin = BY_NAME.get(name)
         if builtin is None:
@@ -87,8 +87,6 @@ def _steps(options: Options, warnings: list[str]) -> list[Step]:
             steps.append(Step(name, parameters=parameters))
         elif name in custom.names():
             raise InputError(f"{name!r} names both a built-in pass and a custom one")
-        elif not builtin.is_built:
-            warnings.append(f"the {name} pass is not built yet, so listing it has no effect")
         else:
             steps.append(_listed_step(builtin, config))
             if parameters:

@@ -9,6 +9,7 @@ from graphwright.analysis.effects import mark_guards
 from graphwright.analysis.variables import infer_with_variables
 from graphwright.ir import Function, Graph, Module, Node, Role, TensorType
 from graphwright.ops import OpTable
+from graphwright.ops.state import Variable
 from graphwright.optimizer.interface import Interface
 from graphwright.rewrite import Context, Workspace
 
@@ -19,6 +20,12 @@ _UPDATE_PREFIXES = ("Apply", "ResourceApply", "SparseApply", "ResourceSparseAppl
 def holds_backward_pass(module: Module) -> bool:
     names = {op.name for op in {node.op for node in module.main.nodes.values()}}
     return any(name in _BACKWARD_OPS or name.startswith(_UPDATE_PREFIXES) for name in names)
+
+
+def has_variables(module: Module) -> bool:
+    return any(
+        isinstance(n.op, Variable) for graph in module.graphs() for n in graph.nodes.values()
+    )
 
 
 def prepare_main(workspace: Workspace, interface: Interface) -> Context:

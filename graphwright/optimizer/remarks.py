@@ -22,6 +22,8 @@ _OPTIONS_OF_PASSES = {
     "memory_limit": ("--memory-limit", ("memory",)),
     "precision_classes": ("--precision-class", _MIXED),
     "to_float32": ("--to-float32", ("to_float32",)),
+    "onednn": ("--onednn", ("remap",)),
+    "xla": ("--xla", ("xla",)),
     "shards": ("--shard", ("autoparallel",)),
     "shard_optimizer": ("--shard-optimizer", ("autoparallel",)),
     "bucket_size": ("--bucket-size", ("scoped_allocator",)),
@@ -52,8 +54,6 @@ def _spelled(descriptor: Any, value: Any) -> str:
 
 def _remark(name: str, setting: str, config: RewriterConfig, running: set[str]) -> str | None:
     builtin = BY_TOGGLE.get(name)
-    if builtin and not builtin.is_built:
-        return None if setting == "OFF" else f"{name} has no effect: its pass is not built yet"
     is_mlir = setting.startswith("EXPERIMENTAL")
     if is_mlir and not (builtin and builtin.name in running):
         return f"{name} is {setting}: there is no MLIR here, so the pass is off"
@@ -84,6 +84,8 @@ def _toggle_remark(
         return f"{name} has no effect: optimizers does not list {builtin.name}"
     if builtin.name == CSE:
         return f"{name} has no effect while arithmetic_optimization is OFF"
+    if name == "remapping":
+        return f"{name} fuses nothing unless --target is cpu or gpu"
     if name == "auto_parallel":
         return f"{name} has no effect without enable: true and at least two replicas"
     return f"{name} is {setting}, but as in TensorFlow only ON enables it"

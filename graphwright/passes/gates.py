@@ -30,10 +30,8 @@ def pass_on(
     context: Context, node: Node, values: Sequence[Value], controls: Iterable[Node]
 ) -> None:
     """Make the node an Identity or IdentityN of these values."""
-    types = tuple(value.dtype for value in values)
-    attrs = inherited_attrs(node.op)
-    name, attrs["T"] = ("Identity", types[0]) if len(types) == 1 else ("IdentityN", types)
-    edits.become(context, node, context.workspace.ops.get(name, attrs), values, controls)
+    op = context.workspace.ops.identity(tuple(x.dtype for x in values), inherited_attrs(node.op))
+    edits.become(context, node, op, values, controls)
 
 
 def give_way(context: Context, node: Node, source: Value) -> None:

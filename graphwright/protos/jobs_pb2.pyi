@@ -63,6 +63,8 @@ class Job(google.protobuf.message.Message):
     MEMORY_LIMIT_FIELD_NUMBER: builtins.int
     PRECISION_CLASS_FIELD_NUMBER: builtins.int
     TO_FLOAT32_FIELD_NUMBER: builtins.int
+    ONEDNN_FIELD_NUMBER: builtins.int
+    XLA_FIELD_NUMBER: builtins.int
     SHARD_FIELD_NUMBER: builtins.int
     SHARD_OPTIMIZER_FIELD_NUMBER: builtins.int
     BUCKET_SIZE_FIELD_NUMBER: builtins.int
@@ -81,6 +83,9 @@ class Job(google.protobuf.message.Message):
     inference_only: builtins.bool
     memory_limit: builtins.int
     to_float32: builtins.bool
+    onednn: builtins.bool
+    xla: builtins.str
+    """off (the default), regions or graph."""
     shard_optimizer: builtins.bool
     bucket_size: builtins.int
     @property
@@ -127,12 +132,14 @@ class Job(google.protobuf.message.Message):
         memory_limit: builtins.int | None = ...,
         precision_class: collections.abc.Iterable[builtins.str] | None = ...,
         to_float32: builtins.bool | None = ...,
+        onednn: builtins.bool | None = ...,
+        xla: builtins.str | None = ...,
         shard: collections.abc.Iterable[builtins.str] | None = ...,
         shard_optimizer: builtins.bool | None = ...,
         bucket_size: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_bucket_size", b"_bucket_size", "_exact", b"_exact", "_fold_limit", b"_fold_limit", "_inference_only", b"_inference_only", "_memory_limit", b"_memory_limit", "_shard_optimizer", b"_shard_optimizer", "_target", b"_target", "_to_float32", b"_to_float32", "_trust_shapes", b"_trust_shapes", "bucket_size", b"bucket_size", "config", b"config", "exact", b"exact", "fold_limit", b"fold_limit", "hardware", b"hardware", "inference_only", b"inference_only", "memory_limit", b"memory_limit", "shard_optimizer", b"shard_optimizer", "target", b"target", "to_float32", b"to_float32", "trust_shapes", b"trust_shapes"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_bucket_size", b"_bucket_size", "_exact", b"_exact", "_fold_limit", b"_fold_limit", "_inference_only", b"_inference_only", "_memory_limit", b"_memory_limit", "_shard_optimizer", b"_shard_optimizer", "_target", b"_target", "_to_float32", b"_to_float32", "_trust_shapes", b"_trust_shapes", "bucket_size", b"bucket_size", "config", b"config", "config_file", b"config_file", "disable_rule", b"disable_rule", "exact", b"exact", "feed", b"feed", "fetch", b"fetch", "fold_limit", b"fold_limit", "hardware", b"hardware", "inference_only", b"inference_only", "input", b"input", "memory_limit", b"memory_limit", "output", b"output", "precision_class", b"precision_class", "shape", b"shape", "shard", b"shard", "shard_optimizer", b"shard_optimizer", "target", b"target", "to_float32", b"to_float32", "trust_shapes", b"trust_shapes"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_bucket_size", b"_bucket_size", "_exact", b"_exact", "_fold_limit", b"_fold_limit", "_inference_only", b"_inference_only", "_memory_limit", b"_memory_limit", "_onednn", b"_onednn", "_shard_optimizer", b"_shard_optimizer", "_target", b"_target", "_to_float32", b"_to_float32", "_trust_shapes", b"_trust_shapes", "_xla", b"_xla", "bucket_size", b"bucket_size", "config", b"config", "exact", b"exact", "fold_limit", b"fold_limit", "hardware", b"hardware", "inference_only", b"inference_only", "memory_limit", b"memory_limit", "onednn", b"onednn", "shard_optimizer", b"shard_optimizer", "target", b"target", "to_float32", b"to_float32", "trust_shapes", b"trust_shapes", "xla", b"xla"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_bucket_size", b"_bucket_size", "_exact", b"_exact", "_fold_limit", b"_fold_limit", "_inference_only", b"_inference_only", "_memory_limit", b"_memory_limit", "_onednn", b"_onednn", "_shard_optimizer", b"_shard_optimizer", "_target", b"_target", "_to_float32", b"_to_float32", "_trust_shapes", b"_trust_shapes", "_xla", b"_xla", "bucket_size", b"bucket_size", "config", b"config", "config_file", b"config_file", "disable_rule", b"disable_rule", "exact", b"exact", "feed", b"feed", "fetch", b"fetch", "fold_limit", b"fold_limit", "hardware", b"hardware", "inference_only", b"inference_only", "input", b"input", "memory_limit", b"memory_limit", "onednn", b"onednn", "output", b"output", "precision_class", b"precision_class", "shape", b"shape", "shard", b"shard", "shard_optimizer", b"shard_optimizer", "target", b"target", "to_float32", b"to_float32", "trust_shapes", b"trust_shapes", "xla", b"xla"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_bucket_size", b"_bucket_size"]) -> typing.Literal["bucket_size"] | None: ...
     @typing.overload
@@ -144,6 +151,8 @@ class Job(google.protobuf.message.Message):
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_memory_limit", b"_memory_limit"]) -> typing.Literal["memory_limit"] | None: ...
     @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_onednn", b"_onednn"]) -> typing.Literal["onednn"] | None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_shard_optimizer", b"_shard_optimizer"]) -> typing.Literal["shard_optimizer"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_target", b"_target"]) -> typing.Literal["target"] | None: ...
@@ -151,5 +160,7 @@ class Job(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_to_float32", b"_to_float32"]) -> typing.Literal["to_float32"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_trust_shapes", b"_trust_shapes"]) -> typing.Literal["trust_shapes"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_xla", b"_xla"]) -> typing.Literal["xla"] | None: ...
 
 global___Job = Job

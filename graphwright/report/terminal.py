@@ -87,7 +87,7 @@ def plan_table(plan: Plan, everything: bool) -> str:
         rows.append((str(number), printable(step.name), str(rounds), remark))
     if everything:
         planned = {step.name for step in plan.steps}
-        states = {b.name: "off" if b.is_built else "not built yet" for b in BUILTINS}
+        states = {builtin.name: "off" for builtin in BUILTINS}
         states |= dict.fromkeys(custom.names(), "custom, off")
         rows += [("-", name, "0", state) for name, state in states.items() if name not in planned]
     return "\n".join(columns(rows, "><><")) if len(rows) > 1 else "No pass would run."

@@ -43,6 +43,10 @@ class Workspace:
     inference: Inference
     keep_gradients: bool = True
     """Whether someone may still differentiate the result."""
+    uses_device_kernels: bool = False
+    """Whether the result may hold fused and block ops."""
+    is_frozen: bool = False
+    """Whether it has no variables to train, and the user asked for a device's own kernels."""
     reloadable: bool = False
     """Whether Python will rebuild the functions, as `tf.saved_model.load` does."""
     deadline: float = math.inf
@@ -82,7 +86,11 @@ class Workspace:
             return Role.PINNED
         # Python gives every call a gradient name; only another name is a custom gradient.
         gradient = str(attrs.get("_gradient_op_type", "PartitionedCall"))
-        if self.keep_gradients and not gradient.startswith("PartitionedCall"):
+        if (
+            self.keep_gradients
+            and not self.is_frozen
+            and not gradient.startswith("PartitionedCall")
+        ):
             return Role.PINNED
         return Role.PINNED if any(attrs.get(key) for key in _PINNING_ATTRS) else 0
 
@@ -106,6 +114,14 @@ class Context:
     skipped: dict[str, str] = field(default_factory=dict)
     memory: dict[Any, Any] = field(default_factory=dict)
     """What passes keep between rounds, each under a key of its own."""
+
+    @property
+    def needs_gradients(self) -> bool:
+        """Whether each op must have a gradient in TensorFlow. Python reloads only the functions."""
+        workspace = self.workspace
+        if workspace.reloadable and self.function is None:
+            return False
+        return workspace.keep_gradients and not workspace.is_frozen
 
     def check_time(self) -> None:
         if time.monotonic() > self.workspace.deadline:

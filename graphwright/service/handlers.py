@@ -76,7 +76,7 @@ class Handlers:
             rounds = plan.runs_of(step)
             response.passes.add(name=step.name, rounds=rounds, aggressive=step.aggressive)
         planned = {step.name for step in plan.steps}
-        for name in dict.fromkeys([*(b.name for b in BUILTINS if b.is_built), *installed]):
+        for name in dict.fromkeys([*(b.name for b in BUILTINS), *installed]):
             if name not in planned:
                 response.passes.add(name=name)
         for entry in response.passes:

@@ -29,6 +29,8 @@ class Arguments(TypedDict, total=False):
     memory_limit: int | str
     precision_classes: Mapping[str, str]
     to_float32: bool
+    onednn: bool
+    xla: str
     shards: Mapping[str, int]
     shard_optimizer: bool
     bucket_size: int | str

@@ -110,6 +110,9 @@ def _flag(group: str, setting: Setting) -> Callable[[Command], Command]:
     return grouped(group, setting.flag, setting.name, help=setting.help, **by_form[setting.form])
 
 
+output_option = click.option(
+    "-o", "--output", required=True, type=PATH, help="A .pb, .pbtxt or .meta file, or a folder."
+)
 checkpoint_option = click.option(
     "--checkpoint", type=PATH, metavar="PREFIX", help="The variables of a .meta file or GraphDef."
 )

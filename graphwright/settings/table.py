@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from graphwright.hardware import PRESETS
-from graphwright.options import TARGETS
+from graphwright.options import TARGETS, XLA_SCOPES
 from graphwright.settings import notation
 
 
@@ -67,6 +67,11 @@ GROUPS = {
                 "Put an op in another class of mixed precision: allow, infer, clear or deny.",
                 "OP=CLASS"),
         Setting("to_float32", "to_float32", SWITCH, "Turn float16 and bfloat16 into float32."),
+        Setting("onednn", "onednn", SWITCH,
+                "Use fused kernels that fail unless TF_ENABLE_ONEDNN_OPTS is 1."),
+        Setting("xla", "xla", CHOICE,
+                "Have TensorFlow compile the graph, or its regions between layers. Default: off.",
+                choices=XLA_SCOPES),
     ),
     "Many devices (auto_parallel.num_replicas says how many)": (
         Setting("shards", "shard", PAIRS,

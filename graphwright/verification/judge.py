@@ -11,7 +11,7 @@ import numpy as np
 from graphwright import executors
 from graphwright.errors import InputError, RunError
 from graphwright.executors import placement
-from graphwright.executors.interface import Executor, Setup
+from graphwright.executors.interface import Executor, Session, Setup
 from graphwright.executors.program import Program
 from graphwright.formats.model import Model
 from graphwright.formats.references import node_name
@@ -62,6 +62,14 @@ class Judge:
         for name in (*verdict.mismatches, *verdict.uncompared):
             verdict.errors.pop(name, None)
         return verdict
+
+    def opened(self, other: Model, setup: Setup) -> tuple[Session, dict[str, Array], Sequence[str]]:
+        """A session, feeds and fetches for timing: the given inputs, else a batch of one."""
+        trials = [trial for trial, _ in self._evidence[0].exhibits if trial.fetches]
+        first = [trial for trial in trials if trial.fetches == trials[0].fetches]
+        if not first:
+            raise RunError("the model has no fetch that can be run")
+        return *first[-1].opened(self._programs(other)[0], self._executor, setup), first[-1].fetches
 
     def _hear(self, evidence: Evidence, index: int, program: Program, verdict: Verdict) -> None:
         trial, expected = evidence.exhibits[index]

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from graphwright.executors.interface import Executor, Setup
+from graphwright.executors.interface import Executor, Session, Setup
 from graphwright.executors.program import Program
 from graphwright.formats import linking
 from graphwright.formats.references import node_name
@@ -31,7 +31,10 @@ class Trial:
     writes: bool = False
     """Whether to compare the variables afterwards."""
 
-    def run(self, program: Program, executor: Executor) -> dict[str, Array]:
+    def opened(
+        self, program: Program, executor: Executor, setup: Setup
+    ) -> tuple[Session, dict[str, Array]]:
+        """A session that is ready for the run, and the feeds that it takes."""
         nodes = program.module.main.nodes
         saved = {
             name: self.variables[name] if name in self.variables else program.saved[name]
@@ -45,7 +48,12 @@ class Trial:
         feeds = {name: x for name, x in self.feeds.items() if node_name(name) in nodes}
         for name in self.fetches:
             linking.find_named(program.module.main, name, "fetch")
-        with warnings.catch_warnings(action="ignore"), executor.start(prepared, _SETUP) as session:
+        return executor.start(prepared, setup), feeds
+
+    def run(self, program: Program, executor: Executor) -> dict[str, Array]:
+        with warnings.catch_warnings(action="ignore"):
+            session, feeds = self.opened(program, executor, _SETUP)
+        with warnings.catch_warnings(action="ignore"), session:
             pairs = zip(self.fetches, session.run(feeds, self.fetches), strict=True)
             results = {name: np.array(x) for name, x in pairs if x is not None}
             variables = session.variables() if self.writes else {}

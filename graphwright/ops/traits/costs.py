@@ -89,7 +89,11 @@ def may_overwrite_operand(op: Op) -> bool:
 
 def is_cheap(op: Op) -> bool:
     """Whether it does a few operations for each element, unlike a product or a convolution."""
-    return op.has_kernel and _family(op.name) not in _MULTIPLY_ADDS
+    return op.has_kernel and not is_product(op)
+
+
+def is_product(op: Op) -> bool:
+    return _family(op.name) in _MULTIPLY_ADDS
 
 
 def _dim(tensor: TensorType, axis: int) -> int:

@@ -1,21 +1,38 @@
 """Algebraic simplification."""
 
 from graphwright.passes.arithmetic import (
+    activations,
     affine,
+    broadcasts,
     casts,
     contractions,
+    convolutions,
     elementwise,
+    forward,
+    horizontal,
     layout,
+    matrices,
+    normalization,
     parts,
     real_numbers,
+    rows,
+    siblings,
     stacks,
     sums,
 )
 from graphwright.rewrite import Context, RuleSet, apply_rules
 
-RULES = RuleSet(affine, elementwise, casts, layout, stacks, parts, contractions, sums, real_numbers)
+RULES = RuleSet(
+    *(affine, elementwise, casts, layout, stacks, parts, contractions, sums, real_numbers),
+    *(matrices, forward, convolutions, normalization, activations, broadcasts, horizontal),
+)
 
 
 def run(context: Context) -> None:
     apply_rules(context, RULES)
+    rows.flatten(context)
+    apply_rules(context, RULES)
+    # Each layer takes its own scales first, and then the wider one takes those of their input.
+    siblings.merge(context)
     parts.apply_functions_before_splits(context)
+    apply_rules(context, RULES)

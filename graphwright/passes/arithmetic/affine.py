@@ -10,16 +10,17 @@ from typing import NamedTuple
 import numpy as np
 
 from graphwright.ir import Array, Node, Tensor, Value, dtypes
+from graphwright.passes.arithmetic import layers
 from graphwright.rewrite import ROUNDING, Builder, Replacement, algebra, constant, is_open
 
-_BATCH_NORMS = ("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3")
+BATCH_NORMS = ("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3")
 _BINARY = ("Mul", "RealDiv", "Add", "AddV2", "Sub")
-_LAYERS = ("Conv2D", "Conv3D", "DepthwiseConv2dNative", "MatMul")
+STEP = f"({' | '.join((*_BINARY, 'BiasAdd', *BATCH_NORMS))})"
 _STEP_FUNCTIONS = frozenset(
     ("Floor", "Ceil", "Round", "Rint", "Sign", "FloorDiv", "FloorMod", "Equal", "NotEqual")
 )
 _LARGEST = 1e30
-_LARGEST_BARE_SHIFT = 1e3
+LARGEST_BARE_SHIFT = 1e3
 """Past this, x * scale + shift loses digits that (x - mean) * scale keeps."""
 _MAX_CHANNELS = 2**20
 
@@ -33,11 +34,11 @@ class Step(NamedTuple):
     axis: int | None
 
 
-def _step(node: Node) -> Step | None:
+def step_of(node: Node) -> Step | None:
     name = node.op.name
     if name in _BINARY:
         return _binary_step(node)
-    if name != "BiasAdd" and name not in _BATCH_NORMS:
+    if name != "BiasAdd" and name not in BATCH_NORMS:
         return None
     x, *parameters = node.inputs
     rank = x.type.rank or node.outputs[0].type.rank
@@ -88,7 +89,7 @@ def _is_deliberate(shift: Array) -> bool:
     return (0 < first < 1e-4 or first > 1e4) and bool((shift == shift[0]).all())
 
 
-def _shows_last_bit(reader: Node) -> bool:
+def shows_last_bit(reader: Node) -> bool:
     """Whether the reader would turn a rounding difference into a whole step."""
     op = reader.op
     if op.name == "Cast" and op.output_dtypes:
@@ -96,16 +97,11 @@ def _shows_last_bit(reader: Node) -> bool:
     return op.name in _STEP_FUNCTIONS
 
 
-def _channel_axis(layer: Node) -> int:
-    layout = layer.op.attr("data_format") or "NHWC"
-    return 1 - len(layout) if layout.startswith("NC") else -1
-
-
-def _chain(root: Node, first: Step) -> list[Step]:
+def chain(root: Node, first: Step) -> list[Step]:
     """The steps that end at the root, in order; nothing else reads their inner results."""
     steps, axis = [first], first.axis
     while (value := steps[-1].operand).has_one_use and is_open(value.node, root):
-        step = None if value.index else _step(value.node)
+        step = None if value.index else step_of(value.node)
         if step is None or (axis and step.axis and step.axis != axis):
             break
         steps.append(step)
@@ -118,7 +114,7 @@ def _is_continued(root: Node, step: Step) -> bool:
     if not result.has_one_use:
         return False
     (reader,) = result.users
-    later = _step(reader) if is_open(reader, reader) and is_open(root, reader) else None
+    later = step_of(reader) if is_open(reader, reader) and is_open(root, reader) else None
     return (
         later is not None
         and later.operand is result
@@ -126,27 +122,27 @@ def _is_continued(root: Node, step: Step) -> bool:
     )
 
 
-@algebra(f"({' | '.join((*_BINARY, 'BiasAdd', *_BATCH_NORMS))})(*_)", ROUNDING)
+@algebra(f"{STEP}(*_)", ROUNDING)
 def fold_scale_and_shift(b: Builder) -> Replacement:
     root = b.root
     if b.type.dtype not in (dtypes.FLOAT32, dtypes.FLOAT64):
         return None
     with np.errstate(all="ignore"):
-        last = _step(root)
+        last = step_of(root)
         if last is None or _is_continued(root, last):
             return None
-        steps = _chain(root, last)
+        steps = chain(root, last)
         source = steps[0].operand
-        if len(steps) == 1 and (last.scale is None or source.node.op.name not in _LAYERS):
+        if len(steps) == 1 and (last.scale is None or source.node.op.name not in layers.LAYERS):
             return None
-        combined = _combined(steps)
-    if combined is None or any(map(_shows_last_bit, root.outputs[0].users)):
+        combined = combine(steps)
+    if combined is None or any(map(shows_last_bit, root.outputs[0].users)):
         return None
     axis = next((step.axis for step in steps if step.axis), None)
     return _into_layer(b, steps, *combined, axis) or _as_two_ops(b, steps, *combined, axis)
 
 
-def _combined(steps: list[Step]) -> tuple[Array, Array] | None:
+def combine(steps: list[Step]) -> tuple[Array, Array] | None:
     """The one scale and shift that do the same as the steps."""
     vectors = (v for step in steps for v in (step.scale, step.shift) if v is not None)
     if len({vector.size for vector in vectors} - {1}) > 1:
@@ -165,11 +161,11 @@ def _into_layer(
     b: Builder, steps: list[Step], scale: Array, shift: Array, axis: int | None
 ) -> Value | None:
     result, layer = steps[0].operand, steps[0].operand.node
-    if layer.op.name not in _LAYERS or not is_open(layer, b.root):
+    if layer.op.name not in layers.LAYERS or not is_open(layer, b.root):
         return None
     shape = result.type.shape
-    channels = shape[_channel_axis(layer)] if shape else None
-    if axis not in (None, _channel_axis(layer)) or not isinstance(channels, int):
+    channels = shape[layers.channel_axis(layer)] if shape else None
+    if axis not in (None, layers.channel_axis(layer)) or not isinstance(channels, int):
         return None
     if {scale.size, shift.size} - {1, channels}:
         return None
@@ -177,31 +173,26 @@ def _into_layer(
         weights = _scaled_weights(b, layer, np.broadcast_to(scale, channels))
         if weights is None:
             return None
-        result = b.apply(layer.op, layer.inputs[0], b.const(weights))
+        result = layers.with_weights(b, layer, weights)
     if not any(step.shift is not None for step in steps):
         return result
     bias = b.const(np.broadcast_to(shift, channels).copy())
-    return b.BiasAdd(result, bias, data_format="NHWC" if _channel_axis(layer) == -1 else "NCHW")
+    return b.BiasAdd(
+        result, bias, data_format="NHWC" if layers.channel_axis(layer) == -1 else "NCHW"
+    )
 
 
 def _scaled_weights(b: Builder, layer: Node, scale: Array) -> Tensor | None:
-    source = layer.inputs[1]
-    weights = constant(source)
-    if weights is None or not layer.outputs[0].has_one_use:
-        return None
-    # Shared or compactly stored weights would be copied out.
-    grows = not source.has_one_use or weights.stored_bytes < weights.size
-    if grows and weights.size > b.context.workspace.options.fold_limit // 64:
+    weights = layers.own_weights(b, layer) if layer.outputs[0].has_one_use else None
+    if weights is None:
         return None
     if layer.op.name == "DepthwiseConv2dNative":
         scale = scale.reshape(weights.shape[2:])
-    elif layer.op.attr("transpose_b"):
+    elif layer.op.attr("transpose_b") or layer.op.name in layers.TRANSPOSED:
+        if weights.shape[-2] != len(scale):  # The channels are in groups.
+            return None
         scale = scale[:, None]
-    try:
-        with np.errstate(all="ignore", over="raise", invalid="raise"):
-            return Tensor.of(weights.array * scale.astype(weights.dtype.numpy))
-    except FloatingPointError:
-        return None
+    return layers.times(weights, scale)
 
 
 def _as_two_ops(
@@ -212,7 +203,7 @@ def _as_two_ops(
     shifts = any(step.shift is not None for step in steps)
     if axis is None or not (scales and shifts) or len(steps) < 3:
         return None
-    if np.abs(shift).max() > _LARGEST_BARE_SHIFT:
+    if np.abs(shift).max() > LARGEST_BARE_SHIFT:
         return None
     shape = (-1,) + (1,) * (-axis - 1)
     scaled = b.Mul(steps[0].operand, b.const(scale.reshape(shape)))

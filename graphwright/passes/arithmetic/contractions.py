@@ -1,10 +1,8 @@
-"""Work that a matrix product or a convolution can absorb."""
+"""Transposes that a matrix product can absorb."""
 
 from __future__ import annotations
 
-import numpy as np
-
-from graphwright.ir import Tensor, Value, dtypes
+from graphwright.ir import Value
 from graphwright.passes.arithmetic.layout import permutation
 from graphwright.rewrite import EXACT, ROUNDING, Builder, Replacement, algebra, constant
 
@@ -30,18 +28,3 @@ def transpose_into_matmul(b: Builder, x: Value, y: Value) -> Replacement:
     flags = ("transpose_a", "transpose_b") if op.name == "MatMul" else ("adj_x", "adj_y")
     flipped = {flag: not op.attr(flag) for flag, v in zip(flags, (left, right), strict=True) if v}
     return b.like(op, left or x, right or y, **flipped)
-
-
-@algebra("(Conv2D | Conv3D)(once(Mul(x, const(scale))), once(const(weights)))", ROUNDING)
-def input_scale_into_filter(b: Builder, x: Value, scale: Tensor, weights: Tensor) -> Replacement:
-    if scale.shape or weights.dtype not in (dtypes.FLOAT32, dtypes.FLOAT64):
-        return None
-    assert weights.stored is not None
-    if not 1e-6 < abs(scale.array) < 1e6:
-        return None
-    try:
-        with np.errstate(all="ignore", over="raise"):
-            scaled = Tensor(weights.dtype, weights.shape, weights.stored * scale.array)
-    except FloatingPointError:
-        return None
-    return b.apply(b.root.op, x, b.const(scaled))

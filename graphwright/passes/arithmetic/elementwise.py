@@ -57,6 +57,8 @@ def small_power(b: Builder, x: Value, exponent: Tensor) -> Replacement:
         return None
     if exponent.is_all(0):
         return b.OnesLike(x)
+    if exponent.is_all(3) and x.dtype is not dtypes.FLOAT16:
+        return b.Mul(b.Square(x), x)
     return x if exponent.is_all(1) else b.Square(x) if exponent.is_all(2) else None
 
 

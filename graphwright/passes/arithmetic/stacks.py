@@ -48,3 +48,10 @@ def slice_of_stack(b: Builder, stack: Value, parts: list[Value], begin: Tensor) 
     if b.type.shape != (*whole[:axis], 1, *whole[axis + 1 :]) or not 0 <= corner[axis] < len(parts):
         return None
     return b.ExpandDims(parts[corner[axis]], b.indices(axis))
+
+
+@rule("TensorListStack(made := TensorListFromTensor(x, _), _)", EXACT)
+def stack_of_unstacked(b: Builder, made: Value, x: Value) -> Replacement:
+    length, shape = b.attr("num_elements"), x.type.shape
+    is_alike = made.node.op.attr("element_dtype") is b.attr("element_dtype")
+    return x if is_alike and shape and length in (-1, shape[0]) else None

@@ -5,6 +5,7 @@ from graphwright.passes.loops import (
     frame_invariants,
     functional,
     idle_frames,
+    recurrent,
     stacks,
     while_invariants,
 )
@@ -26,5 +27,6 @@ def run(context: Context) -> None:
         stacks.remove_unpopped_pushes(context)
     if context.workspace.module.functions:
         functional.resolve(context)
+        recurrent.rewrite(context)
         if context.allows("hoist_invariant"):
             while_invariants.hoist(context)

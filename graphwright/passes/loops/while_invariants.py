@@ -14,7 +14,7 @@ from graphwright.passes.functions import copying, placement, resolution
 from graphwright.passes.loops import first_test, movable
 from graphwright.rewrite import Context, Workspace, edits
 
-_POSITIONAL_ATTRS = ("_num_original_outputs", "_read_only_resource_inputs")
+POSITIONAL_ATTRS = ("_num_original_outputs", "_read_only_resource_inputs")
 
 
 def hoist(context: Context) -> None:
@@ -25,14 +25,14 @@ def hoist(context: Context) -> None:
         context.check_time()
         if not loop.alive or loop.role & (Role.PINNED | Role.FED) or reads_mutable(loop):
             continue
-        if functions := _copyable_functions(context, loop):
+        if functions := copyable_functions(context, loop):
             cond, body = functions
             invariants = _invariants(context, loop, body)
             if _carried(invariants) and copying.afford(context, cond, body):
                 _rebuild(context, loop, cond, body, invariants)
 
 
-def _copyable_functions(context: Context, loop: Node) -> tuple[Function, Function] | None:
+def copyable_functions(context: Context, loop: Node) -> tuple[Function, Function] | None:
     assert isinstance(loop.op, While)
     workspace = context.workspace
     cond, body = (workspace.module.functions.get(f.name) for f in (loop.op.cond, loop.op.body))
@@ -146,15 +146,9 @@ def _add_loop_variable(workspace: Workspace, cond: Function, body: Function, val
 
 
 def _longer(workspace: Workspace, op: Op, cond: Function, body: Function, added: list[Value]) -> Op:
-    attrs = {key: value for key, value in op.attrs.items() if key not in _POSITIONAL_ATTRS}
+    attrs = {key: value for key, value in op.attrs.items() if key not in POSITIONAL_ATTRS}
     attrs.update(cond=FunctionRef(cond.name), body=FunctionRef(body.name))
     attrs["T"] += tuple(value.dtype for value in added)
     if attrs.get("output_shapes"):
-        attrs["output_shapes"] += tuple(_shape_attr(value.type) for value in added)
+        attrs["output_shapes"] += tuple(ShapeAttr(value.type.static_dims) for value in added)
     return workspace.ops.get(op.name, attrs)
-
-
-def _shape_attr(known: TensorType) -> ShapeAttr:
-    if known.shape is None:
-        return ShapeAttr(None)
-    return ShapeAttr(tuple(dim if isinstance(dim, int) else None for dim in known.shape))

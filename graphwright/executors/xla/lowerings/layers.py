@@ -115,6 +115,7 @@ def average_pool_gradient(at: Site, sizes: Ints, dy: Traced) -> Traced:
 @lowers("_FusedMatMul", *FUSED)
 def unfused(at: Site, *operands: Traced) -> Any:
     def apply(op: Op, *arrays: Traced) -> Any:
+        arrays = tuple(jnp.asarray(x, arrays[0].dtype) if type(x) is float else x for x in arrays)
         results = LOWERINGS[op.name](Site(at.trace, Node(at.node.name, op)), arrays)
         return results[0] if len(results) == 1 else results
 

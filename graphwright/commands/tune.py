@@ -1,0 +1,87 @@
+"""`graphwright tune`."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import glob
+import os
+from pathlib import Path
+
+import click
+from google.protobuf import text_format
+
+from graphwright.errors import InputError
+from graphwright.formats import loading, saving
+from graphwright.options import Options
+from graphwright.protos.jobs_pb2 import Job, JobFile
+from graphwright.report import terminal
+from graphwright.settings import flags, running_flags
+from graphwright.settings.messages import options_to_proto
+from graphwright.tuning.search import tune_model
+from graphwright.verification import Check
+
+
+@click.command(cls=flags.GroupedCommand)
+@click.argument("source", metavar="INPUT", type=flags.PATH)
+@flags.output_option
+@flags.file_option("--job", "Gets the settings that won, as a job file. Default: OUTPUT.job.pbtxt.")
+@click.option(
+    "--seconds", type=float, default=120, help="After which no more is tried. Default: 120."
+)
+@click.option("--threads", type=int, metavar="N", help="As the model will be served. Default: all.")
+@flags.checkpoint_option
+@flags.optimization_options
+@running_flags.check_options
+def tune(
+    source: Path,
+    output: Path,
+    job: Path | None,
+    seconds: float,
+    threads: int | None,
+    checkpoint: Path | None,
+    config: Path | None,
+    options: Options,
+    check: Check,
+) -> None:
+    """Optimize a model, and measure the choices that depend on this machine."""
+    gc.enable()
+    job = job or Path(f"{output}.job.pbtxt")
+    with terminal.progress() as progress, contextlib.ExitStack() as outputs:
+        model = loading.load(source).with_checkpoint(checkpoint)
+        saving.output_kind(model, output)
+        saving.check_not_input(model, job)
+        written = [(job, output), *((path, config) for path in (job, output) if config)]
+        if any(saving.overlap(*pair) for pair in written):
+            raise InputError("the output, the job file and the config must lie apart")
+        draft = outputs.enter_context(saving.staged(job))
+        tuned = tune_model(model, options, check, seconds, threads, progress)
+        draft.write_text(_job_file(tuned._options, source, output, job), encoding="utf-8")
+        tuned.result.save(output)
+    rows = [
+        (a.choice, f"{a.speedup:.2f}x" if a.speedup else "", terminal.printable(a.outcome))
+        for a in tuned.attempts
+    ]
+    click.echo("\n".join(terminal.columns([("choice", "speed", ""), *rows], "<><")))
+    click.echo(
+        terminal.printable(
+            f"{tuned.speedup:.2f}x as fast as untuned. `graphwright batch {job}` writes it again."
+        )
+    )
+    verdict = tuned.result.verdict
+    terminal.warn(
+        [
+            *tuned.result.report.warnings,
+            *(verdict.lines() if verdict and not verdict.passed else ()),
+        ]
+    )
+
+
+def _job_file(options: Options, source: Path, output: Path, path: Path) -> str:
+    job = Job.FromString(options_to_proto(options).SerializeToString())
+    source_name, output_name = (os.path.relpath(each, path.parent) for each in (source, output))
+    job.input, job.output = (
+        glob.escape(source_name),
+        output_name.replace("{", "{{").replace("}", "}}"),
+    )
+    return text_format.MessageToString(JobFile(format_version=1, job=[job]))

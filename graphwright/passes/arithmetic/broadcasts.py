@@ -1,0 +1,67 @@
+"""Gradients spread small tensors out and sum them up again. This keeps them small for longer."""
+
+from __future__ import annotations
+
+from graphwright.ir import Tensor, Value, shapes
+from graphwright.passes.arithmetic import layers
+from graphwright.rewrite import EXACT, ROUNDING, Builder, Replacement, algebra, constant, rule
+
+
+@algebra("(Mul | RealDiv)(once(BroadcastTo(x, shape)), const(number))", EXACT)
+def scale_before_broadcast(b: Builder, x: Value, shape: Value, number: Tensor) -> Replacement:
+    return None if number.shape else b.BroadcastTo(b.apply(b.root.op, x, b.const(number)), shape)
+
+
+def _compact(b: Builder, value: Value) -> Value | None:
+    is_spread = value.node.op.name == "BroadcastTo" and b.may_look_through(value.node)
+    return value.node.inputs[0] if is_spread else None
+
+
+def _keeps_shape(b: Builder, x: Value, y: Value) -> bool:
+    """Kernels broadcast over at most five axes."""
+    try:
+        shape = shapes.broadcast(x.type.shape, y.type.shape)
+    except shapes.ShapeError:
+        return False
+    return shapes.same(shape, b.type.shape) and len(shape or ()) <= 5
+
+
+@algebra("(Mul | Add | AddV2 | Sub | RealDiv)(x, y)", EXACT)
+def broadcast_implicitly(b: Builder, x: Value, y: Value) -> Replacement:
+    if (small := _compact(b, x)) and _keeps_shape(b, small, y):
+        return b.apply(b.root.op, small, y)
+    if (small := _compact(b, y)) and _keeps_shape(b, x, small):
+        return b.apply(b.root.op, x, small)
+    return None
+
+
+@algebra("AddN(*terms)", EXACT, floats=ROUNDING)
+def add_compact_terms(b: Builder, terms: list[Value]) -> Replacement:
+    small = [x for term in terms if (x := _compact(b, term))]
+    full = [term for term in terms if _compact(b, term) is None]
+    if not (small and full) or b.type.dtype not in layers.FLOATS or any(map(constant, small)):
+        return None
+    if not all(shapes.same(x.type.shape, small[0].type.shape) for x in small[1:]):
+        return None
+    if not _keeps_shape(b, full[0], small[0]):
+        return None
+    return b.AddV2(*(group[0] if len(group) == 1 else b.AddN(group) for group in (full, small)))
+
+
+@algebra("Sum(once(Neg(x)), axes)", EXACT, floats=ROUNDING)
+def negate_after_sum(b: Builder, x: Value, axes: Value) -> Replacement:
+    return b.Neg(b.apply(b.root.op, x, axes)) if axes.type.ints else None
+
+
+@rule("SelectV2(condition, x, once(ZerosLike(x)))", EXACT)
+def select_one_zero(b: Builder, condition: Value, x: Value) -> Replacement:
+    return b.SelectV2(condition, x, b.const(0)) if x.dtype in layers.FLOATS else None
+
+
+@algebra("Reshape(total := once((Sum | Mean)(x, const(axes))), _)", EXACT)
+def reduce_to_shape(b: Builder, total: Value, x: Value, axes: Tensor) -> Replacement:
+    """A Reshape that drops, or puts back, the axes that were reduced."""
+    op, attrs = total.node.op, {"keep_dims": not total.node.op.attr("keep_dims")}
+    other = b.context.workspace.ops.get(op.name, {**op.attrs, **attrs})
+    (result,) = b.context.workspace.inference.output_types(other, (x.type, axes.type))
+    return b.apply(other, *total.node.inputs) if shapes.same(result.shape, b.type.shape) else None

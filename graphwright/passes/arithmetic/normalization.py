@@ -1,0 +1,96 @@
+"""The cheapest form of a normalization that is spelled out, such as a layer norm."""
+
+from __future__ import annotations
+
+from graphwright.ir import Tensor, Value, shapes
+from graphwright.passes.arithmetic import layers
+from graphwright.rewrite import EXACT, ROUNDING, Builder, Replacement, algebra
+
+
+def _mean_of(b: Builder, value: Value, x: Value, like: Value) -> Value | None:
+    """The mean of x over the axes that `like` reduces, if the value is that, stopped or not."""
+    if value.node.op.name == "StopGradient" and b.may_look_through(value.node):
+        value = value.node.inputs[0]
+    mean, axes = value.node, like.node.inputs[1].type.ints
+    if mean.op.name != "Mean" or not b.may_look_through(mean) or not mean.op.attr("keep_dims"):
+        return None
+    return value if mean.inputs[0] is x and axes and mean.inputs[1].type.ints == axes else None
+
+
+@algebra("Mean(once(SquaredDifference(x, stopped := StopGradient(_))), axes)", EXACT)
+def variance_without_stop(b: Builder, x: Value, stopped: Value, axes: Value) -> Replacement:
+    """A variance has no gradient with respect to its mean, so there is none to stop."""
+    mean = _mean_of(b, stopped, x, b.root.outputs[0])
+    return None if mean is None else b.apply(b.root.op, b.SquaredDifference(x, mean), axes)
+
+
+@algebra(
+    "Rsqrt(once((Add | AddV2)(once(Maximum(once(Sub(squares := once(Mean(Square(deviation), axes)),"
+    " once(Square(drift := once(Mean(deviation, _)))))), const(floor))), const(epsilon))))",
+    ROUNDING,
+)
+def variance_without_drift(
+    b: Builder,
+    squares: Value,
+    deviation: Value,
+    axes: Value,
+    drift: Value,
+    floor: Tensor,
+    epsilon: Tensor,
+) -> Replacement:
+    """`tf.nn.moments` subtracts mean(x - mean(x)) squared, which is a rounding error squared."""
+    node = deviation.node
+    if (
+        node.op.name != "Sub"
+        or not b.may_look_through(node)
+        or deviation.dtype not in layers.FLOATS
+    ):
+        return None
+    x, center = node.inputs
+    mean = _mean_of(b, center, x, squares)
+    is_alike = (
+        drift.node.op.equivalent is squares.node.op.equivalent
+        and drift.node.inputs[1].type.ints == axes.type.ints
+    )
+    if (
+        mean is None
+        or not is_alike
+        or floor.shape
+        or not floor.is_all(0)
+        or not epsilon.all(lambda e: e > 0)
+    ):
+        return None
+    variance = b.apply(squares.node.op, b.SquaredDifference(x, mean), axes)
+    return b.Rsqrt(b.AddV2(variance, b.const(epsilon)))
+
+
+@algebra("Mul(centered := Sub(_, Mean(*_)), once(Mul(inverse := Rsqrt(_), const(gain))))", ROUNDING)
+def gain_last(b: Builder, centered: Value, inverse: Value, gain: Tensor) -> Replacement:
+    """This saves a tensor of products of the two, and lets a layer after it take the gain."""
+    if not _is_per_row(inverse, gain):
+        return None
+    return b.Mul(b.Mul(centered, inverse), b.const(gain))
+
+
+@algebra(
+    "(Add | AddV2)(once(Mul(x, factor := Mul(inverse := Rsqrt(_), const(gain)))),"
+    " once(Sub(const(offset), once(Mul(mean := Mean(x, _), factor)))))",
+    ROUNDING,
+)
+def center_first(
+    b: Builder, x: Value, factor: Value, inverse: Value, gain: Tensor, offset: Tensor, mean: Value
+) -> Replacement:
+    """`tf.nn.batch_normalization` suits a mean for each channel, and is dear with one per row."""
+    if (
+        not _is_per_row(inverse, gain)
+        or len(factor.users) != 2
+        or not shapes.same(mean.type.shape, inverse.type.shape)
+    ):
+        return None
+    return b.AddV2(b.Mul(b.Mul(b.Sub(x, mean), inverse), b.const(gain)), b.const(offset))
+
+
+def _is_per_row(inverse: Value, gain: Tensor) -> bool:
+    shape = inverse.type.shape
+    is_vector = gain.size > 1 and gain.shape[-1] == gain.size and gain.dtype in layers.FLOATS
+    return is_vector and shape is not None and shape[-1:] == (1,)

@@ -1,0 +1,177 @@
+"""Keeps activations two-dimensional from one MatMul to the next.
+
+A region is a connected set of ops that treat each row, along the last axis, alone. It runs on
+matrices if that leaves fewer Reshapes. A bias and an activation then follow their MatMul directly.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from graphwright.ir import Guard, Node, Shape, Tensor, TensorType, Value, shapes
+from graphwright.ops.elementwise import Gradient
+from graphwright.passes.shapes import static_target
+from graphwright.rewrite import ROUNDING, Builder, Context, edits
+
+_ROW_WISE = ("AddN", "BiasAdd", "Softmax", "LogSoftmax", "ZerosLike", "StopGradient", "Identity")
+_REDUCTIONS = ("Mean", "Sum", "Max", "Min")
+
+
+def flatten(context: Context) -> None:
+    starts = [
+        n for n in context.graph.nodes.values() if n.op.name == "Reshape" and _is_unflattening(n)
+    ]
+    # Another shape may send a reduction through another kernel.
+    if not starts or not context.allows("keep_rows_flat", ROUNDING):
+        return
+    seen: set[Node] = set()
+    for start in starts:
+        for reader in start.readers() if start.alive else ():
+            if reader not in seen and reader.alive and _is_unflattening(start):
+                region = _Region(
+                    start.outputs[0].type.dims(start.outputs[0].type.rank or 0)[:-1], reader
+                )
+                seen.update(region.nodes)
+                if region.nodes and region.saving() > 0:
+                    region.flatten(context)
+                    context.record("keep_rows_flat", reader)
+
+
+def _is_unflattening(reshape: Node) -> bool:
+    if reshape.op.name != "Reshape" or reshape.op.signature is None:
+        return False
+    before, after = reshape.inputs[0].type.shape, reshape.outputs[0].type.shape
+    return bool(before and after and len(before) == 2 < len(after) and before[-1] == after[-1])
+
+
+def _is_plain(node: Node) -> bool:
+    return not (node.role or node.op.effect or node.guards & (Guard.FLOW | Guard.MUTABLE))
+
+
+class _Region:
+    def __init__(self, leading: Shape, first: Node) -> None:
+        self._leading = leading
+        self.nodes: dict[Node, None] = {}
+        pending = [first] if static_target((*leading, 1)) else []
+        for node in pending:
+            if node not in self.nodes and self._admits(node):
+                self.nodes[node] = None
+                full = [value for value in (*node.inputs, *node.outputs) if self._is_full(value)]
+                pending += (other for value in full for other in (value.node, *value.users))
+
+    def _is_full(self, value: Value) -> bool:
+        shape = value.type.shape
+        return bool(
+            shape and shape[:-1] == self._leading and isinstance(shape[-1], int) and shape[-1]
+        )
+
+    def _admits(self, node: Node) -> bool:
+        op = node.op
+        if (
+            len(node.outputs) != 1
+            or not _is_plain(node)
+            or any(x.node.guards & Guard.MUTABLE for x in node.inputs)
+        ):
+            return False
+        if op.name in _REDUCTIONS:
+            return self._is_full(node.inputs[0]) and self._reduced_axis(node) is not None
+        is_row_wise = op.elementwise or isinstance(op, Gradient) or op.name in _ROW_WISE
+        if (
+            not is_row_wise
+            or op.attr("data_format") == "NCHW"
+            or not self._is_full(node.outputs[0])
+        ):
+            return False
+        return all(self._is_full(x) or x.type.rank in (0, 1) for x in node.inputs)
+
+    def _reduced_axis(self, node: Node) -> int | None:
+        """Of the matrix."""
+        count, keeps = len(self._leading), node.op.attr("keep_dims")
+        axes = sorted(axis + (count + 1) * (axis < 0) for axis in node.inputs[1].type.ints or ())
+        return (
+            1
+            if keeps and axes == [count]
+            else 0
+            if not keeps and axes == list(range(count))
+            else None
+        )
+
+    def _entries(self) -> list[Value]:
+        operands = (x for node in self.nodes for x in node.inputs if x.node not in self.nodes)
+        return [value for value in dict.fromkeys(operands) if self._is_full(value)]
+
+    def _exits(self) -> Iterator[tuple[Value, Node]]:
+        for value in (node.outputs[0] for node in self.nodes):
+            if self._is_full(value):
+                yield from ((value, user) for user in value.users if user not in self.nodes)
+
+    @staticmethod
+    def _reshapes(reader: Node, value: Value) -> bool:
+        """Beside a 0, the -1 in a target depends on the operand's shape."""
+        target = (
+            reader.inputs[1].type.ints
+            if reader.op.name == "Reshape" and _is_plain(reader)
+            else None
+        )
+        return target is not None and 0 not in target and reader.inputs[0] is value
+
+    def saving(self) -> int:
+        saved = 0
+        for value in self._entries():
+            if _is_plain(value.node) and _is_unflattening(value.node):
+                saved += all(user in self.nodes for user in value.users)
+            else:
+                saved -= value.node.op.name != "Const"
+        exits = list(self._exits())
+        saved += sum(
+            self._reshapes(user, x) and user.outputs[0].type.rank == 2 for x, user in exits
+        )
+        return saved - len({value for value, user in exits if not self._reshapes(user, value)})
+
+    def _flat(self, known: TensorType) -> TensorType:
+        return known.with_shape(
+            (shapes.product(self._leading), known.dims(len(self._leading) + 1)[-1])
+        )
+
+    def flatten(self, context: Context) -> None:
+        graph, entries, exits = context.graph, self._entries(), list(self._exits())
+        flat: dict[Value, Value] = {}
+        for value in entries:
+            b = Builder(context, next(user for user in value.users if user in self.nodes))
+            flat[value] = b.Reshape(
+                value, b.indices(static_target((None, self._flat(value.type).dims(2)[1])) or ())
+            )
+        axes = {
+            node: self._reduced_axis(node) for node in self.nodes if node.op.name in _REDUCTIONS
+        }
+        originals = {
+            value: value.type
+            for node in self.nodes
+            for value in node.outputs
+            if self._is_full(value)
+        }
+        for value, known in originals.items():
+            value.type, value.node.extras = self._flat(known), None
+        for node in self.nodes:
+            operands, before = (
+                [flat.get(value, value) for value in node.inputs],
+                node.predecessors(),
+            )
+            if node in axes:
+                operands[1] = Builder(context, node).const(
+                    Tensor.of(axes[node] or 0, operands[1].dtype)
+                )
+            graph.set_inputs(node, operands)
+            if node in axes:
+                edits.sweep(context, before[1:2])
+        restored: dict[Value, Value] = {}
+        for value, user in exits:
+            if self._reshapes(user, value):
+                graph.set_inputs(user, user.inputs)
+                continue
+            if value not in restored:
+                b = Builder(context, value.node)
+                restored[value] = b.Reshape(
+                    value, b.indices(static_target(originals[value].shape) or ())
+                )
+            graph.set_inputs(user, [restored[value] if x is value else x for x in user.inputs])

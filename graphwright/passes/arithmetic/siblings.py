@@ -1,0 +1,87 @@
+"""Layers that read the same input, such as attention's projections, become one wider layer."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable
+
+import numpy as np
+
+from graphwright.ir import Array, Guard, Node, Value
+from graphwright.passes import gates
+from graphwright.passes.arithmetic import layers
+from graphwright.rewrite import ROUNDING, Builder, Context, constant, is_open
+
+
+def merge(context: Context) -> None:
+    # On a CPU, cutting a convolution's result apart costs what the merge saves.
+    names = ("MatMul", "Conv2D") if context.workspace.options.target == "gpu" else ("MatMul",)
+    groups: dict[Hashable, list[Node]] = defaultdict(list)
+    for node in context.graph.nodes.values():
+        if node.op.name in names and node.op.signature and len(node.inputs[0].users) > 1:
+            weights = constant(node.inputs[1])
+            if weights is not None and _is_free(node) and not node.op.attr("transpose_b"):
+                kind = node.op.equivalent, node.device, weights.shape[:-1], _bias_of(node) is None
+                groups[node.inputs[0], kind].append(node)
+    for nodes in groups.values():
+        if len(nodes) > 1 and context.allows("merge_sibling_layers", ROUNDING):
+            _merge(context, nodes)
+
+
+def _is_free(node: Node) -> bool:
+    return not (
+        node.role or node.controls or node.followers or node.guards & (Guard.FLOW | Guard.MUTABLE)
+    )
+
+
+def _bias_of(layer: Node) -> Node | None:
+    result = layer.outputs[0]
+    reader = next(iter(result.users)) if result.has_one_use else None
+    if reader is None or reader.op.name != "BiasAdd" or reader.inputs[0] is not result:
+        return None
+    bias, layout = constant(reader.inputs[1]), layer.op.attr("data_format") or "NHWC"
+    is_fitting = (
+        bias is not None
+        and result.type.shape
+        and bias.shape == (result.type.shape[layers.channel_axis(layer)],)
+    )
+    is_open_too = (
+        _is_free(reader) and is_open(reader, layer) and reader.op.attr("data_format") == layout
+    )
+    return reader if is_fitting and is_open_too else None
+
+
+def _merge(context: Context, nodes: list[Node]) -> None:
+    b, x = Builder(context, nodes[0]), nodes[0].inputs[0]
+    weights = [tensor.array for node in nodes if (tensor := layers.own_weights(b, node))]
+    is_grouped = (
+        x.type.shape is None or x.type.shape[layers.channel_axis(nodes[0])] != weights[0].shape[-2]
+        if weights
+        else True
+    )
+    if (
+        len(weights) < len(nodes)
+        or x.node.guards & Guard.MUTABLE
+        or (is_grouped and nodes[0].op.name != "MatMul")
+    ):
+        return
+    merged = b.apply(nodes[0].op, x, b.const(np.concatenate(weights, -1)))
+    biases = [bias for bias in map(_bias_of, nodes) if bias]
+    if biases:
+        merged = b.apply(
+            biases[0].op, merged, b.const(np.concatenate([_array(n.inputs[1]) for n in biases]))
+        )
+    widths, axis = (
+        b.indices([each.shape[-1] for each in weights]),
+        b.indices(layers.channel_axis(nodes[0])),
+    )
+    parts = b.SplitV(merged, widths, axis, num_split=len(nodes)).node.outputs
+    for last, part in zip(biases or nodes, parts, strict=True):
+        gates.give_way(context, last, part)
+    context.record("merge_sibling_layers", *nodes)
+
+
+def _array(value: Value) -> Array:
+    tensor = constant(value)
+    assert tensor is not None
+    return tensor.array

@@ -1,0 +1,167 @@
+"""Replaces a recognized cell, or its whole loop, by TensorFlow's kernel for it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from graphwright.ir import Array, Effect, Function, Guard, Tensor, Value, dtypes, shapes
+from graphwright.ops.traits.kernels import has_kernel, kind_of
+from graphwright.passes import gates
+from graphwright.passes.loops.recurrent import cells
+from graphwright.passes.loops.recurrent.cells import Gru, Linear, Lstm
+from graphwright.passes.loops.recurrent.loop import Loop, operands
+from graphwright.rewrite import ROUNDING, Builder, Context
+
+
+def use_kernel(loop: Loop) -> bool:
+    context, options = loop.context, loop.context.workspace.options
+    if not context.workspace.uses_device_kernels or context.needs_gradients:
+        return False
+    assert loop.body.body is not None
+    if kind_of(loop.node.device) not in (None, options.target):
+        return False
+    nodes = [
+        node for node in loop.body.body.nodes.values() if node.op.name in ("Mul", "Add", "AddV2")
+    ]
+    found = (cells.lstm(loop, x) or cells.gru(loop, x) for node in nodes for x in node.outputs)
+    cell = next((each for each in found if each and _fits(loop, each)), None)
+    if cell is None:
+        return False
+    if (
+        isinstance(cell, Lstm)
+        and context.allows("lstm_as_block", ROUNDING)
+        and _replace_loop(loop, cell)
+    ):
+        context.record("lstm_as_block", loop.node)
+        return True
+    edit = functools.partial(_replace_cell, context, cell)
+    if context.allows("cell_as_block", ROUNDING) and loop.rebuild(edit, list(loop.node.inputs)):
+        context.record("cell_as_block", loop.node)
+        return True
+    return False
+
+
+def _fits(loop: Loop, cell: Lstm | Gru) -> bool:
+    """The kernels do not broadcast, and exist for few types."""
+    element, workspace = loop.element(cell.x), loop.context.workspace
+    assert element is not None
+    shape = element.sequence.type.dims(3)[1], len(cell.gates[0].bias)
+    states = map(
+        loop.initial, (cell.hidden, cell.cell) if isinstance(cell, Lstm) else (cell.hidden,)
+    )
+    op = workspace.ops.get(
+        "BlockLSTMV2" if isinstance(cell, Lstm) else "GRUBlockCell", {"T": cell.x.dtype}
+    )
+    is_sized = all(x is not None and shapes.same(x.type.shape, shape) for x in states)
+    return is_sized and has_kernel(op, workspace.options.target)
+
+
+def _joined(cell: Lstm | Gru, chosen: Sequence[Linear]) -> tuple[Array, Array]:
+    weights = np.block(
+        [[gate.terms[source] for gate in chosen] for source in (cell.x, cell.hidden)]
+    )
+    return weights, np.concatenate([gate.bias for gate in chosen])
+
+
+def _replace_cell(context: Context, cell: Lstm | Gru, body: Function) -> None:
+    graph, ops, kind = body.body, context.workspace.ops, {"T": cell.x.dtype}
+    assert graph is not None
+    name = cell.new_hidden.node.name
+
+    def own(value: Value) -> Value:
+        return graph.nodes[value.node.name].outputs[value.index]
+
+    def const(array: Array) -> Value:
+        return graph.add(f"{name}/weights", ops.constant(Tensor.of(array))).outputs[0]
+
+    if isinstance(cell, Lstm):
+        admit, forget, candidate, output = cell.gates
+        weights, bias = map(const, _joined(cell, [admit, candidate, forget, output]))
+        unused = [const(np.zeros_like(admit.bias))] * 3
+        op = ops.get("LSTMBlockCell", kind | {"forget_bias": 0.0, "cell_clip": -1.0})
+        block = graph.add(
+            f"{name}/cell",
+            op,
+            [*map(own, (cell.x, cell.cell, cell.hidden)), weights, *unused, bias],
+        )
+        graph.replace_uses(own(cell.new_cell), block.outputs[1])
+    else:
+        (first, first_bias), (second, second_bias) = (
+            _joined(cell, cell.gates[:2]),
+            _joined(cell, cell.gates[2:]),
+        )
+        constants = map(const, (first, second, first_bias, second_bias))
+        block = graph.add(
+            f"{name}/cell",
+            ops.get("GRUBlockCell", kind),
+            [own(cell.x), own(cell.hidden), *constants],
+        )
+    graph.replace_uses(own(cell.new_hidden), block.outputs[-1])
+
+
+def _replace_loop(loop: Loop, cell: Lstm) -> bool:
+    node, element, steps = loop.node, loop.element(cell.x), loop.steps()
+    assert element is not None
+    if (
+        node.op.effect is not Effect.NONE
+        or node.guards & Guard.FLOW
+        or not loop.counts(element.time)
+    ):
+        return False
+    hidden, state = loop.variable(cell.hidden) or 0, loop.variable(cell.cell) or 0
+    if loop.following[hidden] is not cell.new_hidden or loop.following[state] is not cell.new_cell:
+        return False
+    if not steps or element.sequence.type.dims(3)[0] != steps:
+        return False
+    b = Builder(loop.context, node)
+    wanted = [i for i, value in enumerate(node.outputs) if value.users or node.role]
+    finals = [_final(loop, cell, i, steps) for i in wanted]
+    if None in finals:
+        return False
+    weights, bias = (b.const(Tensor.of(array)) for array in _joined(cell, cell.gates))
+    unused = [b.const(Tensor.of(np.zeros_like(cell.gates[0].bias)))] * 3
+    start = element.sequence, node.inputs[state], node.inputs[hidden]
+    block = b.BlockLSTMV2(b.const(steps, dtypes.INT64), *start, weights, *unused, bias).node
+    loop.context.graph.add_controls(block, node.controls)
+    over_time = {cell.new_cell: block.outputs[1], cell.new_hidden: block.outputs[6]}
+    results = [final(b, over_time) for final in finals if final]
+    gates.keep_outputs(node, [node.outputs[i] for i in wanted])
+    gates.pass_on(
+        loop.context, node, results, [*node.controls, *gates.waits_for(loop.context, node.inputs)]
+    )
+    return True
+
+
+_Final = Callable[[Builder, dict[Value, Value]], Value]
+
+
+def _final(loop: Loop, cell: Lstm, variable: int, steps: int) -> _Final | None:
+    """How to get a variable's last value from the states of all steps."""
+    following, initial = loop.following[variable], loop.node.inputs[variable]
+    states = cell.new_cell, cell.new_hidden
+    if loop.is_unchanging(variable):
+        return lambda *_: initial
+    if loop.counts(loop.body.arguments[variable].outputs[0]):
+        return lambda b, _: b.const(steps, initial.dtype)
+    if following in states:
+        return lambda b, each: b.GatherV2(each[following], b.indices(steps - 1), b.indices(0))
+    write, made = operands(following, "TensorListSetItem"), initial.node
+    if write is None or loop.variable(write[0]) != variable or write[2] not in states:
+        return None
+    length = (
+        made.inputs[1].type.ints if made.op.name == "TensorListReserve" and not made.role else None
+    )
+    if length == (steps,) and loop.counts(write[1]):
+        return lambda b, each: _list_of(b, each[write[2]], made.inputs[0])
+    if length == (1,) and loop.is_number(write[1], 0):
+        return lambda b, each: _list_of(
+            b, b.GatherV2(each[write[2]], b.indices([steps - 1]), b.indices(0)), made.inputs[0]
+        )
+    return None
+
+
+def _list_of(b: Builder, tensor: Value, element_shape: Value) -> Value:
+    return b.TensorListFromTensor(tensor, element_shape)

@@ -1,0 +1,147 @@
+"""Merges a layer with its bias and its activation."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from graphwright.analysis.effects import reads_mutable
+from graphwright.ir import Node, Role, Value, dtypes, shapes
+from graphwright.ops import signatures
+from graphwright.ops.traits.layouts import NORMS
+from graphwright.passes import gelu
+from graphwright.passes.arithmetic import layers
+from graphwright.passes.remap import kernels
+from graphwright.rewrite import ROUNDING, Context, edits, is_open
+from graphwright.rewrite.builder import inherited_attrs
+
+_GELU_NODES = 12
+
+
+class _Tail(NamedTuple):
+    """What follows the bias."""
+
+    last: Node
+    steps: tuple[str, ...] = ()
+    operands: tuple[Value, ...] = ()
+
+
+def fuse(context: Context) -> None:
+    for node in list(context.graph.nodes.values()):
+        if not node.alive or node.op.signature is None or node.role or reads_mutable(node):
+            continue
+        if node.op.name in layers.FORWARD and context.allows("fuse_layer", ROUNDING):
+            _fuse_layer(context, node)
+        elif (
+            node.op.name in NORMS
+            and "Grad" not in node.op.name
+            and context.allows("fuse_batch_norm", ROUNDING)
+        ):
+            _fuse_batch_norm(context, node)
+
+
+def _sole_reader(value: Value) -> Node | None:
+    reader = next(iter(value.users)) if value.has_one_use and not value.node.followers else None
+    return reader if reader and _is_replaceable(reader, value.node) else None
+
+
+def _is_replaceable(node: Node, before: Node) -> bool:
+    return is_open(node, before) and node.device == before.device and not reads_mutable(node)
+
+
+def _tails(biased: Value) -> Iterator[_Tail]:
+    """The longest first."""
+    if reader := _sole_reader(biased):
+        name, others = reader.op.name, tuple(x for x in reader.inputs if x is not biased)
+        if name not in ("Add", "AddV2"):
+            yield _Tail(reader, (name,))
+        elif shapes.same(others[0].type.shape, biased.type.shape):
+            if after := _sole_reader(reader.outputs[0]):
+                yield _Tail(after, ("Add", after.op.name), others)
+            yield _Tail(reader, ("Add",), others)
+    elif not biased.node.role and not biased.node.followers:
+        yield from _composite_tails(biased)
+    yield _Tail(biased.node)
+
+
+def _composite_tails(x: Value) -> Iterator[_Tail]:
+    nearby = list(x.users)
+    for node in nearby:
+        if node.op.name == "Mul" and _is_replaceable(node, x.node):
+            gate = next(
+                (v for v in node.inputs if v.node.op.name == "Sigmoid" and v.has_one_use), None
+            )
+            if gate and x in node.inputs and gate.node.inputs == [x] and len(x.users) == 2:
+                yield _Tail(node, ("_MklSwish",))
+            found = gelu.match(node)
+            if (
+                found
+                and found.x is x
+                and found.is_standard
+                and found.readers == sum(x.users.values())
+            ):
+                yield _Tail(node, ("GeluApproximate" if found.cubic else "GeluExact",))
+        if len(nearby) < _GELU_NODES and node.outputs and node.outputs[0].has_one_use:
+            nearby += node.outputs[0].users
+
+
+def _fuse_layer(context: Context, layer: Node) -> None:
+    accepted, bias = (
+        kernels.accepted(layer, context.workspace.options),
+        _sole_reader(layer.outputs[0]),
+    )
+    if (
+        not accepted
+        or bias is None
+        or bias.op.name != "BiasAdd"
+        or bias.inputs[0].node is not layer
+    ):
+        return
+    if (bias.op.attr("data_format") == "NCHW") != (layers.channel_axis(layer) != -1):
+        return
+    if (tail := next((t for t in _tails(bias.outputs[0]) if t.steps in accepted), None)) is None:
+        return
+    name, extra = f"_Fused{layer.op.name}", [bias.inputs[1], *tail.operands]
+    attrs = {"fused_ops": ("BiasAdd", *tail.steps), "num_args": len(extra), "epsilon": 0.0}
+    if name == "_FusedConv2D":
+        attrs["TArgs"] = tuple(x.dtype for x in extra)
+    if tail.steps == ("LeakyRelu",):
+        attrs["leakyrelu_alpha"] = tail.last.op.attr("alpha")
+    _replace(context, tail.last, layer, name, attrs, [*layer.inputs, *extra], "fuse_layer")
+
+
+def _fuse_batch_norm(context: Context, norm: Node) -> None:
+    op, relu = norm.op, _sole_reader(norm.outputs[0])
+    engine = kernels.engine(norm, context.workspace.options)
+    types = {"gpu": (dtypes.FLOAT32, dtypes.FLOAT16), "onednn": (dtypes.FLOAT32,)}.get(
+        engine or "", ()
+    )
+    if relu is None or relu.op.name != "Relu" or relu.role or op.attr("T") not in types:
+        return
+    if (
+        op.attr("is_training")
+        or len(op.attr("data_format")) != 4
+        or any(x.users for x in norm.outputs[1:])
+    ):
+        return
+    attrs = {"activation_mode": "Relu", "U": dtypes.FLOAT32, "is_training": False}
+    _replace(context, relu, norm, "_FusedBatchNormEx", attrs, norm.inputs, "fuse_batch_norm")
+
+
+def _replace(
+    context: Context,
+    last: Node,
+    first: Node,
+    name: str,
+    attrs: dict[str, Any],
+    operands: list[Value],
+    rule: str,
+) -> None:
+    signature = signatures.signature(name)
+    assert signature is not None and not last.role & Role.PINNED
+    own = {key: value for key, value in first.op.attrs.items() if key in signature.attr_kinds}
+    op = context.workspace.ops.get(name, inherited_attrs(last.op) | own | attrs)
+    edits.become(
+        context, last, op, operands, edits.lost_dependencies(context, last, dict.fromkeys(operands))
+    )
+    context.record(rule, last)

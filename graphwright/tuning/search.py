@@ -1,0 +1,136 @@
+"""Tries one choice after another on top of the fastest graph so far."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import os
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Unpack
+
+from graphwright import api
+from graphwright.errors import GraphwrightError, InputError, OptimizationError, RunError
+from graphwright.executors.interface import Setup
+from graphwright.formats import loading
+from graphwright.formats.model import Model
+from graphwright.options import Options
+from graphwright.settings.arguments import Arguments, options_of
+from graphwright.settings.table import SETTINGS
+from graphwright.tuning import timing
+from graphwright.tuning.choices import choices
+from graphwright.verification import Check, Verdict
+from graphwright.verification.judge import Judge
+
+_MEASUREMENTS = 24
+"""Each timing gets this share of the budget, which leaves room for loading and verifying."""
+
+
+class Attempt(NamedTuple):
+    choice: str
+    speedup: float | None
+    """Over the fastest graph before it. None if it was not timed."""
+    outcome: str
+    """"kept", or why not."""
+
+
+@dataclass
+class Tuned:
+    result: api.Result
+    _options: Options
+    attempts: list[Attempt] = field(default_factory=list)
+    speedup: float = 1.0
+    """Over the untuned result, measured afresh at the end."""
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """With these keyword arguments, `optimize` gives the same bytes."""
+        return {name: getattr(self._options, name) for name in ("config", *SETTINGS)}
+
+
+def tune(
+    source: Any,
+    config: Any = None,
+    *,
+    seconds: float = 120,
+    threads: int | None = None,
+    check: Check | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    **arguments: Unpack[Arguments],
+) -> Tuned:
+    """As `optimize`, but tries the choices that depend on the machine, for about `seconds`."""
+    model = loading.load(source).with_checkpoint(checkpoint)
+    return tune_model(model, options_of(config, arguments), check or Check(), seconds, threads)
+
+
+def tune_model(
+    model: Model,
+    options: Options,
+    check: Check,
+    seconds: float,
+    threads: int | None,
+    progress: Callable[[str], None] = lambda _: None,
+) -> Tuned:
+    if not 0 < seconds < math.inf:
+        raise InputError(f"the time for tuning must be above 0, not {seconds}")
+    deadline = time.monotonic() + seconds
+    setup = Setup(
+        "gpu" if options.target == "gpu" else "cpu", 1, threads, "silent", track_memory=False
+    )
+    progress("the untuned graph")
+    untuned = api.optimize_model(model, options)
+    judge = Judge(model, untuned._model, options, check)
+    untuned.verdict = baseline = _require_runnable(judge.verdict(untuned._model))
+    best = Tuned(untuned, options)
+
+    @contextlib.contextmanager
+    def running(result: api.Result) -> Iterator[Callable[[], object]]:
+        session, feeds, fetches = judge.opened(result._model, setup)
+        with session:
+            yield functools.partial(session.run, feeds, fetches)
+
+    def speedup(old: api.Result, new: api.Result) -> tuple[float, bool]:
+        with running(old) as first, running(new) as second:
+            return timing.speedup(first, second, seconds / _MEASUREMENTS)
+
+    for name, apply in choices(options, baseline.executor, lambda: best.result.report):
+        progress(name)
+        if time.monotonic() > deadline:
+            best.attempts.append(Attempt(name, None, "no time was left"))
+            continue
+        try:
+            candidate = api.optimize_model(model, chosen := apply(best._options))
+            candidate.verdict = verdict = judge.verdict(candidate._model)
+            if (
+                doubts := verdict.mismatches
+                or verdict.uncompared.keys() - baseline.uncompared.keys()
+            ):
+                best.attempts.append(Attempt(name, None, f"{min(doubts)} is not shown to agree"))
+                continue
+            ratio, has_won = speedup(best.result, candidate)
+        except GraphwrightError as error:
+            best.attempts.append(Attempt(name, None, f"it fails: {error}"))
+            continue
+        best.attempts.append(Attempt(name, ratio, "kept" if has_won else "not clearly faster"))
+        if has_won:
+            best.result, best._options = candidate, chosen
+    if best.result is not untuned:
+        progress("confirming")
+        best.speedup, has_won = speedup(untuned, best.result)
+        if not has_won:
+            last = Attempt("all that was kept, measured again", best.speedup, "not clearly faster")
+            return Tuned(untuned, options, [*best.attempts, last])
+    return best
+
+
+def _require_runnable(verdict: Verdict) -> Verdict:
+    if verdict.mismatches:
+        raise OptimizationError(". ".join(verdict.lines()))
+    if not verdict.errors:
+        raise RunError(
+            "nothing can be run and compared, so nothing can be tuned. "
+            + ". ".join(verdict.lines())
+        )
+    return verdict

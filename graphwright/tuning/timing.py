@@ -1,0 +1,34 @@
+"""Times two graphs in turns, so that both meet the same noise."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable
+
+_LEAST_ROUNDS = 7
+
+
+def speedup(
+    old: Callable[[], object], new: Callable[[], object], seconds: float
+) -> tuple[float, bool]:
+    """The median of how many times as fast `new` ran, and whether it won beyond doubt."""
+    for step in (old, new, old, new):  # The first runs compile.
+        step()
+    ratios, end = list[float](), time.monotonic() + seconds
+    while len(ratios) < _LEAST_ROUNDS or time.monotonic() < end:
+        # Each goes first as often, as the second finds the caches warm.
+        pair = (old, new) if len(ratios) % 2 else (new, old)
+        times = dict(zip(pair, map(_timed, pair), strict=True))
+        ratios.append(times[old] / times[new])
+        if len(ratios) >= 3 and max(ratios) < 0.7:
+            break
+    wins, median = sum(ratio > 1 for ratio in ratios), statistics.median(ratios)
+    # A fair coin stays within the root of its tosses of an even score, 19 times in 20.
+    return median, median > 1.02 and wins - len(ratios) / 2 >= len(ratios) ** 0.5
+
+
+def _timed(step: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    step()
+    return time.perf_counter() - start
