@@ -4,7 +4,7 @@ import numpy as np
 import tensorflow as tf
 
 v1 = tf.compat.v1
-_BATCHES = {"recommender": 16}
+_BATCHES = {"recommender": 16, "training_4_layers": 4, "training_40_layers": 4}
 _SMALLEST_VOCABULARY = 1000
 
 

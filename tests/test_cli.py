@@ -87,7 +87,7 @@ def test_the_input_format_follows_its_content(name):
 def test_set_overrides_the_config_and_warnings_go_to_standard_error():
     Path("config.json").write_text('{"constantFolding": "OFF", "remapping": "ON"}')
     status, _, err = run("--config", "config.json")
-    assert (status, err) == (0, "warning: remapping has no effect: its pass is not built yet\n")
+    assert (status, err) == (0, "warning: remapping fuses nothing unless --target is cpu or gpu\n")
     assert ops(written())["five"] == "AddV2"
     run("--config", "config.json", "--set", "constant_folding=ON")
     assert ops(written())["five"] == "Const"

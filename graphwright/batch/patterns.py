@@ -14,7 +14,8 @@ from pathlib import Path, PurePath
 from graphwright.errors import InputError, suggestion
 
 _WILDCARD = re.compile(r"[*?\[]")
-_PLACEHOLDER = re.compile(r"\{([^{}]*)\}")
+_PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]*)\}")
+"""A doubled brace stands for one."""
 
 
 @dataclass(frozen=True)
@@ -56,10 +57,12 @@ def fill(pattern: str, match: PurePath) -> str:
     """The output for one input, which is given relative to its glob's root."""
     values = {"name": match.name, "stem": match.stem, "dir": str(match.parent), "path": str(match)}
     choices = ", ".join(f"{{{name}}}" for name in values)
-    for name in _PLACEHOLDER.findall(pattern):
-        if name not in values:
+    for name in (found[1] for found in _PLACEHOLDER.finditer(pattern)):
+        if name is not None and name not in values:
             hint = suggestion(name, values) or f" Choose from {choices}."
             raise InputError(f"the output has the unknown placeholder {{{name}}}.{hint}")
     if "*" in pattern:
         raise InputError(f"the output cannot hold '*'. Name it after the input with {choices}.")
-    return _PLACEHOLDER.sub(lambda placeholder: values[placeholder[1]], pattern)
+    return _PLACEHOLDER.sub(
+        lambda placeholder: values[placeholder[1]] if placeholder[1] else placeholder[0][0], pattern
+    )

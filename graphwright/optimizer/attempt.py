@@ -72,9 +72,7 @@ class Attempt:
             self._reloadable or not preparation.holds_backward_pass(module)
         )
         self._is_for_device = job.options.target in ("cpu", "gpu") and "remap" in self.passes
-        self._is_frozen = self._is_for_device and not (
-            self._reloadable or preparation.has_variables(module)
-        )
+        self._is_frozen = not (self._reloadable or preparation.has_variables(module))
         self.main = self._open(module, ops)
 
     @property

@@ -49,8 +49,12 @@ def run(context: Context) -> None:
         )
         if is_open and "_XlaCompile" not in op.attrs and op.signature and is_suitable(op):
             attrs = {k: value for k, value in op.attrs.items() if k != "_lower_using_switch_merge"}
+            name = op.name
+            # TensorFlow would fuse a BiasAdd with its layer, into an op that XLA does not have.
+            if name == "BiasAdd" and takes_layers and op.attr("data_format") == "NHWC":
+                name, attrs = "AddV2", {k: x for k, x in attrs.items() if k != "data_format"}
             node.op = workspace.effects.annotate(
-                workspace.ops.get(op.name, attrs | {"_XlaCompile": True})
+                workspace.ops.get(name, attrs | {"_XlaCompile": True})
             )
             marked.append(node)
     if marked:

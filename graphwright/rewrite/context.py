@@ -46,7 +46,7 @@ class Workspace:
     uses_device_kernels: bool = False
     """Whether the result may hold fused and block ops."""
     is_frozen: bool = False
-    """Whether it has no variables to train, and the user asked for a device's own kernels."""
+    """Whether it has no variables to train."""
     reloadable: bool = False
     """Whether Python will rebuild the functions, as `tf.saved_model.load` does."""
     deadline: float = math.inf
@@ -73,6 +73,11 @@ class Workspace:
             self._call_sites = Counter(name for node in nodes for name in node.op.functions)
         return self._call_sites
 
+    @property
+    def is_final(self) -> bool:
+        """Asking for a device's own kernels for a frozen graph gives up TensorFlow's gradients."""
+        return self.is_frozen and self.uses_device_kernels
+
     def warn(self, text: str) -> None:
         if text not in self.warnings:
             self.warnings.append(text)
@@ -86,11 +91,7 @@ class Workspace:
             return Role.PINNED
         # Python gives every call a gradient name; only another name is a custom gradient.
         gradient = str(attrs.get("_gradient_op_type", "PartitionedCall"))
-        if (
-            self.keep_gradients
-            and not self.is_frozen
-            and not gradient.startswith("PartitionedCall")
-        ):
+        if self.keep_gradients and not self.is_final and not gradient.startswith("PartitionedCall"):
             return Role.PINNED
         return Role.PINNED if any(attrs.get(key) for key in _PINNING_ATTRS) else 0
 
@@ -116,8 +117,8 @@ class Context:
     """What passes keep between rounds, each under a key of its own."""
 
     @property
-    def needs_gradients(self) -> bool:
-        """Whether each op must have a gradient in TensorFlow. Python reloads only the functions."""
+    def may_be_trained(self) -> bool:
+        """Then each op must have a gradient in TensorFlow. Python reloads only the functions."""
         workspace = self.workspace
         if workspace.reloadable and self.function is None:
             return False

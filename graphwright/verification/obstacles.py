@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Sequence
 
@@ -9,7 +10,9 @@ from graphwright.executors.dependence import Dependence
 from graphwright.executors.interface import Executor
 from graphwright.executors.program import Program
 from graphwright.ir import Effect, Module, Node, dtypes
+from graphwright.ops.fused import Fused
 from graphwright.ops.traits import costs, layouts
+from graphwright.passes.remap.kernels import runs_on_cpu
 
 _OUTSIDE = re.compile(
     r"^(Eager)?PyFunc|^Save|^WriteFile|^MergeV2Checkpoints|Summary(File|Db)?Writer|^Write.*Summary"
@@ -60,6 +63,9 @@ def needs_gpu(module: Module) -> bool:
     """Whether TensorFlow's CPU kernels would refuse it."""
     ops = {node.op for graph in module.graphs() for node in graph.nodes.values()}
     first = (op for op in ops if op.name in layouts.FORMATTED and layouts.is_channels_first(op))
+    has_onednn = os.environ.get("TF_ENABLE_ONEDNN_OPTS") == "1"
+    if not all(runs_on_cpu(op, has_onednn) for op in ops if isinstance(op, Fused)):
+        return True
     is_nccl = any(op.attr("communication_hint") == "nccl" for op in ops)
     return (
         is_nccl

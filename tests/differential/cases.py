@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from tests.differential import algebra, flow, images, layers, layout  # noqa: F401 (they register motifs)
+from tests.differential import algebra, flow, images, layers, layout, networks  # noqa: F401 (they register motifs)
 from tests.differential.sketch import ALL, WIDE_FLOATS, WIDE_INTS, Sketch
 from tests.support.graphs import switch_merge
 
@@ -82,7 +82,11 @@ def _grow(g):
 
 def _settings(g):
     subset = {"optimizers": g.random.sample(PASSES, g.random.randint(1, 5))}
-    settings = [Setting({}, False), Setting({}, True), Setting(subset, g.chance(0.5))]
+    settings = [
+        Setting({}, False),
+        Setting({}, True, ({"target": g.pick("portable", "cpu")},)),
+        Setting(subset, g.chance(0.5)),
+    ]
     # What only a GPU can run is converted back.
     via_gpu = {"hardware": "p100", "target": "gpu", "memory_limit": 1}, {"target": "cpu"}
     devices = [

@@ -14,6 +14,7 @@ ROUNDS = [
     "pruning",
     "implementation_selector",
     "function",
+    "unfuse",
     CSE,
     "constfold",
     "shape",
@@ -57,6 +58,7 @@ def test_the_defaults():
         ("implementation_selector: OFF", ["implementation_selector"]),
         ("experimental_conditional_code_motion: OFF", ["conditional_code_motion"]),
         ("memory_optimization: NO_MEM_OPT", ["memory"]),
+        ("remapping: OFF", ["unfuse"]),
         ("debug_stripper: AGGRESSIVE", []),
         ("disable_meta_optimizer: true", DEFAULTS),
     ],
@@ -66,7 +68,7 @@ def test_toggles(config, dropped):
 
 
 def test_the_debug_stripper_takes_its_place_when_on():
-    assert names("debug_stripper: ON") == [*DEFAULTS[:4], "debug_stripper", *DEFAULTS[4:]]
+    assert names("debug_stripper: ON") == [*DEFAULTS[:5], "debug_stripper", *DEFAULTS[5:]]
 
 
 def test_optimizers_replaces_the_list_whatever_the_toggles_say():
@@ -88,8 +90,7 @@ def test_an_unknown_pass_is_an_error_with_a_suggestion(wrong, right):
 @pytest.mark.parametrize(
     ("config", "warning"),
     [
-        ("remapping: ON", "remapping has no effect: its pass is not built yet"),
-        ("optimizers: 'remap'", "the remap pass is not built yet"),
+        ("remapping: ON", "remapping fuses nothing unless --target is cpu or gpu"),
         ("auto_parallel { num_replicas: 2 }", "auto_parallel has no effect"),
         ("loop_optimization: EXPERIMENTAL_MLIR", "there is no MLIR here, so the pass is off"),
         ("debug_stripper: AGGRESSIVE", "only ON enables it"),

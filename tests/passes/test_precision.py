@@ -31,7 +31,7 @@ def types(result, op, attr="T"):
 
 def mixed(build, config=HALF, tolerance=1e-2, **options):
     network = built(build)
-    result = network.optimized(config, **options)
+    result = network.optimized({"remapping": "OFF"} | config, **options)  # A CPU is the judge.
     assert_near(network.run(result), network.run(), tolerance)
     return result
 

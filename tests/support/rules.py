@@ -123,6 +123,7 @@ class RuleTests:
 
     fires: ClassVar[list[Fires]]
     declines: ClassVar[list[Declines]]
+    options: ClassVar[dict] = {}
 
     def pytest_generate_tests(self, metafunc):
         if "firing" in metafunc.fixturenames:
@@ -134,21 +135,28 @@ class RuleTests:
             metafunc.parametrize("near_miss", self.declines, ids=lambda c: f"{c.rule}: {c.why}")
 
     def test_fires_in_its_class_and_no_stricter_one(self, firing):
-        after = optimized(firing.build, firing.numerics)
+        after = optimized(firing.build, firing.numerics, **self.options)
         assert results(after) == firing.result
         assert firing.rule in after.rules
         if firing.numerics != EXACT:
-            assert firing.rule not in optimized(firing.build, firing.numerics - 1).rules
+            assert (
+                firing.rule
+                not in optimized(firing.build, firing.numerics - 1, **self.options).rules
+            )
 
     def test_declines(self, near_miss):
-        assert near_miss.rule not in optimized(near_miss.build, near_miss.numerics).rules
+        assert (
+            near_miss.rule
+            not in optimized(near_miss.build, near_miss.numerics, **self.options).rules
+        )
 
     @pytest.mark.parametrize("setting", [_in_both_branches, _in_loop])
     def test_keeps_results_in_control_flow(self, typical, setting):
-        optimized(setting(typical.build), typical.numerics)
+        optimized(setting(typical.build), typical.numerics, **self.options)
 
     def test_keeps_inner_nodes_that_are_fetched(self, typical):
         with tf.Graph().as_default() as graph:
             typical.build()
-        names = [op.outputs[0].name for op in graph.get_operations()]
-        optimized(typical.build, typical.numerics, fetches=names)
+        tensors = (op.outputs[0] for op in graph.get_operations())
+        names = [x.name for x in tensors if x.dtype != tf.variant]
+        optimized(typical.build, typical.numerics, fetches=names, **self.options)

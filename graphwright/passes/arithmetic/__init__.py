@@ -1,12 +1,12 @@
 """Algebraic simplification."""
 
 from graphwright.passes.arithmetic import (
-    activations,
     affine,
     broadcasts,
     casts,
     contractions,
     convolutions,
+    cpu_forms,
     elementwise,
     forward,
     horizontal,
@@ -24,7 +24,7 @@ from graphwright.rewrite import Context, RuleSet, apply_rules
 
 RULES = RuleSet(
     *(affine, elementwise, casts, layout, stacks, parts, contractions, sums, real_numbers),
-    *(matrices, forward, convolutions, normalization, activations, broadcasts, horizontal),
+    *(matrices, forward, convolutions, normalization, cpu_forms, broadcasts, horizontal),
 )
 
 

@@ -115,11 +115,13 @@ class _Region:
         )
         return target is not None and 0 not in target and reader.inputs[0] is value
 
-    def saving(self) -> int:
-        saved = 0
+    def saving(self) -> float:
+        """In Reshapes. On a tie, it is better to follow a MatMul directly."""
+        saved = 0.0
         for value in self._entries():
             if _is_plain(value.node) and _is_unflattening(value.node):
-                saved += all(user in self.nodes for user in value.users)
+                is_product = value.node.inputs[0].node.op.name == "MatMul"
+                saved += all(user in self.nodes for user in value.users) * (1 + is_product / 2)
             else:
                 saved -= value.node.op.name != "Const"
         exits = list(self._exits())

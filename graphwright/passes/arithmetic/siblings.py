@@ -10,12 +10,20 @@ import numpy as np
 from graphwright.ir import Array, Guard, Node, Value
 from graphwright.passes import gates
 from graphwright.passes.arithmetic import layers
+from graphwright.protos.rewriter_config_pb2 import RewriterConfig
 from graphwright.rewrite import ROUNDING, Builder, Context, constant, is_open
 
 
 def merge(context: Context) -> None:
+    options = context.workspace.options
+    # All siblings' results are then in memory at once.
+    if (
+        options.memory_limit is not None
+        or options.config.memory_optimization > RewriterConfig.MANUAL
+    ):
+        return
     # On a CPU, cutting a convolution's result apart costs what the merge saves.
-    names = ("MatMul", "Conv2D") if context.workspace.options.target == "gpu" else ("MatMul",)
+    names = ("MatMul", "Conv2D") if options.target == "gpu" else ("MatMul",)
     groups: dict[Hashable, list[Node]] = defaultdict(list)
     for node in context.graph.nodes.values():
         if node.op.name in names and node.op.signature and len(node.inputs[0].users) > 1:

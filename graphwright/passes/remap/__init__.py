@@ -10,6 +10,6 @@ __all__ = ["run", "unfuse"]
 def run(context: Context) -> None:
     if not context.workspace.uses_device_kernels:
         return
-    if not context.needs_gradients:
+    if not context.may_be_trained:
         fusion.fuse(context)
     widths.stagger(context)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from graphwright.ir import Node, dtypes
+from graphwright.ir import Node, Op, dtypes
 from graphwright.ops.traits.kernels import kind_of
 from graphwright.options import Options
 
@@ -31,6 +31,16 @@ _ACCEPTED: dict[tuple[str, str, dtypes.DType], Steps] = {
     ("gpu", "MatMul", _F32): _each("", "Relu", "GeluApproximate"),
     ("gpu", "MatMul", _F16): _each("", "Relu", "GeluApproximate", "GeluExact") | _SQUASHING,
 }
+
+
+def runs_on_cpu(fused: Op, has_onednn: bool) -> bool:
+    """For an op that is fused already."""
+    if fused.name == "_FusedBatchNormEx":
+        return has_onednn
+    first, *steps = fused.attr("fused_ops") or ("",)
+    key = "onednn" if has_onednn else "cpu", fused.name.removeprefix("_Fused"), fused.attr("T")
+    is_known = first in ("BiasAdd", "FusedBatchNorm") and tuple(steps) in _ACCEPTED.get(key, ())
+    return is_known and (has_onednn or fused.attr("data_format") in (None, "NHWC"))
 
 
 def engine(node: Node, options: Options) -> str | None:

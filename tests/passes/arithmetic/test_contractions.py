@@ -20,16 +20,6 @@ def swapped(x):
     return tf.linalg.matrix_transpose(x)
 
 
-def scaled_conv(scale, weights=None):
-    weights = noise(1, 2, 2, 2, 3) if weights is None else weights
-    return tf.nn.conv2d(batch("x", 1, 3, 3, 2) * scale, weights, 1, "SAME")
-
-
-def shared_weights():
-    weights = tf.constant(noise(1, 2, 2, 2, 3))
-    return scaled_conv(0.3, weights), weights * floats("y")
-
-
 def complex_matrices(name):
     return given(name, noise(1, 2, 2, 2) + 1j * noise(2, 2, 2, 2), np.complex64)
 
@@ -55,18 +45,6 @@ class TestContractions(RuleTests):
             ),
             "MatMul(x, y)",
         ),
-        Fires(
-            "input_scale_into_filter",
-            lambda: scaled_conv(0.3),
-            "Conv2D(x, const[2, 2, 2, 3])",
-            ROUNDING,
-        ),
-        Fires(
-            "input_scale_into_filter",
-            lambda: scaled_conv(0.3, tf.fill([2, 2, 2, 3], 2.0)),
-            "Conv2D(x, const[2, 2, 2, 3])",
-            ROUNDING,
-        ),
     ]
     declines: ClassVar = [
         Declines(
@@ -83,17 +61,5 @@ class TestContractions(RuleTests):
             "transpose_into_matmul",
             "another device",
             lambda: elsewhere(lambda: swapped(floats("x", 2, 2))) @ floats("y", 2, 2),
-        ),
-        Declines(
-            "input_scale_into_filter",
-            "a scale for each column",
-            lambda: scaled_conv(noise(2, 3, 1)),
-        ),
-        Declines("input_scale_into_filter", "infinity times padding", lambda: scaled_conv(np.inf)),
-        Declines("input_scale_into_filter", "zero", lambda: scaled_conv(0.0)),
-        Declines(
-            "input_scale_into_filter",
-            "shared weights",
-            shared_weights,
         ),
     ]

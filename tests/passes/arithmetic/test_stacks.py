@@ -14,6 +14,13 @@ def stack(axis=0, shape="static"):
     return tf.stack([floats(name, 2, 3, shape=shape) for name in "xyz"], axis)
 
 
+def restacked(x, length=-1):
+    handle = tf.raw_ops.TensorListFromTensor(tensor=x, element_shape=[2])
+    return tf.raw_ops.TensorListStack(
+        input_handle=handle, element_shape=[2], element_dtype=x.dtype, num_elements=length
+    )
+
+
 class TestStacks(RuleTests):
     fires: ClassVar = [
         Fires("index_into_stack", lambda: stack()[1], "y"),
@@ -28,8 +35,14 @@ class TestStacks(RuleTests):
         Fires(
             "slice_of_stack", lambda: tf.slice(stack(-1), [0, 0, 2], [-1] * 3), "ExpandDims(z, 2)"
         ),
+        Fires("stack_of_unstacked", lambda: restacked(floats("x", 3, 2)), "x"),
     ]
     declines: ClassVar = [
+        Declines(
+            "stack_of_unstacked",
+            "an unknown length",
+            lambda: restacked(floats("x", 3, 2, shape=[None, 2]), 3),
+        ),
         Declines("index_into_stack", "another axis", lambda: stack(1)[1]),
         Declines("index_into_stack", "a second index", lambda: stack()[1, 1]),
         Declines("index_into_stack", "a reversed axis", lambda: stack()[1, ::-1]),

@@ -18,7 +18,7 @@ from graphwright.rewrite import ROUNDING, Builder, Context
 
 def use_kernel(loop: Loop) -> bool:
     context, options = loop.context, loop.context.workspace.options
-    if not context.workspace.uses_device_kernels or context.needs_gradients:
+    if not context.workspace.uses_device_kernels or context.may_be_trained:
         return False
     assert loop.body.body is not None
     if kind_of(loop.node.device) not in (None, options.target):

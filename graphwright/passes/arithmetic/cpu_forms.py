@@ -1,16 +1,19 @@
-"""Cheaper forms of GELU and swish for a CPU. Their constants end up in the weights around them."""
+"""Forms that TensorFlow's CPU kernels run faster, although they may take more nodes."""
 
 from __future__ import annotations
 
 import math
 
 from graphwright.ir import Value
+from graphwright.ops.traits import costs
 from graphwright.passes import gelu
 from graphwright.passes.arithmetic import layers
-from graphwright.rewrite import ROUNDING, Builder, Replacement, algebra, constant
+from graphwright.rewrite import EXACT, ROUNDING, Builder, Replacement, algebra, constant, rule
 
 _SUMMING = (*layers.LAYERS, "Mean", "Sum", "AvgPool", "BatchMatMulV2")
 _PASSING = ("Mul", "Pad", "Reshape", "Identity")
+_MANY_CLASSES = 128
+_MAX_PARTS = 64
 
 
 def _is_wanted(b: Builder, x: Value, readers: int) -> bool:
@@ -49,7 +52,10 @@ def swish_by_tanh(b: Builder, x: Value) -> Replacement:
 
 @algebra("Mul(_, _)", ROUNDING)
 def cheaper_gelu(b: Builder) -> Replacement:
-    """Erfc takes four times as long as Erf, and each multiplication by a number is a pass."""
+    """Erfc takes four times as long as Erf, and each multiplication by a number is a pass.
+
+    The numbers that are left end up in the weights around it.
+    """
     if b.context.workspace.options.target != "cpu" or (found := gelu.match(b.root)) is None:
         return None
     x, factor, slope, cubic, readers = found
@@ -63,3 +69,42 @@ def cheaper_gelu(b: Builder) -> Replacement:
     u = b.Mul(x, b.const(scale))
     inner = b.Tanh(b.Mul(b.AddV2(b.Square(u), b.const(slope / scale)), u)) if cubic else b.Erf(u)
     return b.Mul(b.Mul(b.AddV2(inner, b.const(1)), u), b.const(factor / scale))
+
+
+@algebra("SparseSoftmaxCrossEntropyWithLogits(logits, labels)", ROUNDING)
+def cross_entropy_by_softmax(b: Builder, logits: Value, labels: Value) -> Replacement:
+    """Its kernel takes one element at a time. A bad label fails in the lookups instead."""
+    classes = (logits.type.shape or (None,))[-1]
+    is_wide = (
+        logits.type.rank == 2 and isinstance(classes, int) and _MANY_CLASSES <= classes < 2**20
+    )
+    if (
+        b.context.workspace.options.target != "cpu"
+        or logits.dtype is not layers.FLOATS[0]
+        or not is_wide
+    ):
+        return None
+    logs, count = b.LogSoftmax(logits), classes if isinstance(classes, int) else 0
+    checked = b.GatherV2(b.indices(range(count)), labels, b.indices(0))
+    chosen = b.OneHot(checked, b.indices(count), b.const(1), b.const(0))
+    return [b.Neg(b.GatherV2(logs, labels, b.indices(1), batch_dims=1)), b.Sub(b.Exp(logs), chosen)]
+
+
+@rule("ConcatV2(inner := ConcatV2(*parts, first), *others, axis)", EXACT)
+def concat_from_parts(
+    b: Builder, inner: Value, parts: list[Value], first: Value, others: list[Value], axis: Value
+) -> Replacement:
+    """As in a dense block: the inner result's other reader may then overwrite it in place."""
+    readers = [user for user in inner.users if user is not b.root]
+    is_alike = first.type.ints is not None and first.type.ints == axis.type.ints
+    if (
+        b.context.workspace.options.target != "cpu"
+        or not is_alike
+        or inner.node.role
+        or len(parts) > _MAX_PARTS
+    ):
+        return None
+    is_helped = (
+        len(readers) == 1 and costs.may_overwrite_operand(readers[0].op) and inner not in others
+    )
+    return b.ConcatV2([*parts, *others], axis) if is_helped else None
