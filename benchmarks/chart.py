@@ -22,8 +22,8 @@ def ratios(rows, series, baseline):
         parts.append(f'<text x="8" y="{top + 20}">{name}</text>')
         for i, ratio in enumerate(each):
             width, y = math.log2(ratio) * UNIT, top + i * BAR
-            box = f'x="{LEFT + min(width, 0):.0f}" y="{y}" width="{abs(width):.1f}" height="{BAR - 1}"'
-            parts.append(f'<rect {box} fill="{COLOURS[i]}"/>')
+            box = f'x="{LEFT + min(width, 0):.0f}" y="{y}" width="{abs(width):.1f}"'
+            parts.append(f'<rect {box} height="{BAR - 1}" fill="{COLOURS[i]}"/>')
             place = f'x="{LEFT + max(width, 0) + 4:.0f}" y="{y + 9}"'
             parts.append(f'<text {place} font-size="10">{ratio:.2f}x</text>')
     parts.append(f'<path d="M{LEFT} {TOP - 6}V{height}" stroke="black"/>')
