@@ -19,6 +19,16 @@ def in_tensorflow(data, case, feeds):
     return functools.partial(session.run, [name for name in case.fetches if ":" in name], feeds)
 
 
+def without_erfc(graph):
+    """ONNX has no Erfc, so it becomes 1 - Erf."""
+    for node in [node for node in graph.node if node.op == "Erfc"]:
+        erf = graph.node.add(name=f"{node.name}/Erf", op="Erf", input=node.input, attr=node.attr)
+        one = graph.node.add(name=f"{node.name}/one", op="Const", attr={"dtype": node.attr["T"]})
+        one.attr["value"].tensor.CopyFrom(running.v1.make_tensor_proto(1, node.attr["T"].type))
+        node.op, node.input[:] = "Sub", [one.name, erf.name]
+    return graph
+
+
 def in_onnx_runtime(data, case, feeds):
     """None for a training step, which tf2onnx cannot convert."""
     import onnxruntime
@@ -26,7 +36,7 @@ def in_onnx_runtime(data, case, feeds):
 
     if "init" in case.fetches:
         return None
-    graph = running.v1.GraphDef.FromString(data)
+    graph = without_erfc(running.v1.GraphDef.FromString(data))
     model, _ = tf2onnx.convert.from_graph_def(
         graph, input_names=case.feeds, output_names=case.fetches
     )
