@@ -13,6 +13,7 @@ from graphwright.formats.model import Kind, Model
 from graphwright.optimizer import meta
 from graphwright.optimizer.outcome import Report
 from graphwright.options import Options
+from graphwright.rewrite.context import Observer
 from graphwright.settings.arguments import Arguments, options_of
 from graphwright.verification import Check, Verdict
 
@@ -114,6 +115,10 @@ def verify(
 
 
 def optimize_model(
-    model: Model, options: Options, progress: Callable[[str], None] = lambda _: None
+    model: Model,
+    options: Options,
+    progress: Callable[[str], None] = lambda _: None,
+    observer: Observer | None = None,
+    is_for_one_file: bool = False,
 ) -> Result:
-    return Result(meta.optimize(model, options, progress))
+    return Result(meta.optimize(model, options, progress, observer, is_for_one_file))

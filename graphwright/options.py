@@ -12,6 +12,7 @@ from graphwright.protos.rewriter_config_pb2 import RewriterConfig
 
 TARGETS = ("portable", "cpu", "gpu", "tpu")
 XLA_SCOPES = ("off", "regions", "graph")
+WEIGHT_FORMS = ("unchanged", "float16", "int8")
 PRECISION_CLASSES = ("allow", "infer", "clear", "deny")
 _MAX_REPLICAS = 1024
 
@@ -31,6 +32,15 @@ class Options:
     disabled_rules: tuple[str, ...] = ()
     inference_only: bool = False
 
+    freeze: bool = False
+    signatures: tuple[str, ...] = ()
+    tags: tuple[str, ...] = ()
+    bindings: Mapping[str, str] = field(default_factory=dict)
+    renames: Mapping[str, str] = field(default_factory=dict)
+    clear_devices: bool = False
+    devices: Mapping[str, str] = field(default_factory=dict)
+    store_weights: str = "unchanged"
+
     hardware: Hardware | None = None
     memory_limit: int | None = None
     precision_classes: Mapping[str, str] = field(default_factory=dict)
@@ -44,6 +54,9 @@ class Options:
     def __post_init__(self) -> None:
         check_choice("target", self.target, TARGETS)
         check_choice("xla scope", self.xla, XLA_SCOPES)
+        check_choice("form of weights", self.store_weights, WEIGHT_FORMS)
+        if self.exact and self.store_weights != "unchanged":
+            raise InputError("--exact cannot hold with --store-weights, which rounds them")
         if self.onednn and self.target != "cpu":
             raise InputError(f"--onednn is for --target cpu, but the target is {self.target}")
         for name in self.precision_classes.values():

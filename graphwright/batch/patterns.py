@@ -53,16 +53,16 @@ def _matches(names: Sequence[str], parts: Sequence[str]) -> bool:
     return fnmatch.fnmatch(names[0], parts[0]) and _matches(names[1:], rest)
 
 
-def fill(pattern: str, match: PurePath) -> str:
-    """The output for one input, which is given relative to its glob's root."""
+def fill(pattern: str, match: PurePath, role: str) -> str:
+    """The output or checkpoint for one input, which is given relative to its glob's root."""
     values = {"name": match.name, "stem": match.stem, "dir": str(match.parent), "path": str(match)}
     choices = ", ".join(f"{{{name}}}" for name in values)
     for name in (found[1] for found in _PLACEHOLDER.finditer(pattern)):
         if name is not None and name not in values:
             hint = suggestion(name, values) or f" Choose from {choices}."
-            raise InputError(f"the output has the unknown placeholder {{{name}}}.{hint}")
+            raise InputError(f"the {role} has the unknown placeholder {{{name}}}.{hint}")
     if "*" in pattern:
-        raise InputError(f"the output cannot hold '*'. Name it after the input with {choices}.")
+        raise InputError(f"the {role} cannot hold '*'. Name it after the input with {choices}.")
     return _PLACEHOLDER.sub(
         lambda placeholder: values[placeholder[1]] if placeholder[1] else placeholder[0][0], pattern
     )

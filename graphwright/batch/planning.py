@@ -13,7 +13,9 @@ from graphwright.batch import outputs, patterns
 from graphwright.batch.job_file import Entry, JobFile
 from graphwright.batch.settings import Settings
 from graphwright.errors import InputError, suggestion
+from graphwright.formats import checkpoints
 from graphwright.formats.loading import SAVED_MODEL_FILES
+from graphwright.formats.model import Kind, Model
 from graphwright.optimizer.plan import make_plan
 from graphwright.options import Options
 
@@ -24,11 +26,17 @@ class Job:
     input: Path
     output: Path
     options: Options
+    checkpoint: Path | None = None
 
     @property
     def source(self) -> Path:
         """All that the job reads: a saved_model.pb brings its folder along."""
         return self.input.parent if self.input.name in SAVED_MODEL_FILES else self.input
+
+    def checkpoint_files(self) -> list[Path]:
+        """Of the checkpoint that is given, or that freezing would find beside the input."""
+        model = Model(Kind.META_GRAPH, [], "", self.input).with_checkpoint(self.checkpoint)
+        return checkpoints.files_apart(model) if self.options.freeze else []
 
 
 @dataclass
@@ -82,8 +90,19 @@ class _Planner:
                 raise InputError(f"the {name} {path!r} has a control character. Write / for \\.")
         if self._passes_are_local:  # Elsewhere, other custom passes may be installed.
             make_plan(options)
+        checkpoint = (entry if "checkpoint" in entry.named else defaults).message.checkpoint
+        if entry.message.checkpoint and not options.freeze:
+            raise InputError("the checkpoint is of no use without `freeze: true`")
         jobs = [
-            Job(entry.line, path, self._folder / patterns.fill(output, match), options)
+            Job(
+                entry.line,
+                path,
+                self._folder / patterns.fill(output, match, "output"),
+                options,
+                self._folder / patterns.fill(checkpoint, match, "checkpoint")
+                if checkpoint and options.freeze
+                else None,
+            )
             for path, match in self._inputs(source, entry.line)
         ]
         if len(jobs) > 1 and len({job.output for job in jobs}) == 1:
@@ -116,6 +135,9 @@ class _Planner:
             for path in job.source, job.input:
                 with self._noting_faults(job.line):
                     claims.add(path, f"the input of line {job.line}")
+            with self._noting_faults(job.line):
+                for path in job.checkpoint_files():
+                    claims.add(path, f"the checkpoint of line {job.line}")
         for role, path in own_files.items():
             with self._noting_faults(None):
                 claims.add_exclusive(path, role, role)

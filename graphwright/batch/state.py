@@ -20,7 +20,7 @@ _APPLICATION_ID = int.from_bytes(b"gwbs")
 
 class Record(NamedTuple):
     recipe: str
-    """A digest of the input, the options and graphwright's version."""
+    """A digest of the input, its checkpoint, the options and graphwright's version."""
     product: str
     """A digest of the output."""
     report: str

@@ -12,7 +12,7 @@ from typing import Any
 
 from graphwright.batch.planning import Job
 from graphwright.batch.work import Outcome, Status
-from graphwright.optimizer.outcome import listing
+from graphwright.phrases import listing
 from graphwright.report.terminal import columns, printable
 
 FORMAT_VERSION = 1

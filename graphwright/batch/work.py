@@ -57,7 +57,7 @@ def perform(task: Task, optimizer: Optimizer = api.optimize_model) -> Outcome:
         recipe = _recipe(job)
         if previous and previous.recipe == recipe and _is_intact(job.output, previous.product):
             return Outcome(Status.SKIPPED, time.monotonic() - start, previous.report)
-        result = optimizer(loading.load(job.input), job.options)
+        result = optimizer(loading.load(job.input).with_checkpoint(job.checkpoint), job.options)
         with outputs.drafted(job.output) as draft:
             result.save(draft)
             record = Record(recipe, _digest(draft), result.report.to_json())
@@ -78,7 +78,8 @@ def describe(error: BaseException) -> str:
 
 def _recipe(job: Job) -> str:
     options = options_to_proto(job.options).SerializeToString(deterministic=True)
-    return hashlib.sha256(repr((VERSION, _digest(job.source), options)).encode()).hexdigest()
+    inputs = [_digest(path) for path in (job.source, *job.checkpoint_files())]
+    return hashlib.sha256(repr((VERSION, inputs, options)).encode()).hexdigest()
 
 
 def _is_intact(output: Path, digest: str) -> bool:

@@ -17,7 +17,7 @@ from graphwright.commands._choice import Choice
 from graphwright.executors import samples
 from graphwright.formats import arrays
 from graphwright.formats.references import node_name
-from graphwright.optimizer.outcome import scaled
+from graphwright.phrases import scaled
 from graphwright.report import terminal
 from graphwright.running import Runtime
 from graphwright.settings import flags, running_flags

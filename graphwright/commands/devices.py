@@ -5,7 +5,7 @@ from __future__ import annotations
 import click
 
 from graphwright import executors
-from graphwright.optimizer.outcome import scaled
+from graphwright.phrases import scaled
 from graphwright.report import terminal
 from graphwright.running import Runtime
 from graphwright.settings import running_flags

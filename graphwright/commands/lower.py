@@ -11,7 +11,7 @@ from graphwright import executors
 from graphwright.commands._choice import Choice
 from graphwright.executors import samples
 from graphwright.formats import saving
-from graphwright.optimizer.outcome import listing
+from graphwright.phrases import listing
 from graphwright.report import terminal
 from graphwright.settings import flags, running_flags
 

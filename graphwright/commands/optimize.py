@@ -12,7 +12,7 @@ import click
 from graphwright import api
 from graphwright.errors import InputError
 from graphwright.formats import loading, saving
-from graphwright.formats.model import Model
+from graphwright.formats.model import Kind, Model
 from graphwright.options import Options
 from graphwright.report import terminal
 from graphwright.settings import flags, running_flags
@@ -45,17 +45,21 @@ def optimize(
     server: dict[str, Any] | None,
 ) -> None:
     """Optimize a GraphDef, MetaGraphDef or SavedModel."""
-    if not verify and (checkpoint or check != Check()):
-        raise click.UsageError("--checkpoint and the flags for verification need --verify")
+    if not verify and check != Check():
+        raise click.UsageError("the flags for verification need --verify")
+    if checkpoint and not (verify or options.freeze):
+        raise click.UsageError("--checkpoint needs --freeze or --verify")
     with terminal.progress() as progress, contextlib.ExitStack() as outputs:
         model = loading.load(source).with_checkpoint(checkpoint)
-        saving.output_kind(model, output)
+        kind = saving.output_kind(model, output, is_final=not (options.freeze or options.tags))
         if config is not None and saving.overlap(output, config):
             raise InputError(f"{output}: writing there would change the config, {config}")
         if report is not None:
             _check_report_path(report, model, output, config)
         if server is None:
-            result = api.optimize_model(model, options, progress)
+            result = api.optimize_model(
+                model, options, progress, None, kind is not Kind.SAVED_MODEL
+            )
         else:
             from graphwright.service import client
 

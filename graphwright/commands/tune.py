@@ -49,14 +49,16 @@ def tune(
     job = job or Path(f"{output}.job.pbtxt")
     with terminal.progress() as progress, contextlib.ExitStack() as outputs:
         model = loading.load(source).with_checkpoint(checkpoint)
-        saving.output_kind(model, output)
+        saving.output_kind(model, output, is_final=not (options.freeze or options.tags))
         saving.check_not_input(model, job)
         written = [(job, output), *((path, config) for path in (job, output) if config)]
         if any(saving.overlap(*pair) for pair in written):
             raise InputError("the output, the job file and the config must lie apart")
         draft = outputs.enter_context(saving.staged(job))
         tuned = tune_model(model, options, check, seconds, threads, progress)
-        draft.write_text(_job_file(tuned._options, source, output, job), encoding="utf-8")
+        draft.write_text(
+            _job_file(tuned._options, source, checkpoint, output, job), encoding="utf-8"
+        )
         tuned.result.save(output)
     rows = [
         (a.choice, f"{a.speedup:.2f}x" if a.speedup else "", terminal.printable(a.outcome))
@@ -77,11 +79,14 @@ def tune(
     )
 
 
-def _job_file(options: Options, source: Path, output: Path, path: Path) -> str:
+def _job_file(
+    options: Options, source: Path, checkpoint: Path | None, output: Path, path: Path
+) -> str:
+    def pattern(target: Path) -> str:
+        return os.path.relpath(target, path.parent).replace("{", "{{").replace("}", "}}")
+
     job = Job.FromString(options_to_proto(options).SerializeToString())
-    source_name, output_name = (os.path.relpath(each, path.parent) for each in (source, output))
-    job.input, job.output = (
-        glob.escape(source_name),
-        output_name.replace("{", "{{").replace("}", "}}"),
-    )
+    job.input, job.output = glob.escape(os.path.relpath(source, path.parent)), pattern(output)
+    if checkpoint and options.freeze:
+        job.checkpoint = pattern(checkpoint)
     return text_format.MessageToString(JobFile(format_version=1, job=[job]))

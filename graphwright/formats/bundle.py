@@ -6,7 +6,7 @@ import contextlib
 import math
 import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
@@ -18,11 +18,13 @@ from graphwright.errors import InputError
 from graphwright.formats import sorted_table, wire
 from graphwright.ir import Array, DType, dtypes
 from graphwright.protos.bundle_pb2 import BundleEntryProto, BundleHeaderProto, TensorSliceProto
+from graphwright.protos.graph_pb2 import VersionDef
 
 Region: TypeAlias = tuple[tuple[int, int], ...]
 """Where a part of a tensor starts and stops, along each axis."""
 
 _VERSION = 1
+_COPIED_AT_ONCE = 16 * 2**20
 _FILE_SUFFIX = re.compile(r"\.(index|meta|data-\d{5}-of-\d{5})$")
 
 
@@ -30,7 +32,7 @@ def index_file(prefix: Path) -> Path:
     return Path(f"{prefix}.index")
 
 
-def shard_file(prefix: Path, number: int, count: int) -> Path:
+def shard_file(prefix: Path, number: int = 0, count: int = 1) -> Path:
     return Path(f"{prefix}.data-{number:05}-of-{count:05}")
 
 
@@ -98,6 +100,10 @@ class Bundle:
     def shape(self, key: str) -> tuple[int, ...]:
         return _shape(self._entries[_encoded(key)])
 
+    def size(self, key: str) -> int:
+        """In bytes."""
+        return sum(entry.size for _, _, entry in self._pieces(key))
+
     def read(self, key: str, region: Region | None = None) -> Array:
         """A tensor or a part of it, however it was sliced when saved. Not to be written to."""
         dtype = self.dtype(key)
@@ -106,7 +112,7 @@ class Bundle:
         region = tuple((0, size) for size in self.shape(key)) if region is None else region
         pieces = [
             (held, entry, shared)
-            for held, entry in self._pieces(key)
+            for _, held, entry in self._pieces(key)
             if (shared := _intersection(held, region)) is not None
         ]
         if sum(math.prod(sizes(shared)) for *_, shared in pieces) != math.prod(sizes(region)):
@@ -121,11 +127,26 @@ class Bundle:
             result[_within(shared, region)] = piece[_within(shared, held)]
         return result
 
-    def _pieces(self, key: str) -> list[tuple[Region, BundleEntryProto]]:
+    def copy(self, keys: Iterable[str], prefix: Path) -> None:
+        """Write a checkpoint of these tensors alone. None is held in memory whole."""
+        header = BundleHeaderProto(num_shards=1, version=VersionDef(producer=_VERSION))
+        table = {b"": header.SerializeToString()}
+        with shard_file(prefix).open("wb") as out:
+            for key in sorted(set(keys)):
+                table[_encoded(key)] = self._entries[_encoded(key)].SerializeToString()
+                for stored_key, _, entry in self._pieces(key):
+                    moved = BundleEntryProto()
+                    moved.CopyFrom(entry)
+                    moved.shard_id, moved.offset = 0, out.tell()
+                    table[stored_key] = moved.SerializeToString()
+                    out.writelines(self._chunks(key, entry))
+        index_file(prefix).write_bytes(sorted_table.write(table))
+
+    def _pieces(self, key: str) -> list[tuple[bytes, Region, BundleEntryProto]]:
         whole = self._entries[_encoded(key)]
         shape = _shape(whole)
         if not whole.slices:
-            return [(tuple((0, size) for size in shape), whole)]
+            return [(_encoded(key), tuple((0, size) for size in shape), whole)]
         pieces = []
         for part in whole.slices:
             stored_key = _slice_key(key, part)
@@ -135,7 +156,7 @@ class Bundle:
                 (e.start, e.start + e.length) if e.HasField("length") else (0, size)
                 for e, size in zip(part.extent, shape, strict=True)
             )
-            pieces.append((region, self._entries[stored_key]))
+            pieces.append((stored_key, region, self._entries[stored_key]))
         return pieces
 
     def _tensor(
@@ -150,6 +171,20 @@ class Bundle:
                 flat, crc = np.frombuffer(data, dtype.numpy), google_crc32c.value(data)
             _check(entry, crc)
             return flat.reshape(shape)
+
+    def _chunks(self, key: str, entry: BundleEntryProto) -> Iterator[bytes]:
+        with self._opened(key, entry) as stream:
+            if entry.dtype == dtypes.STRING.code:
+                data = stream.read(entry.size)
+                _check(entry, _strings(data, math.prod(_shape(entry)))[1])
+                yield data
+                return
+            crc = 0
+            for left in range(entry.size, 0, -_COPIED_AT_ONCE):
+                yield (data := stream.read(min(left, _COPIED_AT_ONCE)))
+                crc = google_crc32c.extend(crc, data)
+            if entry.dtype != dtypes.VARIANT.code:  # Whose checksum is not of its bytes.
+                _check(entry, crc)
 
     @contextlib.contextmanager
     def _opened(self, key: str, entry: BundleEntryProto) -> Iterator[BinaryIO]:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import glob
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -41,6 +43,15 @@ def prefix_of(model: Model) -> Path | None:
         beside = model.path.with_suffix("")
         return beside if bundle.index_file(beside).is_file() else None
     return None
+
+
+def files_apart(model: Model) -> list[Path]:
+    """Those of a checkpoint that does not lie in the model's own folder."""
+    prefix = prefix_of(model) if model.checkpoint or not model.folder else None
+    if prefix is None:
+        return []
+    shards = prefix.parent.glob(f"{glob.escape(prefix.name)}.data-*-of-*")
+    return [bundle.index_file(prefix), *sorted(shards)]
 
 
 def identity(variable: Node) -> tuple[bool, str, str]:
@@ -92,8 +103,21 @@ class Saved(Mapping[str, Array]):
 
     def __getitem__(self, name: str) -> Array:
         self.shape(name)
-        source = self.restored.variables[name]
-        return self.bundle.read(source.key, self._region(source, name))
+        return self.read(self.restored.variables[name], name)
+
+    def sources(self, name: str) -> tuple[Source, ...]:
+        """Of a variable or a mutable table; none if it is not restored."""
+        restored = self.restored
+        return (restored.variables[name],) if name in self else restored.tables.get(name, ())
+
+    def read(self, source: Source, owner: str) -> Array:
+        return self.bundle.read(source.key, self._region(source, owner))
+
+    def size(self, source: Source, owner: str) -> int:
+        """In bytes, without reading it."""
+        count = math.prod(bundle.sizes(self._region(source, owner)))
+        key = source.key
+        return count and self.bundle.size(key) * count // math.prod(self.bundle.shape(key))
 
     def shape(self, name: str) -> tuple[int, ...]:
         """Raises unless the checkpoint has a value that fits the variable."""

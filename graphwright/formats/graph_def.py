@@ -79,6 +79,13 @@ def _parsed(source: functions.FunctionSource) -> FunctionDef:
     return FunctionDef.FromString(bytes(source.encoded))
 
 
+def forget_registered_gradients(module: Module) -> None:
+    source: GraphSource = module.source
+    module.exported.clear()
+    if source.library is not None:
+        source.library.ClearField("registered_gradients")
+
+
 def write(module: Module) -> wire.Chunks:
     source: GraphSource = module.source
     writer = NodeWriter()

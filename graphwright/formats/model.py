@@ -68,6 +68,8 @@ class Model:
     """A SavedModel's other fields."""
     checkpoint: Path | None = None
     """The prefix of a checkpoint that the user gave for the variables."""
+    kept_keys: tuple[str, ...] | None = None
+    """For a frozen model: all that it still needs of its checkpoint."""
 
     @classmethod
     def decode(cls, kind: Kind, data: memoryview, origin: str) -> Model:

@@ -57,7 +57,7 @@ def references(meta: MetaGraphDef, nodes: Container[str]) -> References:
         collection = meta.collection_def[key]
         found.feedable += map(node_name, collection.node_list.value)
         blobs = [*collection.bytes_list.value, *(any_.value for any_ in collection.any_list.value)]
-        named = [name for blob in blobs for name in _names_within(blob, nodes)]
+        named = [name for blob in blobs for name in names_within(blob, nodes)]
         if key == "savers":
             with explaining_damage():
                 savers = list(map(SaverDef.FromString, blobs))
@@ -88,7 +88,7 @@ def tensors(info: TensorInfo) -> Iterator[tuple[str, ShapeAttr]]:
         yield from tensors(component)
 
 
-def _names_within(blob: bytes, nodes: Container[str], depth: int = 0) -> Iterator[str]:
+def names_within(blob: bytes, nodes: Container[str], depth: int = 0) -> Iterator[str]:
     """Node names in a collection's entry, which may be any message, JSON or a pickle."""
     if _NAME_LIKE.fullmatch(blob) and (name := node_name(blob.decode())) in nodes:
         yield name
@@ -100,4 +100,4 @@ def _names_within(blob: bytes, nodes: Container[str], depth: int = 0) -> Iterato
         return
     for _, kind, _, at, stop in parts:
         if kind == wire.DELIMITED:
-            yield from _names_within(blob[at:stop], nodes, depth + 1)
+            yield from names_within(blob[at:stop], nodes, depth + 1)

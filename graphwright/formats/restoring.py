@@ -12,7 +12,6 @@ from graphwright.ir import Graph, Module, Node, Tensor, Value, dtypes
 from graphwright.ir.graph import topological_order
 from graphwright.ops.control_flow import Call
 from graphwright.ops.sources import Const
-from graphwright.ops.state import Variable
 
 
 class Source(NamedTuple):
@@ -26,12 +25,14 @@ class Restored:
     """By the name of the node in the main graph."""
 
     variables: dict[str, Source] = field(default_factory=dict)
+    tables: dict[str, tuple[Source, Source]] = field(default_factory=dict)
+    """The keys and the values of each mutable lookup table."""
     others: set[str] = field(default_factory=set)
     """What is restored in a way that we cannot follow."""
 
 
 _Known: TypeAlias = Node | Source | Tensor | None
-"""A value is a variable of the main graph, a restored tensor, a constant, or something else."""
+"""A value is a resource of the main graph, a restored tensor, a constant, or something else."""
 
 
 def trace(module: Module, restore: Node) -> Restored:
@@ -57,7 +58,7 @@ def _follow(
             outputs = inputs
         elif op.name == "Split" and replicas.BLOCKS in op.attrs:
             outputs = inputs[1:]
-        elif graph is module.main and isinstance(op, Variable):
+        elif graph is module.main and _is_resource(node):
             outputs = [node]
         elif isinstance(op, Call) and depth < limits.MAX_CALL_DEPTH:
             outputs = _follow_call(module, op, inputs, restored, depth + 1)
@@ -66,6 +67,12 @@ def _follow(
         else:
             _note_assignment(op.name, inputs, restored)
         known.update(zip(node.outputs, outputs, strict=False))
+
+
+def _is_resource(node: Node) -> bool:
+    op = node.op
+    may_be_shared = op.signature is None or op.attr("shared_name") is not None
+    return not node.inputs and (may_be_shared or op.output_dtypes == (dtypes.RESOURCE,))
 
 
 def _follow_call(
@@ -94,6 +101,12 @@ def _note_assignment(op_name: str, inputs: list[_Known], restored: Restored) -> 
     match op_name, inputs:
         case "Assign" | "AssignVariableOp", [Node() as target, Source() as source]:
             restored.variables[target.name] = source
+        case "LookupTableImport" | "LookupTableImportV2", [
+            Node() as table,
+            Source() as keys,
+            Source() as values,
+        ]:
+            restored.tables[table.name] = keys, values
         case "ReadVariableOp" | "VariableShape" | "Shape", _:
             pass
         case _:

@@ -10,7 +10,8 @@ from pathlib import Path
 
 from graphwright import limits
 from graphwright.errors import InputError, OptimizationError
-from graphwright.formats import text, wire
+from graphwright.formats import checkpoints, text, wire
+from graphwright.formats.bundle import Bundle
 from graphwright.formats.graph_def import explaining_damage
 from graphwright.formats.loading import MESSAGES, SAVED_MODEL_FILES
 from graphwright.formats.model import Kind, Model
@@ -18,16 +19,24 @@ from graphwright.formats.model import Kind, Model
 _TEXT_SUFFIXES = (".pbtxt", ".prototxt", ".txtpb", ".textproto")
 _NOT_COPIED = (*SAVED_MODEL_FILES, "fingerprint.pb")
 """The fingerprint is a hash of the old graph. TensorFlow loads a model without one."""
+OUTDATED_BY_FREEZING = ("variables", "keras_metadata.pb")
 
 
-def output_kind(model: Model, path: Path) -> Kind:
-    """What a path's name asks for. Raises if writing there would lose or overwrite something."""
+def output_kind(model: Model, path: Path, is_final: bool = True) -> Kind:
+    """What a path's name asks for. Raises if writing there would lose or overwrite something.
+
+    Unless the model `is_final`, it may yet lose what only a folder could hold.
+    """
     with _explaining_path(path):
         kind = _kind_named(path) or model.kind
         check_not_input(model, path)
         if kind is Kind.SAVED_MODEL:
             _check_replaceable(path)
-        else:
+        elif model.kind is Kind.SAVED_MODEL and path.name in SAVED_MODEL_FILES:
+            raise InputError(
+                f"{path}: to write a SavedModel, name its folder and not the file in it"
+            )
+        elif is_final:
             _check_fits_one_file(model, path)
     return kind
 
@@ -50,18 +59,26 @@ def _explaining_path(path: Path) -> Iterator[None]:
 
 
 def _check_fits_one_file(model: Model, path: Path) -> None:
-    if model.kind is Kind.SAVED_MODEL and path.name in SAVED_MODEL_FILES:
-        raise InputError(f"{path}: to write a SavedModel, name its folder and not the file in it")
     if len(model.parts) > 1:
         raise InputError(f"{path}: the model has {len(model.parts)} graphs, so it needs a folder")
-    if model.folder and any(any(model.folder.glob(f"{d}/*")) for d in ("variables", "assets")):
-        raise InputError(f"{path}: the model has variables or assets, so it needs a folder")
+    if model.kept_keys is not None:
+        if model.kept_keys or (model.folder and model.parts[0].header.asset_file_def):
+            raise InputError(
+                f"{path}: the frozen model needs a checkpoint or assets, and so a folder"
+            )
+    elif model.folder and any(any(model.folder.glob(f"{d}/*")) for d in ("variables", "assets")):
+        raise InputError(
+            f"{path}: the model has variables or assets, so it needs a folder, or --freeze"
+        )
 
 
 def check_not_input(model: Model, path: Path) -> None:
     for source in model.folder, model.path:  # The file may be a link out of its folder.
         if source is not None and overlap(path, source):
             raise InputError(f"{path}: writing there would change the input, {source}")
+    for file in checkpoints.files_apart(model):
+        if overlap(path, file):
+            raise InputError(f"{path}: writing there would change the checkpoint, {file}")
 
 
 def overlap(first: Path, second: Path) -> bool:
@@ -96,8 +113,11 @@ def save(model: Model, path: Path, kind: Kind) -> None:
             return
         draft.mkdir()
         if model.folder is not None:
-            _copy_contents(model.folder, draft)
+            left = _NOT_COPIED if model.kept_keys is None else (*_NOT_COPIED, *OUTDATED_BY_FREEZING)
+            _copy_contents(model.folder, draft, left)
         (draft / "variables").mkdir(exist_ok=True)
+        if model.kept_keys and (prefix := checkpoints.prefix_of(model)):
+            Bundle(prefix).copy(model.kept_keys, draft / checkpoints.IN_SAVED_MODEL)
         _write(draft / SAVED_MODEL_FILES[0], chunks)
 
 
@@ -145,17 +165,19 @@ def _write(path: Path, chunks: wire.Chunks) -> None:
         stream.writelines(chunks)
 
 
-def _copy_contents(source: Path, target: Path, above: tuple[Path, ...] = ()) -> None:
+def _copy_contents(
+    source: Path, target: Path, left: tuple[str, ...], above: tuple[Path, ...] = ()
+) -> None:
     """Links are followed and permissions are not copied, so the result stands on its own."""
     real = source.resolve()
     if any(folder.is_relative_to(real) for folder in (*above, target)):
         raise InputError(f"{source}: it links to a folder that holds the input or the output")
     for entry in source.iterdir():
-        if not above and entry.name in _NOT_COPIED:
+        if entry.name in left:
             continue
         if entry.is_dir():
             (target / entry.name).mkdir()
-            _copy_contents(entry, target / entry.name, (*above, real))
+            _copy_contents(entry, target / entry.name, (), (*above, real))
         elif entry.is_file():
             shutil.copyfile(entry, target / entry.name)
         else:

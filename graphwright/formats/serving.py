@@ -51,9 +51,13 @@ def as_saved_model(model: Model, endpoints: Sequence[Endpoints]) -> Model:
     parts = []
     for part, ends in zip(model.parts, endpoints, strict=True):
         has_assets = part.header.asset_file_def or _ASSETS in part.header.collection_def
-        if has_assets or ends.needs_checkpoint:
-            needed = "assets" if has_assets else "the values of variables"
-            raise InputError(f"the graph needs {needed} that {model.origin} does not hold")
+        if has_assets:
+            raise InputError(f"the graph needs assets that {model.origin} does not hold")
+        if ends.needs_checkpoint and model.kept_keys is None:
+            raise InputError(
+                f"the graph needs the values of variables that {model.origin} does not hold; "
+                "--freeze takes them from a checkpoint"
+            )
         header = part.header if model.kind is Kind.SAVED_MODEL else _servable(part.header, ends)
         parts.append(Part(part.graph, header))
     return model.with_parts(parts)
@@ -62,7 +66,8 @@ def as_saved_model(model: Model, endpoints: Sequence[Endpoints]) -> Model:
 def _servable(original: MetaGraphDef, ends: Endpoints) -> MetaGraphDef:
     header = MetaGraphDef()
     header.CopyFrom(original)
-    header.ClearField("saver_def")  # Freezing leaves it behind, and loaders would follow it.
+    if not ends.needs_checkpoint:  # TensorFlow's freezing leaves it, and loaders would follow it.
+        header.ClearField("saver_def")
     if not header.meta_info_def.tags:
         header.meta_info_def.tags.append("serve")
     if not header.signature_def:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import google_crc32c
 
@@ -12,6 +12,7 @@ from graphwright.formats import wire
 MAGIC = bytes.fromhex("57fb808b247547db")
 
 _FOOTER_BYTES = 48
+_BLOCK_BYTES = 256 * 1024
 _PLAIN, _SNAPPY = 0, 1
 _UINT32 = struct.Struct("<I")
 
@@ -87,3 +88,32 @@ def _inflate(data: bytes) -> bytes:
     if len(out) != size:
         raise ValueError("a compressed block has the wrong length")
     return bytes(out)
+
+
+def write(entries: Mapping[bytes, bytes]) -> bytes:
+    out = bytearray()
+    index: list[tuple[bytes, bytes]] = []
+    pending: list[tuple[bytes, bytes]] = []
+    size, keys = 0, sorted(entries)
+    for key in keys:
+        pending.append((key, entries[key]))
+        size += len(key) + len(entries[key])
+        if size >= _BLOCK_BYTES or key == keys[-1]:
+            index.append((key, _append_block(out, pending)))
+            pending, size = [], 0
+    handles = _append_block(out, []) + _append_block(out, index)
+    return bytes(out) + handles.ljust(_FOOTER_BYTES - len(MAGIC), b"\0") + MAGIC
+
+
+def _append_block(out: bytearray, pairs: list[tuple[bytes, bytes]]) -> bytes:
+    """Returns the block's handle. Keys are stored whole, so a search can start at any."""
+    block, starts = bytearray(), []
+    for key, value in pairs:
+        starts.append(len(block))
+        block += b"\0" + wire.varint(len(key)) + wire.varint(len(value)) + key + value
+    starts = starts or [0]
+    block += struct.pack(f"<{len(starts) + 1}I", *starts, len(starts))
+    handle = wire.varint(len(out)) + wire.varint(len(block))
+    block.append(_PLAIN)
+    out += block + _UINT32.pack(masked(google_crc32c.value(bytes(block))))
+    return handle

@@ -9,7 +9,7 @@ from graphwright.errors import InputError
 from graphwright.formats.graph_def import explaining_damage
 from graphwright.formats.model import Model, Part
 from graphwright.formats.references import node_name
-from graphwright.protos.saved_model_pb2 import AssetFileDef, MetaGraphDef
+from graphwright.protos.saved_model_pb2 import AssetFileDef, MetaGraphDef, SignatureDef
 
 INIT_SIGNATURE = "__saved_model_init_op"
 MAIN_OP = "saved_model_main_op"
@@ -29,6 +29,11 @@ def tagged(model: Model, tags: Sequence[str] = ()) -> Part:
     offered = "; ".join(",".join(p.header.meta_info_def.tags) or "none" for p in model.parts)
     problem = f"no graph has the tags {','.join(sorted(wanted))}" if wanted else "give --tags"
     raise InputError(f"{model.origin}: {problem}. Its graphs have these tags: {offered}")
+
+
+def signatures(header: MetaGraphDef) -> dict[str, SignatureDef]:
+    """Those that programs call, in order. TensorFlow keeps its own under names with `__`."""
+    return {key: each for key, each in sorted(header.signature_def.items()) if key[:2] != "__"}
 
 
 def listed(header: MetaGraphDef, collection: str) -> list[str]:

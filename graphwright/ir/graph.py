@@ -154,6 +154,12 @@ class Graph:
             self.set_controls(node, controls)
         return node
 
+    def rename(self, node: Node, name: str) -> None:
+        del self.nodes[node.name]
+        assert name not in self.nodes
+        node.name = name
+        self.nodes[name] = node
+
     def set_op(self, node: Node, op: Op) -> None:
         """Compute the same outputs another way. Outputs that the new op lacks must be unread."""
         node.op = op

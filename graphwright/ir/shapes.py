@@ -135,6 +135,12 @@ def normalize_axis(axis: int, rank: int) -> int:
     return axis % rank
 
 
+def spelled(dims: Shape | None) -> str:
+    """Such as `[?,3]`, and `[*]` for an unknown rank."""
+    sizes = ["*"] if dims is None else [str(n) if isinstance(n, int) else "?" for n in dims]
+    return f"[{','.join(sizes)}]"
+
+
 def all_ints(dims: Shape | None) -> tuple[int, ...] | None:
     if dims is None:
         return None

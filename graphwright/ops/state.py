@@ -32,6 +32,11 @@ _UPDATES = re.compile(
 )
 
 
+def updates_variable(op_name: str) -> bool:
+    parts = ("Assign", "Apply", "Scatter", "CountUpTo", "RngReadAndSkip")
+    return any(part in op_name for part in parts)
+
+
 @register(*filter(_UPDATES.fullmatch, signatures.names()))
 class ReferenceUpdate(Op):
     """Gives its reference again. The shape of one is known only if no assignment changes it."""

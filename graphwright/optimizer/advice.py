@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import statistics
+
 from graphwright.analysis import collectives
 from graphwright.analysis.cost import CostModel
 from graphwright.errors import suggestion
 from graphwright.ir import Module, shapes
 from graphwright.optimizer.attempt import Attempt
-from graphwright.optimizer.outcome import listing, scaled
+from graphwright.phrases import listing, scaled
 
 _MOST_REASONS = 5
 _SHAPE_READERS = frozenset(("Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"))
 
 
 def notes(attempt: Attempt) -> list[str]:
-    found = list(attempt.interface.notes)
+    found = attempt.interface.notes + attempt.workspace.notes
     plan, module = attempt.job.plan, attempt.workspace.module
     if plan.steps and attempt.nodes_before < plan.min_nodes:
         found.append(f"The graph has fewer than min_graph_nodes ({plan.min_nodes}), so no pass ran")
@@ -25,6 +27,13 @@ def notes(attempt: Attempt) -> list[str]:
         found.append(
             f"If the declared shapes of {names} always hold, --trust-shapes would simplify "
             f"{count} more node{'s' * (count > 1)}"
+        )
+    if errors := attempt.workspace.weight_errors:
+        worst, middle = max(errors, key=errors.__getitem__), statistics.median(errors.values())
+        found.append(
+            f"Stored as {attempt.job.options.store_weights}, the weights change by {middle:.1e} of "
+            f"their norm (the median), and {worst} most, by {errors[worst]:.1e}. --verify shows "
+            "what that does to the results"
         )
     fired = {rule for entry in attempt.passes.values() for rule in entry.rules}
     for rule in attempt.job.options.disabled_rules:

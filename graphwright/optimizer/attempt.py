@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import time
 import zlib
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from graphwright import surgery
 from graphwright.analysis import verifier
 from graphwright.analysis.calls import CallGraph
 from graphwright.analysis.effects import FunctionEffects
 from graphwright.analysis.inference import Inference
 from graphwright.errors import InputError, OptimizationError
 from graphwright.formats import graph_def, references
-from graphwright.formats.model import Part
+from graphwright.formats.model import Model, Part
 from graphwright.ir import Graph, Module, Role
 from graphwright.ops import OpTable
 from graphwright.optimizer import costing, custom, function_order, interface, preparation
@@ -25,6 +28,10 @@ from graphwright.options import Options
 from graphwright.protos.graph_pb2 import GraphDef
 from graphwright.rewrite import Context, Workspace
 from graphwright.rewrite.context import HaltError, Observer
+from graphwright.surgery.draft import Draft
+
+_DEAD_CODE_PASSES = ("pruning", "function", "constfold", "loop", "dependency")
+_MOST_NESTED_BRANCHES = 8
 
 
 @dataclass(frozen=True)
@@ -34,6 +41,13 @@ class Job:
     deadline: float
     progress: Callable[[str], None]
     observer: Observer
+    model: Model
+    is_for_one_file: bool
+
+    @property
+    def pass_names(self) -> list[str]:
+        edits = [edit.name for edit in surgery.edits(self.options)]
+        return list(dict.fromkeys(edits + [step.name for step in self.plan.steps]))
 
 
 class PassError(Exception):
@@ -59,52 +73,93 @@ class Attempt:
     def __init__(self, part: Part, job: Job, skipped: set[str]) -> None:
         self.job = job
         self.steps = [step for step in job.plan.steps if step.name not in skipped]
-        self.passes = {step.name: PassReport(step.name) for step in job.plan.steps}
+        self._edits = surgery.edits(job.options)
+        self.passes = {name: PassReport(name) for name in job.pass_names}
         self.timed_out = False
         ops = OpTable()
         module = graph_def.read(part.graph_bytes, ops)
+        job.observer.graph_read(module)
         self.nodes_before = node_count(module)
-        self.referred = references.references(part.header, module.main.nodes)
-        trust = job.options.trust_shapes or job.plan.trusts_shapes
-        self.interface = interface.resolve(module, ops, self.referred, job.options, trust)
-        self._reloadable = part.header.HasField("object_graph_def")
-        self._keep_gradients = not job.options.inference_only and (
-            self._reloadable or not preparation.holds_backward_pass(module)
-        )
-        self._is_for_device = job.options.target in ("cpu", "gpu") and "remap" in self.passes
-        self._is_frozen = not (self._reloadable or preparation.has_variables(module))
-        self.main = self._open(module, ops)
+        self._warnings, self._notes = list[str](), list[str]()
+        header = copy.deepcopy(part.header) if self._edits else part.header
+        self.main = Context(self._workspace(module, ops, job.options), module.main)
+        self.draft = Draft(job.model, header, job.options, self.main, job.is_for_one_file)
 
     @property
     def workspace(self) -> Workspace:
         return self.main.workspace
 
-    def _open(self, module: Module, ops: OpTable) -> Context:
-        module.exported |= self.referred.functions & module.functions.keys()
-        workspace = Workspace(
+    def _workspace(self, module: Module, ops: OpTable, options: Options) -> Workspace:
+        return Workspace(
             module,
             ops,
-            self.job.options,
+            options,
             FunctionEffects(module),
             Inference(module),
-            self._keep_gradients,
-            self._is_for_device and self.job.options.xla != "graph",
-            self._is_frozen,
-            self._reloadable,
-            self.job.deadline,
-            self.job.observer,
-            usage=costing.usage_of(self.interface, self.job.options),
+            deadline=self.job.deadline,
+            observer=self.job.observer,
+            warnings=self._warnings,
+            notes=self._notes,
         )
+
+    def _resolve(self) -> None:
+        """Works out what the outside sees of the graph as the edits have left it, and opens it."""
+        module, ops, options = self.workspace.module, self.workspace.ops, self.draft.options
+        self.referred = references.references(self.draft.header, module.main.nodes)
+        trust = options.trust_shapes or self.job.plan.trusts_shapes
+        self.interface = interface.resolve(module, ops, self.referred, options, trust)
+        self._reloadable = self.draft.header.HasField("object_graph_def")
+        self._keep_gradients = not (options.inference_only or options.freeze) and (
+            self._reloadable or not preparation.holds_backward_pass(module)
+        )
+        self._is_frozen = options.freeze or not (
+            self._reloadable or preparation.has_variables(module)
+        )
+        self.main = self._open(module, ops)
+
+    def _open(self, module: Module, ops: OpTable) -> Context:
+        module.exported |= self.referred.functions & module.functions.keys()
+        options = self.draft.options
+        workspace = self._workspace(module, ops, options)
+        is_for_device = options.target in ("cpu", "gpu") and "remap" in self.passes
+        workspace.uses_device_kernels = is_for_device and options.xla != "graph"
+        workspace.keep_gradients, workspace.is_frozen = self._keep_gradients, self._is_frozen
+        workspace.reloadable = self._reloadable
+        workspace.usage = costing.usage_of(self.interface, options)
         return preparation.prepare_main(workspace, self.interface)
 
     def run(self) -> None:
-        if not self.steps:
+        for edit in self._edits:
+            if edit.needs_dead_code_gone:
+                self._remove_dead_code()
+            context = self.draft.context = Context(self.workspace, self.main.graph)
+            with self._accounted(edit.name, context):
+                edit.make(self.draft)
+            self.job.observer.pass_ends(context, edit.name)
+        self._resolve()
+        self._optimize(self.steps)
+
+    def _remove_dead_code(self) -> None:
+        steps = [step for step in self.steps if step.name in _DEAD_CODE_PASSES]
+        for _ in range(_MOST_NESTED_BRANCHES):
+            before = sum(entry.changes for entry in self.passes.values())
+            self._resolve()
+            self._optimize(steps)
+            for node in self.main.graph.nodes.values():
+                node.role = 0
+            if before == sum(entry.changes for entry in self.passes.values()):
+                break
+
+    def _optimize(self, steps: list[Step]) -> None:
+        if not steps or self.timed_out:
             return
         try:
-            self._rounds(self.main)
+            self._rounds(self.main, steps)
             concrete = self.referred.concrete_functions
             for function, arguments in function_order.callers_first(self.workspace, concrete):
-                self._rounds(preparation.prepare_function(self.workspace, function, arguments))
+                self._rounds(
+                    preparation.prepare_function(self.workspace, function, arguments), steps
+                )
         except HaltError:
             self.timed_out = True
         module = self.workspace.module
@@ -112,11 +167,11 @@ class Attempt:
         module.functions = {k: f for k, f in module.functions.items() if k in needed}
         module.gradients = {k: g for k, g in module.gradients.items() if k in needed}
 
-    def _rounds(self, context: Context) -> None:
+    def _rounds(self, context: Context, steps: list[Step]) -> None:
         plan = self.job.plan
-        steps = [step for step in self.steps if step.builtin or not context.function]
+        steps = [step for step in steps if step.builtin or not context.function]
         if len(context.graph.nodes) < plan.min_nodes:
-            steps = [step for step in steps if step.name == "autoparallel"]
+            steps = [step for step in steps if step.name in ("autoparallel", "store_weights")]
         settled: dict[Step, tuple[Graph, int]] = {}
         for number in range(plan.rounds):
             if len(context.graph.nodes) < plan.min_nodes:
@@ -136,28 +191,36 @@ class Attempt:
 
     def _run_step(self, step: Step, context: Context) -> Context:
         context.check_time()
-        function, report = context.function, self.passes[step.name]
-        self.job.progress(f"{step.name} in {function.name}" if function else step.name)
-        self.job.observer.pass_starts(context, step.name)
-        start, fired = time.perf_counter(), Counter[str]()
-        context.aggressive, context.fired, context.skipped = step.aggressive, fired, report.skipped
+        context.aggressive = step.aggressive
         try:
-            if step.builtin is None:
-                context = self._run_custom(step, fired)
-            else:
-                step.builtin.load()(context)
+            with self._accounted(step.name, context):
+                if step.builtin is None:
+                    context = self._run_custom(step, context.fired)
+                else:
+                    step.builtin.load()(context)
         except (HaltError, MemoryError):
             raise
         except Exception as error:
             if isinstance(error, InputError) and step.builtin:  # The request cannot be met.
                 raise
             raise PassError(step.name, error) from error
-        finally:
-            report.seconds += time.perf_counter() - start
-            report.rules = dict(fired + Counter(report.rules))
+        self.job.observer.pass_ends(context, step.name)
         if self.job.plan.verify_passes:
             _verify(context, f"the {step.name} pass")
         return context
+
+    @contextlib.contextmanager
+    def _accounted(self, name: str, context: Context) -> Iterator[None]:
+        function, report = context.function, self.passes[name]
+        self.job.progress(f"{name} in {function.name}" if function else name)
+        self.job.observer.pass_starts(context, name)
+        start, fired = time.perf_counter(), Counter[str]()
+        context.fired, context.skipped = fired, report.skipped
+        try:
+            yield
+        finally:
+            report.seconds += time.perf_counter() - start
+            report.rules = dict(fired + Counter(report.rules))
 
     def _run_custom(self, step: Step, fired: Counter[str]) -> Context:
         self.tidy()

@@ -105,6 +105,7 @@ BUILTINS = (
     Builtin("remap", "remapping", "remap", LAST, _for_cpu_or_gpu),
     Builtin("memory", "memory_optimization", "memory", LAST,
             lambda kind, _: kind != RewriterConfig.NO_MEM_OPT),
+    Builtin("store_weights", "", "storage", LAST, lambda _, o: o.store_weights != "unchanged"),
     Builtin("xla", "", "jit", LAST, lambda _, o: o.xla != "off"),
 )
 # fmt: on

@@ -16,9 +16,11 @@ from graphwright.ops.collectives import CLUSTER, Communication, CrossReplica
 from graphwright.ops.traits.costs import MOST
 from graphwright.optimizer.collector import collector_paused
 from graphwright.optimizer.interface import Interface, resolve
-from graphwright.optimizer.outcome import Cost, Report, listing
+from graphwright.optimizer.outcome import Cost, Report
 from graphwright.options import Options
+from graphwright.phrases import listing
 from graphwright.protos.hardware_pb2 import Hardware
+from graphwright.surgery import renaming
 
 
 def usage_of(interface: Interface, options: Options) -> Usage:
@@ -51,13 +53,26 @@ def _costs(before: Part, after: Part, options: Options) -> tuple[Cost, Cost]:
                 for k, types in usage.inputs.items()
             }
         )
-    original = _cost(module, usage, options.device)
-    optimized = _cost(graph_def.read(after.graph_bytes, OpTable()), usage, options.device)
+    original = cost_of(module, usage, options.device)
+    renamed = renaming.translation(before.header, options.renames)
+    results = [references.node_name(renamed(name)) for name in _fetched(before, usage, options)]
+    usage = Usage(
+        list(dict.fromkeys(results)), {renamed(name): types for name, types in usage.inputs.items()}
+    )
+    optimized = cost_of(graph_def.read(after.graph_bytes, OpTable()), usage, options.device)
     if options.replicas > 1:
         optimized.assumptions.append(
             f"All replicas count together, and an unknown batch as {options.replicas}"
         )
     return original, optimized
+
+
+def _fetched(part: Part, usage: Usage, options: Options) -> list[str]:
+    """With their ports, as each output of a node may have been given a name of its own."""
+    signatures = part.header.signature_def.values()
+    outputs = (info for each in signatures for info in each.outputs.values())
+    tensors = [name for info in outputs for name, _ in references.tensors(info)]
+    return [*usage.results, *options.fetches, *tensors]
 
 
 def _with_batch(fed: TensorType, size: int) -> TensorType:
@@ -84,7 +99,7 @@ def _communication(estimate: Estimate, usage: Usage) -> tuple[int, int]:
     return len(collectives.instances(nodes)) + in_clusters, min(MOST, sum(sent))
 
 
-def _cost(module: Module, usage: Usage, device: Hardware) -> Cost:
+def cost_of(module: Module, usage: Usage, device: Hardware) -> Cost:
     found = CostModel(module, device).estimate_main(usage)
     cost = Cost(
         device=device.name,

@@ -34,7 +34,7 @@ def callers_first(
         if function.body is None or function.name in workspace.effects.recursive:
             arguments.update(dict.fromkeys(calls.callees(function)))
     for name in (module.exported & module.functions.keys()) - arguments.keys():
-        arguments[name] = _traced_types(module.functions[name]) if name in concrete else None
+        arguments[name] = traced_types(module.functions[name]) if name in concrete else None
     _note_calls(workspace, module.main, arguments)
 
     pending = [*ordered, *recursive]
@@ -54,7 +54,7 @@ def _left_to_tensorflow(module: Module) -> list[str]:
     return names + [f.name for f in module.functions.values() if f.attrs.get("_tf_data_function")]
 
 
-def _traced_types(function: Function) -> ArgumentTypes:
+def traced_types(function: Function) -> ArgumentTypes:
     """The signature of a SavedModel's concrete function, which Python checks calls against."""
     stated = function.attrs.get("_input_shapes")
     if type(stated) is not tuple or len(stated) != len(function.arguments):

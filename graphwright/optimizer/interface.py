@@ -13,9 +13,10 @@ from graphwright.ir import Graph, Module, Node, Role, ShapeAttr, TensorType, Val
 from graphwright.ops import OpTable
 from graphwright.ops.sources import Const, Placeholder
 from graphwright.ops.state import Variable
-from graphwright.optimizer.outcome import listing
 from graphwright.options import Options
 from graphwright.parallel import request
+from graphwright.phrases import listing
+from graphwright.surgery import cutting
 
 _FEED = Role.KEPT | Role.PINNED | Role.FED
 
@@ -60,8 +61,11 @@ def resolve(
     interface.fetches = [*options.fetches, *(node.name for node in outputs)]
     if not interface.fetches:
         fetched = _infer_fetches(graph, interface)
-    for node in fed:
-        _cut(graph, ops, node, outputs, interface)
+    for node in cutting.cut(graph, ops, options, referred.outputs):
+        interface.notes.append(
+            f"{node.name} can be fed, but the graph is not cut there: it has other outputs, or "
+            "a signature or a control edge needs it"
+        )
 
     inputs = [nodes[name] for name in referred.inputs if name in nodes]
     inputs += [value.node for value in stated]
@@ -97,7 +101,7 @@ def resolve(
 
     if not referred.inputs:
         inputs += [n for n in placeholders if not n.inputs and (n.has_readers or n.followers)]
-    named = set(fed)
+    named = {*fed, *(stand_in for node in fed for stand_in in cutting.stand_ins(node))}
     interface.feeds = [*options.feeds, *(node.name for node in inputs if node not in named)]
     interface.mark_functions(module)
     return interface
@@ -125,22 +129,6 @@ def _infer_fetches(graph: Graph, interface: Interface) -> list[Node]:
 def _find_value(graph: Graph, name: str) -> Value:
     linking.find_named(graph, name, "give a shape")
     return linking.find_value(graph, name)
-
-
-def _cut(graph: Graph, ops: OpTable, node: Node, outputs: list[Node], interface: Interface) -> None:
-    """Turn a fed inner node into a placeholder, so that what computed it can go."""
-    if isinstance(node.op, Placeholder | Variable):
-        return
-    dtypes = node.op.output_dtypes
-    if len(dtypes) != 1 or dtypes[0].is_ref or node.followers or node in ancestors(outputs):
-        interface.notes.append(
-            f"{node.name} can be fed, but the graph is not cut there: it has other outputs, or "
-            "a signature or a control edge needs it"
-        )
-        return
-    graph.set_op(node, ops.get("Placeholder", {"dtype": dtypes[0], "shape": ShapeAttr(None)}))
-    graph.set_inputs(node, ())
-    graph.set_controls(node, ())
 
 
 def _signature_dims(node: Node, referred: References) -> shapes.Shape | None:
@@ -171,13 +159,9 @@ def _check_against_signatures(node: Node, dims: shapes.Shape, referred: Referenc
             shapes.merge_shapes(dims, promised.dims)
         except shapes.ShapeError:
             raise InputError(
-                f"cannot give {node.name!r} the shape {_spelled(dims)}: "
-                f"a signature says {_spelled(promised.dims or ())}"
+                f"cannot give {node.name!r} the shape {shapes.spelled(dims)}: "
+                f"a signature says {shapes.spelled(promised.dims)}"
             ) from None
-
-
-def _spelled(dims: shapes.Shape) -> str:
-    return f"[{','.join('?' if size is None else str(size) for size in dims)}]"
 
 
 def _state_shape(

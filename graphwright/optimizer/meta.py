@@ -6,7 +6,7 @@ import math
 import time
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from graphwright.errors import InputError, OptimizationError
 from graphwright.formats import graph_def, wire
@@ -20,6 +20,7 @@ from graphwright.optimizer.outcome import PassReport, Report
 from graphwright.optimizer.plan import make_plan
 from graphwright.options import Options
 from graphwright.rewrite.context import Observer
+from graphwright.surgery import selection
 
 
 @dataclass
@@ -35,13 +36,17 @@ def optimize(
     options: Options,
     progress: Callable[[str], None] = lambda _: None,
     observer: Observer | None = None,
+    is_for_one_file: bool = False,
 ) -> Optimized:
+    """With `is_for_one_file`, freezing fails at once if its result would need a folder."""
     start = time.monotonic()
+    with collector_paused():
+        model, options, notes = selection.select(model, options)
     plan, timeout = make_plan(options), options.config.meta_optimizer_timeout_ms
     deadline = start + timeout / 1000 if timeout > 0 else math.inf
-    job = Job(options, plan, deadline, progress, observer or Observer())
-    report = Report(model.kind.value, warnings=list(plan.warnings))
-    report.passes = [PassReport(name) for name in dict.fromkeys(s.name for s in plan.steps)]
+    job = Job(options, plan, deadline, progress, observer or Observer(), model, is_for_one_file)
+    report = Report(model.kind.value, notes=notes, warnings=list(plan.warnings))
+    report.passes = list(map(PassReport, job.pass_names))
     result = Optimized(model, report)
     try:
         with collector_paused():
@@ -53,7 +58,7 @@ def optimize(
         if options.config.fail_on_optimizer_errors:
             raise OptimizationError(message)
         report.warnings.append(f"{message}; the result is valid but only partly optimized")
-    result.model = model.with_parts(parts)
+    result.model = result.model.with_parts(parts)
     report.bytes_before = wire.size(model.encode(model.kind))
     report.bytes_after = wire.size(result.model.encode(model.kind))
     costing.defer(report, model, result.model, options)
@@ -66,7 +71,13 @@ def _optimize_part(part: Part, job: Job, result: Optimized) -> Part:
     attempt = _attempt_until_no_pass_fails(part, job, report)
     job.progress("writing")
     attempt.tidy()
+    job.observer.graph_done(attempt.workspace)
     module, interface = attempt.workspace.module, attempt.interface
+    part = Part(part.graph, attempt.draft.header)
+    if job.options.freeze:
+        result.model = replace(result.model, kept_keys=tuple(attempt.draft.kept_keys))
+    if errors := attempt.workspace.weight_errors:
+        report.weight_error = max(report.weight_error or 0, *errors.values())
     for total in report.passes:
         own = attempt.passes[total.name]
         total.seconds += own.seconds

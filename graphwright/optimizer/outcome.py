@@ -83,6 +83,8 @@ class Report:
     """What was inferred or left alone."""
     warnings: list[str] = field(default_factory=list)
     """What was asked for but not done."""
+    weight_error: float | None = None
+    """The most by which `store_weights` has changed a weight, relative to its norm."""
     cost_before: Cost | None = _OnFirstUse()  # type: ignore[assignment]
     cost_after: Cost | None = _OnFirstUse()  # type: ignore[assignment]
 
@@ -98,17 +100,3 @@ class Report:
         for entry, source in zip(content["passes"], self.passes, strict=True):
             entry["changes"] = source.changes
         return json.dumps(content, indent=2) + "\n"
-
-
-def listing(names: list[str], most: int = 5) -> str:
-    more = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + more
-
-
-def scaled(amount: float, unit: str = "") -> str:
-    """To three digits, in powers of 1000: "1.29 GB"."""
-    for prefix in ("", "k", "M", "G", "T", "P", "E"):
-        if amount < 999.5 or prefix == "E":
-            break
-        amount /= 1000
-    return f"{amount:.3g} {prefix}{unit}".rstrip()

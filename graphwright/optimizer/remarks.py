@@ -23,6 +23,7 @@ _OPTIONS_OF_PASSES = {
     "precision_classes": ("--precision-class", _MIXED),
     "to_float32": ("--to-float32", ("to_float32",)),
     "onednn": ("--onednn", ("remap",)),
+    "store_weights": ("--store-weights", ("store_weights",)),
     "xla": ("--xla", ("xla",)),
     "shards": ("--shard", ("autoparallel",)),
     "shard_optimizer": ("--shard-optimizer", ("autoparallel",)),

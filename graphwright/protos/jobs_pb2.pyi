@@ -49,6 +49,7 @@ class Job(google.protobuf.message.Message):
     INPUT_FIELD_NUMBER: builtins.int
     OUTPUT_FIELD_NUMBER: builtins.int
     CONFIG_FILE_FIELD_NUMBER: builtins.int
+    CHECKPOINT_FIELD_NUMBER: builtins.int
     CONFIG_FIELD_NUMBER: builtins.int
     FETCH_FIELD_NUMBER: builtins.int
     FEED_FIELD_NUMBER: builtins.int
@@ -59,6 +60,14 @@ class Job(google.protobuf.message.Message):
     FOLD_LIMIT_FIELD_NUMBER: builtins.int
     DISABLE_RULE_FIELD_NUMBER: builtins.int
     INFERENCE_ONLY_FIELD_NUMBER: builtins.int
+    FREEZE_FIELD_NUMBER: builtins.int
+    SIGNATURE_FIELD_NUMBER: builtins.int
+    TAGS_FIELD_NUMBER: builtins.int
+    BIND_FIELD_NUMBER: builtins.int
+    RENAME_FIELD_NUMBER: builtins.int
+    CLEAR_DEVICES_FIELD_NUMBER: builtins.int
+    REPLACE_DEVICE_FIELD_NUMBER: builtins.int
+    STORE_WEIGHTS_FIELD_NUMBER: builtins.int
     HARDWARE_FIELD_NUMBER: builtins.int
     MEMORY_LIMIT_FIELD_NUMBER: builtins.int
     PRECISION_CLASS_FIELD_NUMBER: builtins.int
@@ -74,6 +83,8 @@ class Job(google.protobuf.message.Message):
     """May hold {name}, {stem}, {dir} and {path}, which stand for parts of the input."""
     config_file: builtins.str
     """A file as `--config` takes it. `config` applies on top."""
+    checkpoint: builtins.str
+    """What `freeze` reads for a .meta file or GraphDef. It may hold the same parts as `output`."""
     trust_shapes: builtins.bool
     target: builtins.str
     """portable (the default), cpu, gpu or tpu."""
@@ -81,6 +92,10 @@ class Job(google.protobuf.message.Message):
     fold_limit: builtins.int
     """In bytes, like the other sizes."""
     inference_only: builtins.bool
+    freeze: builtins.bool
+    clear_devices: builtins.bool
+    store_weights: builtins.str
+    """unchanged (the default), float16 or int8."""
     memory_limit: builtins.int
     to_float32: builtins.bool
     onednn: builtins.bool
@@ -103,6 +118,20 @@ class Job(google.protobuf.message.Message):
     @property
     def disable_rule(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     @property
+    def signature(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    @property
+    def tags(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    @property
+    def bind(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Each as NAME=VALUE."""
+
+    @property
+    def rename(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Each as OLD=NEW, like replace_device."""
+
+    @property
+    def replace_device(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    @property
     def hardware(self) -> graphwright.protos.hardware_pb2.Hardware: ...
     @property
     def precision_class(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
@@ -118,6 +147,7 @@ class Job(google.protobuf.message.Message):
         input: builtins.str = ...,
         output: builtins.str = ...,
         config_file: builtins.str = ...,
+        checkpoint: builtins.str = ...,
         config: graphwright.protos.rewriter_config_pb2.RewriterConfig | None = ...,
         fetch: collections.abc.Iterable[builtins.str] | None = ...,
         feed: collections.abc.Iterable[builtins.str] | None = ...,
@@ -128,6 +158,14 @@ class Job(google.protobuf.message.Message):
         fold_limit: builtins.int | None = ...,
         disable_rule: collections.abc.Iterable[builtins.str] | None = ...,
         inference_only: builtins.bool | None = ...,
+        freeze: builtins.bool | None = ...,
+        signature: collections.abc.Iterable[builtins.str] | None = ...,
+        tags: collections.abc.Iterable[builtins.str] | None = ...,
+        bind: collections.abc.Iterable[builtins.str] | None = ...,
+        rename: collections.abc.Iterable[builtins.str] | None = ...,
+        clear_devices: builtins.bool | None = ...,
+        replace_device: collections.abc.Iterable[builtins.str] | None = ...,
+        store_weights: builtins.str | None = ...,
         hardware: graphwright.protos.hardware_pb2.Hardware | None = ...,
         memory_limit: builtins.int | None = ...,
         precision_class: collections.abc.Iterable[builtins.str] | None = ...,
@@ -138,14 +176,18 @@ class Job(google.protobuf.message.Message):
         shard_optimizer: builtins.bool | None = ...,
         bucket_size: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_bucket_size", b"_bucket_size", "_exact", b"_exact", "_fold_limit", b"_fold_limit", "_inference_only", b"_inference_only", "_memory_limit", b"_memory_limit", "_onednn", b"_onednn", "_shard_optimizer", b"_shard_optimizer", "_target", b"_target", "_to_float32", b"_to_float32", "_trust_shapes", b"_trust_shapes", "_xla", b"_xla", "bucket_size", b"bucket_size", "config", b"config", "exact", b"exact", "fold_limit", b"fold_limit", "hardware", b"hardware", "inference_only", b"inference_only", "memory_limit", b"memory_limit", "onednn", b"onednn", "shard_optimizer", b"shard_optimizer", "target", b"target", "to_float32", b"to_float32", "trust_shapes", b"trust_shapes", "xla", b"xla"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_bucket_size", b"_bucket_size", "_exact", b"_exact", "_fold_limit", b"_fold_limit", "_inference_only", b"_inference_only", "_memory_limit", b"_memory_limit", "_onednn", b"_onednn", "_shard_optimizer", b"_shard_optimizer", "_target", b"_target", "_to_float32", b"_to_float32", "_trust_shapes", b"_trust_shapes", "_xla", b"_xla", "bucket_size", b"bucket_size", "config", b"config", "config_file", b"config_file", "disable_rule", b"disable_rule", "exact", b"exact", "feed", b"feed", "fetch", b"fetch", "fold_limit", b"fold_limit", "hardware", b"hardware", "inference_only", b"inference_only", "input", b"input", "memory_limit", b"memory_limit", "onednn", b"onednn", "output", b"output", "precision_class", b"precision_class", "shape", b"shape", "shard", b"shard", "shard_optimizer", b"shard_optimizer", "target", b"target", "to_float32", b"to_float32", "trust_shapes", b"trust_shapes", "xla", b"xla"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_bucket_size", b"_bucket_size", "_clear_devices", b"_clear_devices", "_exact", b"_exact", "_fold_limit", b"_fold_limit", "_freeze", b"_freeze", "_inference_only", b"_inference_only", "_memory_limit", b"_memory_limit", "_onednn", b"_onednn", "_shard_optimizer", b"_shard_optimizer", "_store_weights", b"_store_weights", "_target", b"_target", "_to_float32", b"_to_float32", "_trust_shapes", b"_trust_shapes", "_xla", b"_xla", "bucket_size", b"bucket_size", "clear_devices", b"clear_devices", "config", b"config", "exact", b"exact", "fold_limit", b"fold_limit", "freeze", b"freeze", "hardware", b"hardware", "inference_only", b"inference_only", "memory_limit", b"memory_limit", "onednn", b"onednn", "shard_optimizer", b"shard_optimizer", "store_weights", b"store_weights", "target", b"target", "to_float32", b"to_float32", "trust_shapes", b"trust_shapes", "xla", b"xla"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_bucket_size", b"_bucket_size", "_clear_devices", b"_clear_devices", "_exact", b"_exact", "_fold_limit", b"_fold_limit", "_freeze", b"_freeze", "_inference_only", b"_inference_only", "_memory_limit", b"_memory_limit", "_onednn", b"_onednn", "_shard_optimizer", b"_shard_optimizer", "_store_weights", b"_store_weights", "_target", b"_target", "_to_float32", b"_to_float32", "_trust_shapes", b"_trust_shapes", "_xla", b"_xla", "bind", b"bind", "bucket_size", b"bucket_size", "checkpoint", b"checkpoint", "clear_devices", b"clear_devices", "config", b"config", "config_file", b"config_file", "disable_rule", b"disable_rule", "exact", b"exact", "feed", b"feed", "fetch", b"fetch", "fold_limit", b"fold_limit", "freeze", b"freeze", "hardware", b"hardware", "inference_only", b"inference_only", "input", b"input", "memory_limit", b"memory_limit", "onednn", b"onednn", "output", b"output", "precision_class", b"precision_class", "rename", b"rename", "replace_device", b"replace_device", "shape", b"shape", "shard", b"shard", "shard_optimizer", b"shard_optimizer", "signature", b"signature", "store_weights", b"store_weights", "tags", b"tags", "target", b"target", "to_float32", b"to_float32", "trust_shapes", b"trust_shapes", "xla", b"xla"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_bucket_size", b"_bucket_size"]) -> typing.Literal["bucket_size"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_clear_devices", b"_clear_devices"]) -> typing.Literal["clear_devices"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_exact", b"_exact"]) -> typing.Literal["exact"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_fold_limit", b"_fold_limit"]) -> typing.Literal["fold_limit"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_freeze", b"_freeze"]) -> typing.Literal["freeze"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_inference_only", b"_inference_only"]) -> typing.Literal["inference_only"] | None: ...
     @typing.overload
@@ -154,6 +196,8 @@ class Job(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_onednn", b"_onednn"]) -> typing.Literal["onednn"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_shard_optimizer", b"_shard_optimizer"]) -> typing.Literal["shard_optimizer"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_store_weights", b"_store_weights"]) -> typing.Literal["store_weights"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_target", b"_target"]) -> typing.Literal["target"] | None: ...
     @typing.overload

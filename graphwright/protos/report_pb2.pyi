@@ -30,6 +30,7 @@ class Report(google.protobuf.message.Message):
     WARNINGS_FIELD_NUMBER: builtins.int
     COST_BEFORE_FIELD_NUMBER: builtins.int
     COST_AFTER_FIELD_NUMBER: builtins.int
+    WEIGHT_ERROR_FIELD_NUMBER: builtins.int
     format: builtins.str
     """GraphDef, MetaGraphDef or SavedModel."""
     nodes_before: builtins.int
@@ -38,6 +39,8 @@ class Report(google.protobuf.message.Message):
     bytes_after: builtins.int
     seconds: builtins.float
     timed_out: builtins.bool
+    weight_error: builtins.float
+    """The most by which store_weights has changed a weight, relative to its norm."""
     @property
     def fetches(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     @property
@@ -69,9 +72,11 @@ class Report(google.protobuf.message.Message):
         warnings: collections.abc.Iterable[builtins.str] | None = ...,
         cost_before: global___Cost | None = ...,
         cost_after: global___Cost | None = ...,
+        weight_error: builtins.float | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["cost_after", b"cost_after", "cost_before", b"cost_before"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["bytes_after", b"bytes_after", "bytes_before", b"bytes_before", "cost_after", b"cost_after", "cost_before", b"cost_before", "feeds", b"feeds", "fetches", b"fetches", "format", b"format", "nodes_after", b"nodes_after", "nodes_before", b"nodes_before", "notes", b"notes", "passes", b"passes", "seconds", b"seconds", "timed_out", b"timed_out", "warnings", b"warnings"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_weight_error", b"_weight_error", "cost_after", b"cost_after", "cost_before", b"cost_before", "weight_error", b"weight_error"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_weight_error", b"_weight_error", "bytes_after", b"bytes_after", "bytes_before", b"bytes_before", "cost_after", b"cost_after", "cost_before", b"cost_before", "feeds", b"feeds", "fetches", b"fetches", "format", b"format", "nodes_after", b"nodes_after", "nodes_before", b"nodes_before", "notes", b"notes", "passes", b"passes", "seconds", b"seconds", "timed_out", b"timed_out", "warnings", b"warnings", "weight_error", b"weight_error"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_weight_error", b"_weight_error"]) -> typing.Literal["weight_error"] | None: ...
 
 global___Report = Report
 

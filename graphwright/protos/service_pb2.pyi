@@ -146,6 +146,7 @@ class Outcome(google.protobuf.message.Message):
     CACHED_FIELD_NUMBER: builtins.int
     SERVING_HEADER_FIELD_NUMBER: builtins.int
     NOT_SERVABLE_FIELD_NUMBER: builtins.int
+    KEPT_KEYS_FIELD_NUMBER: builtins.int
     cached: builtins.bool
     """The result and the report, with its times, are those of an earlier request."""
     serving_header: builtins.bytes
@@ -156,6 +157,10 @@ class Outcome(google.protobuf.message.Message):
     """Set if the result's graph alone is no SavedModel, as it needs variables or assets."""
     @property
     def report(self) -> graphwright.protos.report_pb2.Report: ...
+    @property
+    def kept_keys(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
+        """For a frozen model: the tensors that stay in its checkpoint, being too large for the graph."""
+
     def __init__(
         self,
         *,
@@ -163,9 +168,10 @@ class Outcome(google.protobuf.message.Message):
         cached: builtins.bool = ...,
         serving_header: builtins.bytes = ...,
         not_servable: builtins.str = ...,
+        kept_keys: collections.abc.Iterable[builtins.bytes] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["report", b"report"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cached", b"cached", "not_servable", b"not_servable", "report", b"report", "serving_header", b"serving_header"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cached", b"cached", "kept_keys", b"kept_keys", "not_servable", b"not_servable", "report", b"report", "serving_header", b"serving_header"]) -> None: ...
 
 global___Outcome = Outcome
 

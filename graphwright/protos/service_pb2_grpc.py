@@ -44,7 +44,8 @@ class OptimizerServicer(object):
     def OptimizeStream(self, request_iterator, context):
         """For any size, and for folders. Send the options, then the chunks, and close the stream.
         Back come any number of steps, the chunks of the result, and last the outcome.
-        A folder comes back as a whole folder. Only its saved_model.pb is read.
+        A folder comes back as a whole folder. Only its saved_model.pb is read, and to freeze it,
+        its variables.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

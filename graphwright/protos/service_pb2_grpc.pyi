@@ -31,7 +31,8 @@ class OptimizerStub:
     ]
     """For any size, and for folders. Send the options, then the chunks, and close the stream.
     Back come any number of steps, the chunks of the result, and last the outcome.
-    A folder comes back as a whole folder. Only its saved_model.pb is read.
+    A folder comes back as a whole folder. Only its saved_model.pb is read, and to freeze it,
+    its variables.
     """
 
     ListPasses: grpc.UnaryUnaryMultiCallable[
@@ -53,7 +54,8 @@ class OptimizerAsyncStub:
     ]
     """For any size, and for folders. Send the options, then the chunks, and close the stream.
     Back come any number of steps, the chunks of the result, and last the outcome.
-    A folder comes back as a whole folder. Only its saved_model.pb is read.
+    A folder comes back as a whole folder. Only its saved_model.pb is read, and to freeze it,
+    its variables.
     """
 
     ListPasses: grpc.aio.UnaryUnaryMultiCallable[
@@ -79,7 +81,8 @@ class OptimizerServicer(metaclass=abc.ABCMeta):
     ) -> typing.Union[collections.abc.Iterator[graphwright.protos.service_pb2.OptimizeStreamResponse], collections.abc.AsyncIterator[graphwright.protos.service_pb2.OptimizeStreamResponse]]:
         """For any size, and for folders. Send the options, then the chunks, and close the stream.
         Back come any number of steps, the chunks of the result, and last the outcome.
-        A folder comes back as a whole folder. Only its saved_model.pb is read.
+        A folder comes back as a whole folder. Only its saved_model.pb is read, and to freeze it,
+        its variables.
         """
 
     @abc.abstractmethod

@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from graphwright.optimizer import custom
 from graphwright.optimizer.catalog import BUILTINS
-from graphwright.optimizer.outcome import Cost, Report, scaled
+from graphwright.optimizer.outcome import Cost, Report
 from graphwright.optimizer.plan import Plan
+from graphwright.phrases import scaled
 
 
 def printable(text: str) -> str:

@@ -15,7 +15,7 @@ from graphwright.analysis.inference import Inference
 from graphwright.ir import Function, Graph, Module, Node, Op, Role
 from graphwright.ops import OpTable
 from graphwright.options import Options
-from graphwright.rewrite.rules import EXACT, ROUNDING, UNSAFE, Numerics
+from graphwright.rewrite.rules import EXACT, ROUNDING, UNSAFE, Numerics, RuleSet
 
 _PINNING_ATTRS = ("_kernel", "_tpu_replicate", "_xla_compile_id", "_XlaSharding")
 
@@ -27,9 +27,18 @@ class HaltError(Exception):
 class Observer:
     """Follows a run, and may end it with `HaltError`. This one does neither."""
 
+    def graph_read(self, module: Module) -> None:
+        """A run starts, or starts again without a pass that failed."""
+
     def pass_starts(self, context: Context, name: str) -> None: ...
 
+    def rules_applied(self, context: Context, rules: RuleSet) -> None: ...
+
     def rewritten(self, context: Context, rule: str, nodes: Sequence[Node]) -> None: ...
+
+    def pass_ends(self, context: Context, name: str) -> None: ...
+
+    def graph_done(self, workspace: Workspace) -> None: ...
 
 
 @dataclass(eq=False)
@@ -52,7 +61,10 @@ class Workspace:
     deadline: float = math.inf
     observer: Observer = field(default_factory=Observer)
     warnings: list[str] = field(default_factory=list)
-    """For the report."""
+    notes: list[str] = field(default_factory=list)
+    """Both are for the report."""
+    weight_errors: dict[str, float] = field(default_factory=dict)
+    """By how much storing has changed each weight, relative to its norm."""
     withheld: set[str] = field(default_factory=set)
     """The disabled rules that a pass has asked for."""
     folded_bytes: int = 0

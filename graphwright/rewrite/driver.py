@@ -22,6 +22,7 @@ class RulesLoopError(Exception):
 
 def apply_rules(context: Context, rules: RuleSet) -> None:
     allowed = context.numerics
+    context.workspace.observer.rules_applied(context, rules)
     viable: dict[tuple[Op, tuple[str, ...]], list[tuple[Rule, bool]]] = {}
     by_op: dict[Op, list[Rule]] = {}
     budget = _REWRITES_PER_NODE * (len(context.graph.nodes) + 50)

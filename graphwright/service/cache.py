@@ -47,14 +47,12 @@ class Cache:
     def key(self, order: results.Order) -> str:
         # With the defaults spelled out, requests that mean the same have the same key.
         settings = options_to_proto(order.options).SerializeToString(deterministic=True)
-        with order.upload.graph.open("rb") as stream:
-            parts = (
-                self._software,
-                settings,
-                order.upload.is_folder,
-                order.omit_costs,
-                hashlib.file_digest(stream, "sha256").digest(),
-            )
+        upload = order.upload
+        parts: list[object] = [self._software, settings, upload.is_folder, order.omit_costs]
+        read = {"": upload.graph} | (upload.checkpoint if order.options.freeze else {})
+        for name, path in sorted(read.items()):
+            with path.open("rb") as stream:
+                parts += name, hashlib.file_digest(stream, "sha256").digest()
         return hashlib.sha256(repr(parts).encode()).hexdigest()
 
     def open(self, key: str) -> BinaryIO | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import os
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self, Unpack
 
@@ -12,18 +13,19 @@ import grpc
 
 from graphwright import api
 from graphwright.errors import GraphwrightError, InputError, OptimizationError
-from graphwright.formats import loading, saving
+from graphwright.formats import checkpoints, loading, saving
 from graphwright.formats.model import Kind, Model, Part
 from graphwright.optimizer import costing, meta
 from graphwright.options import Options
 from graphwright.protos.saved_model_pb2 import MetaGraphDef
 from graphwright.protos.service_pb2 import Chunk, OptimizeStreamRequest, Outcome
 from graphwright.protos.service_pb2_grpc import OptimizerStub
-from graphwright.service import messages
+from graphwright.service import messages, transfer
 from graphwright.service.security import Address, Credentials, File
 from graphwright.service.transfer import CHUNK_BYTES, UNNAMED
 from graphwright.settings.arguments import Arguments, options_of
 from graphwright.settings.messages import options_to_proto
+from graphwright.surgery import selection
 from graphwright.verification import Check
 
 _LONGEST_TIMEOUT_SECONDS = 10**8
@@ -97,24 +99,39 @@ def optimize_model(
     progress: Callable[[str], None] = lambda _: None,
     omit_costs: bool = False,
 ) -> api.Result:
-    """A SavedModel's other files stay here, and `save` copies them.
+    """A SavedModel's other files stay here, and `save` copies them. Freezing sends its variables.
 
     With `omit_costs`, the report's costs are worked out here, if anyone reads them.
     """
     opening = OptimizeStreamRequest(options=options_to_proto(options), omit_costs=omit_costs)
-    graph, outcome = _exchange(client, model, _requests(opening, model), progress)
+    if options.freeze and checkpoints.files_apart(model):
+        raise InputError(f"{model.origin}: a server takes no checkpoint but a SavedModel's own")
+    files = transfer.checkpoint_in(model.folder) if options.freeze and model.folder else None
+    for path in (files or {}).values():  # gRPC would only log an error in reading them.
+        if not os.access(path, os.R_OK) or not path.is_file():
+            raise InputError(f"{path}: it cannot be read")
+    graph, outcome = _exchange(client, model, _requests(opening, model, files), progress)
     received = Model.decode(model.kind, memoryview(graph), model.origin)
-    result = _RemoteResult(model.with_parts(received.parts), outcome, graph)
+    kept_keys = tuple(map(os.fsdecode, outcome.kept_keys)) if options.freeze else None
+    result = _RemoteResult(
+        replace(model, parts=received.parts, kept_keys=kept_keys), outcome, graph
+    )
     if omit_costs:
-        costing.defer(result.report, model, received, options)
+        selected, options, _ = selection.select(model, options)
+        costing.defer(result.report, selected, received, options)
     return result
 
 
-def _requests(opening: OptimizeStreamRequest, model: Model) -> Iterator[OptimizeStreamRequest]:
+def _requests(
+    opening: OptimizeStreamRequest, model: Model, files: dict[str, Path] | None
+) -> Iterator[OptimizeStreamRequest]:
     yield opening
+    name = "" if files is None else loading.SAVED_MODEL_FILES[0]
     for piece in model.encode(model.kind):
         for start in range(0, len(piece), CHUNK_BYTES):
-            yield OptimizeStreamRequest(chunk=Chunk(data=bytes(piece[start : start + CHUNK_BYTES])))
+            chunk = Chunk(path=name, data=bytes(piece[start : start + CHUNK_BYTES]))
+            yield OptimizeStreamRequest(chunk=chunk)
+    yield from (OptimizeStreamRequest(chunk=chunk) for chunk in transfer.send(files or {}))
 
 
 def _exchange(
@@ -131,7 +148,7 @@ def _exchange(
             match response.WhichOneof("item"):
                 case "step":
                     progress(response.step)
-                case "chunk":
+                case "chunk" if response.chunk.path in ("", loading.SAVED_MODEL_FILES[0]):
                     graph.write(response.chunk.data)
                 case "outcome":
                     outcome = response.outcome

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import tempfile
 import threading
 from collections.abc import Generator, Iterable, Iterator
@@ -103,7 +104,9 @@ class Handlers:
                 call.facts["nodes_before"] = outcome.report.nodes_before
                 call.facts["nodes_after"] = outcome.report.nodes_after
                 yield from (Response(chunk=chunk) for chunk in produced)
-            yield from (Response(chunk=chunk) for chunk in transfer.send(upload.others))
+            kept = map(os.fsdecode, outcome.kept_keys)
+            others = upload.after_freezing(kept) if options.freeze else upload.others
+            yield from (Response(chunk=chunk) for chunk in transfer.send(others))
             yield Response(outcome=outcome)
 
     @contextlib.contextmanager

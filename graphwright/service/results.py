@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import struct
 import zlib
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -37,10 +39,16 @@ def produce(order: Order, target: Path) -> None:
     model = loading.load_scratch(upload.graph)
     if upload.is_folder and model.kind is not Kind.SAVED_MODEL:
         raise InputError(f"{UNNAMED}: it is a {model.kind.value}; give the file, not its folder")
-    optimized = meta.optimize(model, options, pool.report_step)
+    if options.freeze and upload.is_folder:
+        model = replace(model, folder=upload.laid_out())
+    try:
+        optimized = meta.optimize(model, options, pool.report_step)
+    except InputError as error:  # The sender knows nothing of the scratch folder.
+        raise InputError(str(error).replace(f"{model.folder}{os.sep}", "")) from None
     if omit_costs:
         optimized.report.cost_before = optimized.report.cost_after = None
     outcome = Outcome(report=messages.report_to_proto(optimized.report))
+    outcome.kept_keys.extend(map(os.fsencode, optimized.model.kept_keys or ()))
     try:
         servable = serving.as_saved_model(optimized.model, optimized.endpoints)
         if model.kind is not Kind.SAVED_MODEL:

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from graphwright import limits
 from graphwright.errors import InputError, OptimizationError
+from graphwright.formats import checkpoints, saving
+from graphwright.formats.bundle import Bundle
 from graphwright.formats.loading import SAVED_MODEL_FILES
 from graphwright.protos.service_pb2 import Chunk
 
@@ -20,6 +23,7 @@ UNNAMED = "the input"
 _MAX_PATH_LENGTH = 1024
 _GRAPH_NAMES = ("", *SAVED_MODEL_FILES)
 _LEFT_BEHIND = (*_GRAPH_NAMES, "fingerprint.pb")
+_IN_CHECKPOINT = re.compile(r"variables/variables\.(index|data-[0-9]{5}-of-[0-9]{5})")
 
 
 class TooLargeError(OptimizationError):
@@ -34,9 +38,45 @@ class Upload:
     """Variables and assets, by their names in the upload."""
     size: int
 
+    @property
+    def checkpoint(self) -> dict[str, Path]:
+        return {name: path for name, path in self.others.items() if _IN_CHECKPOINT.fullmatch(name)}
+
+    def laid_out(self) -> Path:
+        """A folder in which the checkpoint's files have their names."""
+        folder = self.graph.with_name("model")
+        if not folder.exists():
+            (folder / checkpoints.IN_SAVED_MODEL).parent.mkdir(parents=True)
+            for name, path in self.checkpoint.items():
+                (folder / name).hardlink_to(path)
+        return folder
+
+    def after_freezing(self, kept_keys: Iterable[str]) -> dict[str, Path]:
+        """The files that go with the frozen graph."""
+        files = {
+            name: path
+            for name, path in self.others.items()
+            if name.partition("/")[0] not in saving.OUTDATED_BY_FREEZING
+        }
+        if keys := list(kept_keys):
+            target = self.graph.with_name("frozen")
+            (target / checkpoints.IN_SAVED_MODEL).parent.mkdir(parents=True)
+            original = Bundle(self.laid_out() / checkpoints.IN_SAVED_MODEL)
+            original.copy(keys, target / checkpoints.IN_SAVED_MODEL)
+            files |= checkpoint_in(target)
+        return files
+
+
+def checkpoint_in(folder: Path) -> dict[str, Path]:
+    """The files of a SavedModel's checkpoint, by their names in an upload."""
+    files = {
+        path.relative_to(folder).as_posix(): path for path in sorted(folder.glob("variables/*"))
+    }
+    return {name: path for name, path in files.items() if _IN_CHECKPOINT.fullmatch(name)}
+
 
 def receive(chunks: Iterable[Chunk], scratch: Path, most_bytes: int) -> Upload:
-    """Files are stored under numbers, so the sender's names never touch the file system."""
+    """Files are stored under numbers, so that the sender cannot choose where."""
     files: dict[str, Path] = {}
     size = 0
     for name, pieces in itertools.groupby(chunks, lambda chunk: chunk.path):

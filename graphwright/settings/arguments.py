@@ -7,6 +7,8 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypedDict
 
+import numpy as np
+
 from graphwright.errors import InputError, suggestion
 from graphwright.formats.config import read_config
 from graphwright.formats.hardware import read_hardware
@@ -24,6 +26,14 @@ class Arguments(TypedDict, total=False):
     fold_limit: int | str
     disabled_rules: Iterable[str]
     inference_only: bool
+    freeze: bool
+    signatures: Iterable[str]
+    tags: Iterable[str]
+    bindings: Mapping[str, Any]
+    renames: Mapping[str, str]
+    clear_devices: bool
+    devices: Mapping[str, str]
+    store_weights: str
     target: str
     hardware: str | os.PathLike[str] | Mapping[str, Any]
     memory_limit: int | str
@@ -72,9 +82,13 @@ def names(given: Iterable[str], argument: str) -> tuple[str, ...]:
 
 
 def _entry(setting: Setting, key: str, value: Any) -> Any:
-    return (
-        _dims(key, value) if setting.name == "shapes" else setting.parse_pair(f"{key}={value}")[1]
-    )
+    if setting.name == "shapes":
+        return _dims(key, value)
+    if isinstance(value, bytes):
+        value = value.decode(errors="surrogateescape")
+    elif isinstance(value, np.ndarray):
+        value = value.tolist()
+    return setting.parse_pair(f"{key}={value}")[1]
 
 
 def _dims(name: str, shape: Sequence[int | None]) -> tuple[int | None, ...]:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from graphwright.hardware import PRESETS
-from graphwright.options import TARGETS, XLA_SCOPES
+from graphwright.options import TARGETS, WEIGHT_FORMS, XLA_SCOPES
 from graphwright.settings import notation
 
 
@@ -48,6 +48,21 @@ GROUPS = {
         Setting("shapes", "shape", PAIRS, "A feed's shape.", "NAME=1,?,3",
                 parse_pair=notation.shape),
         Setting("trust_shapes", "trust_shapes", SWITCH, "Declared placeholder shapes always hold."),
+    ),
+    "Freezing and surgery": (
+        Setting("freeze", "freeze", SWITCH,
+                "Turn variables into constants, and drop all that only training needs."),
+        Setting("signatures", "signature", NAMES, "A signature to keep. Default: all.", "KEY"),
+        Setting("tags", "tags", NAMES, "The graph to keep, of a SavedModel with several.", "A,B"),
+        Setting("bindings", "bind", PAIRS, "Fix a placeholder, as in is_training=false.",
+                "NAME=VALUE"),
+        Setting("renames", "rename", PAIRS, "Rename an input or an output.", "OLD=NEW"),
+        Setting("clear_devices", "clear_devices", SWITCH, "Remove the device of every node."),
+        Setting("devices", "replace_device", PAIRS,
+                "Move the nodes of one device to another. * stands for all nodes.", "OLD=NEW"),
+        Setting("store_weights", "store_weights", CHOICE,
+                "Round the weights for a smaller file. The graph still computes as before.",
+                choices=WEIGHT_FORMS),
     ),
     "Rules": (
         Setting("exact", "exact", SWITCH, "Apply only rules that keep every bit."),

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from graphwright.errors import InputError
-from graphwright.optimizer.outcome import listing
+from graphwright.phrases import listing
 
 
 @dataclass(frozen=True, kw_only=True)

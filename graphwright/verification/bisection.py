@@ -7,12 +7,13 @@ import dataclasses
 import math
 from collections.abc import Sequence
 
+from graphwright import surgery
 from graphwright.errors import GraphwrightError, OptimizationError
 from graphwright.formats.model import Model
 from graphwright.ir import Node
 from graphwright.optimizer import meta
-from graphwright.optimizer.outcome import listing
 from graphwright.options import Options
+from graphwright.phrases import listing
 from graphwright.protos.rewriter_config_pb2 import RewriterConfig
 from graphwright.rewrite.context import Context, HaltError, Observer
 from graphwright.verification import Check, Verdict
@@ -22,22 +23,25 @@ from graphwright.verification.judge import Judge
 class _Counter(Observer):
     """Describes each rewrite, and ends the run after so many."""
 
-    def __init__(self, most: float) -> None:
-        self._most, self._pass = most, ""
+    def __init__(self, options: Options, most: float) -> None:
+        self._options, self._most, self._pass, self._is_edit = options, most, "", False
         self.rewrites: list[str] = []
 
     def pass_starts(self, context: Context, name: str) -> None:
         self._pass = name
+        self._is_edit = name in (edit.name for edit in surgery.edits(self._options))
         self._halt_if_due()
 
     def rewritten(self, context: Context, rule: str, nodes: Sequence[Node]) -> None:
+        if self._is_edit:
+            return
         at = f", at node {listing([node.name for node in nodes], 3)}" if nodes else ""
         within = f" in function {context.function.name}" if context.function else ""
         self.rewrites.append(f"the {self._pass} pass, rule {rule}{at}{within}")
         self._halt_if_due()
 
     def _halt_if_due(self) -> None:
-        if len(self.rewrites) >= self._most:
+        if len(self.rewrites) >= self._most and not self._is_edit:  # An edit is made whole.
             raise HaltError
 
 
@@ -58,16 +62,16 @@ def _culprit(original: Model, options: Options, judge: Judge) -> str:
     options = dataclasses.replace(options, config=config)
 
     def differs_after(count: int) -> bool:
-        partly = meta.optimize(original, options, observer=_Counter(count)).model
+        partly = meta.optimize(original, options, observer=_Counter(options, count)).model
         return bool(judge.verdict(partly).mismatches)
 
     try:
-        meta.optimize(original, options, observer=(whole := _Counter(math.inf)))
+        meta.optimize(original, options, observer=(whole := _Counter(options, math.inf)))
         count = bisect.bisect_left(range(len(whole.rewrites) + 1), True, key=differs_after)
     except GraphwrightError as error:  # A server may have passes that are not installed here.
         return f"The cause could not be looked for: {error}"
     if count > len(whole.rewrites):
         return "Optimizing again here gave the same results, so no rewrite can be named"
     if not count:
-        return "The results differ before any rewrite"
+        return "The results differ before any pass runs"
     return f"The results first change in {whole.rewrites[count - 1]}"

@@ -18,8 +18,9 @@ from graphwright.formats import arrays
 from graphwright.formats.references import node_name
 from graphwright.ir import Array, Effect, Shape
 from graphwright.ops.random import Sample
-from graphwright.ops.state import Variable
+from graphwright.ops.state import Variable, updates_variable
 from graphwright.options import Options
+from graphwright.surgery import binding
 from graphwright.verification import Check, obstacles, tolerances
 from graphwright.verification.trials import VARIABLE, Trial
 
@@ -46,6 +47,8 @@ class Evidence:
         self._given = {
             name: host_array(x) for name, x in feeding.converted(program, given or {}).items()
         }
+        bound = binding.values(program.module, program.part.header, options)
+        self._given |= {node.name: value for node, value in bound.items()}
         feeding.check_names(program, options.fetches, "fetch")
         feeding.check_names(program, (*options.feeds, *options.shapes), "feed")
         wanted = list(requests.signatures(program).values())
@@ -113,7 +116,9 @@ class Evidence:
             if name not in self._given
         }
         nodes = Dependence(program.module, [*fed, *unfed]).running(fetches)
-        writes = any(node.op.effect is Effect.WRITES and _updates(node.op.name) for node in nodes)
+        writes = any(
+            node.op.effect is Effect.WRITES and updates_variable(node.op.name) for node in nodes
+        )
         for opening in _OPENINGS if open_feeds else _OPENINGS[:1]:
             for feeds in self._inputs(open_feeds, opening):
                 trial = Trial(self._given | feeds, fetches, self._variables, self._tables, writes)
@@ -163,10 +168,6 @@ class Evidence:
                     del results[name]
                     self.uncompared[name] = f"each replica draws its own numbers for {culprit.name}"
         self.exhibits.append(Exhibit(trial, results))
-
-
-def _updates(op_name: str) -> bool:
-    return any(part in op_name for part in ("Assign", "Apply", "Scatter", "CountUpTo"))
 
 
 def _distinct(program: Program, names: list[str]) -> list[str]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from graphwright.formats.model import Model
 from graphwright.formats.references import node_name
 from graphwright.ir import Array, Unsupported
 from graphwright.options import Options
+from graphwright.surgery import renaming, selection
 from graphwright.verification import Check, Verdict, obstacles, tolerances
 from graphwright.verification.evidence import Evidence, Exhibit
 from graphwright.verification.trials import VARIABLE
@@ -30,7 +31,8 @@ _FINENESS = 100
 
 class Judge:
     def __init__(self, original: Model, other: Model, options: Options, check: Check) -> None:
-        self._original, self._check = original, check
+        original, options, _ = selection.select(original, options)
+        self._original, self._check, self._renames = original, check, options.renames
         firsts, seconds = self._programs(original), self._programs(other)
         self._executor = _choose_executor(check, [*firsts, *seconds])
         pairs = list(zip(firsts, seconds, strict=True))
@@ -69,11 +71,17 @@ class Judge:
         first = [trial for trial in trials if trial.fetches == trials[0].fetches]
         if not first:
             raise RunError("the model has no fetch that can be run")
-        return *first[-1].opened(self._programs(other)[0], self._executor, setup), first[-1].fetches
+        trial = first[-1].renamed(self._translation(self._evidence[0]))
+        return *trial.opened(self._programs(other)[0], self._executor, setup), trial.fetches
+
+    def _translation(self, evidence: Evidence) -> Callable[[str], str]:
+        return renaming.translation(evidence.program.part.header, self._renames)
 
     def _hear(self, evidence: Evidence, index: int, program: Program, verdict: Verdict) -> None:
         trial, expected = evidence.exhibits[index]
         names, nodes = list(expected) or list(trial.fetches), program.module.main.nodes
+        renamed = self._translation(evidence)
+        trial = trial.renamed(renamed)
         roots = [name for name in (*trial.fetches, *trial.initializers) if node_name(name) in nodes]
         feeds = [name for name in trial.feeds if node_name(name) in nodes]
         try:
@@ -88,8 +96,8 @@ class Judge:
             findings |= dict.fromkeys(names, f"the second model fails: {failure}")
             return
         for name, want in expected.items():
-            if name in found:
-                self._compare(evidence, index, name, found[name], verdict)
+            if renamed(name) in found:
+                self._compare(evidence, index, name, found[renamed(name)], verdict)
             # A variable that the step leaves alone may have been frozen, or be of no use.
             elif (
                 not name.startswith(VARIABLE)

@@ -42,6 +42,8 @@ def last_bit(precision: DType) -> float:
 
 def tolerance(original: Module, other: Module, options: Options) -> float:
     precision = narrowest_float([original, other])
+    if options.store_weights == "int8":  # It keeps as many bits of a weight.
+        precision = dtypes.BFLOAT16
     changes_types = options.to_float32 or precision is not narrowest_float([original])
     if options.exact and not changes_types and not _sums_in_any_order(original):
         return 0

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -58,6 +58,10 @@ class Trial:
             results = {name: np.array(x) for name, x in pairs if x is not None}
             variables = session.variables() if self.writes else {}
         return results | {VARIABLE + name: x for name, x in variables.items()}
+
+    def renamed(self, spelling: Callable[[str], str]) -> Trial:
+        feeds = {spelling(name): x for name, x in self.feeds.items()}
+        return dataclasses.replace(self, feeds=feeds, fetches=list(map(spelling, self.fetches)))
 
     def nudged(self, program: Program, size: float) -> Trial:
         """With its numbers off by as much as rounding would make them."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from graphwright.analysis.calls import CallGraph
 from graphwright.analysis.effects import reads_mutable
 from graphwright.analysis.reachability import ancestors
 from graphwright.ir import Effect, Function, Node
@@ -30,12 +31,30 @@ def is_marked(call: Node, callee: Function, *marks: str) -> bool:
 def is_boundary(context: Context, call: Node, callee: Function) -> bool:
     """Whether a compiler, a runtime or a later differentiation looks for this very call."""
     workspace = context.workspace
+    marks = (
+        _marks_that_outlast_freezing(context, callee)
+        if workspace.options.freeze
+        else _BOUNDARY_MARKS
+    )
     return (
         callee.name in workspace.effects.recursive
         or (workspace.keep_gradients and callee.name in workspace.module.gradients)
-        or is_marked(call, callee, *_BOUNDARY_MARKS)
+        or is_marked(call, callee, *marks)
         or (workspace.reloadable and _holds_custom_gradient(context, callee))
     )
+
+
+@copying.remembered
+def _marks_that_outlast_freezing(context: Context, function: Function) -> tuple[str, ...]:
+    """Whoever freezes a model wants one flat graph, so only what is needed to run it counts."""
+    workspace = context.workspace
+    functions = map(
+        workspace.module.functions.__getitem__,
+        CallGraph(workspace.module).reachable([function.name]),
+    )
+    needs_xla = any(name.startswith("Xla") for each in functions for name in each.references())
+    marks = ["_tf_data_function", "executor_type", *["_XlaMustCompile", "_XlaCompile"] * needs_xla]
+    return (*marks, *["api_implements"] * (workspace.options.target == "gpu"))
 
 
 @copying.remembered
@@ -55,11 +74,22 @@ def open_callee(context: Context, call: Node) -> Function | None:
     if callee is None or callee.body is None or is_boundary(context, call, callee):
         return None
     fits = (len(callee.arguments), len(callee.results)) == (len(call.inputs), len(call.outputs))
-    return callee if fits and not copying.has_private_state(context, callee) else None
+    is_moved = _can_move(context, callee)
+    return callee if fits and (is_moved or not copying.has_private_state(context, callee)) else None
+
+
+def _can_move(context: Context, callee: Function) -> bool:
+    """The body of a function that is called once takes its state along. But outside a function,
+    the outputs of an unknown op have numbers that we do not know."""
+    workspace = context.workspace
+    assert callee.body is not None
+    is_last_call = workspace.options.freeze and workspace.call_sites()[callee.name] == 1
+    return is_last_call and all(node.op.signature for node in callee.body.nodes.values())
 
 
 def should_inline(context: Context, call: Node, callee: Function) -> bool:
-    if reads_mutable(call) or (is_marked(call, callee, "_noinline") and not context.aggressive):
+    is_forced = context.aggressive or context.workspace.options.freeze
+    if reads_mutable(call) or (is_marked(call, callee, "_noinline") and not is_forced):
         return False
     # An exported function stays in the file whatever we do, so its body would be there twice.
     if callee.name in context.workspace.module.exported:

@@ -17,6 +17,8 @@ _Fact = TypeVar("_Fact")
 _BYTES_PER_NODE = 150
 _GROWTH_BYTES = 400_000
 """How much copies of functions may add to a module. TensorFlow inlines the rest as it loads."""
+_FROZEN_GROWTH_BYTES = 64_000_000
+"""Converters need a frozen graph flat. This only stops nested calls from growing without end."""
 _SIGNATURE_ATTRS = ("_input_shapes", "forward_function_name", "backward_function_name")
 """These describe a function's arguments and results, and a copy's will differ."""
 
@@ -80,7 +82,8 @@ def afford(context: Context, *functions: Function) -> bool:
     workspace = context.workspace
     sites, exported = workspace.call_sites(), workspace.module.exported
     cost = sum(weight(context, f) for f in functions if sites[f.name] > 1 or f.name in exported)
-    if workspace.copied_bytes + cost > _GROWTH_BYTES:
+    room = _FROZEN_GROWTH_BYTES if workspace.options.freeze else _GROWTH_BYTES
+    if workspace.copied_bytes + cost > room:
         return False
     workspace.copied_bytes += cost
     return True

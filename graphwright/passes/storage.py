@@ -1,0 +1,94 @@
+"""Stores large float32 constants in fewer bits, with ops that turn them back into float32."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from graphwright.ir import Array, Node, Role, Tensor, dtypes
+from graphwright.ops.sources import Const
+from graphwright.ops.state import Variable
+from graphwright.rewrite import Builder, Context, edits
+
+_FEWEST_ELEMENTS = 1024
+_FEWEST_PER_SCALE = 8
+
+
+class _Stored(NamedTuple):
+    values: Array
+    scales: Array | None
+    error: float
+    """The norm of what rounding changed, over the weight's own."""
+
+
+def run(context: Context) -> None:
+    workspace, nodes = context.workspace, list(context.graph.nodes.values())
+    if not workspace.options.freeze and any(isinstance(node.op, Variable) for node in nodes):
+        workspace.warn("--store-weights leaves variables as they are; add --freeze")
+    if not context.allows("store_weight"):
+        return
+    for node in filter(_is_weight, nodes):
+        context.check_time()
+        assert isinstance(node.op, Const)
+        weight = node.op.value.array
+        with np.errstate(all="ignore"):
+            stored = (_as_int8 if workspace.options.store_weights == "int8" else _as_float16)(
+                weight
+            )
+        if not np.isfinite(stored.error):
+            context.skip(node, f"{workspace.options.store_weights} cannot hold its values")
+            continue
+        _replace(context, node, stored)
+        workspace.weight_errors[node.name] = max(
+            stored.error, workspace.weight_errors.get(node.name, 0)
+        )
+        context.record("store_weight", node)
+
+
+def _is_weight(node: Node) -> bool:
+    """Vectors are biases and statistics: small, and the first to suffer from rounding."""
+    if not isinstance(node.op, Const) or node.role & (Role.PINNED | Role.FED):
+        return False
+    value = node.op.value
+    is_large = value.stored_bytes >= 4 * _FEWEST_ELEMENTS and value.is_readable
+    return value.dtype is dtypes.FLOAT32 and is_large and sum(n > 1 for n in value.shape) > 1
+
+
+def _measured(weight: Array, values: Array, scales: Array | None) -> _Stored:
+    restored = values.astype(np.float32) if scales is None else values * scales
+    change, size = (
+        np.sqrt(np.sum(np.square(x, dtype=np.float64))) for x in (restored - weight, weight)
+    )
+    return _Stored(values, scales, float(change and change / size))
+
+
+def _as_float16(weight: Array) -> _Stored:
+    return _measured(weight, weight.astype(np.float16), None)
+
+
+def _as_int8(weight: Array) -> _Stored:
+    """With a scale for each index of whichever axis loses least. Zero stays zero."""
+    most = weight.size // _FEWEST_PER_SCALE
+    axes: list[int | None] = [axis for axis, size in enumerate(weight.shape) if 1 < size <= most]
+    return min(
+        (_scaled_along(weight, axis) for axis in axes or [None]), key=lambda each: each.error
+    )
+
+
+def _scaled_along(weight: Array, axis: int | None) -> _Stored:
+    others = tuple(other for other in range(weight.ndim) if other != axis)
+    scales = np.abs(weight).max(others, keepdims=True) / np.float32(127)
+    scales[scales == 0] = 1
+    return _measured(weight, np.rint(weight / scales).clip(-127, 127).astype(np.int8), scales)
+
+
+def _replace(context: Context, node: Node, stored: _Stored) -> None:
+    b, controls = Builder(context, node), list(node.controls)
+    result = b.Cast(b.const(Tensor.of(stored.values)), DstT=dtypes.FLOAT32)
+    if stored.scales is not None:
+        result = b.Mul(result, b.const(Tensor.of(stored.scales)))
+    for source in (each for each in b.created if not each.inputs):  # They keep it in its loop.
+        context.graph.add_controls(source, controls)
+    edits.become(context, node, result.node.op, result.node.inputs, ())
+    context.graph.remove(result.node)

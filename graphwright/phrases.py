@@ -1,0 +1,19 @@
+"""Lists and amounts, as messages spell them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+
+def listing(names: Sequence[str], most: int = 5) -> str:
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
+
+
+def scaled(amount: float, unit: str = "") -> str:
+    """To three digits, in powers of 1000: "1.29 GB"."""
+    for prefix in ("", "k", "M", "G", "T", "P", "E"):
+        if amount < 999.5 or prefix == "E":
+            break
+        amount /= 1000
+    return f"{amount:.3g} {prefix}{unit}".rstrip()

@@ -1,0 +1,95 @@
+"""Gives placeholders a value for good, so that the passes can remove what it rules out."""
+
+from __future__ import annotations
+
+import ast
+import dataclasses
+import re
+
+import numpy as np
+
+from graphwright.errors import InputError
+from graphwright.formats import linking
+from graphwright.formats.references import node_name
+from graphwright.ir import Array, DType, Module, Node, Tensor, dtypes, shapes
+from graphwright.ops.sources import Placeholder
+from graphwright.options import Options
+from graphwright.protos.saved_model_pb2 import MetaGraphDef
+from graphwright.surgery import names
+from graphwright.surgery.draft import Draft
+
+
+def values(module: Module, header: MetaGraphDef, options: Options) -> dict[Node, Array]:
+    found = {}
+    for name, text in options.bindings.items():
+        node = linking.find_named(module.main, names.tensor_named(header, name), "bind")
+        if not isinstance(node.op, Placeholder):
+            raise InputError(f"cannot bind {name!r}: it is a {node.op.name}, not a placeholder")
+        try:
+            value = _parsed(text, node.op.dtype)
+            found[node] = _fitted(value, node.op.declared_dims(module.producer))
+        except ValueError as error:
+            raise InputError(f"cannot bind {name!r} to {text!r}: {error}") from None
+    return found
+
+
+def bind(draft: Draft) -> None:
+    draft.require_no_object_graph("bind an input")
+    graph, options = draft.graph, draft.options
+    bound = values(draft.module, draft.header, options)
+    for node, value in bound.items():
+        defaults = [source.node for source in node.inputs]
+        graph.set_op(node, draft.ops.constant(Tensor.of(value, node.outputs[0].dtype)))
+        graph.set_inputs(node, ())
+        for default in defaults:  # Left unread, it would be taken for an output.
+            if default.op.name == "Const" and not (default.has_readers or default.followers):
+                graph.remove(default)
+        draft.context.record("bind_placeholder", node)
+    gone = {node.name for node in bound}
+    if both := gone & set(map(node_name, (*options.feeds, *options.shapes))):
+        raise InputError(f"{min(both)!r} is bound, so it can be neither fed nor given a shape")
+    _forget_inputs(draft.header, gone)
+    draft.options = dataclasses.replace(options, bindings={})
+
+
+def _forget_inputs(header: MetaGraphDef, gone: set[str]) -> None:
+    for signature in header.signature_def.values():
+        for key in [key for key, info in signature.inputs.items() if node_name(info.name) in gone]:
+            del signature.inputs[key]
+            signature.defaults.pop(key, None)
+    for collection in header.collection_def.values():
+        if collection.HasField("node_list"):
+            listed = collection.node_list.value
+            listed[:] = [name for name in listed if node_name(name) not in gone]
+
+
+def _parsed(text: str, dtype: DType) -> Array:
+    if dtype is dtypes.STRING:
+        return np.array(text.encode(errors="surrogateescape"), object)
+    if dtype.numpy is None:
+        raise ValueError(f"its type is {dtype}")
+    spelled = re.sub(r"(?i)true|false", lambda word: word[0].title(), text.strip())
+    try:
+        given = np.array(ast.literal_eval(spelled))
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        given = np.array(None)
+    if given.dtype.kind not in ("biufc" if dtype.is_complex else "biuf"):
+        raise ValueError("write true, false, a number, or a list such as [1, 2]")
+    with np.errstate(all="ignore"):
+        value = given.astype(dtype.numpy)
+    is_inexact = dtype.is_float or dtype.is_complex
+    if not np.all(np.isfinite(value) == np.isfinite(given) if is_inexact else value == given):
+        raise ValueError(f"its type, {dtype}, cannot hold that")
+    return value
+
+
+def _fitted(value: Array, declared: shapes.Shape | None) -> Array:
+    """One number fills a placeholder whose shape is known."""
+    if not value.ndim and (sizes := shapes.all_ints(declared)):
+        return np.broadcast_to(value, sizes)
+    try:
+        shapes.merge_shapes(declared, value.shape)
+    except shapes.ShapeError:
+        wanted = shapes.spelled(declared)
+        raise ValueError(f"its shape is {wanted}, not {shapes.spelled(value.shape)}") from None
+    return value

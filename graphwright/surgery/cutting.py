@@ -1,0 +1,73 @@
+"""Cuts a graph at the inner tensors that the user will feed, so that what computed them can go."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from graphwright.analysis.reachability import ancestors
+from graphwright.formats import linking
+from graphwright.ir import Graph, Node, Op, ShapeAttr, Value
+from graphwright.ops import OpTable
+from graphwright.ops.sources import Placeholder
+from graphwright.ops.state import Variable
+from graphwright.options import Options
+
+
+def cut(graph: Graph, ops: OpTable, options: Options, promised: Iterable[str]) -> list[Node]:
+    """`promised` are the nodes that signatures give. Returns the fed nodes that had to stay."""
+    nodes = dict.fromkeys(linking.find_named(graph, name, "feed") for name in options.feeds)
+    inner = [node for node in nodes if not isinstance(node.op, Placeholder | Variable)]
+    if not inner:
+        return []
+    fed, fetched = _values(graph, options.feeds), _values(graph, options.fetches)
+    whole = ancestors(graph.nodes[name] for name in promised if name in graph.nodes)
+    staying = []
+    for node in inner:
+        dtypes = node.op.output_dtypes
+        is_needed = any(v not in fed and (v.users or v in fetched) for v in node.outputs)
+        if (
+            is_needed
+            or not dtypes
+            or any(t.is_ref for t in dtypes)
+            or node.followers
+            or node in whole
+        ):
+            staying.append(node)
+        elif not stand_ins(node):
+            _replace(
+                graph, ops, node, node.outputs[: max(v.index for v in fed if v.node is node) + 1]
+            )
+    return staying
+
+
+def stand_ins(node: Node) -> list[Node]:
+    """The placeholders behind a node that was cut at several outputs. Feeding it replaces them."""
+    sources = [value.node for value in node.inputs if value.node.op.name == "Placeholder"]
+    is_cut = node.op.name == "IdentityN" and all(
+        source.name.startswith(f"{node.name}/output_") for source in sources
+    )
+    return sources if is_cut and len(sources) == len(node.inputs) else []
+
+
+def _values(graph: Graph, names: Iterable[str]) -> set[Value]:
+    tensors = [name.removeprefix("^") for name in names]
+    nodes = [linking.find_named(graph, name, "fetch") for name in tensors]
+    pairs = zip(tensors, nodes, strict=True)
+    return {linking.find_value(graph, name) for name, node in pairs if node.outputs}
+
+
+def _replace(graph: Graph, ops: OpTable, node: Node, outputs: list[Value]) -> None:
+    def placeholder(value: Value) -> Op:
+        return ops.get("Placeholder", {"dtype": value.dtype, "shape": ShapeAttr(None)})
+
+    if len(outputs) == 1:
+        op, inputs = placeholder(outputs[0]), []
+    else:  # Only a node with several outputs can keep a name such as `node:1`.
+        op = ops.identity(tuple(value.dtype for value in outputs))
+        inputs = [
+            graph.add(f"{node.name}/output_{value.index}", placeholder(value)).outputs[0]
+            for value in outputs
+        ]
+    graph.set_op(node, op)
+    graph.set_inputs(node, inputs)
+    graph.set_controls(node, ())

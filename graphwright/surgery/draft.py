@@ -1,0 +1,58 @@
+"""What an edit works with."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from graphwright.errors import InputError
+from graphwright.formats.checkpoints import Saved
+from graphwright.formats.model import Model
+from graphwright.ir import Graph, Module, Node
+from graphwright.ops import OpTable
+from graphwright.options import Options
+from graphwright.protos.saved_model_pb2 import MetaGraphDef
+from graphwright.rewrite import Context
+
+
+@dataclass
+class Draft:
+    """A graph, with the header and the options that name its nodes. An edit keeps all three in
+    step. The graph has not been analyzed, so it has no types, roles or guards."""
+
+    model: Model
+    header: MetaGraphDef
+    options: Options
+    context: Context
+    is_for_one_file: bool
+    """Whether the result will have no folder to hold variables and assets."""
+    saved: Saved | None = None
+    """The values of the variables, found while the graph still had its saver."""
+    kept_keys: list[str] = field(default_factory=list)
+    """What the frozen graph still reads from the checkpoint."""
+
+    @property
+    def module(self) -> Module:
+        return self.context.workspace.module
+
+    @property
+    def graph(self) -> Graph:
+        return self.module.main
+
+    @property
+    def ops(self) -> OpTable:
+        return self.context.workspace.ops
+
+    def add(self, name: str, op: str, *inputs: Node, **attrs: object) -> Node:
+        """A node that reads all outputs of these."""
+        values = [value for node in inputs for value in node.outputs]
+        return self.graph.add(name, self.ops.get(op, attrs), values)
+
+    def note(self, text: str) -> None:
+        self.context.workspace.notes.append(text)
+
+    def require_no_object_graph(self, purpose: str) -> None:
+        if self.header.HasField("object_graph_def"):
+            raise InputError(
+                f"cannot {purpose}: tf.saved_model.load would rebuild the model as it was from "
+                "its object graph. Add --freeze, which drops that"
+            )

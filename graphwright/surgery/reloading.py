@@ -1,0 +1,103 @@
+"""Gives the variables and tables that stay their saved contents again."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from graphwright.formats.restoring import Source
+from graphwright.ir import DType, Node, ShapeAttr, Tensor, dtypes
+from graphwright.ops.state import Variable
+from graphwright.protos.saved_model_pb2 import SaverDef
+from graphwright.surgery.draft import Draft
+
+
+class State(NamedTuple):
+    """A variable and its value, or a mutable table and its keys and values."""
+
+    node: Node
+    sources: tuple[Source, ...]
+    dtypes: tuple[DType, ...]
+    size: int
+
+
+def from_constants(draft: Draft, state: State, values: Sequence[Tensor]) -> Node:
+    """The node that sets it."""
+    name = f"{state.node.name}/saved"
+    return _setter(draft, state, [draft.graph.add(name, draft.ops.constant(x)) for x in values])
+
+
+def from_checkpoint(draft: Draft, states: Sequence[State]) -> None:
+    """Gives the graph a saver of these alone, under the keys that they had."""
+    default = _strings(draft, "save/filename", b"model")
+    path = draft.add(
+        "save/Const", "PlaceholderWithDefault", default, dtype=dtypes.STRING, shape=ShapeAttr(())
+    )
+    setters = []
+    for state in states:
+        where = _keys_and_slices(draft, state.sources)
+        restore = draft.add("save/RestoreV2", "RestoreV2", path, *where, dtypes=state.dtypes)
+        setters.append(_setter(draft, state, [restore]))
+    restore_all = draft.add("save/restore_all", "NoOp")
+    draft.graph.set_controls(restore_all, setters)
+
+    sources = [source for state in states for source in state.sources]
+    contents = [_getter(draft, state) for state in states]
+    types = tuple(dtype for state in states for dtype in state.dtypes)
+    where = _keys_and_slices(draft, sources)
+    save = draft.add("save/SaveV2", "SaveV2", path, *where, *contents, dtypes=types)
+    saved = draft.add("save/control_dependency", "Identity", path, T=dtypes.STRING)
+    draft.graph.set_controls(saved, [save])
+    draft.header.saver_def.CopyFrom(
+        SaverDef(
+            filename_tensor_name=f"{path.name}:0",
+            save_tensor_name=f"{saved.name}:0",
+            restore_op_name=restore_all.name,
+            version=SaverDef.V2,
+        )
+    )
+    draft.kept_keys = sorted({source.key for source in sources})
+
+
+def _strings(draft: Draft, name: str, texts: bytes | list[bytes]) -> Node:
+    tensor = Tensor.of(np.array(texts, object), dtypes.STRING)
+    return draft.graph.add(name, draft.ops.constant(tensor))
+
+
+def _keys_and_slices(draft: Draft, sources: Sequence[Source]) -> list[Node]:
+    columns = zip(
+        ("save/tensor_names", "save/shape_and_slices"), zip(*sources, strict=True), strict=True
+    )
+    return [
+        _strings(draft, name, [text.encode(errors="surrogateescape") for text in texts])
+        for name, texts in columns
+    ]
+
+
+def _is_handle(node: Node) -> bool:
+    return node.op.output_dtypes == (dtypes.RESOURCE,)
+
+
+def _setter(draft: Draft, state: State, contents: list[Node]) -> Node:
+    node, first, last = state.node, state.dtypes[0], state.dtypes[-1]
+    attrs: dict[str, object]
+    if not isinstance(node.op, Variable):
+        op, attrs = "LookupTableImport" + "V2" * _is_handle(node), {"Tin": first, "Tout": last}
+    elif _is_handle(node):
+        op, attrs = "AssignVariableOp", {"dtype": first}
+    else:
+        op, attrs = "Assign", {"T": first}
+    setter = draft.add(f"{node.name}/restore", op, node, *contents, **attrs)
+    setter.device = node.device
+    return setter
+
+
+def _getter(draft: Draft, state: State) -> Node:
+    node, first, last = state.node, state.dtypes[0], state.dtypes[-1]
+    name = f"{node.name}/contents"
+    if not isinstance(node.op, Variable):
+        op = "LookupTableExport" + "V2" * _is_handle(node)
+        return draft.add(name, op, node, Tkeys=first, Tvalues=last)
+    return draft.add(name, "ReadVariableOp", node, dtype=first) if _is_handle(node) else node

@@ -1,0 +1,59 @@
+"""Narrows a model to the graph and the signatures that were asked for."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from typing import NamedTuple
+
+from graphwright.analysis import ends
+from graphwright.errors import InputError, suggestion
+from graphwright.formats import graph_def, startup
+from graphwright.formats.model import Model, Part
+from graphwright.ops import OpTable
+from graphwright.options import Options
+from graphwright.phrases import listing
+
+
+class Selection(NamedTuple):
+    model: Model
+    options: Options
+    notes: list[str]
+
+
+def select(model: Model, options: Options) -> Selection:
+    if not (options.freeze or options.tags or options.signatures):
+        return Selection(model, options, [])
+    part, notes = startup.tagged(model, options.tags), []
+    if len(model.parts) > 1 and not options.tags:
+        notes.append("Only the graph with the tag serve is kept; --tags chooses another")
+    try:
+        if options.signatures:
+            part = _with_signatures(part, options)
+        if options.freeze and not options.fetches and not startup.signatures(part.header):
+            options = dataclasses.replace(options, fetches=_likely_outputs(part))
+            names = listing(options.fetches)
+            notes.append(f"No fetch was given, so these were taken for the outputs: {names}")
+    except InputError as error:
+        raise InputError(f"{model.origin}: {error}") from None
+    return Selection(model.with_parts([part]), options, notes)
+
+
+def _with_signatures(part: Part, options: Options) -> Part:
+    header, offered = copy.deepcopy(part.header), startup.signatures(part.header)
+    for key in options.signatures:
+        if key not in offered:
+            hint = suggestion(key, offered) or f" It has: {', '.join(offered) or 'none'}."
+            raise InputError(f"there is no signature {key!r}.{hint}")
+    if header.HasField("object_graph_def") and not options.freeze:
+        raise InputError("its object graph holds all its signatures, so --signature needs --freeze")
+    for key in offered.keys() - set(options.signatures):
+        del header.signature_def[key]
+    return Part(part.graph, header)
+
+
+def _likely_outputs(part: Part) -> tuple[str, ...]:
+    found = ends.likely_outputs(graph_def.read(part.graph_bytes, OpTable()).main)
+    if not found:
+        raise InputError("it has no signature, and no node looks like an output; give --fetch")
+    return tuple(node.name for node in found)
