@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from graphwright.api import Result, optimize, verify
+from graphwright.api import Result, diff, inspect, optimize, verify
 from graphwright.errors import GraphwrightError, InputError, OptimizationError, RunError
 from graphwright.optimizer.custom import CustomPass, PassContext, register_pass
 from graphwright.optimizer.outcome import Cost, PassReport, Report
@@ -57,6 +57,8 @@ __all__ = [
     "RunError",
     "Runtime",
     "Verdict",
+    "diff",
+    "inspect",
     "optimize",
     "register_pass",
     "to_jax",

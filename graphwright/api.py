@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
 from graphwright.errors import InputError
 from graphwright.formats import loading, saving, serving
@@ -13,9 +13,14 @@ from graphwright.formats.model import Kind, Model
 from graphwright.optimizer import meta
 from graphwright.optimizer.outcome import Report
 from graphwright.options import Options
-from graphwright.rewrite.context import Observer
+from graphwright.report.files import SideFiles
+from graphwright.rewrite.observing import Observer
 from graphwright.settings.arguments import Arguments, options_of
 from graphwright.verification import Check, Verdict
+
+if TYPE_CHECKING:
+    from graphwright.inspection.difference import Difference
+    from graphwright.inspection.summary import Summary
 
 
 class Result:
@@ -60,6 +65,8 @@ def optimize(
     *,
     checkpoint: str | os.PathLike[str] | None = None,
     verify: bool | Check = False,
+    report: str | os.PathLike[str] | None = None,
+    dump: str | os.PathLike[str] | None = None,
     **arguments: Unpack[Arguments],
 ) -> Result:
     """Optimize a GraphDef, MetaGraphDef or SavedModel.
@@ -72,7 +79,11 @@ def optimize(
     """
     options = options_of(config, arguments)
     model = loading.load(source).with_checkpoint(checkpoint)
-    return verified(model, optimize_model(model, options), options, verify)
+    files = SideFiles.of(model, options, report, dump)
+    with files.observer() as observer:
+        result = optimize_model(model, options, observer=observer)
+    with files.reported(verified(model, result, options, verify)._optimized):
+        return result
 
 
 def verified(model: Model, result: Result, options: Options, verify: bool | Check) -> Result:
@@ -112,6 +123,33 @@ def verify(
         loading.load(source).with_checkpoint(checkpoint) for source in (original, other)
     )
     return Judge(first, second, options, check or Check()).verdict(second)
+
+
+def inspect(
+    source: Any,
+    *,
+    fetches: Iterable[str] = (),
+    feeds: Iterable[str] = (),
+    shapes: Mapping[str, Sequence[int | None]] | None = None,
+    signatures: Iterable[str] = (),
+    tags: Iterable[str] = (),
+    hardware: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+) -> Summary:
+    """A model's signatures, likely inputs and outputs, ops and costs. See docs/looking.md."""
+    from graphwright.inspection import summary
+
+    names = {"fetches": fetches, "feeds": feeds, "signatures": signatures, "tags": tags}
+    options = options_of(None, {**names, "shapes": shapes, "hardware": hardware})
+    return summary.summarize(loading.load(source), options)
+
+
+def diff(first: Any, second: Any, *, tags: Iterable[str] = ()) -> Difference:
+    """How two models differ, by the names of their nodes. The result is false if they do not."""
+    from graphwright.inspection import difference
+
+    return difference.compare(
+        loading.load(first), loading.load(second), options_of(None, {"tags": tags}).tags
+    )
 
 
 def optimize_model(

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +10,10 @@ import click
 from graphwright import api
 from graphwright.errors import InputError
 from graphwright.formats import loading, saving
-from graphwright.formats.model import Kind, Model
+from graphwright.formats.model import Kind
 from graphwright.options import Options
 from graphwright.report import terminal
+from graphwright.report.files import SideFiles
 from graphwright.settings import flags, running_flags
 from graphwright.verification import Check
 
@@ -23,7 +22,8 @@ from graphwright.verification import Check
 @click.argument("source", metavar="INPUT", type=flags.PATH)
 @flags.output_option
 @flags.checkpoint_option
-@click.option("--report", type=flags.PATH, metavar="FILE.json", help="Also write the report here.")
+@flags.file_option("--report", "Also write a report: .json, or an .html page that draws the graph.")
+@click.option("--dump", type=flags.PATH, metavar="DIR", help="Write the graph after each pass.")
 @flags.optimization_options
 @flags.grouped(
     "Verification",
@@ -40,6 +40,7 @@ def optimize(
     config: Path | None,
     options: Options,
     report: Path | None,
+    dump: Path | None,
     verify: bool,
     check: Check,
     server: dict[str, Any] | None,
@@ -49,17 +50,18 @@ def optimize(
         raise click.UsageError("the flags for verification need --verify")
     if checkpoint and not (verify or options.freeze):
         raise click.UsageError("--checkpoint needs --freeze or --verify")
-    with terminal.progress() as progress, contextlib.ExitStack() as outputs:
+    if dump and server:
+        raise click.UsageError("--dump cannot follow a run on a --server")
+    with terminal.progress() as progress:
         model = loading.load(source).with_checkpoint(checkpoint)
         kind = saving.output_kind(model, output, is_final=not (options.freeze or options.tags))
         if config is not None and saving.overlap(output, config):
             raise InputError(f"{output}: writing there would change the config, {config}")
-        if report is not None:
-            _check_report_path(report, model, output, config)
+        files = SideFiles.of(model, options, report, dump, output=output, config=config)
         if server is None:
-            result = api.optimize_model(
-                model, options, progress, None, kind is not Kind.SAVED_MODEL
-            )
+            is_for_one_file = kind is not Kind.SAVED_MODEL
+            with files.observer() as observer:
+                result = api.optimize_model(model, options, progress, observer, is_for_one_file)
         else:
             from graphwright.service import client
 
@@ -69,17 +71,7 @@ def optimize(
             progress("verifying")
             api.verified(model, result, options, check)
             progress("writing")
-        if report is not None:
-            draft = outputs.enter_context(saving.staged(report))
-            draft.write_text(result.report.to_json(), encoding="utf-8")
-        result.save(output)
+        with files.reported(result._optimized):
+            result.save(output)
     click.echo(terminal.summary(result.report))
     terminal.warn(result.report.warnings)
-
-
-def _check_report_path(report: Path, model: Model, output: Path, config: Path | None) -> None:
-    saving.check_not_input(model, report)
-    if report.suffix.lower() != ".json" or os.path.isdir(report):  # noqa: PTH112 (never raises)
-        raise InputError(f"{report}: the report must be a .json file")
-    if any(saving.overlap(report, path) for path in (output, config) if path):
-        raise InputError(f"{report}: the report must lie apart from the output and the config")

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
+import operator
 import re
 import struct
 from collections.abc import Iterable, Iterator
@@ -99,6 +101,9 @@ class Bundle:
 
     def shape(self, key: str) -> tuple[int, ...]:
         return _shape(self._entries[_encoded(key)])
+
+    def checksum(self, key: str) -> int:
+        return functools.reduce(operator.xor, (entry.crc32c for *_, entry in self._pieces(key)))
 
     def size(self, key: str) -> int:
         """In bytes."""

@@ -86,9 +86,14 @@ def forget_registered_gradients(module: Module) -> None:
         source.library.ClearField("registered_gradients")
 
 
-def write(module: Module) -> wire.Chunks:
+def of_body(body: Graph) -> Module:
+    """A function's body as a graph of its own, to be looked at."""
+    return Module(body, source=GraphSource(b"", None))
+
+
+def write(module: Module, without_weights: bool = False) -> wire.Chunks:
     source: GraphSource = module.source
-    writer = NodeWriter()
+    writer = NodeWriter(without_weights)
     chunks: wire.Chunks = []
     for node in module.main.ordered():
         inputs = [f"{v.node.name}:{v.index}" if v.index else v.node.name for v in node.inputs]

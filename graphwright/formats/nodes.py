@@ -16,6 +16,7 @@ from graphwright.ops import OpTable
 _NAME, _OP, _INPUT, _DEVICE, _ATTR = 1, 2, 3, 4, 5
 _SHAPE_HINT = "_output_shapes"
 _CACHED_BYTES = 1024
+_SHOWN_ELEMENTS = 16
 
 Unlinked: TypeAlias = tuple[Node, list[str]]
 """A node, and its inputs as the file spells them."""
@@ -110,7 +111,9 @@ def _in_field_order(view: memoryview) -> memoryview:
 
 
 class NodeWriter:
-    def __init__(self) -> None:
+    def __init__(self, without_weights: bool = False) -> None:
+        """A viewer needs only the types of large constants."""
+        self._without_weights = without_weights
         self._ops: dict[Op, tuple[bytes, wire.Chunks, int]] = {}
         self._entries: dict[tuple[str, str], wire.Chunks] = {}
 
@@ -126,9 +129,8 @@ class NodeWriter:
             parts += (b"\x1a", varint(len(name)), name)
         if node.device:
             parts.append(wire.delimited(_DEVICE, node.device.encode()))
-        extras: Extras | None = node.extras
-        rest = b""
-        if extras is not None:
+        extras, rest = node.extras, b""
+        if type(extras) is Extras:
             rest = extras.rest
             keep_hint = keep_hint or node.op.signature is None
             if keep_hint and extras.hint and _is_plausible(extras.hint, node):
@@ -142,7 +144,10 @@ class NodeWriter:
     def _encode_op(self, op: Op) -> tuple[bytes, wire.Chunks, int]:
         chunks: wire.Chunks = []
         for key in sorted(op.attrs):
-            chunks += self._encode_entry(key, op.attrs[key])
+            value = op.attrs[key]
+            if self._without_weights and type(value) is Tensor and value.stored is not None:
+                value = Tensor(value.dtype, value.shape, value.stored[:_SHOWN_ELEMENTS])
+            chunks += self._encode_entry(key, value)
         size = wire.size(chunks)
         if size <= _CACHED_BYTES:
             chunks = [b"".join(chunks)]

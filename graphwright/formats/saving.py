@@ -27,7 +27,7 @@ def output_kind(model: Model, path: Path, is_final: bool = True) -> Kind:
 
     Unless the model `is_final`, it may yet lose what only a folder could hold.
     """
-    with _explaining_path(path):
+    with explaining_path(path):
         kind = _kind_named(path) or model.kind
         check_not_input(model, path)
         if kind is Kind.SAVED_MODEL:
@@ -51,7 +51,7 @@ def _kind_named(path: Path) -> Kind | None:
 
 
 @contextlib.contextmanager
-def _explaining_path(path: Path) -> Iterator[None]:
+def explaining_path(path: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, RuntimeError) as error:  # The last is a loop of links.
@@ -83,7 +83,7 @@ def check_not_input(model: Model, path: Path) -> None:
 
 def overlap(first: Path, second: Path) -> bool:
     """Whether they are the same, or one lies within the other."""
-    with _explaining_path(first):
+    with explaining_path(first):
         first, second = first.resolve(), second.resolve()
     return first.is_relative_to(second) or second.is_relative_to(first)
 
@@ -141,7 +141,7 @@ def _as_text(chunks: wire.Chunks, kind: Kind, refusal: str) -> bytes:
 def staged(path: Path) -> Iterator[Path]:
     """A scratch path that takes the place of `path` if the block succeeds."""
     try:
-        with _explaining_path(path):
+        with explaining_path(path):
             target = path.resolve()
         if target.exists() and not (target.is_file() or target.is_dir()):
             raise InputError(f"{path}: it is neither a file nor a folder")

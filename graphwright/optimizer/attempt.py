@@ -27,7 +27,7 @@ from graphwright.optimizer.plan import Plan, Step
 from graphwright.options import Options
 from graphwright.protos.graph_pb2 import GraphDef
 from graphwright.rewrite import Context, Workspace
-from graphwright.rewrite.context import HaltError, Observer
+from graphwright.rewrite.observing import HaltError, Observer
 from graphwright.surgery.draft import Draft
 
 _DEAD_CODE_PASSES = ("pruning", "function", "constfold", "loop", "dependency")

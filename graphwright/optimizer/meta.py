@@ -19,7 +19,7 @@ from graphwright.optimizer.collector import collector_paused
 from graphwright.optimizer.outcome import PassReport, Report
 from graphwright.optimizer.plan import make_plan
 from graphwright.options import Options
-from graphwright.rewrite.context import Observer
+from graphwright.rewrite.observing import Observer
 from graphwright.surgery import selection
 
 

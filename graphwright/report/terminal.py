@@ -12,8 +12,19 @@ from graphwright.optimizer.outcome import Cost, Report
 from graphwright.optimizer.plan import Plan
 from graphwright.phrases import scaled
 
+FIELDS = {
+    "FLOPs": "flops",
+    "bytes moved": "bytes_moved",
+    "peak memory": "peak_bytes",
+    "parameters": "parameters",
+    "time of a run": "seconds",
+}
+"""The fields of a `Cost` that are shown, by their labels."""
+
 
 def printable(text: str) -> str:
+    if text.isprintable():
+        return text
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
@@ -65,13 +76,14 @@ def summary(report: Report) -> str:
 
 
 def figures(cost: Cost) -> dict[str, str]:
-    return {
-        "FLOPs": scaled(cost.flops),
-        "bytes moved": scaled(cost.bytes_moved, "B"),
-        "peak memory": scaled(cost.peak_bytes, "B"),
-        "parameters": f"{cost.parameters:,}",
-        "time of a run": latency(cost.seconds),
-    }
+    spelled = (
+        scaled(cost.flops),
+        scaled(cost.bytes_moved, "B"),
+        scaled(cost.peak_bytes, "B"),
+        f"{cost.parameters:,}",
+        latency(cost.seconds),
+    )
+    return dict(zip(FIELDS, spelled, strict=True))
 
 
 def latency(seconds: float) -> str:

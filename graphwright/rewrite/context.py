@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import time
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,30 +14,10 @@ from graphwright.analysis.inference import Inference
 from graphwright.ir import Function, Graph, Module, Node, Op, Role
 from graphwright.ops import OpTable
 from graphwright.options import Options
-from graphwright.rewrite.rules import EXACT, ROUNDING, UNSAFE, Numerics, RuleSet
+from graphwright.rewrite.observing import HaltError, Observer
+from graphwright.rewrite.rules import EXACT, ROUNDING, UNSAFE, Numerics
 
 _PINNING_ATTRS = ("_kernel", "_tpu_replicate", "_xla_compile_id", "_XlaSharding")
-
-
-class HaltError(Exception):
-    """Ends the run with the graph as it is. Raised only between two rewrites, so it is whole."""
-
-
-class Observer:
-    """Follows a run, and may end it with `HaltError`. This one does neither."""
-
-    def graph_read(self, module: Module) -> None:
-        """A run starts, or starts again without a pass that failed."""
-
-    def pass_starts(self, context: Context, name: str) -> None: ...
-
-    def rules_applied(self, context: Context, rules: RuleSet) -> None: ...
-
-    def rewritten(self, context: Context, rule: str, nodes: Sequence[Node]) -> None: ...
-
-    def pass_ends(self, context: Context, name: str) -> None: ...
-
-    def graph_done(self, workspace: Workspace) -> None: ...
 
 
 @dataclass(eq=False)

@@ -20,6 +20,7 @@ from graphwright.options import Options
 from graphwright.protos.saved_model_pb2 import MetaGraphDef
 from graphwright.protos.service_pb2 import Chunk, OptimizeStreamRequest, Outcome
 from graphwright.protos.service_pb2_grpc import OptimizerStub
+from graphwright.report.files import SideFiles
 from graphwright.service import messages, transfer
 from graphwright.service.security import Address, Credentials, File
 from graphwright.service.transfer import CHUNK_BYTES, UNNAMED
@@ -83,13 +84,16 @@ class Client:
         *,
         checkpoint: str | os.PathLike[str] | None = None,
         verify: bool | Check = False,
+        report: str | os.PathLike[str] | None = None,
         **arguments: Unpack[Arguments],
     ) -> api.Result:
-        """As `graphwright.optimize`. A failed request is an `OptimizationError`."""
+        """As `graphwright.optimize`, without `dump`. A failed request is an `OptimizationError`."""
         options = options_of(config, arguments)
         model = loading.load(source).with_checkpoint(checkpoint)
+        files = SideFiles.of(model, options, report, None)
         result = optimize_model(self, model, options, omit_costs=True)
-        return api.verified(model, result, options, verify)
+        with files.reported(api.verified(model, result, options, verify)._optimized):
+            return result
 
 
 def optimize_model(

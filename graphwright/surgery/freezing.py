@@ -66,6 +66,10 @@ def freeze(draft: Draft) -> None:
         Converter(draft.context.workspace, flows).convert(draft.graph, held)
         _release_colocated(draft, frozen)
         draft.context.record("freeze_variable", *frozen)
+        size = sum(value.stored_bytes for value in {node.op.attrs["value"] for node in frozen})
+        draft.note(
+            f"{scaled(size, 'B')} of variables became constants, and now count as bytes of the graph"
+        )
     if outside:
         reloading.from_checkpoint(draft, [states[key] for key in outside])
     slicing.run_at_load(draft, setters)

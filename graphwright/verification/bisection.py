@@ -15,7 +15,8 @@ from graphwright.optimizer import meta
 from graphwright.options import Options
 from graphwright.phrases import listing
 from graphwright.protos.rewriter_config_pb2 import RewriterConfig
-from graphwright.rewrite.context import Context, HaltError, Observer
+from graphwright.rewrite.context import Context
+from graphwright.rewrite.observing import HaltError, Observer
 from graphwright.verification import Check, Verdict
 from graphwright.verification.judge import Judge
 

@@ -1,0 +1,38 @@
+"""`graphwright inspect`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from graphwright.formats import ir_text, loading, startup
+from graphwright.inspection import reading, summary
+from graphwright.report import summaries, terminal
+from graphwright.settings import arguments, flags
+
+
+@click.command(cls=flags.GroupedCommand)
+@click.argument("source", metavar="MODEL", type=flags.PATH)
+@click.option("--json", "as_json", is_flag=True, help="Print the summary as JSON.")
+@click.option("--ir", is_flag=True, help="Print every node instead, with its inferred type.")
+@flags.setting_flags("fetches", "feeds", "shapes", "signatures", "tags", "hardware")
+def inspect(
+    source: Path, as_json: bool, ir: bool, shapes: tuple[tuple[str, Any], ...], **others: Any
+) -> None:
+    """Show a model's signatures, inputs, outputs, ops and costs."""
+    if ir and (as_json or shapes or any(value for key, value in others.items() if key != "tags")):
+        raise click.UsageError("--ir prints the whole graph, and takes no other flag but --tags")
+    options, model = (
+        arguments.options_of(None, {**others, "shapes": dict(shapes)}),
+        loading.load(source),
+    )
+    if ir:
+        module = reading.module_of(model, startup.tagged(model, options.tags))
+        reading.infer_types(module)
+        click.echo("\n".join(map(terminal.printable, ir_text.lines(module))))
+    elif as_json:
+        click.echo(summary.summarize(model, options).to_json(), nl=False)
+    else:
+        click.echo(summaries.of_model(summary.summarize(model, options)))

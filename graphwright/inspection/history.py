@@ -1,0 +1,128 @@
+"""Records what each pass and rule does to each node."""
+
+from __future__ import annotations
+
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from graphwright.inspection import reading, reasons
+from graphwright.ir import Graph, Module, Node
+from graphwright.rewrite import RuleSet
+from graphwright.rewrite.context import Context, Workspace
+from graphwright.rewrite.observing import Observer
+from graphwright.rewrite.rules import Numerics
+
+
+class Event(NamedTuple):
+    step: str
+    rule: str
+    what: str
+    """Such as "removed" or "became Identity"."""
+    other: str = ""
+    """The node that the rule was applied at, if that is another; or the new name."""
+
+
+class Span(NamedTuple):
+    """One run of one pass on one graph."""
+
+    step: str
+    function: str
+    start: float
+    seconds: float
+    rules: dict[str, int]
+
+
+@dataclass
+class Story:
+    """Of one part of a model. The keys are a function's name, or none, and then a node's."""
+
+    events: dict[str, dict[str, list[Event]]] = field(default_factory=lambda: defaultdict(dict))
+    reasons: dict[str, dict[str, list[str]]] = field(default_factory=dict)
+
+
+class History(Observer):
+    def __init__(self) -> None:
+        self.stories: list[Story] = []
+        self.spans: list[Span] = []
+        self.rules: dict[RuleSet, Numerics] = {}
+        """Each set that was applied, and the loosest class that was allowed of it."""
+        self._opened = time.perf_counter()
+
+    def graph_read(self, module: Module) -> None:
+        self._story, self._visited = Story(), set[str]()
+        self._positions: dict[Graph, int] = {}
+        self._known: dict[str, dict[Node, tuple[str, str]]] = {}
+        """The name and the op that each node had when last seen."""
+        for function, graph in reading.named_graphs(module):
+            self._meet(function, graph)
+
+    def _meet(self, function: str, graph: Graph) -> None:
+        self._positions[graph] = len(graph.log)
+        self._known[function] = {node: (node.name, node.op.name) for node in graph.nodes.values()}
+
+    def pass_starts(self, context: Context, name: str) -> None:
+        self._step, self._started = name, time.perf_counter()
+        self._visited.add(function := _name_of(context))
+        if context.graph not in self._positions:
+            self._meet(function, context.graph)
+
+    def rules_applied(self, context: Context, rules: RuleSet) -> None:
+        self.rules[rules] = context.numerics
+
+    def rewritten(self, context: Context, rule: str, nodes: Sequence[Node]) -> None:
+        graph, function = context.graph, _name_of(context)
+        if graph not in self._positions:
+            self._follow_custom_pass(graph, rule)
+        known, roots = self._known[function], set(nodes)
+        at = nodes[0].name if len(nodes) == 1 else ""
+        # The log has the nodes that a rewrite took along, besides those that it was applied at.
+        for node in dict.fromkeys([*nodes, *graph.log[self._positions[graph] :]]):
+            name, op = known.get(node, (node.name, None))
+            if not node.alive:
+                what = "removed" if known.pop(node, None) else ""
+            elif name != node.name:
+                self._add(function, name, Event(self._step, rule, "renamed to", node.name))
+                self._add(function, node.name, Event(self._step, rule, "renamed from", name))
+                what = ""
+            elif op != node.op.name:
+                what = f"became {node.op.name}" if op else f"made, as {node.op.name}"
+            else:
+                what = "rewritten" if node in roots else ""
+            if node.alive:
+                known[node] = node.name, node.op.name
+            if what:
+                self._add(
+                    function, name, Event(self._step, rule, what, "" if node in roots else at)
+                )
+        self._positions[graph] = len(graph.log)
+
+    def _follow_custom_pass(self, graph: Graph, rule: str) -> None:
+        """It gives back a new graph, whose nodes can be matched only by name."""
+        before = dict(self._known[""].values())
+        for name in before.keys() - graph.nodes.keys():
+            self._add("", name, Event(self._step, rule, "removed"))
+        self._positions[graph] = len(graph.log)
+        self._known[""] = {n: (k, before[k]) for k, n in graph.nodes.items() if k in before}
+
+    def _add(self, function: str, name: str, event: Event) -> None:
+        self._story.events[function].setdefault(name, []).append(event)
+
+    def pass_ends(self, context: Context, name: str) -> None:
+        self.rewritten(context, "", ())
+        start, seconds = self._started - self._opened, time.perf_counter() - self._started
+        self.spans.append(Span(name, _name_of(context), start, seconds, dict(context.fired)))
+
+    def graph_done(self, workspace: Workspace) -> None:
+        why = reasons.Reasons(workspace.options, self.rules)
+        for function, graph in reading.named_graphs(workspace.module):
+            explain = why.of if function in self._visited else lambda _: [reasons.UNVISITED]
+            self._story.reasons[function] = {k: explain(node) for k, node in graph.nodes.items()}
+        self.stories.append(self._story)
+        del self._positions, self._known
+
+
+def _name_of(context: Context) -> str:
+    return context.function.name if context.function else ""

@@ -1,0 +1,58 @@
+"""Reads a graph for people: every declared shape is believed."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+
+from graphwright.analysis.inference import Inference
+from graphwright.analysis.variables import infer_with_variables
+from graphwright.errors import InputError
+from graphwright.formats import graph_def
+from graphwright.formats.model import Model, Part
+from graphwright.ir import Graph, Module, Node, TensorType
+from graphwright.ops import OpTable
+from graphwright.ops.sources import Placeholder
+from graphwright.optimizer import function_order
+
+
+def module_of(model: Model, part: Part, ops: OpTable | None = None) -> Module:
+    try:
+        return graph_def.read(part.graph_bytes, ops or OpTable())
+    except InputError as error:
+        raise InputError(f"{model.origin}: {error}") from None
+
+
+def infer_types(module: Module) -> None:
+    inference = Inference(module)
+    for node in module.main.nodes.values():
+        if isinstance(node.op, Placeholder):
+            dims = node.op.declared_dims(module.producer)
+            inference.declared[node] = [TensorType(node.op.dtype, dims)]
+    infer_with_variables(module, inference)
+    for function in module.functions.values():
+        if function.body is not None:
+            traced = zip(
+                function.arguments, function_order.traced_types(function) or (), strict=False
+            )
+            inference.declared.update((node, [known]) for node, known in traced)
+            inference.run(function.body)
+
+
+def named_graphs(module: Module) -> Iterator[tuple[str, Graph]]:
+    """The main graph has no name."""
+    yield "", module.main
+    yield from ((name, f.body) for name, f in module.functions.items() if f.body is not None)
+
+
+def own_nodes(module: Module) -> list[Node]:
+    """Without those that stand for the arguments and results of functions."""
+    functions = module.functions.values()
+    boundary = {node for each in functions for node in (*each.arguments, *each.results)}
+    return [n for graph in module.graphs() for n in graph.nodes.values() if n not in boundary]
+
+
+def op_counts(module: Module) -> dict[str, int]:
+    """The commonest first."""
+    counts = Counter(node.op.name for node in own_nodes(module))
+    return dict(sorted(counts.items(), key=lambda entry: (-entry[1], entry[0])))

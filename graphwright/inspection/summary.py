@@ -1,0 +1,188 @@
+"""What a model takes, gives, holds and costs."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import re
+from dataclasses import dataclass
+
+from graphwright.analysis import ends
+from graphwright.analysis.reachability import ancestors
+from graphwright.errors import InputError
+from graphwright.formats import linking, references, startup, wire
+from graphwright.formats.model import Model, Part
+from graphwright.inspection import reading
+from graphwright.ir import Module, Node, Shape, Value, dtypes, shapes
+from graphwright.ops import OpTable, signatures
+from graphwright.ops.sources import Placeholder
+from graphwright.ops.state import Variable
+from graphwright.optimizer import costing, interface
+from graphwright.optimizer.attempt import node_count
+from graphwright.optimizer.collector import collector_paused
+from graphwright.optimizer.outcome import Cost
+from graphwright.options import Options
+from graphwright.protos.saved_model_pb2 import MetaGraphDef, TensorInfo
+from graphwright.surgery import selection
+
+FORMAT_VERSION = 1
+
+_NOT_PORTABLE = {
+    r"(Eager)?PyFunc.*": "it calls Python",
+    r"_Mkl.*": "it needs oneDNN",
+    r"_(?!Arg$|Retval$).*": "it is internal to TensorFlow",
+    r"(Block(LSTM|GRU)|(LSTM|GRU)BlockCell).*": "only TensorFlow's own kernels run it",
+    r"(Cudnn|Nccl).*": "it needs an NVIDIA GPU",
+    r"Xla.*": "it needs XLA",
+    r".*TPU.*|CrossReplicaSum": "it needs a TPU",
+    r"Collective.*": "it needs its peers on other devices",
+}
+
+
+@dataclass
+class Port:
+    """An input or an output."""
+
+    tensor: str
+    dtype: str
+    shape: list[int | None] | None
+    key: str | None = None
+    """Its name in a signature."""
+
+
+@dataclass
+class Signature:
+    inputs: list[Port]
+    outputs: list[Port]
+
+
+@dataclass
+class GraphSummary:
+    tags: list[str]
+    tensorflow_version: str
+    nodes: int
+    functions: int
+    variables: int
+    assets: list[str]
+    devices: list[str]
+    signatures: dict[str, Signature]
+    inputs: list[Port]
+    outputs: list[Port]
+    """Those that were named; in a graph without signatures, the likely ones."""
+    cost: Cost
+    ops: dict[str, int]
+    custom_ops: dict[str, int]
+    non_portable_ops: dict[str, str]
+    """With the reason for each."""
+
+
+@dataclass
+class Summary:
+    format: str
+    bytes: int
+    graphs: list[GraphSummary]
+
+    def to_json(self) -> str:
+        content = {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
+        return json.dumps(content, indent=2) + "\n"
+
+
+def summarize(model: Model, options: Options) -> Summary:
+    size = wire.size(model.encode(model.kind))
+    model = selection.select(model, options).model
+    with collector_paused():
+        return Summary(model.kind.value, size, [_summary(model, p, options) for p in model.parts])
+
+
+def signatures_of(header: MetaGraphDef) -> dict[str, Signature]:
+    return {
+        name: Signature(
+            *(
+                [p for key in sorted(side) for p in _ports(key, side[key])]
+                for side in (each.inputs, each.outputs)
+            )
+        )
+        for name, each in startup.signatures(header).items()
+    }
+
+
+def _summary(model: Model, part: Part, options: Options) -> GraphSummary:
+    module, header = reading.module_of(model, part, ops := OpTable()), part.header
+    counts, nodes, size = reading.op_counts(module), reading.own_nodes(module), node_count(module)
+    try:
+        inputs, outputs, cost = _usage(module, ops, header, options)
+        assets = sorted({asset.filename for asset in startup.assets(header)})
+    except InputError as error:
+        raise InputError(f"{model.origin}: {error}") from None
+    custom = {
+        k: n for k, n in counts.items() if not (signatures.signature(k) or k in ops.functions)
+    }
+    reasons = {k: why for k in counts for p, why in _NOT_PORTABLE.items() if re.fullmatch(p, k)}
+    return GraphSummary(
+        tags=list(header.meta_info_def.tags),
+        tensorflow_version=header.meta_info_def.tensorflow_version,
+        nodes=size,
+        functions=len(module.functions),
+        variables=sum(isinstance(node.op, Variable) for node in nodes),
+        assets=assets,
+        devices=sorted({node.device for node in nodes} - {""}),
+        signatures=signatures_of(header),
+        inputs=inputs,
+        outputs=outputs,
+        cost=cost,
+        ops=counts,
+        custom_ops=custom,
+        non_portable_ops={
+            k: why for k, why in reasons.items() if k not in custom and k not in ops.functions
+        },
+    )
+
+
+def _usage(
+    module: Module, ops: OpTable, header: MetaGraphDef, options: Options
+) -> tuple[list[Port], list[Port], Cost]:
+    graph = module.main
+    referred = references.references(header, graph.nodes)
+    if not (options.fetches or referred.outputs):
+        likely = tuple(node.name for node in ends.likely_outputs(graph))
+        options = dataclasses.replace(options, fetches=likely)
+    resolved = interface.resolve(module, ops, referred, options, trust=True)
+    reading.infer_types(module)
+    fetched = [linking.find_named(graph, name, "fetch") for name in options.fetches]
+    needed = ancestors(fetched)
+    inputs = [n for n in graph.nodes.values() if isinstance(n.op, Placeholder) and n in needed]
+    outputs = [
+        v for name, node in zip(options.fetches, fetched, strict=True) for v in _named(name, node)
+    ]
+    ports = [_port(node.outputs[0]) for node in inputs], list(map(_port, outputs))
+    return *ports, costing.cost_of(module, costing.usage_of(resolved, options), options.device)
+
+
+def _named(name: str, node: Node) -> list[Value]:
+    """A bare name stands for all outputs, and an unknown op is taken to have one."""
+    outputs = node.outputs or ([] if node.op.signature else [Value(node, 0)])
+    return outputs if name == node.name else outputs[linking.split_port(name)[1] :][:1]
+
+
+def _port(value: Value) -> Port:
+    return Port(repr(value), value.dtype.name, _listed(value.type.shape))
+
+
+def _ports(key: str, info: TensorInfo) -> list[Port]:
+    """A sparse or ragged one is several tensors."""
+    dtype = dtypes.from_code(info.dtype).base.name
+    if info.name:
+        return [Port(info.name, dtype, _listed(signatures.shape_attr(info.tensor_shape).dims), key)]
+    sparse = [
+        Port(name, dtype if field.number == 1 else dtypes.INT64.name, None, key)
+        for field, name in info.coo_sparse.ListFields()
+    ]
+    return sparse + [p for part in info.composite_tensor.components for p in _ports(key, part)]
+
+
+def _listed(dims: Shape | None) -> list[int | None] | None:
+    return None if dims is None else [size if type(size) is int else None for size in dims]
+
+
+def spelled(port: Port) -> str:
+    return port.dtype + shapes.spelled(None if port.shape is None else tuple(port.shape))

@@ -1,0 +1,183 @@
+"""The report as one page that needs no other file and no network.
+
+All that comes from a model reaches the page as JSON, and its script shows that only as text.
+"""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import json
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from graphwright.formats import ir_text
+from graphwright.formats.model import Model, Part
+from graphwright.inspection import difference, reading
+from graphwright.inspection.history import History, Story
+from graphwright.ir import Graph, Module, Node
+from graphwright.optimizer.collector import collector_paused
+from graphwright.optimizer.outcome import Report
+from graphwright.phrases import scaled
+from graphwright.report import drawing, scopes, terminal
+from graphwright.report.scopes import Item, View
+
+_PAGE = Path(__file__).with_name("page")
+_SCRIPTS = ("elements.js", "model.js", "charts.js", "drawing.js", "search.js", "main.js")
+_LONGEST_LABEL = 34
+
+
+def render(report: Report, before: Model, after: Model, history: History | None) -> str:
+    """Without a history, the page can say only how the two models differ."""
+    with collector_paused():
+        content = _Content(report, before, after, history).as_data()
+    data = json.dumps(content, separators=(",", ":")).replace("<", "\\u003c")
+    script = "".join(map(_asset, _SCRIPTS))
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    return _asset("page.html").format(
+        style=_asset("page.css"), data=data, script=script, digest=digest
+    )
+
+
+def _asset(name: str) -> str:
+    return (_PAGE / name).read_text(encoding="utf-8")
+
+
+class _Content:
+    def __init__(
+        self, report: Report, before: Model, after: Model, history: History | None
+    ) -> None:
+        self._report, self._models, self._history = report, (before, after), history
+        self._texts: dict[str, int] = {}
+        self._layouts = drawing.Layouts()
+        self._ops = Counter[str](), Counter[str]()
+
+    def as_data(self) -> dict[str, Any]:
+        report, history, (before, after) = self._report, self._history, self._models
+        stories = history.stories if history else [Story() for _ in before.parts]
+        parts = zip(before.parts, after.parts, stories, strict=True)
+        graphs = [graph for each in parts for graph in self._graphs(*each)]
+        old, new = self._ops
+        return {
+            "title": (before.folder or before.path or Path(before.origin)).name,
+            "format": report.format,
+            "time": terminal.duration(report.seconds),
+            "notes": report.notes + (report.cost_after.assumptions if report.cost_after else []),
+            "warnings": report.warnings,
+            "figures": _figures(report),
+            "ops": [[op, old[op], new[op]] for op, _ in (old + new).most_common()],
+            "passes": [[p.name, p.seconds, list(p.rules.items()), p.error] for p in report.passes],
+            "skipped": [
+                [name, p.name, why] for p in report.passes for name, why in p.skipped.items()
+            ],
+            "spans": [
+                [*s[:2], round(s.start, 5), round(s.seconds, 5), list(s.rules.items())]
+                for s in history.spans
+            ]
+            if history
+            else None,
+            "graphs": graphs,
+            "boxHeight": drawing.HEIGHT,
+            "layouts": self._layouts.all,
+            "texts": list(self._texts),
+        }
+
+    def _text(self, text: str) -> int:
+        """Repeated texts are stored once."""
+        return self._texts.setdefault(text, len(self._texts))
+
+    def _graphs(self, before: Part, after: Part, story: Story) -> list[dict[str, Any]]:
+        modules: list[Module] = list(map(reading.module_of, self._models, (before, after)))
+        for module, counts in zip(modules, self._ops, strict=True):
+            reading.infer_types(module)
+            counts.update(reading.op_counts(module))
+        old, new = (dict(reading.named_graphs(module)) for module in modules)
+        tags = ",".join(before.header.meta_info_def.tags) * (len(self._models[0].parts) > 1)
+        return [
+            {
+                "function": name,
+                "tags": tags,
+                "before": self._side(old[name]) if name in old else None,
+                "after": self._side(new[name]) if name in new else None,
+                "changes": _changes(old[name], new[name]) if name in old and name in new else [],
+                "events": [
+                    [node, [[*map(self._text, event)] for event in events]]
+                    for node, events in story.events.get(name, {}).items()
+                ],
+                "reasons": [
+                    list(map(self._text, story.reasons.get(name, {}).get(node.name, ())))
+                    for node in (new[name].ordered() if name in new else ())
+                ],
+            }
+            for name in old | new
+        ]
+
+    def _side(self, graph: Graph) -> dict[str, Any]:
+        """A node is referred to by its number, and a view by the complement of its number."""
+        order = graph.ordered()
+        views, home = scopes.fold(order)
+        numbers: dict[Item, int] = {node: number for number, node in enumerate(order)}
+        numbers |= {view: ~number for number, view in enumerate(views)}
+
+        def row(node: Node) -> list[Any]:
+            texts = node.op.name, ir_text.types(node), ir_text.attributes(node), node.device
+            inputs = [numbers[value.node] for value in node.inputs]
+            place = home.get(node) or home.get(node.readers()[0], views[0])
+            links = inputs, [numbers[control] for control in node.controls], node.op.functions
+            return [node.name, *map(self._text, texts), ~numbers[place], *links]
+
+        return {"nodes": list(map(row, order)), "views": [self._view(v, numbers) for v in views]}
+
+    def _view(self, view: View, numbers: dict[Item, int]) -> list[Any]:
+        items = [*view.items, *view.outside]
+        labels = [_shortened(scopes.label(item, view.scope)) for item in items]
+        widths = tuple(map(_width, items, labels))
+        places = {item: place for place, item in enumerate(items)}
+        edges = tuple((places[tail], places[head]) for tail, head in view.edges)
+        return [
+            view.label,
+            view.scope,
+            view.size,
+            ~numbers[view.parent] if view.parent else None,
+            [[numbers[item], self._text(label)] for item, label in zip(items, labels, strict=True)],
+            len(view.items),
+            self._layouts.number(widths, edges),
+            [number for number, is_data in enumerate(view.edges.values()) if not is_data],
+        ]
+
+
+def _shortened(label: str) -> str:
+    half = _LONGEST_LABEL // 2
+    return label if len(label) <= _LONGEST_LABEL else f"{label[: half - 1]}…{label[-half:]}"
+
+
+def _width(item: Item, label: str) -> int:
+    """In coarse steps, so that layers whose names differ in length still share a layout."""
+    second_line = len(item.op.name) if isinstance(item, Node) else len("00,000 nodes")
+    return 40 * -(-(7 * max(len(label), min(second_line, _LONGEST_LABEL)) + 16) // 40)
+
+
+def _changes(old: Graph, new: Graph) -> list[tuple[str, str]]:
+    shared = (name for name in old.nodes if name in new.nodes)
+    found = ((name, difference.node_changes(old.nodes[name], new.nodes[name])) for name in shared)
+    return [(name, text) for name, lines in found if (text := "; ".join(lines))]
+
+
+def _figures(report: Report) -> list[list[Any]]:
+    """A label, the two amounts, and how each is spelled."""
+    nodes, size = (
+        (report.nodes_before, report.nodes_after),
+        (report.bytes_before, report.bytes_after),
+    )
+    rows = [
+        ["nodes", *nodes, *(f"{count:,}" for count in nodes)],
+        ["size of the graph", *size, *(scaled(count, "B") for count in size)],
+    ]
+    if (before := report.cost_before) and (after := report.cost_after):
+        old, new = terminal.figures(before), terminal.figures(after)
+        for label, field in terminal.FIELDS.items():
+            rows.append(
+                [label, getattr(before, field), getattr(after, field), old[label], new[label]]
+            )
+    return rows

@@ -1,0 +1,65 @@
+"""How others follow a run."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from graphwright.ir import Module, Node
+from graphwright.rewrite.rules import RuleSet
+
+if TYPE_CHECKING:
+    from graphwright.rewrite.context import Context, Workspace
+
+
+class HaltError(Exception):
+    """Ends the run with the graph as it is. Raised only between two rewrites, so it is whole."""
+
+
+class Observer:
+    """Follows a run, and may end it with `HaltError`. This one does neither."""
+
+    def graph_read(self, module: Module) -> None:
+        """A run starts, or starts again without a pass that failed."""
+
+    def pass_starts(self, context: Context, name: str) -> None: ...
+
+    def rules_applied(self, context: Context, rules: RuleSet) -> None: ...
+
+    def rewritten(self, context: Context, rule: str, nodes: Sequence[Node]) -> None: ...
+
+    def pass_ends(self, context: Context, name: str) -> None: ...
+
+    def graph_done(self, workspace: Workspace) -> None: ...
+
+
+@dataclass
+class Observers(Observer):
+    """Several that follow one run."""
+
+    members: list[Observer] = field(default_factory=list)
+
+    def graph_read(self, module: Module) -> None:
+        for member in self.members:
+            member.graph_read(module)
+
+    def pass_starts(self, context: Context, name: str) -> None:
+        for member in self.members:
+            member.pass_starts(context, name)
+
+    def rules_applied(self, context: Context, rules: RuleSet) -> None:
+        for member in self.members:
+            member.rules_applied(context, rules)
+
+    def rewritten(self, context: Context, rule: str, nodes: Sequence[Node]) -> None:
+        for member in self.members:
+            member.rewritten(context, rule, nodes)
+
+    def pass_ends(self, context: Context, name: str) -> None:
+        for member in self.members:
+            member.pass_ends(context, name)
+
+    def graph_done(self, workspace: Workspace) -> None:
+        for member in self.members:
+            member.graph_done(workspace)
