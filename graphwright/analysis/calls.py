@@ -59,3 +59,9 @@ class CallGraph:
                 if not waiting[caller]:
                     order.append(caller)
         return [functions[n] for n in order], [functions[n] for n in waiting if waiting[n]]
+
+
+def drop_unneeded(module: Module) -> None:
+    needed = CallGraph(module).needed()
+    module.functions = {name: each for name, each in module.functions.items() if name in needed}
+    module.gradients = {name: each for name, each in module.gradients.items() if name in needed}

@@ -35,7 +35,7 @@ def likely_outputs(graph: Graph) -> list[Node]:
         node
         for node in candidates
         if (node.inputs and node.op.effect is not Effect.SOURCE) or node.op.name == "_Retval"
-        if aside.issuperset(node.readers()) and not _only_steers(node)
+        if aside.issuperset(node.readers()) and not _is_stray(node)
     ]
 
 
@@ -43,8 +43,8 @@ def _is_input(node: Node) -> bool:
     return isinstance(node.op, Placeholder) or node.op.name.startswith(_INPUT_PIPELINES)
 
 
-def _only_steers(node: Node) -> bool:
-    """Branches and loops leave ends behind: pivots, and the results that nobody asked for."""
+def _is_stray(node: Node) -> bool:
+    """Building a graph leaves ends behind: shapes, pivots, and loop results of no interest."""
     source = node.inputs[0].node if node.op.name == "Identity" else node
-    is_pivot = source.op.name == "Switch" or node.op.name == "Exit"
-    return is_pivot or (bool(node.followers) and not node.has_readers)
+    is_leftover = source.op.name == "Switch" or node.op.name in ("Exit", "Shape", "Size", "Rank")
+    return is_leftover or (bool(node.followers) and not node.has_readers)

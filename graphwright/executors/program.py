@@ -11,10 +11,10 @@ from pathlib import Path
 import numpy as np
 
 from graphwright.errors import InputError
-from graphwright.formats import checkpoints, graph_def, startup
+from graphwright.formats import checkpoints, graph_def, restoring, startup
 from graphwright.formats.model import Model, Part
 from graphwright.formats.references import node_name
-from graphwright.ir import Array, Module
+from graphwright.ir import Array, Module, Tensor
 from graphwright.ops import OpTable
 
 
@@ -47,7 +47,9 @@ class Program:
             raise InputError(f"{model.origin}: {error}") from None
         # Freezing tools leave collections that name nodes which have gone.
         program.initializers = (*(name for name in own if name in nodes), *initializers)
-        program.saved = checkpoints.Saved(model, part, program.module)
+        program.saved = saved = checkpoints.Saved(model, part, program.module)
+        if saved.restored.tables:
+            program._refill_tables(saved)
         if model.folder is not None:
             program.assets = {
                 asset.tensor_info.name: _text(startup.asset_path(model.folder, asset))
@@ -55,6 +57,15 @@ class Program:
                 if node_name(asset.tensor_info.name) in nodes
             }
         return program
+
+    def _refill_tables(self, saved: checkpoints.Saved) -> None:
+        """A session sets variables only, so the saved contents of tables join the graph."""
+        graph, setters = self.module.main, []
+        for name, sources in saved.restored.tables.items():
+            contents = [Tensor.of(saved.read(source, name)) for source in sources]
+            setters.append(restoring.set_to(graph, graph.nodes[name], contents, self.ops).name)
+        self.part = Part(graph_def.write(self.module), self.part.header)
+        self.initializers = (*setters, *self.initializers)
 
     @functools.cached_property
     def module(self) -> Module:

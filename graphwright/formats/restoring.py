@@ -1,4 +1,4 @@
-"""Which tensor of a checkpoint each variable gets, found by following the graph's restore op."""
+"""Which tensors of a checkpoint each variable and table gets, by following the restore op."""
 
 from __future__ import annotations
 
@@ -8,10 +8,12 @@ from typing import NamedTuple, TypeAlias
 
 from graphwright import limits
 from graphwright.formats import replicas
-from graphwright.ir import Graph, Module, Node, Tensor, Value, dtypes
+from graphwright.ir import DType, Graph, Module, Node, Op, ShapeAttr, Tensor, Value, dtypes
 from graphwright.ir.graph import topological_order
+from graphwright.ops import OpTable
 from graphwright.ops.control_flow import Call
 from graphwright.ops.sources import Const
+from graphwright.ops.state import Variable, makes_resource
 
 
 class Source(NamedTuple):
@@ -39,6 +41,33 @@ def trace(module: Module, restore: Node) -> Restored:
     restored = Restored()
     _follow(module, module.main, [restore], {}, restored, 0)
     return restored
+
+
+def setter(resource: Node, types: Sequence[DType], ops: OpTable) -> Op:
+    """The op that gives a variable its value, or a table its keys and values."""
+    is_handle = resource.op.output_dtypes == (dtypes.RESOURCE,)
+    if not isinstance(resource.op, Variable):
+        return ops.get("LookupTableImport" + "V2" * is_handle, {"Tin": types[0], "Tout": types[1]})
+    return (
+        ops.get("AssignVariableOp", {"dtype": types[0]})
+        if is_handle
+        else ops.get("Assign", {"T": types[0]})
+    )
+
+
+def set_to(graph: Graph, resource: Node, contents: Sequence[Tensor], ops: OpTable) -> Node:
+    """Adds the node that gives a resource these contents, from constants."""
+    held = [graph.add(f"{resource.name}/saved", ops.constant(x)).outputs[0] for x in contents]
+    if len(contents) > 1 and len(contents[0].shape) != 1:
+        # A dense table needs its keys as a matrix, which TensorFlow refuses if it can see that.
+        shapeless = ops.get(
+            "PlaceholderWithDefault", {"dtype": held[0].dtype, "shape": ShapeAttr(None)}
+        )
+        held[0] = graph.add(f"{resource.name}/keys", shapeless, held[:1]).outputs[0]
+    op = setter(resource, [x.dtype for x in contents], ops)
+    return graph.add(
+        f"{resource.name}/restore", op, [resource.outputs[0], *held], device=resource.device
+    )
 
 
 def _follow(
@@ -70,9 +99,7 @@ def _follow(
 
 
 def _is_resource(node: Node) -> bool:
-    op = node.op
-    may_be_shared = op.signature is None or op.attr("shared_name") is not None
-    return not node.inputs and (may_be_shared or op.output_dtypes == (dtypes.RESOURCE,))
+    return makes_resource(node.op) or (node.op.signature is None and not node.inputs)
 
 
 def _follow_call(

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
-import inspect
 from collections.abc import Mapping
 
 from graphwright.analysis.effects import reads_mutable
 from graphwright.ir import Effect, Node, Op, Role
 from graphwright.ops.sources import Const, Placeholder
 from graphwright.ops.state import Variable
+from graphwright.ops.traits import costs
 from graphwright.options import Options
 from graphwright.rewrite import UNSAFE, RuleSet, constant
 from graphwright.rewrite.patterns import Pattern
@@ -19,6 +19,7 @@ UNVISITED = (
     "No pass ran on its graph: the passes are off, the graph has fewer nodes than min_graph_nodes, "
     "the time ran out, or TensorFlow compiles or differentiates the function as it stands."
 )
+_DISABLED = "it is disabled"
 _EFFECTS = {
     Effect.READS: "It reads state, so its value can change from run to run.",
     Effect.WRITES: "It has an effect: it changes state, draws random numbers or can be observed.",
@@ -39,12 +40,16 @@ class Reasons:
         )
         if all(constant(value) is not None for value in node.inputs) and node.inputs:
             found.append(self._why_not_folded(node.op))
-        rules = self._rules_for(node.op)
-        near = [text for rule, kind in rules if (text := self._near_miss(node, rule, kind))]
-        if rules and not near:
-            names = ", ".join(dict.fromkeys(rule.name for rule, _ in rules))
-            near = [f"Its operands fit none of the rules for {node.op.name}: {names}."]
-        return found + (near or [f"No pass that ran has a rule that starts from {node.op.name}."])
+        found += _doubts_about_operands(node)
+        verdicts = {rule: _hindrance(node, rule, ban) for rule, ban in self._rules_for(node.op)}
+        found += (
+            f"The rule {rule.name} looks for {rule.text}, but {why}."
+            for rule, why in verdicts.items()
+            if why
+        )
+        if others := list(dict.fromkeys(rule.name for rule, why in verdicts.items() if not why)):
+            found.append(f"These rules for {node.op.name} do not fit it: {', '.join(others)}.")
+        return found if verdicts else [*found, f"No rule that ran starts from {node.op.name}."]
 
     def _barrier(self, node: Node) -> str | None:
         op = node.op
@@ -85,7 +90,7 @@ class Reasons:
         for rules, allowed in self._applied.items():
             for rule in (rule for rule in rules.serving(op, UNSAFE) if rule.pattern.roots):
                 if rule.name in self._options.disabled_rules:
-                    found[rule] = "it is disabled"
+                    found[rule] = _DISABLED
                 elif rule in rules.serving(op, allowed):
                     found[rule] = ""
                 elif self._options.exact:
@@ -94,17 +99,29 @@ class Reasons:
                     found[rule] = "it holds for real numbers only, so it needs AGGRESSIVE"
         return list(found.items())
 
-    def _near_miss(self, node: Node, rule: Rule, hindrance: str) -> str | None:
-        if not _fits(rule.pattern, node):
-            if "once(" not in rule.text or not _fits(_with_shared_nodes(rule), node):
-                return None
-            hindrance = "a node that it would replace has another reader, or is an output"
-        elif not hindrance:
-            doc = " ".join((inspect.getdoc(rule.function) or "").split())
-            hindrance = (
-                f"the shapes, values or target are not as it needs{doc and f' ({doc[:-1]})'}"
-            )
-        return f"The rule {rule.name} looks for {rule.text}, but {hindrance}."
+
+def _doubts_about_operands(node: Node) -> list[str]:
+    found = []
+    if any(value.node.op.name == "ReadVariableOp" for value in node.inputs):
+        found.append("An operand is a variable's value, and nothing can be folded into that.")
+    if any(costs.is_product(value.node.op) and not value.has_one_use for value in node.inputs):
+        found.append(
+            "The layer before it has another reader or is an output, so it cannot join it."
+        )
+    if any(value.type.shape is None for value in node.inputs):
+        found.append("An operand's shape is not known. --shape or --trust-shapes may reveal it.")
+    return found
+
+
+def _hindrance(node: Node, rule: Rule, ban: str) -> str | None:
+    """Why a rule that nearly applies does not. A pattern that names no producer fits any node."""
+    if not any(rule.pattern.operands):
+        return ban if ban == _DISABLED else None
+    if _fits(rule.pattern, node):
+        return ban or "the shapes, the values or the target are not as it needs them"
+    if "once(" in rule.text and _fits(_with_shared_nodes(rule), node):
+        return "a node that it would replace has another reader, or is an output"
+    return None
 
 
 def _fits(pattern: Pattern, node: Node) -> bool:

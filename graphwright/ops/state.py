@@ -32,6 +32,14 @@ _UPDATES = re.compile(
 )
 
 
+def makes_resource(op: Op) -> bool:
+    """A variable, a table, a queue or the like, as opposed to passing one on."""
+    is_new_handle = op.output_dtypes == (dtypes.RESOURCE,) and not (
+        op.functions or dtypes.RESOURCE in op.input_dtypes
+    )
+    return op.attr("shared_name") is not None or (is_new_handle and op.name != "_Arg")
+
+
 def updates_variable(op_name: str) -> bool:
     parts = ("Assign", "Apply", "Scatter", "CountUpTo", "RngReadAndSkip")
     return any(part in op_name for part in parts)

@@ -11,8 +11,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from graphwright import surgery
-from graphwright.analysis import verifier
-from graphwright.analysis.calls import CallGraph
+from graphwright.analysis import calls, verifier
 from graphwright.analysis.effects import FunctionEffects
 from graphwright.analysis.inference import Inference
 from graphwright.errors import InputError, OptimizationError
@@ -162,10 +161,7 @@ class Attempt:
                 )
         except HaltError:
             self.timed_out = True
-        module = self.workspace.module
-        needed = CallGraph(module).needed()
-        module.functions = {k: f for k, f in module.functions.items() if k in needed}
-        module.gradients = {k: g for k, g in module.gradients.items() if k in needed}
+        calls.drop_unneeded(self.workspace.module)
 
     def _rounds(self, context: Context, steps: list[Step]) -> None:
         plan = self.job.plan

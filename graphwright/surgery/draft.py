@@ -51,7 +51,7 @@ class Draft:
         self.context.workspace.notes.append(text)
 
     def require_no_object_graph(self, purpose: str) -> None:
-        if self.header.HasField("object_graph_def"):
+        if self.header.HasField("object_graph_def") and not self.options.freeze:
             raise InputError(
                 f"cannot {purpose}: tf.saved_model.load would rebuild the model as it was from "
                 "its object graph. Add --freeze, which drops that"

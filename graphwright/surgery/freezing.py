@@ -9,18 +9,19 @@ from __future__ import annotations
 from collections import defaultdict
 
 from graphwright import limits
+from graphwright.analysis import calls
 from graphwright.analysis.reachability import ancestors
 from graphwright.errors import InputError
-from graphwright.formats import startup, wire
+from graphwright.formats import restoring, startup, wire
 from graphwright.formats.checkpoints import Saved
 from graphwright.ir import Node, ShapeAttr, Tensor
 from graphwright.ops.state import Variable, updates_variable
 from graphwright.phrases import listing, scaled
-from graphwright.surgery import reloading, resources, slicing
+from graphwright.surgery import resources, saver, slicing
 from graphwright.surgery.by_value import Converter, Held
 from graphwright.surgery.draft import Draft
 from graphwright.surgery.handles import Handles
-from graphwright.surgery.reloading import State
+from graphwright.surgery.saver import State
 
 _USABLE = 15 / 16
 """Of a message's greatest size. The rest is room for what the passes add."""
@@ -57,7 +58,7 @@ def freeze(draft: Draft) -> None:
             continue
         values = [Tensor.of(saved.read(each, state.node.name)) for each in state.sources]
         if key in reasons or not isinstance(state.node.op, Variable):
-            setters.append(reloading.from_constants(draft, state, values))
+            setters.append(restoring.set_to(draft.graph, state.node, values, draft.ops))
             continue
         for node in twins[key]:
             held[node.outputs[0]] = values[0].dtype, ShapeAttr(values[0].shape)
@@ -65,13 +66,14 @@ def freeze(draft: Draft) -> None:
     if frozen := [value.node for value in held]:
         Converter(draft.context.workspace, flows).convert(draft.graph, held)
         _release_colocated(draft, frozen)
+        calls.drop_unneeded(draft.module)
         draft.context.record("freeze_variable", *frozen)
         size = sum(value.stored_bytes for value in {node.op.attrs["value"] for node in frozen})
         draft.note(
-            f"{scaled(size, 'B')} of variables became constants, and now count as bytes of the graph"
+            f"{scaled(size, 'B')} of variables became constants, which count as the graph's bytes"
         )
     if outside:
-        reloading.from_checkpoint(draft, [states[key] for key in outside])
+        saver.add_saver(draft, [states[key] for key in outside])
     slicing.run_at_load(draft, setters)
     _explain(draft, {twins[key][0]: reason for key, reason in reasons.items()})
 

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from typing import TypeAlias
 
 from graphwright.analysis.calls import CallGraph
-from graphwright.ir import Module, Node, Op, dtypes
-from graphwright.ops.state import ANONYMOUS
+from graphwright.ir import Module, Node, Op
+from graphwright.ops.state import ANONYMOUS, makes_resource
 
 Key: TypeAlias = tuple[str, str]
 """A container and a name. Nodes with the same key stand for one resource."""
@@ -19,10 +19,9 @@ UNKNOWN: Key = "", ""
 
 def key_of(node: Node) -> Key | None:
     op = node.op
-    shared = op.attr("shared_name")
-    is_handle = op.output_dtypes == (dtypes.RESOURCE,) and not node.inputs and op.name != "_Arg"
-    if shared is None and not is_handle:
+    if not makes_resource(op):
         return None
+    shared = op.attr("shared_name")
     return str(op.attr("container") or ""), node.name if shared in (None, "", ANONYMOUS) else shared
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from graphwright.analysis.calls import CallGraph
+from graphwright.analysis import calls
 from graphwright.analysis.reachability import ancestors
 from graphwright.formats import graph_def, linking, references, startup
 from graphwright.formats.checkpoints import Saved
@@ -42,8 +42,7 @@ def keep_what_serves(draft: Draft) -> None:
         graph.set_controls(group := draft.add("init_all_tables", "NoOp"), tables)
         header.collection_def[startup.TABLE_INITIALIZERS].node_list.value.append(group.name)
     run_at_load(draft, [node for node in at_load if node in needed])
-    called = CallGraph(draft.module).needed()
-    draft.module.functions = {k: f for k, f in draft.module.functions.items() if k in called}
+    calls.drop_unneeded(draft.module)
 
 
 def interface_nodes(draft: Draft) -> list[Node]:

@@ -1,4 +1,4 @@
-"""Gives the variables and tables that stay their saved contents again."""
+"""A saver for the variables and tables whose contents stay in a checkpoint."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from graphwright.formats import restoring
 from graphwright.formats.restoring import Source
 from graphwright.ir import DType, Node, ShapeAttr, Tensor, dtypes
 from graphwright.ops.state import Variable
@@ -23,14 +24,8 @@ class State(NamedTuple):
     size: int
 
 
-def from_constants(draft: Draft, state: State, values: Sequence[Tensor]) -> Node:
-    """The node that sets it."""
-    name = f"{state.node.name}/saved"
-    return _setter(draft, state, [draft.graph.add(name, draft.ops.constant(x)) for x in values])
-
-
-def from_checkpoint(draft: Draft, states: Sequence[State]) -> None:
-    """Gives the graph a saver of these alone, under the keys that they had."""
+def add_saver(draft: Draft, states: Sequence[State]) -> None:
+    """Of these alone, under the keys that they had."""
     default = _strings(draft, "save/filename", b"model")
     path = draft.add(
         "save/Const", "PlaceholderWithDefault", default, dtype=dtypes.STRING, shape=ShapeAttr(())
@@ -39,7 +34,13 @@ def from_checkpoint(draft: Draft, states: Sequence[State]) -> None:
     for state in states:
         where = _keys_and_slices(draft, state.sources)
         restore = draft.add("save/RestoreV2", "RestoreV2", path, *where, dtypes=state.dtypes)
-        setters.append(_setter(draft, state, [restore]))
+        op, inputs = (
+            restoring.setter(state.node, state.dtypes, draft.ops),
+            [*state.node.outputs, *restore.outputs],
+        )
+        setters.append(
+            draft.graph.add(f"{state.node.name}/restore", op, inputs, (), state.node.device)
+        )
     restore_all = draft.add("save/restore_all", "NoOp")
     draft.graph.set_controls(restore_all, setters)
 
@@ -76,28 +77,10 @@ def _keys_and_slices(draft: Draft, sources: Sequence[Source]) -> list[Node]:
     ]
 
 
-def _is_handle(node: Node) -> bool:
-    return node.op.output_dtypes == (dtypes.RESOURCE,)
-
-
-def _setter(draft: Draft, state: State, contents: list[Node]) -> Node:
-    node, first, last = state.node, state.dtypes[0], state.dtypes[-1]
-    attrs: dict[str, object]
-    if not isinstance(node.op, Variable):
-        op, attrs = "LookupTableImport" + "V2" * _is_handle(node), {"Tin": first, "Tout": last}
-    elif _is_handle(node):
-        op, attrs = "AssignVariableOp", {"dtype": first}
-    else:
-        op, attrs = "Assign", {"T": first}
-    setter = draft.add(f"{node.name}/restore", op, node, *contents, **attrs)
-    setter.device = node.device
-    return setter
-
-
 def _getter(draft: Draft, state: State) -> Node:
     node, first, last = state.node, state.dtypes[0], state.dtypes[-1]
-    name = f"{node.name}/contents"
+    name, is_handle = f"{node.name}/contents", node.op.output_dtypes == (dtypes.RESOURCE,)
     if not isinstance(node.op, Variable):
-        op = "LookupTableExport" + "V2" * _is_handle(node)
+        op = "LookupTableExport" + "V2" * is_handle
         return draft.add(name, op, node, Tkeys=first, Tvalues=last)
-    return draft.add(name, "ReadVariableOp", node, dtype=first) if _is_handle(node) else node
+    return draft.add(name, "ReadVariableOp", node, dtype=first) if is_handle else node
