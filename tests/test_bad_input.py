@@ -155,7 +155,7 @@ def test_bad_paths(sample, refused, files, given, cause):
         ("--set optimizers=constant_folding", "Did you mean 'constfold'?"),
         ("--config absent.pbtxt", "absent.pbtxt: no such config file"),
         ("--config model.pb", "model.pb: is a model, not a config"),
-        ("--report report.txt", "must be a .json file"),
+        ("--report report.txt", "must be a .json or .html file"),
     ],
 )
 def test_bad_options(sample, refused, arguments, cause):

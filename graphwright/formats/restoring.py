@@ -64,6 +64,13 @@ def set_to(graph: Graph, resource: Node, contents: Sequence[Tensor], ops: OpTabl
             "PlaceholderWithDefault", {"dtype": held[0].dtype, "shape": ShapeAttr(None)}
         )
         held[0] = graph.add(f"{resource.name}/keys", shapeless, held[:1]).outputs[0]
+    if resource.controls:  # They may need a feed, so an initializer takes a handle of its own.
+        attrs = {
+            **resource.op.attrs,
+            "shared_name": resource.op.attr("shared_name") or resource.name,
+        }
+        twin = ops.get(resource.op.name, attrs)
+        resource = graph.add(f"{resource.name}/handle", twin, resource.inputs, (), resource.device)
     op = setter(resource, [x.dtype for x in contents], ops)
     return graph.add(
         f"{resource.name}/restore", op, [resource.outputs[0], *held], device=resource.device

@@ -89,7 +89,7 @@ class Summary:
 
 def summarize(model: Model, options: Options) -> Summary:
     size = wire.size(model.encode(model.kind))
-    model = selection.select(model, options).model
+    model = selection.select(model, options, is_looking=True).model
     with collector_paused():
         return Summary(model.kind.value, size, [_summary(model, p, options) for p in model.parts])
 

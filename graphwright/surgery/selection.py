@@ -21,7 +21,8 @@ class Selection(NamedTuple):
     notes: list[str]
 
 
-def select(model: Model, options: Options) -> Selection:
+def select(model: Model, options: Options, is_looking: bool = False) -> Selection:
+    """With `is_looking`, the result will not be written, so it need not load."""
     if not (options.freeze or options.tags or options.signatures):
         return Selection(model, options, [])
     part, notes = startup.tagged(model, options.tags), []
@@ -30,6 +31,8 @@ def select(model: Model, options: Options) -> Selection:
     try:
         if options.signatures:
             part = _with_signatures(part, options)
+        if options.signatures and part.header.HasField("object_graph_def") and not (options.freeze or is_looking):
+            raise InputError("its object graph holds all signatures, so --signature needs --freeze")
         if options.freeze and not options.fetches and not startup.signatures(part.header):
             options = dataclasses.replace(options, fetches=_likely_outputs(part))
             names = listing(options.fetches)
@@ -45,8 +48,6 @@ def _with_signatures(part: Part, options: Options) -> Part:
         if key not in offered:
             hint = suggestion(key, offered) or f" It has: {', '.join(offered) or 'none'}."
             raise InputError(f"there is no signature {key!r}.{hint}")
-    if header.HasField("object_graph_def") and not options.freeze:
-        raise InputError("its object graph holds all its signatures, so --signature needs --freeze")
     for key in offered.keys() - set(options.signatures):
         del header.signature_def[key]
     return Part(part.graph, header)

@@ -35,7 +35,7 @@ def test_a_job_has_every_field_of_the_shared_options():
     ours = jobs_pb2.Job.DESCRIPTOR.fields_by_name
     shared = options_pb2.Options.DESCRIPTOR.fields_by_name
     assert {name: shape(ours[name]) for name in shared} == {n: shape(shared[n]) for n in shared}
-    assert set(ours) - set(shared) == {"input", "output", "config_file"}
+    assert set(ours) - set(shared) == {"input", "output", "config_file", "checkpoint"}
 
 
 @pytest.mark.parametrize(

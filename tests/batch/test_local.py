@@ -10,9 +10,12 @@ import sys
 
 import psutil
 import pytest
+import tensorflow as tf
 
 import graphwright
 from tests.support.batches import COMMAND, contents, graph, kill_tree
+from tests.support.frozen import train
+from tests.support.graphs import v1
 from tests.support.server import ROOT, eventually
 
 ALL = 'job { input: "models/*.pb" output: "out/{name}" }'
@@ -210,3 +213,23 @@ def test_the_example_runs_after_the_demo(store):
     assert (run.returncode, "warning" in run.stderr) == (0, False), run.stderr
     assert set(contents(store.cwd / "build/batch")) == {"mobilenet.pb", "serving"}
     assert (store.cwd / "build/batch/serving/1/saved_model.pb").is_file()
+
+
+def test_a_job_freezes_again_when_its_checkpoint_changes(store):
+    def build():
+        tf.multiply(v1.placeholder(tf.float32, name="x"), v1.get_variable("w", [4]), "y")
+
+    train(store / "models/net", build)
+    job = 'input: "models/*.meta" checkpoint: "{stem}/last" output: "out/{stem}.pb" fetch: "y"'
+    store.write(store.file, f"job {{ {job} }}")
+    assert "of no use without `freeze: true`" in store.batch(status=2).stderr
+    store.write(store.file, f"job {{ {job} freeze: true }}")
+    statuses = []
+    for is_trained in True, False, True:
+        if is_trained:
+            train(store / "net/last", build)
+        store.batch()
+        statuses += store.statuses()
+    assert statuses == ["done", "skipped", "done"]
+    flags = "--freeze", "--fetch=y", f"--checkpoint={store / 'net/last'}"
+    assert contents(store / "out/net.pb") == store.optimize("models/net.meta", "net.pb", *flags)

@@ -5,7 +5,7 @@ import sys
 from collections import Counter
 
 import tests.conftest  # noqa: F401 (sets up TensorFlow before it is imported)
-from tests.differential.cases import generate
+from tests.differential.cases import generate, generate_network
 from tests.differential.judge import judge
 
 
@@ -17,12 +17,13 @@ def seed_range(text):
 def main():
     parser = argparse.ArgumentParser("python -m tests.differential", description=__doc__)
     parser.add_argument("--seeds", type=seed_range, default="0:500", help="N, or START:STOP")
-    seeds = parser.parse_args().seeds
+    parser.add_argument("--networks", action="store_true", help="graphs of network parts alone")
+    arguments = parser.parse_args()
     failed, rules, graphs, steps = [], Counter(), 0, 0
-    for seed in seeds:
+    for seed in arguments.seeds:
         print(f"seed {seed}", end="\r", file=sys.stderr)  # The last one shows, should TF crash.
         try:
-            case = generate(seed)
+            case = (generate_network if arguments.networks else generate)(seed)
         except ValueError as error:  # TensorFlow's static shapes can be too vague for a loop.
             print(f"seed {seed} makes no graph: {error}", flush=True)
             continue

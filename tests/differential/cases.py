@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from tests.differential import algebra, flow, images, layers, layout, networks  # noqa: F401 (they register motifs)
+from tests.differential import algebra, blocks, flow, images, layers, layout, networks  # noqa: F401 (they register motifs)
 from tests.differential.sketch import ALL, WIDE_FLOATS, WIDE_INTS, Sketch
 from tests.support.graphs import switch_merge
 
@@ -51,6 +51,22 @@ def generate(seed):
     g = Sketch(seed, exact=seed % 3 != 0)
     with g.graph.as_default(), switch_merge() if g.chance(0.5) else contextlib.nullcontext():
         _grow(g)
+    return _case(seed, g, _settings)
+
+
+def generate_network(seed):
+    g = Sketch(seed, exact=False)
+    g.weights = dict.fromkeys(blocks.BLOCKS, 1)
+    with g.graph.as_default():
+        g.scope.terms.append(g.input(tf.float32, ("n", 3)))
+        for _ in range(4):
+            g.fetches.append(tf.identity(g.step(g.scope.terms[-1]).tensor))
+    settings = [Setting({}, True, ({"target": target},)) for target in ("portable", "cpu")]
+    return _case(seed, g, lambda _: [*settings, Setting({}, False, ({"target": "cpu"},))])
+
+
+def _case(seed, g, choose_settings):
+    with g.graph.as_default():
         final_reads = [flow.read(handle, dtype).name for handle, dtype, _ in g.scope.variables]
     return Case(
         seed=seed,
@@ -61,7 +77,7 @@ def generate(seed):
         targets=[op.name for op in g.scope.pending],
         final_reads=final_reads,
         runs=[{name: value(sizes) for name, value in g.feeds.items()} for sizes in _SIZES],
-        settings=_settings(g),
+        settings=choose_settings(g),
     )
 
 

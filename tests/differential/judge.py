@@ -108,7 +108,7 @@ def optimize(case, setting):
     return optimized
 
 
-def _compare(case, setting, expected, actual):
+def compare(case, setting, expected, actual):
     tolerance = _TOLERANCE_IN_16_BITS if setting.rounds_to_16_bits else _TOLERANCE
     for step, (wanted, found) in enumerate(zip(expected, actual, strict=False)):
         for name in wanted:
@@ -127,7 +127,7 @@ def _races(case, expected):
     """Whether TensorFlow itself gives other results when the nodes are in another order."""
     try:
         for order in range(1, 9):
-            _compare(case, case.settings[0], expected, results(case, case.graph_def, order))
+            compare(case, case.settings[0], expected, results(case, case.graph_def, order))
     except AssertionError:
         return True
     return False
@@ -141,7 +141,7 @@ def judge(case):
         try:
             optimized = optimize(case, setting)
             rules = optimized.rules
-            _compare(case, setting, expected, results(case, optimized.graph_def, order))
+            compare(case, setting, expected, results(case, optimized.graph_def, order))
         except Exception as error:
             cause = "".join(traceback.format_exception_only(error))[:700]
             verdict.failures.append(

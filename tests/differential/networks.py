@@ -31,7 +31,7 @@ def _image(g, x):
     return g.input(x.dtype, (g.pick("n", 2), g.pick(4, 5), g.pick(4, 5), g.pick(1, 2, 4)))
 
 
-def _dense(g, x, width=None):
+def dense(g, x, width=None):
     width = width or g.pick(1, 2, 4)
     weights, letters = _sized_weights(g, x, (x.dims[-1], width)), "abc"[: x.rank - 1]
     y = g.pick(
@@ -104,16 +104,16 @@ def transformer_block(g, x):
         x = x.holding(
             tf.nn.batch_normalization(x.tensor, g.inner(mean), g.inner(variance), offset, gain, 0.5)
         )
-    inner = _dense(g, x)
+    inner = dense(g, x)
     h = g.inner(inner.tensor)
     activated = g.pick(
         lambda: h * g.inner(tf.sigmoid(h)),
         lambda: 0.5 * h * g.inner(tf.math.erfc(-h * g.pick(0.5**0.5, 1.0))),
         lambda: 0.5 * h * (1 + g.inner(tf.tanh(0.8 * (h + 0.04 * h**3)))),
-        lambda: h * _dense(g, x, inner.dims[-1]).tensor,
+        lambda: h * dense(g, x, inner.dims[-1]).tensor,
         lambda: tf.nn.softmax(h * g.constant(x.dtype, ())),
     )()
-    return x.holding(x.tensor + _dense(g, inner.holding(g.inner(activated)), x.dims[-1]).tensor)
+    return x.holding(x.tensor + dense(g, inner.holding(g.inner(activated)), x.dims[-1]).tensor)
 
 
 @motif(WIDE_FLOATS, weight=0.7)

@@ -222,7 +222,7 @@ class Sketch:
         """Apply one motif."""
         fitting = [
             m
-            for m in MOTIFS.values()
+            for m in self.weights
             if x.dtype in m.dtypes
             and (m.texture <= self.scope.roughest or x.dtype not in (*FLOATS, tf.complex64))
             and m.when(self, x)

@@ -8,10 +8,10 @@ import pytest
 
 import graphwright
 from graphwright.passes import arithmetic, constant_folding, shapes
-from tests.differential.cases import Setting, generate
+from tests.differential.cases import Setting, generate, generate_network
 from tests.differential.judge import judge
 
-SEEDS = range(110)
+SEEDS, NETWORK_SEEDS = range(110), range(40)
 
 
 @functools.cache
@@ -24,13 +24,25 @@ def test_results_do_not_change(seed):
     assert not verdict(seed).failures, "\n".join(verdict(seed).failures)
 
 
+@functools.cache
+def network_verdict(seed):
+    return judge(generate_network(seed))
+
+
+@pytest.mark.parametrize("seed", NETWORK_SEEDS)
+def test_networks_do_not_change(seed):
+    assert network_verdict(seed).steps >= 3
+    assert not network_verdict(seed).failures, "\n".join(network_verdict(seed).failures)
+
+
 def test_tensorflow_accepts_nearly_all_runs():
     offered = len(SEEDS) * len(generate(0).runs)
     assert sum(verdict(seed).steps for seed in SEEDS) > 0.95 * offered
 
 
 def test_most_rules_fire():
-    fired = set(sum((verdict(seed).rules for seed in SEEDS), Counter()))
+    verdicts = *map(verdict, SEEDS), *map(network_verdict, NETWORK_SEEDS)
+    fired = set(sum((each.rules for each in verdicts), Counter()))
     rules = {r.name for each in (arithmetic, constant_folding, shapes) for r in each.RULES.rules}
     assert len(rules & fired) > 0.8 * len(rules), sorted(rules - fired)
     assert fired >= {

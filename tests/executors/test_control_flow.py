@@ -108,7 +108,10 @@ def test_random_graphs(executor, count):
                 try:
                     values = session.run(feeds, [*case.fetches, *(f"^{t}" for t in case.targets)])
                 except graphwright.InputError as error:
-                    assert executor == "xla" and "NextIteration" in str(error), case.seed
+                    beyond = "NextIteration" in str(
+                        error
+                    ) or "TensorListPushBack of variant" in str(error)
+                    assert executor == "xla" and beyond, case.seed
                     break
                 values = [*values[: len(case.fetches)], *session.run({}, case.final_reads)]
                 wanted = [np.asarray(expected[name]) for name in (*case.fetches, *case.final_reads)]

@@ -63,6 +63,8 @@ def test_for_a_cpu(name):
     optimized = network.optimized(target="cpu")
     assert RULES & set(optimized.rules) == {rule}
     assert_near(network.run(optimized), network.run())
+    empty = network._replace(feeds={name: x[:0] for name, x in network.feeds.items()})
+    assert [x.shape for x in empty.run(optimized)] == [x.shape for x in empty.run()]
     assert bool(optimized.functions) == (rule != "lstm_as_block")
     assert optimized.report.bytes_after < optimized.report.bytes_before
     for executor in "numpy", "xla":

@@ -139,21 +139,30 @@ def test_the_command_takes_the_same_flags(server, model, optimized, tmp_path):
 
 def test_the_client_has_the_signature_of_the_function():
     _, *remote = inspect.signature(graphwright.Client.optimize).parameters.values()
-    assert remote == list(inspect.signature(graphwright.optimize).parameters.values())
+    local = inspect.signature(graphwright.optimize).parameters
+    assert remote == [parameter for name, parameter in local.items() if name != "dump"]
 
 
 def test_every_option_survives_its_message():
+    exact = Options(exact=True)  # It rules some of the others out.
     options = Options(
-        config=read_config("constant_folding: OFF"),
+        config=read_config("constant_folding: OFF auto_parallel { num_replicas: 2 }"),
         fetches=("a", "b:1"),
         feeds=("c",),
         shapes={"c": (1, None), "d=e": ()},
         trust_shapes=True,
         target="cpu",
-        exact=True,
         fold_limit=0,
         disabled_rules=("r",),
         inference_only=True,
+        freeze=True,
+        signatures=("s",),
+        tags=("serve,gpu",),
+        bindings={"b": "x=y"},
+        renames={"a": "z"},
+        clear_devices=True,
+        devices={"gpu": ""},
+        store_weights="int8",
         hardware=Hardware(kind="cpu", memory_bytes=1),
         memory_limit=0,
         precision_classes={"Exp": "allow"},
@@ -164,8 +173,10 @@ def test_every_option_survives_its_message():
         xla="regions",
         bucket_size=0,
     )
-    assert [name for name, value in vars(Options()).items() if value == vars(options)[name]] == []
-    assert options_from_proto(options_to_proto(options)) == options
+    assert [name for name, value in vars(Options()).items() if value == vars(options)[name]] == [
+        "exact"
+    ]
+    assert [options_from_proto(options_to_proto(x)) for x in (options, exact)] == [options, exact]
 
 
 def test_the_listing_follows_the_config(server):

@@ -21,7 +21,7 @@ from tests.support.frozen import (
     train,
     weights,
 )
-from tests.support.graphs import STRICT, noise, run, session, switch_merge, v1
+from tests.support.graphs import STRICT, Optimized, noise, run, session, switch_merge, v1
 from tests.support.saved_models import contents, serve
 from tests.support.shell import graphwright as command
 
@@ -105,6 +105,18 @@ def test_written_and_local_variables_get_an_initializer(resource, tmp_path):
 
     graph = frozen_like_original(train(tmp_path / "model", build), init=["init"])
     assert "w" not in [node.name for node in graph.node if "Var" in node.op]
+
+
+def test_an_initializer_does_not_wait_for_a_feed(tmp_path):
+    train(tmp_path / "model", lambda: variable("total", 4))
+    with tf.Graph().as_default() as graph:
+        with tf.control_dependencies([x := v1.placeholder(tf.float32, [None, 4], "x")]):
+            total = tf.raw_ops.VariableV2(dtype=tf.float32, shape=[4], name="total")
+        tf.raw_ops.AssignAdd(ref=total, value=x[0], name="y")
+    options = {"freeze": True, "fetches": ["y"], "checkpoint": tmp_path / "model"}
+    frozen = Optimized(graphwright.optimize(graph.as_graph_def(), **options)).graph_def
+    start = tf.train.load_variable(str(tmp_path / "model"), "total")
+    assert_agree(run(frozen, ["y:0"], FEEDS, ["init"]), [start + X[0], start + 2 * X[0]])
 
 
 def test_the_saver_says_which_key_a_variable_has(tmp_path):

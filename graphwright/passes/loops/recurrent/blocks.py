@@ -77,29 +77,26 @@ def _replace_cell(context: Context, cell: Lstm | Gru, body: Function) -> None:
     def const(array: Array) -> Value:
         return graph.add(f"{name}/weights", ops.constant(Tensor.of(array))).outputs[0]
 
+    def add(op: str, *inputs: Value, **attrs: object) -> list[Value]:
+        return graph.add(f"{name}/{op}", ops.get(op, kind | attrs), inputs).outputs
+
     if isinstance(cell, Lstm):
-        admit, forget, candidate, output = cell.gates
-        weights, bias = map(const, _joined(cell, [admit, candidate, forget, output]))
-        unused = [const(np.zeros_like(admit.bias))] * 3
-        op = ops.get("LSTMBlockCell", kind | {"forget_bias": 0.0, "cell_clip": -1.0})
-        block = graph.add(
-            f"{name}/cell",
-            op,
-            [*map(own, (cell.x, cell.cell, cell.hidden)), weights, *unused, bias],
-        )
-        graph.replace_uses(own(cell.new_cell), block.outputs[1])
+        # LSTMBlockCell would refuse an empty batch, so this is a sequence of one step.
+        weights, bias = map(const, _joined(cell, cell.gates))
+        unused = [const(np.zeros_like(cell.gates[0].bias))] * 3
+        (step,) = add("ExpandDims", own(cell.x), const(np.array(0, np.int32)))
+        start = step, own(cell.cell), own(cell.hidden)
+        block = add("BlockLSTMV2", const(np.array(1, np.int64)), *start, weights, *unused, bias)
+        for old, new in (cell.new_cell, block[1]), (cell.new_hidden, block[6]):
+            graph.replace_uses(own(old), *add("Squeeze", new, squeeze_dims=(0,)))
     else:
-        (first, first_bias), (second, second_bias) = (
-            _joined(cell, cell.gates[:2]),
-            _joined(cell, cell.gates[2:]),
+        matrices, biases = zip(
+            _joined(cell, cell.gates[:2]), _joined(cell, cell.gates[2:]), strict=True
         )
-        constants = map(const, (first, second, first_bias, second_bias))
-        block = graph.add(
-            f"{name}/cell",
-            ops.get("GRUBlockCell", kind),
-            [own(cell.x), own(cell.hidden), *constants],
+        block = add(
+            "GRUBlockCell", own(cell.x), own(cell.hidden), *map(const, (*matrices, *biases))
         )
-    graph.replace_uses(own(cell.new_hidden), block.outputs[-1])
+        graph.replace_uses(own(cell.new_hidden), block[-1])
 
 
 def _replace_loop(loop: Loop, cell: Lstm) -> bool:
