@@ -103,7 +103,7 @@ def test_the_ir_as_text(tmp_path):
         "graph {",
         "  %x = Placeholder() {_has_manual_control_dependencies: true, shape: [?,4]} : f32[?,4]",
         "  %axis = Const() {value: 1} after %x on /device:CPU:0 : i32[]",
-        "  %halves = Split(%axis, %x) after %x on /device:CPU:0 : f32[?,2], f32[?,2]",
+        "  %halves = Split(%axis, %x) on /device:CPU:0 : f32[?,2], f32[?,2]",
         "  %y = LeakyRelu(%halves:1) {alpha: 0.5} : f32[?,2]",
         "}",
     ]
@@ -189,7 +189,7 @@ def test_functions_are_dumped_apart(tmp_path):
     graphwright.optimize(
         export(tmp_path / "model", lambda x: x * (tf.sin(1.0) + 2) * w, w), dump=tmp_path / "dump"
     )
-    (file,) = (tmp_path / "dump").glob("functions/*lambda*/*_constfold.pb")
+    (file,) = (tmp_path / "dump").glob("functions/*signature_wrapper*/*_constfold.pb")
     ops = {node.op for node in v1.GraphDef.FromString(file.read_bytes()).node}
     assert {"_Arg", "Mul", "_Retval"} <= ops and "Sin" not in ops
 
