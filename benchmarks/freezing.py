@@ -46,7 +46,12 @@ def freeze(path, function, inputs: list[np.ndarray]):
 
 
 def freeze_keras(path, model, inputs: list[np.ndarray]):
+    """A path without a suffix gets the SavedModel, as Keras exports it."""
     look_trained(model, inputs)
+    if not path.suffix:
+        return model.export(
+            str(path), **({"verbose": False} if isinstance(model, keras.Model) else {})
+        )
     return freeze(
         path, lambda *xs: model(list(xs) if len(xs) > 1 else xs[0], training=False), inputs
     )

@@ -116,3 +116,12 @@ def case(name):
     path = FOLDER / f"{name}.pb"
     reseed()
     return Case.load(path) or MODELS[name](path)
+
+
+def saved_model(name):
+    """The folder of one of the Keras models, not frozen."""
+    folder = FOLDER / "saved" / name
+    if not (folder / "saved_model.pb").exists():
+        reseed()
+        MODELS[name](folder)
+    return folder

@@ -1,4 +1,4 @@
-"""Optimize a small frozen MobileNet with the command, leaving both files in build/demo."""
+"""Optimize a small frozen MobileNet with the command, leaving the files in build/demo."""
 
 import subprocess
 import sys
@@ -12,6 +12,7 @@ def main(folder):
     source, output = folder / "mobilenet.pb", folder / "mobilenet_optimized.pb"
     source.write_bytes(small_mobilenet.build().SerializeToString())
     arguments = ["optimize", str(source), "-o", str(output), "--fetch", small_mobilenet.OUTPUT]
+    arguments += "--report", str(folder / "report.html")
     print("$ graphwright", *arguments, flush=True)
     return subprocess.call([sys.executable, "-m", "graphwright", *arguments])
 

@@ -1,14 +1,19 @@
 """The manual covers the product, and its examples run."""
 
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import tensorflow as tf
 
 from graphwright.protos.rewriter_config_pb2 import RewriterConfig
 from graphwright.settings.table import SETTINGS
+from tests.support import shell
+from tests.support.frozen import export, train, weights
+from tests.support.graphs import noise, v1
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -31,14 +36,49 @@ def test_each_option_has_a_row():
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text()):
-        text = (page.parent / path if path else page).read_text()
+        text = (page.parent / path if path else page).read_text(errors="replace")
         headings = re.findall(r"^#+ (.*)", text, re.MULTILINE)
         assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings]
 
 
-@pytest.mark.parametrize("page", ["running.md", "jax.md", "tpu.md"])
+@pytest.mark.parametrize("page", ["running.md", "jax.md", "tpu.md", "looking.md"])
 def test_the_python_example_runs(page, tmp_path):
     (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
     for arguments in ([ROOT / "examples/demo.py", "build/demo"], ["-c", code]):
         done = subprocess.run([sys.executable, *arguments], cwd=tmp_path, capture_output=True)
         assert done.returncode == 0, done.stderr.decode()
+
+
+def commands_of(page):
+    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    lines = "".join(blocks).replace("\\\n", "").splitlines()
+    return [
+        shlex.split(line, comments=True)[1:] for line in lines if line.startswith("graphwright ")
+    ]
+
+
+def training_graph():
+    images = tf.sin(v1.placeholder(tf.float32, [None, 4]), "images")
+    flag = v1.placeholder(tf.bool, [], "is_training")
+    with tf.device("/cpu:0"), tf.name_scope("tower"):
+        tf.matmul(tf.cond(flag, lambda: -images, lambda: images), noise(0, 4, 400), name="logits")
+
+
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/freezing.md", "docs/surgery.md", "docs/looking.md"]
+)
+def test_the_commands_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    subprocess.run([sys.executable, "examples/demo.py"], check=True, capture_output=True)
+    w = weights(0, 4, 4)
+    export(tmp_path / "saved_model", lambda x: x @ w, w)
+    for prefix in "model", "train/model.ckpt-900":
+        train(tmp_path / prefix, lambda: tf.square(v1.get_variable("w", [4]), "logits"))
+    with tf.Graph().as_default() as graph:
+        training_graph()
+    Path("train.pb").write_bytes(graph.as_graph_def().SerializeToString())
+    assert commands_of(page)
+    for arguments in commands_of(page):
+        finished = shell.graphwright(*arguments)
+        assert (finished.status, finished.err) == (arguments[0] == "diff", ""), arguments

@@ -69,7 +69,9 @@ def assert_folds_without_tensorflow(programs, folder):
     assert run(programs / "python", "-c", probe, cwd=folder) == "None\n"
 
     (folder / "model.pbtxt").write_text(MODEL)
-    run(programs / "graphwright", "optimize", "model.pbtxt", "-o", "out.pb", cwd=folder)
+    flags = "-o", "out.pb", "--freeze", "--report", "report.html"
+    run(programs / "graphwright", "optimize", "model.pbtxt", *flags, cwd=folder)
+    assert "function drawPane" in (folder / "report.html").read_text(encoding="utf-8")
 
     nodes = GraphDef.FromString((folder / "out.pb").read_bytes()).node
     assert sorted(node.op for node in nodes) == ["Const", "Mul", "Placeholder"]
