@@ -72,7 +72,10 @@ def variable_update(g, x):
         with g.after_pending():
             link = g.pick(tf.no_op, lambda: tf.constant(1), lambda: tf.identity(x.tensor))()
         if isinstance(link, tf.Tensor):
-            link = g.pick(tf.identity, tf.zeros_like, lambda y: tf.raw_ops.Rank(input=y))(link).op
+            # tf.zeros_like gives a constant that waits for nothing. Whether the update then runs is
+            # up to the engine, so the graphs that compare two engines do without.
+            zeros = tf.zeros_like if g.exact else lambda y: tf.raw_ops.ZerosLike(x=y)
+            link = g.pick(tf.identity, zeros, lambda y: tf.raw_ops.Rank(input=y))(link).op
         g.scope.pending = [link]
     return x
 
