@@ -16,6 +16,7 @@ from graphwright.options import Options
 from graphwright.report.files import SideFiles
 from graphwright.rewrite.observing import Observer
 from graphwright.settings.arguments import Arguments, options_of
+from graphwright.surgery import twins
 from graphwright.verification import Check, Verdict
 
 if TYPE_CHECKING:
@@ -26,8 +27,10 @@ if TYPE_CHECKING:
 class Result:
     """An optimized model. Weights that did not change are still those of the input."""
 
-    def __init__(self, optimized: meta.Optimized) -> None:
+    def __init__(self, optimized: meta.Optimized, options: Options) -> None:
         self._optimized = optimized
+        is_chosen = options.signatures or options.fetches or options.feeds
+        self._may_drop_twins = options.freeze and not is_chosen
         self.verdict: Verdict | None = None
         """What verifying found, if it was asked for."""
 
@@ -53,10 +56,25 @@ class Result:
         kind = saving.output_kind(model, path)
         if kind is Kind.SAVED_MODEL and model.folder is None:
             try:
-                model = serving.as_saved_model(model, self._optimized.endpoints)
+                model = self._servable()
             except InputError as error:
                 raise InputError(f"{path}: cannot write a SavedModel: {error}") from None
+        elif kind is Kind.GRAPH_DEF and self._may_drop_twins:
+            model = self._without_twins()
         saving.save(model, path, kind)
+
+    def _servable(self) -> Model:
+        return serving.as_saved_model(self._model, self._optimized.endpoints)
+
+    def _without_twins(self) -> Model:
+        """A GraphDef has no signatures, and converters would take the copy for a second input."""
+        part, dropped = twins.without_twins(self._model.parts[0])
+        notes = (
+            f"A GraphDef leaves out the signature {k}, which repeats {v}"
+            for k, v in dropped.items()
+        )
+        self.report.notes[:] = dict.fromkeys([*self.report.notes, *notes])
+        return self._model.with_parts([part])
 
 
 def optimize(
@@ -159,4 +177,4 @@ def optimize_model(
     observer: Observer | None = None,
     is_for_one_file: bool = False,
 ) -> Result:
-    return Result(meta.optimize(model, options, progress, observer, is_for_one_file))
+    return Result(meta.optimize(model, options, progress, observer, is_for_one_file), options)

@@ -15,6 +15,8 @@ XLA_SCOPES = ("off", "regions", "graph")
 WEIGHT_FORMS = ("unchanged", "float16", "int8")
 PRECISION_CLASSES = ("allow", "infer", "clear", "deny")
 _MAX_REPLICAS = 1024
+_MISREAD_BY_OPENCV = ("dilate_convolution", "scale_across_relu")
+"""It ignores a Conv2D's `dilations`, and takes a shift without a scale only in a batch of one."""
 
 
 @dataclass(frozen=True)
@@ -89,6 +91,11 @@ class Options:
         is_asked = (config.auto_parallel.enable or self.shards) and not config.optimizers
         is_on = (is_asked or "autoparallel" in listed) and not config.disable_meta_optimizer
         return config.auto_parallel.num_replicas if is_on else 1
+
+    @property
+    def unportable_rules(self) -> tuple[str, ...]:
+        """A frozen, portable graph is also meant for runtimes other than TensorFlow."""
+        return _MISREAD_BY_OPENCV if self.freeze and self.target == "portable" else ()
 
     @property
     def device(self) -> Hardware:

@@ -6,6 +6,7 @@ import re
 
 from graphwright.ir import Effect, Graph, Node
 from graphwright.ops.sources import Placeholder
+from graphwright.ops.traits import costs
 
 _HOUSEKEEPING = re.compile(
     r"Assign|Apply|ResourceScatter|Summary|^Save|^Restore|^MergeV2Checkpoints|Initiali[sz]e"
@@ -17,8 +18,12 @@ _INPUT_PIPELINES = ("IteratorGetNext", "QueueDequeue", "_Arg", "_Recv")
 
 def likely_outputs(graph: Graph) -> list[Node]:
     """The last results of the inputs, once training, saving and logging are set aside."""
-    aside, from_inputs = set[Node](), dict[Node, None]()
-    for node in graph.ordered():
+    order, aside = graph.ordered(), set[Node]()
+    if marked := [
+        node.inputs[0].node for node in order if node.op.name == "_Retval" and node.inputs
+    ]:
+        return list(dict.fromkeys(marked))
+    for node in order:
         sources = [value.node for value in node.inputs]
         # State that is updated and then returned is an output all the same.
         is_derived = sources and all(s in aside and "Assign" not in s.op.name for s in sources)
@@ -28,15 +33,26 @@ def likely_outputs(graph: Graph) -> list[Node]:
             or _HOUSEKEEPING_SCOPE.search(node.name)
         ):
             aside.add(node)
-        elif _is_input(node) or any(source in from_inputs for source in sources):
-            from_inputs[node] = None
-    candidates = from_inputs or [node for node in graph.ordered() if node not in aside]
-    return [
+    found = [
         node
-        for node in candidates
-        if (node.inputs and node.op.effect is not Effect.SOURCE) or node.op.name == "_Retval"
+        for node in order
+        if node.inputs and node not in aside and node.op.effect is not Effect.SOURCE
         if aside.issuperset(node.readers()) and not _is_stray(node)
     ]
+    for is_telling in _is_input, lambda node: costs.is_product(node.op):
+        reached = _descendants([node for node in order if is_telling(node)], aside)
+        found = [node for node in found if node in reached] or found
+    return found
+
+
+def _descendants(roots: list[Node], barred: set[Node]) -> set[Node]:
+    pending = [node for node in roots if node not in barred]
+    found = set(pending)
+    for node in pending:
+        fresh = set(node.readers()) - found - barred
+        found |= fresh
+        pending += fresh
+    return found
 
 
 def _is_input(node: Node) -> bool:
@@ -47,4 +63,5 @@ def _is_stray(node: Node) -> bool:
     """Building a graph leaves ends behind: shapes, pivots, and loop results of no interest."""
     source = node.inputs[0].node if node.op.name == "Identity" else node
     is_leftover = source.op.name == "Switch" or node.op.name in ("Exit", "Shape", "Size", "Rank")
-    return is_leftover or (bool(node.followers) and not node.has_readers)
+    is_update = node.has_readers and all("Assign" in each.op.name for each in node.readers())
+    return is_leftover or is_update or (bool(node.followers) and not node.has_readers)

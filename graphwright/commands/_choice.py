@@ -10,7 +10,7 @@ from graphwright.errors import InputError, suggestion
 from graphwright.executors import feeding, requests
 from graphwright.executors.program import Program
 from graphwright.executors.requests import Request
-from graphwright.formats import loading
+from graphwright.formats import loading, startup
 from graphwright.formats.model import Model
 from graphwright.ir import Shape
 
@@ -37,7 +37,7 @@ class Choice:
         feeding.check_names(program, initializers, "run")
         offered = requests.signatures(program)
         if signature is None and offered and not fetches:
-            signature = next(iter(offered)) if len(offered) == 1 else requests.DEFAULT_SIGNATURE
+            signature = next(iter(offered)) if len(offered) == 1 else startup.DEFAULT_SIGNATURE
         if signature is not None and signature not in offered:
             hint = suggestion(signature, offered) or f" It has: {', '.join(offered) or 'none'}."
             raise InputError(f"{source}: there is no signature {signature!r}.{hint}")

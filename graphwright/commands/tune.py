@@ -44,7 +44,7 @@ def tune(
     options: Options,
     check: Check,
 ) -> None:
-    """Optimize a model, and measure the choices that depend on this machine."""
+    """Optimize, measuring what depends on this machine."""
     gc.enable()
     job = job or Path(f"{output}.job.pbtxt")
     with terminal.progress() as progress, contextlib.ExitStack() as outputs:

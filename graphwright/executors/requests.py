@@ -12,7 +12,6 @@ from graphwright.formats import references, startup
 from graphwright.ir import Effect, Node, Shape
 from graphwright.ops.sources import Placeholder
 
-DEFAULT_SIGNATURE = "serving_default"
 _SETTING_UP = ("Assign", "AssignVariableOp")
 _FILLING = ("InitializeTable", "LookupTableImport")
 

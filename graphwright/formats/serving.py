@@ -7,14 +7,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from graphwright.errors import InputError
-from graphwright.formats import attributes, linking
+from graphwright.formats import attributes, linking, startup
 from graphwright.formats.model import Kind, Model, Part
 from graphwright.formats.references import node_name
 from graphwright.ir import Graph, ShapeAttr, TensorType
 from graphwright.ops.state import Variable
 from graphwright.protos.saved_model_pb2 import MetaGraphDef, SignatureDef
-
-_ASSETS = "saved_model_assets"
 
 
 @dataclass(frozen=True)
@@ -50,7 +48,7 @@ def as_saved_model(model: Model, endpoints: Sequence[Endpoints]) -> Model:
     """Adds a tag and a default signature where they are missing. One `Endpoints` for each part."""
     parts = []
     for part, ends in zip(model.parts, endpoints, strict=True):
-        has_assets = part.header.asset_file_def or _ASSETS in part.header.collection_def
+        has_assets = part.header.asset_file_def or startup.ASSETS in part.header.collection_def
         if has_assets:
             raise InputError(f"the graph needs assets that {model.origin} does not hold")
         if ends.needs_checkpoint and model.kept_keys is None:
@@ -71,7 +69,7 @@ def _servable(original: MetaGraphDef, ends: Endpoints) -> MetaGraphDef:
     if not header.meta_info_def.tags:
         header.meta_info_def.tags.append("serve")
     if not header.signature_def:
-        header.signature_def["serving_default"].CopyFrom(_signature(ends))
+        header.signature_def[startup.DEFAULT_SIGNATURE].CopyFrom(_signature(ends))
     return header
 
 

@@ -11,6 +11,7 @@ from graphwright.formats.model import Model, Part
 from graphwright.formats.references import node_name
 from graphwright.protos.saved_model_pb2 import AssetFileDef, MetaGraphDef, SignatureDef
 
+DEFAULT_SIGNATURE = "serving_default"
 INIT_SIGNATURE = "__saved_model_init_op"
 MAIN_OP = "saved_model_main_op"
 LEGACY_INIT_OP = "legacy_init_op"

@@ -91,6 +91,8 @@ class Reasons:
             for rule in (rule for rule in rules.serving(op, UNSAFE) if rule.pattern.roots):
                 if rule.name in self._options.disabled_rules:
                     found[rule] = _DISABLED
+                elif rule.name in self._options.unportable_rules:
+                    found[rule] = "OpenCV would misread its result; --target cpu allows it"
                 elif rule in rules.serving(op, allowed):
                     found[rule] = ""
                 elif self._options.exact:

@@ -20,7 +20,7 @@ from graphwright.formats.model import Model, Part
 from graphwright.ir import Graph, Module, Role
 from graphwright.ops import OpTable
 from graphwright.optimizer import costing, custom, function_order, interface, preparation
-from graphwright.optimizer.catalog import When
+from graphwright.optimizer.catalog import CSE, When
 from graphwright.optimizer.outcome import PassReport
 from graphwright.optimizer.plan import Plan, Step
 from graphwright.options import Options
@@ -31,6 +31,7 @@ from graphwright.surgery.draft import Draft
 
 _DEAD_CODE_PASSES = ("pruning", "function", "constfold", "loop", "dependency")
 _MOST_NESTED_BRANCHES = 8
+_MOST_GROWTH, _SLACK_BYTES = 1.05, 16 * 1024
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,10 @@ class PassError(Exception):
         self.name = name
 
 
+class CopiesDifferError(Exception):
+    """Signatures have rewritten a weight that they share in different ways."""
+
+
 def node_count(module: Module) -> int:
     functions = module.functions.values()
     return len(module.main.nodes) + sum(
@@ -69,8 +74,8 @@ class Attempt:
     """A failing pass abandons the attempt, half-edited graph and all. Keeping an undo log would
     slow every run; starting again without that pass slows only the rare one that needs it."""
 
-    def __init__(self, part: Part, job: Job, skipped: set[str]) -> None:
-        self.job = job
+    def __init__(self, part: Part, job: Job, skipped: set[str], sharers: int = 1) -> None:
+        self.job, self._sharers = job, sharers
         self.steps = [step for step in job.plan.steps if step.name not in skipped]
         self._edits = surgery.edits(job.options)
         self.passes = {name: PassReport(name) for name in job.pass_names}
@@ -123,7 +128,7 @@ class Attempt:
         is_for_device = options.target in ("cpu", "gpu") and "remap" in self.passes
         workspace.uses_device_kernels = is_for_device and options.xla != "graph"
         workspace.keep_gradients, workspace.is_frozen = self._keep_gradients, self._is_frozen
-        workspace.reloadable = self._reloadable
+        workspace.reloadable, workspace.sharers = self._reloadable, self._sharers
         workspace.usage = costing.usage_of(self.interface, options)
         return preparation.prepare_main(workspace, self.interface)
 
@@ -136,7 +141,15 @@ class Attempt:
                 edit.make(self.draft)
             self.job.observer.pass_ends(context, edit.name)
         self._resolve()
+        before = preparation.constant_bytes(self.workspace.module) if self._sharers > 1 else None
         self._optimize(self.steps)
+        if before is not None:
+            self._optimize([step for step in self.steps if step.name == CSE])
+            if (
+                preparation.constant_bytes(self.workspace.module)
+                > _MOST_GROWTH * before + _SLACK_BYTES
+            ):
+                raise CopiesDifferError
 
     def _remove_dead_code(self) -> None:
         steps = [step for step in self.steps if step.name in _DEAD_CODE_PASSES]

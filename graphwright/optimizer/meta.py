@@ -9,12 +9,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from graphwright.errors import InputError, OptimizationError
-from graphwright.formats import graph_def, wire
+from graphwright.formats import graph_def, startup, wire
 from graphwright.formats.model import Model, Part
 from graphwright.formats.serving import Endpoints
 from graphwright.ir.module import referenced_names
 from graphwright.optimizer import advice, costing
-from graphwright.optimizer.attempt import Attempt, Job, PassError, node_count
+from graphwright.optimizer.attempt import Attempt, CopiesDifferError, Job, PassError, node_count
 from graphwright.optimizer.collector import collector_paused
 from graphwright.optimizer.outcome import PassReport, Report
 from graphwright.optimizer.plan import make_plan
@@ -102,11 +102,16 @@ def _optimize_part(part: Part, job: Job, result: Optimized) -> Part:
 
 
 def _attempt_until_no_pass_fails(part: Part, job: Job, report: Report) -> Attempt:
+    sharers = max(1, len(startup.signatures(part.header))) if job.options.freeze else 1
     while True:
         job.progress("reading")
-        attempt = Attempt(part, job, {entry.name for entry in report.passes if entry.error})
+        attempt = Attempt(
+            part, job, {entry.name for entry in report.passes if entry.error}, sharers
+        )
         try:
             attempt.run()
+        except CopiesDifferError:
+            sharers = 1
         except PassError as failure:
             message = f"the {failure.name} pass failed with {failure}"
             if job.options.config.fail_on_optimizer_errors:

@@ -9,6 +9,7 @@ from graphwright.analysis.effects import mark_guards
 from graphwright.analysis.variables import infer_with_variables
 from graphwright.ir import Function, Graph, Module, Node, Role, TensorType
 from graphwright.ops import OpTable
+from graphwright.ops.sources import Const
 from graphwright.ops.state import Variable
 from graphwright.optimizer.interface import Interface
 from graphwright.rewrite import Context, Workspace
@@ -26,6 +27,11 @@ def has_variables(module: Module) -> bool:
     return any(
         isinstance(n.op, Variable) for graph in module.graphs() for n in graph.nodes.values()
     )
+
+
+def constant_bytes(module: Module) -> int:
+    ops = (node.op for graph in module.graphs() for node in graph.nodes.values())
+    return sum(op.value.stored_bytes for op in ops if type(op) is Const)
 
 
 def prepare_main(workspace: Workspace, interface: Interface) -> Context:

@@ -37,6 +37,8 @@ class Workspace:
     """Whether it has no variables to train."""
     reloadable: bool = False
     """Whether Python will rebuild the functions, as `tf.saved_model.load` does."""
+    sharers: int = 1
+    """How many readers may each rewrite a weight, in the hope that all come to the same one."""
     deadline: float = math.inf
     observer: Observer = field(default_factory=Observer)
     warnings: list[str] = field(default_factory=list)
@@ -121,7 +123,8 @@ class Context:
 
     def allows(self, rule: str, numerics: Numerics = EXACT) -> bool:
         """For rewrites that do not go through the driver, which asks for itself."""
-        if rule in self.workspace.options.disabled_rules:
+        options = self.workspace.options
+        if rule in options.disabled_rules or rule in options.unportable_rules:
             self.workspace.withheld.add(rule)
             return False
         return numerics is EXACT or numerics <= self.numerics

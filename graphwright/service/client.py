@@ -13,8 +13,8 @@ import grpc
 
 from graphwright import api
 from graphwright.errors import GraphwrightError, InputError, OptimizationError
-from graphwright.formats import checkpoints, loading, saving
-from graphwright.formats.model import Kind, Model, Part
+from graphwright.formats import checkpoints, loading
+from graphwright.formats.model import Model, Part
 from graphwright.optimizer import costing, meta
 from graphwright.options import Options
 from graphwright.protos.saved_model_pb2 import MetaGraphDef
@@ -118,7 +118,7 @@ def optimize_model(
     received = Model.decode(model.kind, memoryview(graph), model.origin)
     kept_keys = tuple(map(os.fsdecode, outcome.kept_keys)) if options.freeze else None
     result = _RemoteResult(
-        replace(model, parts=received.parts, kept_keys=kept_keys), outcome, graph
+        replace(model, parts=received.parts, kept_keys=kept_keys), options, outcome, graph
     )
     if omit_costs:
         selected, options, _ = selection.select(model, options)
@@ -179,20 +179,17 @@ def _explained(error: grpc.RpcError, address: Address, model: Model) -> Graphwri
 class _RemoteResult(api.Result):
     """The optimized graph stayed on the server, so a SavedModel's signatures come from there."""
 
-    def __init__(self, model: Model, outcome: Outcome, encoded: bytes) -> None:
-        super().__init__(meta.Optimized(model, messages.report_from_proto(outcome.report)))
+    def __init__(self, model: Model, options: Options, outcome: Outcome, encoded: bytes) -> None:
+        super().__init__(meta.Optimized(model, messages.report_from_proto(outcome.report)), options)
         self._outcome, self._encoded = outcome, encoded
 
     def serialize(self) -> bytes:
         return self._encoded  # Saves a copy of all the weights.
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        model, path = self._optimized.model, Path(path)
-        kind = saving.output_kind(model, path)
-        if kind is Kind.SAVED_MODEL and model.folder is None:
-            if reason := self._outcome.not_servable.replace(UNNAMED, model.origin):
-                raise InputError(f"{path}: cannot write a SavedModel: {reason}")
-            if header := self._outcome.serving_header:
-                part = Part(model.parts[0].graph, MetaGraphDef.FromString(header))
-                model = model.with_parts([part])
-        saving.save(model, path, kind)
+    def _servable(self) -> Model:
+        model = self._model
+        if reason := self._outcome.not_servable.replace(UNNAMED, model.origin):
+            raise InputError(reason)
+        if header := self._outcome.serving_header:
+            return model.with_parts([Part(model.parts[0].graph, MetaGraphDef.FromString(header))])
+        return model

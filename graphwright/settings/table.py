@@ -61,7 +61,7 @@ GROUPS = {
         Setting("devices", "replace_device", PAIRS,
                 "Move the nodes of one device to another. * stands for all nodes.", "OLD=NEW"),
         Setting("store_weights", "store_weights", CHOICE,
-                "Round the weights for a smaller file. The graph still computes as before.",
+                "Round the weights for a smaller file. The graph still computes in float32.",
                 choices=WEIGHT_FORMS),
     ),
     "Rules": (

@@ -21,8 +21,9 @@ from graphwright.surgery.draft import Draft
 
 def values(module: Module, header: MetaGraphDef, options: Options) -> dict[Node, Array]:
     found = {}
-    for name, text in options.bindings.items():
-        node = linking.find_named(module.main, names.tensor_named(header, name), "bind")
+    wanted = options.bindings
+    for name, tensor in ((key, x) for key in wanted for x in names.tensors_named(header, key)):
+        node, text = linking.find_named(module.main, tensor, "bind"), wanted[name]
         if not isinstance(node.op, Placeholder):
             raise InputError(f"cannot bind {name!r}: it is a {node.op.name}, not a placeholder")
         try:

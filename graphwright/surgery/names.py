@@ -16,17 +16,27 @@ def keyed(header: MetaGraphDef) -> Iterator[tuple[str, TensorInfo]]:
             yield from sorted(side.items())
 
 
-def tensor_named(header: MetaGraphDef, name: str) -> str:
-    """What a user means by a name: a signature's input or output of that key, else that tensor."""
+def tensors_named(header: MetaGraphDef, name: str) -> list[str]:
+    """What a user means by a name: the signatures' tensors of that key, else that very one."""
     found = sorted({info.name for key, info in keyed(header) if key == name})
+    if "" in found:
+        raise InputError(f"{name!r} is made of several tensors; name them one by one")
+    return found or [name]
+
+
+def tensor_named(header: MetaGraphDef, name: str) -> str:
+    """Where signatures disagree, the default one decides."""
+    found = tensors_named(header, name)
+    if len(found) > 1 and (default := header.signature_def.get(startup.DEFAULT_SIGNATURE)):
+        found = [
+            side[name].name for side in (default.inputs, default.outputs) if name in side
+        ] or found
     if len(found) > 1:
         raise InputError(
-            f"{name!r} is {' in one signature and '.join(found[:2])} in another; "
+            f"{name!r} is the key of both {found[0]} and {found[1]}; "
             "name the tensor, or choose one --signature"
         )
-    if found == [""]:
-        raise InputError(f"{name!r} is made of several tensors; name them one by one")
-    return found[0] if found else name
+    return found[0]
 
 
 def respell(info: TensorInfo, spelling: Callable[[str], str]) -> None:

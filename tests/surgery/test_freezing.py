@@ -175,6 +175,29 @@ def test_chosen_signatures_hold_a_weight_once(trainable):
     assert dict(after) == {name: before[name] for name in chosen}
 
 
+@pytest.mark.parametrize("second", ["twin", "prefixed", "differently"])
+def test_signatures_fold_into_the_weight_that_they_share(second, tmp_path):
+    w, scale = weights(1, 4, 4000), weights(2, 4000)
+    others = {
+        "twin": lambda x: x @ w * scale,
+        "prefixed": lambda x: tf.sin(x) @ w * scale,
+        "differently": lambda x: x @ w * tf.square(scale),
+    }
+    model = export(tmp_path / "model", lambda x: x @ w * scale, w, scale, other=others[second])
+    _, graph = freeze(model, [(name, {"x": X}) for name in ("serving_default", "other")])
+    assert all_ops(graph)["Mul"] == 2 * (second == "differently")
+    assert sum(node.ByteSize() > w.numpy().nbytes for node in graph.node) == 1
+
+    for chosen in (), ("serving_default", "other"):
+        result = graphwright.optimize(model, freeze=True, signatures=chosen)
+        result.save(path := tmp_path / "frozen.pb")
+        is_dropped = second == "twin" and not chosen
+        nodes = v1.GraphDef.FromString(path.read_bytes()).node
+        inputs = {node.name for node in nodes if node.op == "Placeholder"}
+        assert inputs == {"serving_default_x", *["other_x"] * (not is_dropped)}
+        assert any("other, which repeats" in note for note in result.report.notes) == is_dropped
+
+
 def test_a_signature_must_exist_and_needs_freezing(trainable):
     with pytest.raises(
         graphwright.InputError, match=r"no signature 'doubel'\. Did you mean 'double'"
@@ -268,10 +291,18 @@ def keras_model(library, kind):
         y = layers.Conv2D(8, 3, 2, activation="relu")(
             layers.ZeroPadding2D(1)(layers.MaxPool2D()(y))
         )
+        y = layers.Conv2D(
+            8, 3, padding="same", dilation_rate=1 + (library is keras), use_bias=False
+        )(y)
+        y = layers.Concatenate()(
+            [y, layers.Conv2D(4, 1)(layers.ReLU()(layers.BatchNormalization()(y)))]
+        )
         y = layers.GlobalAveragePooling2D()(y)
     model = library.Model(x, layers.Dense(5, activation="softmax")(layers.Dropout(0.5)(y)))
     for seed, weight in enumerate(model.weights):
-        weight.assign(noise(seed, *weight.shape) / 2 + ("variance" in weight.name))
+        weight.assign(
+            noise(seed, *weight.shape) / 2 + ("variance" in weight.name or "gamma" in weight.name)
+        )
     return model, noise(0, 2, *x.shape[1:])
 
 
@@ -290,6 +321,12 @@ def test_a_recurrent_keras_model(library, tmp_path):
     _, graph = freeze(tmp_path / "model", [("serving_default", {"x": x})])
     assert is_flat(graph), all_ops(graph)
     assert list(contents(tmp_path / "frozen")) == ["saved_model.pb"]
+    graphwright.optimize(tmp_path / "model", freeze=True).save(tmp_path / "frozen.pb")
+    ops = graphwright.inspect(tmp_path / "frozen.pb").graphs[0].ops
+    assert (
+        ops["Placeholder"] == 1
+        and sum(ops.get(name, 0) for name in ("While", "StatelessWhile")) == 3
+    )
 
 
 @pytest.mark.parametrize("library", [keras, tf_keras], ids=["keras3", "keras2"])
@@ -303,13 +340,13 @@ def test_opencv_and_onnx_run_a_frozen_keras_model(library, tmp_path):
     (output,) = meta_graph(tmp_path / "model").signature_def["serving_default"].outputs
     flags = (
         "--freeze",
-        "--signature=serving_default",
         "--rename=x=image",
         f"--rename={output}=scores",
     )
     assert command("optimize", tmp_path / "model", "-o", path, *flags).status == 0
     graph = v1.GraphDef.FromString(path.read_bytes())
-    assert is_flat(graph) and not [op for op in all_ops(graph) if "Norm" in op or op == "Mul"]
+    ops = all_ops(graph)  # One of the three batch norms follows a layer with a second reader.
+    assert is_flat(graph) and ops["Mul"] + ops["FusedBatchNormV3"] == 1
 
     network = cv2.dnn.readNetFromTensorflow(str(path))
     network.setInput(x.transpose(0, 3, 1, 2))

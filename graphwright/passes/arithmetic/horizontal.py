@@ -10,6 +10,7 @@ import numpy as np
 
 from graphwright.ir import Shape, Tensor, Value, shapes
 from graphwright.ops.slicing import StridedSlice
+from graphwright.passes.arithmetic import layers
 from graphwright.passes.shapes import static_target
 from graphwright.rewrite import EXACT, ROUNDING, Builder, Replacement, constant, rule
 
@@ -157,7 +158,7 @@ def _lookup(b: Builder, part: Value, axis: int) -> tuple[Tensor, Value] | None:
     table, dims = constant(source), where.type.shape
     if (
         table is None
-        or not source.has_one_use
+        or not layers.is_own(b, source)
         or along.type.ints != (0,)
         or table.is_compact
         or not table.dtype.is_float

@@ -39,6 +39,11 @@ def per_axis(op: Op, values: Sequence[int]) -> tuple[int, ...]:
     return tuple(given.get(axis, 1) for axis in range(len(op.attr("data_format"))))
 
 
+def is_own(b: Builder, weights: Value) -> bool:
+    """Each signature may have a copy of the one layer that reads them."""
+    return not weights.node.role and sum(weights.users.values()) <= b.context.workspace.sharers
+
+
 def own_weights(b: Builder, layer: Node) -> Tensor | None:
     """Weights that may be replaced. Shared or compactly stored ones would be copied out."""
     source = layer.inputs[1]
@@ -47,7 +52,7 @@ def own_weights(b: Builder, layer: Node) -> Tensor | None:
         return None
     if len(weights.shape) != len(layer.op.attr("data_format") or "NC"):
         return None
-    grows = not source.has_one_use or weights.stored_bytes < weights.size
+    grows = not is_own(b, source) or weights.stored_bytes < weights.size
     return (
         None if grows and weights.size > b.context.workspace.options.fold_limit // 64 else weights
     )

@@ -65,7 +65,7 @@ def transpose_weights(b: Builder, x: Value) -> Replacement:
     return b.like(b.root.op, x, b.const(np.ascontiguousarray(weights.array.T)), transpose_b=False)
 
 
-@algebra("(Add | AddV2)(product := (MatMul | Conv2D)(*_), bias)", EXACT)
+@algebra("(Add | AddV2)(product := once((MatMul | Conv2D)(*_)), bias)", EXACT)
 def add_as_bias(b: Builder, product: Value, bias: Value) -> Replacement:
     """Only a BiasAdd is fused with the layer before it."""
     shape = product.type.shape
