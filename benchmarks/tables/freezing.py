@@ -22,9 +22,8 @@ LAYERS, WIDTH = 12, 8000
 
 
 def by_tensorflow(folder, output):
-    function = convert_variables_to_constants_v2(
-        tf.saved_model.load(str(folder)).signatures[SIGNATURE]
-    )
+    loaded = tf.saved_model.load(str(folder))  # It owns the variables, so it must stay alive.
+    function = convert_variables_to_constants_v2(loaded.signatures[SIGNATURE])
     output.write_bytes(function.graph.as_graph_def().SerializeToString())
 
 
@@ -78,7 +77,7 @@ def run(names):
         for flags in (), ("--freeze",):
             command = "graphwright", "optimize", scratch / "large", "-o", scratch / "result", *flags
             cost = in_process_of_its_own(*command)
-            (got,) = (
-                tf.saved_model.load(str(scratch / "result")).signatures[SIGNATURE](x=x).values()
-            )
+            loaded = tf.saved_model.load(str(scratch / "result"))
+            (got,) = loaded.signatures[SIGNATURE](x=x).values()
+            del loaded
             row(" ".join(["optimize", *flags]), cost, f"{np.abs(got - want).max():.0e}")
