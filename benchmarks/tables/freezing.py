@@ -1,6 +1,7 @@
 """Freezing beside TensorFlow's own, and the memory that 3 GB of variables take."""
 
 import contextlib
+import gc
 import io
 import statistics
 import tempfile
@@ -35,6 +36,8 @@ def compared(name, scratch):
     with contextlib.redirect_stdout(io.StringIO()):
         folder = models.saved_model(name)
     sides = (by_tensorflow, scratch / "theirs.pb"), (by_graphwright, scratch / "ours.pb")
+    gc.collect()
+    gc.freeze()  # TensorFlow's own objects are nobody's garbage.
     rounds = [
         [timed(lambda f=f, path=path: f(folder, path)) for f, path in sides] for _ in range(3)
     ]

@@ -25,7 +25,7 @@ from graphwright.surgery.saver import State
 
 _USABLE = 15 / 16
 """Of a message's greatest size. The rest is room for what the passes add."""
-_USED_ONCE_SPLIT = 1 / 8
+_USED_ONCE_SPLIT = 1 / 16
 """A model that needs a checkpoint anyway loads far faster from there."""
 _TOO_LARGE = "with the others it would pass protobuf's limit of 2 GiB"
 
