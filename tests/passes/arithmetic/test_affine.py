@@ -180,7 +180,7 @@ def test_a_fetched_step_ends_a_chain():
     after = check(
         lambda: tf.multiply(conv(), SCALE, name="inner") + SHIFT, bits=False, fetches=["inner:0"]
     )
-    assert after.outputs == [f"BiasAdd({CONV}, [1.0, -2.0, 4.0])"]
+    assert after.outputs == [f"AddV2({CONV}, [1.0, -2.0, 4.0])"]
 
 
 def test_a_channels_first_layer_gets_a_channels_first_bias():
