@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 
 
 class GraphwrightError(Exception):
@@ -24,6 +25,15 @@ class RunError(GraphwrightError):
 
 class PeerError(RunError):
     """Another process of the same run has stopped."""
+
+
+@contextlib.contextmanager
+def concerning(subject: object) -> Iterator[None]:
+    """An `InputError` from within names the subject first."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{subject}: {error}") from None
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:

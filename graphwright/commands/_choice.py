@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from graphwright.errors import InputError, suggestion
+from graphwright.errors import concerning
 from graphwright.executors import feeding, requests
 from graphwright.executors.program import Program
 from graphwright.executors.requests import Request
@@ -38,9 +38,9 @@ class Choice:
         offered = requests.signatures(program)
         if signature is None and offered and not fetches:
             signature = next(iter(offered)) if len(offered) == 1 else startup.DEFAULT_SIGNATURE
-        if signature is not None and signature not in offered:
-            hint = suggestion(signature, offered) or f" It has: {', '.join(offered) or 'none'}."
-            raise InputError(f"{source}: there is no signature {signature!r}.{hint}")
+        if signature is not None:
+            with concerning(source):
+                startup.check_signature(signature, offered)
         request = Request([], {}) if signature is None else offered[signature]
         if not fetches and not request.fetches:
             ends = requests.ends(program)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from graphwright.analysis.inference import Inference
-from graphwright.errors import InputError
+from graphwright.errors import InputError, concerning
 from graphwright.executors.interface import host_array
 from graphwright.executors.program import Program
 from graphwright.formats import linking
@@ -18,11 +18,9 @@ from graphwright.ops.strings import as_bytes
 
 
 def check_names(program: Program, names: Iterable[str], purpose: str) -> None:
-    try:
+    with concerning(program.origin):
         for name in names:
             linking.find_named(program.module.main, name, purpose)
-    except InputError as error:
-        raise InputError(f"{program.origin}: {error}") from None
 
 
 def fed_value(program: Program, name: str) -> Value:

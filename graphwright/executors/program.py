@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from graphwright.errors import InputError
+from graphwright.errors import concerning
 from graphwright.formats import checkpoints, graph_def, restoring, startup
 from graphwright.formats.model import Model, Part
 from graphwright.formats.references import node_name
@@ -40,11 +40,9 @@ class Program:
         part = startup.tagged(model, tags)
         own = startup.initializers(part.header)
         program = cls(part, model.origin)
-        try:
+        with concerning(model.origin):
             nodes = program.module.main.nodes
             assets = startup.assets(part.header)
-        except InputError as error:
-            raise InputError(f"{model.origin}: {error}") from None
         # Freezing tools leave collections that name nodes which have gone.
         program.initializers = (*(name for name in own if name in nodes), *initializers)
         program.saved = saved = checkpoints.Saved(model, part, program.module)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from graphwright import limits
-from graphwright.errors import InputError
+from graphwright.errors import InputError, concerning
 from graphwright.formats import text, wire
 from graphwright.formats.graph_def import explaining_damage
 from graphwright.formats.model import Kind, Model
@@ -103,12 +103,9 @@ def _decode(data: bytes | memoryview, origin: str, kind: Kind | None = None) -> 
     if kind is None and (content := text.decode(data)) is not None:
         kind = _kind_of_text(content, origin)
         data = text.parse(content, MESSAGES[kind](), origin).SerializeToString(deterministic=True)
-    try:
-        with explaining_damage():
-            view = memoryview(data)
-            model = Model.decode(kind or _kind_of_binary(view), view, origin)
-    except InputError as error:
-        raise InputError(f"{origin}: {error}") from None
+    with concerning(origin), explaining_damage():
+        view = memoryview(data)
+        model = Model.decode(kind or _kind_of_binary(view), view, origin)
     if not model.parts or not all(wire.size(part.graph) for part in model.parts):
         raise InputError(f"{origin}: it holds no graph")
     return model

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from graphwright import limits
-from graphwright.errors import InputError, OptimizationError
+from graphwright.errors import InputError, OptimizationError, concerning
 from graphwright.formats import checkpoints, text, wire
 from graphwright.formats.bundle import Bundle
 from graphwright.formats.graph_def import explaining_damage
@@ -122,11 +122,8 @@ def save(model: Model, path: Path, kind: Kind) -> None:
 
 
 def _as_text(chunks: wire.Chunks, kind: Kind, refusal: str) -> bytes:
-    try:
-        with explaining_damage():
-            message = MESSAGES[kind].FromString(b"".join(chunks))
-    except InputError as error:
-        raise InputError(f"{refusal}: {error}") from None
+    with concerning(refusal), explaining_damage():
+        message = MESSAGES[kind].FromString(b"".join(chunks))
     size = len(message.SerializeToString())
     message.DiscardUnknownFields()
     if len(message.SerializeToString()) != size:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path, PurePath
 
-from graphwright.errors import InputError
+from graphwright.errors import InputError, suggestion
 from graphwright.formats.graph_def import explaining_damage
 from graphwright.formats.model import Model, Part
 from graphwright.formats.references import node_name
@@ -35,6 +35,12 @@ def tagged(model: Model, tags: Sequence[str] = ()) -> Part:
 def signatures(header: MetaGraphDef) -> dict[str, SignatureDef]:
     """Those that programs call, in order. TensorFlow keeps its own under names with `__`."""
     return {key: each for key, each in sorted(header.signature_def.items()) if key[:2] != "__"}
+
+
+def check_signature(key: str, offered: Collection[str]) -> None:
+    if key not in offered:
+        hint = suggestion(key, offered) or f" It has: {', '.join(offered) or 'none'}."
+        raise InputError(f"there is no signature {key!r}.{hint}")
 
 
 def listed(header: MetaGraphDef, collection: str) -> list[str]:

@@ -127,9 +127,7 @@ def node_changes(old: Node, new: Node) -> Iterator[str]:
         return
     yield from _texts(_operands(old), _operands(new), "inputs")
     yield from _texts(old.device, new.device, "device")
-    if old.op.attrs != new.op.attrs or (
-        "Tensor(" not in (shown := repr(old.op.attrs)) and shown != repr(new.op.attrs)
-    ):
+    if old.op.attrs != new.op.attrs:
         defaults = old.op.signature.defaults if old.op.signature else {}
         yield from _attribute_changes({**defaults, **old.op.attrs}, {**defaults, **new.op.attrs})
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from graphwright.analysis.inference import Inference
 from graphwright.analysis.variables import infer_with_variables
-from graphwright.errors import InputError
+from graphwright.errors import concerning
 from graphwright.formats import graph_def
 from graphwright.formats.model import Model, Part
 from graphwright.ir import Graph, Module, Node, TensorType
@@ -17,10 +17,8 @@ from graphwright.optimizer import function_order
 
 
 def module_of(model: Model, part: Part, ops: OpTable | None = None) -> Module:
-    try:
+    with concerning(model.origin):
         return graph_def.read(part.graph_bytes, ops or OpTable())
-    except InputError as error:
-        raise InputError(f"{model.origin}: {error}") from None
 
 
 def infer_types(module: Module) -> None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from graphwright.analysis import ends
 from graphwright.analysis.reachability import ancestors
-from graphwright.errors import InputError
+from graphwright.errors import concerning
 from graphwright.formats import linking, references, startup, wire
 from graphwright.formats.model import Model, Part
 from graphwright.inspection import reading
@@ -109,11 +109,9 @@ def signatures_of(header: MetaGraphDef) -> dict[str, Signature]:
 def _summary(model: Model, part: Part, options: Options) -> GraphSummary:
     module, header = reading.module_of(model, part, ops := OpTable()), part.header
     counts, nodes, size = reading.op_counts(module), reading.own_nodes(module), node_count(module)
-    try:
+    with concerning(model.origin):
         inputs, outputs, cost = _usage(module, ops, header, options)
         assets = sorted({asset.filename for asset in startup.assets(header)})
-    except InputError as error:
-        raise InputError(f"{model.origin}: {error}") from None
     custom = {
         k: n for k, n in counts.items() if not (signatures.signature(k) or k in ops.functions)
     }

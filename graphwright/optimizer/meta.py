@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from graphwright.errors import InputError, OptimizationError
+from graphwright.errors import OptimizationError, concerning
 from graphwright.formats import graph_def, startup, wire
 from graphwright.formats.model import Model, Part
 from graphwright.formats.serving import Endpoints
@@ -48,11 +48,8 @@ def optimize(
     report = Report(model.kind.value, notes=notes, warnings=list(plan.warnings))
     report.passes = list(map(PassReport, job.pass_names))
     result = Optimized(model, report)
-    try:
-        with collector_paused():
-            parts = [_optimize_part(part, job, result) for part in model.parts]
-    except InputError as error:
-        raise InputError(f"{model.origin}: {error}") from None
+    with concerning(model.origin), collector_paused():
+        parts = [_optimize_part(part, job, result) for part in model.parts]
     if report.timed_out:
         message = f"meta_optimizer_timeout_ms ({timeout}) ran out"
         if options.config.fail_on_optimizer_errors:

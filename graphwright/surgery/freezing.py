@@ -37,8 +37,9 @@ def freeze(draft: Draft) -> None:
     for node in draft.graph.nodes.values():
         if key := resources.key_of(node):
             twins[key].append(node)
-    at_load = _touched_at_load(draft)
-    reasons = _reasons_to_stay(draft, flows, twins)
+    shared = resources.Resources(draft.module)
+    at_load = shared.touched_by(_loading_nodes(draft))
+    reasons = _reasons_to_stay(draft, flows, twins, shared)
     states = {
         key: state
         for key, nodes in twins.items()
@@ -78,18 +79,20 @@ def freeze(draft: Draft) -> None:
     _explain(draft, {twins[key][0]: reason for key, reason in reasons.items()})
 
 
-def _touched_at_load(draft: Draft) -> set[resources.Key]:
+def _loading_nodes(draft: Draft) -> set[Node]:
     names = startup.main_ops(draft.header) + startup.listed(
         draft.header, startup.TABLE_INITIALIZERS
     )
-    nodes = ancestors(draft.graph.nodes[name] for name in names)
-    return resources.Resources(draft.module).touched_by(nodes)
+    return ancestors(draft.graph.nodes[name] for name in names)
 
 
 def _reasons_to_stay(
-    draft: Draft, flows: Handles, twins: dict[resources.Key, list[Node]]
+    draft: Draft,
+    flows: Handles,
+    twins: dict[resources.Key, list[Node]],
+    shared: resources.Resources,
 ) -> dict[resources.Key, str]:
-    named_inside = resources.Resources(draft.module).within_callees(draft.graph.nodes.values())
+    named_inside = shared.within_callees(draft.graph.nodes.values())
     ends = set(slicing.interface_nodes(draft))
     reasons = {}
     for key, nodes in twins.items():

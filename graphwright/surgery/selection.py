@@ -7,7 +7,7 @@ import dataclasses
 from typing import NamedTuple
 
 from graphwright.analysis import ends
-from graphwright.errors import InputError, suggestion
+from graphwright.errors import InputError, concerning
 from graphwright.formats import graph_def, startup
 from graphwright.formats.model import Model, Part
 from graphwright.ops import OpTable
@@ -28,7 +28,7 @@ def select(model: Model, options: Options, is_looking: bool = False) -> Selectio
     part, notes = startup.tagged(model, options.tags), []
     if len(model.parts) > 1 and not options.tags:
         notes.append("Only the graph with the tag serve is kept; --tags chooses another")
-    try:
+    with concerning(model.origin):
         if options.signatures:
             part = _with_signatures(part, options)
         if (
@@ -41,17 +41,13 @@ def select(model: Model, options: Options, is_looking: bool = False) -> Selectio
             options = dataclasses.replace(options, fetches=_likely_outputs(part))
             names = listing(options.fetches)
             notes.append(f"No fetch was given, so these were taken for the outputs: {names}")
-    except InputError as error:
-        raise InputError(f"{model.origin}: {error}") from None
     return Selection(model.with_parts([part]), options, notes)
 
 
 def _with_signatures(part: Part, options: Options) -> Part:
     header, offered = copy.deepcopy(part.header), startup.signatures(part.header)
     for key in options.signatures:
-        if key not in offered:
-            hint = suggestion(key, offered) or f" It has: {', '.join(offered) or 'none'}."
-            raise InputError(f"there is no signature {key!r}.{hint}")
+        startup.check_signature(key, offered)
     for key in offered.keys() - set(options.signatures):
         del header.signature_def[key]
     return Part(part.graph, header)

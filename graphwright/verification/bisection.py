@@ -25,16 +25,16 @@ class _Counter(Observer):
     """Describes each rewrite, and ends the run after so many."""
 
     def __init__(self, options: Options, most: float) -> None:
-        self._options, self._most, self._pass, self._is_edit = options, most, "", False
+        self._most, self._pass = most, ""
+        self._edits = {edit.name for edit in surgery.edits(options)}
         self.rewrites: list[str] = []
 
     def pass_starts(self, context: Context, name: str) -> None:
         self._pass = name
-        self._is_edit = name in (edit.name for edit in surgery.edits(self._options))
         self._halt_if_due()
 
     def rewritten(self, context: Context, rule: str, nodes: Sequence[Node]) -> None:
-        if self._is_edit:
+        if self._pass in self._edits:
             return
         at = f", at node {listing([node.name for node in nodes], 3)}" if nodes else ""
         within = f" in function {context.function.name}" if context.function else ""
@@ -42,7 +42,8 @@ class _Counter(Observer):
         self._halt_if_due()
 
     def _halt_if_due(self) -> None:
-        if len(self.rewrites) >= self._most and not self._is_edit:  # An edit is made whole.
+        # An edit is made whole.
+        if len(self.rewrites) >= self._most and self._pass not in self._edits:
             raise HaltError
 
 

@@ -74,17 +74,12 @@ def cheaper_gelu(b: Builder) -> Replacement:
 @algebra("SparseSoftmaxCrossEntropyWithLogits(logits, labels)", ROUNDING)
 def cross_entropy_by_softmax(b: Builder, logits: Value, labels: Value) -> Replacement:
     """Its kernel takes one element at a time. A bad label fails in the lookups instead."""
-    classes = (logits.type.shape or (None,))[-1]
-    is_wide = (
-        logits.type.rank == 2 and isinstance(classes, int) and _MANY_CLASSES <= classes < 2**20
-    )
-    if (
-        b.context.workspace.options.target != "cpu"
-        or logits.dtype is not layers.FLOATS[0]
-        or not is_wide
-    ):
+    if b.context.workspace.options.target != "cpu" or logits.dtype is not layers.FLOATS[0]:
         return None
-    logs, count = b.LogSoftmax(logits), classes if isinstance(classes, int) else 0
+    count = (logits.type.shape or (None,))[-1]
+    if logits.type.rank != 2 or not isinstance(count, int) or not _MANY_CLASSES <= count < 2**20:
+        return None
+    logs = b.LogSoftmax(logits)
     checked = b.GatherV2(b.indices(range(count)), labels, b.indices(0))
     chosen = b.OneHot(checked, b.indices(count), b.const(1), b.const(0))
     return [b.Neg(b.GatherV2(logs, labels, b.indices(1), batch_dims=1)), b.Sub(b.Exp(logs), chosen)]
