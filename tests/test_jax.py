@@ -119,9 +119,12 @@ def test_vmap_takes_branches_and_loops():
 
 
 def test_shard_map_without_tensorflow(tmp_path):
-    network = built(
-        lambda: tf.map_fn(tf.tanh, feed("x", noise(0, 8, 3), shape=(None, 3)) @ noise(1, 3, 3))
-    )
+    def build():
+        x = feed("x", noise(0, 8, 3), shape=(None, 3))
+        y = tf.cast(tf.map_fn(tf.sin, tf.cast(x @ noise(1, 3, 3), tf.float64)), tf.float32)
+        return y, tf.gradients(y, x)
+
+    network = built(build)
     (tmp_path / "model.pb").write_bytes(network.graph_def.SerializeToString())
     np.save(tmp_path / "x.npy", network.feeds["x:0"])
     script = """if True:
@@ -132,10 +135,10 @@ def test_shard_map_without_tensorflow(tmp_path):
         sharded = jax.shard_map(function, mesh=mesh, in_specs=rows, out_specs=rows)
         (y,) = jax.jit(sharded)(np.load("x.npy"))
         assert len(y.devices()) == 4
-        np.save("y.npy", y)"""
+        np.save("y.npy", [y, jax.jit(jax.grad(lambda x: sharded(x)[0].sum()))(np.load("x.npy"))])"""
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "4"}
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=environment, check=True)
-    assert_agree([np.load(tmp_path / "y.npy")], network.run()[:1])
+    assert_agree(list(np.load(tmp_path / "y.npy")), network.run()[:2])
 
 
 def _noisy():
@@ -197,3 +200,62 @@ def test_random_numbers_need_a_key_and_variables_stay_unwritten():
     function, *_ = converted(lambda: v1.Variable(1.0, name="v").assign_add(1.0))
     with pytest.raises(InputError, match="write the variable 'v'"):
         function()
+
+
+def _wide():
+    x = tf.cast(feed("x", [0.1, 0.7, 0.3]), tf.float64)
+    offset = v1.Variable(np.float64([1e9 + 0.25] * 3), name="offset")
+    y = (x + offset) - np.float64([1e9, 1e9, 1e9 + 0.125])
+    places = (tf.cast(x * 1000, tf.int64) * 10**10 + tf.range(3, dtype=tf.int64)) // 7 % 3
+    y = tf.gather(tf.sin(y), places) * tf.cumsum(y)[tf.argmax(y)]
+    y = tf.while_loop(lambda i, _: i < 2, lambda i, y: (i + 1, tf.sin(y) * 2), (0, y))[1]
+    return tf.cast(tf.reduce_sum(y), tf.float32)
+
+
+def test_64_bit_types_keep_their_width_inside():
+    function, (x,), network = converted(
+        lambda: (y := _wide(), tf.gradients(y, y.graph.get_tensor_by_name("x:0")))
+    )
+    value, gradient = network.run()[:2]
+
+    def f(x):
+        return function(x)[0]
+
+    values = f(x), jax.jit(f)(x), jax.vmap(jax.jit(f))(x[None])[0]
+    assert_agree(list(map(np.array, values)), [value] * 3)
+    in_a_scan = jax.grad(lambda x: jax.lax.map(f, x[None])[0])
+    gradients = jax.grad(f), jax.grad(jax.jit(f)), jax.jit(jax.jacfwd(f)), in_a_scan
+    assert_agree([np.array(each(x)) for each in gradients], [gradient] * 4)
+
+
+def test_64_bit_types_are_narrowed_at_the_boundary():
+    function, (x,), _ = converted(lambda: tf.sin(feed("x", [1.0, 2.0], np.float64)))
+    assert function(x)[0].dtype == jax.jit(function)(x)[0].dtype == np.float32
+    second = jax.grad(lambda x: jax.grad(lambda x: function(x)[0].sum())(x).sum())(x)
+    np.testing.assert_allclose(second, -np.sin(x), 1e-6)
+    with jax.enable_x64(True):
+        np.testing.assert_allclose(function(x)[0], np.sin(x), 1e-14)
+
+
+def test_a_shape_may_depend_on_a_feed_that_is_not_differentiated():
+    def build():
+        return tf.boolean_mask(feed("x", noise(0, 2000)), feed("m", noise(1, 2000)) > 0)
+
+    function, (x, mask), _ = converted(build)
+    np.testing.assert_array_equal(jax.grad(lambda x: function(x, mask)[0].sum())(x), mask > 0)
+
+
+def test_an_index_out_of_range_fails():
+    function, (x, i), _ = converted(lambda: tf.gather(feed("x", [1, 2]), feed("i", 2, np.int64)))
+    with pytest.raises(RunError, match=r"not in \[0, 2\)"):
+        function(x, i)
+    with pytest.raises(Exception, match=r"not in \[0, 2\)"):
+        jax.block_until_ready(jax.jit(function)(x, i))
+
+
+def test_a_traced_index_gathers_from_a_variable_of_strings():
+    def build():
+        return tf.strings.length(tf.gather(v1.Variable(["a", "bc"]), feed("i", [1, 0], np.int32)))
+
+    function, (i,), _ = converted(build)
+    assert jax.jit(function)(i)[0].tolist() == [2, 1]

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from graphwright.errors import concerning
-from graphwright.formats import checkpoints, graph_def, restoring, startup
+from graphwright.formats import checkpoints, gradients, graph_def, restoring, startup
 from graphwright.formats.model import Model, Part
 from graphwright.formats.references import node_name
 from graphwright.ir import Array, Module, Tensor
@@ -64,6 +64,13 @@ class Program:
             setters.append(restoring.set_to(graph, graph.nodes[name], contents, self.ops).name)
         self.part = Part(graph_def.write(self.module), self.part.header)
         self.initializers = (*setters, *self.initializers)
+
+    @functools.cached_property
+    def custom_gradients(self) -> dict[str, gradients.StoredGradient]:
+        """Those that a SavedModel stores, by `_gradient_op_type`."""
+        saved = self.saved.restored.variables if isinstance(self.saved, checkpoints.Saved) else {}
+        variables = {source.key: name for name, source in saved.items()}
+        return gradients.registered(self.module, self.part.header.object_graph_def, variables)
 
     @functools.cached_property
     def module(self) -> Module:

@@ -79,6 +79,13 @@ def _parsed(source: functions.FunctionSource) -> FunctionDef:
     return FunctionDef.FromString(bytes(source.encoded))
 
 
+def registered_gradients(module: Module) -> dict[str, str]:
+    """From a `_gradient_op_type` to the name of its gradient function."""
+    source: GraphSource = module.source
+    entries = () if source.library is None else source.library.registered_gradients
+    return {entry.registered_op_type: entry.gradient_func for entry in entries}
+
+
 def forget_registered_gradients(module: Module) -> None:
     source: GraphSource = module.source
     module.exported.clear()

@@ -4,12 +4,14 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from tensorflow.python.framework import function as old_functions
 
 import graphwright
 from tests.differential import judge
 from tests.differential.cases import generate
-from tests.support.executors import agrees, assert_agree
+from tests.support.executors import agrees, assert_agree, on
 from tests.support.graphs import feed, noise, switch_merge, v1
+from tests.support.networks import built
 
 FORMS = [
     ("numpy", switch_merge),
@@ -121,3 +123,42 @@ def test_random_graphs(executor, count):
                     raise AssertionError(f"seed {case.seed}") from error
                 compared += 1
     assert compared > count
+
+
+CALLERS = {
+    "old_function": lambda f, x: old_functions.Defun(tf.float32)(f)(x),
+    "branch": lambda f, x: tf.cond(x > 0, lambda: f(x), lambda: x),
+    "loop": lambda f, x: tf.while_loop(lambda x: x < 10, lambda x: [f(x)], [x])[0],
+}
+
+
+@pytest.mark.parametrize("name", CALLERS)
+@pytest.mark.parametrize("is_lowered", [True, False])
+def test_a_write_that_nothing_waits_for_runs_where_tensorflow_runs_it(name, is_lowered):
+    def build():
+        total = v1.get_variable("total", initializer=0.0, use_resource=True)
+
+        def add(x):
+            tf.raw_ops.AssignAddVariableOp(resource=total.handle, value=x)
+            return x * 2
+
+        with tf.control_dependencies([CALLERS[name](add, feed("x", 3.0))]):
+            return total.read_value()
+
+    network = built(build)
+    for node in network.graph_def.node:
+        if "_lower_using_switch_merge" in node.attr:
+            node.attr["_lower_using_switch_merge"].b = is_lowered
+    for executor in "numpy", "xla":
+        assert_agree(on(executor, network), network.run())
+
+
+@pytest.mark.parametrize("executor", ["numpy", "xla"])
+def test_both_versions_of_a_variable_share_a_name(executor):
+    def build():
+        attrs = {"shape": [], "dtype": tf.float32, "shared_name": "v"}
+        old, new = tf.raw_ops.Variable(**attrs), tf.raw_ops.VariableV2(**attrs)
+        with tf.control_dependencies([v1.assign(old, feed("x", 3.0))]):
+            return new * 2
+
+    agrees(executor, build)

@@ -11,9 +11,10 @@ from graphwright.executors.numpy import frames, kernels
 from graphwright.executors.numpy.frames import Frame
 from graphwright.executors.numpy.state import Callee, Site, State
 from graphwright.executors.numpy.steps import Block, Step
+from graphwright.executors.semantics import required_effects
 from graphwright.formats import functions, linking
 from graphwright.formats.references import node_name
-from graphwright.ir import Effect, Function, FunctionRef, Graph, Module, Node, Value
+from graphwright.ir import Effect, Function, FunctionRef, Graph, Module, Node, Op, Value
 from graphwright.ops import OpTable
 from graphwright.ops.control_flow import Enter, Exit
 
@@ -86,7 +87,7 @@ class Planner:
         self._ops = ops or OpTable()
         self._place = place
         self._functions: dict[FunctionRef, Function | None] = {}
-        self._bodies: dict[tuple[FunctionRef, int], Block] = {}
+        self._bodies: dict[tuple[Op, int, FunctionRef], Block] = {}
         self._constant = functools.cache(kernels.constant)
 
     def _main(
@@ -111,19 +112,20 @@ class Planner:
 
     def missing_ops(self, feeds: Iterable[str], fetches: Iterable[str]) -> set[str]:
         missing: set[str] = set()
-        visited: set[FunctionRef] = set()
+        visited: set[Op] = set()
         scopes = [self._main(feeds, fetches)[0]]
         while scopes:
-            for op in dict.fromkeys(node.op for node in scopes.pop().nodes):
+            fresh = {node.op for node in scopes.pop().nodes} - visited
+            visited |= fresh
+            for op in fresh:
                 if not kernels.has_kernel(op):
                     missing.add(op.name)
                     continue
-                for reference in set(kernels.callees(op)) - visited:
-                    visited.add(reference)
+                for reference in kernels.callees(op):
                     if (function := self._function(reference)) is None:
                         missing.add(reference.name)
                     else:
-                        scopes.append(_body_scope(function))
+                        scopes.append(_body_scope(function, required_effects(function, op)))
         return missing
 
     def main(
@@ -145,13 +147,14 @@ class Planner:
         step.inputs, step.outputs = range(count), range(count, end := count + len(node.outputs))
         return Block([step], [None] * end, list(range(count, end)), self.state)
 
-    def _callee(self, device: int, reference: FunctionRef) -> Callee:
-        if (reference, device) not in self._bodies:
+    def _callee(self, caller: Op, device: int, reference: FunctionRef) -> Callee:
+        if (key := (caller, device, reference)) not in self._bodies:
             function = self._function(reference)
             assert function is not None
+            scope = _body_scope(function, required_effects(function, caller))
             results = [node.inputs[0] for node in function.results]
-            self._bodies[reference, device] = self._top(_body_scope(function), results, device)
-        return self._bodies[reference, device].run
+            self._bodies[key] = self._top(scope, results, device)
+        return self._bodies[key].run
 
     def _top(self, scope: Scope, results: Sequence[Value], device: int) -> Block:
         root = Frame(units=list(scope.nodes))
@@ -213,7 +216,7 @@ class Planner:
 
     def _step(self, node: Node, scope: Scope, device: int) -> Step:
         device = self._place(node, device)
-        site = Site(node, device, self.state, functools.partial(self._callee, device))
+        site = Site(node, device, self.state, functools.partial(self._callee, node.op, device))
         step = kernels.bind(site, f"node {node.name!r} ({node.op.name}){scope.title}")
         step.is_dead = frames.deadness(node) if scope.branches else None
         if not scope.references.isdisjoint(node.inputs):
@@ -221,13 +224,8 @@ class Planner:
         return step
 
 
-def _body_scope(function: Function) -> Scope:
+def _body_scope(function: Function, effects: Sequence[Node]) -> Scope:
     assert function.body is not None
-    effects = function.control_results or [
-        node  # Functions from before control outputs existed run all their effects.
-        for node in function.body.nodes.values()
-        if node.op.signature and node.op.signature.is_stateful and node.op.effect is Effect.WRITES
-    ]
     given = [node.outputs[0] for node in function.arguments]
     wanted: list[Value | Node] = [*effects]
     for result in function.results:

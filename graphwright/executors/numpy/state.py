@@ -13,7 +13,6 @@ from graphwright.errors import RunError
 from graphwright.executors.numpy.memory import Ledger, is_exclusive
 from graphwright.ir import Array, FunctionRef, Node
 from graphwright.ops.caution import relaxed
-from graphwright.ops.state import ANONYMOUS
 
 T = TypeVar("T")
 
@@ -103,12 +102,3 @@ class Site:
     def own(self, make: Callable[[], T]) -> T:
         """What this node alone remembers."""
         return self.state.kept((self.node, self.device), make)
-
-
-def resource_key(node: Node) -> Hashable | None:
-    """What nodes that name the same resource have in common; None if each run makes a new one."""
-    op = node.op
-    name = op.attr("shared_name") or node.name
-    if name == ANONYMOUS or op.name.startswith("Anonymous"):
-        return None
-    return op.attr("container"), name, op.name.removesuffix("V2")

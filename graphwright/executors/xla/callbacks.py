@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +12,8 @@ import numpy as np
 from jax.experimental import io_callback
 
 from graphwright.errors import RunError
-from graphwright.executors.xla import staging
-from graphwright.executors.xla.host import TABLE_READS
+from graphwright.executors.xla import derivatives, staging, wide
+from graphwright.executors.xla.host import GATHERS, TABLE_READS
 from graphwright.executors.xla.table import Site
 from graphwright.executors.xla.values import (
     Composite,
@@ -26,13 +26,12 @@ from graphwright.executors.xla.values import (
 )
 from graphwright.ir import Array, Effect, Tensor, TensorType, dtypes, shapes
 
+if TYPE_CHECKING:
+    from graphwright.executors.xla.tracing import Context
+
 _SIZED_BY_CONTENT = re.compile(
     r"Where|Unique|Range|ListDiff|Partition|Bincount|Suppr|Segment|Sparse|Ragged"
 )
-
-
-def _is_wide(dtype: np.dtype[Any]) -> bool:
-    return dtype.itemsize == 8 and dtype.kind in "iuf"
 
 
 class _Parcel:
@@ -41,11 +40,9 @@ class _Parcel:
     def __init__(self, operands: Sequence[Operand]) -> None:
         whole = Composite(tuple(operands))
         self._template = staging.template_of(whole)
-        arrays = staging.carried(self._template, whole)
+        arrays = staging.carried(self._template, staging.mapped(derivatives.constant, whole))
         self._dtypes = [x.dtype for x in arrays]
-        self.arrays = [
-            jax.lax.bitcast_convert_type(x, np.uint32) if _is_wide(x.dtype) else x for x in arrays
-        ]
+        self.arrays = [wide.as_words(x) if wide.is_wide(x.dtype) else x for x in arrays]
 
     def opener(self) -> Callable[[Sequence[Any]], tuple[Operand, ...]]:
         """A callback must not hold on to the traced arrays."""
@@ -53,7 +50,7 @@ class _Parcel:
 
         def opened(arrays: Sequence[Any]) -> tuple[Operand, ...]:
             pairs = zip(map(np.array, arrays), types, strict=True)
-            whole = (x.view(dtype)[..., 0] if _is_wide(dtype) else x for x, dtype in pairs)
+            whole = (wide.from_words(x, dtype) if wide.is_wide(dtype) else x for x, dtype in pairs)
             parts: tuple[Operand, ...] = staging.filled(template, whole).parts
             return parts
 
@@ -73,9 +70,27 @@ def observe(at: Site, action: Callable[..., None], operands: Sequence[Operand]) 
     jax.debug.callback(callback, *parcel.arrays, ordered=at.trace.context.policy.orders_effects)
 
 
+def raise_failure(context: Context, number: Operand) -> None:
+    """Raises the error of the check with this number, unless it is 0; under `jit`, when it runs."""
+
+    def report(number: Operand) -> None:
+        if number:
+            raise context.failure(int(number))
+
+    if is_known(number):
+        report(number)
+    else:
+        is_ordered = context.policy.orders_effects
+        jax.lax.cond(
+            number != 0,
+            lambda: jax.debug.callback(report, number, ordered=is_ordered),
+            lambda: None,
+        )
+
+
 def on_host(at: Site, operands: Sequence[Operand]) -> list[Operand]:
     context, node = at.trace.context, at.node
-    is_pure = node.op.effect is Effect.NONE or node.op.name in TABLE_READS
+    is_pure = node.op.effect is Effect.NONE or node.op.name in (*TABLE_READS, *GATHERS)
     is_pure |= node.op.name == "Const"
     leaves = staging.leaves(Composite(tuple(operands)))
     traced = [x for x in leaves if isinstance(x, jax.Array) and not is_known(x)]
@@ -103,8 +118,6 @@ def _call_back(
     host, node = at.trace.context.host, at.node
     every = _declared(at) or _inferred(at, operands) or _sampled(at, operands, is_pure)
     slots = [every[port] for port in ports]
-    if not any(jnp.issubdtype(slot.dtype, jnp.inexact) for slot in slots):
-        operands = [jax.lax.stop_gradient(x) if isinstance(x, jax.Array) else x for x in operands]
     parcel, prefix = _Parcel([at.trace.is_active(), *operands]), at.trace.blame(node, "")
     opened = parcel.opener()
 
@@ -120,30 +133,25 @@ def _call_back(
                     f"{prefix}output {port} is {x.dtype}{list(x.shape)}, but "
                     f"{slot.dtype}{list(slot.shape)} was declared or inferred"
                 )
-        narrowed = map(np.asarray, results, types)
-        return [x[..., None].copy().view(np.uint32) if _is_wide(x.dtype) else x for x in narrowed]
+        return [wide.as_words(x.copy()) if wide.is_wide(x.dtype) else x for x in results]
 
-    types = [jax.dtypes.canonicalize_dtype(slot.dtype) for slot in slots]
     packed = [
-        jax.ShapeDtypeStruct(*(((*s.shape, 2), np.uint32) if _is_wide(t) else (s.shape, t)))
-        for s, t in zip(slots, types, strict=True)
+        jax.ShapeDtypeStruct((*slot.shape, slot.dtype.itemsize // 4), np.uint32)
+        if wide.is_wide(slot.dtype)
+        else jax.ShapeDtypeStruct(slot.shape, slot.dtype)
+        for slot in slots
     ]
-
-    def on_the_host(*arrays: Traced) -> Any:
-        if is_pure:
-            return jax.pure_callback(callback, packed, *arrays, vmap_method="sequential")
+    if is_pure:
+        arrays = jax.pure_callback(callback, packed, *parcel.arrays, vmap_method="sequential")
+    else:
         is_ordered = at.trace.context.policy.orders_effects
-        return io_callback(callback, packed, *arrays, ordered=is_ordered)
-
-    def refuse(*_: Any) -> Any:
-        raise RunError(f"{prefix}it runs on the host, so it has no gradient")
-
-    call = jax.custom_jvp(on_the_host)
-    call.defjvp(refuse)
-    return [
-        jax.lax.bitcast_convert_type(x, dtype) if _is_wide(dtype) else x
-        for x, dtype in zip(call(*parcel.arrays), types, strict=True)
+        arrays = io_callback(callback, packed, *parcel.arrays, ordered=is_ordered)
+    results = [
+        wide.from_words(x, slot.dtype) if wide.is_wide(slot.dtype) else x
+        for x, slot in zip(arrays, slots, strict=True)
     ]
+    reason = f"{prefix}it runs on the host, so it has no gradient"
+    return derivatives.refusing(reason, results, operands)
 
 
 def _declared(at: Site) -> list[staging.Slot] | None:

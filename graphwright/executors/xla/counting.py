@@ -44,7 +44,7 @@ class _Slice:
 
 
 def count(plans: Plans, op: While, operands: Sequence[Operand]) -> Counted | None:
-    cond, body = plans[op.cond.name], plans[op.body.name]
+    cond, body = plans[op, op.cond.name], plans[op, op.body.name]
     if any(node.op.effect is Effect.WRITES for node in cond.order):
         return None
     test = _Slice(cond, [0])

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import contextlib
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,6 +14,7 @@ import numpy as np
 from graphwright.errors import InputError, RunError, suggestion
 from graphwright.executors.interface import Device, Setup
 from graphwright.executors.program import Program
+from graphwright.executors.xla import callbacks, wide
 from graphwright.executors.xla.session import XlaSession
 from graphwright.executors.xla.step import Outcome, Step
 from graphwright.executors.xla.tracing import Policy
@@ -23,7 +26,7 @@ from graphwright.executors.xla.values import (
     is_float,
     is_known,
 )
-from graphwright.ir import Array, Value
+from graphwright.ir import Array, Module, Value
 from graphwright.ops.strings import as_bytes
 
 
@@ -43,9 +46,12 @@ class JaxFunction:
         host_results: Mapping[str, Any],
     ) -> None:
         session = starting_state(program, host)
-        policy = Policy(False, True, ordered, calls_back=True, host_results=host_results)
-        self._step = step = Step(session.plans, feeds, fetches, session.host, policy)
+        policy = Policy(orders_effects=ordered, calls_back=True, host_results=host_results)
+        self._step = step = Step(
+            session.plans, feeds, fetches, session.host, policy, program.custom_gradients
+        )
         step.require_runnable()
+        self._has_wide_types = _has_wide_types(program.module)
         known = {node.name for node in step.names}
         for name in host_results.keys() - known:
             raise InputError(
@@ -74,14 +80,14 @@ class JaxFunction:
         state = {name: given.get(name, x) for name, x in self._variables.items()}
         state[ENTROPY] = None if key is None else jax.random.bits(key, (4,), np.uint32)
         constants = {name: given.get(name, x) for name, x in self._constants.items()}
-        outcome = self._evaluate(arrays, state, constants)
-        if written := sorted(outcome.changes.keys() & step.variables.keys()):
-            raise InputError(
-                f"the fetches write the variable {written[0]!r}, but a JAX function is pure"
-            )
-        if FAILURE in outcome.changes:
-            self._report(outcome.changes[FAILURE])
-        results = iter(outcome.results)
+        evaluate = functools.partial(self._evaluate, not isinstance(jnp.zeros(()), jax.core.Tracer))
+        if self._has_wide_types and not jax.config.jax_enable_x64:
+            narrow = functools.partial(_with_narrow_results, evaluate)
+            fetched, failure = wide.call(narrow, arrays, state, constants)
+        else:
+            fetched, failure = evaluate(arrays, state, constants)
+        callbacks.raise_failure(step.context, failure)
+        results = iter(fetched)
         return tuple(
             _as_result(next(results)) if isinstance(item, Value) else None for item in step.fetched
         )
@@ -97,35 +103,58 @@ class JaxFunction:
                 )
 
     def _evaluate(
-        self, feeds: list[Operand], state: dict[str, Operand], constants: dict[str, Operand]
-    ) -> Outcome:
-        step, operands = self._step, (*feeds, *state.values())
-        has_strings = any(getattr(x, "dtype", None) == np.dtype(object) for x in operands)
-        has_strings |= any(value.dtype.kind == "string" for value in step.plan.results)
+        self,
+        is_eager: bool,
+        feeds: list[Operand],
+        state: dict[str, Operand],
+        constants: dict[str, Operand],
+    ) -> tuple[list[Operand], Operand]:
+        """The fetched values, and the number of the check that failed."""
+        step = self._step
+        feeds = list(map(_in_own_type, step.plan.parameters, feeds))
+        state, constants = (
+            {k: self._weight(k, x) for k, x in xs.items()} for xs in (state, constants)
+        )
         try:
-            if not has_strings:
-                try:
-                    outcome: Outcome = step.specialized(step.jitted, feeds, state, constants)
-                    return outcome
-                except NeedsValueError:  # Op by op, whatever the caller has not traced is known.
-                    pass
-            return step.evaluate(feeds, state, constants)
+            outcome = self._compiled(feeds, state, constants)
+            if outcome is None:  # Op by op, whatever the caller has not traced is known.
+                with jax.ensure_compile_time_eval() if is_eager else contextlib.nullcontext():
+                    outcome = step.evaluate(feeds, state, constants)
         except NeedsValueError as error:
             raise RunError(
                 f"node {error.node and error.node.name!r} cannot be traced: {error}"
             ) from None
-
-    def _report(self, failure: Operand) -> None:
-        def raise_if_failed(number: Operand) -> None:
-            if number:
-                raise self._step.failure(int(number))
-
-        if is_known(failure):
-            raise_if_failed(failure)
-        else:
-            jax.debug.callback(
-                raise_if_failed, failure, ordered=self._step.context.policy.orders_effects
+        if written := sorted(outcome.changes.keys() & step.variables.keys()):
+            raise InputError(
+                f"the fetches write the variable {written[0]!r}, but a JAX function is pure"
             )
+        return outcome.results, outcome.changes.get(FAILURE, np.int32(0))
+
+    def _weight(self, name: str, x: Operand) -> Operand:
+        own = self._variables.get(name, self._constants.get(name))
+        return x if own is None or x is own else jnp.asarray(x, own.dtype)
+
+    def _compiled(
+        self, feeds: list[Operand], state: dict[str, Operand], constants: dict[str, Operand]
+    ) -> Outcome | None:
+        step, operands = self._step, (*feeds, *state.values())
+        has_strings = any(getattr(x, "dtype", None) == np.dtype(object) for x in operands)
+        if has_strings or any(value.dtype.kind == "string" for value in step.plan.results):
+            return None
+        try:
+            outcome: Outcome = step.specialized(step.jitted, feeds, state, constants)
+        except NeedsValueError:
+            return None
+        return outcome
+
+
+def _has_wide_types(module: Module) -> bool:
+    ops = {node.op for graph in module.graphs() for node in graph.nodes.values()}
+    return any(wide.is_wide(dtype.base.numpy) for op in ops for dtype in op.output_dtypes)
+
+
+def _with_narrow_results(evaluate: Callable[..., Any], *arguments: Any) -> Any:
+    return jax.tree.map(wide.narrowed, evaluate(*arguments))
 
 
 def _as_feed(value: Value, x: Any) -> Operand:
@@ -136,8 +165,14 @@ def _as_feed(value: Value, x: Any) -> Operand:
         return x
     if is_float(x) and not (value.dtype.is_float or value.dtype.is_complex):
         raise InputError(f"{value!r} takes {value.dtype.numpy}, but it is fed {x.dtype}")
+    return x
+
+
+def _in_own_type(value: Value, x: Operand) -> Operand:
     wanted = value.dtype.numpy
-    return x.astype(jax.dtypes.canonicalize_dtype(wanted) if isinstance(x, jax.Array) else wanted)
+    if wanted is None or x.dtype == wanted:
+        return x
+    return (np.asarray(x) if is_known(x) else x).astype(wanted)
 
 
 def _as_result(x: Operand) -> Any:

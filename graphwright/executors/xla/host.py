@@ -11,6 +11,9 @@ import numpy as np
 
 from graphwright import executors
 from graphwright.executors.interface import Session, Setup
+from graphwright.executors.numpy.kernels.table import KERNELS
+from graphwright.executors.numpy.memory import Ledger
+from graphwright.executors.numpy.state import Variable
 from graphwright.executors.program import Program
 from graphwright.executors.xla.values import Handle, Operand, Pending, known
 from graphwright.formats import attributes
@@ -20,6 +23,8 @@ from graphwright.ops.caution import relaxed
 from graphwright.protos.graph_pb2 import GraphDef, VersionDef
 
 TABLE_READS = ("LookupTableFindV2", "LookupTableSizeV2", "LookupTableExportV2")
+GATHERS = ("ResourceGather", "ResourceGatherNd")
+"""On the host, they take their variable's value in the place of its handle."""
 
 
 class Host:
@@ -50,9 +55,9 @@ class Host:
         return x if isinstance(x, Handle) else known(x)
 
     def compute(self, node: Node, operands: Sequence[Operand]) -> list[Array]:
-        pairs = zip(map(self.force, operands), node.inputs, strict=True)
-        # Without jax_enable_x64, JAX has narrowed the 64-bit ones.
-        operands = [x if isinstance(x, Handle) else np.asarray(x, v.dtype.numpy) for x, v in pairs]
+        operands = list(map(self.force, operands))
+        if node.op.name in GATHERS:
+            return [np.asarray(self.on_variable(node, *operands)[0], object)]
         if node.op.has_kernel:
             with contextlib.suppress(Unsupported), relaxed():
                 return node.op.outputs_for(*operands)
@@ -65,6 +70,13 @@ class Host:
         fetches = [f"op:{value.index}" for value in node.outputs]
         results = self._sessions[key].run(feeds, [*fetches, "^op"])
         return list(map(np.asarray, results[:-1]))
+
+    def on_variable(self, node: Node, value: Array, *operands: Operand) -> tuple[Any, Array]:
+        """What an op gives for a variable of this value, and the variable's value afterwards."""
+        variable = Variable(node.inputs[0].node.name, Ledger())
+        variable.assign(value)
+        result = KERNELS[node.op.name].function(node.op, variable, *map(self.force, operands))
+        return result, variable.read()
 
     def _graph(self) -> GraphDef:
         return GraphDef(versions=VersionDef(producer=self._producer))

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 import heapq
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from types import MappingProxyType
 from typing import NamedTuple
 
 from graphwright.errors import InputError, suggestion
+from graphwright.executors.semantics import required_effects, resource_key
 from graphwright.executors.xla import joints
 from graphwright.executors.xla.joints import Cluster, Joint
+from graphwright.executors.xla.values import Handle
 from graphwright.formats import linking
-from graphwright.ir import Effect, Function, Graph, Module, Node, Value
+from graphwright.ir import Effect, Function, Graph, Module, Node, Op, Value
 from graphwright.ops.collectives import Collective
 from graphwright.ops.sources import Placeholder
+from graphwright.ops.state import Variable
 
 
 class Plan(NamedTuple):
@@ -25,6 +29,7 @@ class Plan(NamedTuple):
 
     joints: Mapping[Node, Joint] = MappingProxyType({})
     """In `order`, a joint's first node comes after all that any of its nodes needs."""
+    graph: Graph | None = None
 
     @classmethod
     def of(
@@ -46,16 +51,16 @@ class Plan(NamedTuple):
             sources = [s for node in joint.nodes for s in waits[node] if s not in inside]
             waits |= {node: [first] for node in joint.nodes}
             waits[first] = list(dict.fromkeys(sources))
-        return cls(parameters, results, _writes_last(waits), found)
+        return cls(parameters, results, _writes_last(waits), found, graph)
 
     @classmethod
-    def of_function(cls, function: Function) -> Plan:
+    def of_function(cls, function: Function, caller: Op) -> Plan:
         assert function.body is not None
         return cls.of(
             function.body,
             (node.outputs[0] for node in function.arguments),
             (node.inputs[0] for node in function.results),
-            function.control_results,
+            required_effects(function, caller),
         )
 
     @classmethod
@@ -120,30 +125,56 @@ def _lateness(node: Node) -> int:
     return 2 * (node.op.effect is Effect.WRITES and node.op.name != "Assert")
 
 
-class Plans(dict[str, Plan]):
-    """Of a module's functions, made on first use."""
+class Plans(dict[tuple[Op, str], Plan]):
+    """Of a module's functions, by the calling op and the function's name. Made on first use."""
 
     def __init__(self, module: Module) -> None:
         self.module = module
 
-    def __missing__(self, name: str) -> Plan:
-        plan = self[name] = Plan.of_function(self.module.functions[name])
+    def __missing__(self, key: tuple[Op, str]) -> Plan:
+        caller, name = key
+        plan = self[key] = Plan.of_function(self.module.functions[name], caller)
         return plan
 
     def has(self, name: str) -> bool:
         return name in self.module.functions and self.module.functions[name].body is not None
 
-    def reachable(self, plan: Plan) -> dict[Node, str]:
-        """All nodes that may run, with names that are unique: `node`, or `function:node`."""
-        names = {node: node.name for node in plan.order}
-        pending, seen = list(plan.order), set()
+    def called(self, plan: Plan) -> dict[tuple[Op, str], Plan]:
+        """The plans of all functions that may run, however indirectly."""
+        found: dict[tuple[Op, str], Plan] = {}
+        pending = list(plan.order)
         for node in pending:
-            for function in node.op.functions:
-                if function not in seen and self.has(function):
-                    seen.add(function)
-                    pending += self[function].order
-                    names |= {inner: f"{function}:{inner.name}" for inner in self[function].order}
+            for name in filter(self.has, node.op.functions):
+                if (key := (node.op, name)) not in found:
+                    found[key] = self[key]
+                    pending += self[key].order
+        return found
+
+    def reachable(self, plan: Plan) -> dict[Node, str]:
+        """All nodes that may run, with their unique names."""
+        plans = plan, *self.called(plan).values()
+        return {node: self.names[node] for each in plans for node in each.order}
+
+    @functools.cached_property
+    def names(self) -> dict[Node, str]:
+        """A name for every node of the module that is unique: `node`, or `function:node`."""
+        names = {node: node.name for node in self.module.main.nodes.values()}
+        for name, function in self.module.functions.items():
+            nodes = function.body.nodes.values() if function.body is not None else ()
+            names |= {node: f"{name}:{node.name}" for node in nodes}
         return names
+
+    @functools.cached_property
+    def handles(self) -> dict[Node, Handle]:
+        """Nodes with one shared name stand for one resource, which is named after the first."""
+        first: dict[Hashable, str] = {}
+        return {
+            node: Handle(
+                first.setdefault(resource_key(node) or node, name), node.op.output_dtypes[0].is_ref
+            )
+            for node, name in self.names.items()
+            if isinstance(node.op, Variable) or node.op.name == "HashTableV2"
+        }
 
 
 def find(graph: Graph, name: str, purpose: str) -> Value | Node:

@@ -24,7 +24,7 @@ from graphwright.executors.xla import devices, links, processes
 from graphwright.executors.xla.host import Host
 from graphwright.executors.xla.schedule import Plans
 from graphwright.executors.xla.spread import Spread
-from graphwright.executors.xla.step import Outcome, Step, handles_of
+from graphwright.executors.xla.step import Outcome, Step
 from graphwright.executors.xla.tracing import Policy
 from graphwright.executors.xla.values import (
     ENTROPY,
@@ -82,7 +82,8 @@ class XlaSession(Session):
         self.plans = Plans(program.module)
         self.host = Host(host, program.module.producer)
         self._op_by_op: set[Step] = set()
-        self._handles = handles_of(program.module.main, {})
+        main = program.module.main.nodes
+        self._handles = {n: h for n, h in self.plans.handles.items() if main.get(n.name) is n}
         self._saved = {h.name: n.name for n, h in self._handles.items() if n.name in program.saved}
         self._program = program
         self._homes = {h.name: self._layout.home(n) for n, h in reversed(self._handles.items())}
@@ -125,7 +126,7 @@ class XlaSession(Session):
             if self._is_cancelled():
                 raise CancelledError
             if number := int(outcome.changes.pop(FAILURE, 0)):
-                raise step.failure(number)
+                raise step.context.failure(number)
             self._state |= {k: self._kept(k, x) for k, x in outcome.changes.items()}
             fed = dict(zip(step.plan.parameters, arrays, strict=True))  # XLA would copy these.
             results = map(self._placed, map(fed.get, step.plan.results, outcome.results))

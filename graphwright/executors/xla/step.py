@@ -11,7 +11,7 @@ import numpy as np
 from graphwright.analysis import collectives
 from graphwright.errors import InputError, RunError
 from graphwright.executors.interface import MissingOpsError
-from graphwright.executors.xla import lowerings, schedule  # noqa: F401 (it fills the table)
+from graphwright.executors.xla import custom_gradients, lowerings, schedule  # noqa: F401 (it fills the table)
 from graphwright.executors.xla.host import Host
 from graphwright.executors.xla.joints import Meeting
 from graphwright.executors.xla.schedule import Plan, Plans
@@ -27,12 +27,13 @@ from graphwright.executors.xla.values import (
     is_float,
     is_known,
 )
-from graphwright.ir import Array, Graph, Node, Tensor, Value
+from graphwright.formats.gradients import StoredGradient
+from graphwright.ir import Array, Node, Tensor, Value
 from graphwright.ir.graph import topological_order
 from graphwright.ops.collectives import Collective
 from graphwright.ops.control_flow import Functional
 from graphwright.ops.random import Sample
-from graphwright.ops.state import ANONYMOUS, Variable
+from graphwright.ops.state import Variable
 
 Result = TypeVar("Result")
 
@@ -54,19 +55,6 @@ class _Fixed(NamedTuple):
     content: bytes
 
 
-def handles_of(main: Graph, others: Mapping[Node, str]) -> dict[Node, Handle]:
-    """Nodes with one shared name stand for one resource, which is named after the first."""
-    first: dict[tuple[str, str, str], str] = {}
-    handles = {}
-    for node, name in ({node: node.name for node in main.nodes.values()} | dict(others)).items():
-        op = node.op
-        if isinstance(op, Variable) or op.name == "HashTableV2":
-            shared = op.attr("shared_name")
-            key = op.name, op.attr("container"), name if shared in ("", ANONYMOUS) else shared
-            handles[node] = Handle(first.setdefault(key, name), op.output_dtypes[0].is_ref)
-    return handles
-
-
 def _require_meeting(plan: Plan) -> None:
     """XLA needs to know which nodes meet before it runs, and to have them in one graph."""
     meetings = [joint for joint in plan.joints.values() if isinstance(joint, Meeting)]
@@ -84,7 +72,13 @@ def _require_meeting(plan: Plan) -> None:
 
 class Step:
     def __init__(
-        self, plans: Plans, feeds: Iterable[str], fetches: Iterable[str], host: Host, policy: Policy
+        self,
+        plans: Plans,
+        feeds: Iterable[str],
+        fetches: Iterable[str],
+        host: Host,
+        policy: Policy,
+        gradients: Mapping[str, StoredGradient] | None = None,
     ) -> None:
         main = plans.module.main
         self.fetched = [schedule.find(main, name, "fetch") for name in fetches]
@@ -95,9 +89,12 @@ class Step:
             (item for item in self.fetched if isinstance(item, Node)),
         )
         self.names = plans.reachable(self.plan)
-        handles = handles_of(main, self.names)
-        self.context = Context(plans, self.names, handles, self.plan.results, host, policy)
-        self.variables = {handles[n].name: n for n in self.names if isinstance(n.op, Variable)}
+        handles = plans.handles
+        self.context = Context(
+            plans, plans.names, handles, self.plan.results, host, policy, gradients
+        )
+        used = *self.names, *custom_gradients.captured_nodes(self.names, gradients or {})
+        self.variables = {handles[n].name: n for n in used if isinstance(n.op, Variable)}
         self.counters = [name for node, name in self.names.items() if isinstance(node.op, Sample)]
         self.unfed = [
             n.name for n in self.plan.order if n.op.name in ("Placeholder", "PlaceholderV2")
@@ -125,9 +122,7 @@ class Step:
             raise MissingOpsError("xla", missing)
         if self.unfed:
             raise InputError(f"these placeholders need a value: {', '.join(self.unfed)}")
-        plans = self.context.plans
-        called = {name for node in self.names for name in node.op.functions if plans.has(name)}
-        for plan in (self.plan, *(plans[name] for name in sorted(called))):
+        for plan in (self.plan, *self.context.plans.called(self.plan).values()):
             _require_meeting(plan)
 
     def constants(self, wanted: Callable[[Tensor], bool]) -> dict[str, Array]:
@@ -150,9 +145,6 @@ class Step:
             if isinstance(x, Handle | Composite) and not isinstance(x, Pending):
                 raise RunError(f"cannot fetch {value!r}: it is a {value.dtype}, not an array")
         return [self.context.host.force(x) if isinstance(x, Pending) else x for x in results]
-
-    def failure(self, number: int) -> RunError:
-        return RunError(list(self.context.failures)[number - 1])
 
     def specialized(
         self,

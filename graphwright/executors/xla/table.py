@@ -46,9 +46,8 @@ class Site:
         return self.op.attr(name)
 
     def dtype(self, output: int = 0) -> np.dtype[Any]:
-        """Without `jax_enable_x64`, a 64-bit type is narrowed, as everywhere in JAX."""
-        stated = self.op.output_dtypes[output].base.numpy
-        dtype: np.dtype[Any] = jax.dtypes.canonicalize_dtype(stated)
+        """The type of an output."""
+        dtype: np.dtype[Any] = self.op.output_dtypes[output].base.numpy
         return dtype
 
     def require(self, holds: Operand, otherwise: str) -> None:

@@ -9,12 +9,13 @@ from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from graphwright.errors import RunError
 from graphwright.executors.interface import CancelledError
-from graphwright.executors.xla import callbacks, clusters, staging
+from graphwright.executors.xla import callbacks, clusters, custom_gradients, derivatives, staging
 from graphwright.executors.xla.host import Host
 from graphwright.executors.xla.joints import Cluster, Joint, Meeting
 from graphwright.executors.xla.schedule import Plan, Plans
@@ -25,10 +26,12 @@ from graphwright.executors.xla.values import (
     Handle,
     NeedsValueError,
     Operand,
+    is_inexact,
     is_known,
     is_static,
 )
-from graphwright.ir import Effect, FunctionRef, Node, Op, Unsupported, Value
+from graphwright.formats.gradients import StoredGradient
+from graphwright.ir import Effect, FunctionRef, Graph, Node, Op, Unsupported, Value
 from graphwright.ops.control_flow import DirectCall
 
 _MAX_FOLDED_ELEMENTS = 1024
@@ -66,8 +69,14 @@ class Context:
     fetched: Container[Value]
     host: Host
     policy: Policy
+    gradients: Mapping[str, StoredGradient] | None = None
+    """The model's custom gradients. None if JAX will not differentiate the step."""
     failures: dict[str, int] = field(default_factory=dict)
     """The message of each check, with its number."""
+
+    def failure(self, number: int) -> RunError:
+        """The error of the check with this number."""
+        return RunError(list(self.failures)[number - 1])
 
 
 @dataclass(frozen=True)
@@ -100,14 +109,15 @@ class Trace:
         """Both sides of a Switch are computed, so effects have to heed this."""
         self.enclosing: tuple[Operand, ...] = ()
         """Of XLA's own branches and loops around here. Under `vmap`, those run regardless too."""
-        self.depth = 0
+        self.frames: tuple[tuple[Graph | None, Mapping[Value, Operand]], ...] = ()
+        """The values so far of each graph that is running, innermost last."""
         self.replica: Operand = None
         """Within a TPU cluster, the number of the replica."""
 
     def fork(self, state: Sequence[Operand], *predicates: Operand) -> Trace:
         """For a body that XLA runs, with these values in the place of the state's."""
         other = Trace(self.context, dict(zip(self.state, state, strict=True)), self.weights)
-        other.condition, other.depth, other.replica = self.condition, self.depth, self.replica
+        other.condition, other.frames, other.replica = self.condition, self.frames, self.replica
         other.enclosing = (*self.enclosing, *predicates)
         return other
 
@@ -143,14 +153,12 @@ class Trace:
     def blame(self, node: Node, reason: object) -> str:
         return f"node {self.context.names[node]!r} ({node.op.name}): {reason}"
 
-    def call(self, function: FunctionRef, arguments: Sequence[Operand]) -> list[Operand]:
-        if self.depth > _MAX_CALL_DEPTH:
+    def call(
+        self, caller: Op, function: FunctionRef, arguments: Sequence[Operand]
+    ) -> list[Operand]:
+        if len(self.frames) > _MAX_CALL_DEPTH:
             raise NeedsValueError(why="functions call each other too deeply")
-        self.depth += 1
-        try:
-            return self.run(self.context.plans[function.name], arguments)
-        finally:
-            self.depth -= 1
+        return self.run(self.context.plans[caller, function.name], arguments)
 
     def run(
         self, plan: Plan, arguments: Sequence[Operand], dereferences: bool = True
@@ -158,6 +166,7 @@ class Trace:
         values = dict(zip(plan.parameters, arguments, strict=True))
         conditions: dict[Value | Node, Condition | None] = {}
         outer, is_cancelled = self.condition, self.context.policy.is_cancelled
+        self.frames += ((plan.graph, values),)
         try:
             for node in plan.order:
                 if is_cancelled and is_cancelled():
@@ -171,7 +180,7 @@ class Trace:
             error.culprits = _sources(node, error.culprits, values, plan)
             raise
         finally:
-            self.condition = outer
+            self.condition, self.frames = outer, self.frames[:-1]
         if not dereferences:
             return [values[value] for value in plan.results]
         return [self._result(v, values[v], conditions.get(v, outer)) for v in plan.results]
@@ -248,14 +257,26 @@ class Trace:
     def _evaluate(self, node: Node, operands: list[Operand]) -> list[Operand]:
         try:
             operands = self._dereferenced(node.op, operands)
+            if self.condition and self.context.gradients is not None:
+                operands = list(map(self._gated, operands))
             lowering = lowering_of(node.op)
             if lowering is None or _has_strings(node):
-                return callbacks.on_host(Site(self, node), operands)
-            return _folded(node.op, operands) or lowering(Site(self, node), operands)
+                results = callbacks.on_host(Site(self, node), operands)
+            else:
+                results = _folded(node.op, operands) or lowering(Site(self, node), operands)
+            if self.context.gradients is None:
+                return results
+            return custom_gradients.attached(self, node, operands, results)
         except (Unsupported, *_BAD_OPERANDS) as error:
             if self.condition or self.enclosing:  # The branch may never be taken.
                 raise NeedsValueError(*self.condition.values(), why=str(error)) from None
             raise RunError(self.blame(node, error)) from error
+
+    def _gated(self, x: Operand) -> Operand:
+        """The side of a Switch that is not taken must give no gradient, not even NaN."""
+        if not (isinstance(x, jax.core.Tracer) and is_inexact(x)):
+            return x
+        return jnp.where(all_of(list(self.condition.values())), x, derivatives.constant(x))
 
     def _dereferenced(self, op: Op, operands: list[Operand]) -> list[Operand]:
         """An Identity of a reference variable shares its buffer, so it sees later writes."""

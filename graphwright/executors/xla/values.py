@@ -91,6 +91,11 @@ def is_float(x: Operand) -> bool:
     return bool(jax.numpy.issubdtype(x.dtype, np.floating))
 
 
+def is_inexact(x: Operand) -> bool:
+    """Whether this is an array of real or complex floats, which can have a gradient."""
+    return hasattr(x, "dtype") and bool(jax.numpy.issubdtype(x.dtype, np.inexact))
+
+
 def wide_types() -> Any:
     """A context in which int64 and float64 keep their width. It affects only this thread."""
     return jax.enable_x64(True)

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from graphwright.executors.numpy.kernels.table import kernel, sited
-from graphwright.executors.numpy.state import Site, resource_key
+from graphwright.executors.numpy.state import Site
+from graphwright.executors.semantics import resource_key
 from graphwright.ir import Array, DType, Op, dtypes
 from graphwright.ops.strings import encoded
 

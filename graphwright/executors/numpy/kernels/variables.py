@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from graphwright.executors.numpy.kernels.table import kernel, sited
-from graphwright.executors.numpy.state import Site, State, Variable, resource_key
+from graphwright.executors.numpy.state import Site, State, Variable
+from graphwright.executors.semantics import resource_key
 from graphwright.ir import Array, Node, Op, ShapeError, shapes
 from graphwright.ops import indices
 from graphwright.ops.indexing import coordinates, gather

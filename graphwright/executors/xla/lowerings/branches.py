@@ -5,17 +5,15 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from graphwright.errors import RunError
-from graphwright.executors.xla import staging
+from graphwright.executors.xla import derivatives, staging
 from graphwright.executors.xla.table import Site, lowers
 from graphwright.executors.xla.tracing import Guarded, all_of
-from graphwright.executors.xla.values import Composite, Operand, Traced, is_float, is_known
+from graphwright.executors.xla.values import Composite, Operand, Traced, is_known
 from graphwright.ir import Array
 from graphwright.ops.control_flow import If
 from graphwright.ops.traits import costs
@@ -29,19 +27,13 @@ def forward(_: Site, *operands: Operand) -> list[Operand]:
 
 @lowers("StopGradient")
 def stop_gradient(_: Site, x: Operand) -> Operand:
-    return jax.lax.stop_gradient(x) if isinstance(x, jax.Array) else x
+    return staging.mapped(derivatives.constant, x)
 
 
 @lowers("PreventGradient")
 def prevent_gradient(at: Site, x: Traced) -> Traced:
     reason = at.trace.blame(at.node, f"it has no gradient. {at['message']}")
-
-    def refuse(*_: Any) -> None:
-        raise RunError(reason)
-
-    guarded = jax.custom_jvp(lambda y: y)
-    guarded.defjvp(refuse)
-    return guarded(x) if is_float(x) else x
+    return derivatives.refusing(reason, [x], [x])
 
 
 @lowers("FakeParam")
@@ -58,7 +50,7 @@ def device_index(at: Site) -> Array:
 
 @lowers("PartitionedCall", "StatefulPartitionedCall")
 def call(at: Site, *operands: Operand) -> list[Operand]:
-    return at.trace.call(at.op.callee, operands)
+    return at.trace.call(at.op, at.op.callee, operands)
 
 
 def truth(x: Operand) -> Operand:
@@ -71,7 +63,7 @@ def branch(at: Site, selector: Operand, *operands: Operand) -> list[Operand]:
     trace, functions, is_if = at.trace, at.op.alternatives, isinstance(at.op, If)
     selector = truth(selector) if is_if else selector
     if is_known(selector):
-        return trace.call(at.op.chosen(int(selector)), operands)
+        return trace.call(at.op, at.op.chosen(int(selector)), operands)
     last = len(functions) - 1
     index = (
         jnp.where(selector, 0, 1)
@@ -82,7 +74,7 @@ def branch(at: Site, selector: Operand, *operands: Operand) -> list[Operand]:
 
     def taken(number: int, arguments: Composite) -> Composite:
         inner = trace.fork(arguments.parts[len(operands) :], index == number)
-        results = inner.call(functions[number], arguments.parts[: len(operands)])
+        results = inner.call(at.op, functions[number], arguments.parts[: len(operands)])
         return Composite((*results, *inner.state.values()))
 
     each = [functools.partial(taken, number) for number in range(len(functions))]

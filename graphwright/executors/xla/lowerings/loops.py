@@ -39,12 +39,12 @@ def loop(at: Site, *operands: Operand) -> list[Operand]:
     while is_known(goes_on := _test(at, trace, values)):
         if not goes_on:
             return values
-        values = trace.call(at["body"], values)
+        values = trace.call(at.op, at["body"], values)
     return _repeated(at, values, goes_on)
 
 
 def _test(at: Site, trace: Trace, values: Sequence[Operand]) -> Operand:
-    return truth(trace.call(at["cond"], values)[0])
+    return truth(trace.call(at.op, at["cond"], values)[0])
 
 
 def _settled(iterate: Callable[[Composite], Composite], start: Composite) -> Operand:
@@ -75,7 +75,9 @@ def _scanned(at: Site, values: list[Operand], counted: counting.Counted) -> list
 
     def iterate(carry: Composite) -> Composite:
         inner = trace.fork(carry.parts[count:], np.True_)
-        return Composite((*inner.call(at["body"], carry.parts[:count]), *inner.state.values()))
+        return Composite(
+            (*inner.call(at.op, at["body"], carry.parts[:count]), *inner.state.values())
+        )
 
     start = Composite((*roomy, *trace.state.values()))
     template = _settled(iterate, start)
@@ -93,7 +95,7 @@ def _repeated(at: Site, values: list[Operand], goes_on: Operand) -> list[Operand
 
     def iterate(carry: Composite) -> Composite:
         inner = trace.fork(carry.parts[count:-1], carry.parts[-1])
-        following = inner.call(at["body"], carry.parts[:count])
+        following = inner.call(at.op, at["body"], carry.parts[:count])
         again = _test(at, inner, following) & inner.is_active()
         return Composite((*following, *inner.state.values(), jnp.asarray(again)))
 

@@ -11,15 +11,17 @@ import numpy as np
 
 from graphwright.errors import InputError
 from graphwright.executors.numpy import kernels as numpy_kernels
+from graphwright.executors.xla import callbacks
+from graphwright.executors.xla.host import GATHERS
 from graphwright.executors.xla.lowerings import indexing, shaping
 from graphwright.executors.xla.table import Site, lowers
 from graphwright.executors.xla.values import (
     ENTROPY,
+    START,
     Handle,
-    Ints,
     Operand,
     Traced,
-    is_static,
+    ints,
     known,
 )
 from graphwright.ir import Array, shapes
@@ -79,19 +81,29 @@ def accumulate(at: Site, variable: Handle, value: Traced) -> list[Handle]:
     return _updated(at, variable, old + value if "Add" in at.op.name else old - value)
 
 
-@lowers("ResourceGather")
-def gather(at: Site, variable: Handle, where: Traced) -> Traced:
-    return indexing.gathered(at, jnp.asarray(at.trace.read(variable)), where, 0)
+@lowers(*GATHERS)
+def gather(at: Site, variable: Handle, where: Operand) -> Operand:
+    table = at.trace.read(variable)
+    if table.dtype == object:
+        return callbacks.on_host(at, [table, where])
+    table, where = jnp.asarray(table), jnp.asarray(where)
+    if at.op.name == "ResourceGatherNd":
+        return indexing.gather_slices(at, table, where)
+    return indexing.gathered(
+        at, table, where, at["batch_dims"] + where.ndim * (at["batch_dims"] < 0)
+    )
 
 
-@lowers("ResourceGatherNd")
-def gather_slices(at: Site, variable: Handle, where: Traced) -> Traced:
-    return indexing.gather_slices(at, jnp.asarray(at.trace.read(variable)), where)
+def _strings_updated(at: Site, variable: Handle, *operands: Operand) -> list[Handle]:
+    _, value = at.trace.context.host.on_variable(at.node, at.trace.read(variable), *operands)
+    return _updated(at, variable, value)
 
 
 @lowers(*(f"{kind}Scatter{how}" for kind in ("", "Resource") for how in _SCATTERS))
-def scatter(at: Site, variable: Handle, where: Traced, updates: Traced) -> list[Handle]:
-    old = jnp.asarray(at.trace.read(variable))
+def scatter(at: Site, variable: Handle, where: Operand, updates: Operand) -> list[Handle]:
+    if (old := at.trace.read(variable)).dtype == object:
+        return _strings_updated(at, variable, where, updates)
+    old, where, updates = map(jnp.asarray, (old, where, updates))
     where = where if "Nd" in at.op.name else where[..., None]
     where = where[None] if where.ndim < 2 and "Nd" not in at.op.name else where
     return _updated(at, variable, indexing.scatter_into(at, old, where, updates))
@@ -99,12 +111,12 @@ def scatter(at: Site, variable: Handle, where: Traced, updates: Traced) -> list[
 
 @lowers("StridedSliceAssign", "ResourceStridedSliceAssign")
 def assign_slice(
-    at: Site, variable: Handle, begin: Operand, end: Operand, strides: Ints, value: Traced
+    at: Site, variable: Handle, begin: Operand, end: Operand, strides: Array, value: Operand
 ) -> list[Handle]:
-    old = jnp.asarray(at.trace.read(variable))
-    return _updated(
-        at, variable, old.at[shaping.subscript(at, old.shape, begin, end, strides)].set(value)
-    )
+    if (old := at.trace.read(variable)).dtype == object:
+        return _strings_updated(at, variable, begin, end, strides, value)
+    index = shaping.subscript(at, old.shape, begin, end, ints(strides))
+    return _updated(at, variable, jnp.asarray(old).at[index].set(value))
 
 
 @lowers(*training.FORMULAS)
@@ -157,7 +169,7 @@ def sample(at: Site, shape: Array, *bounds: Traced) -> Traced:
             raise InputError(at.trace.blame(at.node, "it draws random numbers, so pass a `key`"))
         own = np.uint32(zlib.crc32(name.encode()))
         entropy = list(jnp.asarray(state[ENTROPY]).reshape(4, 1) ^ own)
-    drawn, position = at.op.draw_next(jnp.asarray(state[name]), entropy, shape, *bounds)
+    drawn, position = at.op.draw_next(jnp.asarray(state.get(name, START)), entropy, shape, *bounds)
     at.trace.write(name, position)
     return drawn
 
@@ -177,6 +189,4 @@ def sample_from_counter(
 
 @lowers("StatelessRandomGetKeyCounter", "StatelessRandomGetKeyCounterAlg")
 def key_and_counter(at: Site, seeds: Operand) -> Any:
-    if not is_static(seeds) and at.dtype() != np.uint64:
-        raise ValueError("a key that is computed at run time needs jax_enable_x64")
     return at.op.run(seeds)

@@ -1,0 +1,190 @@
+"""Differentiates a node by the gradient that the model gives it, and not by its ops.
+
+That is `tf.custom_gradient`, a `gradient_override_map`, or a function's gradient in the library.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from graphwright.errors import RunError
+from graphwright.executors.xla import callbacks, derivatives, staging
+from graphwright.executors.xla.schedule import Plan
+from graphwright.executors.xla.values import (
+    FAILURE,
+    Composite,
+    Handle,
+    NeedsValueError,
+    Operand,
+    Traced,
+    is_inexact,
+)
+from graphwright.formats.gradients import Returned, StoredGradient
+from graphwright.ir import FunctionRef, Node, Op, Value
+from graphwright.ops.control_flow import Call
+
+if TYPE_CHECKING:
+    from graphwright.executors.xla.tracing import Trace
+
+
+def override(op: Op) -> str | None:
+    """The name of the gradient that replaces the op's own."""
+    name: str = op.attr("_gradient_op_type") or op.name
+    # Python gives every call a gradient name of this form, which stands for the usual gradient.
+    return None if name == op.name or name.startswith("PartitionedCall") else name
+
+
+def attached(
+    trace: Trace, node: Node, operands: Sequence[Operand], results: list[Operand]
+) -> list[Operand]:
+    """The node's results, with its custom gradient if it has one."""
+    op, module = node.op, trace.context.plans.module
+    name, known = override(op), trace.context.gradients or {}
+    library = module.gradients.get(op.callee.name) if isinstance(op, Call) else None
+    if not (name or library):
+        return results
+    # The gradient of a handle is that of its variable.
+    inputs = [trace.state.get(x.name) if isinstance(x, Handle) else x for x in operands]
+    try:
+        if name == "Identity" and len(operands) == len(results) == 1:
+            return _passed_through(inputs[0], results[0])
+        if name is None:
+            assert library is not None
+            return _Backward(trace, node, StoredGradient(library), operands, ()).of(inputs, results)
+        if name not in known:
+            raise LookupError(
+                f"the file lacks its custom gradient {name!r}. Only a SavedModel stores one, "
+                "unless it was saved with experimental_custom_gradients=False"
+            )
+        return _Backward(trace, node, known[name], (), known[name].captures).of(inputs, results)
+    except LookupError as error:
+        sources = staging.leaves(Composite(tuple(inputs)))
+        return derivatives.refusing(trace.blame(node, error), results, list(sources))
+
+
+def _passed_through(x: Operand, y: Operand) -> list[Operand]:
+    if not (is_inexact(x) and is_inexact(y)):
+        return [derivatives.constant(y)]
+    if x.shape != y.shape:
+        raise LookupError("it has the gradient of an Identity, but changes the shape")
+    passed = derivatives.with_partials(lambda y, _: y, lambda dy, *_: dy, lambda dx, *_: dx)
+    return [passed(derivatives.constant(y), x)]
+
+
+class _Backward:
+    """The call of a gradient function. Raises `LookupError` if it does not fit the node."""
+
+    def __init__(
+        self,
+        trace: Trace,
+        node: Node,
+        stored: StoredGradient,
+        leading: Sequence[Operand],
+        captures: Sequence[Value],
+    ) -> None:
+        self._node, self._stored, self._context = node, stored, trace.context
+        self._new_trace = functools.partial(type(trace), trace.context)
+        self._returns = stored.returns or (Returned.TENSOR,) * len(node.inputs)
+        plans = trace.context.plans
+        function = plans.module.functions[stored.function] if plans.has(stored.function) else None
+        takes = len(leading) + len(node.outputs) + len(captures)
+        if function is None or (takes, sum(self._returns), len(self._returns)) != (
+            len(function.arguments),
+            len(function.results),
+            len(node.inputs),
+        ):
+            raise LookupError(f"its gradient function {stored.function!r} does not fit it")
+        sources = [_source(trace, value) for value in captures]
+        self._plans = [plan for plan, _ in sources]
+        self._names = list(trace.state), list(trace.weights)
+        groups = leading, trace.state.values(), trace.weights.values(), *(x for _, x in sources)
+        active = Composite((trace.is_active(),))
+        saved = Composite((active, *(Composite(tuple(group)) for group in groups)))
+        self._template = staging.template_of(saved)
+        self._residuals = staging.carried(self._template, saved)
+
+    def of(self, inputs: Sequence[Operand], results: Sequence[Operand]) -> list[Operand]:
+        """The results, with this as their gradient by the inputs."""
+        wanted = [
+            bool(kind) and is_inexact(x) for kind, x in zip(self._returns, inputs, strict=True)
+        ]
+        if any(isinstance(x, Composite) for x in results):
+            raise LookupError("a custom gradient of a list or a string is not supported")
+        chosen = [jnp.asarray(x) for x in itertools.compress(inputs, wanted)]
+        slots = staging.template_of(Composite(tuple(chosen))).parts
+        # JAX calls `backward` when this trace is over, so it must not hold on to tracers.
+        residuals, self._residuals = self._residuals, []
+        outputs = staging.template_of(Composite(tuple(results))).parts
+        identity = jax.custom_vjp(lambda floats, inputs, residuals: floats)
+
+        def backward(residuals: list[Traced], arriving: list[Traced]) -> Any:
+            supply = iter(arriving)
+            complete = [next(supply) if is_inexact(y) else _no_gradient(y) for y in outputs]
+            found = itertools.compress(self._run(residuals, complete), wanted)
+            return None, list(map(self._dense, found, slots)), None
+
+        identity.defvjp(lambda *arrays: (identity(*arrays), arrays[2]), backward)
+        return derivatives.replacing_floats(results, lambda ys: identity(ys, chosen, residuals))
+
+    def _run(self, residuals: list[Traced], arriving: list[Operand]) -> Iterator[list[Operand]]:
+        """The tensors that the function gives for each operand of the node."""
+        groups = [group.parts for group in staging.filled(self._template, residuals).parts]
+        (is_active,), leading, *groups = groups
+        state, weights = (
+            dict(zip(k, x, strict=True)) for k, x in zip(self._names, groups, strict=False)
+        )
+        trace = self._new_trace(state | {FAILURE: np.int32(0)}, weights)
+        if not isinstance(is_active, np.generic):
+            trace.enclosing = (is_active,)
+        try:
+            captured = [trace.run(*call)[0] for call in zip(self._plans, groups[2:], strict=True)]
+            arguments = [*leading, *arriving, *captured]
+            results = iter(trace.call(self._node.op, FunctionRef(self._stored.function), arguments))
+        except NeedsValueError as error:
+            raise self._error(f"cannot be traced: {error}") from None
+        variables = (handle.name for handle in self._context.handles.values())
+        if written := [k for k in variables if trace.state.get(k) is not state.get(k)]:
+            raise self._error(f"writes the variable {written[0]!r}, but a JAX function is pure")
+        callbacks.raise_failure(self._context, trace.state[FAILURE])
+        return (list(itertools.islice(results, count)) for count in self._returns)
+
+    def _dense(self, tensors: list[Operand], slot: staging.Slot) -> Traced:
+        gradient = jnp.asarray(tensors[0], slot.dtype)
+        if len(tensors) == Returned.INDEXED_SLICES:
+            return jnp.zeros(slot.shape, slot.dtype).at[tensors[1]].add(gradient)
+        if gradient.shape != slot.shape:
+            raise self._error(f"gives the shape {gradient.shape} for an operand of {slot.shape}")
+        return slot.fit(gradient)
+
+    def _error(self, reason: str) -> RunError:
+        name = self._context.names[self._node]
+        return RunError(f"the custom gradient of node {name!r} {reason}")
+
+
+def _no_gradient(y: Operand) -> Operand:
+    return y if isinstance(y, Handle) or y.dtype == object else np.zeros(y.shape, y.dtype)
+
+
+def _source(trace: Trace, value: Value) -> tuple[Plan, list[Operand]]:
+    """How to get a captured value from those that are there. It may serve only the gradient."""
+    for graph, values in reversed(trace.frames):
+        if graph is not None and graph.nodes.get(value.node.name) is value.node:
+            there = {v: x for v, x in values.items() if x is not None}
+            plan = Plan.of(graph, there, [value])
+            read = dict.fromkeys((value, *(v for node in plan.order for v in node.inputs)))
+            given = tuple(v for v in read if v in there)
+            return plan._replace(parameters=given), [there[v] for v in given]
+    raise LookupError(f"its custom gradient reads {value!r} of a function that is not running")
+
+
+def captured_nodes(nodes: Iterable[Node], gradients: Mapping[str, StoredGradient]) -> list[Node]:
+    """The nodes whose outputs the custom gradients of these nodes capture."""
+    used = (gradients[name] for node in nodes if (name := override(node.op) or "") in gradients)
+    return [value.node for stored in used for value in stored.captures]

@@ -1,0 +1,94 @@
+"""Gives a function another derivative than JAX would find, or none."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.custom_derivatives import SymbolicZero
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir
+
+from graphwright.errors import RunError
+from graphwright.executors.xla.values import Operand, Traced, is_inexact
+
+Function = Callable[..., Traced]
+
+
+def constant(x: Operand) -> Operand:
+    """The operand, through which no gradient passes."""
+    return jax.lax.stop_gradient(x) if isinstance(x, jax.Array) else x
+
+
+def with_partials(function: Function, *partials: Function) -> Function:
+    """An element-wise function with a derivative for each operand.
+
+    Each takes the operand's tangent, the result and all operands, and is linear in the first.
+    """
+    custom = jax.custom_jvp(lambda *operands: function(*operands))
+
+    def jvp(operands: Sequence[Traced], tangents: Sequence[Any]) -> Any:
+        y, pairs = custom(*operands), zip(partials, tangents, strict=True)
+        terms = (f(t, y, *operands) for f, t in pairs if not isinstance(t, SymbolicZero))
+        return y, jnp.broadcast_to(functools.reduce(operator.add, terms), y.shape).astype(y.dtype)
+
+    custom.defjvp(jvp, symbolic_zeros=True)
+    return lambda *operands: (custom if is_inexact(operands[0]) else function)(*operands)
+
+
+def with_derivative_of(function: Function, other: Function) -> Function:
+    """The first function's values, with the derivative of the second."""
+    custom = jax.custom_jvp(lambda *operands: function(*operands))
+    custom.defjvp(lambda at, along: (custom(*at), jax.jvp(other, at, along)[1]))
+    return lambda *operands: (custom if is_inexact(operands[0]) else function)(*operands)
+
+
+def refusing(reason: str, results: Sequence[Operand], operands: Sequence[Operand]) -> list[Operand]:
+    """The results, whose derivative by the operands raises a `RunError` if anything needs it."""
+
+    guarded = jax.custom_jvp(lambda results, _: results)
+
+    def jvp(primals: Any, tangents: Any) -> Any:
+        moving = (t for t in tangents[1] if not isinstance(t, SymbolicZero))
+        terms = (_refuse_p.bind(t, reason=reason).real.sum().astype(np.float32) for t in moving)
+        poison = functools.reduce(operator.add, terms)
+        return guarded(*primals), [
+            jnp.broadcast_to(poison, y.shape).astype(y.dtype) for y in primals[0]
+        ]
+
+    guarded.defjvp(jvp, symbolic_zeros=True)
+    inputs = [x for x in operands if isinstance(x, jax.core.Tracer) and is_inexact(x)]
+    return (
+        replacing_floats(results, lambda floats: guarded(floats, inputs))
+        if inputs
+        else list(results)
+    )
+
+
+def replacing_floats(
+    results: Sequence[Operand], replace: Callable[[list[Traced]], Sequence[Traced]]
+) -> list[Operand]:
+    """Cuts the inexact results from their own gradients, and passes them through `replace`."""
+    replaced = iter(replace([constant(jnp.asarray(y)) for y in results if is_inexact(y)]))
+    return [next(replaced) if is_inexact(y) else y for y in results]
+
+
+# Raising in a JVP rule would also refuse derivatives that nothing uses, such as those inside a
+# custom gradient. JAX drops an unused tangent before it evaluates or transposes it.
+_refuse_p = core.Primitive("refuse_derivative")
+
+
+def _refuse(*_: Any, reason: str) -> NoReturn:
+    raise RunError(reason)
+
+
+_refuse_p.def_impl(_refuse)
+_refuse_p.def_abstract_eval(lambda aval, reason: aval)
+mlir.register_lowering(_refuse_p, _refuse)
+batching.defvectorized(_refuse_p)
+ad.deflinear2(_refuse_p, _refuse)

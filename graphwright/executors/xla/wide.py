@@ -1,0 +1,182 @@
+"""Computes with 64-bit types for a caller whose JAX has none (`jax_enable_x64` is off).
+
+Turning them on while a function is traced is not enough: JAX batches, differentiates and lowers it
+later, and would narrow it then. So the function becomes one primitive with narrow operands and
+results, and each of that primitive's rules turns 64-bit types on again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from itertools import compress
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir
+
+from graphwright.executors.xla.values import Operand, Traced, wide_types
+
+_NARROW = {
+    np.dtype(wide): np.dtype(narrow)
+    for wide, narrow in (("i8", "i4"), ("u8", "u4"), ("f8", "f4"), ("c16", "c8"))
+}
+
+_call_p = core.Primitive("wide_call")
+_call_p.multiple_results = True
+
+
+def is_wide(dtype: np.dtype[Any] | None) -> bool:
+    """Whether JAX narrows this type by default."""
+    return dtype in _NARROW
+
+
+def narrowed(x: Operand) -> Operand:
+    """An array in the type that JAX has for it by default."""
+    return x.astype(_NARROW[x.dtype]) if is_wide(x.dtype) else x
+
+
+def as_words(x: Traced) -> Traced:
+    """The bits of an array, along a new last axis of uint32."""
+    return x[..., None].view(np.uint32)
+
+
+def from_words(words: Traced, dtype: np.dtype[Any]) -> Traced:
+    """The inverse of `as_words`."""
+    return words.view(dtype)[..., 0]
+
+
+def call(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Calls a function of pytrees with 64-bit types on. The traced results must be narrow."""
+    given, traced = _Split.of(arguments)
+    returned: list[_Split] = []
+
+    def flat(*arrays: Traced) -> list[Traced]:
+        rest, results = _Split.of(function(*given.joined(arrays)))
+        returned.append(rest)
+        return results
+
+    with wide_types():
+        jaxpr = jax.make_jaxpr(flat)(*traced)
+    return returned[0].joined(_call_p.bind(*traced, jaxpr=jaxpr))
+
+
+class _Split(NamedTuple):
+    """A pytree without its tracers."""
+
+    structure: Any
+    leaves: list[Operand]
+
+    @classmethod
+    def of(cls, tree: Any) -> tuple[_Split, list[Traced]]:
+        leaves, structure = jax.tree.flatten(tree)
+        others = [None if isinstance(x, jax.core.Tracer) else x for x in leaves]
+        return cls(structure, others), [x for x in leaves if isinstance(x, jax.core.Tracer)]
+
+    def joined(self, tracers: Iterable[Traced]) -> Any:
+        return self.structure.unflatten(_filled(self.leaves, tracers))
+
+
+def _filled(values: Sequence[Any], missing: Iterable[Any]) -> list[Any]:
+    supply = iter(missing)
+    return [next(supply) if x is None else x for x in values]
+
+
+@jax.tree_util.register_pytree_node_class
+class _Residual(NamedTuple):
+    """A 64-bit array between the forward and the backward pass, where the caller's JAX holds it."""
+
+    words: Traced
+    rounded: Traced
+    """Carries its derivative, for those of higher order."""
+    dtype: np.dtype[Any]
+
+    def tree_flatten(self) -> tuple[Any, Any]:
+        return (self.words, self.rounded), self.dtype
+
+    @classmethod
+    def tree_unflatten(cls, dtype: np.dtype[Any], arrays: Any) -> _Residual:
+        return cls(arrays[0], arrays[1], dtype)
+
+
+def _packed(x: Operand) -> Any:
+    if not isinstance(x, jax.core.Tracer) or not is_wide(x.dtype):
+        return x
+    return _Residual(as_words(jax.lax.stop_gradient(x)), narrowed(x), x.dtype)
+
+
+def _unpacked(x: Any) -> Operand:
+    if not isinstance(x, _Residual):
+        return x
+    dtype = x.dtype
+    if dtype.kind in "iu":
+        return from_words(x.words, dtype)
+    exact = jax.custom_jvp(lambda words, _: from_words(words, dtype))
+    exact.defjvp(lambda at, along: (exact(*at), along[1].astype(dtype)))
+    return exact(x.words, x.rounded)
+
+
+def _run(*arrays: Traced, jaxpr: core.ClosedJaxpr) -> Any:
+    with wide_types():
+        return core.jaxpr_as_fun(jaxpr)(*arrays)
+
+
+def _lower(context: Any, *operands: Any, jaxpr: core.ClosedJaxpr) -> Any:
+    with wide_types():
+        return mlir.lower_fun(core.jaxpr_as_fun(jaxpr), multiple_results=True)(context, *operands)
+
+
+def _batch(arrays: Sequence[Traced], axes: Sequence[Any], jaxpr: core.ClosedJaxpr) -> Any:
+    results = call(jax.vmap(core.jaxpr_as_fun(jaxpr), tuple(axes)), *arrays)
+    return results, [0] * len(results)
+
+
+def _jvp(primals: Sequence[Traced], tangents: Sequence[Any], jaxpr: core.ClosedJaxpr) -> Any:
+    """Two calls, so that JAX can transpose the one that is linear in the tangents."""
+    moves = [type(tangent) is not ad.Zero for tangent in tangents]
+    is_inexact = [jax.numpy.issubdtype(aval.dtype, np.inexact) for aval in jaxpr.out_avals]
+
+    def forward(*arrays: Traced) -> Any:
+        fixed = [None if flag else x for x, flag in zip(arrays, moves, strict=True)]
+
+        def function(*moving: Traced) -> Any:
+            results = core.jaxpr_as_fun(jaxpr)(*_filled(fixed, moving))
+            return list(compress(results, is_inexact)), results
+
+        _, linear, results = jax.linearize(function, *compress(arrays, moves), has_aux=True)
+        return results, jax.tree.map(_packed, linear)
+
+    def derivative(linear: Any, *moving: Traced) -> Any:
+        return jax.tree.map(_unpacked, linear, is_leaf=lambda x: type(x) is _Residual)(*moving)
+
+    results, linear = call(forward, *primals)
+    slopes = call(derivative, linear, *compress(tangents, moves))
+    zeros = (ad.Zero(aval.to_tangent_aval()) for aval in jaxpr.out_avals)
+    return results, _filled(
+        [None if f else z for z, f in zip(zeros, is_inexact, strict=True)], slopes
+    )
+
+
+def _transpose(cotangents: Sequence[Any], *operands: Any, jaxpr: core.ClosedJaxpr) -> Any:
+    arrives = [type(cotangent) is not ad.Zero for cotangent in cotangents]
+    linear = list(filter(ad.is_undefined_primal, operands))
+
+    def backward(fixed: Sequence[Traced], arriving: Sequence[Traced]) -> Any:
+        def function(*tangents: Traced) -> list[Traced]:
+            return list(compress(core.jaxpr_as_fun(jaxpr)(*_filled(fixed, tangents)), arrives))
+
+        zeros = (ad.instantiate_zeros(ad.Zero(x.aval)) for x in linear)
+        return jax.linear_transpose(function, *zeros)(arriving)
+
+    fixed = [None if ad.is_undefined_primal(x) else x for x in operands]
+    results = iter(call(backward, fixed, list(compress(cotangents, arrives))))
+    return [next(results) if x is None else None for x in fixed]
+
+
+_call_p.def_impl(_run)
+_call_p.def_effectful_abstract_eval(lambda *_, jaxpr: (jaxpr.out_avals, jaxpr.effects))
+mlir.register_lowering(_call_p, _lower)
+batching.primitive_batchers[_call_p] = _batch
+ad.primitive_jvps[_call_p] = _jvp
+ad.primitive_transposes[_call_p] = _transpose
