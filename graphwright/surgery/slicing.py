@@ -12,7 +12,7 @@ from graphwright.formats.model import Part
 from graphwright.formats.references import node_name
 from graphwright.ir import Graph, Node
 from graphwright.protos.saved_model_pb2 import MetaGraphDef
-from graphwright.surgery import cutting, resources
+from graphwright.surgery import composites, cutting, resources
 from graphwright.surgery.draft import Draft
 from graphwright.surgery.resources import Resources
 
@@ -25,6 +25,7 @@ def keep_what_serves(draft: Draft) -> None:
     assets = startup.assets(header)
     at_load = _steps(graph, [*startup.main_ops(header), *_local_initializers(draft)])
     by_hand = _steps(graph, startup.listed(header, startup.TABLE_INITIALIZERS))
+    composites.make_loadable(draft)
     _forget_training(draft)
     cutting.cut(graph, draft.ops, draft.options, references.references(header, ()).outputs)
     ends = interface_nodes(draft)
