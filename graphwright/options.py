@@ -4,11 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from graphwright import hardware as hardware_presets
 from graphwright.errors import InputError, check_choice
 from graphwright.protos.hardware_pb2 import Hardware
 from graphwright.protos.rewriter_config_pb2 import RewriterConfig
+
+if TYPE_CHECKING:
+    from graphwright.protos.session_config_pb2 import OptimizerOptions
 
 TARGETS = ("portable", "cpu", "gpu", "tpu")
 XLA_SCOPES = ("off", "regions", "graph")
@@ -24,6 +28,8 @@ class Options:
     """`graphwright.settings` describes each field, and how users spell it."""
 
     config: RewriterConfig = field(default_factory=RewriterConfig)
+    optimizer_options: OptimizerOptions | None = None
+    """From a config that was given as a ConfigProto."""
     fetches: tuple[str, ...] = ()
     feeds: tuple[str, ...] = ()
     shapes: Mapping[str, tuple[int | None, ...]] = field(default_factory=dict)
@@ -91,6 +97,16 @@ class Options:
         is_asked = (config.auto_parallel.enable or self.shards) and not config.optimizers
         is_on = (is_asked or "autoparallel" in listed) and not config.disable_meta_optimizer
         return config.auto_parallel.num_replicas if is_on else 1
+
+    @property
+    def has_global_jit(self) -> bool:
+        """Whether the config has a session compile all that it can with XLA."""
+        return self.optimizer_options is not None and self.optimizer_options.global_jit_level > 0
+
+    @property
+    def compiles_layers(self) -> bool:
+        """Whether XLA will compile the products and convolutions, and so takes no fused ops."""
+        return self.xla == "graph" or self.has_global_jit
 
     @property
     def unportable_rules(self) -> tuple[str, ...]:

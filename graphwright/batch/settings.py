@@ -33,7 +33,9 @@ class Settings:
         job = entry.message
         config_fields.check_enums(job.config, "config")
         if job.config_file:
-            config = self._config_file(job.config_file)
+            config, optimizer_options = self._config_file(job.config_file)
+            if optimizer_options is not None:
+                options.optimizer_options.MergeFrom(optimizer_options)
             _replace(options.config, config, [field.name for field, _ in config.ListFields()])
         _replace(options.config, job.config, entry.named_in_config)
         _replace(options, job, entry.named & _FIELDS)

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from google.protobuf.message import DecodeError, Message
 
@@ -15,7 +15,20 @@ from graphwright.errors import InputError
 from graphwright.formats import config_fields, text
 from graphwright.protos.rewriter_config_pb2 import RewriterConfig
 
-ConfigSource: TypeAlias = str | os.PathLike[str] | bytes | Mapping[str, Any] | Message | None
+if TYPE_CHECKING:
+    from graphwright.protos.session_config_pb2 import OptimizerOptions
+
+
+class Config(NamedTuple):
+    """The parts of a ConfigProto that bear on optimizing."""
+
+    rewriter: RewriterConfig
+    optimizer_options: OptimizerOptions | None = None
+
+
+ConfigSource: TypeAlias = (
+    str | os.PathLike[str] | bytes | Mapping[str, Any] | Message | Config | None
+)
 
 _INLINE = "the config"
 _MODEL_FIELDS = frozenset(
@@ -32,17 +45,19 @@ _MODEL_FIELDS = frozenset(
 _NOT_IN_A_PATH = re.compile(r"[\n{<#]|:(?![\\/])|^\s*$")
 
 
-def read_config(source: ConfigSource, overrides: Sequence[str] = ()) -> RewriterConfig:
-    """A new message with the source's settings, then each `FIELD=VALUE` override applied."""
+def read_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Config:
+    """New messages with the source's settings, then each `FIELD=VALUE` override applied."""
     config = _read(source)
     for override in overrides:
-        config_fields.override(config, override)
+        config_fields.override(config.rewriter, override)
     return config
 
 
-def _read(source: Any) -> RewriterConfig:
+def _read(source: Any) -> Config:
     if source is None:
-        return RewriterConfig()
+        return Config(RewriterConfig())
+    if isinstance(source, Config):
+        return _checked(*source, _INLINE)
     if isinstance(source, str) and _NOT_IN_A_PATH.search(source) and not _is_file(source):
         return _from_text(source.removeprefix("\ufeff"), _INLINE)
     if isinstance(source, str | os.PathLike):
@@ -65,7 +80,7 @@ def _is_file(name: str) -> bool:
     return os.path.isfile(name)  # noqa: PTH113
 
 
-def _from_file(path: Path) -> RewriterConfig:
+def _from_file(path: Path) -> Config:
     try:
         with path.open("rb") as file:
             data = file.read(limits.MAX_CONFIG_BYTES + 1)
@@ -88,7 +103,7 @@ def _check_size(size: int, origin: str) -> None:
         )
 
 
-def _from_bytes(data: bytes, origin: str) -> RewriterConfig:
+def _from_bytes(data: bytes, origin: str) -> Config:
     _check_size(len(data), origin)
     content = text.decode(data)
     # A binary config that only sets the name scope can be all printable. "2" is that field's tag.
@@ -105,7 +120,7 @@ def _from_bytes(data: bytes, origin: str) -> RewriterConfig:
     return _extract(message, origin)
 
 
-def _from_text(content: str, origin: str) -> RewriterConfig:
+def _from_text(content: str, origin: str) -> Config:
     _check_size(len(content), origin)
     start = content.lstrip()
     if start.startswith("<"):
@@ -133,7 +148,7 @@ def _load_json(content: str, origin: str) -> Mapping[str, Any]:
     return loaded
 
 
-def _from_mapping(settings: Mapping[str, Any], origin: str) -> RewriterConfig:
+def _from_mapping(settings: Mapping[str, Any], origin: str) -> Config:
     message = _blank_message([config_fields.snake_case(key) for key in settings], origin)
     config_fields.merge(settings, message, origin)
     return _extract(message, origin)
@@ -156,17 +171,31 @@ def _session_types() -> tuple[type[Message], type[Message]]:
     return session_config_pb2.ConfigProto, session_config_pb2.GraphOptions
 
 
-def _extract(message: Any, origin: str) -> RewriterConfig:
-    """A checked copy of the RewriterConfig within a message, ours or TensorFlow's."""
+def _extract(message: Any, origin: str) -> Config:
+    """A checked copy of the settings within a message, ours or TensorFlow's."""
     if message.DESCRIPTOR.name == "ConfigProto":
         message = message.graph_options
     if message.DESCRIPTOR.name == "GraphOptions":
-        message = message.rewrite_options
-    config: RewriterConfig | None = _exactly(RewriterConfig, message.SerializeToString())
-    if config is None:
-        raise InputError(f"{origin}: sets a field that graphwright's RewriterConfig does not have")
-    config_fields.check_enums(config, origin)
-    return config
+        return _checked(message.rewrite_options, message.optimizer_options, origin)
+    return _checked(message, None, origin)
+
+
+def _checked(rewriter: Message, optimizer_options: Message | None, origin: str) -> Config:
+    config = Config(_copy(RewriterConfig, rewriter, origin))
+    if optimizer_options is None or not optimizer_options.ByteSize():
+        return config
+    from graphwright.protos.session_config_pb2 import OptimizerOptions
+
+    return Config(config.rewriter, _copy(OptimizerOptions, optimizer_options, origin))
+
+
+def _copy(kind: type[Message], message: Message, origin: str) -> Any:
+    copy = _exactly(kind, message.SerializeToString())
+    if copy is None:
+        name = kind.DESCRIPTOR.name
+        raise InputError(f"{origin}: sets a field that graphwright's {name} does not have")
+    config_fields.check_enums(copy, origin)
+    return copy
 
 
 def _parsed(kind: type[Message], data: bytes) -> Any:

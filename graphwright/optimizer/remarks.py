@@ -29,6 +29,14 @@ _OPTIONS_OF_PASSES = {
     "shard_optimizer": ("--shard-optimizer", ("autoparallel",)),
     "bucket_size": ("--bucket-size", ("scoped_allocator",)),
 }
+_SESSION_OPTIMIZER = {
+    "opt_level": "the RewriterConfig's toggles",
+    "do_common_subexpression_elimination": "common_subgraph_elimination",
+    "do_constant_folding": "constant_folding",
+    "do_function_inlining": "function_optimization",
+    "max_folded_constant_in_bytes": "--fold-limit",
+}
+"""These steer an optimizer that a session runs apart from Grappler. Each with its like here."""
 _DEFAULTS = Options()
 
 
@@ -42,6 +50,24 @@ def remarks(options: Options, running: set[str]) -> Iterator[str]:
     for name, (flag, readers) in _OPTIONS_OF_PASSES.items():
         if getattr(options, name) != getattr(_DEFAULTS, name) and running.isdisjoint(readers):
             yield f"{flag} has no effect: the {readers[0]} pass does not run"
+    yield from _optimizer_options_remarks(options)
+    if options.compiles_layers and "remap" in running:
+        cause = "global_jit_level" if options.has_global_jit else "--xla graph"
+        if options.onednn:
+            yield f"--onednn fuses nothing under {cause}: XLA has no fused kernels"
+        if settings.get("remapping") in ("ON", "AGGRESSIVE"):
+            yield f"remapping fuses nothing under {cause}: XLA has no fused kernels"
+
+
+def _optimizer_options_remarks(options: Options) -> Iterator[str]:
+    for field, _ in options.optimizer_options.ListFields() if options.optimizer_options else ():
+        if instead := _SESSION_OPTIMIZER.get(field.name):
+            yield (
+                f"optimizer_options.{field.name} has no effect: only a session reads it. "
+                f"Use {instead}"
+            )
+        elif field.name == "cpu_global_jit" and not options.has_global_jit:
+            yield "optimizer_options.cpu_global_jit has no effect unless global_jit_level is on"
 
 
 def _spelled(descriptor: Any, value: Any) -> str:

@@ -10,6 +10,7 @@ import google.protobuf.internal.containers
 import google.protobuf.message
 import graphwright.protos.hardware_pb2
 import graphwright.protos.rewriter_config_pb2
+import graphwright.protos.session_config_pb2
 import typing
 
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
@@ -51,6 +52,7 @@ class Job(google.protobuf.message.Message):
     CONFIG_FILE_FIELD_NUMBER: builtins.int
     CHECKPOINT_FIELD_NUMBER: builtins.int
     CONFIG_FIELD_NUMBER: builtins.int
+    OPTIMIZER_OPTIONS_FIELD_NUMBER: builtins.int
     FETCH_FIELD_NUMBER: builtins.int
     FEED_FIELD_NUMBER: builtins.int
     SHAPE_FIELD_NUMBER: builtins.int
@@ -108,6 +110,10 @@ class Job(google.protobuf.message.Message):
         """The fields of Options, under the same numbers."""
 
     @property
+    def optimizer_options(self) -> graphwright.protos.session_config_pb2.OptimizerOptions:
+        """What a ConfigProto holds beside the RewriterConfig. It has no flag of its own."""
+
+    @property
     def fetch(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     @property
     def feed(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
@@ -149,6 +155,7 @@ class Job(google.protobuf.message.Message):
         config_file: builtins.str = ...,
         checkpoint: builtins.str = ...,
         config: graphwright.protos.rewriter_config_pb2.RewriterConfig | None = ...,
+        optimizer_options: graphwright.protos.session_config_pb2.OptimizerOptions | None = ...,
         fetch: collections.abc.Iterable[builtins.str] | None = ...,
         feed: collections.abc.Iterable[builtins.str] | None = ...,
         shape: collections.abc.Iterable[builtins.str] | None = ...,
@@ -176,8 +183,8 @@ class Job(google.protobuf.message.Message):
         shard_optimizer: builtins.bool | None = ...,
         bucket_size: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_bucket_size", b"_bucket_size", "_clear_devices", b"_clear_devices", "_exact", b"_exact", "_fold_limit", b"_fold_limit", "_freeze", b"_freeze", "_inference_only", b"_inference_only", "_memory_limit", b"_memory_limit", "_onednn", b"_onednn", "_shard_optimizer", b"_shard_optimizer", "_store_weights", b"_store_weights", "_target", b"_target", "_to_float32", b"_to_float32", "_trust_shapes", b"_trust_shapes", "_xla", b"_xla", "bucket_size", b"bucket_size", "clear_devices", b"clear_devices", "config", b"config", "exact", b"exact", "fold_limit", b"fold_limit", "freeze", b"freeze", "hardware", b"hardware", "inference_only", b"inference_only", "memory_limit", b"memory_limit", "onednn", b"onednn", "shard_optimizer", b"shard_optimizer", "store_weights", b"store_weights", "target", b"target", "to_float32", b"to_float32", "trust_shapes", b"trust_shapes", "xla", b"xla"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_bucket_size", b"_bucket_size", "_clear_devices", b"_clear_devices", "_exact", b"_exact", "_fold_limit", b"_fold_limit", "_freeze", b"_freeze", "_inference_only", b"_inference_only", "_memory_limit", b"_memory_limit", "_onednn", b"_onednn", "_shard_optimizer", b"_shard_optimizer", "_store_weights", b"_store_weights", "_target", b"_target", "_to_float32", b"_to_float32", "_trust_shapes", b"_trust_shapes", "_xla", b"_xla", "bind", b"bind", "bucket_size", b"bucket_size", "checkpoint", b"checkpoint", "clear_devices", b"clear_devices", "config", b"config", "config_file", b"config_file", "disable_rule", b"disable_rule", "exact", b"exact", "feed", b"feed", "fetch", b"fetch", "fold_limit", b"fold_limit", "freeze", b"freeze", "hardware", b"hardware", "inference_only", b"inference_only", "input", b"input", "memory_limit", b"memory_limit", "onednn", b"onednn", "output", b"output", "precision_class", b"precision_class", "rename", b"rename", "replace_device", b"replace_device", "shape", b"shape", "shard", b"shard", "shard_optimizer", b"shard_optimizer", "signature", b"signature", "store_weights", b"store_weights", "tags", b"tags", "target", b"target", "to_float32", b"to_float32", "trust_shapes", b"trust_shapes", "xla", b"xla"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_bucket_size", b"_bucket_size", "_clear_devices", b"_clear_devices", "_exact", b"_exact", "_fold_limit", b"_fold_limit", "_freeze", b"_freeze", "_inference_only", b"_inference_only", "_memory_limit", b"_memory_limit", "_onednn", b"_onednn", "_shard_optimizer", b"_shard_optimizer", "_store_weights", b"_store_weights", "_target", b"_target", "_to_float32", b"_to_float32", "_trust_shapes", b"_trust_shapes", "_xla", b"_xla", "bucket_size", b"bucket_size", "clear_devices", b"clear_devices", "config", b"config", "exact", b"exact", "fold_limit", b"fold_limit", "freeze", b"freeze", "hardware", b"hardware", "inference_only", b"inference_only", "memory_limit", b"memory_limit", "onednn", b"onednn", "optimizer_options", b"optimizer_options", "shard_optimizer", b"shard_optimizer", "store_weights", b"store_weights", "target", b"target", "to_float32", b"to_float32", "trust_shapes", b"trust_shapes", "xla", b"xla"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_bucket_size", b"_bucket_size", "_clear_devices", b"_clear_devices", "_exact", b"_exact", "_fold_limit", b"_fold_limit", "_freeze", b"_freeze", "_inference_only", b"_inference_only", "_memory_limit", b"_memory_limit", "_onednn", b"_onednn", "_shard_optimizer", b"_shard_optimizer", "_store_weights", b"_store_weights", "_target", b"_target", "_to_float32", b"_to_float32", "_trust_shapes", b"_trust_shapes", "_xla", b"_xla", "bind", b"bind", "bucket_size", b"bucket_size", "checkpoint", b"checkpoint", "clear_devices", b"clear_devices", "config", b"config", "config_file", b"config_file", "disable_rule", b"disable_rule", "exact", b"exact", "feed", b"feed", "fetch", b"fetch", "fold_limit", b"fold_limit", "freeze", b"freeze", "hardware", b"hardware", "inference_only", b"inference_only", "input", b"input", "memory_limit", b"memory_limit", "onednn", b"onednn", "optimizer_options", b"optimizer_options", "output", b"output", "precision_class", b"precision_class", "rename", b"rename", "replace_device", b"replace_device", "shape", b"shape", "shard", b"shard", "shard_optimizer", b"shard_optimizer", "signature", b"signature", "store_weights", b"store_weights", "tags", b"tags", "target", b"target", "to_float32", b"to_float32", "trust_shapes", b"trust_shapes", "xla", b"xla"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_bucket_size", b"_bucket_size"]) -> typing.Literal["bucket_size"] | None: ...
     @typing.overload

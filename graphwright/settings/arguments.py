@@ -52,7 +52,8 @@ def options_of(config: Any, arguments: Mapping[str, Any]) -> Options:
         raise TypeError(f"unexpected keyword argument {name!r}.{suggestion(name, SETTINGS)}")
     given = {name: value for name, value in arguments.items() if value is not None}
     checked = {name: _checked(SETTINGS[name], value) for name, value in given.items()}
-    return Options(config=read_config(config), **checked)
+    rewriter, optimizer_options = read_config(config)
+    return Options(config=rewriter, optimizer_options=optimizer_options, **checked)
 
 
 def _checked(setting: Setting, value: Any) -> Any:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from graphwright.errors import InputError
+from graphwright.formats.config import Config
 from graphwright.options import Options
 from graphwright.protos import options_pb2
 from graphwright.settings import arguments, notation
@@ -15,7 +16,9 @@ def options_to_proto(options: Options) -> options_pb2.Options:
     """Every field is set, so the message means the same to a reader with other defaults."""
     fields = {s.field: _written(s, getattr(options, s.name)) for s in SETTINGS.values()}
     try:
-        return options_pb2.Options(config=options.config, **fields)
+        return options_pb2.Options(
+            config=options.config, optimizer_options=options.optimizer_options, **fields
+        )
     except ValueError:
         raise InputError("the names in the options must be valid UTF-8") from None
 
@@ -30,7 +33,7 @@ def options_from_proto(message: options_pb2.Options) -> Options:
     """Raises `InputError` for whatever the command would refuse. Opens no file."""
     stated = {field.name: value for field, value in message.ListFields()}
     given = {s.name: _read(s, stated[s.field]) for s in SETTINGS.values() if s.field in stated}
-    options = arguments.options_of(message.config, given)
+    options = arguments.options_of(Config(message.config, message.optimizer_options), given)
     known = options_pb2.Options()
     known.CopyFrom(message)
     known.DiscardUnknownFields()

@@ -17,6 +17,7 @@ from graphwright.executors.interface import Setup
 from graphwright.formats import loading
 from graphwright.formats.model import Model
 from graphwright.options import Options
+from graphwright.protos.session_config_pb2 import GraphOptions
 from graphwright.settings.arguments import Arguments, options_of
 from graphwright.settings.table import SETTINGS
 from graphwright.tuning import timing
@@ -47,7 +48,13 @@ class Tuned:
     @property
     def arguments(self) -> dict[str, Any]:
         """With these keyword arguments, `optimize` gives the same bytes."""
-        return {name: getattr(self._options, name) for name in ("config", *SETTINGS)}
+        options = self._options
+        config: Any = options.config
+        if options.optimizer_options is not None:
+            config = GraphOptions(
+                rewrite_options=config, optimizer_options=options.optimizer_options
+            )
+        return {"config": config} | {name: getattr(options, name) for name in SETTINGS}
 
 
 def tune(

@@ -80,6 +80,12 @@ def test_a_job_can_replace_or_take_back_any_default(store, as_json):
     assert second.config.disable_model_pruning
 
 
+def test_a_config_file_brings_its_optimizer_options(store):
+    store.write("session.pbtxt", "graph_options { optimizer_options { global_jit_level: ON_1 } }")
+    (job,) = jobs(store, f'defaults {{ config_file: "session.pbtxt" }} job {{ {A} }}')
+    assert job.options.has_global_jit
+
+
 def test_configs_apply_from_the_defaults_file_to_the_jobs_own_fields(store):
     store.write("base.pbtxt", "min_graph_nodes: 1 debug_stripper: ON loop_optimization: OFF")
     store.write("own.json", '{"loopOptimization": "AGGRESSIVE", "constantFolding": "OFF"}')

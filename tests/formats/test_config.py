@@ -52,37 +52,37 @@ def test_files_are_recognised_by_content(kind, encoding, tmp_path):
     path = tmp_path / "my #1: config"
     path.write_bytes(ENCODINGS[encoding](MESSAGES[kind]))
     for source in path, str(path), path.read_bytes():
-        assert read_config(source) == EXPECTED
+        assert read_config(source).rewriter == EXPECTED
 
 
 @pytest.mark.parametrize("message", [*MESSAGES.values(), SESSION.graph_options])
 def test_messages_strings_and_dicts(message):
-    assert read_config(message) == EXPECTED
-    assert read_config(text_format.MessageToString(message, as_one_line=True)) == EXPECTED
-    assert read_config(json_format.MessageToJson(message)) == EXPECTED
-    assert read_config(json_format.MessageToDict(message)) == EXPECTED
+    assert read_config(message).rewriter == EXPECTED
+    assert read_config(text_format.MessageToString(message, as_one_line=True)).rewriter == EXPECTED
+    assert read_config(json_format.MessageToJson(message)).rewriter == EXPECTED
+    assert read_config(json_format.MessageToDict(message)).rewriter == EXPECTED
 
 
 @pytest.mark.parametrize(
     "source", [None, "", b"", {}, "{}", "# nothing", "allow_soft_placement: true", b"R\0"]
 )
 def test_no_settings_is_the_default(source):
-    assert read_config(source) == RewriterConfig()
+    assert read_config(source).rewriter == RewriterConfig()
 
 
 def test_an_empty_file_is_the_default(tmp_path):
     (tmp_path / "empty").touch()
-    assert read_config(tmp_path / "empty") == RewriterConfig()
+    assert read_config(tmp_path / "empty").rewriter == RewriterConfig()
 
 
 def test_a_binary_config_of_printable_bytes():
     config = RewriterConfig(memory_optimizer_target_node_name_scope="gradients/")
-    assert read_config(config.SerializeToString()) == config
+    assert read_config(config.SerializeToString()).rewriter == config
 
 
 def test_a_dict_may_spell_toggles_loosely():
     settings = {"constant_folding": False, "remapping": "aggressive", "debug_stripper": 1}
-    assert read_config(settings) == RewriterConfig(
+    assert read_config(settings).rewriter == RewriterConfig(
         constant_folding="OFF", remapping="AGGRESSIVE", debug_stripper="ON"
     )
 
@@ -90,7 +90,9 @@ def test_a_dict_may_spell_toggles_loosely():
 @pytest.mark.parametrize("message", MESSAGES.values())
 def test_the_callers_message_is_not_changed(message):
     before = message.SerializeToString()
-    assert read_config(message, ["constant_folding=ON"]).constant_folding == RewriterConfig.ON
+    assert (
+        read_config(message, ["constant_folding=ON"]).rewriter.constant_folding == RewriterConfig.ON
+    )
     assert message.SerializeToString() == before
 
 
@@ -112,7 +114,7 @@ def test_the_callers_message_is_not_changed(message):
     ],
 )
 def test_overrides(overrides, expected):
-    assert read_config(None, overrides) == text_format.Parse(expected, RewriterConfig())
+    assert read_config(None, overrides).rewriter == text_format.Parse(expected, RewriterConfig())
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,7 @@ DEFAULTS = [*ROUNDS, *LAST]
 
 
 def plan(config):
-    return make_plan(Options(read_config(config)))
+    return make_plan(Options(read_config(config).rewriter))
 
 
 def names(config):

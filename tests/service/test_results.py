@@ -17,6 +17,7 @@ from graphwright.formats.config import read_config
 from graphwright.options import Options
 from graphwright.protos import service_pb2 as rpc
 from graphwright.protos.hardware_pb2 import Hardware
+from graphwright.protos.session_config_pb2 import OptimizerOptions
 from graphwright.settings.messages import options_from_proto, options_to_proto
 from tests.support import calls, shell
 from tests.support.server import ROOT
@@ -146,7 +147,8 @@ def test_the_client_has_the_signature_of_the_function():
 def test_every_option_survives_its_message():
     exact = Options(exact=True)  # It rules some of the others out.
     options = Options(
-        config=read_config("constant_folding: OFF auto_parallel { num_replicas: 2 }"),
+        config=read_config("constant_folding: OFF auto_parallel { num_replicas: 2 }").rewriter,
+        optimizer_options=OptimizerOptions(global_jit_level="ON_1"),
         fetches=("a", "b:1"),
         feeds=("c",),
         shapes={"c": (1, None), "d=e": ()},
