@@ -93,6 +93,15 @@ def forget_registered_gradients(module: Module) -> None:
         source.library.ClearField("registered_gradients")
 
 
+def raise_min_consumer(module: Module, version: int) -> None:
+    """Has releases of TensorFlow before this GraphDef version refuse the module."""
+    source: GraphSource = module.source
+    rest = GraphDef.FromString(source.rest)
+    if version > rest.versions.min_consumer:
+        rest.versions.min_consumer = version
+        module.source = source._replace(rest=rest.SerializeToString(deterministic=True))
+
+
 def of_body(body: Graph) -> Module:
     """A function's body as a graph of its own, to be looked at."""
     return Module(body, source=GraphSource(b"", None))

@@ -13,13 +13,22 @@ from dataclasses import dataclass
 from graphwright import surgery
 from graphwright.analysis import calls, verifier
 from graphwright.analysis.effects import FunctionEffects
+from graphwright.analysis.gradients import GradientFlow
 from graphwright.analysis.inference import Inference
 from graphwright.errors import InputError, OptimizationError
 from graphwright.formats import graph_def, references
 from graphwright.formats.model import Model, Part
 from graphwright.ir import Graph, Module, Role
 from graphwright.ops import OpTable
-from graphwright.optimizer import costing, custom, function_order, interface, preparation
+from graphwright.optimizer import (
+    costing,
+    custom,
+    function_order,
+    interface,
+    preparation,
+    versioning,
+    zero_gradients,
+)
 from graphwright.optimizer.catalog import CSE, When
 from graphwright.optimizer.outcome import PassReport
 from graphwright.optimizer.plan import Plan, Step
@@ -84,6 +93,7 @@ class Attempt:
         module = graph_def.read(part.graph_bytes, ops)
         job.observer.graph_read(module)
         self.nodes_before = node_count(module)
+        self._requirements = versioning.requirements(module, job.options.target)
         self._warnings, self._notes = list[str](), list[str]()
         header = copy.deepcopy(part.header) if self._edits else part.header
         self.main = Context(self._workspace(module, ops, job.options), module.main)
@@ -114,7 +124,7 @@ class Attempt:
         self.interface = interface.resolve(module, ops, self.referred, options, trust)
         self._reloadable = self.draft.header.HasField("object_graph_def")
         self._keep_gradients = not (options.inference_only or options.freeze) and (
-            self._reloadable or not preparation.holds_backward_pass(module)
+            self._reloadable or not preparation.fetches_backward_pass(self.interface, module.main)
         )
         self._is_frozen = options.freeze or not (
             self._reloadable or preparation.has_variables(module)
@@ -126,7 +136,7 @@ class Attempt:
         options = self.draft.options
         workspace = self._workspace(module, ops, options)
         is_for_device = options.target in ("cpu", "gpu") and "remap" in self.passes
-        workspace.uses_device_kernels = is_for_device and options.xla != "graph"
+        workspace.uses_device_kernels = is_for_device and not options.compiles_layers
         workspace.keep_gradients, workspace.is_frozen = self._keep_gradients, self._is_frozen
         workspace.reloadable, workspace.sharers = self._reloadable, self._sharers
         workspace.usage = costing.usage_of(self.interface, options)
@@ -150,6 +160,7 @@ class Attempt:
                 > _MOST_GROWTH * before + _SLACK_BYTES
             ):
                 raise CopiesDifferError
+        versioning.state_min_consumer(self.workspace, self._requirements)
 
     def _remove_dead_code(self) -> None:
         steps = [step for step in self.steps if step.name in _DEAD_CODE_PASSES]
@@ -167,11 +178,11 @@ class Attempt:
             return
         try:
             self._rounds(self.main, steps)
-            concrete = self.referred.concrete_functions
+            concrete, flow = self.referred.concrete_functions, GradientFlow(self.workspace.module)
             for function, arguments in function_order.callers_first(self.workspace, concrete):
-                self._rounds(
-                    preparation.prepare_function(self.workspace, function, arguments), steps
-                )
+                context = preparation.prepare_function(self.workspace, function, arguments)
+                with zero_gradients.kept(context, flow):
+                    self._rounds(context, steps)
         except HaltError:
             self.timed_out = True
         calls.drop_unneeded(self.workspace.module)

@@ -6,11 +6,13 @@ can be optimized for the types that it is really called with, without believing 
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
+from graphwright.analysis import compilation
 from graphwright.analysis.calls import CallGraph
-from graphwright.ir import Function, Graph, Module, ShapeAttr, TensorType, shapes
+from graphwright.ir import Function, Graph, Module, Node, ShapeAttr, TensorType, shapes
 from graphwright.ops.control_flow import Functional
+from graphwright.ops.traits.kernels import kind_of
 from graphwright.rewrite import Workspace
 
 ArgumentTypes = list[TensorType] | None
@@ -36,6 +38,10 @@ def callers_first(
     for name in (module.exported & module.functions.keys()) - arguments.keys():
         arguments[name] = traced_types(module.functions[name]) if name in concrete else None
     _note_calls(workspace, module.main, arguments)
+    needed = calls.needed()
+    for function in (each for each in module.functions.values() if each.name in needed):
+        _note_placement(workspace, calls, function)
+    _note_placement(workspace, calls, None)
 
     pending = [*ordered, *recursive]
     workspace.new_functions.clear()
@@ -44,8 +50,26 @@ def callers_first(
         if function.name in arguments and function.body and function.name not in frozen:
             yield function, arguments[function.name]
             _note_calls(workspace, function.body, arguments)
+            _note_placement(workspace, calls, function)
             pending += workspace.new_functions
             workspace.new_functions.clear()
+
+
+def _note_placement(workspace: Workspace, calls: CallGraph, function: Function | None) -> None:
+    """A function runs where its caller does, and is compiled with it. None is the main graph."""
+    graph = function.body if function else workspace.module.main
+    callers = [node for node in graph.nodes.values() if node.op.functions] if graph else []
+
+    def spread(found: set[str], applies: Callable[[Node], bool]) -> None:
+        is_inherited = function is not None and function.name in found
+        names = {name for n in callers if is_inherited or applies(n) for name in n.op.functions}
+        found |= calls.reachable(names - found)
+
+    if function and compilation.is_compiled_function(function):
+        workspace.compiled_functions |= calls.reachable([function.name])
+    spread(workspace.compiled_functions, compilation.is_compiled)
+    target = workspace.options.target
+    spread(workspace.off_target_functions, lambda n: kind_of(n.device) not in (None, target))
 
 
 def _left_to_tensorflow(module: Module) -> list[str]:

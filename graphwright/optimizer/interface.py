@@ -28,6 +28,8 @@ class Interface:
     roles: dict[str, int] = field(default_factory=dict)
     captured: list[tuple[str, str]] = field(default_factory=list)
     fetches: list[str] = field(default_factory=list)
+    requested: list[str] = field(default_factory=list)
+    """The nodes of those fetches that were named and not inferred."""
     feeds: list[str] = field(default_factory=list)
     """As the user spelled them, followed by the other inputs that have no default."""
     trusted: dict[str, list[TensorType]] = field(default_factory=dict)
@@ -59,6 +61,7 @@ def resolve(
     stated = {_find_value(graph, name): dims for name, dims in options.shapes.items()}
     outputs = [nodes[name] for name in referred.outputs if name in nodes]
     interface.fetches = [*options.fetches, *(node.name for node in outputs)]
+    interface.requested = [node.name for node in (*fetched, *outputs)]
     if not interface.fetches:
         fetched = _infer_fetches(graph, interface)
     for node in cutting.cut(graph, ops, options, referred.outputs):

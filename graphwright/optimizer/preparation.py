@@ -6,6 +6,7 @@ import functools
 from collections.abc import Sequence
 
 from graphwright.analysis.effects import mark_guards
+from graphwright.analysis.reachability import ancestors
 from graphwright.analysis.variables import infer_with_variables
 from graphwright.ir import Function, Graph, Module, Node, Role, TensorType
 from graphwright.ops import OpTable
@@ -18,8 +19,10 @@ _BACKWARD_OPS = frozenset(("BroadcastGradientArgs", "SymbolicGradient", "Conv2DB
 _UPDATE_PREFIXES = ("Apply", "ResourceApply", "SparseApply", "ResourceSparseApply")
 
 
-def holds_backward_pass(module: Module) -> bool:
-    names = {op.name for op in {node.op for node in module.main.nodes.values()}}
+def fetches_backward_pass(interface: Interface, graph: Graph) -> bool:
+    """Whether a fetch that the user or a signature names needs a gradient or an update."""
+    needed = ancestors(graph.nodes[name] for name in interface.requested)
+    names = {op.name for op in {node.op for node in needed}}
     return any(name in _BACKWARD_OPS or name.startswith(_UPDATE_PREFIXES) for name in names)
 
 

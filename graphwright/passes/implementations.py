@@ -19,7 +19,7 @@ def run(context: Context) -> None:
         return
     for node in [node for node in context.graph.nodes.values() if node.op.functions]:
         kind = _device_kind(context, node)
-        if kind is None or node.role & (Role.PINNED | Role.FED):
+        if kind is None or context.is_compiled(node) or node.role & (Role.PINNED | Role.FED):
             continue
         if isinstance(node.op, Case):
             _resolve_device_index(context, node.inputs[0].node, kind)

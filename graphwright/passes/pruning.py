@@ -5,7 +5,7 @@ from __future__ import annotations
 from graphwright.analysis.reachability import ancestors
 from graphwright.ir import Effect, Node, Role
 from graphwright.ops.collectives import Collective
-from graphwright.ops.control_flow import Switch
+from graphwright.ops.control_flow import Switch, While
 from graphwright.passes import gates
 from graphwright.rewrite import Context, edits, worklist
 
@@ -78,6 +78,10 @@ def _bypass(context: Context, node: Node) -> None:
     if isinstance(node.inputs[0].node.op, Switch) or len(node.controls) > MAX_FORWARDED_CONTROLS:
         return
     controls = [control for control in node.controls if edits.is_deliberate(control)]
+    # A session refuses the gradient of a While that has a control input.
+    is_extended = controls and context.function is None and context.may_be_differentiated
+    if is_extended and any(isinstance(reader.op, While) for reader in node.readers()):
+        return
     if context.allows("remove_identity") and edits.bypass(context, node, node.inputs, controls):
         context.record("remove_identity", node)
 

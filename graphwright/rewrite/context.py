@@ -8,6 +8,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
+from graphwright.analysis import compilation
 from graphwright.analysis.cost import Usage
 from graphwright.analysis.effects import FunctionEffects
 from graphwright.analysis.inference import Inference
@@ -33,6 +34,10 @@ class Workspace:
     """Whether someone may still differentiate the result."""
     uses_device_kernels: bool = False
     """Whether the result may hold fused and block ops."""
+    compiled_functions: set[str] = field(default_factory=set)
+    """Those that XLA compiles for some caller."""
+    off_target_functions: set[str] = field(default_factory=set)
+    """Those that some caller runs on another kind of device than the target."""
     is_frozen: bool = False
     """Whether it has no variables to train."""
     reloadable: bool = False
@@ -110,12 +115,18 @@ class Context:
     """What passes keep between rounds, each under a key of its own."""
 
     @property
-    def may_be_trained(self) -> bool:
-        """Then each op must have a gradient in TensorFlow. Python reloads only the functions."""
+    def may_be_differentiated(self) -> bool:
+        """Whether each op needs a gradient that runs. Python reloads only the functions."""
         workspace = self.workspace
         if workspace.reloadable and self.function is None:
             return False
-        return workspace.keep_gradients and not workspace.is_frozen
+        return workspace.keep_gradients and not workspace.is_final
+
+    def is_compiled(self, node: Node | None = None) -> bool:
+        """Whether the model has XLA compile this graph, or else this node of it."""
+        if self.function and self.function.name in self.workspace.compiled_functions:
+            return True
+        return node is not None and compilation.is_compiled(node)
 
     def check_time(self) -> None:
         if time.monotonic() > self.workspace.deadline:

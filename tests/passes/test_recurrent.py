@@ -87,9 +87,11 @@ def by_hand(
     state=lambda x: x[0, :, :3] * 0.5,
     dtype=np.float32,
     swap=False,
+    examples=None,
 ):
     """TensorFlow 1's cell: one matrix, the gates in another order, and a forget bias."""
-    x = tf.cast(tf.transpose(batch("x", 2, 5, 4), [1, 0, 2]), dtype)
+    examples = batch("x", 2, 5, 4) if examples is None else examples
+    x = tf.cast(tf.transpose(examples, [1, 0, 2]), dtype)
     sequence = tf.TensorArray(dtype, 5, element_shape=[None, 4]).unstack(x)
 
     def step(t, h, c):

@@ -59,7 +59,7 @@ def dilate_convolution(
     """A CPU has the gradient of a dilated convolution only in this spelled-out form."""
     op, rates, added, cut = conv.node.op, block.type.ints, _pairs(paddings), _pairs(crops)
     window = _window(op, weights)
-    if b.context.may_be_trained or window is None or added is None or cut is None:
+    if b.context.may_be_differentiated or window is None or added is None or cut is None:
         return None
     is_plain = op.attr("padding") == "VALID" and op.attr("data_format") == "NHWC"
     if not is_plain or {*op.attr("strides"), *op.attr("dilations")} != {1}:

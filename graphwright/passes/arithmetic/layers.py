@@ -122,8 +122,17 @@ def padded(b: Builder, op: Op, x: Value, window: Sequence[int], margins: Margins
     # Converters do not all take EXPLICIT, nor does oneDNN for a depthwise convolution.
     if b.context.workspace.options.target == "portable" or op.name != "Conv2D":
         return None
+    if not has_positions(op, x):
+        return None
     listed = tuple(size for pair in for_each_axis(op, margins) for size in pair)
     return ops.get(op.name, attrs | {"padding": "EXPLICIT", "explicit_paddings": listed})
+
+
+def has_positions(op: Op, x: Value) -> bool:
+    """Whether no spatial size can be 0. Kernels that pad an empty image may end the process."""
+    shape = x.type.shape or ()
+    sizes = (shape[axis] if axis < len(shape) else None for axis in spatial_axes(op))
+    return all(isinstance(size, int) and size > 0 for size in sizes)
 
 
 def for_each_axis(op: Op, margins: Margins) -> list[tuple[int, int]]:

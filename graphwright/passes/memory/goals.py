@@ -48,10 +48,9 @@ class Means:
         swaps = is_all or is_default or level == Level.SWAPPING_HEURISTICS
         schedules = is_all or is_default or level == Level.SCHEDULING_HEURISTICS
         is_manual = level == Level.MANUAL
-        # A swap has no gradient.
-        may_swap = not (workspace.reloadable and workspace.keep_gradients) and context.allows(
-            "swap"
-        )
+        # A swap has no gradient, and XLA has no kernel for it.
+        is_trained = workspace.reloadable and workspace.keep_gradients
+        may_swap = not (is_trained or context.is_compiled()) and context.allows("swap")
         may_recompute = context.allows("recompute")
         knows_device = options.target in ("gpu", "tpu") or options.hardware is not None
         return cls(

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from graphwright.analysis.effects import reads_mutable
-from graphwright.ir import Node, Role, Value, dtypes, shapes
+from graphwright.ir import Node, Op, Role, Value, dtypes, shapes
 from graphwright.ops import signatures
+from graphwright.ops.traits import releases
 from graphwright.ops.traits.layouts import NORMS
 from graphwright.passes import gelu
 from graphwright.passes.arithmetic import layers
-from graphwright.passes.remap import kernels
+from graphwright.passes.remap import kernels, placement
 from graphwright.rewrite import ROUNDING, Context, edits, is_open
 from graphwright.rewrite.builder import inherited_attrs
 
@@ -27,17 +28,22 @@ class _Tail(NamedTuple):
 
 
 def fuse(context: Context) -> None:
+    bound = placement.bound_by_colocation(context)
+
+    def is_on_target(node: Node) -> bool:
+        return node not in bound and kernels.engine(context, node) is not None
+
     for node in list(context.graph.nodes.values()):
         if not node.alive or node.op.signature is None or node.role or reads_mutable(node):
             continue
         if node.op.name in layers.FORWARD and context.allows("fuse_layer", ROUNDING):
-            _fuse_layer(context, node)
+            _fuse_layer(context, node, is_on_target)
         elif (
             node.op.name in NORMS
             and "Grad" not in node.op.name
             and context.allows("fuse_batch_norm", ROUNDING)
         ):
-            _fuse_batch_norm(context, node)
+            _fuse_batch_norm(context, node, is_on_target)
 
 
 def _sole_reader(value: Value) -> Node | None:
@@ -85,11 +91,8 @@ def _composite_tails(x: Value) -> Iterator[_Tail]:
             nearby += node.outputs[0].users
 
 
-def _fuse_layer(context: Context, layer: Node) -> None:
-    accepted, bias = (
-        kernels.accepted(layer, context.workspace.options),
-        _sole_reader(layer.outputs[0]),
-    )
+def _fuse_layer(context: Context, layer: Node, is_on_target: Callable[[Node], bool]) -> None:
+    accepted, bias = kernels.accepted(context, layer), _sole_reader(layer.outputs[0])
     if (
         not accepted
         or bias is None
@@ -99,20 +102,39 @@ def _fuse_layer(context: Context, layer: Node) -> None:
         return
     if (bias.op.attr("data_format") == "NCHW") != (layers.channel_axis(layer) != -1):
         return
-    if (tail := next((t for t in _tails(bias.outputs[0]) if t.steps in accepted), None)) is None:
-        return
+    for tail in _tails(bias.outputs[0]):
+        if tail.steps in accepted and is_on_target(tail.last):
+            op = _fused_layer(context, layer, bias, tail)
+            if not _needs_newer_release(
+                context, op, _fused_layer(context, layer, bias, _Tail(bias))
+            ):
+                operands = [*layer.inputs, bias.inputs[1], *tail.operands]
+                _replace(context, tail.last, op, operands, "fuse_layer")
+                return
+
+
+def _needs_newer_release(context: Context, fused: Op, with_bias_alone: Op) -> bool:
+    """Fusing an activation saves too little to ask for a newer TensorFlow than the input's."""
+    workspace = context.workspace
+    own, least = (
+        releases.first_version(op, workspace.options.target) for op in (fused, with_bias_alone)
+    )
+    return not workspace.options.onednn and own > max(least, workspace.module.producer)
+
+
+def _fused_layer(context: Context, layer: Node, bias: Node, tail: _Tail) -> Op:
     name, extra = f"_Fused{layer.op.name}", [bias.inputs[1], *tail.operands]
     attrs = {"fused_ops": ("BiasAdd", *tail.steps), "num_args": len(extra), "epsilon": 0.0}
     if name == "_FusedConv2D":
         attrs["TArgs"] = tuple(x.dtype for x in extra)
     if tail.steps == ("LeakyRelu",):
         attrs["leakyrelu_alpha"] = tail.last.op.attr("alpha")
-    _replace(context, tail.last, layer, name, attrs, [*layer.inputs, *extra], "fuse_layer")
+    return _fused(context, name, layer, tail.last, attrs)
 
 
-def _fuse_batch_norm(context: Context, norm: Node) -> None:
+def _fuse_batch_norm(context: Context, norm: Node, is_on_target: Callable[[Node], bool]) -> None:
     op, relu = norm.op, _sole_reader(norm.outputs[0])
-    engine = kernels.engine(norm, context.workspace.options)
+    engine = kernels.engine(context, norm)
     types = {"gpu": (dtypes.FLOAT32, dtypes.FLOAT16), "onednn": (dtypes.FLOAT32,)}.get(
         engine or "", ()
     )
@@ -122,25 +144,23 @@ def _fuse_batch_norm(context: Context, norm: Node) -> None:
         op.attr("is_training")
         or len(op.attr("data_format")) != 4
         or any(x.users for x in norm.outputs[1:])
+        or not is_on_target(relu)
     ):
         return
     attrs = {"activation_mode": "Relu", "U": dtypes.FLOAT32, "is_training": False}
-    _replace(context, relu, norm, "_FusedBatchNormEx", attrs, norm.inputs, "fuse_batch_norm")
+    fused = _fused(context, "_FusedBatchNormEx", norm, relu, attrs)
+    _replace(context, relu, fused, norm.inputs, "fuse_batch_norm")
 
 
-def _replace(
-    context: Context,
-    last: Node,
-    first: Node,
-    name: str,
-    attrs: dict[str, Any],
-    operands: list[Value],
-    rule: str,
-) -> None:
+def _fused(context: Context, name: str, first: Node, last: Node, attrs: dict[str, Any]) -> Op:
     signature = signatures.signature(name)
-    assert signature is not None and not last.role & Role.PINNED
+    assert signature is not None
     own = {key: value for key, value in first.op.attrs.items() if key in signature.attr_kinds}
-    op = context.workspace.ops.get(name, inherited_attrs(last.op) | own | attrs)
+    return context.workspace.ops.get(name, inherited_attrs(last.op) | own | attrs)
+
+
+def _replace(context: Context, last: Node, op: Op, operands: list[Value], rule: str) -> None:
+    assert not last.role & Role.PINNED
     edits.become(
         context, last, op, operands, edits.lost_dependencies(context, last, dict.fromkeys(operands))
     )

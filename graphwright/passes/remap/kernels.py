@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from graphwright import hardware
 from graphwright.ir import Node, Op, dtypes
 from graphwright.ops.traits.kernels import kind_of
-from graphwright.options import Options
+from graphwright.passes.arithmetic import layers
+from graphwright.rewrite import Context
 
 Steps = frozenset[tuple[str, ...]]
 
@@ -16,6 +18,9 @@ def _each(*names: str) -> Steps:
 _BASIC = _each("", "Relu", "Relu6", "Elu", "LeakyRelu")
 _RESIDUAL = _each("Add", "Add Relu")
 _SQUASHING = _each("Tanh", "Sigmoid")
+_BY_CUDNN = _SQUASHING | _each("GeluExact")
+"""cuDNN compiles these when they first run, from Ampere on and for rows of an even length."""
+_AMPERE = (8, 0)
 _F16, _F32, _F64 = dtypes.FLOAT16, dtypes.FLOAT32, dtypes.FLOAT64
 _ACCEPTED: dict[tuple[str, str, dtypes.DType], Steps] = {
     # Each of these runs with oneDNN on or off.
@@ -29,7 +34,7 @@ _ACCEPTED: dict[tuple[str, str, dtypes.DType], Steps] = {
     ("gpu", "Conv2D", _F32): _each("Relu"),
     ("gpu", "Conv2D", _F16): _each("Relu"),
     ("gpu", "MatMul", _F32): _each("", "Relu", "GeluApproximate"),
-    ("gpu", "MatMul", _F16): _each("", "Relu", "GeluApproximate", "GeluExact") | _SQUASHING,
+    ("gpu", "MatMul", _F16): _each("", "Relu", "GeluApproximate") | _BY_CUDNN,
 }
 
 
@@ -43,27 +48,65 @@ def runs_on_cpu(fused: Op, has_onednn: bool) -> bool:
     return is_known and (has_onednn or fused.attr("data_format") in (None, "NHWC"))
 
 
-def engine(node: Node, options: Options) -> str | None:
-    """cpu, onednn or gpu. A node that is placed elsewhere than the target has none."""
-    if options.target not in ("cpu", "gpu") or kind_of(node.device) not in (None, options.target):
+def engine(context: Context, node: Node) -> str | None:
+    """Whose kernels will run the node: cpu, onednn or gpu.
+
+    None if XLA compiles it, or if it is placed elsewhere than the target.
+    """
+    workspace, function = context.workspace, context.function
+    options = workspace.options
+    if not workspace.uses_device_kernels or context.is_compiled(node):
+        return None
+    if kind_of(node.device) not in (None, options.target):
+        return None
+    if function and function.name in workspace.off_target_functions:
         return None
     return "onednn" if options.onednn else options.target
 
 
-def accepted(layer: Node, options: Options) -> Steps:
-    op, kind = layer.op, engine(layer, options)
-    filters, image = layer.inputs[1].type.shape, layer.inputs[0].type.shape
-    if op.name.startswith("Conv"):
-        is_first = op.attr("data_format").startswith("NC")
-        # No fused kernel takes channels in groups.
-        if (
-            not (filters and image and isinstance(filters[-2], int))
-            or image[1 if is_first else -1] != filters[-2]
-        ):
-            return frozenset()
-        # cuDNN's kernel is slower for a 1x1 filter than the matrix product that it replaces.
-        if (kind == "cpu" and is_first) or (kind == "gpu" and filters[:2] == (1, 1)):
-            return frozenset()
-    if op.attr("padding") == "EXPLICIT" and op.name != "Conv2D":
+def accepted(context: Context, layer: Node) -> Steps:
+    """The steps that a fused kernel takes after this layer's bias, whatever the layer is fed."""
+    kind = engine(context, layer) or ""
+    steps = _ACCEPTED.get((kind, layer.op.name, layer.op.attr("T")), frozenset())
+    if layer.op.name == "MatMul":
+        return _for_product(context, layer, kind, steps)
+    return steps if steps and _takes_convolution(layer, kind) else frozenset()
+
+
+def _is_positive(size: object) -> bool:
+    return isinstance(size, int) and size > 0
+
+
+def _for_product(context: Context, layer: Node, kind: str, steps: Steps) -> Steps:
+    op, (a, b) = layer.op, (x.type.shape if x.type.rank == 2 else None for x in layer.inputs)
+    a, b = a or (None, None), b or (None, None)
+    inner, columns = b[::-1] if op.attr("transpose_b") else b
+    has_terms = _is_positive(inner) or _is_positive(a[0 if op.attr("transpose_a") else 1])
+    # A sum of no terms loses the bias. oneDNN ends the process on that, and on no columns.
+    if not (has_terms and _is_positive(columns)):
         return frozenset()
-    return _ACCEPTED.get((kind or "", op.name, op.attr("T")), frozenset())
+    if kind == "onednn" and op.attr("transpose_a"):  # oneDNN leaves it to the plain kernel.
+        steps &= _ACCEPTED["cpu", "MatMul", _F32]
+    if kind == "gpu":
+        is_aligned = all(isinstance(size, int) and size % 2 == 0 for size in (a[1], b[1]))
+        if not is_aligned or hardware.capability(context.workspace.options.device) < _AMPERE:
+            steps -= _BY_CUDNN
+    return steps
+
+
+def _takes_convolution(layer: Node, kind: str) -> bool:
+    op, (image, filters) = layer.op, (x.type.shape for x in layer.inputs)
+    if not filters or len(filters) < 2 or not all(map(_is_positive, filters)):
+        return False
+    if op.attr("padding") == "EXPLICIT" and not (
+        op.name == "Conv2D" and layers.has_positions(op, layer.inputs[0])
+    ):
+        return False
+    if not op.name.startswith("Conv"):
+        return True
+    is_first = op.attr("data_format").startswith("NC")
+    # No fused kernel takes channels in groups.
+    if not image or len(image) < 2 or image[1 if is_first else -1] != filters[-2]:
+        return False
+    # cuDNN's kernel is slower for a 1x1 filter than the matrix product that it replaces.
+    return not ((kind == "cpu" and is_first) or (kind == "gpu" and filters[:2] == (1, 1)))

@@ -7,6 +7,7 @@ from typing import Any
 from graphwright.ir import Node, Op, Role, Unsupported, Value
 from graphwright.ops.fused import Fused
 from graphwright.passes import gates
+from graphwright.passes.remap import placement
 from graphwright.rewrite import ROUNDING, Builder, Context, edits
 
 
@@ -14,6 +15,7 @@ def unfuse(context: Context) -> None:
     for node in [node for node in context.graph.nodes.values() if isinstance(node.op, Fused)]:
         is_open = not node.role & (Role.PINNED | Role.FED) and node.outputs[0].dtype.is_float
         if is_open and context.allows("unfuse", ROUNDING):
+            placement.release(context, node)
             _unfuse(context, node)
 
 

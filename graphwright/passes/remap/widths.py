@@ -22,9 +22,8 @@ _LAYERS = ("MatMul", "Conv2D", "_FusedMatMul", "_FusedConv2D")
 
 
 def stagger(context: Context) -> None:
-    options = context.workspace.options
     for node in [node for node in context.graph.nodes.values() if node.op.name in _LAYERS]:
-        if node.op.signature and kernels.engine(node, options) == "cpu" and _is_aliased(node):
+        if node.op.signature and kernels.engine(context, node) == "cpu" and _is_aliased(node):
             b = Builder(context, node)
             if layers.own_weights(b, node) and context.allows("stagger_rows", ROUNDING):
                 _widen(b)

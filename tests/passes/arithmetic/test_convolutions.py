@@ -46,6 +46,7 @@ SKIPPED = f"Relu(AddV2(AvgPool(x), BiasAdd(Conv2D(x, const[3, 3, 4, 4]), {noise(
 
 
 class TestConvolutions(RuleTests):
+    options: ClassVar = {"inference_only": True}
     fires: ClassVar = [
         Fires(
             PAD,
@@ -120,10 +121,11 @@ def test_a_device_takes_any_margins():
     assert after.outputs == ["Conv2D(x, const[3, 3, 4, 4])"]
 
 
-def test_a_model_that_may_be_trained_keeps_its_blocks():
+def test_blocks_stay_until_gradients_are_given_up():
     """TensorFlow has no gradient of a dilated convolution on a CPU."""
-    network = built(lambda: atrous() * tf.Variable(2.0))
-    assert DILATE not in network.optimized().rules
+    assert DILATE in built(atrous).optimized(target="cpu").rules
+    assert DILATE not in built(atrous).optimized().rules
+    assert DILATE not in built(lambda: atrous() * tf.Variable(2.0)).optimized(target="cpu").rules
 
 
 def test_a_scale_goes_into_a_transposed_convolution():

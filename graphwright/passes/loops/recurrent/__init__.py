@@ -13,7 +13,7 @@ from graphwright.rewrite import Context
 
 def rewrite(context: Context) -> None:
     # Python's gradient of a reloaded While relies on the layout of its loop variables.
-    if context.workspace.reloadable and context.may_be_trained:
+    if context.workspace.reloadable and context.may_be_differentiated:
         return
     for node in [node for node in context.graph.ordered() if isinstance(node.op, While)]:
         context.check_time()

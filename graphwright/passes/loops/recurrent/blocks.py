@@ -7,21 +7,25 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from graphwright.analysis import compilation
 from graphwright.ir import Array, Effect, Function, Guard, Tensor, Value, dtypes, shapes
-from graphwright.ops.traits.kernels import has_kernel, kind_of
+from graphwright.ops.traits.kernels import has_kernel
 from graphwright.passes import gates
 from graphwright.passes.loops.recurrent import cells
 from graphwright.passes.loops.recurrent.cells import Gru, Linear, Lstm
 from graphwright.passes.loops.recurrent.loop import Loop, operands
+from graphwright.passes.remap import kernels
 from graphwright.rewrite import ROUNDING, Builder, Context
 
 
 def use_kernel(loop: Loop) -> bool:
-    context, options = loop.context, loop.context.workspace.options
-    if not context.workspace.uses_device_kernels or context.may_be_trained:
+    context = loop.context
+    if context.may_be_differentiated or not kernels.engine(context, loop.node):
         return False
     assert loop.body.body is not None
-    if kind_of(loop.node.device) not in (None, options.target):
+    if compilation.is_compiled_function(loop.body) or not all(
+        kernels.engine(context, node) for node in loop.body.body.nodes.values()
+    ):
         return False
     nodes = [
         node for node in loop.body.body.nodes.values() if node.op.name in ("Mul", "Add", "AddV2")
@@ -45,7 +49,7 @@ def use_kernel(loop: Loop) -> bool:
 
 
 def _fits(loop: Loop, cell: Lstm | Gru) -> bool:
-    """The kernels do not broadcast, and exist for few types."""
+    """The kernels do not broadcast, take no empty weights, and exist for few types."""
     element, workspace = loop.element(cell.x), loop.context.workspace
     assert element is not None
     shape = element.sequence.type.dims(3)[1], len(cell.gates[0].bias)
@@ -56,7 +60,8 @@ def _fits(loop: Loop, cell: Lstm | Gru) -> bool:
         "BlockLSTMV2" if isinstance(cell, Lstm) else "GRUBlockCell", {"T": cell.x.dtype}
     )
     is_sized = all(x is not None and shapes.same(x.type.shape, shape) for x in states)
-    return is_sized and has_kernel(op, workspace.options.target)
+    has_weights = all(x.size for gate in cell.gates for x in gate.terms.values())
+    return is_sized and has_weights and has_kernel(op, workspace.options.target)
 
 
 def _joined(cell: Lstm | Gru, chosen: Sequence[Linear]) -> tuple[Array, Array]:

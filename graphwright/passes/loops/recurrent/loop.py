@@ -126,6 +126,10 @@ class Loop:
         idle = [
             i for i in range(len(inputs)) if self.is_unchanging(i) and not node.outputs[i].users
         ]
+        if context.may_be_differentiated:
+            # TensorFlow's gradient finds the counter and its limit by position, and cannot extend
+            # a While that waits for a dropped operand by a control edge.
+            idle = [i for i in idle if i > 1 and not inputs[i].node.guards]
         others = [result for i, result in enumerate(body.results) if i not in idle]
         used = _needed(body, others) | _needed(cond, cond.results)
         kept = [

@@ -1,0 +1,57 @@
+"""Keeps a CPU's fused kernels on the CPU.
+
+Where there is a GPU, TensorFlow puts an unplaced node there, and its kernel refuses most fusions.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+
+from graphwright.ir import Node
+from graphwright.ops.fused import Fused
+from graphwright.ops.traits.kernels import kind_of
+from graphwright.rewrite import Context, edits
+
+_PLACED = "_placed_for_kernel"
+"""Marks a node whose device was chosen here, so that unfusing can take it back."""
+_CPU = "/device:CPU:0"
+_TASK = re.compile(r"(?:job|replica|task):[^/]*")
+
+
+def bound_by_colocation(context: Context) -> set[Node]:
+    """The nodes that colocation may take off the target, as it overrides their own device."""
+    nodes, groups = context.graph.nodes, defaultdict[str, list[Node]](list)
+    for node in nodes.values():
+        listed = node.op.attrs.get("_class")
+        for group in listed if type(listed) is tuple else ():
+            groups[str(group).removeprefix("loc:@")].append(node)
+    on_target = ("cpu",) if context.workspace.options.target == "cpu" else ("gpu", None)
+    bound: set[Node] = set()
+    for leader, members in groups.items():
+        group = {*members, nodes[leader]} if leader in nodes else set(members)
+        if any(kind_of(node.device) not in on_target for node in group):
+            bound |= group
+    return bound
+
+
+def place_on_cpu(context: Context) -> None:
+    """Gives each fused node that names no kind of device the CPU of its task."""
+    workspace = context.workspace
+    # Each replica calls a function on a CPU of its own.
+    if workspace.options.target != "cpu" or (context.function and workspace.options.replicas > 1):
+        return
+    for node in list(context.graph.nodes.values()):
+        if isinstance(node.op, Fused) and not kind_of(node.device):
+            node.device = "".join(f"/{part}" for part in _TASK.findall(node.device)) + _CPU
+            op = workspace.ops.get(node.op.name, {**node.op.attrs, _PLACED: True})
+            edits.become(context, node, op, node.inputs, list(node.controls))
+
+
+def release(context: Context, fused: Node) -> None:
+    """Undoes `place_on_cpu` for one node."""
+    if fused.op.attrs.get(_PLACED):
+        fused.device = fused.device.removesuffix(_CPU)
+        attrs = {key: value for key, value in fused.op.attrs.items() if key != _PLACED}
+        op = context.workspace.ops.get(fused.op.name, attrs)
+        edits.become(context, fused, op, fused.inputs, list(fused.controls))
