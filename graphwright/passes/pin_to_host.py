@@ -24,7 +24,7 @@ def run(context: Context) -> None:
     moved: dict[Node, str] = {}
     for node in order:
         if node.name not in colocated and _may_move(node):
-            moved[node], node.device = node.device, _host_of(node.device)
+            moved[node], node.device = node.device, kernels.host_of(node.device)
     for node in list(moved):
         # A constant that a GPU reads is copied there once, but one on the host at every run.
         if not node.inputs and not _is_wanted_on_host(node):
@@ -32,10 +32,6 @@ def run(context: Context) -> None:
     if moved:
         context.graph.log += moved
         context.record("pin_to_host", *moved)
-
-
-def _host_of(device: str) -> str:
-    return "".join(_TASK.findall(device)) + "/device:CPU:0"
 
 
 def _may_move(node: Node) -> bool:

@@ -2,6 +2,7 @@
 
 import pytest
 import tensorflow as tf
+from google.protobuf import text_format
 
 import graphwright
 from graphwright.protos.saved_model_pb2 import SavedModel
@@ -10,6 +11,14 @@ from tests.passes.test_recurrent import CASES
 from tests.support.graphs import Optimized, noise, session, v1
 from tests.support.networks import assert_near, built
 from tests.support.rules import batch
+
+
+def with_other_function_names(graph_def):
+    """TensorFlow registers a loop's extended body for the whole process, under the body's name."""
+    text = text_format.MessageToString(graph_def)
+    for function in graph_def.library.function:
+        text = text.replace(f'"{function.signature.name}"', f'"{function.signature.name}_other"')
+    return text_format.Parse(text, v1.GraphDef())
 
 
 def input_gradient(network, graph_def):
@@ -21,7 +30,7 @@ def input_gradient(network, graph_def):
 
 def assert_same_gradient(network, **options):
     result = graphwright.optimize(network.graph_def, trust_shapes=True, **options)
-    after = Optimized(result).graph_def
+    after = with_other_function_names(Optimized(result).graph_def)
     assert_near(input_gradient(network, after), input_gradient(network, network.graph_def))
 
 

@@ -16,6 +16,8 @@ from graphwright.ir import Op
 
 _FALLBACK = "any"
 _TABLE_OF = {"portable": "cpu", "tpu": "xla"}
+HOST = "/device:CPU:0"
+_TASK = re.compile(r"(?:job|replica|task):[^/]*")
 _KIND_IN_NAME = re.compile(r"(?:^|/)(?:device:)?(?:XLA_)?(CPU|GPU|TPU)", re.IGNORECASE)
 
 
@@ -53,6 +55,11 @@ def kind_of(device: str) -> str | None:
     """cpu, gpu or tpu, if a node's device names one."""
     found = _KIND_IN_NAME.search(device)
     return found[1].lower() if found else None
+
+
+def host_of(device: str) -> str:
+    """The CPU of the job, replica and task that a device names."""
+    return "".join(f"/{part}" for part in _TASK.findall(device)) + HOST
 
 
 @functools.cache

@@ -5,18 +5,15 @@ Where there is a GPU, TensorFlow puts an unplaced node there, and its kernel ref
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict
 
 from graphwright.ir import Node
 from graphwright.ops.fused import Fused
-from graphwright.ops.traits.kernels import kind_of
+from graphwright.ops.traits.kernels import HOST, host_of, kind_of
 from graphwright.rewrite import Context, edits
 
 _PLACED = "_placed_for_kernel"
 """Marks a node whose device was chosen here, so that unfusing can take it back."""
-_CPU = "/device:CPU:0"
-_TASK = re.compile(r"(?:job|replica|task):[^/]*")
 
 
 def bound_by_colocation(context: Context) -> set[Node]:
@@ -43,7 +40,7 @@ def place_on_cpu(context: Context) -> None:
         return
     for node in list(context.graph.nodes.values()):
         if isinstance(node.op, Fused) and not kind_of(node.device):
-            node.device = "".join(f"/{part}" for part in _TASK.findall(node.device)) + _CPU
+            node.device = host_of(node.device)
             op = workspace.ops.get(node.op.name, {**node.op.attrs, _PLACED: True})
             edits.become(context, node, op, node.inputs, list(node.controls))
 
@@ -51,7 +48,7 @@ def place_on_cpu(context: Context) -> None:
 def release(context: Context, fused: Node) -> None:
     """Undoes `place_on_cpu` for one node."""
     if fused.op.attrs.get(_PLACED):
-        fused.device = fused.device.removesuffix(_CPU)
+        fused.device = fused.device.removesuffix(HOST)
         attrs = {key: value for key, value in fused.op.attrs.items() if key != _PLACED}
         op = context.workspace.ops.get(fused.op.name, attrs)
         edits.become(context, fused, op, fused.inputs, list(fused.controls))
