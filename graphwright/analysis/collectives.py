@@ -58,7 +58,8 @@ class Seat(NamedTuple):
 
 
 def device_rank(device: str) -> tuple[Any, ...]:
-    """TensorFlow ranks a group's members by job, replica, task and device number."""
+    """By job, replica, task and device number: TensorFlow's order, until links among GPUs or
+    `collective_ring_order` change it."""
     parts = dict(re.findall(r"(job|replica|task|cpu|gpu|tpu):(\w+)", device.lower()))
     number = next((parts[kind] for kind in ("cpu", "gpu", "tpu") if kind in parts), "0")
     numbers = parts.get("replica", "0"), parts.get("task", "0"), number

@@ -10,7 +10,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -28,6 +28,15 @@ _CARRIED_AS = {
 _REDUCTIONS = {"Add": "Sum", "Mul": "Prod", "Max": "Max", "Min": "Min"}
 
 
+class RankOrder(NamedTuple):
+    """How a group's ranks map to replicas. TensorFlow ranks GPUs by their links, at run time."""
+
+    replicas: Value
+    """The replica that has each rank."""
+    ranks: Value
+    """The rank that each replica has."""
+
+
 @dataclass(eq=False)
 class Program:
     context: Context
@@ -36,6 +45,7 @@ class Program:
     inside: set[Node] = field(default_factory=set)
     keys: Iterator[int] = field(default_factory=lambda: itertools.count(_GROUP + 1))
     constants: dict[Op, Value] = field(default_factory=dict)
+    rank_order: RankOrder | None = None
 
 
 class Host(Builder):
@@ -161,17 +171,45 @@ class Replica(Host):
         return self.indices(np.arange(self.count)[None])
 
     def _collective(self, kind: str, x: Value, **attrs: Any) -> Value:
-        is_gpu, original = self.program.target == "gpu", x.dtype
-        carried = _CARRIED_AS.get(original, original)
+        """An exchange whose blocks go by the replicas' numbers. TensorFlow's go by their ranks."""
+        carried = self._carried(x)
+        if kind in ("ReduceScatter", "AllToAll"):
+            carried = self._permuted_blocks(carried, self._rank_order().replicas)
+        result = self._by_rank(kind, carried, **attrs)
+        if kind in ("Gather", "AllToAll"):
+            result = self._permuted_blocks(result, self._rank_order().ranks)
+        return self.cast(result, x.dtype)
+
+    def _carried(self, x: Value) -> Value:
+        """In a type that the target's collectives take."""
+        dtype = _CARRIED_AS.get(x.dtype, x.dtype)
         # A GPU keeps int32 tensors in the host's memory, where NCCL cannot reach them.
-        x = self.cast(x, dtypes.INT64 if is_gpu and carried is dtypes.INT32 else carried)
-        attrs["communication_hint"] = "nccl" if is_gpu else "ring"
+        is_on_host = self.program.target == "gpu" and dtype is dtypes.INT32
+        return self.cast(x, dtypes.INT64 if is_on_host else dtype)
+
+    def _rank_order(self) -> RankOrder:
+        """The replicas gather their own numbers, once in a step."""
+        if self.program.rank_order is None:
+            b = Replica(self.program, self.root)  # All fetches share it, so it waits for nothing.
+            own = b._carried(b.Reshape(b.number(), b.indices([1])))
+            replicas = b.cast(b._by_rank("Gather", own), dtypes.INT32)
+            self.program.rank_order = RankOrder(replicas, b.InvertPermutation(replicas))
+        return self.program.rank_order
+
+    def _permuted_blocks(self, x: Value, order: Value) -> Value:
+        """Of one block of rows for each replica, block `order[i]` becomes block `i`."""
+        static = shapes.all_ints(x.type.shape)
+        blocks = self.Reshape(x, self.indices([self.count, -1]))
+        permuted = self.GatherV2(blocks, order, self.indices(0))
+        return self.Reshape(permuted, self.Shape(x) if static is None else self.indices(static))
+
+    def _by_rank(self, kind: str, x: Value, **attrs: Any) -> Value:
+        attrs["communication_hint"] = "nccl" if self.program.target == "gpu" else "ring"
         name = f"Collective{kind}V2"
         tokens: list[list[Value]] = [] if kind == "BcastSend" else [[]]
         size, key = self.indices(self.count), self.indices(next(self.program.keys))
         if shapes.all_ints(x.type.shape) is not None:
-            result = self.build(name, x, size, self.indices(_GROUP), key, *tokens, **attrs)
-            return self.cast(result, original)
+            return self.build(name, x, size, self.indices(_GROUP), key, *tokens, **attrs)
         # TensorFlow ties an instance key to one shape for good. So a tensor of varying shape goes
         # flat, in a group of its own, with its size for a key.
         flat = self.Reshape(x, self.indices([-1]))
@@ -179,4 +217,4 @@ class Replica(Host):
         shape = self.Shape(x)
         if kind in ("Gather", "ReduceScatter"):
             shape = self._with_rows(shape, "Mul" if kind == "Gather" else "FloorDiv")
-        return self.cast(self.Reshape(result, shape), original)
+        return self.Reshape(result, shape)
