@@ -35,6 +35,8 @@ class Guess(NamedTuple):
     rank: int = 2
     is_positive: bool = False
     """Whether numbers lie between 0 and 1, and flags are true."""
+    spread: float = 1
+    """A factor for the floats."""
 
 
 def declared_shape(program: Program, name: str) -> Shape | None:
@@ -101,6 +103,20 @@ def sample(
     }
 
 
+def near(feeds: Mapping[str, Array], seed: int) -> dict[str, Array]:
+    """Other inputs of the same kind: fractions change by up to a tenth; the rest is shuffled."""
+    draw = np.random.default_rng(seed)
+
+    def varied(x: Array) -> Array:
+        dtype = dtypes.from_numpy(x.dtype)
+        if x.ndim and (dtype.is_float or dtype.is_complex) and (x.real % 1).any():
+            return (x * draw.uniform(0.9, 1, x.shape)).astype(x.dtype)
+        return draw.permutation(x.reshape(-1)).reshape(x.shape)
+
+    with np.errstate(invalid="ignore"):
+        return {name: varied(x) for name, x in feeds.items()}
+
+
 def variable(node: Node, seed: int) -> Array | None:
     """A value for one that has none. Small and positive suits weights, variances and sums alike."""
     dtype, shape = node.op.attr("dtype"), all_ints(node.op.attr("shape").dims)
@@ -133,9 +149,9 @@ def _numbers(
     elif not size and (_KEEPS_ALL.search(name) or _DROPS_NONE.search(name)):
         values = bool(_KEEPS_ALL.search(name))  # Dropout would hide all that follows it.
     elif guess.is_positive or not size:
-        values = draw.uniform(0.1, 1, size)
+        values = draw.uniform(0.1, 1, size) * guess.spread
     else:
-        values = draw.normal(size=size)
+        values = draw.normal(size=size) * guess.spread
     return np.array(values, dtype.numpy or np.uint8)
 
 

@@ -64,7 +64,7 @@ def check_options(command: Command) -> Command:
             _GROUP,
             "--allow-side-effects",
             is_flag=True,
-            help="Run ops that write files or call Python.",
+            help="Run ops that may act outside the session, as on files.",
         ),
     )
 

@@ -1,7 +1,8 @@
 """Runs two models on the same inputs, and says whether they agree.
 
-`trials` decides what to run and `tolerances` how near is near enough; `judge` compares, and
-`bisection` finds the rewrite behind a difference. They load only when something is verified.
+`reference` runs the original, and `judge` holds other models to it: `tolerances` says how near is
+near enough, and `comparison` on what scale. `bisection` finds the rewrite behind a difference.
+They load only when something is verified.
 """
 
 from __future__ import annotations
@@ -39,8 +40,9 @@ class Verdict:
 
     executor: str
     tolerance: float
+    """The widest that any result was held to."""
     errors: dict[str, float] = field(default_factory=dict)
-    """What agreed, each with its largest difference relative to its largest value."""
+    """What agreed, each with its largest difference relative to an element's scale."""
     mismatches: dict[str, str] = field(default_factory=dict)
     """What differed, and how."""
     uncompared: dict[str, str] = field(default_factory=dict)

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -14,36 +13,35 @@ from graphwright.executors import placement
 from graphwright.executors.interface import Executor, Session, Setup
 from graphwright.executors.program import Program
 from graphwright.formats.model import Model
-from graphwright.formats.references import node_name
-from graphwright.ir import Array, Unsupported
+from graphwright.ir import Array, Unsupported, dtypes
 from graphwright.options import Options
 from graphwright.surgery import renaming, selection
-from graphwright.verification import Check, Verdict, obstacles, tolerances
-from graphwright.verification.evidence import Evidence, Exhibit
-from graphwright.verification.trials import VARIABLE
+from graphwright.verification import Check, Verdict, comparison, obstacles
+from graphwright.verification.lineage import CONSTANT, Lineage
+from graphwright.verification.probes import Probes
+from graphwright.verification.reference import Reference
+from graphwright.verification.tolerances import PRECISIONS, Allowance, Policy
+from graphwright.verification.trials import VARIABLE, RefusedError, Run, Runner, Trial
 
-_UPDATE_SLACK = 10
-"""An update is a difference of larger numbers, so it is allowed this many tolerances."""
-_NOISE_SLACK = 10
-_FINENESS = 100
-"""A tolerance is about a thousand times the last bit, so a scale can be this much smaller."""
+_LEAST_SHARE = 0.03
+"""Of its response to the inputs, the part by which a result may always be off."""
 
 
 class Judge:
+    """Runs the original once, and gives a verdict on any number of other models."""
+
     def __init__(self, original: Model, other: Model, options: Options, check: Check) -> None:
         original, options, _ = selection.select(original, options)
         self._original, self._check, self._renames = original, check, options.renames
+        self._policy = Policy(options, check.tolerance)
         firsts, seconds = self._programs(original), self._programs(other)
         self._executor = _choose_executor(check, [*firsts, *seconds])
-        pairs = list(zip(firsts, seconds, strict=True))
         replicas = max(map(placement.replicas_of, seconds))
-        self._evidence = [
-            Evidence(each, self._executor, options, check, replicas) for each in firsts
-        ]
-        derived = max(tolerances.tolerance(a.module, b.module, options) for a, b in pairs)
-        self._tolerance = derived if check.tolerance is None else check.tolerance
-        self._precision = tolerances.narrowest_float(p.module for p in (*firsts, *seconds))
-        self._noise, self._scales = functools.cache(self._noise_in), functools.cache(_scales)
+        self._probes: dict[Reference, Probes] = {}
+        for program in firsts:
+            with self._runner(program) as runner:
+                reference = Reference(runner, options, check, replicas)
+            self._probes[reference] = Probes(reference, self._runner)
 
     def _programs(self, model: Model) -> list[Program]:
         """One for each graph of the original."""
@@ -51,82 +49,137 @@ class Judge:
         tags = [part.header.meta_info_def.tags for part in parts] if len(parts) > 1 else [()]
         return [Program.of(model, each if len(model.parts) > 1 else ()) for each in tags]
 
+    def _runner(self, program: Program) -> Runner:
+        return Runner(program, self._executor, self._check.allow_side_effects)
+
     def verdict(self, other: Model) -> Verdict:
-        verdict = Verdict(self._executor.name, self._tolerance)
-        for evidence, program in zip(self._evidence, self._programs(other), strict=True):
-            verdict.uncompared |= evidence.uncompared
-            for index in range(len(evidence.exhibits)):
-                self._hear(evidence, index, program, verdict)
-            for name in _never_numbers(evidence.exhibits):
-                verdict.uncompared.setdefault(
-                    name, "it is all NaN in the original, so give --inputs"
-                )
+        verdict = Verdict(self._executor.name, self._check.tolerance or 0)
+        for (reference, probes), program in zip(
+            self._probes.items(), self._programs(other), strict=True
+        ):
+            verdict.uncompared |= reference.uncompared
+            findings = _Findings(probes, verdict, self._policy, self._check.tolerance is None)
+            with self._runner(program) as runner:
+                for run in reference.runs:
+                    findings.add(run, runner, self._translation(reference))
+            findings.conclude()
         for name in (*verdict.mismatches, *verdict.uncompared):
             verdict.errors.pop(name, None)
         return verdict
 
     def opened(self, other: Model, setup: Setup) -> tuple[Session, dict[str, Array], Sequence[str]]:
         """A session, feeds and fetches for timing: the given inputs, else a batch of one."""
-        trials = [trial for trial, _ in self._evidence[0].exhibits if trial.fetches]
-        first = [trial for trial in trials if trial.fetches == trials[0].fetches]
-        if not first:
+        reference, program = next(iter(self._probes)), self._programs(other)[0]
+        trials = [run.trial for run in reference.runs if run.trial.fetches]
+        if not trials:
             raise RunError("the model has no fetch that can be run")
-        trial = first[-1].renamed(self._translation(self._evidence[0]))
-        return *trial.opened(self._programs(other)[0], self._executor, setup), trial.fetches
+        first = (trial for trial in trials if trial.fetches == trials[0].fetches)
+        trial = min(first, key=lambda trial: sum(x.size for x in trial.feeds.values()))
+        trial = trial.renamed(self._translation(reference))
+        return self._runner(program).open(trial, setup), trial.feeds_of(program), trial.fetches
 
-    def _translation(self, evidence: Evidence) -> Callable[[str], str]:
-        return renaming.translation(evidence.program.part.header, self._renames)
+    def _translation(self, reference: Reference) -> Callable[[str], str]:
+        return renaming.translation(reference.program.part.header, self._renames)
 
-    def _hear(self, evidence: Evidence, index: int, program: Program, verdict: Verdict) -> None:
-        trial, expected = evidence.exhibits[index]
-        names, nodes = list(expected) or list(trial.fetches), program.module.main.nodes
-        renamed = self._translation(evidence)
-        trial = trial.renamed(renamed)
-        roots = [name for name in (*trial.fetches, *trial.initializers) if node_name(name) in nodes]
-        feeds = [name for name in trial.feeds if node_name(name) in nodes]
+
+class _Findings:
+    """Enters in a verdict how one other program does in the runs of a reference."""
+
+    def __init__(self, probes: Probes, verdict: Verdict, policy: Policy, is_lenient: bool) -> None:
+        self._probes, self._verdict, self._policy = probes, verdict, policy
+        self._is_lenient = is_lenient
+        """Whether a difference that is near the rounding noise is no mismatch."""
+        self._shows_response: dict[str, dict[Run, bool]] = defaultdict(dict)
+        """For each result, the runs in which it agreed and was seen to respond."""
+        self._noisy: dict[str, list[Run]] = defaultdict(list)
+        self._traced: Trial | None = None
+        self._lineages: dict[str, Lineage] = {}
+
+    def add(self, run: Run, runner: Runner, renamed: Callable[[str], str]) -> None:
+        verdict, trial = self._verdict, run.trial.renamed(renamed)
+        names = list(run.results) or list(run.trial.fetches)
         try:
-            allow = self._check.allow_side_effects
-            if reason := obstacles.refusal(program, self._executor, feeds, roots, allow):
-                verdict.uncompared |= dict.fromkeys(names, f"in the second model, {reason}")
-                return
-            found = trial.run(program, self._executor)
+            found = runner.run(trial)
+        except RefusedError as refusal:
+            verdict.uncompared |= dict.fromkeys(names, f"in the second model, {refusal}")
+            return
         except (RunError, InputError) as failure:
             is_beyond_us = isinstance(failure.__cause__, Unsupported)
             findings = verdict.uncompared if is_beyond_us else verdict.mismatches
             findings |= dict.fromkeys(names, f"the second model fails: {failure}")
             return
-        for name, want in expected.items():
-            if renamed(name) in found:
-                self._compare(evidence, index, name, found[renamed(name)], verdict)
-            # A variable that the step leaves alone may have been frozen, or be of no use.
-            elif (
-                not name.startswith(VARIABLE)
-                or want.tobytes() != _start(evidence, index, name, want).tobytes()
-            ):
-                verdict.mismatches[name] = "the second model does not give it"
+        if self._traced is None or not trial.is_like(self._traced):
+            self._traced = trial
+            self._lineages = trial.lineages(runner.program, trial.feeds_of(runner.program))
+        for name, expected in self._probes.expected[run].items():
+            want, start = expected.value, expected.start
+            if (got := found.get(renamed(name))) is None:
+                # A variable that the step leaves alone may have been frozen, or be of no use.
+                is_changed = start is not None and comparison.gaps(want, start).any()
+                if is_changed or not name.startswith(VARIABLE):
+                    verdict.mismatches[name] = "the second model does not give it"
+            elif not comparison.is_alike(want, got):
+                change = f"{want.dtype}{list(want.shape)} became {got.dtype}{list(got.shape)}"
+                verdict.mismatches.setdefault(name, change)
+            elif name not in verdict.mismatches:
+                both = run.lineages.get(name, CONSTANT), self._lineages.get(renamed(name), CONSTANT)
+                allowance = self._policy.allowance(dtypes.from_numpy(want.dtype), *both)
+                self._compare(run, name, got, allowance)
 
-    def _compare(
-        self, evidence: Evidence, index: int, name: str, got: Array, verdict: Verdict
-    ) -> None:
-        want, allowed = evidence.exhibits[index].expected[name], self._tolerance
-        error = tolerances.distance(want, got, self._scales(evidence, index).get(name))
-        is_negotiable = allowed and self._check.tolerance is None and want.shape == got.shape
-        if error <= allowed and (allowed or not tolerances.zeros_differ(want, got)):
+    def _compare(self, run: Run, name: str, got: Array, allowance: Allowance) -> None:
+        verdict, expected = self._verdict, self._probes.expected[run][name]
+        want, (allowed, precision, _) = expected.value, allowance
+        is_float = comparison.is_inexact(want)
+        errors = expected.least_errors(got, precision)
+        if allowed and errors.any() and errors.max() <= allowed:
+            for moved in self._probes.movements(run, name, precision):
+                if (errors := expected.errors(got, precision, moved)).max() <= allowed:
+                    break
+        error = float(errors.max(initial=0))
+        if is_float:
+            verdict.tolerance = max(verdict.tolerance, allowed)
+        if not allowed and comparison.zeros_differ(want, got):
+            verdict.mismatches[name] = "a zero changed its sign"
+        elif error <= allowed:
             verdict.errors[name] = max(error, verdict.errors.get(name, 0))
-        elif is_negotiable and error <= _NOISE_SLACK * self._noise(evidence, index).get(name, 0):
-            reason = "rounding the original's inputs changes it as much, so give other --inputs"
+            shows = expected.shows_response(got, max(_LEAST_SHARE, 3 * allowed))
+            if shows is not None:
+                self._shows_response[name][run] = shows
+        elif run.is_unusual and precision is PRECISIONS[dtypes.FLOAT16] and _overflows(got):
+            reason = "it hardly responds to small inputs, and large ones overflow, so give --inputs"
             verdict.uncompared.setdefault(name, reason)
+        elif allowed and self._is_lenient and self._is_noise(run, name, got, allowance, errors):
+            self._noisy[name].append(run)
         else:
-            verdict.mismatches.setdefault(name, tolerances.description(want, got, error, allowed))
+            verdict.mismatches[name] = comparison.description(want, got, errors, allowed)
 
-    def _noise_in(self, evidence: Evidence, index: int) -> dict[str, float]:
-        """How far the original's own results move when its inputs are merely rounded."""
-        (trial, expected), scales = evidence.exhibits[index], self._scales(evidence, index)
-        with contextlib.suppress(RunError):
-            nudged = trial.nudged(evidence.program, tolerances.last_bit(self._precision))
-            found = nudged.run(evidence.program, self._executor)
-            return {k: tolerances.distance(x, found[k], scales.get(k)) for k, x in expected.items()}
-        return {}
+    def _is_noise(
+        self, run: Run, name: str, got: Array, allowance: Allowance, errors: Array
+    ) -> bool:
+        expected, precision = self._probes.expected[run][name], allowance.coarsest
+        return any(
+            expected.is_near_noise(got, precision, moved)[errors > allowance.tolerance].all()
+            for moved in self._probes.movements(run, name, precision)
+        )
+
+    def conclude(self) -> None:
+        """Finds the results on which the runs together prove nothing."""
+        for name, noisy in self._noisy.items():
+            # A last bit may flip a Relu in one run. Its neighbor then stands for both.
+            clean = [run.results for run, shows in self._shows_response[name].items() if shows]
+            if not all(any(run.neighbor is results for results in clean) for run in noisy):
+                reason = "rounding in the original changes it as much, so give other --inputs"
+                self._verdict.uncompared.setdefault(name, reason)
+        shown = {name: any(runs.values()) for name, runs in self._shows_response.items() if runs}
+        step = any(shows for name, shows in shown.items() if name.startswith(VARIABLE))
+        for name, shows in shown.items():
+            if not (step if name.startswith(VARIABLE) else shows):
+                reason = "the inputs change it little more than rounding does, so give --inputs"
+                self._verdict.uncompared.setdefault(name, reason)
+
+
+def _overflows(x: Array) -> bool:
+    return comparison.is_inexact(x) and not np.isfinite(comparison.widened(x)).all()
 
 
 def _choose_executor(check: Check, programs: Sequence[Program]) -> Executor:
@@ -141,40 +194,3 @@ def _choose_executor(check: Check, programs: Sequence[Program]) -> Executor:
         if has_gpu or not any(obstacles.needs_gpu(program.module) for program in programs):
             return tensorflow
     return executors.load("numpy")
-
-
-def _start(evidence: Evidence, index: int, name: str, otherwise: Array) -> Array:
-    """A variable's value before the step."""
-    bare, variables = name.removeprefix(VARIABLE), evidence.exhibits[index].trial.variables
-    return variables[bare] if bare in variables else evidence.program.saved.get(bare, otherwise)
-
-
-def _scales(evidence: Evidence, index: int) -> dict[str, float]:
-    """A wrong update would hide behind the size of its variable, so the updates set the scale."""
-    expected = evidence.exhibits[index].expected
-    floats = {
-        k: x for k, x in expected.items() if k.startswith(VARIABLE) and tolerances.is_inexact(x)
-    }
-    starts = {name: _start(evidence, index, name, x) for name, x in floats.items()}
-    steps = {
-        name: tolerances.largest(tolerances.widened(x) - starts[name])
-        for name, x in floats.items()
-        if x.shape == starts[name].shape
-    }
-    # An update that should be zero is all rounding, and shows as such only beside the others.
-    floor = max(steps.values(), default=0) / _FINENESS
-    return {
-        name: max(step * _UPDATE_SLACK, tolerances.largest(floats[name]) / _FINENESS, floor)
-        for name, step in steps.items()
-        if step
-    }
-
-
-def _never_numbers(exhibits: Sequence[Exhibit]) -> list[str]:
-    is_all_nan: dict[str, bool] = {}
-    for name, x in (item for exhibit in exhibits for item in exhibit.expected.items()):
-        here = (
-            tolerances.is_inexact(x) and x.size > 0 and bool(np.isnan(tolerances.widened(x)).all())
-        )
-        is_all_nan[name] = here and is_all_nan.get(name, True)
-    return [name for name, always in is_all_nan.items() if always]

@@ -6,25 +6,20 @@ import os
 import re
 from collections.abc import Sequence
 
+from graphwright.analysis.calls import CallGraph
 from graphwright.executors.dependence import Dependence
 from graphwright.executors.interface import Executor
 from graphwright.executors.program import Program
-from graphwright.ir import Effect, Module, Node, dtypes
+from graphwright.ir import Effect, Module, Node, Op, dtypes
+from graphwright.ops import signatures
 from graphwright.ops.fused import Fused
+from graphwright.ops.state import Variable
 from graphwright.ops.traits import costs, layouts
 from graphwright.passes.remap.kernels import runs_on_cpu
+from graphwright.phrases import listing
+from graphwright.verification.harmless import is_harmless
 
-_OUTSIDE = re.compile(
-    r"^(Eager)?PyFunc|^Save|^WriteFile|^MergeV2Checkpoints|Summary(File|Db)?Writer|^Write.*Summary"
-    r"|^DatasetToTFRecord|^(Cache|Snapshot|DataService|Sql).*Dataset|^(Try)?Rpc|^Debug.*V[23]"
-    r"|^Debug(Identity|NanCount|NumericSummary)|^(Abort|RegisterDataset|CreateSummary)"
-)
 _RANDOM = re.compile(r"Random|Normal$|Multinomial|Sampler|Sample|Shuffle|^Fractional")
-
-
-def reaches_outside(node: Node) -> bool:
-    """Whether it writes files, calls Python or talks to a server."""
-    return bool(_OUTSIDE.search(node.op.name)) or "file://" in str(node.op.attr("output_stream"))
 
 
 def is_unseeded(node: Node) -> bool:
@@ -38,17 +33,34 @@ def is_unseeded(node: Node) -> bool:
 def refusal(
     program: Program, executor: Executor, feeds: Sequence[str], fetches: Sequence[str], allow: bool
 ) -> str | None:
-    """Why these fetches are not run. A model's own initializers count too."""
-    nodes = Dependence(program.module, feeds).running(fetches)
-    nodes += Dependence(program.module, program.assets).running(program.initializers)
-    if not allow and (culprit := next(filter(reaches_outside, nodes), None)):
-        return (
-            f"it needs {culprit.op.name}, which writes files or runs code; "
-            "--allow-side-effects lets it"
-        )
+    """Why these fetches are not run. What opening a session runs counts too."""
     if missing := sorted(executor.missing_ops(program, feeds, fetches)):
         return f"the {executor.name} executor lacks {', '.join(missing)}"
+    if allow:
+        return None
+    ops = _ops_that_may_run(program, feeds, fetches)
+    if doubtful := sorted({op.name for op in ops if not is_harmless(op)}):
+        return (
+            f"it needs {listing(doubtful, 3)}, which may act outside the session; "
+            "--allow-side-effects lets it"
+        )
     return None
+
+
+def _ops_that_may_run(program: Program, feeds: Sequence[str], fetches: Sequence[str]) -> set[Op]:
+    module = program.module
+    # Setting or reading a variable runs its control inputs, and nothing is fed then.
+    variables = [f"^{n.name}" for n in module.main.nodes.values() if isinstance(n.op, Variable)]
+    runs = (feeds, fetches), (program.assets, program.initializers), ((), variables)
+    ops = {node.op for fed, roots in runs for node in Dependence(module, fed).needed(roots)}
+    # TensorFlow may also call a function's gradient, or another implementation of it.
+    for name in CallGraph(module).reachable(n for op in ops for n in (op.name, *op.functions)):
+        function = module.functions[name]
+        if function.body is None:
+            ops.update(Op(used, {}) for used in function.opaque_references)
+        else:
+            ops.update(node.op for node in function.body.nodes.values())
+    return {op for op in ops if op.name not in module.functions or signatures.signature(op.name)}
 
 
 def is_tensor(program: Program, fetch: str) -> bool:

@@ -4,25 +4,37 @@ from __future__ import annotations
 
 import dataclasses
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Self
 
 import numpy as np
 
+from graphwright.errors import RunError
+from graphwright.executors.dependence import Dependence
 from graphwright.executors.interface import Executor, Session, Setup
 from graphwright.executors.program import Program
-from graphwright.formats import linking
+from graphwright.formats import linking, replicas
 from graphwright.formats.references import node_name
-from graphwright.ir import Array
-from graphwright.ops.state import Variable
-from graphwright.verification import tolerances
+from graphwright.ir import Array, Effect
+from graphwright.ops.control_flow import Functional
+from graphwright.ops.state import Variable, updates_variable
+from graphwright.verification import lineage, obstacles
+from graphwright.verification.lineage import Lineage
+from graphwright.verification.resetting import resettable
 
 VARIABLE = "variable "
 _SETUP = Setup(absent_device="silent", engine_optimizes=False, track_memory=False, threads=1)
 
 
+class RefusedError(RunError):
+    """The trial needs an op that must not run, or that the executor lacks. Nothing has run."""
+
+
 @dataclass(frozen=True)
 class Trial:
+    """The inputs of one run, and what it fetches."""
+
     feeds: Mapping[str, Array]
     fetches: Sequence[str]
     variables: Mapping[str, Array]
@@ -31,49 +43,132 @@ class Trial:
     writes: bool = False
     """Whether to compare the variables afterwards."""
 
-    def opened(
-        self, program: Program, executor: Executor, setup: Setup
-    ) -> tuple[Session, dict[str, Array]]:
-        """A session that is ready for the run, and the feeds that it takes."""
-        nodes = program.module.main.nodes
-        saved = {
-            name: self.variables[name] if name in self.variables else program.saved[name]
-            for name in {*program.saved, *self.variables}
-            if name in nodes and isinstance(nodes[name].op, Variable)
-        }
-        initializers = *program.initializers, *self.initializers
-        prepared = dataclasses.replace(program, saved=saved, initializers=initializers)
-        prepared.module = program.module
-        # An input that the model no longer needs may have gone.
-        feeds = {name: x for name, x in self.feeds.items() if node_name(name) in nodes}
-        for name in self.fetches:
-            linking.find_named(program.module.main, name, "fetch")
-        return executor.start(prepared, setup), feeds
-
-    def run(self, program: Program, executor: Executor) -> dict[str, Array]:
-        with warnings.catch_warnings(action="ignore"):
-            session, feeds = self.opened(program, executor, _SETUP)
-        with warnings.catch_warnings(action="ignore"), session:
-            pairs = zip(self.fetches, session.run(feeds, self.fetches), strict=True)
-            results = {name: np.array(x) for name, x in pairs if x is not None}
-            variables = session.variables() if self.writes else {}
-        return results | {VARIABLE + name: x for name, x in variables.items()}
-
     def renamed(self, spelling: Callable[[str], str]) -> Trial:
         feeds = {spelling(name): x for name, x in self.feeds.items()}
         return dataclasses.replace(self, feeds=feeds, fetches=list(map(spelling, self.fetches)))
 
-    def nudged(self, program: Program, size: float) -> Trial:
-        """With its numbers off by as much as rounding would make them."""
-        draw = np.random.default_rng(0)
+    def is_like(self, other: Trial) -> bool:
+        """Whether the two differ only in the values that they feed."""
+        return (
+            self.variables is other.variables
+            and (self.fetches, self.initializers) == (other.fetches, other.initializers)
+            and self.feeds.keys() == other.feeds.keys()
+        )
 
-        def nudge(arrays: Mapping[str, Array]) -> dict[str, Array]:
-            return {
-                name: (x * (1 + size * draw.choice([-2, 2], x.shape))).astype(x.dtype)
-                if tolerances.is_inexact(x) and x.ndim
-                else x
-                for name, x in arrays.items()
-            }
+    def feeds_of(self, program: Program) -> dict[str, Array]:
+        """An input that a model no longer needs may have gone."""
+        nodes = program.module.main.nodes
+        return {name: x for name, x in self.feeds.items() if node_name(name) in nodes}
 
-        variables = nudge({**program.saved, **self.variables})
-        return dataclasses.replace(self, feeds=nudge(self.feeds), variables=variables)
+    def lineages(
+        self, program: Program, feeds: Collection[str], fixed: Collection[str] = ()
+    ) -> dict[str, Lineage]:
+        """Of each result, by its name. The `fixed` feeds count as constants."""
+        main = program.module.main
+        inputs = [name for name in feeds if name not in fixed]
+        known = lineage.trace(program.module, feeds, inputs, self.fetches)
+        values = {
+            name: linking.find_value(main, name)
+            for name in self.fetches
+            if not name.startswith("^") and main.nodes[node_name(name)].outputs
+        }
+        variables = (node for node in main.nodes.values() if isinstance(node.op, Variable))
+        values |= {VARIABLE + node.name: node.outputs[0] for node in variables}
+        return {name: known.get(value, lineage.CONSTANT) for name, value in values.items()}
+
+
+@dataclass(eq=False)
+class Run:
+    """A trial, and what the original gave in it."""
+
+    trial: Trial
+    results: dict[str, Array]
+    lineages: Mapping[str, Lineage]
+    neighbor: Mapping[str, Array] = field(default_factory=dict)
+    """The results for other inputs of the same kind and shapes."""
+    is_unusual: bool = False
+    """Whether its numbers were made large or small, to draw out a response."""
+
+
+class Runner:
+    """Runs trials of one program, each from a fresh state.
+
+    Verifying, bisecting and tuning open all their sessions here, behind one check of the ops.
+    """
+
+    def __init__(self, program: Program, executor: Executor, allow_side_effects: bool) -> None:
+        self.program, self._executor, self._allow = program, executor, allow_side_effects
+        self._session: Session | None = None
+        self._last: Trial | None = None
+        self._reset: Callable[[], object] | None = None
+        """Makes the session as good as new, if anything can."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        if self._session is not None:
+            self._session.close()
+        self._session = self._last = self._reset = None
+
+    def refusal(self, feeds: Sequence[str], fetches: Sequence[str]) -> str | None:
+        """Why these fetches are not run, if they are not."""
+        return obstacles.refusal(self.program, self._executor, feeds, fetches, self._allow)
+
+    def open(self, trial: Trial, setup: Setup) -> Session:
+        """A session of the caller's own, which is ready for the trial."""
+        return self._open(self.program, trial, setup)
+
+    def _open(self, program: Program, trial: Trial, setup: Setup) -> Session:
+        nodes = program.module.main.nodes
+        runs = (list(trial.feeds_of(program)), trial.fetches), (program.assets, trial.initializers)
+        for feeds, fetches in runs:
+            if fetches and (reason := self.refusal(list(feeds), fetches)):
+                raise RefusedError(reason)
+        saved = {
+            name: trial.variables[name] if name in trial.variables else program.saved[name]
+            for name in {*program.saved, *trial.variables}
+            if name in nodes and isinstance(nodes[name].op, Variable)
+        }
+        initializers = *program.initializers, *trial.initializers
+        prepared = dataclasses.replace(program, saved=saved, initializers=initializers)
+        prepared.module = program.module
+        return self._executor.start(prepared, setup)
+
+    def run(self, trial: Trial) -> dict[str, Array]:
+        """The fetches by their names, and the variables if the trial writes them."""
+        feeds = trial.feeds_of(self.program)
+        with warnings.catch_warnings(action="ignore"):
+            session = self._fresh_session(trial)
+            pairs = zip(trial.fetches, session.run(feeds, trial.fetches), strict=True)
+            results = {name: np.array(x) for name, x in pairs if x is not None}
+            variables = session.variables() if trial.writes else {}
+        return results | {VARIABLE + name: np.array(x) for name, x in variables.items()}
+
+    def _fresh_session(self, trial: Trial) -> Session:
+        if self._session and self._reset and self._last and trial.is_like(self._last):
+            self._reset()
+            return self._session
+        self.close()
+        for name in trial.fetches:
+            linking.find_named(self.program.module.main, name, "fetch")
+        nodes = Dependence(self.program.module, trial.feeds_of(self.program)).running(trial.fetches)
+        ops = {node.op for node in nodes if node.op.effect is Effect.WRITES}
+        writes = {op.name for op in ops if not isinstance(op, Functional)} - {"_Retval", "Assert"}
+        if not writes or not all(map(updates_variable, writes)):
+            session = self._session = self._open(self.program, trial, _SETUP)
+            # Without fetches, the trial is of the initializers, which run once in a session.
+            self._reset = (lambda: None) if trial.fetches and not writes else None
+        else:
+            program, target, placeholders = resettable(self.program)
+            session = self._session = self._open(program, trial, _SETUP)
+            first = {name: np.array(x) for name, x in session.variables().items()}
+            if first.keys() == placeholders.keys() and not replicas.copies(program.module.main):
+                self._reset = lambda: session.run(
+                    {placeholders[name]: x.copy() for name, x in first.items()}, [f"^{target}"]
+                )
+        self._last = trial
+        return session

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple
+
+import numpy as np
 
 from graphwright.errors import InputError, RunError
 from graphwright.executors import feeding, requests, samples
 from graphwright.executors.dependence import Dependence
-from graphwright.executors.interface import Executor, host_array
+from graphwright.executors.interface import host_array
 from graphwright.executors.program import Program
 from graphwright.executors.requests import Request
 from graphwright.executors.samples import Guess
@@ -21,26 +24,25 @@ from graphwright.ops.random import Sample
 from graphwright.ops.state import Variable, updates_variable
 from graphwright.options import Options
 from graphwright.surgery import binding
-from graphwright.verification import Check, obstacles, tolerances
-from graphwright.verification.trials import VARIABLE, Trial
+from graphwright.verification import Check, obstacles, responses
+from graphwright.verification.comparison import gaps, is_alike, is_inexact
+from graphwright.verification.lineage import Lineage
+from graphwright.verification.trials import VARIABLE, Run, Runner, Trial
 
 _OPENINGS = Guess(batch=2), Guess(batch=1, is_positive=True)
 _SIZES_AND_RANKS = (32, 2), (4, 2), (96, 4), (256, 1), (1, 0)
+_SPREADS = (0.01, False), (30, False), (255, True), (1000, False)
+"""Factors for the numbers, and whether they are positive, to draw out a response."""
 _MOST_FETCHES_TRIED_ALONE = 16
 
 
-class Exhibit(NamedTuple):
-    trial: Trial
-    expected: dict[str, Array]
+class Reference:
+    """The runs of the original that other models are compared with."""
 
-
-class Evidence:
-    def __init__(
-        self, program: Program, executor: Executor, options: Options, check: Check, replicas: int
-    ) -> None:
-        self._replicas = replicas
-        self.program, self._executor, self._options, self._check = program, executor, options, check
-        self.exhibits: list[Exhibit] = []
+    def __init__(self, runner: Runner, options: Options, check: Check, replicas: int) -> None:
+        self._runner, self._options, self._check, self._replicas = runner, options, check, replicas
+        self.program = program = runner.program
+        self.runs: list[Run] = []
         self.uncompared: dict[str, str] = {}
         given = check.inputs
         given = arrays.read(Path(given)) if isinstance(given, str | os.PathLike) else given
@@ -48,6 +50,7 @@ class Evidence:
             name: host_array(x) for name, x in feeding.converted(program, given or {}).items()
         }
         bound = binding.values(program.module, program.part.header, options)
+        self._bound = {node.name for node in bound}
         self._given |= {node.name: value for node, value in bound.items()}
         feeding.check_names(program, options.fetches, "fetch")
         feeding.check_names(program, (*options.feeds, *options.shapes), "feed")
@@ -60,13 +63,9 @@ class Evidence:
             self._gather(request)
 
     def _runnable(self, feeds: list[str], fetches: list[str]) -> list[str]:
-        def refusal(names: list[str]) -> str | None:
-            allow = self._check.allow_side_effects
-            return obstacles.refusal(self.program, self._executor, feeds, names, allow)
-
-        reasons = (
-            {name: refusal([name]) for name in fetches} if fetches and refusal(fetches) else {}
-        )
+        refusal = self._runner.refusal
+        is_refused = fetches and refusal(feeds, fetches)
+        reasons = {name: refusal(feeds, [name]) for name in fetches} if is_refused else {}
         self.uncompared |= {name: reason for name, reason in reasons.items() if reason}
         kept = (name for name in fetches if not reasons.get(name))
         return [
@@ -80,9 +79,9 @@ class Evidence:
         if targets := [f"^{node_name(name)}" for name in self._runnable([], initializers)]:
             trial = Trial({}, [], {}, targets, writes=True)
             try:
-                first = trial.run(program, self._executor)
+                first = self._runner.run(trial)
                 values = {name.removeprefix(VARIABLE): x for name, x in first.items()}
-                self._keep(trial, first, targets)
+                self._keep(trial, first, {}, targets)
             except (RunError, InputError) as error:
                 self.uncompared |= dict.fromkeys(initializers, f"the original fails: {error}")
         for name, node in program.module.main.nodes.items():
@@ -107,7 +106,7 @@ class Evidence:
 
     def _try(self, request: Request, fed: list[str], fetches: list[str]) -> str | None:
         """Why the original cannot be run, or None once it has been."""
-        program, failure, count = self.program, None, len(self.exhibits)
+        program, count = self.program, len(self.runs)
         unfed = [node.name for node in requests.unfed(program, fed, fetches)]
         stated = {node_name(name): dims for name, dims in self._options.shapes.items()}
         open_feeds: dict[str, Shape | None] = {
@@ -119,44 +118,105 @@ class Evidence:
         writes = any(
             node.op.effect is Effect.WRITES and updates_variable(node.op.name) for node in nodes
         )
+        trial = Trial(self._given, fetches, self._variables, self._tables, writes)
+        lineages = trial.lineages(program, [*fed, *unfed], self._bound)
+        guesses, failures = [], []
         for opening in _OPENINGS if open_feeds else _OPENINGS[:1]:
-            for feeds in self._inputs(open_feeds, opening):
-                trial = Trial(self._given | feeds, fetches, self._variables, self._tables, writes)
+            for guess in self._guesses(open_feeds, opening):
                 try:
-                    self._keep(trial, trial.run(program, self._executor), fetches)
-                    break
+                    first = self._seeded(trial, lineages, open_feeds, guess, 0)
                 except (RunError, InputError) as error:
-                    failure = failure or error
-        if len(self.exhibits) > count:
-            return None
-        inputs = "seeded inputs, so give --inputs" if open_feeds else "these inputs"
-        return f"the original fails on {inputs}: {str(failure)[:300]}"
+                    failures.append(error)
+                    continue
+                guesses.append(guess)
+                with contextlib.suppress(RunError, InputError):
+                    if open_feeds:
+                        second = self._seeded(trial, lineages, open_feeds, guess, 1)
+                        first.neighbor, second.neighbor = second.results, first.results
+                break
+        if not guesses:
+            inputs = "seeded inputs, so give --inputs" if open_feeds else "these inputs"
+            return f"the original fails on {inputs}: {str(failures[0])[:300]}"
+        stuck = responses.stuck(self.runs[count:])
+        if varied := [name for name in self._given if name not in self._bound]:
+            stuck = self._vary_given(self.runs[count], varied, stuck)
+        doubtful = stuck | responses.faint(self.runs[count:]) if open_feeds else set()
+        for draw, (spread, is_positive) in enumerate(_SPREADS if doubtful else (), 2):
+            guess = guesses[0]._replace(spread=spread, is_positive=is_positive)
+            with contextlib.suppress(RunError, InputError):
+                run = self._seeded(trial, lineages, open_feeds, guess, draw)
+                run.results = {name: x for name, x in run.results.items() if name in doubtful}
+                run.is_unusual = True
+        stuck = responses.stuck(self.runs[count:], stuck)
+        self.uncompared = responses.reasons(self.runs[count:], stuck) | self.uncompared
+        return None
 
-    def _inputs(
-        self, open_feeds: Mapping[str, Shape | None], opening: Guess
-    ) -> Iterator[dict[str, Array]]:
-        """With the next guess at the unknown sizes, for as long as there is another."""
+    def _guesses(self, open_feeds: Mapping[str, Shape | None], opening: Guess) -> Iterator[Guess]:
+        """Each guess at the unknown sizes that gives the feeds other shapes."""
         sizes_given = (len(x) for x in self._given.values() if x.ndim)
         batch = next(sizes_given, opening.batch * self._replicas)
         tried = []
         for size, rank in _SIZES_AND_RANKS:
             guess = opening._replace(batch=batch, size=size, rank=rank)
-            feeds = samples.sample(self.program, open_feeds, guess, self._check.seed)
-            if (sizes := [x.shape for x in feeds.values()]) not in tried:
+            sizes = [samples.sizes(self.program, *feed, guess) for feed in open_feeds.items()]
+            if sizes not in tried:
                 tried.append(sizes)
-                yield feeds
+                yield guess
 
-    def _keep(self, trial: Trial, results: dict[str, Array], roots: list[str]) -> None:
+    def _seeded(
+        self,
+        trial: Trial,
+        lineages: Mapping[str, Lineage],
+        open_feeds: Mapping[str, Shape | None],
+        guess: Guess,
+        draw: int,
+    ) -> Run:
+        """Runs the trial with numbers drawn for its open feeds, and keeps the run."""
+        drawn = samples.sample(self.program, open_feeds, guess, self._check.seed + (draw << 32))
+        trial = dataclasses.replace(trial, feeds={**trial.feeds, **drawn})
+        return self._keep(trial, self._runner.run(trial), lineages, list(trial.fetches))
+
+    def _vary_given(self, run: Run, names: list[str], stuck: set[str]) -> set[str]:
+        """Which results stay stuck when the user's inputs change. Those runs are not compared,
+        as the user may have given inputs because others are not valid."""
+        given = {name: self._given[name] for name in names}
+        shapes = {name: x.shape for name, x in given.items()}
+
+        def results_for(feeds: Mapping[str, Array]) -> dict[str, Array] | None:
+            if all(np.array_equal(x, given[name]) for name, x in feeds.items()):
+                return None
+            trial = dataclasses.replace(run.trial, feeds={**run.trial.feeds, **feeds})
+            with contextlib.suppress(RunError, InputError):
+                return self._runner.run(trial)
+            return None
+
+        seed = self._check.seed
+        near = results_for(samples.near(given, seed))
+        run.neighbor = run.neighbor or near or {}
+        return responses.stuck_on_given(
+            run,
+            stuck,
+            near,
+            lambda: results_for(samples.sample(self.program, shapes, Guess(), seed)),
+        )
+
+    def _keep(
+        self,
+        trial: Trial,
+        results: dict[str, Array],
+        lineages: Mapping[str, Lineage],
+        roots: list[str],
+    ) -> Run:
         """Less the results that come out differently each time."""
-        program, dependence = self.program, Dependence(self.program.module, trial.feeds)
+        dependence = Dependence(self.program.module, trial.feeds)
         if culprit := next(filter(obstacles.is_unseeded, dependence.running(roots)), None):
             reason = f"it depends on {culprit.name} ({culprit.op.name}), which has no seed"
-            repeats = [trial.run(program, self._executor) for _ in range(2)]
+            repeats = [self._runner.run(trial) for _ in range(2)]
             for name, x in list(results.items()):
                 # A coarse result may repeat by chance, so only a float's doing so proves anything.
                 cone = dependence.running([name]) if name in roots else []
-                is_coarse = not tolerances.is_inexact(x) and any(map(obstacles.is_unseeded, cone))
-                if is_coarse or any(tolerances.distance(x, again[name]) for again in repeats):
+                is_coarse = not is_inexact(x) and any(map(obstacles.is_unseeded, cone))
+                if is_coarse or any(_differ(x, again[name]) for again in repeats):
                     del results[name]
                     self.uncompared[name if trial.fetches else f"the first value of {name}"] = (
                         reason
@@ -167,7 +227,12 @@ class Evidence:
                 if culprit := next((node for node in cone if isinstance(node.op, Sample)), None):
                     del results[name]
                     self.uncompared[name] = f"each replica draws its own numbers for {culprit.name}"
-        self.exhibits.append(Exhibit(trial, results))
+        self.runs.append(Run(trial, results, lineages))
+        return self.runs[-1]
+
+
+def _differ(a: Array, b: Array) -> bool:
+    return not is_alike(a, b) or bool(gaps(a, b).any())
 
 
 def _distinct(program: Program, names: list[str]) -> list[str]:

@@ -1,0 +1,181 @@
+"""Compares one result of two models, each element on its own scale."""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from graphwright.ir import Array, dtypes
+from graphwright.verification.lineage import real_type
+from graphwright.verification.tolerances import PRECISIONS, Precision
+
+_UPDATE_SLACK = 10
+"""A gradient passes through a network twice, so an update is allowed this many tolerances."""
+_MOST_WITH_SLACK = 1e-3
+_SHARE_OF_STEP = 1e-2
+_CLEAR = 1e-2
+
+
+def is_inexact(x: Array) -> bool:
+    """Whether its elements are real or complex floats."""
+    return x.dtype.kind in "fc" or x.dtype.name == "bfloat16"
+
+
+def widened(x: Array) -> Array:
+    """Floats in 64 bits."""
+    return x.astype(np.complex128 if x.dtype.kind == "c" else np.float64)
+
+
+def is_alike(a: Array, b: Array) -> bool:
+    """Whether they have one shape and type."""
+    return (a.shape, a.dtype) == (b.shape, b.dtype)
+
+
+def gaps(a: Array, b: Array) -> Array:
+    """How far each element is from its counterpart. Infinite where no rounding leads there."""
+    if not is_inexact(a):
+        return np.where(a == b, 0, math.inf)
+    a, b = widened(a), widened(b)
+    with np.errstate(all="ignore"):
+        apart = np.nan_to_num(np.abs(a - b), nan=math.inf, posinf=math.inf)
+    return np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0, apart)
+
+
+def responding(a: Array, b: Array) -> Array:
+    """Which elements differ by more than their last bits."""
+    return np.asarray(gaps(a, b) > (2 * last_bits(a) if is_inexact(a) else 0))
+
+
+def responds_clearly(a: Array, b: Array) -> bool:
+    """Whether some element changes by a fair part of a typical element's size."""
+    moves = responding(a, b)
+    if not moves.any() or not is_inexact(a):
+        return bool(moves.any())
+    return bool(gaps(a, b)[moves].max() > _CLEAR * np.median(_finite(np.abs(widened(a)))[moves]))
+
+
+def last_bits(x: Array) -> Array:
+    """What a few roundings in its own type may do to each element."""
+    precision = PRECISIONS[real_type(dtypes.from_numpy(x.dtype))]
+    return np.asarray(precision.slack * precision.epsilon * _finite(np.abs(widened(x))))
+
+
+def _finite(x: Array) -> Array:
+    return np.where(np.isfinite(x), x, 0)
+
+
+@dataclass
+class Expected:
+    """One result of the original, with what is known of its scale."""
+
+    value: Array
+    neighbor: Array | None = None
+    """The result for other inputs of the same kind and shape."""
+    start: Array | None = None
+    """Of a variable, its value before the step."""
+    largest: float = 0
+    """No element's scale is above this."""
+
+    @functools.cached_property
+    def _is_update(self) -> Array:
+        """Where the change of a variable is what the step computed, rather than its new value."""
+        if self.start is None or not is_inexact(self.value):
+            return np.zeros(self.value.shape, bool)
+        return np.asarray(gaps(self.value, self.start) < np.abs(widened(self.value)))
+
+    def _computed(self, value: Array, start: Array | None) -> Array:
+        if start is None or not self._is_update.any():
+            return value
+        return np.where(self._is_update, widened(value) - widened(start), widened(value))
+
+    @functools.cached_property
+    def sizes(self) -> Array:
+        """The magnitude of each element, or of its update."""
+        return _finite(np.abs(widened(self._computed(self.value, self.start))))
+
+    def movement(self, value: Array, start: Array | None) -> Array:
+        """How far each element is from that of a perturbed run, which had this start."""
+        return gaps(self._computed(self.value, self.start), self._computed(value, start))
+
+    @functools.cached_property
+    def _signal(self) -> Array | float:
+        """How much each element varies, which leaves out an offset that it always has."""
+        if self.neighbor is not None and (moves := responding(self.value, self.neighbor)).any():
+            changes = _finite(gaps(self.value, self.neighbor))
+            # In one pair of runs, an element may stay put by chance.
+            return np.asarray(np.maximum(changes, np.quantile(changes[moves], 0.9)))
+        return self._spread or math.inf
+
+    @functools.cached_property
+    def _spread(self) -> float:
+        """How much a result's elements differ among themselves."""
+        return float(np.ptp(self.sizes)) if self.start is None and self.sizes.size else 0
+
+    def errors(self, got: Array, precision: Precision, moved: Array) -> Array:
+        """Each element's difference, relative to its scale.
+
+        `moved` is how far the probes have moved each element, if there were any.
+        """
+        apart = gaps(self.value, got)
+        if not is_inexact(self.value):
+            return apart
+        sizes, moved, step = self.sizes, _finite(moved), precision.perturbation
+        scales = np.minimum(np.maximum(sizes, moved / step), self._signal)
+        # A perturbed offset moves an element without making its rounding any larger.
+        magnified = np.maximum(moved - step * sizes, 0)
+        noise = precision.slack * magnified + precision.tiny
+        if self.start is not None and precision.tolerance > _MOST_WITH_SLACK:
+            # A gradient that should be zero is all rounding, and grows when the types narrow.
+            is_all_rounding = 2 * moved >= sizes
+            scales = np.maximum(scales, is_all_rounding * _SHARE_OF_STEP * self.largest)
+        return self._relative(apart, np.maximum(scales, noise / precision.tolerance), precision)
+
+    def least_errors(self, got: Array, precision: Precision) -> Array:
+        """What `errors` would be if every element had the largest scale."""
+        apart = gaps(self.value, got)
+        if not is_inexact(self.value):
+            return apart
+        return self._relative(apart, np.array(self.largest), precision)
+
+    def _relative(self, apart: Array, scales: Array, precision: Precision) -> Array:
+        slack = 1.0
+        least = precision.slack * precision.epsilon * self.sizes
+        if self.start is not None:
+            slack = np.clip(_MOST_WITH_SLACK / precision.tolerance, 1, _UPDATE_SLACK)
+            least = np.maximum(least, last_bits(self.value))
+        scales = np.maximum(slack * np.minimum(scales, self.largest), least / precision.tolerance)
+        with np.errstate(all="ignore"):
+            return np.where(apart == 0, 0, apart / scales)
+
+    def is_near_noise(self, got: Array, precision: Precision, moved: Array) -> Array:
+        """Which elements are off by little more than rounding errors move them."""
+        own = precision.perturbation * self.sizes if is_inexact(self.value) else 0
+        return np.asarray(gaps(self.value, got) <= 2 * precision.slack * np.maximum(moved, own))
+
+    def shows_response(self, got: Array, share: float) -> bool | None:
+        """Whether most elements that respond to the inputs agree within this share of what
+        varies in the result. None if none is seen to respond."""
+        if self.neighbor is None or not (moves := responding(self.value, self.neighbor)).any():
+            return None
+        # The response of a deep network may fade, and leave a pattern that its weights make.
+        signal = np.maximum(gaps(self.value, self.neighbor)[moves], self._spread)
+        agrees = gaps(self.value, got)[moves] <= share * signal
+        return bool(agrees.mean() >= 0.5)
+
+
+def zeros_differ(want: Array, got: Array) -> bool:
+    """Whether a zero has changed its sign."""
+    if not is_inexact(want) or want.dtype.kind == "c":
+        return False
+    return bool(((np.signbit(widened(want)) != np.signbit(widened(got))) & (want == 0)).any())
+
+
+def description(want: Array, got: Array, errors: Array, allowed: float) -> str:
+    """Names the element that is furthest off."""
+    at = np.unravel_index(np.argmax(errors), errors.shape)
+    place = f" at {list(map(int, at))}" if at else ""
+    size = f"; that is {errors[at]:.1e} of its scale, and {allowed:.0e} is allowed"
+    return f"{want[at]} became {got[at]}{place}{size if errors[at] < math.inf else ''}"

@@ -1,0 +1,213 @@
+"""What each result of a run is computed from: the inputs or not, and in which float types."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from graphwright.executors.dependence import Dependence
+from graphwright.formats import linking
+from graphwright.ir import DType, Effect, Module, Node, Value, dtypes
+from graphwright.ops.control_flow import Call, Conditional, Switch, While
+from graphwright.ops.sources import Const, Identity
+from graphwright.ops.traits.costs import MEASURING
+
+_REAL_PARTS = {dtypes.COMPLEX64: dtypes.FLOAT32, dtypes.COMPLEX128: dtypes.FLOAT64}
+_CONTAINERS = dtypes.RESOURCE, dtypes.VARIANT, dtypes.UNKNOWN
+_SELECTING = ("Where", "Unique", "NonMaxSuppression", "DynamicPartition", "ListDiff", "StringSplit")
+"""How the names of ops start whose results' sizes follow from their operands' elements."""
+_MAX_DEPTH = 64
+
+
+@dataclass(frozen=True, slots=True)
+class Lineage:
+    """What a value depends on. The union of two is that of a value computed from both."""
+
+    inputs: bool = False
+    """Whether the elements of a feed reach it."""
+    selected: bool = False
+    """Whether they reach its shape."""
+    unordered_sum: bool = False
+    """Whether an AddN does, which TensorFlow starts from whichever operand it may overwrite."""
+    computed: frozenset[DType] = frozenset()
+    """The float types whose rounding reaches it."""
+    stored: frozenset[DType] = frozenset()
+    """The types of the constants, feeds and variables whose digits reach it."""
+    behind_steps: frozenset[DType] = frozenset()
+    """The types that reach it only through an integer or a flag, which rounding may flip."""
+
+    def __or__(self, other: Lineage) -> Lineage:
+        if other is self or other is CONSTANT:
+            return self
+        return Lineage(
+            self.inputs or other.inputs,
+            self.selected or other.selected,
+            self.unordered_sum or other.unordered_sum,
+            self.computed | other.computed,
+            self.stored | other.stored,
+            self.behind_steps | other.behind_steps,
+        )
+
+
+CONSTANT = Lineage()
+
+
+def real_type(dtype: DType) -> DType:
+    """The type of a complex number's parts, and any other type itself."""
+    return _REAL_PARTS.get(dtype, dtype)
+
+
+def trace(
+    module: Module, feeds: Collection[str], inputs: Collection[str], fetches: Iterable[str]
+) -> dict[Value, Lineage]:
+    """The lineage of the main graph's values in one run. `inputs` are the feeds that may vary.
+
+    A variable's handle has the lineage of all that the run writes to the variable.
+    """
+    dependence = Dependence(module, feeds)
+    varying = {linking.find_value(module.main, name) for name in inputs}
+    fed = {
+        value: Lineage(value in varying, stored=frozenset([real_type(value.dtype)]))
+        for value in dependence.fed
+    }
+    needed = set(dependence.needed(fetches))
+    nodes = [node for node in module.main.ordered() if node in needed]
+    return _Tracer(module, dependence).propagate(nodes, fed, dependence.fed)
+
+
+def _union(lineages: Iterable[Lineage]) -> Lineage:
+    return functools.reduce(operator.or_, lineages, CONSTANT)
+
+
+def _joined(*rows: Sequence[Lineage]) -> list[Lineage]:
+    return [_union(column) for column in zip(*rows, strict=False)]
+
+
+def _is_handle(value: Value) -> bool:
+    declared = value.node.op.output_dtypes
+    return value.dtype is dtypes.RESOURCE or (bool(declared) and declared[value.index].is_ref)
+
+
+class _Tracer:
+    """A forward data-flow analysis. Each function is traced once for each set of arguments."""
+
+    def __init__(self, module: Module, dependence: Dependence) -> None:
+        self._module, self._dependence, self._depth = module, dependence, 0
+        self._calls: dict[tuple[object, ...], tuple[list[Lineage], list[Lineage]] | None] = {}
+
+    def propagate(
+        self, nodes: Sequence[Node], given: dict[Value, Lineage], fed: Collection[Value] = ()
+    ) -> dict[Value, Lineage]:
+        """Repeats until nothing grows, as loops and writes to variables carry facts backwards."""
+        known, before = defaultdict(lambda: CONSTANT, given), None
+        while known != before:
+            before = dict(known)
+            for node in nodes:
+                results, written = self._transfer(node, known)
+                for value, lineage in zip(node.outputs, results, strict=False):
+                    if value not in fed:
+                        known[value] |= lineage
+                for value, lineage in zip(node.inputs, written, strict=False):
+                    if _is_handle(value):
+                        known[value] |= lineage
+        return known
+
+    def _transfer(
+        self, node: Node, known: dict[Value, Lineage]
+    ) -> tuple[list[Lineage], list[Lineage]]:
+        """The lineage of each result, and of what the node may write to each operand."""
+        operands = [known[value] for value in node.inputs]
+        if node.op.name == "_Arg":
+            return [], []
+        if through := self._through_functions(node, operands):
+            return through
+        called = (v for inner in self._dependence.called(node.op) for v in inner.outputs)
+        whole = _union([*operands, *(_result(value, CONSTANT) for value in called)])
+        if any(_is_live_by_inputs(control, known) for control in node.controls):
+            whole |= Lineage(inputs=True)
+        if node.op.name == "IdentityN":
+            return operands, [known[value] for value in node.outputs]
+        results = [_result(value, whole) for value in node.outputs]
+        aliases = [known[value] for value in node.outputs if _is_handle(value)]
+        written = _union([whole, *aliases] if node.op.effect is Effect.WRITES else aliases)
+        return results, [written] * len(operands)
+
+    def _through_functions(
+        self, node: Node, operands: list[Lineage]
+    ) -> tuple[list[Lineage], list[Lineage]] | None:
+        op = node.op
+        if isinstance(op, Call):
+            return self._call(op.callee.name, operands)
+        if isinstance(op, Conditional):
+            branches = [self._call(branch.name, operands[1:]) for branch in op.alternatives]
+            if not branches or None in branches:
+                return None
+            results, written = map(list, zip(*filter(None, branches), strict=True))
+            chosen = [operands[0] | result for result in _joined(*results)]
+            writes = _joined(*written)
+            if not operands[0].inputs:  # A fixed flag may rule out the only branch that writes.
+                columns = zip(writes, *written, strict=True)
+                writes = [replace(w, inputs=all(x.inputs for x in each)) for w, *each in columns]
+            return chosen, [CONSTANT, *writes]
+        if isinstance(op, While):
+            while (body := self._call(op.body.name, operands)) and (
+                cond := self._call(op.cond.name, operands)
+            ):
+                trips = [_union(cond[0])] * len(operands)
+                if (grown := _joined(operands, trips, *body, cond[1])) == operands:
+                    return operands, operands
+                operands = grown
+        return None
+
+    def _call(
+        self, name: str, arguments: list[Lineage]
+    ) -> tuple[list[Lineage], list[Lineage]] | None:
+        """None for a function that is opaque, recursive or too deep to follow."""
+        function, key = self._module.functions.get(name), (name, *arguments)
+        if function is None or function.body is None or len(function.arguments) != len(arguments):
+            return None
+        if key not in self._calls and self._depth < _MAX_DEPTH:
+            self._calls[key] = None
+            self._depth += 1
+            values = [argument.outputs[0] for argument in function.arguments]
+            known = self.propagate(
+                function.body.ordered(), dict(zip(values, arguments, strict=True))
+            )
+            self._depth -= 1
+            results = [known[result.inputs[0]] for result in function.results]
+            self._calls[key] = results, [known[value] for value in values]
+        return self._calls.get(key)
+
+
+def _is_live_by_inputs(control: Node, known: dict[Value, Lineage]) -> bool:
+    """A constant in a Switch/Merge branch has only a control edge from what selects it."""
+    switch = control.inputs[0].node if isinstance(control.op, Identity) else control
+    return isinstance(switch.op, Switch) and known[switch.inputs[-1]].inputs
+
+
+def _result(value: Value, operands: Lineage) -> Lineage:
+    """The lineage of one output, from the union of its node's operands."""
+    node, op, dtype = value.node, value.node.op, real_type(value.dtype)
+    if op.name in MEASURING or op.name in ("ZerosLike", "OnesLike") or _multiplies_by_zero(node):
+        return Lineage(operands.selected, operands.selected)
+    if operands.inputs and op.name.startswith(_SELECTING):
+        operands = replace(operands, selected=True)
+    if dtype in _CONTAINERS:
+        return operands
+    if not node.inputs or op.effect is Effect.READS:
+        return operands | Lineage(stored=frozenset([dtype]))
+    if op.moves_data or op.effect is Effect.FLOW or isinstance(op, Identity):
+        return operands
+    if not dtype.is_float:
+        steps = operands.behind_steps | operands.computed
+        return replace(operands, computed=frozenset(), stored=frozenset(), behind_steps=steps)
+    is_unordered = op.name == "AddN" and len(node.inputs) > 2
+    return operands | Lineage(unordered_sum=is_unordered, computed=frozenset([dtype]))
+
+
+def _multiplies_by_zero(node: Node) -> bool:
+    factors = (value.node.op for value in node.inputs) if node.op.name == "Mul" else ()
+    return any(isinstance(op, Const) and op.value.is_all(0) for op in factors)

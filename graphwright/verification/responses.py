@@ -1,0 +1,96 @@
+"""Finds the results that are stuck: they depend on the inputs, but did not respond to them.
+
+Any two models agree on an empty, all-zero or saturated result, so that shows nothing.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Collection, Mapping, Sequence
+
+import numpy as np
+
+from graphwright.ir import Array
+from graphwright.verification.comparison import (
+    is_alike,
+    is_inexact,
+    responding,
+    responds_clearly,
+    widened,
+)
+from graphwright.verification.trials import VARIABLE, Run
+
+Results = Mapping[str, Array]
+
+
+def stuck(runs: Sequence[Run], among: Collection[str] | None = None) -> set[str]:
+    """The results that depend on the inputs, and are the same in all these runs."""
+    if among is None:
+        among = {name for run in runs for name in run.results if run.lineages[name].inputs}
+    found = set(among)
+    for a, b in itertools.combinations(runs, 2):
+        is_sized_alike = all(is_alike(x, b.trial.feeds[n]) for n, x in a.trial.feeds.items())
+        found = _unmoved(found, a.results, b.results, is_sized_alike)
+    return found
+
+
+def stuck_on_given(
+    run: Run, names: set[str], near: Results | None, far: Callable[[], Results | None]
+) -> set[str]:
+    """Which of these results are stuck on the user's inputs, judged by runs on others.
+
+    A class or a count may well hold for inputs that are `near`, and so may respond to `far` ones
+    instead. Either is None if the original cannot run on such inputs.
+    """
+    results = run.results
+    names = _unmoved(names & results.keys(), results, near or {})
+    void = {name for name in names if _is_void(results[name]) or (near and _is_flat(results[name]))}
+    others = far() if names - void else None
+    return void | (_unmoved(names - void, results, others) if others else set())
+
+
+def faint(runs: Sequence[Run]) -> set[str]:
+    """The fetches that depend on the inputs, but change little from a run to its neighbor."""
+    names = {name for run in runs for name in run.results if run.lineages[name].inputs}
+    pairs = ((name, x, run.neighbor.get(name)) for run in runs for name, x in run.results.items())
+    clear = {
+        name
+        for name, x, other in pairs
+        if other is not None and (not is_alike(x, other) or responds_clearly(x, other))
+    }
+    return {name for name in names - clear if not name.startswith(VARIABLE)}
+
+
+def reasons(runs: Sequence[Run], names: Collection[str]) -> dict[str, str]:
+    """Why each result that is stuck, or never a number, does not count as compared."""
+    found = {}
+    for name in dict.fromkeys(name for run in runs for name in run.results):
+        values = [run.results[name] for run in runs if name in run.results]
+        if all(x.size and is_inexact(x) and np.isnan(widened(x)).all() for x in values):
+            found[name] = "it is all NaN in the original, so give --inputs"
+        elif name in names:
+            state = "the same"
+            if all(map(_is_void, values)):
+                state = "all zero" if any(x.size for x in values) else "empty"
+            found[name] = f"it is {state} in the original for all inputs tried, so give --inputs"
+    return found
+
+
+def _unmoved(names: set[str], a: Results, b: Results, is_sized_alike: bool = True) -> set[str]:
+    moved = {
+        name
+        for name in names & a.keys() & b.keys()
+        if (responding(a[name], b[name]).any() if is_alike(a[name], b[name]) else is_sized_alike)
+    }
+    # The variables are one result. A bias before a normalization rightly has no gradient.
+    if any(name.startswith(VARIABLE) for name in moved):
+        moved |= {name for name in names if name.startswith(VARIABLE)}
+    return names - moved
+
+
+def _is_void(x: Array) -> bool:
+    return not x.size or ((is_inexact(x) or x.size > 1) and not x.astype(bool).any())
+
+
+def _is_flat(x: Array) -> bool:
+    return is_inexact(x) and bool((x == x.flat[0]).all())
