@@ -108,8 +108,8 @@ def near(feeds: Mapping[str, Array], seed: int) -> dict[str, Array]:
     draw = np.random.default_rng(seed)
 
     def varied(x: Array) -> Array:
-        dtype = dtypes.from_numpy(x.dtype)
-        if x.ndim and (dtype.is_float or dtype.is_complex) and (x.real % 1).any():
+        is_float = x.dtype.kind in "fc" or x.dtype.name == "bfloat16"
+        if x.ndim and is_float and (x.real % 1).any():
             return (x * draw.uniform(0.9, 1, x.shape)).astype(x.dtype)
         return draw.permutation(x.reshape(-1)).reshape(x.shape)
 

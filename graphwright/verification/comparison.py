@@ -12,11 +12,16 @@ from graphwright.ir import Array, dtypes
 from graphwright.verification.lineage import real_type
 from graphwright.verification.tolerances import PRECISIONS, Precision
 
+_NOISE_SLACK = 8
+"""How many times as far as the probes move it an element may be off."""
 _UPDATE_SLACK = 10
 """A gradient passes through a network twice, so an update is allowed this many tolerances."""
 _MOST_WITH_SLACK = 1e-3
+"""The tolerances of 16-bit floats are above this, and have no room for that slack."""
 _SHARE_OF_STEP = 1e-2
+"""Of a step's largest update, the scale of one that is all rounding."""
 _CLEAR = 1e-2
+"""The relative change from which a response counts as clear."""
 
 
 def is_inexact(x: Array) -> bool:
@@ -60,7 +65,14 @@ def responds_clearly(a: Array, b: Array) -> bool:
 def last_bits(x: Array) -> Array:
     """What a few roundings in its own type may do to each element."""
     precision = PRECISIONS[real_type(dtypes.from_numpy(x.dtype))]
-    return np.asarray(precision.slack * precision.epsilon * _finite(np.abs(widened(x))))
+    return np.asarray(precision.last_bits * precision.epsilon * _finite(np.abs(widened(x))))
+
+
+def _is_on_subnormal_grid(x: Array, precision: Precision) -> Array:
+    """Which elements may have underflowed in that precision, as opposed to being scaled later."""
+    with np.errstate(all="ignore"):
+        steps = np.abs(widened(x)) / precision.tiny / precision.epsilon
+    return np.asarray(steps == np.rint(steps))
 
 
 def _finite(x: Array) -> Array:
@@ -112,7 +124,8 @@ class Expected:
     @functools.cached_property
     def _spread(self) -> float:
         """How much a result's elements differ among themselves."""
-        return float(np.ptp(self.sizes)) if self.start is None and self.sizes.size else 0
+        is_measurable = self.start is None and is_inexact(self.value) and self.value.size
+        return float(np.ptp(self.sizes)) if is_measurable else 0
 
     def errors(self, got: Array, precision: Precision, moved: Array) -> Array:
         """Each element's difference, relative to its scale.
@@ -126,7 +139,10 @@ class Expected:
         scales = np.minimum(np.maximum(sizes, moved / step), self._signal)
         # A perturbed offset moves an element without making its rounding any larger.
         magnified = np.maximum(moved - step * sizes, 0)
-        noise = precision.slack * magnified + precision.tiny
+        underflows = _is_on_subnormal_grid(got, precision) | _is_on_subnormal_grid(
+            self.value, precision
+        )
+        noise = _NOISE_SLACK * magnified + precision.tiny * underflows
         if self.start is not None and precision.tolerance > _MOST_WITH_SLACK:
             # A gradient that should be zero is all rounding, and grows when the types narrow.
             is_all_rounding = 2 * moved >= sizes
@@ -142,7 +158,7 @@ class Expected:
 
     def _relative(self, apart: Array, scales: Array, precision: Precision) -> Array:
         slack = 1.0
-        least = precision.slack * precision.epsilon * self.sizes
+        least = precision.last_bits * precision.epsilon * self.sizes
         if self.start is not None:
             slack = np.clip(_MOST_WITH_SLACK / precision.tolerance, 1, _UPDATE_SLACK)
             least = np.maximum(least, last_bits(self.value))
@@ -152,8 +168,9 @@ class Expected:
 
     def is_near_noise(self, got: Array, precision: Precision, moved: Array) -> Array:
         """Which elements are off by little more than rounding errors move them."""
-        own = precision.perturbation * self.sizes if is_inexact(self.value) else 0
-        return np.asarray(gaps(self.value, got) <= 2 * precision.slack * np.maximum(moved, own))
+        own = precision.last_bits * precision.epsilon * self.sizes if is_inexact(self.value) else 0
+        bound = 2 * _NOISE_SLACK * np.maximum(moved, own) + precision.tiny
+        return np.asarray(gaps(self.value, got) <= bound)
 
     def shows_response(self, got: Array, share: float) -> bool | None:
         """Whether most elements that respond to the inputs agree within this share of what

@@ -123,7 +123,8 @@ class _Findings:
                 verdict.mismatches.setdefault(name, change)
             elif name not in verdict.mismatches:
                 both = run.lineages.get(name, CONSTANT), self._lineages.get(renamed(name), CONSTANT)
-                allowance = self._policy.allowance(dtypes.from_numpy(want.dtype), *both)
+                dtype = dtypes.from_numpy(want.dtype) if comparison.is_inexact(want) else None
+                allowance = self._policy.allowance(dtype, *both)
                 self._compare(run, name, got, allowance)
 
     def _compare(self, run: Run, name: str, got: Array, allowance: Allowance) -> None:

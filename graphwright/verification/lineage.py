@@ -102,18 +102,30 @@ class _Tracer:
         self, nodes: Sequence[Node], given: dict[Value, Lineage], fed: Collection[Value] = ()
     ) -> dict[Value, Lineage]:
         """Repeats until nothing grows, as loops and writes to variables carry facts backwards."""
-        known, before = defaultdict(lambda: CONSTANT, given), None
+        known = defaultdict(lambda: CONSTANT, given)
+        self._sweep(nodes, known, fed)
+        first, before = dict(known), given
         while known != before:
             before = dict(known)
-            for node in nodes:
-                results, written = self._transfer(node, known)
-                for value, lineage in zip(node.outputs, results, strict=False):
-                    if value not in fed:
-                        known[value] |= lineage
-                for value, lineage in zip(node.inputs, written, strict=False):
-                    if _is_handle(value):
-                        known[value] |= lineage
+            self._sweep(nodes, known, fed)
+        if not any(node.op.name.endswith("NextIteration") for node in nodes):
+            # Without a loop, a read does not respond to inputs that are written after it.
+            for value, lineage in first.items():
+                if known[value].inputs and not lineage.inputs and not _is_handle(value):
+                    known[value] = replace(known[value], inputs=False)
         return known
+
+    def _sweep(
+        self, nodes: Sequence[Node], known: dict[Value, Lineage], fed: Collection[Value]
+    ) -> None:
+        for node in nodes:
+            results, written = self._transfer(node, known)
+            for value, lineage in zip(node.outputs, results, strict=False):
+                if value not in fed:
+                    known[value] |= lineage
+            for value, lineage in zip(node.inputs, written, strict=False):
+                if _is_handle(value):
+                    known[value] |= lineage
 
     def _transfer(
         self, node: Node, known: dict[Value, Lineage]

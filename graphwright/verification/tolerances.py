@@ -23,13 +23,12 @@ class Precision(NamedTuple):
     """The smallest normal number. Kernels differ in what they make of smaller ones."""
     perturbation: float
     """The relative change that a probe makes to each number."""
-    slack: float
-    """How many times as far as the probes move it an element may be off."""
+    last_bits: float
+    """By how many epsilons any element may be off."""
     is_fixed_point: bool = False
     """Whether a weight's error follows the largest weight, and not its own size."""
 
 
-# Kernels sum 16-bit floats in 32 bits, so long sums need less slack there.
 PRECISIONS = {
     dtypes.INT8: Precision(1e-1, 2**-7, 2**-126, 2**-7, 3, is_fixed_point=True),
     dtypes.BFLOAT16: Precision(1e-1, 2**-7, 2**-126, 2**-7, 3),
@@ -57,14 +56,14 @@ class Policy:
         self._options, self._stated = options, stated
         self._is_unsafe = any(step.aggressive for step in make_plan(options).steps)
 
-    def allowance(self, dtype: DType, original: Lineage, other: Lineage) -> Allowance:
-        """For a result of this type, which has these lineages in the two models."""
+    def allowance(self, dtype: DType | None, original: Lineage, other: Lineage) -> Allowance:
+        """For a result of this float type, if any, with these lineages in the two models."""
         options = self._options
         # A number is exact, however few its bits, unless only the second model stores it so.
         narrowed = other.stored - original.stored
         if options.store_weights != "int8":
             narrowed -= {dtypes.INT8}
-        own = {real_type(dtype)} - {dtypes.INT8} | original.computed
+        own = original.computed | ({real_type(dtype)} if dtype else set())
         used = own | other.computed | narrowed
         precision = _narrowest(used)
         coarsest = _narrowest(used | original.behind_steps | other.behind_steps)

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 import graphwright
 from graphwright import Check
-from tests.support.graphs import feed, noise, v1
+from tests.support.graphs import feed, noise, switch_merge, v1
 from tests.support.networks import built
 from tests.support.structure import not_inlined
 
@@ -199,3 +199,46 @@ def test_a_variable_is_judged_as_a_result_is(name):
 def test_a_step_that_changes_nothing_is_not_compared():
     verdict = stepping(lambda v, x, w: v.assign_add(tf.nn.relu(total(x, w) - 1e9)), np.ones(6))
     assert list(verdict(OFF).uncompared) == ["variable v"]
+
+
+def test_a_read_before_the_update_is_constant_by_construction():
+    def model(x, w):
+        v = v1.Variable(np.ones(6, np.float32))
+        with tf.control_dependencies([before := v.read_value() * 2]):
+            updated = v.assign_add(total(x, w))
+        with tf.control_dependencies([updated]):
+            return tf.identity(before)
+
+    a = graph(model, W)
+    assert graphwright.verify(a.graph_def, a.graph_def, fetches=[*a.fetches, *a.init]).passed
+
+
+@pytest.mark.parametrize("check", [None, Check(inputs={"x": noise(4, 3, 8)})])
+def test_results_of_other_types(check):
+    def model(x, w):
+        y = x @ w
+        levels = tf.quantization.quantize(y, -9, 9, tf.quint8).output
+        return [tf.as_string(y, precision=1), tf.cast(y * 100, tf.int64), levels]
+
+    assert len(compared(model, W, check).errors) == 3
+    assert len(compared(model, OFF, check).mismatches) == 3
+
+
+@pytest.mark.parametrize("dtype", [tf.float16, tf.bfloat16])
+@pytest.mark.parametrize("name", ["masked_logit", "boxes_beside_scores", "tiny_numbers"])
+def test_narrow_types_hide_no_other_weights(name, dtype):
+    def narrow(x, w):
+        return DIFFERING[name](tf.cast(tf.cast(x, dtype), tf.float32), w)
+
+    assert compared(DIFFERING[name], W, second=narrow).passed
+    assert not compared(DIFFERING[name], noise(5, 8, 6), second=narrow).passed
+
+
+@switch_merge()
+def test_switch_and_merge_are_followed_too():
+    def model(x, w):
+        return tf.cond(x[0, 0] > 0, lambda: tf.cast(coarse(x), tf.float32) @ w, lambda: x @ w)
+
+    assert compared(model, W).tolerance == 0.1
+    assert compared(in_a_loop).mismatches and compared(in_a_branch).mismatches
+    assert compared(ALSO_STUCK[6]).uncompared
