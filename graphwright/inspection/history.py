@@ -116,10 +116,12 @@ class History(Observer):
         self.spans.append(Span(name, _name_of(context), start, seconds, dict(context.fired)))
 
     def graph_done(self, workspace: Workspace) -> None:
-        why = reasons.Reasons(workspace.options, self.rules)
+        why = reasons.Reasons(workspace, self.rules)
         for function, graph in reading.named_graphs(workspace.module):
-            explain = why.of if function in self._visited else lambda _: [reasons.UNVISITED]
-            self._story.reasons[function] = {k: explain(node) for k, node in graph.nodes.items()}
+            self._story.reasons[function] = {
+                name: why.of(graph, node) if function in self._visited else [reasons.UNVISITED]
+                for name, node in graph.nodes.items()
+            }
         self.stories.append(self._story)
         del self._positions, self._known
 

@@ -6,18 +6,21 @@ import functools
 from collections.abc import Mapping
 
 from graphwright.analysis.effects import reads_mutable
-from graphwright.ir import Effect, Node, Op, Role
+from graphwright.ir import Effect, Graph, Node, Op, Role
 from graphwright.ops.sources import Const, Placeholder
 from graphwright.ops.state import Variable
 from graphwright.ops.traits import costs
-from graphwright.options import Options
-from graphwright.rewrite import UNSAFE, RuleSet, constant
+from graphwright.rewrite import ROUNDING, UNSAFE, RuleSet, Workspace, constant
 from graphwright.rewrite.patterns import Pattern
-from graphwright.rewrite.rules import Numerics, Rule
+from graphwright.rewrite.rules import Numerics, Rule, element_kind
 
 UNVISITED = (
     "No pass ran on its graph: the passes are off, the graph has fewer nodes than min_graph_nodes, "
     "the time ran out, or TensorFlow compiles or differentiates the function as it stands."
+)
+_SENSITIVE = (
+    "No rule may round its result differently: a later step, threshold or edge of a domain could "
+    "turn the last bit into another answer."
 )
 _DISABLED = "it is disabled"
 _EFFECTS = {
@@ -28,11 +31,12 @@ _EFFECTS = {
 
 
 class Reasons:
-    def __init__(self, options: Options, applied: Mapping[RuleSet, Numerics]) -> None:
-        self._options, self._applied = options, applied
+    def __init__(self, workspace: Workspace, applied: Mapping[RuleSet, Numerics]) -> None:
+        self._options, self._applied = workspace.options, applied
+        self._sensitivity = workspace.sensitivity
         self._rules_for = functools.cache(self._serving)
 
-    def of(self, node: Node) -> list[str]:
+    def of(self, graph: Graph, node: Node) -> list[str]:
         if barrier := self._barrier(node):
             return [barrier]
         found = (
@@ -41,6 +45,8 @@ class Reasons:
         if all(constant(value) is not None for value in node.inputs) and node.inputs:
             found.append(self._why_not_folded(node.op))
         found += _doubts_about_operands(node)
+        if self._may_round(node) and self._sensitivity.is_sensitive(graph, node):
+            found.append(_SENSITIVE)
         verdicts = {rule: _hindrance(node, rule, ban) for rule, ban in self._rules_for(node.op)}
         found += (
             f"The rule {rule.name} looks for {rule.text}, but {why}."
@@ -50,6 +56,12 @@ class Reasons:
         if others := list(dict.fromkeys(rule.name for rule, why in verdicts.items() if not why)):
             found.append(f"These rules for {node.op.name} do not fit it: {', '.join(others)}.")
         return found if verdicts else [*found, f"No rule that ran starts from {node.op.name}."]
+
+    def _may_round(self, node: Node) -> bool:
+        """Whether a rule that rounds, or folding, could have applied to it."""
+        kind, rules = element_kind(node.op), self._rules_for(node.op)
+        has_rule = any(rule.numerics_for(kind) is ROUNDING for rule, _ in rules)
+        return not self._options.exact and (has_rule or not node.op.exact)
 
     def _barrier(self, node: Node) -> str | None:
         op = node.op

@@ -22,6 +22,8 @@ class Symbolic(NamedTuple):
 
     factor: int
     symbols: tuple[int, ...]
+    may_wrap: bool = False
+    """The graph multiplies it out in int32 or int64, so it holds only modulo 2**32."""
 
     def __repr__(self) -> str:
         names = [f"s{symbol}" for symbol in self.symbols]
@@ -40,7 +42,7 @@ def fresh_dim() -> Symbolic:
 
 
 def product(dims: Iterable[Dim]) -> Dim:
-    factor, unknown = 1, False
+    factor, unknown, wraps = 1, False, False
     symbols: tuple[int, ...] = ()
     for dim in dims:
         if isinstance(dim, int):
@@ -50,19 +52,29 @@ def product(dims: Iterable[Dim]) -> Dim:
         else:
             factor *= dim.factor
             symbols += dim.symbols
+            wraps |= dim.may_wrap
     if factor == 0:
         return 0
     if unknown or (symbols and factor < 0) or len(symbols) > MAX_ITEMS:
         return None
-    return Symbolic(factor, tuple(sorted(symbols))) if symbols else factor
+    return Symbolic(factor, tuple(sorted(symbols)), wraps) if symbols else factor
+
+
+def may_wrap(dim: Dim) -> bool:
+    return isinstance(dim, Symbolic) and dim.may_wrap
+
+
+def unwrapped(dim: Dim) -> Dim:
+    """For a number that is known not to have overflowed."""
+    return dim._replace(may_wrap=False) if isinstance(dim, Symbolic) else dim
 
 
 def quotient(top: Dim, bottom: Dim) -> Dim:
     """top / bottom where it is exact. Symbols cancel, which holds only if `bottom` is not 0."""
-    if top is None or bottom is None:
+    if top is None or bottom is None or may_wrap(top) or may_wrap(bottom):
         return None
     factor, symbols = (top, []) if isinstance(top, int) else (top.factor, list(top.symbols))
-    divisor, cancelled = (bottom, ()) if isinstance(bottom, int) else bottom
+    divisor, cancelled = (bottom, ()) if isinstance(bottom, int) else bottom[:2]
     if divisor <= 0 or factor % divisor:
         return None
     for symbol in cancelled:
@@ -79,7 +91,8 @@ def total(dims: Iterable[Dim]) -> Dim:
         return sum(cast("list[int]", terms))
     symbolic = [term for term in terms if isinstance(term, Symbolic)]
     if len(symbolic) == len(terms) and len({term.symbols for term in symbolic}) == 1:
-        return Symbolic(sum(term.factor for term in symbolic), symbolic[0].symbols)
+        factor = sum(term.factor for term in symbolic)
+        return Symbolic(factor, symbolic[0].symbols, any(map(may_wrap, symbolic)))
     return None
 
 

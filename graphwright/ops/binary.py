@@ -23,7 +23,7 @@ from graphwright.ir import (
     shapes,
 )
 from graphwright.ops.caution import decline, is_careful
-from graphwright.ops.elementwise import Binary, Row
+from graphwright.ops.elementwise import Binary, Row, overflowing
 from graphwright.ops.numeric import (
     BOOL,
     COMPLEX,
@@ -132,18 +132,20 @@ def _complex(real: Array, imag: Array) -> Array:
 
 
 def _size_sum(a: Dim, b: Dim) -> Dim:
-    return shapes.total((a, b))
+    return overflowing(shapes.total((a, b)), (a, b))
 
 
 def _size_product(a: Dim, b: Dim) -> Dim:
-    return shapes.product((a, b))
+    return overflowing(shapes.product((a, b)), (a, b))
 
 
 def _size_difference(a: Dim, b: Dim) -> Dim:
     if isinstance(a, int) and isinstance(b, int):
         return a - b
     if isinstance(a, Symbolic) and isinstance(b, Symbolic) and a.symbols == b.symbols:
-        return shapes.product((a.factor - b.factor, Symbolic(1, a.symbols)))
+        return shapes.product(
+            (a.factor - b.factor, Symbolic(1, a.symbols, a.may_wrap or b.may_wrap))
+        )
     return a if b == 0 else None
 
 
@@ -159,7 +161,7 @@ def _size_remainder(a: Dim, b: Dim) -> Dim:
         return None
     if isinstance(a, int):
         return a % b
-    return None if a.factor % b else 0
+    return None if a.factor % b or a.may_wrap else 0
 
 
 def _size_maximum(a: Dim, b: Dim) -> Dim:
@@ -167,7 +169,7 @@ def _size_maximum(a: Dim, b: Dim) -> Dim:
         return max(a, b)
     if isinstance(a, int):
         a, b = b, a
-    return a if a == b or (isinstance(b, int) and b <= 0) else None
+    return a if a == b or (isinstance(b, int) and b <= 0 and not shapes.may_wrap(a)) else None
 
 
 Binary.define(

@@ -4,7 +4,17 @@ from __future__ import annotations
 
 import numpy as np
 
-from graphwright.ir import Array, Computed, DType, Inferred, Op, TensorType, Unsupported, dtypes
+from graphwright.ir import (
+    Array,
+    Computed,
+    DType,
+    Inferred,
+    Op,
+    TensorType,
+    Unsupported,
+    dtypes,
+    shapes,
+)
 from graphwright.ops.caution import decline, precaution
 from graphwright.ops.elementwise import fitting
 from graphwright.ops.numeric import BOOL, HALF, INDEX, NUMBER
@@ -23,7 +33,9 @@ class Cast(Op):
     def infer(self, x: TensorType) -> Inferred:
         if x.items is None or self.SrcT not in INDEX or self.DstT not in INDEX:
             return TensorType(self.DstT, x.shape)
-        return TensorType(self.DstT, x.shape, tuple(fitting(item, self.DstT) for item in x.items))
+        widens = self.SrcT is dtypes.INT32 and self.DstT is dtypes.INT64
+        kept = (None if widens and shapes.may_wrap(item) else item for item in x.items)
+        return TensorType(self.DstT, x.shape, tuple(fitting(item, self.DstT) for item in kept))
 
     def compute(self, x: Array) -> Computed:
         source, target = self.SrcT, self.DstT

@@ -13,6 +13,7 @@ from graphwright.ir import (
     Inferred,
     Shape,
     ShapeError,
+    Symbolic,
     TensorType,
     Unsupported,
     dtypes,
@@ -43,6 +44,13 @@ def fitting(item: Dim, dtype: DType) -> Dim:
         return None
     limit = _INDEX_LIMITS[dtype]
     return item if -limit <= (item if isinstance(item, int) else item.factor) < limit else None
+
+
+def overflowing(item: Dim, operands: Shape) -> Dim:
+    """A sum or product of these items, as the graph's own integer arithmetic gives it."""
+    if isinstance(item, Symbolic) and item not in operands:
+        return item._replace(may_wrap=True)
+    return item
 
 
 @precaution

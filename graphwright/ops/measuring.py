@@ -110,7 +110,7 @@ class BroadcastArgs(Op):
 
 
 def may_be_one(dim: Dim) -> bool:
-    return dim is None or (dim if isinstance(dim, int) else dim.factor) == 1
+    return dim is None or shapes.may_wrap(dim) or (dim if isinstance(dim, int) else dim.factor) == 1
 
 
 def _summed_axes(own: shapes.Shape, other: shapes.Shape) -> shapes.Shape | None:

@@ -17,7 +17,7 @@ from graphwright.ir import (
     shapes,
 )
 from graphwright.ops.caution import decline, is_careful, precaution
-from graphwright.ops.elementwise import fitting
+from graphwright.ops.elementwise import fitting, overflowing
 from graphwright.ops.numeric import (
     BOOL,
     INDEX,
@@ -35,6 +35,7 @@ from graphwright.ops.registry import register
 Axes = tuple[int, ...]
 
 _MAX_ARG_RANK = 7
+_MAX_DRIFT_ULPS = 64
 
 
 def _normalize(axes: Axes, rank: int) -> Axes:
@@ -117,7 +118,8 @@ class Prod(Reduction):
         factors = () if x.shape == (0,) else x.items
         if factors is None or x.dtype not in INDEX or result.size != 1:
             return result
-        return result._replace(items=(fitting(shapes.product(factors), x.dtype),))
+        item = overflowing(shapes.product(factors), factors)
+        return result._replace(items=(fitting(item, x.dtype),))
 
     def reduce(self, x: Array, axes: Axes, terms: int) -> Any:
         self.require_short_sum(terms)
@@ -199,6 +201,7 @@ class Scan(Numeric):
         result = self.rounded(combine.accumulate(terms, dtype=terms.dtype))
         if not self.exact:
             self._require_in_range(result, terms)
+            self._require_no_drift(result, terms, combine)
         return np.moveaxis(result[order], 0, along)
 
     @precaution
@@ -207,6 +210,13 @@ class Scan(Numeric):
         require_finite(result)
         if self.name == "Cumprod" and ((result == 0) & np.logical_and.accumulate(terms != 0)).any():
             decline("a partial product underflows")
+
+    @precaution
+    def _require_no_drift(self, result: Array, terms: Array, combine: np.ufunc) -> None:
+        """TensorFlow rounds each partial result, and so may end far from the true one."""
+        stepwise = combine.accumulate(terms.astype(result.dtype), dtype=result.dtype)
+        if (np.abs(stepwise - result) > _MAX_DRIFT_ULPS * np.spacing(np.abs(result))).any():
+            decline("rounding errors pile up")
 
 
 @register()

@@ -49,10 +49,21 @@ def _missing_size(source: Shape, stated: Shape) -> Dim:
     return math.prod(filter(None, numbers)) // nonzero
 
 
+def _without_wrapping(source: Shape | None, target: Shape) -> Shape:
+    """A size that divides the number of elements has not overflowed. Any other may even be -1."""
+    size, plain = None if source is None else shapes.product(source), map(shapes.unwrapped, target)
+    return tuple(
+        None if shapes.may_wrap(dim) and shapes.quotient(size, known) is None else known
+        for dim, known in zip(target, plain, strict=True)
+    )
+
+
 def _resolved(source: Shape | None, target: Shape) -> Shape:
     """The shape that Reshape gives when asked for `target`."""
     if target.count(-1) > 1 or any(isinstance(dim, int) and dim < -1 for dim in target):
         raise ShapeError(f"{target} is not a shape")
+    if any(map(shapes.may_wrap, target)):
+        target = _without_wrapping(source, target)
     if -1 in target:
         axis = target.index(-1)
         stated = target[:axis] + target[axis + 1 :]

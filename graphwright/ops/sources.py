@@ -12,10 +12,12 @@ from graphwright.ir import (
     Effect,
     Inferred,
     Op,
+    Role,
     Shape,
     Signature,
     Tensor,
     TensorType,
+    Value,
 )
 from graphwright.ops.registry import register
 
@@ -28,6 +30,15 @@ class Const(Op):
 
     def infer(self) -> Inferred:
         return self.value.type
+
+
+def constant(value: Value) -> Tensor | None:
+    """The tensor that a value is in every run, if we can read it."""
+    node = value.node
+    op = node.op
+    if type(op) is Const and not node.role & Role.FED and op.value.is_readable:
+        return op.value
+    return None
 
 
 @register("Placeholder", "PlaceholderV2", "PlaceholderWithDefault")

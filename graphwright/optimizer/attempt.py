@@ -212,6 +212,7 @@ class Attempt:
     def _run_step(self, step: Step, context: Context) -> Context:
         context.check_time()
         context.aggressive = step.aggressive
+        context.workspace.sensitivity.forget(context.graph)
         try:
             with self._accounted(step.name, context):
                 if step.builtin is None:

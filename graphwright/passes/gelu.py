@@ -20,6 +20,8 @@ class Gelu(NamedTuple):
     cubic: float
     readers: int
     """How many operands within it are x."""
+    keeps_tail: bool
+    """Whether it is written with Erfc, which has all its digits for a negative x too."""
 
     @property
     def is_standard(self) -> bool:
@@ -77,7 +79,7 @@ def match(root: Node) -> Gelu | None:
     for x, gate in (parts, parts[::-1]) if len(parts) == 2 else ():
         found = _gate(gate, x, root)
         if found and all(1e-3 < abs(number) < 1e3 for number in (factor, found[0], found[1] or 1)):
-            return Gelu(x, factor, *found, _uses(root.inputs, x, root))
+            return Gelu(x, factor, *found, _uses(root.inputs, x, root), gate.node.op.name == "Erfc")
     return None
 
 

@@ -1,9 +1,10 @@
 """Patterns, rules, and the driver that applies them safely."""
 
+from graphwright.ops.sources import constant
 from graphwright.rewrite.builder import Builder
 from graphwright.rewrite.context import Context, Workspace
 from graphwright.rewrite.driver import apply_rules
-from graphwright.rewrite.patterns import constant, is_open
+from graphwright.rewrite.patterns import is_open
 from graphwright.rewrite.rules import EXACT, ROUNDING, UNSAFE, Replacement, RuleSet, algebra, rule
 from graphwright.rewrite.worklist import worklist
 

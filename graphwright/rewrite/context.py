@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import time
 from collections import Counter
@@ -12,6 +13,8 @@ from graphwright.analysis import compilation
 from graphwright.analysis.cost import Usage
 from graphwright.analysis.effects import FunctionEffects
 from graphwright.analysis.inference import Inference
+from graphwright.analysis.origins import Origins
+from graphwright.analysis.sensitivity import Sensitivity
 from graphwright.ir import Function, Graph, Module, Node, Op, Role
 from graphwright.ops import OpTable
 from graphwright.options import Options
@@ -70,6 +73,10 @@ class Workspace:
             nodes = (node for graph in graphs for node in graph.nodes.values())
             self._call_sites = Counter(name for node in nodes for name in node.op.functions)
         return self._call_sites
+
+    @functools.cached_property
+    def sensitivity(self) -> Sensitivity:
+        return Sensitivity(self.module)
 
     @property
     def is_final(self) -> bool:
@@ -132,13 +139,23 @@ class Context:
         if time.monotonic() > self.workspace.deadline:
             raise HaltError
 
-    def allows(self, rule: str, numerics: Numerics = EXACT) -> bool:
-        """For rewrites that do not go through the driver, which asks for itself."""
+    def allows(self, rule: str, numerics: Numerics = EXACT, *nodes: Node) -> bool:
+        """Whether a rewrite may go ahead. One that rounds names the nodes whose results change."""
         options = self.workspace.options
         if rule in options.disabled_rules or rule in options.unportable_rules:
             self.workspace.withheld.add(rule)
             return False
-        return numerics is EXACT or numerics <= self.numerics
+        return self.may_round(*nodes) if numerics is ROUNDING else numerics <= self.numerics
+
+    def may_round(self, *nodes: Node) -> bool:
+        """Whether the last bits of these nodes' results may change."""
+        if self.numerics is EXACT:
+            return False
+        return not any(self.workspace.sensitivity.is_sensitive(self.graph, node) for node in nodes)
+
+    @property
+    def origins(self) -> Origins:
+        return self.workspace.sensitivity.origins(self.graph)
 
     @property
     def numerics(self) -> Numerics:

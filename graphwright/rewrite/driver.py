@@ -1,5 +1,5 @@
-"""Applies rules until none fires. The driver, never a rule, looks after names, feeds, devices
-and control edges."""
+"""Applies rules until none fires. The driver, never a rule, looks after names, feeds, devices,
+control edges and sensitive values."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from graphwright.ir import Effect, Guard, Node, Op, Role, Tensor, Value
 from graphwright.rewrite import edits
 from graphwright.rewrite.builder import Builder, inherited_attrs
 from graphwright.rewrite.context import Context
-from graphwright.rewrite.rules import Replacement, Rule, RuleSet
+from graphwright.rewrite.rules import ROUNDING, Replacement, Rule, RuleSet, element_kind
 from graphwright.rewrite.worklist import worklist
 
 _REWRITES_PER_NODE = 20
@@ -44,6 +44,8 @@ def apply_rules(context: Context, rules: RuleSet) -> None:
         for rule, swapped in attempts:
             captures = rule.pattern.match(node, operands[::-1] if swapped else operands)
             if captures is None:
+                continue
+            if rule.numerics_for(element_kind(op)) is ROUNDING and not context.may_round(node):
                 continue
             builder = Builder(context, node)
             if _commit(builder, rule.function(builder, **captures)):

@@ -20,8 +20,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from graphwright.ir import Node, Role, Tensor, Value
-from graphwright.ops.sources import Const
+from graphwright.ir import Node, Role, Value
+from graphwright.ops.sources import constant
 
 Captures: TypeAlias = dict[str, Any]
 OpNames: TypeAlias = frozenset[str] | None
@@ -29,15 +29,6 @@ OpNames: TypeAlias = frozenset[str] | None
 _Matcher: TypeAlias = Callable[[Any, Node, Captures], bool]
 
 _OPAQUE = Role.PINNED | Role.FED
-
-
-def constant(value: Value) -> Tensor | None:
-    """The tensor that a value is in every run, if we can read it."""
-    node = value.node
-    op = node.op
-    if type(op) is Const and not node.role & Role.FED and op.value.is_readable:
-        return op.value
-    return None
 
 
 @dataclass(frozen=True)

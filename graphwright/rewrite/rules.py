@@ -20,7 +20,8 @@ class Numerics(enum.IntEnum):
     EXACT = 0
     """Every bit is kept, denormals and NaN payloads aside."""
     ROUNDING = 1
-    """Differs only as another summation order or kernel would."""
+    """Differs only as another summation order or kernel would, so it loses no digits. It is not
+    applied to a sensitive value: see graphwright.analysis.sensitivity."""
     UNSAFE = 2
     """True of real numbers only."""
 
@@ -51,7 +52,14 @@ class Rule:
             return False
         if self.real_only and kind not in ("float", "int", "uint"):
             return False
-        return (self.float_numerics if kind == "float" else self.numerics) <= allowed
+        return self.numerics_for(kind) <= allowed
+
+    def numerics_for(self, kind: str | None) -> Numerics:
+        return self.float_numerics if kind == "float" else self.numerics
+
+
+def element_kind(op: Op) -> str | None:
+    return getattr(op.attr("T"), "kind", None)
 
 
 def rule(pattern: str, numerics: Numerics) -> Callable[[Callable[..., Replacement]], Rule]:
@@ -80,7 +88,7 @@ class RuleSet:
         return None if None in roots else frozenset().union(*filter(None, roots))
 
     def serving(self, op: Op, allowed: Numerics) -> list[Rule]:
-        key = op.name, getattr(op.attr("T"), "kind", None), allowed
+        key = op.name, element_kind(op), allowed
         if key not in self._serving:
             self._serving[key] = [rule for rule in self.rules if rule.serves(*key)]
         return self._serving[key]

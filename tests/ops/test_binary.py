@@ -95,18 +95,24 @@ def test_small_powers_are_exact():
     assert op.compute(*operands).tolist() == [8, 100, 2]
 
 
+TWICE = Symbolic(2, (1,), may_wrap=True)
+
+
 @pytest.mark.parametrize(
     ("name", "xs", "ys", "expected"),
     [
-        ("Mul", (N, 3, None, N), (2,), (Symbolic(2, (1,)), 6, None, Symbolic(2, (1,)))),
-        ("Mul", (N, N, None, 2**16), (M, -1, 0, 2**15), (Symbolic(1, (1, 2)), None, 0, None)),
-        ("AddV2", (N, N, N, 2**31 - 1), (0, N, 1, 1), (N, Symbolic(2, (1,)), None, None)),
+        ("Mul", (N, 3, None, N), (2,), (TWICE, 6, None, TWICE)),
+        ("Mul", (N, TWICE), (1,), (N, TWICE)),
+        ("Mul", (N, N, None, 2**16), (M, -1, 0, 2**15), (Symbolic(1, (1, 2), True), None, 0, None)),
+        ("AddV2", (N, N, N, 2**31 - 1), (0, N, 1, 1), (N, TWICE, None, None)),
         ("Add", (1,), (2, N), (3, None)),
         ("Sub", (N, N, 0, None, 2), (N, 0, N, None, 5), (0, N, None, None, -3)),
         ("Sub", (N, Symbolic(3, (1,))), (Symbolic(2, (1,)),), (None, N)),
         ("FloorDiv", (Symbolic(6, (1,)), N, 7, -6), (3,), (Symbolic(2, (1,)), None, 2, -2)),
         ("Div", (N, 4, -7), (N, 0, 2), (None, None, None)),
         ("FloorMod", (Symbolic(6, (1,)), N, -7, 1), (3, 3, 3, 0), (0, None, 2, None)),
+        *((name, (TWICE,), (2,), (None,)) for name in ("FloorDiv", "Div", "FloorMod")),
+        ("Maximum", (TWICE,), (0,), (None,)),
         ("Maximum", (N, -1, N, 2, None), (0, N, 1, 3, 0), (N, N, None, 3, None)),
     ],
 )

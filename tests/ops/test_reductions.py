@@ -95,7 +95,7 @@ def test_only_integer_sums_are_exact():
 @pytest.mark.parametrize(
     ("shape", "items", "expected"),
     [
-        ((3,), (Symbolic(1, (1,)), 2, 3), Symbolic(6, (1,))),
+        ((3,), (Symbolic(1, (1,)), 2, 3), Symbolic(6, (1,), may_wrap=True)),
         ((2,), (None, 3), None),
         ((2,), (2**16, 2**16), None),
         ((0,), None, 1),

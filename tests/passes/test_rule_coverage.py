@@ -6,7 +6,8 @@ import pytest
 
 from graphwright.passes import arithmetic, constant_folding, shapes
 
-RULES = [*constant_folding.RULES.rules, *arithmetic.RULES.rules, *shapes.RULES.rules]
+RULE_SETS = constant_folding.RULES, arithmetic.RULES, arithmetic.ACTIVATION_RULES, shapes.RULES
+RULES = [rule for each in RULE_SETS for rule in each.rules]
 
 
 def table_of(rule):

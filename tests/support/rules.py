@@ -43,6 +43,17 @@ def batch(name, *dims):
     return floats(name, *dims, shape=(None, *dims[1:]))
 
 
+def activation(*dims):
+    """Rows of a trained table. Unlike a feed, they cannot be round numbers."""
+    ids = np.arange(np.prod(dims[:-1])).reshape(dims[:-1]) % 12
+    return tf.gather(noise(0, 12, dims[-1]), given("x", ids, np.int32, (None, *dims[1:-1])))
+
+
+def looked_up(width):
+    """The expression of an `activation`."""
+    return f"GatherV2(const[12, {width}], x, 0)"
+
+
 def ints(name="x", dtype=np.int32, shape="static"):
     limits = np.iinfo(dtype)
     values = np.array([limits.min, limits.max, 0, 1, 7], dtype)

@@ -1,6 +1,7 @@
 """Algebraic simplification."""
 
 from graphwright.passes.arithmetic import (
+    activations,
     affine,
     broadcasts,
     casts,
@@ -26,12 +27,17 @@ RULES = RuleSet(
     *(affine, elementwise, casts, layout, stacks, parts, contractions, sums, real_numbers),
     *(matrices, forward, convolutions, normalization, cpu_forms, broadcasts, horizontal),
 )
+ACTIVATION_RULES = RuleSet(activations)
+"""These look at the next layer's bias, so they wait until it has one."""
 
 
 def run(context: Context) -> None:
     apply_rules(context, RULES)
     rows.flatten(context)
     apply_rules(context, RULES)
+    if context.workspace.options.target == "cpu":
+        apply_rules(context, ACTIVATION_RULES)
+        apply_rules(context, RULES)
     # Each layer takes its own scales first, and then the wider one takes those of their input.
     siblings.merge(context)
     parts.apply_functions_before_splits(context)

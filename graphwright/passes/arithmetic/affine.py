@@ -1,6 +1,9 @@
 """Merges a chain of per-channel scales and shifts, such as a batch norm, into the layer before it.
 
 The whole chain is taken at once, from its last node, so each filter is multiplied only once.
+
+`(x - mean) * scale` keeps every digit of an exact x, and `x * scale + shift` does not. So shifts
+are merged only for a trained layer's results, which have a rounding error of that size already.
 """
 
 from __future__ import annotations
@@ -9,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from graphwright.analysis.origins import Origin
 from graphwright.ir import Array, Node, Tensor, Value, dtypes
 from graphwright.passes.arithmetic import layers
 from graphwright.rewrite import ROUNDING, Builder, Replacement, algebra, constant, is_open
@@ -16,12 +20,10 @@ from graphwright.rewrite import ROUNDING, Builder, Replacement, algebra, constan
 BATCH_NORMS = ("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3")
 _BINARY = ("Mul", "RealDiv", "Add", "AddV2", "Sub")
 STEP = f"({' | '.join((*_BINARY, 'BiasAdd', *BATCH_NORMS))})"
-_STEP_FUNCTIONS = frozenset(
-    ("Floor", "Ceil", "Round", "Rint", "Sign", "FloorDiv", "FloorMod", "Equal", "NotEqual")
-)
 _LARGEST = 1e30
-LARGEST_BARE_SHIFT = 1e3
-"""Past this, x * scale + shift loses digits that (x - mean) * scale keeps."""
+_LARGEST_SHIFT = 2**8
+"""Scaled like the result. The product and the merged shift cancel by about this much."""
+_EPSILON_SHARE = 2.0**-12
 _MAX_CHANNELS = 2**20
 
 
@@ -50,7 +52,7 @@ def step_of(node: Node) -> Step | None:
         return None
     axis = 1 - rank if node.op.attr("data_format").startswith("NC") else -1
     if name == "BiasAdd":
-        return None if _is_deliberate(vectors[0]) else Step(x, None, vectors[0], axis)
+        return Step(x, None, vectors[0], axis)
     if node.op.attr("is_training") or node.role or any(v.users for v in node.outputs[1:]):
         return None
     gain, offset, mean, variance = vectors
@@ -77,24 +79,13 @@ def _binary_step(node: Node) -> Step | None:
         # Only a normalization, (x - mean) / deviation, may have its reciprocal rounded.
         return Step(x, 1 / vector, None, axis) if axis and x.node.op.name == "Sub" else None
     # Adding a number is the user's own arithmetic, unless there is just one channel.
-    is_number = axis is None and not (c.shape and x.type.shape and x.type.shape[-1] == 1)
-    if is_number or _is_deliberate(vector):
+    if axis is None and not (c.shape and x.type.shape and x.type.shape[-1] == 1):
         return None
     return Step(x, None, -vector if name == "Sub" else vector, axis or -1)
 
 
-def _is_deliberate(shift: Array) -> bool:
-    """One tiny or huge number for all channels is an epsilon, or a way to round."""
-    first = abs(float(shift[0]))
-    return (0 < first < 1e-4 or first > 1e4) and bool((shift == shift[0]).all())
-
-
-def shows_last_bit(reader: Node) -> bool:
-    """Whether the reader would turn a rounding difference into a whole step."""
-    op = reader.op
-    if op.name == "Cast" and op.output_dtypes:
-        return not op.output_dtypes[0].is_float
-    return op.name in _STEP_FUNCTIONS
+def is_activation(b: Builder, x: Value) -> bool:
+    return b.context.origins.of(x) is Origin.ACTIVATION
 
 
 def chain(root: Node, first: Step) -> list[Step]:
@@ -135,26 +126,35 @@ def fold_scale_and_shift(b: Builder) -> Replacement:
         source = steps[0].operand
         if len(steps) == 1 and (last.scale is None or source.node.op.name not in layers.LAYERS):
             return None
-        combined = combine(steps)
-    if combined is None or any(map(shows_last_bit, root.outputs[0].users)):
+    if (combined := combine(steps)) is None:
         return None
     axis = next((step.axis for step in steps if step.axis), None)
     return _into_layer(b, steps, *combined, axis) or _as_two_ops(b, steps, *combined, axis)
 
 
 def combine(steps: list[Step]) -> tuple[Array, Array] | None:
-    """The one scale and shift that do the same as the steps."""
+    """The one scale and shift that do the same as the steps, unless that would lose digits."""
     vectors = (v for step in steps for v in (step.scale, step.shift) if v is not None)
     if len({vector.size for vector in vectors} - {1}) > 1:
         return None
-    scale, shift = np.ones(1), np.zeros(1)
-    for step in steps:
-        if step.scale is not None:
-            scale, shift = scale * step.scale, shift * step.scale
-        if step.shift is not None:
-            shift = shift + step.shift
-    is_moderate = np.abs(scale).max() < _LARGEST and np.abs(shift).max() < _LARGEST
+    scale, shift, reach = np.ones(1), np.zeros(1), np.zeros(1)
+    with np.errstate(all="ignore"):
+        for step in steps:
+            if step.scale is not None:
+                scale, shift, reach = (each * step.scale for each in (scale, shift, reach))
+            if step.shift is not None:
+                if _is_epsilon(step.shift, shift):
+                    return None
+                shift = shift + step.shift
+                reach = np.maximum(np.abs(reach), np.abs(shift))
+    is_moderate = np.abs(scale).max() < _LARGEST and np.abs(reach).max() <= _LARGEST_SHIFT
     return (scale, shift) if is_moderate else None
+
+
+def _is_epsilon(shift: Array, earlier: Array) -> bool:
+    """Whether it only counts where the earlier shift has cancelled, and would vanish in that."""
+    is_absorbed = np.abs(shift) < np.abs(earlier) * _EPSILON_SHARE
+    return bool(is_absorbed.any() and shift.any() and (is_absorbed | (earlier * shift == 0)).all())
 
 
 def _into_layer(
@@ -169,8 +169,10 @@ def _into_layer(
         return None
     if {scale.size, shift.size} - {1, channels}:
         return None
+    if not b.context.origins.is_trained_layer(layer):
+        return None
     if any(step.scale is not None for step in steps):
-        weights = _scaled_weights(b, layer, np.broadcast_to(scale, channels))
+        weights = _scaled_weights(b, layer, *(np.broadcast_to(v, channels) for v in (scale, shift)))
         if weights is None:
             return None
         result = layers.with_weights(b, layer, weights)
@@ -182,17 +184,17 @@ def _into_layer(
     )
 
 
-def _scaled_weights(b: Builder, layer: Node, scale: Array) -> Tensor | None:
+def _scaled_weights(b: Builder, layer: Node, scale: Array, shift: Array) -> Tensor | None:
     weights = layers.own_weights(b, layer) if layer.outputs[0].has_one_use else None
     if weights is None:
         return None
     if layer.op.name == "DepthwiseConv2dNative":
-        scale = scale.reshape(weights.shape[2:])
+        scale, shift = scale.reshape(weights.shape[2:]), shift.reshape(weights.shape[2:])
     elif layer.op.attr("transpose_b") or layer.op.name in layers.TRANSPOSED:
         if weights.shape[-2] != len(scale):  # The channels are in groups.
             return None
-        scale = scale[:, None]
-    return layers.times(weights, scale)
+        scale, shift = scale[:, None], shift[:, None]
+    return layers.times(weights, scale, shift)
 
 
 def _as_two_ops(
@@ -203,7 +205,7 @@ def _as_two_ops(
     shifts = any(step.shift is not None for step in steps)
     if axis is None or not (scales and shifts) or len(steps) < 3:
         return None
-    if np.abs(shift).max() > LARGEST_BARE_SHIFT:
+    if np.abs(scale).min() < 1 / _LARGEST or not is_activation(b, steps[0].operand):
         return None
     shape = (-1,) + (1,) * (-axis - 1)
     scaled = b.Mul(steps[0].operand, b.const(scale.reshape(shape)))

@@ -20,12 +20,15 @@ def _is_moderate(scale: Array) -> bool:
 
 
 def _steps_before(b: Builder, x: Value) -> list[Step]:
-    """The chain that ends at x, unless a layer before it will take it."""
+    """The chain that ends at x. Of one on an exact value, only the scales after the last shift."""
     if x.index or not x.has_one_use or not b.may_look_through(x.node):
         return []
     with np.errstate(all="ignore"):
         last = affine.step_of(x.node)
-        return [] if last is None else affine.chain(b.root, last)
+        steps = [] if last is None else affine.chain(b.root, last)
+    shifts = [i for i, step in enumerate(steps) if step.shift is not None]
+    is_exact = shifts and not affine.is_activation(b, steps[0].operand)
+    return steps[shifts[-1] + 1 :] if is_exact else steps
 
 
 def _without_added_zero(b: Builder, x: Value) -> Value:
@@ -59,14 +62,10 @@ def _fits(layer: Node, steps: list[Step], weights: Tensor, size: int) -> bool:
 def fold_into_next_layer(b: Builder) -> Replacement:
     """layer(x * scale + shift). Padding would not get the shift, so it allows only a scale."""
     layer = b.root
-    steps, weights = (
-        _steps_before(b, _without_added_zero(b, layer.inputs[0])),
-        layers.own_weights(b, layer),
-    )
-    if weights is None or all(step.scale is None for step in steps):
+    steps = _steps_before(b, _without_added_zero(b, layer.inputs[0]))
+    if all(s.scale is None for s in steps) or not (weights := layers.trained_weights(b, layer)):
         return None
-    with np.errstate(all="ignore"):
-        combined = affine.combine(steps)
+    combined = affine.combine(steps)
     if combined is None or not _fits(layer, steps, weights, max(map(len, combined))):
         return None
     scale, shift = combined
@@ -106,19 +105,14 @@ def scale_across_relu(b: Builder, x: Value) -> Replacement:
     layer = b.root
     if x.node.op.name == "BiasAdd" and x.node.inputs[0].node.op.name in layers.LAYERS:
         return None  # By far the most common case, with nothing to gain.
-    steps, weights = _steps_before(b, x), layers.own_weights(b, layer)
-    if weights is None or all(step.scale is None for step in steps):
+    steps = _steps_before(b, x)
+    if all(s.scale is None for s in steps) or not (weights := layers.trained_weights(b, layer)):
         return None
-    with np.errstate(all="ignore"):
-        combined = affine.combine(steps)
+    combined = affine.combine(steps)
     if combined is None or not _fits(layer, steps, weights, max(map(len, combined))):
         return None
     scale, shift = combined
-    if (
-        scale.min() <= 0
-        or not _is_moderate(scale)
-        or np.abs(shift).max() > affine.LARGEST_BARE_SHIFT
-    ):
+    if scale.min() <= 0 or not _is_moderate(scale):
         return None
     if (scaled := layers.times(weights, _along_inputs(layer, scale))) is None:
         return None
@@ -136,7 +130,7 @@ def _is_layer_result(b: Builder, value: Value) -> bool:
             value = value.node.inputs[0]
     layer = value.node
     is_layer = layer.op.name in layers.LAYERS and value.has_one_use and b.may_look_through(layer)
-    return is_layer and layers.own_weights(b, layer) is not None
+    return is_layer and layers.trained_weights(b, layer) is not None
 
 
 def _scaled_at_source(b: Builder, value: Value, scale: Tensor, depth: int = 0) -> Value | None:
@@ -160,7 +154,5 @@ def _scaled_at_source(b: Builder, value: Value, scale: Tensor, depth: int = 0) -
 def scale_into_projection(b: Builder, x: Value, scale: Tensor) -> Replacement:
     """As attention scales its queries, or their products with the keys."""
     if scale.shape or scale.dtype not in layers.FLOATS or not _is_moderate(scale.array):
-        return None
-    if any(map(affine.shows_last_bit, b.root.outputs[0].users)):
         return None
     return _scaled_at_source(b, x, scale)

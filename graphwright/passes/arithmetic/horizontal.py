@@ -12,7 +12,7 @@ from graphwright.ir import Shape, Tensor, Value, shapes
 from graphwright.ops.slicing import StridedSlice
 from graphwright.passes.arithmetic import layers
 from graphwright.passes.shapes import static_target
-from graphwright.rewrite import EXACT, ROUNDING, Builder, Replacement, constant, rule
+from graphwright.rewrite import EXACT, Builder, Replacement, constant, rule
 
 _FEWEST = 4
 _VIEWS = ("Reshape", "Squeeze", "ExpandDims")
@@ -39,14 +39,7 @@ class _Stacker:
 
     def are_alike(self, values: Sequence[Value]) -> bool:
         b, op = self._b, values[0].node.op
-        is_allowed = (
-            b.context.numerics >= ROUNDING
-            or _KEEPS_BITS.fullmatch(op.name)
-            or values[0].dtype.is_integer
-        )
-        if not (op.elementwise and is_allowed and len(self._shape) < 5) or len(set(values)) < len(
-            values
-        ):
+        if not op.elementwise or len(self._shape) >= 5 or len(set(values)) < len(values):
             return False
         nodes = [value.node for value in values]
         if not all(
@@ -56,7 +49,10 @@ class _Stacker:
         columns = list(zip(*(node.inputs for node in nodes), strict=True))
         are_full = [all(self._is_full(x) for x in column) for column in columns]
         are_numbers = (all(map(_is_number, column)) for column in columns)
-        return any(are_full) and all(a or b for a, b in zip(are_full, are_numbers, strict=True))
+        if not any(are_full) or not all(a or b for a, b in zip(are_full, are_numbers, strict=True)):
+            return False
+        keeps_bits = _KEEPS_BITS.fullmatch(op.name) or values[0].dtype.is_integer
+        return bool(keeps_bits) or b.context.may_round(*nodes)
 
     def _is_full(self, value: Value) -> bool:
         """Sizes that differ in name must be equal all the same, or the join would have failed."""

@@ -15,6 +15,8 @@ TRANSPOSED = ("Conv2DBackpropInput", "Conv3DBackpropInputV2")
 LAYERS = (*FORWARD, *TRANSPOSED)
 Margins = Sequence[tuple[int, int]]
 """Before and after each spatial axis."""
+_SMALLEST_HIDING_BIAS = 1e-12
+"""A denormal weight adds less than its last bit, for any input up to 1e18."""
 
 
 def channel_axis(layer: Node) -> int:
@@ -31,12 +33,6 @@ def spatial(op: Op, name: str) -> list[int]:
     """The entries of `strides`, `dilations` or `ksize` for the spatial axes."""
     values = op.attr(name) or (1,) * 5
     return [values[axis] if axis < len(values) else 0 for axis in spatial_axes(op)]
-
-
-def per_axis(op: Op, values: Sequence[int]) -> tuple[int, ...]:
-    """The inverse of `spatial`."""
-    given = dict(zip(spatial_axes(op), values, strict=True))
-    return tuple(given.get(axis, 1) for axis in range(len(op.attr("data_format"))))
 
 
 def is_own(b: Builder, weights: Value) -> bool:
@@ -58,12 +54,26 @@ def own_weights(b: Builder, layer: Node) -> Tensor | None:
     )
 
 
-def times(weights: Tensor, scale: Array) -> Tensor | None:
+def trained_weights(b: Builder, layer: Node) -> Tensor | None:
+    """Weights that may be rounded again. Hand-written ones can give exact sums, and must stay."""
+    weights = own_weights(b, layer)
+    return weights if weights and b.context.origins.is_trained_layer(layer) else None
+
+
+def times(weights: Tensor, scale: Array, bias: Array | float = 0) -> Tensor | None:
+    """The scaled weights, unless one overflows, or underflows where no bias hides that."""
+    dtype = weights.array.dtype
     try:
-        with np.errstate(all="ignore", over="raise", invalid="raise"):
-            return Tensor.of(weights.array * scale.astype(weights.dtype.numpy))
+        with np.errstate(all="raise"):
+            return Tensor.of(weights.array * scale.astype(dtype))
     except FloatingPointError:
-        return None
+        pass
+    # Weight decay leaves nearly denormal weights in the dead channels of real networks.
+    with np.errstate(all="ignore"):
+        scaled, smallest = (weights.array * scale).astype(dtype), np.finfo(dtype).tiny
+    is_lost = (np.abs(scaled) < smallest) & (np.abs(weights.array) >= smallest) & (scale != 0)
+    is_missed = is_lost & (np.abs(bias) < _SMALLEST_HIDING_BIAS)
+    return Tensor.of(scaled) if np.isfinite(scaled).all() and not is_missed.any() else None
 
 
 def with_weights(b: Builder, layer: Node, weights: Tensor) -> Value:

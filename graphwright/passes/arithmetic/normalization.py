@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from graphwright.ir import Tensor, Value, shapes
-from graphwright.passes.arithmetic import layers
-from graphwright.rewrite import EXACT, ROUNDING, Builder, Replacement, algebra
+from graphwright.passes.arithmetic import affine, layers
+from graphwright.rewrite import EXACT, ROUNDING, UNSAFE, Builder, Replacement, algebra
 
 
 def _mean_of(b: Builder, value: Value, x: Value, like: Value) -> Value | None:
@@ -25,9 +25,37 @@ def variance_without_stop(b: Builder, x: Value, stopped: Value, axes: Value) -> 
 
 
 @algebra(
+    "Sub(squares := once(Mean(once(Square(deviation := Sub(x, stopped := StopGradient(_)))),"
+    " axes)), once(Square(drift := once(Mean(deviation, _)))))",
+    EXACT,
+)
+def corrected_variance_without_stop(
+    b: Builder,
+    squares: Value,
+    deviation: Value,
+    x: Value,
+    stopped: Value,
+    axes: Value,
+    drift: Value,
+) -> Replacement:
+    """The same for `tf.nn.moments`, whose x - mean a normalization can then share."""
+    mean = _mean_of(b, stopped, x, squares)
+    if mean is None or not _reduce_alike(squares, drift) or len(deviation.users) > 2:
+        return None
+    centered = b.Sub(x, mean)
+    second, first = (b.apply(squares.node.op, y, axes) for y in (b.Square(centered), centered))
+    return b.Sub(second, b.Square(first))
+
+
+def _reduce_alike(a: Value, b: Value) -> bool:
+    is_same_op = a.node.op.equivalent is b.node.op.equivalent
+    return is_same_op and a.node.inputs[1].type.ints == b.node.inputs[1].type.ints
+
+
+@algebra(
     "Rsqrt(once((Add | AddV2)(once(Maximum(once(Sub(squares := once(Mean(Square(deviation), axes)),"
     " once(Square(drift := once(Mean(deviation, _)))))), const(floor))), const(epsilon))))",
-    ROUNDING,
+    UNSAFE,
 )
 def variance_without_drift(
     b: Builder,
@@ -38,7 +66,8 @@ def variance_without_drift(
     floor: Tensor,
     epsilon: Tensor,
 ) -> Replacement:
-    """`tf.nn.moments` subtracts mean(x - mean(x)) squared, which is a rounding error squared."""
+    """`tf.nn.moments` subtracts mean(x - mean(x)) squared: the mean's rounding error, which
+    matters in a row of nearly equal values."""
     node = deviation.node
     if (
         node.op.name != "Sub"
@@ -48,13 +77,9 @@ def variance_without_drift(
         return None
     x, center = node.inputs
     mean = _mean_of(b, center, x, squares)
-    is_alike = (
-        drift.node.op.equivalent is squares.node.op.equivalent
-        and drift.node.inputs[1].type.ints == axes.type.ints
-    )
     if (
         mean is None
-        or not is_alike
+        or not _reduce_alike(squares, drift)
         or floor.shape
         or not floor.is_all(0)
         or not epsilon.all(lambda e: e > 0)
@@ -80,11 +105,15 @@ def gain_last(b: Builder, centered: Value, inverse: Value, gain: Tensor) -> Repl
 def center_first(
     b: Builder, x: Value, factor: Value, inverse: Value, gain: Tensor, offset: Tensor, mean: Value
 ) -> Replacement:
-    """`tf.nn.batch_normalization` suits a mean for each channel, and is dear with one per row."""
+    """`tf.nn.batch_normalization` suits a mean for each channel, and is dear with one per row.
+
+    Its two products cancel where the mean is large, which gives other digits than this form does.
+    """
     if (
         not _is_per_row(inverse, gain)
         or len(factor.users) != 2
         or not shapes.same(mean.type.shape, inverse.type.shape)
+        or not affine.is_activation(b, x)
     ):
         return None
     return b.AddV2(b.Mul(b.Mul(b.Sub(x, mean), inverse), b.const(gain)), b.const(offset))

@@ -36,13 +36,13 @@ def function_after_concat(b: Builder, parts: list[Value], axis: Value) -> Replac
 
 def apply_functions_before_splits(context: Context) -> None:
     """f(a), f(b) for a, b in Split(x)  ->  Split(f(x)). It edits many nodes, so it is no rule."""
-    # Vectorized kernels treat the last few elements apart.
-    if not context.allows("function_before_split", ROUNDING):
-        return
     graph = context.graph
     for split in [node for node in graph.nodes.values() if node.op.name in ("Split", "SplitV")]:
         while _is_followed_by_one_function(split):
             readers, data = split.readers(), int(split.op.name == "Split")
+            # Vectorized kernels treat the last few elements apart.
+            if not context.allows("function_before_split", ROUNDING, *readers):
+                break
             op, operands = readers[0].op, list(split.inputs)
             name = f"{split.name}/{op.name}"
             applied = edits.add(context, name, op, [operands[data]], split.controls, split.device)

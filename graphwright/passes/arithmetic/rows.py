@@ -21,9 +21,6 @@ def flatten(context: Context) -> None:
     starts = [
         n for n in context.graph.nodes.values() if n.op.name == "Reshape" and _is_unflattening(n)
     ]
-    # Another shape may send a reduction through another kernel.
-    if not starts or not context.allows("keep_rows_flat", ROUNDING):
-        return
     seen: set[Node] = set()
     for start in starts:
         for reader in start.readers() if start.alive else ():
@@ -32,7 +29,10 @@ def flatten(context: Context) -> None:
                     start.outputs[0].type.dims(start.outputs[0].type.rank or 0)[:-1], reader
                 )
                 seen.update(region.nodes)
-                if region.nodes and region.saving() > 0:
+                # Another shape may send a reduction through another kernel.
+                rounding = [node for node in region.nodes if not node.op.exact]
+                is_worthwhile = region.nodes and region.saving() > 0
+                if is_worthwhile and context.allows("keep_rows_flat", ROUNDING, *rounding):
                     region.flatten(context)
                     context.record("keep_rows_flat", reader)
 

@@ -32,7 +32,7 @@ def merge(context: Context) -> None:
                 kind = node.op.equivalent, node.device, weights.shape[:-1], _bias_of(node) is None
                 groups[node.inputs[0], kind].append(node)
     for nodes in groups.values():
-        if len(nodes) > 1 and context.allows("merge_sibling_layers", ROUNDING):
+        if len(nodes) > 1 and context.allows("merge_sibling_layers", ROUNDING, *nodes):
             _merge(context, nodes)
 
 

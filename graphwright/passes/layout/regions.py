@@ -86,10 +86,12 @@ class Region:
                     pending += value.node, *value.users
 
     def _plan(self, node: Node) -> Move | None:
-        if layouts.ports(node.op) is None or (wish := self._wish(node)) is Wish.STAY:
+        if (ports := layouts.ports(node.op)) is None or (wish := self._wish(node)) is Wish.STAY:
             return None
+        # A node that must move has no kernel where it is, and so no bits to keep.
+        is_sensitive = not (ports.exact or wish is Wish.MUST or self._context.may_round(node))
         try:
-            return moves.plan(node, self._turn, self._facts, self._exact)
+            return moves.plan(node, self._turn, self._facts, self._exact or is_sensitive)
         except StuckError as reason:
             if wish is Wish.MUST and moves.rank_of_images(node, self._facts) == self._turn.rank:
                 self._context.skip(node, str(reason))

@@ -36,5 +36,5 @@ def _is_worth_splitting(context: Context, schedule: Schedule, node: Node) -> boo
         len(buffers) >= 3
         and held >= _WORTHWHILE * schedule.estimate.peak_bytes
         and not node.role & (Role.PINNED | Role.FED)
-        and context.allows("split_sum", ROUNDING if dtype.is_float else EXACT)
+        and context.allows("split_sum", ROUNDING if dtype.is_float else EXACT, node)
     )

@@ -10,12 +10,14 @@ from tests.support.rules import (
     Declines,
     Fires,
     RuleTests,
+    activation,
     and_inner,
     batch,
     edges,
     elsewhere,
     floats,
     given,
+    looked_up,
     raw,
 )
 
@@ -37,13 +39,9 @@ def depthwise():
     )
 
 
-def dense(rows=3, **options):
-    return tf.matmul(batch("x", rows, 3), noise(1, 3, 3), **options)
-
-
-def passed_through(values):
-    """A layer whose results are exactly these values."""
-    return tf.matmul(given("x", [values]), np.eye(len(values), dtype=np.float32))
+def dense(rows=3, transpose_b=False, x=None):
+    weights = noise(1, 3, 4) if transpose_b else noise(1, 4, 3)
+    return tf.matmul(batch("x", rows, 4) if x is None else x, weights, transpose_b=transpose_b)
 
 
 def norm(x, size=3, **overrides):
@@ -68,6 +66,10 @@ def statistics_read():
     return normalized.y, normalized.batch_mean
 
 
+def scaled_apart(size, weight, scale):
+    return given("x", noise(0, 2, 4) * size) @ (noise(1, 4, 3) * weight) * scale
+
+
 def folds(build, result):
     return Fires(FOLD, build, result, ROUNDING)
 
@@ -87,27 +89,27 @@ class TestAffine(RuleTests):
         ),
         folds(
             lambda: (
-                tf.nn.conv3d(floats("x", 1, 2, 2, 2, 1), noise(1, 2, 1, 1, 1, 3), [1] * 5, "SAME")
+                tf.nn.conv3d(floats("x", 1, 2, 2, 2, 1), noise(1, 2, 2, 1, 1, 3), [1] * 5, "SAME")
                 * SCALE
             ),
-            "Conv3D(x, const[2, 1, 1, 1, 3])",
+            "Conv3D(x, const[2, 2, 1, 1, 3])",
         ),
-        folds(lambda: dense(transpose_b=True) * SCALE, "MatMul(x, const[3, 3])"),
-        folds(lambda: dense(rows=0) * SCALE, "MatMul(x, const[3, 3])"),
+        folds(lambda: dense(transpose_b=True) * SCALE, "MatMul(x, const[4, 3])"),
+        folds(lambda: dense(rows=0) * SCALE, "MatMul(x, const[4, 3])"),
         folds(
-            lambda: dense() + SHIFT - SCALE, "BiasAdd(MatMul(x, const[3, 3]), [-1.0, -5.0, 4.5])"
+            lambda: dense() + SHIFT - SCALE, "BiasAdd(MatMul(x, const[4, 3]), [-1.0, -5.0, 4.5])"
         ),
         folds(
             lambda: (dense() - SHIFT) / [5.0, 10.0, 1.0] * 5.0,
-            "BiasAdd(MatMul(x, const[3, 3]), [-1.0, 1.0, -20.0])",
+            "BiasAdd(MatMul(x, const[4, 3]), [-1.0, 1.0, -20.0])",
         ),
         folds(
-            lambda: (batch("x", 2, 3) - SHIFT) * SCALE + SHIFT,
-            "AddV2(Mul(x, [2.0, 3.0, -0.5]), [-1.0, 4.0, 6.0])",
+            lambda: (activation(2, 3) - SHIFT) * SCALE + SHIFT,
+            f"AddV2(Mul({looked_up(3)}, [2.0, 3.0, -0.5]), [-1.0, 4.0, 6.0])",
         ),
         folds(
-            lambda: norm(floats("x", 1, 5, 2, 5), 5, data_format="NCHW").y * 2.0 * 3.0,
-            "AddV2(Mul(x, const[5, 1, 1]), const[5, 1, 1])",
+            lambda: norm(activation(1, 5, 2, 5), 5, data_format="NCHW").y * 2.0 * 3.0,
+            f"AddV2(Mul({looked_up(5)}, const[5, 1, 1]), const[5, 1, 1])",
         ),
     ]
     declines: ClassVar = [
@@ -130,40 +132,23 @@ class TestAffine(RuleTests):
         ),
         Declines(FOLD, "an infinite scale", lambda: dense() * [np.inf, 1.0, 2.0]),
         Declines(FOLD, "a NaN scale", lambda: norm(conv(), variance=[-1.0, 1.0, 1.0]).y),
-        Declines(
-            FOLD, "weights overflow", lambda: tf.matmul(given("x", [[1e-30]]), [[1e30]]) * 1e20
-        ),
+        Declines(FOLD, "weights overflow", lambda: scaled_apart(1e-30, 1e30, 1e20)),
+        Declines(FOLD, "weights underflow", lambda: scaled_apart(1e20, 1e-15, 1e-25)),
         Declines(
             FOLD,
             "half precision",
             lambda: tf.matmul(floats("x", 1, 1, dtype=np.float16), [[3.0]]) * 0.1,
         ),
         Declines(FOLD, "the layer is subtracted", lambda: SHIFT - dense() + SCALE),
-        Declines(FOLD, "an inexact reciprocal", lambda: passed_through([41, 47]) / [41.0, 47.0]),
-        Declines(
-            FOLD, "an epsilon", lambda: tf.math.log(passed_through([-1, 0]) + [1.0, 2.0] + 1e-10)
-        ),
-        Declines(
-            FOLD,
-            "an epsilon for each channel",
-            lambda: tf.math.log(passed_through([-1, 0]) + [1.0, 2.0] + [1e-10] * 2),
-        ),
-        Declines(
-            FOLD,
-            "rounding by a shift",
-            lambda: passed_through([0.3, 1.7]) + [2.0**23] * 2 - [2.0**23] * 2,
-        ),
-        Declines(
-            FOLD,
-            "then floored",
-            lambda: tf.floor((passed_through([42, 49]) - [1.0, 2.0]) / [41.0, 47.0]),
-        ),
+        Declines(FOLD, "an inexact reciprocal", lambda: dense() / [41.0, 47.0, 3.0]),
+        Declines(FOLD, "an epsilon", lambda: dense() + SHIFT + 1e-10),
+        Declines(FOLD, "an epsilon for each channel", lambda: dense() + SHIFT + [1e-8, 1e-9, 0]),
+        Declines(FOLD, "rounding by a shift", lambda: dense() + [2.0**23] * 3 - [2.0**23] * 3),
         Declines(FOLD, "then truncated", lambda: tf.cast(dense() * SCALE, tf.int32)),
-        Declines(
-            FOLD,
-            "a large mean",
-            lambda: (given("x", [1e6 + 1, 2e6]) - [1e6, 2e6]) * [0.3, 0.7] + [1.0, 2.0],
-        ),
+        Declines(FOLD, "a large mean", lambda: (dense() - SHIFT * 1e4) * SCALE),
+        Declines(FOLD, "a mean of a feed", lambda: (batch("x", 2, 3) - SHIFT) * SCALE + SHIFT),
+        Declines(FOLD, "whole weights", lambda: conv(np.round(noise(1, 2, 2, 2, 3) * 99)) * SCALE),
+        Declines(FOLD, "decimal weights", lambda: conv(noise(1, 2, 2, 2, 3).round(3)) * SCALE),
         Declines(FOLD, "numbers alone", lambda: edges() * 3.0 * 5.0 + 1.0),
     ]
 
@@ -174,6 +159,12 @@ def test_small_shared_weights_are_copied_not_changed():
         return conv(weights) * SCALE, conv(weights, batch("y", 1, 3, 3, 2))
 
     assert check(build, bits=False).ops["Mul"] == 0
+
+
+def test_a_dead_channel_does_not_keep_a_norm_from_folding():
+    weights = noise(1, 2, 2, 2, 3) * np.float32([1, 1, 2e-38])
+    after = check(lambda: conv(weights) * SCALE + SHIFT, bits=False)
+    assert after.outputs == [f"BiasAdd({CONV}, [1.0, -2.0, 4.0])"]
 
 
 def test_a_fetched_step_ends_a_chain():

@@ -5,13 +5,22 @@ import tensorflow as tf
 
 from graphwright.rewrite import ROUNDING
 from tests.support.graphs import noise, v1
-from tests.support.rules import Declines, Fires, RuleTests, and_inner, batch, floats
+from tests.support.rules import (
+    Declines,
+    Fires,
+    RuleTests,
+    activation,
+    and_inner,
+    batch,
+    floats,
+    looked_up,
+)
 
 GAINS, SHIFTS = noise(1, 5) + 2, noise(2, 5)
 
 
 def image():
-    return batch("x", 2, 4, 4, 5)
+    return activation(2, 4, 4, 5)
 
 
 def conv(x, padding="VALID", weights=None, size=2):
@@ -32,6 +41,7 @@ def heads(name="x"):
     return tf.reshape(rows, [-1, 2, 3])
 
 
+X = looked_up(5)
 NEXT, ACROSS, BACK = "fold_into_next_layer", "scale_across_relu", "scale_into_projection"
 
 
@@ -40,39 +50,45 @@ class TestForward(RuleTests):
         Fires(
             NEXT,
             lambda: conv(image() * GAINS + SHIFTS),
-            "BiasAdd(Conv2D(x, const[2, 2, 5, 6]), const[6])",
+            f"BiasAdd(Conv2D({X}, const[2, 2, 5, 6]), const[6])",
             ROUNDING,
         ),
         Fires(
             NEXT,
             lambda: conv(image() * 0.3 + 0.0, "SAME"),
-            "Conv2D(x, const[2, 2, 5, 6])",
+            f"Conv2D({X}, const[2, 2, 5, 6])",
             ROUNDING,
         ),
         Fires(
             NEXT,
             lambda: conv(norm(image()), "SAME", size=1),
-            "BiasAdd(Conv2D(x, const[1, 1, 5, 6]), const[6])",
+            f"BiasAdd(Conv2D({X}, const[1, 1, 5, 6]), const[6])",
             ROUNDING,
         ),
         Fires(
             NEXT,
             lambda: tf.nn.depthwise_conv2d(norm(image()), noise(3, 2, 2, 5, 2), [1] * 4, "VALID"),
-            "BiasAdd(DepthwiseConv2dNative(x, const[2, 2, 5, 2]), const[10])",
+            f"BiasAdd(DepthwiseConv2dNative({X}, const[2, 2, 5, 2]), const[10])",
             ROUNDING,
         ),
         Fires(
             NEXT,
             lambda: tf.matmul(
-                (batch("x", 3, 5) - SHIFTS) / GAINS, noise(3, 6, 5), transpose_b=True
+                (activation(3, 5) - SHIFTS) / GAINS, noise(3, 6, 5), transpose_b=True
             ),
-            "BiasAdd(MatMul(x, const[5, 6]), const[6])",
+            f"BiasAdd(MatMul({X}, const[5, 6]), const[6])",
+            ROUNDING,
+        ),
+        Fires(
+            NEXT,
+            lambda: (batch("x", 3, 5) - SHIFTS) * GAINS @ noise(3, 5, 6),
+            "MatMul(Sub(x, const[5]), const[5, 6])",
             ROUNDING,
         ),
         Fires(
             ACROSS,
             lambda: conv(tf.nn.relu(norm(image())), "SAME"),
-            "Conv2D(Relu(BiasAdd(x, const[5])), const[2, 2, 5, 6])",
+            f"Conv2D(Relu(BiasAdd({X}, const[5])), const[2, 2, 5, 6])",
             ROUNDING,
         ),
         Fires(
@@ -85,6 +101,8 @@ class TestForward(RuleTests):
     declines: ClassVar = [
         Declines(NEXT, "padding gets no shift", lambda: conv(image() * GAINS + SHIFTS, "SAME")),
         Declines(NEXT, "a large mean", lambda: conv((image() - (GAINS + 1000)) * GAINS)),
+        Declines(NEXT, "a shift of a feed", lambda: conv(batch("x", 2, 4, 4, 5) * GAINS + SHIFTS)),
+        Declines(NEXT, "whole weights", lambda: image() * 0.3 @ np.arange(30.0).reshape(5, 6)),
         Declines(NEXT, "a scale for each column", lambda: conv(image() * noise(2, 4, 1))),
         Declines(NEXT, "infinity times padding", lambda: conv(image() * np.inf, "SAME")),
         Declines(NEXT, "zero", lambda: conv(image() * 0.0)),
@@ -97,6 +115,7 @@ class TestForward(RuleTests):
         ),
         Declines(NEXT, "groups", lambda: conv(batch("x", 1, 3, 3, 10) * noise(1, 10))),
         Declines(ACROSS, "a negative gain", lambda: conv(tf.nn.relu(norm(image(), GAINS - 2)))),
+        Declines(ACROSS, "a feed", lambda: conv(tf.nn.relu(norm(batch("x", 2, 4, 4, 5))))),
         Declines(ACROSS, "a second reader", lambda: and_inner(tf.nn.relu(norm(image())), conv)),
         Declines(
             BACK, "a second reader", lambda: and_inner(heads(), lambda x: tf.transpose(x) * 0.3)

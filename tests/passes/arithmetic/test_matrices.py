@@ -5,7 +5,7 @@ import tensorflow as tf
 
 from graphwright.rewrite import ROUNDING
 from tests.support.graphs import check, noise
-from tests.support.rules import Declines, Fires, RuleTests, batch, floats, raw
+from tests.support.rules import Declines, Fires, RuleTests, activation, batch, floats, raw
 
 
 def rows():
@@ -140,7 +140,7 @@ def test_a_fetched_node_keeps_its_shape():
 
 def test_siblings_become_one_layer_that_takes_the_norm_before_them():
     def build():
-        x = batch("x", 2, 4) * noise(8, 4) + noise(9, 4)
+        x = activation(2, 4) * noise(8, 4) + noise(9, 4)
         return [tf.tanh(dense(x, 1)), dense(x, 3, 2), dense(x, 5, 3) * 0.3]
 
     after = check(build, bits=False)

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from graphwright.rewrite import ROUNDING
+from graphwright.rewrite import ROUNDING, UNSAFE
 from tests.support.graphs import noise, run
 from tests.support.networks import built
-from tests.support.rules import Declines, Fires, RuleTests, batch
+from tests.support.rules import Declines, Fires, RuleTests, activation, batch, looked_up
 
 GAINS, OFFSETS = noise(1, 5) + 2, noise(2, 5)
 MEAN = "Mean(x, [1])"
@@ -15,8 +15,8 @@ VARIANCE = f"Mean(SquaredDifference(x, {MEAN}), [1])"
 INVERSE = f"Rsqrt(AddV2({VARIANCE}, 0.25))"
 
 
-def statistics(mean_axes=(1,), stop=tf.stop_gradient):
-    x = batch("x", 3, 5)
+def statistics(mean_axes=(1,), stop=tf.stop_gradient, x=None):
+    x = batch("x", 3, 5) if x is None else x
     mean = tf.reduce_mean(x, mean_axes, keepdims=True)
     return x, mean, tf.reduce_mean(tf.math.squared_difference(x, stop(mean)), [1], keepdims=True)
 
@@ -35,30 +35,43 @@ def keras_form(gains=GAINS):
     return (x - mean) * (tf.math.rsqrt(variance + 0.25) * gains)
 
 
-def batch_form(gains=GAINS):
-    return tf.nn.batch_normalization(*statistics(), OFFSETS, gains, 0.25)
+def batch_form(gains=GAINS, source=lambda: activation(3, 5)):
+    return tf.nn.batch_normalization(*statistics(x=source()), OFFSETS, gains, 0.25)
 
 
 class TestNormalization(RuleTests):
     fires: ClassVar = [
         Fires("variance_without_stop", lambda: statistics()[2], VARIANCE),
-        Fires("variance_without_drift", corrected, INVERSE, ROUNDING),
+        Fires("variance_without_drift", corrected, INVERSE, UNSAFE),
+        Fires(
+            "corrected_variance_without_stop",
+            lambda: corrected(finish=tf.identity),
+            f"AddV2(Maximum(Sub(Mean(Square(Sub(x, {MEAN})), [1]), "
+            f"Square(Mean(Sub(x, {MEAN}), [1]))), 0.0), 0.25)",
+        ),
         Fires("gain_last", keras_form, f"Mul(Mul(Sub(x, {MEAN}), {INVERSE}), const[5])", ROUNDING),
         Fires(
             "center_first",
             batch_form,
-            f"AddV2(Mul(Mul(Sub(x, {MEAN}), {INVERSE}), const[5]), const[5])",
+            f"AddV2(Mul(Mul(Sub(x, {MEAN}), {INVERSE}), const[5]), const[5])".replace(
+                "(x,", f"({looked_up(5)},"
+            ),
             ROUNDING,
         ),
     ]
     declines: ClassVar = [
         Declines("variance_without_stop", "another mean", lambda: statistics([0])[2]),
-        Declines("variance_without_drift", "another mean", lambda: corrected([0])),
-        Declines("variance_without_drift", "no epsilon", lambda: corrected(epsilon=0.0)),
+        Declines("variance_without_drift", "another mean", lambda: corrected([0]), UNSAFE),
+        Declines("corrected_variance_without_stop", "another mean", lambda: corrected([0])),
+        Declines("variance_without_drift", "no epsilon", lambda: corrected(epsilon=0.0), UNSAFE),
         Declines(
-            "variance_without_drift", "the variance itself", lambda: corrected(finish=tf.identity)
+            "variance_without_drift",
+            "the variance itself",
+            lambda: corrected(finish=tf.identity),
+            UNSAFE,
         ),
         Declines("gain_last", "a gain for each element", lambda: keras_form(noise(0, 3, 5))),
+        Declines("center_first", "a feed", lambda: batch_form(source=lambda: batch("x", 3, 5))),
         Declines("center_first", "one gain", lambda: batch_form(np.float32(1.5))),
     ]
 

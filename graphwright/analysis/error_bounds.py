@@ -1,0 +1,183 @@
+"""Follows a constant's rounding error through the constants that are computed from it.
+
+Each op is evaluated again with its operands moved by their errors. That shows what no pattern
+would: `1 - exp(-1e-6)` has lost its digits, and so has the cosine of a large multiple of a power.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from graphwright.ir import Array, Node, Op, Role, Unsupported, Value, dtypes
+from graphwright.ops.sources import constant
+from graphwright.ops.traits import conditioning, costs
+from graphwright.ops.traits.conditioning import NONE, SMOOTH, STEP, SUM
+
+_KERNEL_ULPS = 2
+"""By how much TensorFlow's kernel for a function may differ from the correctly rounded result."""
+_TOLERATED_ULPS = {2: 4, 4: 2**7, 8: 2**16}
+"""By the bytes of a real number."""
+_MAX_ELEMENTS, _MAX_DEPTH = 2**16, 64
+"""Past these, the structure of the graph decides."""
+_ADDITIONS = ("Add", "AddV2", "AddN", "Sub", "BiasAdd")
+_FAILURES = (Unsupported, ValueError, IndexError, TypeError, ArithmeticError)
+
+
+class _Estimate(NamedTuple):
+    value: Array
+    error: Array | None = None
+    """A bound for each element, or None if the value is TensorFlow's to the bit."""
+
+
+class Trial(NamedTuple):
+    is_magnified: bool
+    uses: list[tuple[Value, Node]]
+    """Where an inexact constant meets something that is not known before the graph runs."""
+    later_nodes: list[Node]
+
+
+def trial(root: Node) -> Trial | None:
+    """What becomes of a rounding error in the root, or None if it is no inexact op on constants."""
+    if root.op.exact or not all(constant(value) is not None for value in root.inputs):
+        return None
+    with np.errstate(all="ignore"):
+        evaluator = _Evaluator()
+        if evaluator.outputs(root) is None:
+            return None
+        reached, uses = {root: None}, list[tuple[Value, Node]]()
+        for node in (pending := [root]):
+            for value, estimate in zip(node.outputs, evaluator.outputs(node) or (), strict=True):
+                if estimate.error is None:
+                    continue
+                others = [user for user in value.users if evaluator.outputs(user) is None]
+                if _is_too_large(value, estimate, others):
+                    return Trial(True, [], [])
+                uses += ((value, user) for user in others)
+                later = [u for u in value.users if u not in others and u not in reached]
+                reached.update(dict.fromkeys(later))
+                pending += later
+    return Trial(False, uses, pending[1:])
+
+
+def _is_too_large(value: Value, estimate: _Estimate, readers: list[Node]) -> bool:
+    """Where it leaves the constants. A term of a sum may have an error on the largest's scale."""
+    assert estimate.error is not None
+    if not conditioning.is_inexact(value.dtype):
+        return True
+    if not (readers or value.node.role):
+        return False
+    size = np.abs(_widened(estimate.value))
+    if not value.node.role and all(map(_adds, readers)):
+        size = size.max(initial=0, where=np.isfinite(size))
+    tolerated = _TOLERATED_ULPS[estimate.value.real.itemsize] * _epsilon(estimate.value.dtype)
+    return bool((estimate.error > tolerated * size).any())
+
+
+def _adds(reader: Node) -> bool:
+    return reader.op.name in _ADDITIONS or conditioning.conditioning(reader.op).response is SUM
+
+
+class _Evaluator:
+    def __init__(self) -> None:
+        self._known: dict[Node, list[_Estimate] | None] = {}
+
+    def outputs(self, node: Node, depth: int = 0) -> list[_Estimate] | None:
+        if node not in self._known:
+            self._known[node] = self._evaluate(node, depth)
+        return self._known[node]
+
+    def _evaluate(self, node: Node, depth: int) -> list[_Estimate] | None:
+        if not node.inputs:
+            tensor = constant(node.outputs[0]) if node.outputs else None
+            if tensor is None or tensor.dtype is dtypes.STRING:
+                return None
+            is_small = tensor.size <= max(_MAX_ELEMENTS, tensor.stored_bytes)
+            return [_Estimate(tensor.array)] if is_small else None
+        if depth > _MAX_DEPTH or not _can_be_tried(node):
+            return None
+        operands = []
+        for value in node.inputs:
+            if (estimates := self.outputs(value.node, depth + 1)) is None:
+                return None
+            operands.append(estimates[value.index])
+        try:
+            return _apply(node.op, operands)
+        except _FAILURES:
+            return None
+
+
+def _can_be_tried(node: Node) -> bool:
+    op = node.op
+    if op.effect or node.role & Role.FED or not op.has_kernel:
+        return False
+    sizes = (value.type.size for value in node.outputs)
+    return all(size <= _MAX_ELEMENTS if isinstance(size, int) else op.bounded for size in sizes)
+
+
+def _apply(op: Op, operands: list[_Estimate]) -> list[_Estimate]:
+    arrays = [operand.value for operand in operands]
+    results = op.outputs_for(*arrays)
+    inexact = [i for i, operand in enumerate(operands) if operand.error is not None]
+    if op.exact and not inexact:
+        return list(map(_Estimate, results))
+    response = conditioning.conditioning(op).response
+    finds_ties = op.name in ("Equal", "NotEqual") or not (
+        op.elementwise or response in (NONE, SMOOTH, SUM)
+    )
+    if inexact and finds_ties:
+        raise Unsupported("moving each operand by its error would step over a tie")
+    ulps = _KERNEL_ULPS if not op.exact else 0 if op.moves_data or response is STEP else 0.5
+    errors = [_own_error(result, ulps) for result in results]
+    for position in inexact:
+        for changes in _changes(op, operands, position, results):
+            errors = list(map(np.add, errors, changes))
+    return [_Estimate(x, e if e.any() else None) for x, e in zip(results, errors, strict=True)]
+
+
+def _changes(
+    op: Op, operands: list[_Estimate], position: int, results: list[Array]
+) -> Iterator[list[Array]]:
+    """By how much one operand's error can move each result."""
+    arrays, (value, error) = [operand.value for operand in operands], operands[position]
+    assert error is not None
+    if costs.is_product(op):  # Errors of one sign could cancel in it.
+        arrays = [np.abs(x).astype(x.dtype) for x in arrays]
+        arrays[position] = error.astype(value.dtype)
+        yield [np.abs(_widened(bound)) for bound in op.outputs_for(*arrays)]
+        return
+    is_smooth = conditioning.conditioning(op).at(position) in (SMOOTH, SUM)
+    for sign in (1,) if is_smooth else (1, -1):
+        arrays[position] = np.asarray(value + sign * error).astype(value.dtype)
+        yield list(map(_distance, results, op.outputs_for(*arrays)))
+
+
+def _own_error(result: Array, ulps: float) -> Array:
+    if not conditioning.is_inexact(dtypes.from_numpy(result.dtype)):
+        return np.zeros(result.shape)
+    size = np.abs(_widened(result))
+    return np.where(np.isfinite(size), size * (ulps * _epsilon(result.dtype)), 0)
+
+
+def _distance(a: Array, b: Array) -> Array:
+    """Infinite where just one of the two is NaN."""
+    if a.shape != b.shape:
+        raise Unsupported("the shape depends on the last bit")
+    a, b = _widened(a), _widened(b)
+    distance = np.abs(a - b)
+    if np.isnan(distance).any():
+        is_same = (a == b) | (np.isnan(a) & np.isnan(b))
+        return np.where(is_same, 0, np.where(np.isnan(distance), np.inf, distance))
+    return np.asarray(distance)
+
+
+def _widened(x: Array) -> Array:
+    return x.astype(np.complex128 if x.dtype.kind == "c" else np.float64)
+
+
+@functools.cache
+def _epsilon(dtype: np.dtype[np.generic]) -> float:
+    return float(np.spacing(np.abs(np.ones((), dtype))))

@@ -1,0 +1,197 @@
+"""Finds the values whose last bit can become another answer. docs/numerics.md states the reach.
+
+Sensitivity starts at the operands of steps, thresholds and edges, and flows against the data:
+through functions, loops, tensor lists and variables, until it meets a trained layer. Within a
+pass it only grows, so following the graphs' logs keeps it true while they are rewritten.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable
+
+import numpy as np
+
+from graphwright.analysis import error_bounds, signs
+from graphwright.analysis.call_sites import CallSites
+from graphwright.analysis.origins import Origin, Origins
+from graphwright.ir import DType, Graph, Module, Node, Op, Value, dtypes
+from graphwright.ops.control_flow import Functional
+from graphwright.ops.sources import FunctionArgument, constant
+from graphwright.ops.traits import conditioning
+from graphwright.ops.traits.conditioning import DIVISOR, EDGE, NONE, SMOOTH, STEP, SUM, THRESHOLD
+
+_WEAK = 1
+"""The last bit matters where it is the same on every machine, so not behind a trained layer."""
+_STRONG = 2
+_PLAIN_POWERS = range(9)
+
+
+class Sensitivity:
+    def __init__(self, module: Module) -> None:
+        self._module = module
+        self._calls = CallSites(module)
+        self._origins = Origins(self._calls)
+        self._conditioning = functools.cache(conditioning.conditioning)
+        self._is_seed = functools.cache(self._starts_sensitivity)
+        self._levels: dict[Value, int] = {}
+        self._followed: dict[Graph, int] = {}
+        """How much of each graph's log has been read."""
+        self._outdated: set[Graph] = set()
+        self._pending: dict[Node, None] = {}
+        self._cleared: set[Node] = set()
+        """Nodes on constants whose error is known to stay small."""
+
+    def forget(self, graph: Graph) -> None:
+        """Look at this graph afresh when next asked, as edges may have gone or been folded."""
+        if graph in self._followed:
+            self._outdated.add(graph)
+
+    def origins(self, graph: Graph) -> Origins:
+        """For asking about the values of this graph."""
+        if graph not in self._followed:
+            self._update(graph)
+        return self._origins
+
+    def is_sensitive(self, graph: Graph, node: Node) -> bool:
+        """Whether a rounding error in this node's results could change an answer."""
+        self._update(graph)
+        if node in self._cleared:
+            self._cleared.remove(node)
+            return False
+        # What is computed from constants can be tried out, which also shows cancellation.
+        if (trial := error_bounds.trial(node)) is None:
+            return self._level_after(node) > 0
+        if trial.is_magnified or any(self._is_exposed(*use) for use in trial.uses):
+            return True
+        self._cleared.update(trial.later_nodes)
+        return False
+
+    def _is_exposed(self, value: Value, reader: Node) -> bool:
+        """Whether this reader makes a difference of a constant's small relative error."""
+        if reader.op.functions:
+            return value in self._levels
+        kind = self._conditioning(reader.op)
+        responses = (kind.at(i) for i, operand in enumerate(reader.inputs) if operand is value)
+        return any(self._level_at(reader, value, SMOOTH if r is DIVISOR else r) for r in responses)
+
+    def _update(self, graph: Graph) -> None:
+        if not self._followed:
+            exported = (
+                f for f in self._module.functions.values() if f.name in self._module.exported
+            )
+            self._follow([self._module.main, *(f.body for f in exported if f.body)])
+        if graph in self._outdated:
+            self._restart(graph)
+        self._follow([graph])
+        pending = self._pending
+        while pending:
+            self._visit(pending.popitem()[0])
+
+    def _restart(self, graph: Graph) -> None:
+        self._outdated.remove(graph)
+        self._cleared.clear()
+        del self._followed[graph]
+        for node in graph.nodes.values() if self._levels else ():
+            for value in node.outputs:
+                self._levels.pop(value, None)
+        self._pending.update(dict.fromkeys(self._calls.callers(graph)))
+
+    def _follow(self, graphs: list[Graph]) -> None:
+        """Queue what is new in these graphs, and in the functions that they newly call."""
+        levels, is_seed = self._levels, self._is_seed
+        for graph in graphs:
+            start, self._followed[graph] = self._followed.get(graph), len(graph.log)
+            for node in graph.nodes.values() if start is None else graph.log[start:]:
+                if not (node.inputs or node.op.functions) or not node.alive:
+                    continue
+                if node.op.functions:
+                    bodies = (function.body for function in self._calls.add(node))
+                    graphs += (body for body in bodies if body and body not in self._followed)
+                if is_seed(node.op) or (levels and not levels.keys().isdisjoint(node.outputs)):
+                    self._pending[node] = None
+
+    def _starts_sensitivity(self, op: Op) -> bool:
+        """Or may take it from elsewhere than its outputs: from a function or a variable."""
+        taken = op.input_dtypes
+        if op.signature is None or op.functions or any(map(_is_handle, taken)):
+            return True
+        has_floats = any(map(conditioning.is_inexact, taken))
+        return has_floats and self._conditioning(op).response not in (NONE, SMOOTH, SUM)
+
+    def _visit(self, node: Node) -> None:
+        if not node.alive:
+            return
+        for source, target in self._calls.copies(node) if node.op.functions else ():
+            self._raise([source], self._levels.get(target, 0))
+            if _is_handle(source.dtype):
+                self._raise([target], self._levels.get(source, 0))
+        if isinstance(node.op, Functional):
+            return
+        kind, level = self._conditioning(node.op), self._level_after(node)
+        self._raise((value for value in node.outputs if _is_handle(_declared(value))), level)
+        if kind.operands is None and kind.response is not EDGE:
+            self._raise(node.inputs, self._level_at(node, None, kind.response))
+        else:
+            for position, operand in enumerate(node.inputs):
+                self._raise([operand], self._level_at(node, operand, kind.at(position)))
+
+    def _level_after(self, node: Node) -> int:
+        """Of all that the node writes: its outputs, and the variables that it may change."""
+        written = (*node.outputs, *(x for x in node.inputs if _is_handle(_declared(x))))
+        return max((self._levels.get(value, 0) for value in written), default=0)
+
+    def _level_at(self, node: Node, operand: Value | None, response: conditioning.Response) -> int:
+        level = self._level_after(node)
+        if response is NONE or (response is SUM and not level):
+            return 0
+        if operand and response in (EDGE, DIVISOR):
+            level = max(level, _level_at_edge(node, operand))
+        elif response is STEP:
+            level = _STRONG
+        elif response is THRESHOLD:
+            level = max(level, _WEAK)
+        elif response is SUM:
+            level = 0 if self._origins.is_trained_layer(node) else _WEAK
+        return 0 if level == _WEAK and self._origins.follows_trained_layer(node) else level
+
+    def _raise(self, values: Iterable[Value], level: int) -> None:
+        for value in values if level else ():
+            if level <= self._levels.get(value, 0) or not _can_round(value):
+                continue
+            if level == _STRONG or self._origins.of(value) is not Origin.ACTIVATION:
+                self._levels[value] = level
+                self._pending[value.node] = None
+                if _is_handle(_declared(value)):
+                    self._pending.update(dict.fromkeys(value.users))
+                if isinstance(value.node.op, FunctionArgument):
+                    self._pending.update(dict.fromkeys(self._calls.suppliers(value.node)))
+
+
+def _level_at_edge(node: Node, operand: Value) -> int:
+    if node.op.name == "Pow" and _is_plain_power(node.inputs[1]):
+        return 0
+    # An epsilon keeps the operand off the edge, although a tiny one leaves the function steep.
+    is_guarded = node.op.name in conditioning.DEFINED_FOR_POSITIVES and signs.is_positive(operand)
+    return _WEAK if is_guarded else _STRONG
+
+
+def _is_plain_power(exponent: Value) -> bool:
+    tensor = constant(exponent)
+    return bool(
+        tensor and tensor.dtype.is_float and tensor.all(lambda n: np.isin(n, _PLAIN_POWERS))
+    )
+
+
+def _declared(value: Value) -> DType:
+    """Unlike `Value.dtype`, this tells a reference from what it refers to."""
+    declared = value.node.op.output_dtypes
+    return declared[value.index] if declared else value.dtype
+
+
+def _is_handle(dtype: DType) -> bool:
+    return dtype is dtypes.RESOURCE or dtype.is_ref
+
+
+def _can_round(value: Value) -> bool:
+    return conditioning.is_inexact(value.dtype) or conditioning.is_container(value.dtype)
