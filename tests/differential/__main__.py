@@ -5,8 +5,10 @@ import sys
 from collections import Counter
 
 import tests.conftest  # noqa: F401 (sets up TensorFlow before it is imported)
-from tests.differential.cases import generate, generate_network
+from tests.differential.cases import FAMILIES
 from tests.differential.judge import judge
+
+_IN_TURN = ("general", "hazards", "general", "hazards", "networks")
 
 
 def seed_range(text):
@@ -17,13 +19,13 @@ def seed_range(text):
 def main():
     parser = argparse.ArgumentParser("python -m tests.differential", description=__doc__)
     parser.add_argument("--seeds", type=seed_range, default="0:500", help="N, or START:STOP")
-    parser.add_argument("--networks", action="store_true", help="graphs of network parts alone")
+    parser.add_argument("--family", choices=FAMILIES, help="default: each in turn")
     arguments = parser.parse_args()
     failed, rules, graphs, steps = [], Counter(), 0, 0
     for seed in arguments.seeds:
         print(f"seed {seed}", end="\r", file=sys.stderr)  # The last one shows, should TF crash.
         try:
-            case = (generate_network if arguments.networks else generate)(seed)
+            case = FAMILIES[arguments.family or _IN_TURN[seed % len(_IN_TURN)]](seed)
         except ValueError as error:  # TensorFlow's static shapes can be too vague for a loop.
             print(f"seed {seed} makes no graph: {error}", flush=True)
             continue

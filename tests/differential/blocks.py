@@ -10,6 +10,7 @@ from tests.differential.sketch import KINKED, WIDE_FLOATS, Motif, Term
 
 def layer_norm(g, x):
     x = source(g, x, g.pick(2, 3))
+    x = dense(g, x, 6) if g.chance(0.7) else x
     gain, offset = (g.constant(x.dtype, g.pick(*[x.dims[-1:]] * 4, ())) for _ in range(2))
     mean = tf.reduce_mean(x.tensor, -1, keepdims=True)
     centre = g.pick(mean, tf.stop_gradient(mean), tf.stop_gradient(mean))
@@ -34,10 +35,10 @@ def attention(g, x):
 
 def feed_forward(g, x):
     def layer(x):
-        product = x @ g.inner(g.constant(x.dtype, (2, 2)))
-        return g.inner(tf.nn.bias_add(product, g.constant(x.dtype, (2,))))
+        product = x @ g.inner(g.constant(x.dtype, (4, 4)))
+        return g.inner(tf.nn.bias_add(product, g.constant(x.dtype, (4,))))
 
-    x = g.input(x.dtype, (g.pick("n", 2), 2))
+    x = g.input(x.dtype, (g.pick("n", 2), 4))
     h = layer(x.tensor)
     y = g.pick(
         lambda: h * tf.sigmoid(h),

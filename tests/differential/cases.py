@@ -1,12 +1,12 @@
 """From a seed to a graph, its feeds, and the settings to optimize it with."""
 
 import contextlib
-from dataclasses import dataclass
+import dataclasses
 from typing import NamedTuple
 
 import tensorflow as tf
 
-from tests.differential import algebra, blocks, flow, images, layers, layout, networks  # noqa: F401 (they register motifs)
+from tests.differential import algebra, blocks, flow, hazards, images, layers, layout, networks  # noqa: F401 (they register motifs)
 from tests.differential.sketch import ALL, WIDE_FLOATS, WIDE_INTS, Sketch
 from tests.support.graphs import switch_merge
 
@@ -32,7 +32,7 @@ class Setting(NamedTuple):
     rounds_to_16_bits: bool = False
 
 
-@dataclass
+@dataclasses.dataclass
 class Case:
     seed: int
     exact: bool
@@ -45,6 +45,8 @@ class Case:
     runs: list[dict]
     """The feeds of each step."""
     settings: list[Setting]
+    scale: float | None = 1.0
+    """Of the values. None: each column of each result has its own."""
 
 
 def generate(seed):
@@ -63,6 +65,18 @@ def generate_network(seed):
             g.fetches.append(tf.identity(g.step(g.scope.terms[-1]).tensor))
     settings = [Setting({}, True, ({"target": target},)) for target in ("portable", "cpu")]
     return _case(seed, g, lambda _: [*settings, Setting({}, False, ({"target": "cpu"},))])
+
+
+def generate_hazard(seed):
+    g = Sketch(seed, exact=False)
+    with g.graph.as_default(), switch_merge() if g.chance(0.3) else contextlib.nullcontext():
+        g.scope.terms.append(g.input(tf.float32, ()))
+        g.fetches += [tf.identity(hazards.hazard(g)) for _ in range(4)]
+    settings = [Setting({}, False), Setting({}, True, ({"target": "cpu"},))]
+    return dataclasses.replace(_case(seed, g, lambda _: settings), scale=None)
+
+
+FAMILIES = {"general": generate, "networks": generate_network, "hazards": generate_hazard}
 
 
 def _case(seed, g, choose_settings):

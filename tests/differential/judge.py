@@ -14,8 +14,12 @@ from tests.differential.sketch import FLOATS
 from tests.support.graphs import STRICT, Optimized, session, v1
 from tests.support.kernels import assert_same_bits
 
-# Values are of order 1. A wrong rewrite is off by about that much, and rounding by 1e-6.
-_TOLERANCE, _TOLERANCE_IN_16_BITS = 2e-3, 0.15
+# A wrong rewrite is off by about the values' scale, and rounding by 1e-6 of it.
+_TOLERANCE, _TOLERANCE_IN_16_BITS = 1e-4, 0.15
+
+
+class MismatchError(AssertionError):
+    """Unlike a crash, this may be the graph's own doing."""
 
 
 @dataclass
@@ -118,9 +122,15 @@ def compare(case, setting, expected, actual):
                     assert_same_bits(got, want)
                 else:
                     assert (got.dtype, got.shape) == (want.dtype, want.shape)
-                    np.testing.assert_allclose(got, want, tolerance, tolerance)
+                    scale = case.scale or _scale_of(want)
+                    np.testing.assert_allclose(got / scale, want / scale, tolerance, tolerance)
             except AssertionError as error:
-                raise AssertionError(f"{name} differs in run {step}: {error}") from None
+                raise MismatchError(f"{name} differs in run {step}: {error}") from None
+
+
+def _scale_of(result):
+    largest = np.abs(np.float64(result)).max(0, initial=0, where=np.isfinite(result))
+    return np.where(largest > 0, largest, 1e-300)
 
 
 def _races(case, expected):
@@ -128,15 +138,15 @@ def _races(case, expected):
     try:
         for order in range(1, 9):
             compare(case, case.settings[0], expected, results(case, case.graph_def, order))
-    except AssertionError:
+    except MismatchError:
         return True
     return False
 
 
 def judge(case):
     expected = expected_results(case)
-    verdict = Verdict(steps=len(expected))
-    for order, setting in enumerate(case.settings if expected else (), 1):
+    verdict, mismatches = Verdict(steps=len(expected)), []
+    for order, setting in enumerate(case.settings, 1):
         rules = Counter()
         try:
             optimized = optimize(case, setting)
@@ -144,9 +154,13 @@ def judge(case):
             compare(case, setting, expected, results(case, optimized.graph_def, order))
         except Exception as error:
             cause = "".join(traceback.format_exception_only(error))[:700]
-            verdict.failures.append(
+            (mismatches if isinstance(error, MismatchError) else verdict.failures).append(
                 f"seed {case.seed}: exact={case.exact}, {setting}\n"
                 f"rules: {', '.join(sorted(rules))}\n{cause}"
             )
         verdict.rules += rules
-    return Verdict() if verdict.failures and _races(case, expected) else verdict
+    if mismatches and _races(case, expected):
+        verdict.steps = 0
+    else:
+        verdict.failures += mismatches
+    return verdict

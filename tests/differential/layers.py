@@ -10,7 +10,7 @@ def source(g, x, rank):
     """x, if a layer can take it, or else a new input."""
     if x.rank == rank and all(type(d) is int and d for d in x.dims[1:]):
         return x
-    return g.input(x.dtype, (g.pick("n", 2), *(g.pick(1, 2, 3) for _ in range(rank - 1))))
+    return g.input(x.dtype, (g.pick("n", 2), *(g.pick(1, 2, 3, 4) for _ in range(rank - 1))))
 
 
 def positive(g, x, shape):
@@ -48,7 +48,7 @@ def convolution(g, x):
     x = source(g, x, 4)
     y = g.inner(x.tensor * g.constant(x.dtype, ())) if g.chance(0.3) else x.tensor
     depth, width = x.dims[-1], g.pick(1, 2, 3)
-    weights = weights_for(g, x, (g.pick(1, 2), g.pick(1, 2), depth, width))
+    weights = weights_for(g, x, (g.pick(1, 2, 3), g.pick(1, 2, 3), depth, width))
     if depth <= 3 and g.chance(0.4):
         y, width = v1.nn.depthwise_conv2d_native(y, weights, [1] * 4, "SAME"), depth * width
     else:
@@ -59,7 +59,7 @@ def convolution(g, x):
 @motif(WIDE_FLOATS, weight=2)
 def dense(g, x):
     x = source(g, x, 2)
-    width, flip_a, flip_b = g.pick(1, 2, 3), g.chance(0.3), g.chance(0.4)
+    width, flip_a, flip_b = g.pick(1, 2, 4, 6), g.chance(0.3), g.chance(0.4)
     weights = weights_for(g, x, (width, x.dims[1]) if flip_b else (x.dims[1], width))
     y = tf.transpose(x.tensor, [1, 0]) if flip_a else x.tensor
     y = tf.raw_ops.MatMul(a=y, b=weights, transpose_a=flip_a, transpose_b=flip_b)

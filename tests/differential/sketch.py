@@ -243,7 +243,8 @@ class Sketch:
         return result
 
     def tamed(self, tensor):
-        return tf.sin(tensor) if tensor.dtype.is_floating and not self.exact else tensor
+        """Sin would do as well, but makes its operand sensitive, and so keeps rules from it."""
+        return tf.asinh(tensor) if tensor.dtype.is_floating and not self.exact else tensor
 
     def chain(self, x, most=3):
         """A tensor with the type and shape of x, some motifs later."""

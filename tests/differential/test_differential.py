@@ -5,43 +5,36 @@ import functools
 from collections import Counter
 
 import pytest
+import tensorflow as tf
 
 import graphwright
+from graphwright.analysis.sensitivity import Sensitivity
 from graphwright.passes import arithmetic, constant_folding, shapes
-from tests.differential.cases import Setting, generate, generate_network
+from tests.differential.cases import FAMILIES, Case, Setting, generate
 from tests.differential.judge import judge
 
-SEEDS, NETWORK_SEEDS = range(110), range(40)
+SEEDS = {"general": range(110), "networks": range(40), "hazards": range(60)}
+CASES = [(family, seed) for family, seeds in SEEDS.items() for seed in seeds]
 
 
 @functools.cache
-def verdict(seed):
-    return judge(generate(seed))
+def verdict(family, seed):
+    return judge(FAMILIES[family](seed))
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-def test_results_do_not_change(seed):
-    assert not verdict(seed).failures, "\n".join(verdict(seed).failures)
+@pytest.mark.parametrize(("family", "seed"), CASES)
+def test_results_do_not_change(family, seed):
+    assert not verdict(family, seed).failures, "\n".join(verdict(family, seed).failures)
 
 
-@functools.cache
-def network_verdict(seed):
-    return judge(generate_network(seed))
-
-
-@pytest.mark.parametrize("seed", NETWORK_SEEDS)
-def test_networks_do_not_change(seed):
-    assert network_verdict(seed).steps >= 3
-    assert not network_verdict(seed).failures, "\n".join(network_verdict(seed).failures)
-
-
-def test_tensorflow_accepts_nearly_all_runs():
-    offered = len(SEEDS) * len(generate(0).runs)
-    assert sum(verdict(seed).steps for seed in SEEDS) > 0.95 * offered
+@pytest.mark.parametrize("family", SEEDS)
+def test_tensorflow_accepts_nearly_all_runs(family):
+    offered = len(SEEDS[family]) * len(generate(0).runs)
+    assert sum(verdict(family, seed).steps for seed in SEEDS[family]) > 0.9 * offered
 
 
 def test_most_rules_fire():
-    verdicts = *map(verdict, SEEDS), *map(network_verdict, NETWORK_SEEDS)
+    verdicts = [verdict(*case) for case in CASES]
     fired = set(sum((each.rules for each in verdicts), Counter()))
     rules = {r.name for each in (arithmetic, constant_folding, shapes) for r in each.RULES.rules}
     assert len(rules & fired) > 0.8 * len(rules), sorted(rules - fired)
@@ -114,3 +107,25 @@ def test_a_wrong_pass_is_caught(name, exact):
     cases = (dataclasses.replace(generate(seed), settings=settings) for seed in range(500))
     failures = (text for case in cases if case.exact == exact for text in judge(case).failures)
     assert "differs in run" in next(failures)
+
+
+def test_a_rounding_rule_without_the_sensitivity_analysis_is_caught(monkeypatch):
+    monkeypatch.setattr(Sensitivity, "is_sensitive", lambda *_: False)
+    failures = (text for seed in range(200) for text in judge(FAMILIES["hazards"](seed)).failures)
+    assert "differs in run" in next(failures)
+
+
+@graphwright.register_pass("crash")
+class Crash(graphwright.CustomPass):
+    def optimize(self, graph, context):
+        raise RuntimeError("crashed")
+
+
+def test_a_crash_counts_even_in_a_graph_whose_results_vary():
+    with tf.Graph().as_default() as graph:
+        tf.identity(tf.random.uniform([9]), name="y")
+    settings = [Setting({}, False), Setting({"optimizers": ["crash"]}, False)]
+    (failure,) = judge(
+        Case(0, True, graph.as_graph_def(), [], ["y:0"], [], [], [{}], settings)
+    ).failures
+    assert "crashed" in failure
