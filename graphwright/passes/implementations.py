@@ -8,7 +8,7 @@ from graphwright.ir import Function, Node, Role, Tensor, dtypes
 from graphwright.ops.control_flow import Call, Case
 from graphwright.ops.traits.kernels import kind_of
 from graphwright.passes.functions import copying, resolution
-from graphwright.rewrite import ROUNDING, Context, edits
+from graphwright.rewrite import Context, edits
 
 _INTERFACE, _PREFERENCE = "api_implements", "api_preferred_device"
 _HALVES_OF_A_GRADIENT = ("forward_function_name", "backward_function_name")
@@ -39,7 +39,7 @@ def _resolve_device_index(context: Context, index: Node, kind: str) -> None:
         return
     if (kind_of(index.device) or kind).upper() != kind or len(index.readers()) != 1:
         return
-    if context.allows("resolve_device_index", ROUNDING):
+    if context.allows_rounding("resolve_device_index", index.readers()):
         position = [*index.op.attrs["device_names"], kind].index(kind)
         op = context.workspace.ops.constant(Tensor.of(position, dtypes.INT32))
         edits.become(context, index, op, (), list(index.controls))
@@ -51,7 +51,7 @@ def _select(context: Context, call: Node, op: Call, kind: str) -> None:
     callee = workspace.module.functions.get(op.callee.name)
     if callee is None or not callee.attrs.get(_INTERFACE):
         return
-    if not context.allows("select_implementation", ROUNDING):
+    if not context.allows_rounding("select_implementation", [call]):
         return
     if _is_half_of_a_gradient(callee):
         context.skip(call, "a forward and a backward function pass each other values of their own")

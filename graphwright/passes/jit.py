@@ -5,13 +5,13 @@ from __future__ import annotations
 import re
 
 from graphwright.analysis.calls import CallGraph
-from graphwright.ir import Effect, Guard, Op, Role, dtypes
+from graphwright.ir import Effect, Guard, Node, Op, Role, dtypes
 from graphwright.ops import training
 from graphwright.ops.collectives import CLUSTER
 from graphwright.ops.control_flow import Functional
 from graphwright.ops.traits import costs
 from graphwright.ops.traits.kernels import has_kernel
-from graphwright.rewrite import ROUNDING, Context
+from graphwright.rewrite import Context
 
 _CHECKING = re.compile(
     r"Gather|Scatter|Segment|Sparse|Stitch|Partition|InTopK|Bincount|Unique|Where"
@@ -23,7 +23,7 @@ _ON_VARIABLES = ("ReadVariableOp", "AssignAddVariableOp", "AssignSubVariableOp",
 
 def run(context: Context) -> None:
     workspace, marked = context.workspace, []
-    if context.function is not None or not context.allows("mark_for_xla", ROUNDING):
+    if context.function is not None or not context.allows_rounding("mark_for_xla", ()):
         return
     calls, takes_layers = CallGraph(workspace.module), workspace.options.xla == "graph"
 
@@ -47,7 +47,9 @@ def run(context: Context) -> None:
             or node.guards & (Guard.FLOW | Guard.MUTABLE)
             or CLUSTER in op.attrs
         )
-        if is_open and "_XlaCompile" not in op.attrs and op.signature and is_suitable(op):
+        is_wanted = is_open and "_XlaCompile" not in op.attrs and op.signature and is_suitable(op)
+        # XLA fuses products with sums, and multiplies where the graph divides.
+        if is_wanted and context.may_round(*_computing(context, calls, node)):
             attrs = {k: value for k, value in op.attrs.items() if k != "_lower_using_switch_merge"}
             name = op.name
             # TensorFlow would fuse a BiasAdd with its layer, into an op that XLA does not have.
@@ -60,6 +62,14 @@ def run(context: Context) -> None:
     if marked:
         context.graph.log += marked
         context.record("mark_for_xla", *marked)
+
+
+def _computing(context: Context, calls: CallGraph, node: Node) -> list[Node]:
+    """The node and those in its functions, unless they only pass values on."""
+    functions = context.workspace.module.functions
+    bodies = (functions[name].body for name in calls.reachable(node.op.functions))
+    nodes = (node, *(each for body in bodies if body for each in body.nodes.values()))
+    return [each for each in nodes if each.inputs and not each.op.moves_data]
 
 
 def _keeps_meaning(op: Op) -> bool:

@@ -6,6 +6,7 @@ import functools
 import math
 import time
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -139,13 +140,17 @@ class Context:
         if time.monotonic() > self.workspace.deadline:
             raise HaltError
 
-    def allows(self, rule: str, numerics: Numerics = EXACT, *nodes: Node) -> bool:
-        """Whether a rewrite may go ahead. One that rounds names the nodes whose results change."""
+    def allows(self, rule: str) -> bool:
+        """Whether the options leave this rewrite on. The driver asks for its own rules."""
         options = self.workspace.options
         if rule in options.disabled_rules or rule in options.unportable_rules:
             self.workspace.withheld.add(rule)
             return False
-        return self.may_round(*nodes) if numerics is ROUNDING else numerics <= self.numerics
+        return True
+
+    def allows_rounding(self, rule: str, nodes: Iterable[Node]) -> bool:
+        """The same for a `ROUNDING` rewrite that changes these nodes' results."""
+        return self.allows(rule) and self.may_round(*nodes)
 
     def may_round(self, *nodes: Node) -> bool:
         """Whether the last bits of these nodes' results may change."""

@@ -10,7 +10,8 @@ import math
 
 import numpy as np
 
-from graphwright.ir import Node, Value
+from graphwright.ir import Node, Tensor, Value
+from graphwright.ops.fused import Fused
 from graphwright.passes import gelu
 from graphwright.passes.arithmetic import layers
 from graphwright.rewrite import ROUNDING, Builder, Replacement, algebra, constant
@@ -39,18 +40,24 @@ def _is_gating(node: Node) -> bool:
 
 def _has_large_bias(layer: Node) -> bool:
     op = layer.op
-    if op.name not in layers.FORWARD or op.signature is None:
+    if op.name.removeprefix("_Fused") not in layers.FORWARD or op.signature is None:
         return False
     if op.attr("transpose_b") or not (weights := constant(layer.inputs[1])) or not weights.size:
         return False
-    result = layer.outputs[0]
-    reader = next(iter(result.users)) if result.has_one_use else None
-    bias = constant(reader.inputs[1]) if reader and reader.op.name == "BiasAdd" else None
+    bias = _bias_of(layer)
     if bias is None or not bias.size or weights.size % bias.size:
         return False
     columns = weights.array.reshape(-1, bias.size)
     norms = np.sqrt(np.einsum("ij,ij->j", columns, columns, dtype=np.float32, casting="same_kind"))
     return bool(np.mean(np.abs(bias.array.ravel()) >= _SMALLEST_BIAS * norms) > 0.5)
+
+
+def _bias_of(layer: Node) -> Tensor | None:
+    if isinstance(layer.op, Fused):
+        return constant(layer.inputs[2]) if layer.op.attr("fused_ops")[:1] == ("BiasAdd",) else None
+    result = layer.outputs[0]
+    reader = next(iter(result.users)) if result.has_one_use else None
+    return constant(reader.inputs[1]) if reader and reader.op.name == "BiasAdd" else None
 
 
 def _is_wanted(b: Builder, x: Value, readers: int) -> bool:

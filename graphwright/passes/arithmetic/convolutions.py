@@ -78,8 +78,11 @@ def dilate_convolution(
     return layers.convolve(b, dilated, x, weights, window, margins)
 
 
-def _maps_positions(layer: Node, pool: Op) -> bool:
-    """Whether the layer and an average of positions may change places."""
+def _maps_positions(b: Builder, layer: Node, pool: Op) -> bool:
+    """Whether the layer and an average of positions may change places.
+
+    Hand-written weights can take exact differences, which an average before them would round.
+    """
     is_alike = layer.op.attr("data_format") == pool.attr("data_format")
     weights = constant(layer.inputs[1])
     is_known = weights is not None and weights.dtype in layers.FLOATS
@@ -88,6 +91,7 @@ def _maps_positions(layer: Node, pool: Op) -> bool:
         and is_known
         and layers.is_pointwise(layer)
         and set(layer.op.attr("strides")) == {1}
+        and b.context.origins.is_trained_layer(layer)
     )
 
 
@@ -101,7 +105,7 @@ def pool_before_convolution(b: Builder, result: Value) -> Replacement:
         product.has_one_use and b.may_look_through(layer)
     ):
         return None
-    if layer.op.name != "Conv2D" or not _maps_positions(layer, pool):
+    if layer.op.name != "Conv2D" or not _maps_positions(b, layer, pool):
         return None
     if bias and bias.op.attr("data_format") != pool.attr("data_format"):
         return None
@@ -113,7 +117,7 @@ def pool_before_convolution(b: Builder, result: Value) -> Replacement:
 def pool_after_convolution(b: Builder, pooled: Value, x: Value, weights: Tensor) -> Replacement:
     """Where the pool keeps all positions, it may as well run on fewer channels."""
     pool = pooled.node.op
-    if set(pool.attr("strides")) != {1} or not _maps_positions(b.root, pool):
+    if set(pool.attr("strides")) != {1} or not _maps_positions(b, b.root, pool):
         return None
     is_narrowing = 2 * weights.shape[-1] <= weights.shape[-2]
     return b.apply(pool, b.apply(b.root.op, x, b.root.inputs[1])) if is_narrowing else None

@@ -41,7 +41,7 @@ def apply_functions_before_splits(context: Context) -> None:
         while _is_followed_by_one_function(split):
             readers, data = split.readers(), int(split.op.name == "Split")
             # Vectorized kernels treat the last few elements apart.
-            if not context.allows("function_before_split", ROUNDING, *readers):
+            if not context.allows_rounding("function_before_split", readers):
                 break
             op, operands = readers[0].op, list(split.inputs)
             name = f"{split.name}/{op.name}"

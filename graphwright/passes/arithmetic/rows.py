@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from graphwright.ir import Guard, Node, Shape, Tensor, TensorType, Value, shapes
 from graphwright.ops.elementwise import Gradient
 from graphwright.passes.shapes import static_target
-from graphwright.rewrite import ROUNDING, Builder, Context, edits
+from graphwright.rewrite import Builder, Context, edits
 
 _ROW_WISE = ("AddN", "BiasAdd", "Softmax", "LogSoftmax", "ZerosLike", "StopGradient", "Identity")
 _REDUCTIONS = ("Mean", "Sum", "Max", "Min")
@@ -32,7 +32,7 @@ def flatten(context: Context) -> None:
                 # Another shape may send a reduction through another kernel.
                 rounding = [node for node in region.nodes if not node.op.exact]
                 is_worthwhile = region.nodes and region.saving() > 0
-                if is_worthwhile and context.allows("keep_rows_flat", ROUNDING, *rounding):
+                if is_worthwhile and context.allows_rounding("keep_rows_flat", rounding):
                     region.flatten(context)
                     context.record("keep_rows_flat", reader)
 

@@ -11,7 +11,7 @@ from graphwright.ir import Array, Guard, Node, Value
 from graphwright.passes import gates
 from graphwright.passes.arithmetic import layers
 from graphwright.protos.rewriter_config_pb2 import RewriterConfig
-from graphwright.rewrite import ROUNDING, Builder, Context, constant, is_open
+from graphwright.rewrite import Builder, Context, constant, is_open
 
 
 def merge(context: Context) -> None:
@@ -32,7 +32,7 @@ def merge(context: Context) -> None:
                 kind = node.op.equivalent, node.device, weights.shape[:-1], _bias_of(node) is None
                 groups[node.inputs[0], kind].append(node)
     for nodes in groups.values():
-        if len(nodes) > 1 and context.allows("merge_sibling_layers", ROUNDING, *nodes):
+        if len(nodes) > 1 and context.allows_rounding("merge_sibling_layers", nodes):
             _merge(context, nodes)
 
 

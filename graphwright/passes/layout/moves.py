@@ -50,7 +50,9 @@ def plan(node: Node, turn: Turn, facts: Facts, exact: bool) -> Move:
     if node.role and (op.effect is Effect.FLOW or op.name == "Identity"):
         raise StuckError("its name stands for its outputs")
     if exact and not ports.exact and not _is_whole_number(node):
-        raise StuckError("another layout may round differently, which --exact forbids")
+        raise StuckError(
+            "another layout may round differently, which --exact or a later step forbids"
+        )
 
     move = Move(_image_positions(node, ports), list(ports.vectors))
     if ports.result is Result.FIRST:

@@ -18,7 +18,7 @@ from graphwright.passes.layout.facts import Facts
 from graphwright.passes.layout.moves import Move, StuckError
 from graphwright.passes.layout.policy import Policy, Wish
 from graphwright.passes.layout.turns import Turn, turn_of
-from graphwright.rewrite import ROUNDING, Context, constant
+from graphwright.rewrite import Context, constant
 
 _TURNED, _UNTURNED = SOURCE, SINK
 _EPILOGUE_NODES = 4
@@ -33,7 +33,7 @@ class Region:
     def __init__(self, context: Context, policy: Policy, facts: Facts, turn: Turn) -> None:
         self._context, self._policy, self._facts, self._turn = context, policy, facts, turn
         self._back = turn.back
-        self._exact = not context.allows(turn.rule, ROUNDING)
+        self._exact = not context.allows_rounding(turn.rule, ())
         self._moves: dict[Node, Move | None] = {}
         self._images: dict[Value, None] = {}
         self._vertices: dict[Node, int] = {}

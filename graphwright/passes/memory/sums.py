@@ -5,7 +5,7 @@ from __future__ import annotations
 from graphwright.analysis.effects import reads_mutable
 from graphwright.ir import Node, Role
 from graphwright.passes.memory.ordering import Schedule
-from graphwright.rewrite import EXACT, ROUNDING, Builder, Context, edits
+from graphwright.rewrite import Builder, Context, edits
 
 _WORTHWHILE = 0.1
 """The share of the peak that the operands must make up."""
@@ -36,5 +36,6 @@ def _is_worth_splitting(context: Context, schedule: Schedule, node: Node) -> boo
         len(buffers) >= 3
         and held >= _WORTHWHILE * schedule.estimate.peak_bytes
         and not node.role & (Role.PINNED | Role.FED)
-        and context.allows("split_sum", ROUNDING if dtype.is_float else EXACT, node)
+        and context.allows("split_sum")
+        and (dtype.is_integer or context.may_round(node))
     )

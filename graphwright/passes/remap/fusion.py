@@ -11,9 +11,9 @@ from graphwright.ops import signatures
 from graphwright.ops.traits import releases
 from graphwright.ops.traits.layouts import NORMS
 from graphwright.passes import gelu
-from graphwright.passes.arithmetic import layers
+from graphwright.passes.arithmetic import activations, layers
 from graphwright.passes.remap import kernels, placement
-from graphwright.rewrite import ROUNDING, Context, edits, is_open
+from graphwright.rewrite import Context, edits, is_open
 from graphwright.rewrite.builder import inherited_attrs
 
 _GELU_NODES = 12
@@ -36,12 +36,12 @@ def fuse(context: Context) -> None:
     for node in list(context.graph.nodes.values()):
         if not node.alive or node.op.signature is None or node.role or reads_mutable(node):
             continue
-        if node.op.name in layers.FORWARD and context.allows("fuse_layer", ROUNDING):
+        if node.op.name in layers.FORWARD and context.allows_rounding("fuse_layer", [node]):
             _fuse_layer(context, node, is_on_target)
         elif (
             node.op.name in NORMS
             and "Grad" not in node.op.name
-            and context.allows("fuse_batch_norm", ROUNDING)
+            and context.allows_rounding("fuse_batch_norm", [node])
         ):
             _fuse_batch_norm(context, node, is_on_target)
 
@@ -84,6 +84,7 @@ def _composite_tails(x: Value) -> Iterator[_Tail]:
                 found
                 and found.x is x
                 and found.is_standard
+                and (not found.keeps_tail or activations.is_tail_hidden(node.outputs[0]))
                 and found.readers == sum(x.users.values())
             ):
                 yield _Tail(node, ("GeluApproximate" if found.cubic else "GeluExact",))

@@ -7,14 +7,18 @@ from typing import Any
 from graphwright.ir import Node, Op, Role, Unsupported, Value
 from graphwright.ops.fused import Fused
 from graphwright.passes import gates
-from graphwright.passes.remap import placement
-from graphwright.rewrite import ROUNDING, Builder, Context, edits
+from graphwright.passes.remap import kernels, placement
+from graphwright.rewrite import Builder, Context, edits
 
 
 def unfuse(context: Context) -> None:
+    options = context.workspace.options
+    is_for_cpu = options.target in ("portable", "cpu")
     for node in [node for node in context.graph.nodes.values() if isinstance(node.op, Fused)]:
         is_open = not node.role & (Role.PINNED | Role.FED) and node.outputs[0].dtype.is_float
-        if is_open and context.allows("unfuse", ROUNDING):
+        # Where the kernel does not run, there are no bits to keep.
+        runs = is_for_cpu and kernels.runs_on_cpu(node.op, options.onednn)
+        if is_open and context.allows_rounding("unfuse", [node] if runs else []):
             placement.release(context, node)
             _unfuse(context, node)
 

@@ -13,7 +13,7 @@ from graphwright.analysis.effects import reads_mutable
 from graphwright.ir import Guard, Node, Role, Value
 from graphwright.passes.arithmetic import layers
 from graphwright.passes.remap import kernels
-from graphwright.rewrite import ROUNDING, Builder, Context, constant, edits
+from graphwright.rewrite import Builder, Context, constant, edits
 
 _PERIOD_BYTES, _LINE_BYTES = 2048, 64
 _FEWEST_INPUTS = 64
@@ -25,7 +25,7 @@ def stagger(context: Context) -> None:
     for node in [node for node in context.graph.nodes.values() if node.op.name in _LAYERS]:
         if node.op.signature and kernels.engine(context, node) == "cpu" and _is_aliased(node):
             b = Builder(context, node)
-            if layers.own_weights(b, node) and context.allows("stagger_rows", ROUNDING):
+            if layers.own_weights(b, node) and context.allows_rounding("stagger_rows", [node]):
                 _widen(b)
 
 

@@ -15,7 +15,7 @@ from graphwright.passes.loops.recurrent import cells
 from graphwright.passes.loops.recurrent.cells import Gru, Linear, Lstm
 from graphwright.passes.loops.recurrent.loop import Loop, operands
 from graphwright.passes.remap import kernels
-from graphwright.rewrite import ROUNDING, Builder, Context
+from graphwright.rewrite import Builder, Context
 
 
 def use_kernel(loop: Loop) -> bool:
@@ -34,15 +34,18 @@ def use_kernel(loop: Loop) -> bool:
     cell = next((each for each in found if each and _fits(loop, each)), None)
     if cell is None:
         return False
+    states = [cell.new_hidden.node, *([cell.new_cell.node] if isinstance(cell, Lstm) else [])]
     if (
         isinstance(cell, Lstm)
-        and context.allows("lstm_as_block", ROUNDING)
+        and context.allows_rounding("lstm_as_block", states)
         and _replace_loop(loop, cell)
     ):
         context.record("lstm_as_block", loop.node)
         return True
     edit = functools.partial(_replace_cell, context, cell)
-    if context.allows("cell_as_block", ROUNDING) and loop.rebuild(edit, list(loop.node.inputs)):
+    if context.allows_rounding("cell_as_block", states) and loop.rebuild(
+        edit, list(loop.node.inputs)
+    ):
         context.record("cell_as_block", loop.node)
         return True
     return False

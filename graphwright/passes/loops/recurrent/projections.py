@@ -7,7 +7,7 @@ import functools
 from graphwright.ir import Function, Guard, Node, Tensor, dtypes
 from graphwright.passes.arithmetic import layers
 from graphwright.passes.loops.recurrent.loop import Element, Loop
-from graphwright.rewrite import ROUNDING, Builder, Context, edits
+from graphwright.rewrite import Builder, Context, edits
 
 
 def hoist(loop: Loop) -> None:
@@ -58,7 +58,9 @@ def _hoist(loop: Loop, element: Element, read: Node, product: Node) -> bool:
     ):
         return False
     weights = weights.T if op.attr("transpose_b") else weights
-    if sequence.type.dims(3)[2] != len(weights) or not context.allows("hoist_projection", ROUNDING):
+    if sequence.type.dims(3)[2] != len(weights) or not context.allows_rounding(
+        "hoist_projection", [product]
+    ):
         return False
     reader, width = _sole_reader(product), weights.shape[1]
     bias = loop.known(reader.inputs[1]) if reader and reader.op.name == "BiasAdd" else None
