@@ -9,6 +9,7 @@ import tensorflow as tf
 import graphwright
 from graphwright.analysis.origins import looks_trained
 from graphwright.ir import Tensor
+from tests.passes.test_recurrent import by_hand
 from tests.support.graphs import check, feed, noise, switch_merge, v1
 from tests.support.networks import built
 from tests.support.rules import batch, given, raw
@@ -206,6 +207,48 @@ def test_an_unknown_op_counts_as_a_threshold():
 
     assert "small_power" not in fired(cube)
     assert FOLD in fired(normalized_layer)
+
+
+def siblings():
+    x = batch("x", 6, 8)
+    return tf.concat([x @ noise(1, 8, 4), x @ noise(2, 8, 4)], 1)
+
+
+def rows():
+    layer = tf.reshape(batch("x", 6, 8) @ noise(1, 8, 4), [-1, 2, 4])
+    return tf.reshape(tf.nn.softmax(layer), [-1, 4])
+
+
+def columns():
+    return tf.stack([tf.tanh(x) for x in tf.unstack(batch("x", 6, 8), axis=1)], 1)
+
+
+OTHER_REWRITES = {
+    "fuse_layer": (normalized_layer, {"target": "cpu"}),
+    "stagger_rows": (lambda: batch("x", 2, 64) @ noise(1, 64, 512), {"target": "cpu"}),
+    "merge_sibling_layers": (siblings, {}),
+    "keep_rows_flat": (rows, {}),
+    "merge_chains": (columns, {}),
+    "function_before_split": (lambda: list(map(tf.tanh, tf.split(batch("x", 6, 8), 2, 1))), {}),
+    "lstm_as_block": (by_hand, {"target": "cpu"}),
+    "hoist_projection": (by_hand, {}),
+}
+
+
+@pytest.mark.parametrize("name", OTHER_REWRITES)
+def test_rewrites_of_many_nodes_ask_too(name):
+    build, options = OTHER_REWRITES[name]
+    assert name in check(build, bits=False, **options).rules
+    assert name not in check(lambda: tf.nest.map_structure(tf.floor, build()), **options).rules
+
+
+def test_xla_is_not_asked_to_compile_a_sensitive_value():
+    def build():
+        x = batch("x", 6, 8)
+        return tf.floor(tf.divide(x, 41.0, "quotient")), tf.tanh(x, "other")
+
+    nodes = built(build).optimized(xla="graph").nodes
+    assert ["_XlaCompile" in nodes[name].attr for name in ("quotient", "other")] == [False, True]
 
 
 def test_the_page_says_why(tmp_path):

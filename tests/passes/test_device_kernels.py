@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 import graphwright
-from tests.passes.arithmetic.test_cpu_forms import by_erfc
+from tests.passes.arithmetic.test_activations import by_erf
 from tests.passes.test_recurrent import by_hand
 from tests.passes.test_remap import conv, dense, steps
 from tests.support.executors import assert_agree, on
@@ -203,7 +203,7 @@ def test_a_padded_convolution_of_an_empty_sequence(by_pad):
     assert_near(network.run(after), network.run())
 
 
-@pytest.mark.parametrize("last", [by_erfc, lambda y: y + floats("other", 3, 6)])
+@pytest.mark.parametrize("last", [by_erf, lambda y: y + floats("other", 3, 6)])
 def test_onednn_fuses_only_the_plain_steps_onto_a_transposed_operand(last):
     def build():
         y = tf.matmul(floats("x", 4, 3), floats("w", 4, 6), transpose_a=True)

@@ -10,7 +10,7 @@ import pytest
 import tensorflow as tf
 
 import graphwright
-from tests.passes.arithmetic.test_cpu_forms import by_erfc, by_tanh, swish
+from tests.passes.arithmetic.test_activations import by_erf, by_erfc, by_tanh, swish
 from tests.support.executors import assert_agree, on
 from tests.support.graphs import check, noise, v1
 from tests.support.networks import assert_near, built
@@ -105,7 +105,7 @@ def test_a_second_reader_gets_the_value_before_the_activation():
 ONEDNN = {
     "_FusedConv2D Add Relu": lambda: tf.nn.relu(residual()),
     "_FusedConv2D _MklSwish": lambda: swish(conv()),
-    "_FusedMatMul GeluExact": lambda: by_erfc(dense()),
+    "_FusedMatMul GeluExact": lambda: by_erf(dense()),
     "_FusedMatMul GeluApproximate": lambda: by_tanh(dense()),
     "_FusedDepthwiseConv2dNative Relu6": lambda: tf.nn.relu6(depthwise()),
     "_FusedConv3D Elu": lambda: tf.nn.elu(volume()),
@@ -212,3 +212,13 @@ def test_a_reloaded_saved_model_can_still_be_trained(tmp_path):
             y = model.f(noise(2, 3, 4))
         gradients.append([x.numpy() for x in tape.gradient(y, list(model.weights))])
     assert_near(*gradients)
+
+
+@pytest.mark.parametrize(("bias", "is_fused"), [(1, True), (1e-4, False)])
+def test_a_gelu_by_erfc_is_fused_only_where_a_bias_hides_its_tail(bias, is_fused):
+    def build():
+        hidden = by_erfc(dense())
+        return tf.nn.bias_add(hidden @ noise(3, hidden.shape[-1], 4), noise(4, 4) * bias)
+
+    after = built(build).optimized(target="cpu", onednn=True)
+    assert ("Erfc" not in after.ops) == is_fused

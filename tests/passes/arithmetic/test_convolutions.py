@@ -74,8 +74,8 @@ class TestConvolutions(RuleTests):
         ),
         Fires(
             AFTER,
-            lambda: conv(pooled(image(), 1), 1, width=2),
-            "AvgPool(Conv2D(x, const[1, 1, 4, 2]))",
+            lambda: conv(pooled(batch("x", 2, 6, 6, 8), 1), 1, width=2),
+            "AvgPool(Conv2D(x, const[1, 1, 8, 2]))",
             ROUNDING,
         ),
         Fires(
@@ -102,6 +102,11 @@ class TestConvolutions(RuleTests):
         Declines(BEFORE, "a maximum", lambda: tf.nn.max_pool2d(conv(image(), 1), 2, 2, "SAME")),
         Declines(
             BEFORE, "a second reader", lambda: and_inner(conv(image(), 1), lambda y: pooled(y, 2))
+        ),
+        Declines(
+            BEFORE,
+            "exact differences",
+            lambda: pooled(tf.nn.conv2d(image(), [[[[1.0], [-1], [0], [0]]]], 1, "SAME"), 2),
         ),
         Declines(AFTER, "as many channels", lambda: conv(pooled(image(), 1), 1)),
         Declines(AFTER, "strides", lambda: conv(pooled(image(), 2), 1, width=2)),
