@@ -9,7 +9,6 @@ import tensorflow as tf
 import graphwright
 from graphwright.analysis.origins import looks_trained
 from graphwright.ir import Tensor
-from tests.passes.test_recurrent import by_hand
 from tests.support.graphs import check, feed, noise, switch_merge, v1
 from tests.support.networks import built
 from tests.support.rules import batch, given, raw
@@ -230,8 +229,6 @@ OTHER_REWRITES = {
     "keep_rows_flat": (rows, {}),
     "merge_chains": (columns, {}),
     "function_before_split": (lambda: list(map(tf.tanh, tf.split(batch("x", 6, 8), 2, 1))), {}),
-    "lstm_as_block": (by_hand, {"target": "cpu"}),
-    "hoist_projection": (by_hand, {}),
 }
 
 

@@ -80,6 +80,16 @@ def test_portable_output_only_hoists(name):
     assert not RULES & set(network.optimized(exact=True, target="cpu").rules)
 
 
+@pytest.mark.parametrize("target", ["portable", "cpu"])
+def test_a_state_that_reaches_a_step_keeps_its_loop(target):
+    def fired(last):
+        layers = keras.Sequential([L.LSTM(6, return_sequences=True), L.Lambda(last)])
+        return RULES & set(frozen(layers).optimized(target=target).rules)
+
+    assert fired(lambda y: y > 0)
+    assert not fired(tf.floor)
+
+
 def by_hand(
     steps=5,
     start=0,
