@@ -29,7 +29,7 @@ class Lineage:
     inputs: bool = False
     """Whether the elements of a feed reach it."""
     selected: bool = False
-    """Whether they reach its shape."""
+    """Whether they may decide its shape, or a size that it is computed from."""
     unordered_sum: bool = False
     """Whether an AddN does, which TensorFlow starts from whichever operand it may overwrite."""
     computed: frozenset[DType] = frozenset()
@@ -204,7 +204,7 @@ def _result(value: Value, operands: Lineage) -> Lineage:
     """The lineage of one output, from the union of its node's operands."""
     node, op, dtype = value.node, value.node.op, real_type(value.dtype)
     if op.name in MEASURING or op.name in ("ZerosLike", "OnesLike") or _multiplies_by_zero(node):
-        return Lineage(operands.selected, operands.selected)
+        return Lineage(selected=operands.selected)
     if operands.inputs and op.name.startswith(_SELECTING):
         operands = replace(operands, selected=True)
     if dtype in _CONTAINERS:

@@ -26,7 +26,7 @@ Results = Mapping[str, Array]
 def stuck(runs: Sequence[Run], among: Collection[str] | None = None) -> set[str]:
     """The results that depend on the inputs, and are the same in all these runs."""
     if among is None:
-        among = {name for run in runs for name in run.results if run.lineages[name].inputs}
+        among = {name for run in runs for name in run.results if _should_respond(run, name)}
     found = set(among)
     for a, b in itertools.combinations(runs, 2):
         is_sized_alike = all(is_alike(x, b.trial.feeds[n]) for n, x in a.trial.feeds.items())
@@ -72,8 +72,16 @@ def reasons(runs: Sequence[Run], names: Collection[str]) -> dict[str, str]:
             state = "the same"
             if all(map(_is_void, values)):
                 state = "all zero" if any(x.size for x in values) else "empty"
-            found[name] = f"it is {state} in the original for all inputs tried, so give --inputs"
+            found[name] = (
+                f"it is {state} in the original for all inputs tried, so give other --inputs"
+            )
     return found
+
+
+def _should_respond(run: Run, name: str) -> bool:
+    """A size behind a selection is often just that of the batch, so only a zero is in doubt."""
+    lineage = run.lineages[name]
+    return lineage.inputs or (lineage.selected and not run.results[name].astype(bool).any())
 
 
 def _unmoved(names: set[str], a: Results, b: Results, is_sized_alike: bool = True) -> set[str]:

@@ -133,7 +133,17 @@ def test_a_class_that_holds_near_the_given_inputs_is_compared():
 def test_a_result_that_is_constant_by_construction_is_compared():
     def constants(x, _):
         beside = not_inlined(lambda x: (x + 1, tf.zeros([2])))(x)[1]
-        return [tf.zeros([3]), tf.zeros([0]), tf.shape(x), tf.zeros_like(x), x * 0.0, beside]
+        values, where = tf.unique(x[:, 0])
+        classes = tf.tile(["a"], tf.shape(tf.gather(values, where)))
+        return [
+            classes,
+            tf.zeros([3]),
+            tf.zeros([0]),
+            tf.shape(x),
+            tf.zeros_like(x),
+            x * 0.0,
+            beside,
+        ]
 
     assert compared(constants).passed
 
