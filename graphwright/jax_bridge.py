@@ -25,6 +25,7 @@ def to_jax(
     tags: Iterable[str] = (),
     initializers: Iterable[str] = (),
     ordered: bool = False,
+    check_indices: bool = True,
     host: str = "numpy",
     host_results: Mapping[str, Any] | None = None,
 ) -> JaxFunction:
@@ -32,6 +33,7 @@ def to_jax(
 
     With `ordered`, prints and assertions keep their order. An op with no JAX form runs on the
     executor `host`; `host_results` gives the `jax.ShapeDtypeStruct`s of such a node, by its name.
+    Without `check_indices`, a bad index or divisor is not an error, as on TensorFlow's GPU.
     """
     for executor in ("xla", host):
         executors.require(executor)
@@ -42,4 +44,4 @@ def to_jax(
         feeding.check_names(program, listed, purpose)
     from graphwright.executors.xla.function import JaxFunction
 
-    return JaxFunction(program, fed, fetched, ordered, host, host_results or {})
+    return JaxFunction(program, fed, fetched, ordered, host, host_results or {}, check_indices)

@@ -253,6 +253,16 @@ def test_an_index_out_of_range_fails():
         jax.block_until_ready(jax.jit(function)(x, i))
 
 
+def test_a_function_without_checks_to_make_can_be_exported():
+    def build():
+        return tf.gather(feed("x", [1, 2]), feed("i", [2, 1], np.int64) // 1)
+
+    unchecked, (x, i), _ = converted(build, check_indices=False)
+    assert jax.export.export(jax.jit(unchecked))(x, i).call(x, i)[0].tolist() == [0, 2]
+    constant, *_ = converted(lambda: tf.gather(feed("x", [1, 2]), [1]))
+    assert jax.export.export(jax.jit(constant))(x).call(x)[0].tolist() == [2]
+
+
 def test_a_traced_index_gathers_from_a_variable_of_strings():
     def build():
         return tf.strings.length(tf.gather(v1.Variable(["a", "bc"]), feed("i", [1, 0], np.int32)))

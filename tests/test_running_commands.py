@@ -54,6 +54,9 @@ def test_run_takes_a_signature_strings_and_odd_names():
     write("odd.pb", lambda: tf.constant(1, tf.bfloat16, name="file"))
     assert graphwright("run", "odd.pb", "--fetch", "file", "-o", "out.npz").status == 0
     assert np.load("out.npz")["file"] == 1
+    write("zeros.pb", lambda: tf.constant([b"a\0"]))
+    status, _, err = graphwright("run", "zeros.pb", "--fetch", "out0", "-o", "out.npz")
+    assert status != 0 and "would drop the zero bytes" in err
 
 
 @pytest.mark.parametrize(

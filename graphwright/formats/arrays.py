@@ -27,6 +27,9 @@ def read(path: Path) -> dict[str, Array]:
 
 def write(path: Path, arrays: Mapping[str, Array]) -> None:
     """The format has neither bfloat16 nor objects, so they become float32 and byte strings."""
+    for name, array in arrays.items():
+        if array.dtype == object and any(text.endswith(b"\0") for text in array.flat):
+            raise InputError(f"{path}: an .npz file would drop the zero bytes that end {name!r}")
     # numpy.savez would take a tensor that is called `file` for its own argument.
     with saving.staged(path) as draft, zipfile.ZipFile(draft, "w") as archive:
         for name, array in arrays.items():

@@ -34,7 +34,7 @@ def _relu6(x: Array) -> Any:
 
 
 def _selu_grad(dy: Array, y: Array) -> Any:
-    return dy * np.where(y < 0, y + SELU_SCALED_ALPHA, SELU_SCALE)
+    return dy * np.where(y >= 0, SELU_SCALE, y + SELU_SCALED_ALPHA)
 
 
 Unary.define(

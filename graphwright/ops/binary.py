@@ -72,8 +72,9 @@ def _floor_divide(x: Array, y: Array) -> Any:
         return x // y
     quotient = x / y
     size = np.abs(quotient.astype(np.float64))
-    if ((size > 0) & (size < _SMALLEST_NORMAL[x.itemsize])).any():
+    if (is_denormal := (size > 0) & (size < _SMALLEST_NORMAL[x.itemsize])).any():
         decline("a denormal quotient may be flushed to zero before it is rounded down")
+        quotient = np.where(is_denormal, np.copysign(np.zeros_like(quotient), quotient), quotient)
     return np.floor(quotient)
 
 
@@ -96,6 +97,12 @@ def _extreme(choose: Kernel) -> Kernel:
         return choose(x, y)
 
     return kernel
+
+
+def _power(x: Array, y: Array) -> Any:
+    if y.size == 1 and is_float(y) and y == 0.5:  # NumPy takes the root, which differs at these.
+        x = np.where((x == 0) | (x == -np.inf), np.abs(x), x)
+    return np.power(x, y)
 
 
 def _squared_difference(x: Array, y: Array) -> Any:
@@ -185,7 +192,7 @@ Binary.define(
     TruncateMod=Row(_truncate_mod, FULL_FLOAT | INDEX, REAL),
     Maximum=Row(_extreme(np.maximum), REAL, REAL, follow=_size_maximum),
     Minimum=Row(_extreme(np.minimum), REAL, REAL),
-    Pow=Row(np.power, FLOAT | SIGNED, SIGNED),
+    Pow=Row(_power, FLOAT | SIGNED, SIGNED),
     SquaredDifference=Row(_squared_difference, FLOAT | COMPLEX | INDEX, REAL, commutative=True),
     Atan2=Row(np.arctan2, FLOAT),
     DivNoNan=Row(_zero_where_right_is(np.divide), FLOAT, FLOAT),

@@ -17,10 +17,12 @@ from graphwright.ir import (
 )
 from graphwright.ops.caution import decline, precaution
 from graphwright.ops.elementwise import fitting
-from graphwright.ops.numeric import BOOL, HALF, INDEX, NUMBER
+from graphwright.ops.numeric import BOOL, FLOAT, HALF, INDEX, NUMBER, namespace
 from graphwright.ops.registry import register
 
 _CASTABLE = NUMBER | BOOL
+_DIGITS = {dtypes.BFLOAT16: 8, dtypes.FLOAT16: 11, dtypes.FLOAT32: 24, dtypes.FLOAT64: 53}
+"""Of the significand, in bits."""
 
 
 @register()
@@ -37,6 +39,19 @@ class Cast(Op):
         kept = (None if widens and shapes.may_wrap(item) else item for item in x.items)
         return TensorType(self.DstT, x.shape, tuple(fitting(item, self.DstT) for item in kept))
 
+    @property
+    def truncates(self) -> bool:
+        """Whether it rounds a float towards zero, and not to the nearest."""
+        are_floats = {self.SrcT, self.DstT} <= FLOAT and self.SrcT not in HALF
+        return self.Truncate and are_floats and _DIGITS[self.SrcT] > _DIGITS[self.DstT]
+
+    def truncated(self, x: Array) -> Array:
+        """The operand without the digits that the result's type lacks."""
+        word, dropped = np.dtype(f"u{x.itemsize}"), _DIGITS[self.SrcT] - _DIGITS[self.DstT]
+        kept = (x.view(word) & ~word.type(2**dropped - 1)).view(x.dtype)
+        result: Array = namespace(x).where(x == x, kept, x)
+        return result
+
     def compute(self, x: Array) -> Computed:
         source, target = self.SrcT, self.DstT
         if source is target:
@@ -45,6 +60,7 @@ class Cast(Op):
             raise Unsupported(f"there is no cast from {source} to {target}")
         if self.Truncate:
             decline("only some kernels honour Truncate")
+            x = self.truncated(x) if self.truncates else x
         if source.is_complex and not target.is_complex:
             if target is dtypes.BOOL and x.imag.any():
                 decline("only some kernels look at the imaginary part")

@@ -34,11 +34,22 @@ class Resampling(Op):
 
     def transposed(self, dy: Array, sizes: tuple[int, ...]) -> Array:
         for axis, size in zip((1, 2), sizes, strict=True):
-            low, high, weight = (x[:, None] for x in self.sources(size, dy.shape[axis]))
-            matrix = (low == np.arange(size)) * (1 - weight) + (high == np.arange(size)) * weight
-            xp = namespace(dy)
-            dy = xp.moveaxis(xp.tensordot(dy, matrix, (axis, 0)), -1, axis)
+            (low, high, weight), xp = self.sources(size, dy.shape[axis]), namespace(dy)
+            rows, weight = xp.moveaxis(dy, axis, 0), weight.reshape(-1, 1, 1, 1)
+            if "Nearest" not in self.name:
+                rows = xp.concatenate([rows * (1 - weight), rows * weight])
+                low = np.concatenate([low, high])
+            dy = xp.moveaxis(_summed_rows(rows, low, size), 0, axis)
         return dy.astype(self.output_dtypes[0].numpy)
+
+
+def _summed_rows(rows: Any, targets: Array, count: int) -> Any:
+    total = namespace(rows).zeros((count, *rows.shape[1:]), rows.dtype)
+    if not isinstance(total, np.ndarray):
+        return total.at[targets].add(rows)
+    for target, row in zip(targets, rows, strict=True):
+        total[target] += row
+    return total
 
 
 @register()
@@ -86,6 +97,11 @@ class CropAndResize(Op):
         return TensorType(self.output_dtypes[0], (count, *stated_shape(size, 2), images.dims(4)[3]))
 
     def run(self, images: Array, boxes: Array, owners: Array, size: Array) -> Computed:
+        indices.require_within(owners, len(images))
+        return self.crops(images, boxes, owners, size, self.attr("method"))
+
+    def crops(self, images: Array, boxes: Array, owners: Array, size: Array, method: str) -> Array:
+        """Samples the boxes by this method. It takes JAX's arrays too."""
         xp, boxes = namespace(images, boxes, owners), boxes.reshape(-1, 4)
         height, width = indices.vector(size)
         y = _grid(boxes[:, 0], boxes[:, 2], images.shape[1], height)[:, :, None, None]
@@ -98,7 +114,7 @@ class CropAndResize(Op):
                 owners[:, None, None], rows[..., 0].astype("i4"), columns[..., 0].astype("i4")
             ]
 
-        if self.attr("method") == "nearest":
+        if method == "nearest":
             crops = at(xp.floor(y + 0.5), xp.floor(x + 0.5))
         else:
             left, right = xp.floor(x), xp.ceil(x)

@@ -21,7 +21,7 @@ from graphwright.ir import (
     shapes,
 )
 from graphwright.ops import indices
-from graphwright.ops.caution import decline, precaution
+from graphwright.ops.caution import decline, is_careful, precaution
 from graphwright.ops.registry import register
 
 
@@ -51,7 +51,8 @@ def _gathered(x: TensorType, where: TensorType, axis: int | None, batch_dims: in
 
 def gather(x: Array, where: Array, axis: int, batch_dims: int) -> Array:
     axis, batch, shape = _layout(x.shape, where.shape, axis, batch_dims)
-    indices.require_within(where, x.shape[axis])
+    if is_careful() or 0 not in shape:  # TensorFlow checks no index if it has nothing to copy.
+        indices.require_within(where, x.shape[axis])
     if 0 in shape:
         return np.empty(shapes.all_ints(shape) or (), x.dtype)
     if not batch and x.flags.c_contiguous:
@@ -110,6 +111,9 @@ class GatherNd(Op):
     def compute(self, x: Array, where: Array) -> Computed:
         if not x.size:
             decline("TensorFlow rejects most reads of an empty tensor")
+        if where.shape[-1:] == (0,):
+            decline("a position has no coordinates")
+            return np.broadcast_to(x, where.shape[:-1] + x.shape)
         return np.asarray(x[coordinates(where, x.shape)], x.dtype)
 
 

@@ -21,6 +21,8 @@ from graphwright.ops.numeric import (
 from graphwright.ops.registry import register
 from graphwright.ops.windows import Sliding, stated_shape
 
+_TIE = 1e-5
+
 
 class Pool(Sliding):
     ksize: tuple[int, ...]
@@ -89,17 +91,26 @@ class AvgPool(Pool):
 
 @register("MaxPoolGrad", "MaxPool3DGrad")
 class MaxPoolGrad(Pool):
-    """The first of a window's largest elements gets its gradient."""
+    """The first of a window's largest elements gets its gradient. In 3D, each of them does."""
+
+    @staticmethod
+    def ties(tap: Any, largest: Any) -> Any:
+        """Where TensorFlow's 3D kernel takes an element for its window's largest."""
+        return abs(tap - largest) < _TIE
 
     def infer(self, x: TensorType, *_: TensorType) -> Inferred:
         return TensorType(self.output_dtypes[0], x.dims(self.rank))
 
-    def run(self, x: Array, _: Array, dy: Array) -> Computed:
+    def run(self, x: Array, y: Array, dy: Array) -> Computed:
         x = self.channels_last(widened(x))
         dy = self.channels_last(widened(dy))
         window = self.spatial_window()
-        winners = np.argmax(list(self.taps(x, window, -math.inf)), 0)
-        dx = self.spread(x.shape, window, dy, lambda tap: np.where(winners == tap, dy, 0))
+        taps = np.array(list(self.taps(x, window, -math.inf)))
+        if self.name == "MaxPool3DGrad":
+            wins = self.ties(taps, self.channels_last(widened(y)))
+        else:
+            wins = np.equal.outer(np.arange(len(taps)), taps.argmax(0))
+        dx = self.spread(x.shape, window, dy, lambda tap: np.where(wins[tap], dy, 0))
         return self.rounded(self.in_own_format(dx))
 
 

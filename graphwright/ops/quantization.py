@@ -1,75 +1,125 @@
 """Rounding to the values that a quantized model can hold, while staying in float32.
 
 A last-bit difference before rounding moves a result by a whole step, so these kernels do each
-float32 operation that TensorFlow's do, in the same order.
+float32 operation that TensorFlow's do, in the same order. They serve JAX's arrays too.
 """
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from graphwright.ir import Array, Computed, Inferred, Op, ShapeError, TensorType, Unsupported
-from graphwright.ops.numeric import require_finite, require_no_nan
+from graphwright.ops.numeric import namespace, require_finite, require_no_nan
 from graphwright.ops.registry import register
+
+FORWARD = tuple(f"FakeQuantWithMinMax{kind}" for kind in ("Args", "Vars", "VarsPerChannel"))
+
+Barrier = Callable[[Any], Any]
+"""Gives its operand, which a compiler may then not merge with the arithmetic that follows."""
 
 _ONE_HALF = np.float32(0.5)
 
 
-class FakeQuant(Op):
+class Levels(NamedTuple):
+    """Evenly spaced values, shifted so that zero is one of them."""
+
+    low: Any
+    high: Any
+    step: Any
+    steps_per_unit: Any
+    is_unset: Any
+    """Both bounds are zero, as they are before training."""
+
+    @classmethod
+    def of(cls, op: FakeQuantRange, low: Any, high: Any, barrier: Barrier = np.asarray) -> Levels:
+        """The op's levels between these bounds."""
+        xp, is_unset = namespace(low, high), (low == 0) & (high == 0)
+        first, last = np.float32(op.narrow_range), np.float32(2**op.num_bits - 1)
+        width = xp.where(is_unset, np.float32(1), high - low)
+        count = barrier(xp.full_like(width, last - first))
+        step, steps_per_unit = barrier(width / count), barrier(count / width)
+        unrounded = xp.clip(first - low / step, first, last)
+        zero_level = xp.floor(unrounded) + (unrounded - xp.floor(unrounded) >= _ONE_HALF)
+        low, high = (barrier((end - zero_level) * step) for end in (first, last))
+        return cls(low, high, step, steps_per_unit, is_unset)
+
+    def nearest(self, x: Any, by_division: bool, barrier: Barrier = np.asarray) -> Any:
+        """The level nearest to each element."""
+        xp = namespace(x, self.low)
+        steps_to_zero = xp.floor(barrier(-self.low * self.steps_per_unit) + _ONE_HALF)
+        above_low = xp.maximum(xp.minimum(x, self.high), self.low) - self.low
+        if by_division:
+            steps = above_low / barrier(xp.broadcast_to(self.step, x.shape))
+        else:
+            steps = barrier(above_low * self.steps_per_unit)
+        level = xp.floor(barrier(steps - steps_to_zero) + _ONE_HALF)
+        return xp.where(self.is_unset, np.float32(0), level * self.step)
+
+    def outside(self, x: Any) -> tuple[Any, Any]:
+        """Which elements lie below the range, and which above. An unset range holds all."""
+        return (x < self.low) & ~self.is_unset, (x > self.high) & ~self.is_unset
+
+
+class FakeQuantRange(Op):
+    """An op whose range is in its attributes, or in its last two operands."""
+
     num_bits: int
     narrow_range: bool
+
+    def bounds(self, *given: Array) -> tuple[Any, ...]:
+        """The low and the high end of the range."""
+        if not 2 <= self.num_bits <= 16:
+            raise ValueError("num_bits must be from 2 to 16")
+        if not given and not self.attr("min") < self.attr("max"):
+            raise ValueError("min must be less than max")
+        return given or (np.float32(self.attr("min")), np.float32(self.attr("max")))
+
+    def levels(self, x: Array, *given: Array) -> Levels:
+        """Raises unless the bounds fit `x`."""
+        low, high = self.bounds(*given)
+        if "PerChannel" not in self.name:
+            if low.ndim or high.ndim:
+                raise ShapeError("the bounds must be scalars")
+        elif not x.ndim or not low.shape == high.shape == x.shape[-1:]:
+            raise ShapeError("the bounds must have one element for each channel")
+        levels = Levels.of(self, low, high)
+        if not np.all((low < high) | levels.is_unset):
+            raise Unsupported("the range is empty")
+        require_finite(levels.step, levels.steps_per_unit)
+        return levels
+
+
+@register("FakeQuantWithMinMaxVars", "FakeQuantWithMinMaxVarsPerChannel")
+class FakeQuant(FakeQuantRange):
+    @property
+    def by_division(self) -> bool:
+        """The other kernels multiply by the step's reciprocal."""
+        return self.name == "FakeQuantWithMinMaxVars"
 
     def infer(self, x: TensorType, *_: TensorType) -> Inferred:
         return x.with_shape(x.shape)
 
-    def quantize(self, x: Array, low: Any, high: Any, *, by_division: bool) -> Array:
-        if not 2 <= self.num_bits <= 16:
-            raise ValueError("num_bits must be from 2 to 16")
-        unset = (low == 0) & (high == 0)
-        if not np.all((low < high) | unset):
-            raise Unsupported("the range is empty")
+    def compute(self, x: Array, *bounds: Array) -> Computed:
         require_no_nan(x)
-        first, last = np.float32(self.narrow_range), np.float32(2**self.num_bits - 1)
-        width = np.where(unset, np.float32(1), high - low)
-        step, steps_per_unit = width / (last - first), (last - first) / width
-        require_finite(step, steps_per_unit)
-
-        # The range is shifted so that zero is one of the levels.
-        unrounded = np.clip(first - low / step, first, last)
-        zero_level = np.floor(unrounded.astype(np.float64) + 0.5).astype(np.float32)
-        low, high = (first - zero_level) * step, (last - zero_level) * step
-        steps_to_zero = np.floor(-low * steps_per_unit + _ONE_HALF)
-
-        above_low = np.maximum(np.minimum(x, high), low) - low
-        steps = above_low / step if by_division else above_low * steps_per_unit
-        return np.where(unset, np.float32(0), np.floor(steps - steps_to_zero + _ONE_HALF) * step)
+        y: Array = self.levels(x, *bounds).nearest(x, self.by_division)
+        return y
 
 
 @register()
 class FakeQuantWithMinMaxArgs(FakeQuant):
     elementwise = True
-    min: float
-    max: float
-
-    def compute(self, x: Array) -> Computed:
-        if not self.min < self.max:
-            raise ValueError("min must be less than max")
-        return self.quantize(x, np.float32(self.min), np.float32(self.max), by_division=False)
 
 
-@register()
-class FakeQuantWithMinMaxVars(FakeQuant):
-    def compute(self, x: Array, low: Array, high: Array) -> Computed:
-        if low.ndim or high.ndim:
-            raise ShapeError("the bounds must be scalars")
-        return self.quantize(x, low, high, by_division=True)
+@register(*(f"{name}Gradient" for name in FORWARD))
+class FakeQuantGradient(FakeQuantRange):
+    def shared_out(self, dy: Any, x: Any, levels: Levels) -> list[Any]:
+        """An element's gradient goes to itself, or to the bound that it lies beyond."""
+        (below, above), axes = levels.outside(x), tuple(range(x.ndim - levels.low.ndim))
+        results = [dy * ~(below | above), (dy * below).sum(axes), (dy * above).sum(axes)]
+        return results[: len(self.output_dtypes)]
 
-
-@register()
-class FakeQuantWithMinMaxVarsPerChannel(FakeQuant):
-    def compute(self, x: Array, low: Array, high: Array) -> Computed:
-        if not x.ndim or not low.shape == high.shape == x.shape[-1:]:
-            raise ShapeError("the bounds must have one element for each channel")
-        return self.quantize(x, low, high, by_division=False)
+    def run(self, dy: Array, x: Array, *bounds: Array) -> Computed:
+        return self.shared_out(dy, x, self.levels(x, *bounds))

@@ -17,7 +17,9 @@ def _sigmoid(x: Any) -> Any:
 
 @register("LSTMBlockCell")
 class LSTMCell(Op):
-    def step(self, projected: Any, cell: Any, hidden: Any, w: Any, *peepholes: Any) -> list[Any]:
+    def step(
+        self, projected: Any, cell: Any, hidden: Any, w: Any, *peepholes: Any, clip: Any = None
+    ) -> list[Any]:
         """`projected` is the input's part of the gates, bias included."""
         xp = namespace(projected, cell, hidden, w)
         i, second, third, o = xp.split(projected + hidden @ w[len(w) - hidden.shape[1] :], 4, 1)
@@ -30,7 +32,7 @@ class LSTMCell(Op):
         candidate = xp.tanh(candidate)
         cell = candidate * i + cell * f
         if (bound := self.attr("cell_clip")) > 0:
-            cell = cell.clip(-bound, bound)
+            cell = (clip or xp.clip)(cell, -bound, bound)
         o, squashed = _sigmoid(o + cell * peepholes[2] if peeks else o), xp.tanh(cell)
         return [i, cell, f, o, candidate, squashed, squashed * o]
 

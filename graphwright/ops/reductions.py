@@ -25,6 +25,7 @@ from graphwright.ops.numeric import (
     REAL,
     Numeric,
     is_float,
+    namespace,
     require_finite,
     require_no_nan,
     require_total_order,
@@ -167,6 +168,13 @@ class ArgExtreme(Numeric):
         along = shapes.normalize_axis(known[0], len(x.shape))
         return TensorType(self.output_dtypes[0], x.shape[:along] + x.shape[along + 1 :])
 
+    def comparable(self, x: Array) -> Array:
+        """Floats as TensorFlow's CPU ranks them: NaN and infinity lose to any finite number."""
+        xp = namespace(x)
+        limit = xp.finfo(x.dtype).max
+        ranked: Array = xp.fmax(x, -limit) if self.name == "ArgMax" else xp.fmin(x, limit)
+        return ranked
+
     def compute(self, x: Array, axis: Array) -> Computed:
         self.require_kernel(x)
         if self.output_dtypes[0] not in INDEX or axis.dtype.itemsize < 4 or x.ndim > _MAX_ARG_RANK:
@@ -177,6 +185,7 @@ class ArgExtreme(Numeric):
             x = widened(x)
             # TensorFlow starts from the last finite number, and so never moves to an infinity.
             require_finite(x.max(along) if self.name == "ArgMax" else x.min(along))
+            x = self.comparable(x)
         return self.rounded(x.argmax(along) if self.name == "ArgMax" else x.argmin(along))
 
 
@@ -199,6 +208,8 @@ class Scan(Numeric):
         if self.exclusive:
             terms = np.concatenate([np.full_like(terms[:1], combine.identity), terms[:-1]])
         result = self.rounded(combine.accumulate(terms, dtype=terms.dtype))
+        if combine is np.add:  # The sum starts from 0, so it is never -0.
+            result += np.zeros((), result.dtype)
         if not self.exact:
             self._require_in_range(result, terms)
             self._require_no_drift(result, terms, combine)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -70,4 +70,11 @@ class ClipByValue(Numeric):
         require_total_order(x, low, high)
         if (low > high).any():
             decline("kernels apply crossed bounds in different orders")
-        return self.rounded(np.maximum(np.minimum(x, high), low))
+        if x.dtype.kind == "c":
+            real, imag = (_clip(*map(part, (x, low, high))) for part in (np.real, np.imag))
+            return self.rounded(real + 1j * imag)
+        return self.rounded(_clip(x, low, high))
+
+
+def _clip(x: Any, low: Any, high: Any) -> Any:
+    return np.maximum(np.minimum(x, high), low)

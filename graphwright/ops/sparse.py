@@ -70,7 +70,8 @@ class Bound(Op):
         xp, side = namespace(rows, values), "right" if self.name == "UpperBound" else "left"
         found = [xp.searchsorted(*pair, side=side) for pair in zip(rows, values, strict=True)]
         places: Array = xp.asarray(found).reshape(values.shape)
-        return places
+        # No element is less than NaN, and none is greater.
+        return places * (values == values) if side == "left" else places
 
 
 @register()

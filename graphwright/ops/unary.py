@@ -83,9 +83,9 @@ def _round(x: Array) -> Any:
 
 
 def _sqrt_grad(y: Array, dy: Array) -> Any:
-    dx = 0.5 * dy / y
-    require_finite(dx)  # Some kernels take 0 / 0 for 0.
-    return dx
+    dx = 0.5 * dy / np.conj(y)
+    require_finite(dx)  # Only some kernels take 0 / 0 for 0.
+    return np.where(dy == 0, 0, dx)
 
 
 # Complex functions with branch cuts or poles are left to TensorFlow. Its vectorized square root
@@ -139,5 +139,5 @@ Gradient.define(
     TanhGrad=Row(lambda y, dy: dy * (1 - y * y), FLOAT),
     SigmoidGrad=Row(lambda y, dy: dy * y * (1 - y), FLOAT),
     SqrtGrad=Row(_sqrt_grad, FLOAT),
-    RsqrtGrad=Row(lambda y, dy: -0.5 * dy * y**3, FLOAT),
+    RsqrtGrad=Row(lambda y, dy: np.where(dy == 0, 0, -0.5 * dy * np.conj(y) ** 3), FLOAT),
 )

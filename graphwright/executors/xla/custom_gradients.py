@@ -34,6 +34,10 @@ if TYPE_CHECKING:
     from graphwright.executors.xla.tracing import Trace
 
 
+class _UnusableError(Exception):
+    """A node has a custom gradient that cannot be computed."""
+
+
 def override(op: Op) -> str | None:
     """The name of the gradient that replaces the op's own."""
     name: str = op.attr("_gradient_op_type") or op.name
@@ -59,12 +63,12 @@ def attached(
             assert library is not None
             return _Backward(trace, node, StoredGradient(library), operands, ()).of(inputs, results)
         if name not in known:
-            raise LookupError(
+            raise _UnusableError(
                 f"the file lacks its custom gradient {name!r}. Only a SavedModel stores one, "
                 "unless it was saved with experimental_custom_gradients=False"
             )
         return _Backward(trace, node, known[name], (), known[name].captures).of(inputs, results)
-    except LookupError as error:
+    except _UnusableError as error:
         sources = staging.leaves(Composite(tuple(inputs)))
         return derivatives.refusing(trace.blame(node, error), results, list(sources))
 
@@ -73,13 +77,12 @@ def _passed_through(x: Operand, y: Operand) -> list[Operand]:
     if not (is_inexact(x) and is_inexact(y)):
         return [derivatives.constant(y)]
     if x.shape != y.shape:
-        raise LookupError("it has the gradient of an Identity, but changes the shape")
-    passed = derivatives.with_partials(lambda y, _: y, lambda dy, *_: dy, lambda dx, *_: dx)
-    return [passed(derivatives.constant(y), x)]
+        raise _UnusableError("it has the gradient of an Identity, but changes the shape")
+    return [derivatives.passed_through(y, x)]
 
 
 class _Backward:
-    """The call of a gradient function. Raises `LookupError` if it does not fit the node."""
+    """The call of a gradient function. Raises `_UnusableError` if it does not fit the node."""
 
     def __init__(
         self,
@@ -100,7 +103,7 @@ class _Backward:
             len(function.results),
             len(node.inputs),
         ):
-            raise LookupError(f"its gradient function {stored.function!r} does not fit it")
+            raise _UnusableError(f"its gradient function {stored.function!r} does not fit it")
         sources = [_source(trace, value) for value in captures]
         self._plans = [plan for plan, _ in sources]
         self._names = list(trace.state), list(trace.weights)
@@ -116,7 +119,7 @@ class _Backward:
             bool(kind) and is_inexact(x) for kind, x in zip(self._returns, inputs, strict=True)
         ]
         if any(isinstance(x, Composite) for x in results):
-            raise LookupError("a custom gradient of a list or a string is not supported")
+            raise _UnusableError("a custom gradient of a list or a string is not supported")
         chosen = [jnp.asarray(x) for x in itertools.compress(inputs, wanted)]
         slots = staging.template_of(Composite(tuple(chosen))).parts
         # JAX calls `backward` when this trace is over, so it must not hold on to tracers.
@@ -181,7 +184,7 @@ def _source(trace: Trace, value: Value) -> tuple[Plan, list[Operand]]:
             read = dict.fromkeys((value, *(v for node in plan.order for v in node.inputs)))
             given = tuple(v for v in read if v in there)
             return plan._replace(parameters=given), [there[v] for v in given]
-    raise LookupError(f"its custom gradient reads {value!r} of a function that is not running")
+    raise _UnusableError(f"its custom gradient reads {value!r} of a function that is not running")
 
 
 def captured_nodes(nodes: Iterable[Node], gradients: Mapping[str, StoredGradient]) -> list[Node]:

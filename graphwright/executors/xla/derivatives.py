@@ -41,11 +41,40 @@ def with_partials(function: Function, *partials: Function) -> Function:
     return lambda *operands: (custom if is_inexact(operands[0]) else function)(*operands)
 
 
-def with_derivative_of(function: Function, other: Function) -> Function:
-    """The first function's values, with the derivative of the second."""
-    custom = jax.custom_jvp(lambda *operands: function(*operands))
-    custom.defjvp(lambda at, along: (custom(*at), jax.jvp(other, at, along)[1]))
-    return lambda *operands: (custom if is_inexact(operands[0]) else function)(*operands)
+def passed_through(y: Operand, x: Operand) -> Traced:
+    """The value of `y` with the derivative of `x`: the straight-through estimator."""
+    return with_partials(lambda y, _: y, _unchanged, _unchanged)(constant(y), x)
+
+
+def _unchanged(tangent: Traced, *_: Traced) -> Traced:
+    return tangent
+
+
+def times_unless_zero(slope: Traced, tangent: Traced) -> Traced:
+    """Their product, but 0 for a tangent or a cotangent of 0 even if the slope is not finite."""
+    return _times_p.bind(jnp.broadcast_to(slope, tangent.shape), tangent)
+
+
+def _times(slope: Traced, tangent: Traced) -> Traced:
+    return jnp.where(tangent == 0, 0, slope * tangent)
+
+
+def _batch_times(pair: Sequence[Traced], axes: Sequence[Any]) -> tuple[Traced, int]:
+    aligned = jax.vmap(lambda *both: both, tuple(axes))(*pair)
+    return _times_p.bind(*aligned), 0
+
+
+# A primitive, because JAX cannot transpose a test of the tangent.
+_times_p = core.Primitive("times_unless_zero")
+_times_p.def_impl(_times)
+_times_p.def_abstract_eval(lambda slope, tangent: tangent)
+mlir.register_lowering(_times_p, mlir.lower_fun(_times, multiple_results=False))
+batching.primitive_batchers[_times_p] = _batch_times
+ad.defjvp(_times_p, lambda d, _, tangent: d * tangent, lambda d, slope, _: _times_p.bind(slope, d))
+ad.primitive_transposes[_times_p] = lambda arriving, slope, _: [
+    None,
+    None if type(arriving) is ad.Zero else _times_p.bind(slope, arriving),
+]
 
 
 def refusing(reason: str, results: Sequence[Operand], operands: Sequence[Operand]) -> list[Operand]:

@@ -44,9 +44,12 @@ class JaxFunction:
         ordered: bool,
         host: str,
         host_results: Mapping[str, Any],
+        check_indices: bool,
     ) -> None:
         session = starting_state(program, host)
-        policy = Policy(orders_effects=ordered, calls_back=True, host_results=host_results)
+        policy = Policy(
+            check_indices, orders_effects=ordered, calls_back=True, host_results=host_results
+        )
         self._step = step = Step(
             session.plans, feeds, fetches, session.host, policy, program.custom_gradients
         )

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from graphwright.executors.xla.values import Operand, Traced, ints, known
+from graphwright.executors.xla.values import Operand, Traced, as_traced, ints, known, opaque
 from graphwright.ir import Node
 from graphwright.ops.caution import relaxed
 
@@ -25,9 +25,18 @@ PRECISION = "highest"
 NO_ROW = 2**31 - 1
 """An index that reads zero and writes nothing."""
 
+_CANCELLING = {
+    "Log": ("Exp", "Pow", "Sqrt", "Rsqrt"),
+    "Mul": ("Exp",),
+    "Pow": ("Exp",),
+    "RealDiv": ("Exp", "Pow", "RealDiv"),
+    "Sqrt": ("Mul", "Square"),
+}
+"""XLA would merge each op with these producers, and then overflow elsewhere than TensorFlow."""
+
 _CONVERSIONS: dict[Any, Callable[[Operand], Any]] = {
-    inspect.Parameter.empty: jnp.asarray,
-    "Traced": jnp.asarray,
+    inspect.Parameter.empty: as_traced,
+    "Traced": as_traced,
     "Array": known,
     "Ints": ints,
     "int": lambda x: int(known(x).item()),
@@ -55,9 +64,8 @@ class Site:
         if self.trace.context.policy.checks_operands:
             self.trace.check(self.node, holds, otherwise)
 
-    def within(self, indices: Traced, size: Any) -> Traced:
+    def within(self, indices: Operand, size: Any) -> Traced:
         """Requires `0 <= indices < size`. JAX would wrap the negative ones; these it ignores."""
-        indices = jnp.asarray(indices)
         indices = indices.astype(np.int32) if indices.dtype.itemsize < 4 else indices
         valid = (indices >= 0) & (indices < size)
         is_padded = any(value.node.op.name == "Unique" for value in self.node.inputs)
@@ -74,6 +82,9 @@ class Lowering(NamedTuple):
     """For each parameter. The last also serves the operands after it."""
 
     def __call__(self, at: Site, operands: Sequence[Operand]) -> list[Operand]:
+        if producers := _CANCELLING.get(at.op.name):
+            merges = {i for i, v in enumerate(at.node.inputs) if v.node.op.name in producers}
+            operands = [opaque(x) if i in merges else x for i, x in enumerate(operands)]
         spare = self.conversions[-1:] * len(operands)
         pairs = zip(self.conversions + spare, operands, strict=False)
         result = self.form(at, *(x if convert is None else convert(x) for convert, x in pairs))
@@ -113,7 +124,7 @@ def share(*names: str, static: Container[int] = ()) -> None:
     """Register ops whose own `run` takes JAX's arrays, but for the operands at these positions."""
 
     def form(at: Site, *operands: Operand) -> Any:
-        arrays = (known(x) if i in static else jnp.asarray(x) for i, x in enumerate(operands))
+        arrays = (known(x) if i in static else as_traced(x) for i, x in enumerate(operands))
         with relaxed(), jax.default_matmul_precision(PRECISION):
             result = at.op.run(*arrays)
         listed = result if isinstance(result, list) else [result]

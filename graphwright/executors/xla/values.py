@@ -96,6 +96,16 @@ def is_inexact(x: Operand) -> bool:
     return hasattr(x, "dtype") and bool(jax.numpy.issubdtype(x.dtype, np.inexact))
 
 
+def opaque(x: Operand) -> Traced:
+    """The same array, which XLA's algebraic simplifier cannot look into."""
+    return jax.lax.optimization_barrier(jax.numpy.asarray(x))
+
+
+def as_traced(x: Operand) -> Traced:
+    """A JAX array. XLA would regroup the float constants that it sees, and drop an added zero."""
+    return opaque(x) if is_static(x) and is_inexact(x) else jax.numpy.asarray(x)
+
+
 def wide_types() -> Any:
     """A context in which int64 and float64 keep their width. It affects only this thread."""
     return jax.enable_x64(True)

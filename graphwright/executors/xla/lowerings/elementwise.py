@@ -1,4 +1,4 @@
-"""Element-wise ops. At a kink, the derivative is TensorFlow's rather than JAX's."""
+"""Element-wise ops. At a kink or a pole, the derivative is TensorFlow's rather than JAX's."""
 
 from __future__ import annotations
 
@@ -9,30 +9,124 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from graphwright.executors.xla.derivatives import (
+    constant,
+    passed_through,
+    times_unless_zero,
+    with_partials,
+)
 from graphwright.executors.xla.table import Site, define, lowers, share
-from graphwright.executors.xla.values import Operand, Traced, is_float, is_known
+from graphwright.executors.xla.values import Operand, Traced, as_traced, is_float, opaque
 from graphwright.ops.activations import SELU_SCALE, SELU_SCALED_ALPHA
-
-
-def with_slope_of(
-    value: Callable[..., Traced], other: Callable[..., Traced]
-) -> Callable[..., Traced]:
-    """The first function's values, with the derivative of the second."""
-    function = jax.custom_jvp(lambda *operands: value(*operands))
-    function.defjvp(lambda at, along: (function(*at), jax.jvp(other, at, along)[1]))
-    return lambda *operands: (function if is_float(operands[0]) else value)(*operands)
-
-
-_maximum = with_slope_of(jnp.maximum, lambda x, y: jnp.where(x >= y, x, y))
-_minimum = with_slope_of(jnp.minimum, lambda x, y: jnp.where(x <= y, x, y))
 
 
 def _unless_zero(function: Callable[..., Traced], position: int) -> Callable[..., Traced]:
     def form(x: Traced, y: Traced) -> Traced:
         is_zero = (x, y)[position] == 0
-        return jnp.where(is_zero, 0, function(x, jnp.where(is_zero, 1, y)))
+        return jnp.where(is_zero, 0 if position else x, function(x, jnp.where(is_zero, 1, y)))
 
     return form
+
+
+def _quotient(x: Traced, y: Traced) -> Traced:
+    return lax.div(*jnp.broadcast_arrays(x, y))
+
+
+def _sloped(
+    function: Callable[..., Traced], *slopes: Callable[..., Traced]
+) -> Callable[..., Traced]:
+    """Each slope takes the result and the operands."""
+    return with_partials(function, *(lambda t, *at, f=f: t * f(*at) for f in slopes))
+
+
+def _steep(function: Callable[..., Traced], slope: Callable[..., Traced]) -> Callable[..., Traced]:
+    """At a pole, or outside the domain, TensorFlow still passes a gradient of 0 on as 0."""
+    return with_partials(function, lambda t, y, _: times_unless_zero(slope(y), t))
+
+
+def _choice(
+    function: Callable[..., Traced], is_first: Callable[..., Traced]
+) -> Callable[..., Traced]:
+    return with_partials(
+        function,
+        lambda t, _, x, y: jnp.where(is_first(x, y), t, 0),
+        lambda t, _, x, y: jnp.where(is_first(x, y), 0, t),
+    )
+
+
+def _gated(
+    function: Callable[..., Traced], is_open: Callable[..., Traced]
+) -> Callable[..., Traced]:
+    return with_partials(function, lambda t, _, x: jnp.where(is_open(x), t, 0))
+
+
+def _log_of_base(x: Traced) -> Traced:
+    return jnp.log(jnp.where(x != 0 if jnp.iscomplexobj(x) else x > 0, x, 1))
+
+
+def _elu_slope(y: Traced) -> Traced:
+    return jnp.where(y < 0, y + 1, 1)
+
+
+def _selu_slope(y: Traced) -> Traced:
+    return jnp.where(y >= 0, SELU_SCALE, y + SELU_SCALED_ALPHA)
+
+
+def _softsign_slope(x: Traced) -> Traced:
+    return 1 / jnp.square(_absolute(x) + 1)
+
+
+def _sqrt_slope(y: Traced) -> Traced:
+    return 0.5 / y
+
+
+def _rsqrt_slope(y: Traced) -> Traced:
+    return -0.5 * y**3
+
+
+def _reciprocal_slope(y: Traced) -> Traced:
+    return -y * y
+
+
+def _digamma(x: Traced) -> Traced:
+    return jnp.where(x == 0, -jnp.inf, lax.digamma(x))
+
+
+def _trigamma(x: Traced) -> Traced:
+    return jnp.where(x == jnp.inf, 0, lax.polygamma(jnp.ones_like(x), x))
+
+
+_absolute = _sloped(jnp.abs, lambda _, x: jnp.sign(x))
+_divide = with_partials(
+    _quotient, lambda t, _, x, y: t / y, lambda t, z, _, y: t * (-opaque(z) / y)
+)
+_floor_mod = _sloped(jnp.mod, lambda z, *_: jnp.ones_like(z), lambda _, x, y: -jnp.floor(x / y))
+_power = with_partials(
+    jnp.power,
+    lambda t, _, x, y: t * jnp.power(x, y - 1) * y,
+    lambda t, z, x, _: t * _log_of_base(x) * z,
+)
+_reciprocal = _steep(jnp.reciprocal, _reciprocal_slope)
+_div_no_nan, _mul_no_nan = _unless_zero(jnp.divide, 1), _unless_zero(jnp.multiply, 1)
+_xdivy = _unless_zero(jnp.divide, 0)
+_sqrt_grad = _sloped(
+    lambda y, dy: times_unless_zero(_sqrt_slope(y), dy),
+    lambda dx, y, _: -dx / y,
+    lambda _, y, dy: _sqrt_slope(y),
+)
+_clip = with_partials(
+    lambda x, low, high: jnp.maximum(jnp.minimum(x, high), low),
+    lambda t, _, x, low, high: jnp.where((x < low) | (x > high), 0, t),
+    lambda t, _, x, low, high: jnp.where(x < low, t, 0),
+    lambda t, _, x, low, high: jnp.where(x > high, t, 0),
+)
+
+
+def _times_log(log: Callable[[Traced], Traced], offset: int) -> Callable[..., Traced]:
+    function = _unless_zero(lambda x, y: x * log(y), 0)
+    return _sloped(
+        function, lambda _, x, y: log(y), lambda _, x, y: _xdivy(x, y + offset if offset else y)
+    )
 
 
 def _shift(function: Callable[..., Traced]) -> Callable[..., Traced]:
@@ -41,75 +135,114 @@ def _shift(function: Callable[..., Traced]) -> Callable[..., Traced]:
 
 # fmt: off
 define(
-    Neg=jnp.negative, Abs=with_slope_of(jnp.abs, lambda x: x * jnp.sign(x)), Sign=jnp.sign,
-    Square=jnp.square, Reciprocal=jnp.reciprocal, Inv=jnp.reciprocal, Sqrt=jnp.sqrt,
-    Rsqrt=lax.rsqrt, Exp=jnp.exp, Expm1=jnp.expm1, Log=jnp.log, Log1p=jnp.log1p,
-    Sigmoid=lax.logistic, Erf=lax.erf, Erfc=lax.erfc, Lgamma=lax.lgamma, Digamma=lax.digamma,
+    Neg=jnp.negative, Abs=_absolute, Sign=lambda x: jnp.where(x == 0, 0, jnp.sign(constant(x))),
+    Square=jnp.square, Reciprocal=_reciprocal, Inv=_reciprocal, Sqrt=_steep(jnp.sqrt, _sqrt_slope),
+    Rsqrt=_steep(lax.rsqrt, _rsqrt_slope), Exp=jnp.exp, Log=jnp.log, Log1p=jnp.log1p,
+    Expm1=_sloped(jnp.expm1, lambda _, x: jnp.exp(x)), Sigmoid=lax.logistic, Erf=lax.erf,
+    Erfc=lax.erfc, Lgamma=_sloped(lax.lgamma, lambda _, x: _digamma(x)),
+    Digamma=_sloped(_digamma, lambda _, x: _trigamma(x)),
     Sin=jnp.sin, Cos=jnp.cos, Tan=jnp.tan, Asin=jnp.arcsin, Acos=jnp.arccos, Atan=jnp.arctan,
-    Sinh=jnp.sinh, Cosh=jnp.cosh, Tanh=jnp.tanh, Asinh=jnp.arcsinh, Acosh=jnp.arccosh,
-    Atanh=jnp.arctanh, Floor=jnp.floor, Ceil=jnp.ceil, Rint=jnp.rint, Round=jnp.round,
+    Sinh=jnp.sinh, Cosh=jnp.cosh, Tanh=jnp.tanh, Asinh=jnp.arcsinh, Atanh=jnp.arctanh,
+    Acosh=_sloped(jnp.arccosh, lambda y, _: 1 / jnp.sinh(y)),
+    Floor=jnp.floor, Ceil=jnp.ceil, Rint=jnp.rint, Round=jnp.round,
     IsNan=jnp.isnan, IsInf=jnp.isinf, IsFinite=jnp.isfinite, LogicalNot=jnp.logical_not,
     Invert=jnp.invert, Real=jnp.real, Imag=jnp.imag, Conj=jnp.conj, ComplexAbs=jnp.abs,
     Angle=jnp.angle,
 )
 define(
-    Pow=jnp.power, Maximum=_maximum, Minimum=_minimum, Atan2=jnp.arctan2,
-    SquaredDifference=lambda x, y: (x - y) * jnp.conj(x - y),
-    DivNoNan=_unless_zero(jnp.divide, 1), MulNoNan=_unless_zero(jnp.multiply, 1),
-    Xdivy=_unless_zero(jnp.divide, 0), Xlogy=_unless_zero(lambda x, y: x * jnp.log(y), 0),
-    Xlog1py=_unless_zero(lambda x, y: x * jnp.log1p(y), 0),
+    Add=jnp.add, AddV2=jnp.add, Sub=jnp.subtract, Mul=jnp.multiply, Atan2=jnp.arctan2,
+    Maximum=_choice(jnp.maximum, jnp.greater_equal), Minimum=_choice(jnp.minimum, jnp.less_equal),
+    SquaredDifference=_sloped(
+        lambda x, y: (x - y) * jnp.conj(x - y),
+        lambda _, x, y: 2 * jnp.conj(x - y), lambda _, x, y: 2 * jnp.conj(y - x),
+    ),
+    DivNoNan=with_partials(
+        _div_no_nan,
+        lambda t, _, x, y: _div_no_nan(t, y), lambda t, z, _, y: t * _div_no_nan(-z, y),
+    ),
+    MulNoNan=with_partials(
+        _mul_no_nan,
+        lambda t, _, x, y: _mul_no_nan(t, y),
+        lambda t, z, x, _: times_unless_zero(x, jnp.broadcast_to(t, z.shape)),
+    ),
+    Xdivy=_sloped(
+        _xdivy, lambda _, x, y: jnp.where(x == 0, 0, 1 / y), lambda _, x, y: _xdivy(-x, y * y)
+    ),
+    Xlogy=_times_log(jnp.log, 0), Xlog1py=_times_log(jnp.log1p, 1),
     Less=jnp.less, LessEqual=jnp.less_equal, Greater=jnp.greater, GreaterEqual=jnp.greater_equal,
     LogicalAnd=jnp.logical_and, LogicalOr=jnp.logical_or, BitwiseAnd=jnp.bitwise_and,
     BitwiseOr=jnp.bitwise_or, BitwiseXor=jnp.bitwise_xor, LeftShift=_shift(jnp.left_shift),
     RightShift=_shift(jnp.right_shift),
     Complex=lambda x, y: lax.complex(*jnp.broadcast_arrays(x, y)),
-    SelectV2=jnp.where, ClipByValue=lambda x, low, high: _maximum(_minimum(x, high), low),
+    SelectV2=jnp.where,
 )
 define(
-    Relu=jax.nn.relu, Relu6=lambda x: jax.nn.relu6(x).astype(x.dtype), Elu=jax.nn.elu,
-    Selu=jax.nn.selu, Softplus=jax.nn.softplus, Softsign=jax.nn.soft_sign,
+    Relu=_gated(lambda x: jnp.maximum(x, 0), lambda x: x > 0),
+    Relu6=_gated(lambda x: jnp.clip(x, 0, 6), lambda x: (x > 0) & (x < 6)),
+    Elu=_sloped(lambda x: jnp.where(x < 0, jnp.expm1(x), x), lambda y, _: _elu_slope(y)),
+    Selu=_sloped(
+        lambda x: jnp.where(x < 0, SELU_SCALED_ALPHA * jnp.expm1(x), SELU_SCALE * x),
+        lambda y, _: _selu_slope(y),
+    ),
+    Softplus=_sloped(jax.nn.softplus, lambda _, x: lax.logistic(x)),
+    Softsign=_sloped(jax.nn.soft_sign, lambda _, x: _softsign_slope(x)),
     ReluGrad=lambda dy, x: jnp.where(x > 0, dy, 0),
     Relu6Grad=lambda dy, x: jnp.where((x > 0) & (x < 6), dy, 0),
-    EluGrad=lambda dy, y: jnp.where(y < 0, dy * (y + 1), dy),
-    SeluGrad=lambda dy, y: dy * jnp.where(y < 0, y + SELU_SCALED_ALPHA, SELU_SCALE),
+    EluGrad=lambda dy, y: dy * _elu_slope(y), SeluGrad=lambda dy, y: dy * _selu_slope(y),
     SoftplusGrad=lambda dy, x: dy * lax.logistic(x),
-    SoftsignGrad=lambda dy, x: dy / jnp.square(jnp.abs(x) + 1),
+    SoftsignGrad=lambda dy, x: dy * _softsign_slope(x),
     TanhGrad=lambda y, dy: dy * (1 - y * y), SigmoidGrad=lambda y, dy: dy * y * (1 - y),
-    SqrtGrad=lambda y, dy: 0.5 * dy / y, RsqrtGrad=lambda y, dy: -0.5 * dy * y**3,
-    ReciprocalGrad=lambda y, dy: -dy * y * y,
+    SqrtGrad=lambda y, dy: _sqrt_grad(y.conj(), dy),
+    RsqrtGrad=lambda y, dy: times_unless_zero(_rsqrt_slope(y.conj()), dy),
+    ReciprocalGrad=lambda y, dy: times_unless_zero(_reciprocal_slope(y.conj()), dy),
 )
 # fmt: on
 share("Bucketize", "UpperBound", "LowerBound")
 
 
-def _as_written(x: Operand) -> Traced:
-    """XLA would regroup the constants of float arithmetic, and drop an added zero."""
-    return (
-        lax.optimization_barrier(jnp.asarray(x)) if is_known(x) and is_float(x) else jnp.asarray(x)
-    )
+@lowers("ClipByValue")
+def clip(_: Site, *operands: Traced) -> Traced:
+    if not jnp.iscomplexobj(operands[0]):
+        return _clip(*operands)
+    return lax.complex(*(_clip(*map(part, operands)) for part in (jnp.real, jnp.imag)))
 
 
-_ARITHMETIC = {"Add": jnp.add, "AddV2": jnp.add, "Sub": jnp.subtract, "Mul": jnp.multiply}
+@lowers("Pow")
+def power(at: Site, x: Traced, y: Operand) -> Traced:
+    """XLA multiplies instead if it sees a small whole exponent."""
+    if jnp.issubdtype(x.dtype, jnp.signedinteger) and x.size:
+        at.require(y >= 0, "an integer has a negative exponent")
+    if not jnp.issubdtype(x.dtype, jnp.inexact):
+        return _whole_power(*jnp.broadcast_arrays(x, y))
+    if jnp.iscomplexobj(x):  # XLA gives NaN for a power of 0.
+        is_zero = (x == 0) & (y.real > 0)
+        return jnp.where(is_zero, 0, _power(jnp.where(is_zero, 1, x), as_traced(y)))
+    return _power(x, jnp.asarray(y))
 
 
-@lowers(*_ARITHMETIC)
-def arithmetic(at: Site, x: Operand, y: Operand) -> Traced:
-    return _ARITHMETIC[at.op.name](_as_written(x), _as_written(y))
+def _whole_power(x: Traced, y: Traced) -> Traced:
+    """JAX would look at only six bits of the exponent."""
+
+    def step(bit: Traced, carry: tuple[Traced, Traced]) -> tuple[Traced, Traced]:
+        result, square = carry
+        return jnp.where((y >> bit.astype(y.dtype)) & 1, result * square, result), square * square
+
+    return lax.fori_loop(0, 8 * y.dtype.itemsize, step, (jnp.ones_like(x), x))[0]
 
 
 @lowers("RealDiv", "Div", "TruncateDiv", "FloorDiv", "FloorMod", "Mod", "TruncateMod")
 def divide(at: Site, x: Traced, y: Operand) -> Traced:
-    if is_float(x) and y.shape != x.shape:  # XLA would multiply by the divisor's reciprocal.
-        y = lax.optimization_barrier(jnp.broadcast_arrays(x, y)[1])
-    y = _as_written(y)
     is_whole = jnp.issubdtype(x.dtype, jnp.integer)
-    if is_whole:
+    if is_whole and x.size:
         at.require(y != 0, "integer division by zero")
+    y = as_traced(y)
+    if is_float(x) and y.shape != x.shape:  # XLA would multiply by the divisor's reciprocal.
+        y = opaque(jnp.broadcast_arrays(x, y)[1])
     if at.op.name.endswith("Mod"):
-        return (jnp.mod if at.op.name == "FloorMod" else jnp.fmod)(x, y)
+        return (_floor_mod if at.op.name == "FloorMod" else jnp.fmod)(x, y)
     if at.op.name == "FloorDiv":
         return x // y if is_whole else jnp.floor(x / y)
-    quotient = lax.div(*jnp.broadcast_arrays(x, y))
+    quotient = _divide(x, y)
     return quotient if is_whole or at.op.name != "TruncateDiv" else jnp.trunc(quotient)
 
 
@@ -133,27 +266,17 @@ def leak(at: Site, *operands: Traced) -> Traced:
 
 @lowers("Cast")
 def cast(at: Site, x: Traced) -> Traced:
-    if at["Truncate"] and (x.dtype, at.dtype()) == (jnp.float32, jnp.bfloat16):
-        upper = (lax.bitcast_convert_type(x, jnp.uint32) >> 16).astype(jnp.uint16)
-        return jnp.where(jnp.isnan(x), jnp.nan, lax.bitcast_convert_type(upper, jnp.bfloat16))
+    if at.op.truncates:
+        x = passed_through(at.op.truncated(constant(x)), x)
     is_real = not jnp.issubdtype(at.dtype(), jnp.complexfloating)
-    return (x.real if is_real and jnp.iscomplexobj(x) else x).astype(at.dtype())
+    y = (x.real if is_real and jnp.iscomplexobj(x) else x).astype(at.dtype())
+    # XLA would skip the rounding if a later op widens the result again.
+    return opaque(y) if is_float(y) and y.dtype.itemsize < x.dtype.itemsize else y
 
 
 @lowers("Bitcast")
 def bitcast(at: Site, x: Traced) -> Traced:
-    return lax.bitcast_convert_type(x, at.dtype())
-
-
-@lowers("FakeQuantWithMinMaxArgs", "FakeQuantWithMinMaxVars", "FakeQuantWithMinMaxVarsPerChannel")
-def fake_quantize(at: Site, x: Traced, *bounds: Traced) -> Traced:
-    """The gradient passes through the rounding, and stops at the ends of the range."""
-    low, high = bounds or (jnp.float32(at["min"]), jnp.float32(at["max"]))
-    first, last = float(at["narrow_range"]), 2.0 ** at["num_bits"] - 1
-    is_unset = (low == 0) & (high == 0)
-    step = lax.stop_gradient(jnp.where(is_unset, 1, high - low) / (last - first))
-    zero = lax.stop_gradient(jnp.floor(jnp.clip(first - low / step, first, last) + 0.5))
-    bottom, top = (first - zero) * step, (last - zero) * step
-    rounded = (jnp.floor((jnp.clip(x, bottom, top) - bottom) / step + 0.5) + first - zero) * step
-    passed = jnp.where(x < bottom, low, jnp.where(x > top, high, x))
-    return jnp.where(is_unset, 0, lax.stop_gradient(rounded) + (passed - lax.stop_gradient(passed)))
+    dtype, x = at.dtype(), constant(x)
+    if dtype.itemsize > x.dtype.itemsize:
+        return x.view(dtype).squeeze(-1)
+    return (x if dtype.itemsize == x.dtype.itemsize else x[..., None]).view(dtype)

@@ -1,4 +1,4 @@
-"""Gathering, scattering and segments. An index out of range reads zero and writes nothing."""
+"""Gathering, scattering and segments. An index out of range fails the run's check."""
 
 from __future__ import annotations
 
@@ -7,10 +7,20 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
+from graphwright.executors.xla.derivatives import constant, passed_through
 from graphwright.executors.xla.table import Site, lowers
-from graphwright.executors.xla.values import Ints, Operand, Traced, ints, is_float, known
+from graphwright.executors.xla.values import (
+    Ints,
+    Operand,
+    Traced,
+    ints,
+    is_float,
+    is_inexact,
+    known,
+)
 from graphwright.ops.segments import SPARSE, segment_divisors
 
 _METHODS = {"Update": "set", "Add": "add", "Sum": "add", "Mean": "add", "Sub": "subtract"}
@@ -18,47 +28,83 @@ _METHODS |= {"Mul": "multiply", "Prod": "multiply", "Div": "divide", "Min": "min
 
 
 def combined(x: Traced, where: Any, how: str, updates: Traced) -> Traced:
-    return getattr(x.at[where], _METHODS[how])(updates, mode="drop")
+    return getattr(x.at[where], _METHODS[how])(updates, mode="drop") if x.size else x
 
 
-def gathered(at: Site, x: Traced, where: Traced, axis: int) -> Traced:
+def picked(x: Traced, where: tuple[Traced, ...]) -> Traced:
+    """The slices at these coordinates."""
+    if x.size:
+        return x.at[where].get(mode="fill", fill_value=0)
+    return jnp.zeros((*(where[0].shape if where else ()), *x.shape[len(where) :]), x.dtype)
+
+
+def gathered(at: Site, x: Traced, where: Operand, axis: int) -> Traced:
     batch_dims = at["batch_dims"] or 0
     batch_dims, axis = batch_dims + where.ndim * (batch_dims < 0), axis % x.ndim
-    take = functools.partial(jnp.take, axis=max(axis - batch_dims, 0), mode="fill", fill_value=0)
+    if not x.size:
+        shape = (*x.shape[:axis], *where.shape[batch_dims:], *x.shape[axis + 1 :])
+        at.require(np.array(0 in shape), "an index is not in [0, 0)")
+        return jnp.zeros(shape, x.dtype)
+    take = functools.partial(jnp.take, axis=axis - batch_dims, mode="fill", fill_value=0)
     for _ in range(batch_dims):
         take = jax.vmap(take)
-    return take(x, at.within(where, x.shape[max(axis, batch_dims)]))
+    return take(x, at.within(where, x.shape[axis]))
 
 
-def coordinates(at: Site, where: Traced, shape: Ints) -> tuple[Traced, ...]:
+def coordinates(at: Site, where: Operand, shape: Ints) -> tuple[Traced, ...]:
     return tuple(at.within(where[..., axis], shape[axis]) for axis in range(where.shape[-1]))
 
 
 @lowers("Gather", "GatherV2")
-def gather(at: Site, x: Traced, where: Traced, axis: int = 0) -> Traced:
+def gather(at: Site, x: Traced, where: Operand, axis: int = 0) -> Traced:
     return gathered(at, x, where, axis)
 
 
 @lowers("GatherNd")
-def gather_slices(at: Site, x: Traced, where: Traced) -> Traced:
-    found = x.at[coordinates(at, where, x.shape)].get(mode="fill", fill_value=0)
+def gather_slices(at: Site, x: Traced, where: Operand) -> Traced:
+    found = picked(x, coordinates(at, where, x.shape))
     return jnp.broadcast_to(found, where.shape[:-1] + x.shape[where.shape[-1] :])
 
 
 @lowers(*(f"TensorScatter{how}" for how in ("Update", "Add", "Sub", "Min", "Max")))
-def scatter_into(at: Site, x: Traced, where: Traced, updates: Traced) -> Traced:
+def scatter_into(at: Site, x: Traced, where: Operand, updates: Traced) -> Traced:
     how = at.op.name.partition("Scatter")[2].removeprefix("Nd") or "Add"
     where = where.reshape(-1, 1) if where.ndim < 2 else where
-    return combined(x, coordinates(at, where, x.shape), how, updates)
+    places = coordinates(at, where, x.shape)
+    if how == "Div" and not is_inexact(x):
+        return _divided(at, x, places[0], updates)
+    return (
+        _overwritten(x, places, updates) if how == "Update" else combined(x, places, how, updates)
+    )
+
+
+def _divided(at: Site, x: Traced, rows: Traced, divisors: Traced) -> Traced:
+    """Integers, one row at a time: JAX would give floats."""
+    at.require(divisors != 0, "integer division by zero")
+    divisors = jnp.broadcast_to(divisors, rows.shape + x.shape[1:]).reshape(rows.size, *x.shape[1:])
+
+    def step(x: Traced, item: tuple[Traced, Traced]) -> Any:
+        return combined(x, item[0], "Update", lax.div(picked(x, item[:1]), item[1])), None
+
+    return lax.scan(step, x, (rows.ravel(), divisors))[0]
+
+
+def _overwritten(x: Traced, where: Any, updates: Traced) -> Traced:
+    """Each update gets the gradient of its position, even if a later one replaces it."""
+    y = combined(constant(x), where, "Update", constant(updates))
+    if not is_inexact(x):
+        return y
+    cleared = jnp.where(combined(jnp.zeros_like(x, bool), where, "Update", True), 0, x)
+    return passed_through(y, combined(cleared, where, "Add", updates))
 
 
 @lowers("ScatterNd")
-def scatter(at: Site, where: Traced, updates: Traced, shape: Ints) -> Traced:
+def scatter(at: Site, where: Operand, updates: Traced, shape: Ints) -> Traced:
     return scatter_into(at, jnp.zeros(shape, updates.dtype), where, updates)
 
 
 @lowers("SparseToDense")
-def densify(at: Site, where: Traced, shape: Ints, values: Traced, filler: Traced) -> Traced:
+def densify(at: Site, where: Operand, shape: Ints, values: Traced, filler: Traced) -> Traced:
     places = coordinates(at, where.reshape(-1, len(shape)), shape)
     return combined(jnp.full(shape, filler), places, "Update", values)
 
@@ -66,35 +112,62 @@ def densify(at: Site, where: Traced, shape: Ints, values: Traced, filler: Traced
 @lowers("DynamicStitch", "ParallelDynamicStitch")
 def stitch(at: Site, *operands: Operand) -> Traced:
     places, parts = list(map(known, operands[: at["N"]])), operands[at["N"] :]
+    if any((where < 0).any() for where in places):
+        raise IndexError("an index is negative")
     size = max(int(where.max(initial=-1)) for where in places) + 1
-    result = jnp.zeros((size, *parts[0].shape[places[0].ndim :]), at.dtype())
-    for where, part in zip(places, parts, strict=True):
-        result = result.at[where].set(part)
-    return result
+    row, order = parts[0].shape[places[0].ndim :], np.concatenate([x.ravel() for x in places])
+    rows = [part.reshape(where.size, *row) for where, part in zip(places, parts, strict=True)]
+    latest = np.full(size, len(order))  # The last row for a position wins; zeros fill the gaps.
+    latest[order] = np.arange(len(order))
+    return jnp.concatenate([*rows, jnp.zeros((1, *row), at.dtype())])[latest]
 
 
 @lowers("TopKV2")
 def top_k(at: Site, x: Traced, k: int) -> list[Traced]:
-    values, places = lax.top_k(x, k)
-    return [values, places.astype(at.dtype(1))]
+    places = lax.top_k(jnp.where(x == 0, 0, constant(x)), k)[1]  # XLA ranks -0 below 0.
+    return [jnp.take_along_axis(x, places, -1) if k else x[..., :0], places.astype(at.dtype(1))]
 
 
 def _reduced(at: Site, x: Traced, ids: Traced, count: int, how: str) -> Traced:
     """Rows with a negative id are dropped."""
     at.require(ids < count, f"an id is not below {count}")
-    extremes = jnp.finfo(x.dtype) if is_float(x) else jnp.iinfo(x.dtype) if how[0] == "M" else None
-    start = getattr(extremes, {"Max": "min", "Min": "max"}.get(how, ""), int(how == "Prod"))
+    start: Any = how == "Prod"
+    if how in ("Max", "Min"):
+        extremes = jnp.finfo(x.dtype) if is_float(x) else jnp.iinfo(x.dtype)
+        start = extremes.min if how == "Max" else extremes.max
     blank = jnp.full((count, *x.shape[ids.ndim :]), start, x.dtype)
-    return combined(blank, jnp.where(ids < 0, count, ids), how, x)
+    ids = jnp.where(ids < 0, count, ids)
+    if how == "Prod" and is_inexact(x):
+        return _products(blank, ids, x)
+    if at.op.name in ("SegmentMax", "SegmentMin") and is_float(x):
+        blank = blank * np.inf
+    return combined(blank, ids, how, x)
+
+
+def _products(ones: Traced, ids: Traced, x: Traced) -> Traced:
+    """JAX cannot differentiate a scatter that multiplies."""
+    fixed = constant(x)
+    y, is_zero = combined(ones, ids, "Prod", fixed), fixed == 0
+    nonzero = jnp.where(is_zero, 1, fixed)
+    zeros = combined(jnp.zeros_like(ones, np.int32), ids, "Add", is_zero.astype(np.int32))
+    others = picked(combined(ones, ids, "Prod", nonzero), (ids,)) / nonzero
+    slopes = jnp.where(picked(zeros, (ids,)) > is_zero, 0, others)
+    return passed_through(y, combined(jnp.zeros_like(ones), ids, "Add", slopes * x))
 
 
 @lowers(*(f"UnsortedSegment{how}" for how in ("Sum", "Prod", "Max", "Min")))
-def unsorted_segments(at: Site, x: Traced, ids: Traced, count: int) -> Traced:
+def unsorted_segments(at: Site, x: Traced, ids: Operand, count: int) -> Traced:
     return _reduced(at, x, ids, count, at.op.name.removeprefix("UnsortedSegment"))
+
+
+def _require_ascending(at: Site, ids: Operand) -> None:
+    at.require(ids[:1] >= 0, "an id is negative")
+    at.require(ids[1:] >= ids[:-1], "the ids do not ascend")
 
 
 @lowers("SegmentSum", "SegmentMean", "SegmentMax", "SegmentMin")
 def sorted_segments(at: Site, x: Traced, ids: Operand) -> Traced:
+    _require_ascending(at, ids)
     count = max(ints(ids), default=-1) + 1
     sizes = jnp.bincount(jnp.asarray(ids), length=count)
     total = _reduced(at, x, ids, count, at.op.name.removeprefix("Segment"))
@@ -105,6 +178,7 @@ def sorted_segments(at: Site, x: Traced, ids: Operand) -> Traced:
 
 @lowers(*SPARSE, *(f"{name}WithNumSegments" for name in SPARSE))
 def sparse_segments(at: Site, x: Traced, rows: Traced, ids: Operand, count: int = -1) -> Traced:
+    _require_ascending(at, ids)
     count = max(ints(ids), default=-1) + 1 if count < 0 else count
     total = _reduced(at, gathered(at, x, rows, 0), ids, count, "Sum")
     divisors = segment_divisors(at.op.name, jnp.bincount(jnp.asarray(ids), length=count), x.ndim)
@@ -113,5 +187,6 @@ def sparse_segments(at: Site, x: Traced, rows: Traced, ids: Operand, count: int 
 
 @lowers(*(f"{name}Grad" for name in SPARSE))
 def sparse_segments_gradient(at: Site, dy: Traced, rows: Traced, ids: Traced, count: int) -> Traced:
+    ids, rows = at.within(ids, len(dy)), at.within(rows, count)
     shares = dy / segment_divisors(at.op.name, jnp.bincount(ids, length=len(dy)), dy.ndim)
-    return _reduced(at, shares[ids].astype(dy.dtype), rows, count, "Sum")
+    return _reduced(at, picked(shares, (ids,)).astype(dy.dtype), rows, count, "Sum")

@@ -11,16 +11,38 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from graphwright.executors.xla.derivatives import constant, passed_through
 from graphwright.executors.xla.table import LOWERINGS, PRECISION, Site, lowers, share
 from graphwright.executors.xla.values import Ints, Traced, is_float
-from graphwright.ir import Node, Op
+from graphwright.ir import Array, Node, Op
 from graphwright.ops import signals
+from graphwright.ops.pooling import MaxPoolGrad
 from graphwright.ops.traits.layouts import FUSED, NORMS
 
-share(*NORMS, "LRN", "LSTMBlockCell", "GRUBlockCell", "ResizeBilinearGrad")
+share(
+    *(name for name in NORMS if "Grad" in name),
+    "LRN",
+    "LSTMBlockCell",
+    "GRUBlockCell",
+    "ResizeBilinearGrad",
+)
 share("ResizeBilinear", "ResizeNearestNeighbor", "ResizeNearestNeighborGrad", static=[1])
 share(*signals.TRANSFORMS, static=[1])
-share("CropAndResize", static=[3])
+
+
+@lowers("CropAndResize")
+def crop(at: Site, images: Traced, boxes: Traced, owners: Traced, size: Array) -> Traced:
+    """The boxes have the gradient of bilinear sampling, whatever the method."""
+    at.within(owners, len(images))
+    y = at.op.crops(images, constant(boxes), owners, size, at["method"])
+    return passed_through(y, y + at.op.crops(constant(images), boxes, owners, size, "bilinear"))
+
+
+@lowers(*(name for name in NORMS if "Grad" not in name))
+def batch_norm(at: Site, x: Traced, scale: Traced, offset: Traced, *moving: Traced) -> list[Traced]:
+    """No gradient reaches the statistics, or comes from them."""
+    y, *statistics = at.op.run(x, scale, offset, *map(constant, moving))
+    return [y if x.size else x, *(constant(jnp.asarray(each)) for each in statistics)]
 
 
 @lowers("MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3")
@@ -92,7 +114,22 @@ def _pooled(at: Site, x: Traced, start: Any, combine: Callable[..., Traced]) -> 
 @lowers("MaxPool", "MaxPool3D")
 def max_pool(at: Site, x: Traced) -> Traced:
     lowest = -np.inf if is_float(x) else jnp.iinfo(x.dtype).min
-    return at.op.in_own_format(_pooled(at, at.op.channels_last(x), lowest, lax.max))
+    x = at.op.channels_last(x)
+    y = _pooled(at, x, lowest, lax.max)
+    if "3D" in at.op.name:  # JAX would give the gradient to the first of equal elements only.
+        y = passed_through(y, _sum_of_largest(at, x, constant(y)))
+    return at.op.in_own_format(y)
+
+
+def _sum_of_largest(at: Site, x: Traced, y: Traced) -> Traced:
+    window, strides = at.op.spatial_window(), [slide.stride for slide in at.op.slides()]
+    x = jnp.pad(x, [(0, 0), *at.op.margins(x.shape, window), (0, 0)])
+    total = jnp.zeros_like(y)
+    for offsets in np.ndindex(window):
+        spans = zip(offsets, y.shape[1:], strides, strict=False)
+        tap = x[(slice(None), *(slice(a, a + count * k, k) for a, count, k in spans))]
+        total += jnp.where(MaxPoolGrad.ties(tap, y), tap, 0)
+    return total
 
 
 @lowers("AvgPool", "AvgPool3D")
@@ -126,8 +163,14 @@ def unfused(at: Site, *operands: Traced) -> Any:
 def block_lstm(
     at: Site, length: Traced, x: Traced, cell: Traced, hidden: Traced, w: Traced, *vectors: Traced
 ) -> list[Traced]:
+    def clip(x: Traced, *bounds: float) -> Traced:
+        """TensorFlow's gradient ignores it."""
+        return passed_through(x.clip(*bounds), x)
+
+    at.within(length, len(x) + 1)
+
     def step(state: tuple[Traced, Traced], projected: Traced) -> Any:
-        outputs = at.op.step(projected, *state, w, *vectors[:3])
+        outputs = at.op.step(projected, *state, w, *vectors[:3], clip=clip)
         return (outputs[1], outputs[6]), outputs
 
     with jax.default_matmul_precision(PRECISION):

@@ -10,8 +10,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from graphwright.executors.numpy.kernels.lists import partial_shape
+from graphwright.executors.xla.lowerings.indexing import combined, picked
 from graphwright.executors.xla.table import Site, lowers
-from graphwright.executors.xla.values import Composite, Operand, Traced, ints, is_known, known
+from graphwright.executors.xla.values import (
+    Composite,
+    Operand,
+    Traced,
+    as_traced,
+    ints,
+    is_known,
+    known,
+)
 from graphwright.ir import Array, Shape, shapes
 
 
@@ -76,9 +85,9 @@ def element_shape(at: Site, held: TensorList) -> Array:
 
 
 @lowers("TensorListGetItem", "TensorListGather")
-def get(at: Site, held: TensorList, where: Traced, shape: Array) -> Traced:
+def get(at: Site, held: TensorList, where: Operand, shape: Array) -> Traced:
     rows = held.rows(at, partial_shape(shape))
-    return rows.at[at.within(where, held.length)].get(mode="fill", fill_value=0)
+    return picked(rows, (at.within(where, held.length),))
 
 
 @lowers("TensorListSetItem")
@@ -87,7 +96,7 @@ def set_item(at: Site, held: TensorList, index: Operand, item: Traced) -> Tensor
         held = resize(at, held, int(index) + 1)
     rows = held.rows(at, item.shape)
     shapes.merge_shapes(rows.shape[1:], item.shape)
-    return held.holding(rows.at[at.within(index, held.length)].set(item, mode="drop"))
+    return held.holding(combined(rows, at.within(index, held.length), "Update", item))
 
 
 @lowers("TensorListScatterIntoExistingList")
@@ -95,7 +104,7 @@ def scatter_into(at: Site, held: TensorList, items: Traced, where: Operand) -> T
     if is_known(where) and is_known(held.length):
         held = resize(at, held, max((int(held.length) - 1, *ints(where))) + 1)
     rows = held.rows(at, items.shape[1:])
-    return held.holding(rows.at[at.within(where, held.length)].set(items, mode="drop"))
+    return held.holding(combined(rows, at.within(where, held.length), "Update", items))
 
 
 @lowers("TensorListScatter", "TensorListScatterV2")
@@ -158,7 +167,7 @@ def zeros_like(at: Site, x: Operand) -> Any:
         return x.holding(None if x.parts[0] is None else zeros_like(at, x.parts[0]))
     if isinstance(x, Composite):
         return Composite((x.parts[0], *(zeros_like(at, part) for part in x.parts[1:])))
-    return jnp.zeros_like(x)
+    return jnp.full_like(x, as_traced(np.zeros((), x.dtype)))
 
 
 @lowers("AddN")
@@ -176,4 +185,4 @@ def _sum(a: Operand, b: Operand) -> Operand:
         if 1 in (len(a.parts), len(b.parts)):
             return max(a, b, key=lambda held: len(held.parts))
         return Composite((a.parts[0] | b.parts[0], *map(_sum, a.parts[1:], b.parts[1:])))
-    return jnp.add(a, b)
+    return jnp.add(as_traced(a), as_traced(b))

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from graphwright.executors.xla.derivatives import constant, passed_through
 from graphwright.executors.xla.table import Site, define, lowers
 from graphwright.executors.xla.values import Ints, Traced, is_float
 
@@ -32,6 +33,7 @@ def reduce(at: Site, x: Traced, listed: Ints) -> Traced:
 
 @lowers("ArgMax", "ArgMin")
 def place_of_extreme(at: Site, x: Traced, axis: int) -> Traced:
+    x = at.op.comparable(x) if is_float(x) else x
     return getattr(x, at.op.name.lower())(axis).astype(at.dtype())
 
 
@@ -47,12 +49,18 @@ def scan(at: Site, x: Traced, axis: int) -> Traced:
 
 @lowers("SoftmaxCrossEntropyWithLogits")
 def cross_entropy(_: Site, logits: Traced, labels: Traced) -> list[Traced]:
-    logs = jax.nn.log_softmax(jnp.broadcast_arrays(logits, labels)[0])
-    return [-(labels * logs).sum(1), jnp.exp(logs) - labels]
+    """The gradient is the second output, even if the labels do not add up to 1."""
+    logits, labels = jnp.broadcast_arrays(logits, labels)
+    logs = jax.nn.log_softmax(logits)
+    slope = jnp.exp(logs) - labels
+    linear = jax.nn.logsumexp(logits, 1) - (
+        constant(labels) * logits + labels * constant(logs)
+    ).sum(1)
+    return [passed_through((labels * -logs).sum(1), linear), slope]
 
 
 @lowers("SparseSoftmaxCrossEntropyWithLogits")
 def sparse_cross_entropy(at: Site, logits: Traced, labels: Traced) -> list[Traced]:
     chosen = at.within(labels, logits.shape[1])[:, None] == jnp.arange(logits.shape[1])
     logs = jax.nn.log_softmax(logits)
-    return [-jnp.where(chosen, logs, 0).sum(1), jnp.exp(logs) - chosen]
+    return [jnp.where(chosen, -logs, 0).sum(1), jnp.exp(logs) - chosen]

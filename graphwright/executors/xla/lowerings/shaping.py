@@ -10,8 +10,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from graphwright.executors.xla.derivatives import constant
 from graphwright.executors.xla.table import Site, lowers
-from graphwright.executors.xla.values import Ints, NeedsValueError, Operand, Traced, ints, is_known
+from graphwright.executors.xla.values import (
+    Ints,
+    NeedsValueError,
+    Operand,
+    Traced,
+    as_traced,
+    ints,
+    is_known,
+)
 from graphwright.ir import Array, shapes
 
 
@@ -94,7 +103,9 @@ def slice_box(at: Site, x: Traced, begin: Operand, size: Ints) -> Traced:
 def subscript(at: Site, shape: Ints, begin: Operand, end: Operand, strides: Ints) -> Any:
     """A single position may be computed, as in `x[i]`. The bounds of a span must be known."""
     if is_known(begin) and is_known(end):
-        return at.op.index(ints(begin), ints(end), strides)
+        index = at.op.index(ints(begin), ints(end), strides)
+        np.broadcast_to(False, shape)[index]  # Raises where JAX would clamp a position.
+        return index
     zeros = (0,) * len(strides)
     parts = list(at.op.index(*(ints(x) if is_known(x) else zeros for x in (begin, end)), strides))
     for position, part in enumerate(parts):
@@ -111,16 +122,9 @@ def subscript(at: Site, shape: Ints, begin: Operand, end: Operand, strides: Ints
     return tuple(parts)
 
 
-def _checked(index: tuple[Any, ...], shape: Ints) -> tuple[Any, ...]:
-    """JAX would clamp a position that is out of range."""
-    if not any(hasattr(part, "dtype") for part in index):
-        np.broadcast_to(False, shape)[index]
-    return index
-
-
 @lowers("StridedSlice")
 def strided_slice(at: Site, x: Traced, begin: Operand, end: Operand, strides: Ints) -> Traced:
-    return x[_checked(subscript(at, x.shape, begin, end, strides), x.shape)]
+    return x[subscript(at, x.shape, begin, end, strides)]
 
 
 @lowers("StridedSliceGrad")
@@ -135,8 +139,10 @@ def pad(at: Site, x: Traced, margins: Array, filler: Traced = 0) -> Traced:
     if not x.ndim:
         return x
     if at.op.name == "MirrorPad":
+        if (margins > np.array(x.shape)[:, None] - (at["mode"] == "REFLECT")).any() and x.size:
+            raise ValueError("a margin is wider than what it mirrors")
         return jnp.pad(x, margins, at["mode"].lower())
-    return jnp.pad(x, margins, constant_values=filler)
+    return jnp.pad(x, margins, constant_values=constant(filler))
 
 
 @lowers("Fill")
@@ -146,7 +152,7 @@ def fill(_: Site, shape: Ints, value: Traced) -> Traced:
 
 @lowers("OnesLike")
 def ones_like(_: Site, x: Traced) -> Traced:
-    return jnp.ones(x.shape, x.dtype)
+    return jnp.full(x.shape, as_traced(np.ones((), x.dtype)))
 
 
 @lowers("BroadcastTo")
@@ -161,7 +167,11 @@ def tile(_: Site, x: Traced, multiples: Ints) -> Traced:
 
 @lowers("OneHot")
 def one_hot(at: Site, where: Traced, depth: int, on: Traced, off: Traced) -> Traced:
-    return jnp.moveaxis(jnp.where(where[..., None] == jnp.arange(depth), on, off), -1, at["axis"])
+    return jnp.moveaxis(
+        jnp.where(where[..., None] == jnp.arange(depth), constant(on), constant(off)),
+        -1,
+        at["axis"],
+    )
 
 
 @lowers("ReverseV2")
@@ -179,6 +189,7 @@ def reverse_sequence(at: Site, x: Traced, lengths: Traced) -> Traced:
     axes = at["batch_dim"], at["seq_dim"]
     rows = jnp.moveaxis(x, axes, (0, 1))
     steps = jnp.arange(x.shape[axes[1]])
+    at.require((lengths >= 0) & (lengths <= len(steps)), f"a length is not in [0, {len(steps)}]")
     ends = lengths[:, None]
     order = jnp.where(steps < ends, ends - 1 - steps, steps)
     return jnp.moveaxis(rows[jnp.arange(len(rows))[:, None], order], (0, 1), axes)
@@ -187,7 +198,11 @@ def reverse_sequence(at: Site, x: Traced, lengths: Traced) -> Traced:
 @lowers("MatrixBandPart")
 def band(_: Site, x: Traced, below: Traced, above: Traced) -> Traced:
     offsets = jnp.arange(x.shape[-1]) - jnp.arange(x.shape[-2])[:, None]
-    return jnp.where(((below < 0) | (-offsets <= below)) & ((above < 0) | (offsets <= above)), x, 0)
+    return jnp.where(
+        ((below < 0) | (-offsets <= below)) & ((above < 0) | (offsets <= above)),
+        x,
+        jnp.zeros_like(x),
+    )
 
 
 @lowers("Diag")
@@ -208,7 +223,7 @@ def matrix_diagonals(
     """The op's own kernel shows where each element goes."""
     places = np.arange(x.size, dtype=np.float64).reshape(x.shape)
     where = np.asarray(at.op.compute(places, k, rows, columns, np.array(-1.0)), np.int32)
-    return jnp.append(x.ravel(), filler)[where]
+    return jnp.append(x.ravel(), constant(filler))[where]
 
 
 def _interleaved(first: Any, second: Any) -> list[int]:

@@ -21,6 +21,7 @@ from graphwright.executors.xla.values import (
     Handle,
     Operand,
     Traced,
+    as_traced,
     ints,
     known,
 )
@@ -37,7 +38,7 @@ def constant(at: Site) -> Operand:
         return weight
     tensor, array = at["value"], numpy_kernels.constant(at.op)
     if tensor.is_compact and tensor.size > _MAX_LITERAL_ELEMENTS and array.dtype != object:
-        return jnp.full(tensor.shape, tensor.stored[0], at.dtype())
+        return jnp.full(tensor.shape, as_traced(tensor.stored[0]), at.dtype())
     return array
 
 
@@ -86,7 +87,7 @@ def gather(at: Site, variable: Handle, where: Operand) -> Operand:
     table = at.trace.read(variable)
     if table.dtype == object:
         return callbacks.on_host(at, [table, where])
-    table, where = jnp.asarray(table), jnp.asarray(where)
+    table = jnp.asarray(table)
     if at.op.name == "ResourceGatherNd":
         return indexing.gather_slices(at, table, where)
     return indexing.gathered(
@@ -128,7 +129,7 @@ def apply(at: Site, *operands: Operand) -> list[Handle]:
     values = [named[name] for name in variables]
     if (rows := named.pop("indices", None)) is None:
         values = list(formula(at.op, **named))
-    else:
+    elif len(values[0]):
 
         def update_row(tables: list[Traced], item: tuple[Traced, Traced]) -> Any:
             """One at a time, as TensorFlow updates a row once for each mention."""
@@ -140,6 +141,8 @@ def apply(at: Site, *operands: Operand) -> list[Handle]:
         values, _ = jax.lax.scan(
             update_row, values, (at.within(rows, len(values[0])), named["grad"])
         )
+    else:
+        at.within(rows, 0)
     for variable, value in zip(variables.values(), values, strict=True):
         at.trace.write(variable.name, value.astype(named["var"].dtype))
     return [variables["var"]] * len(at.op.output_dtypes)
