@@ -21,7 +21,7 @@ _KERNEL_ULPS = 2
 """By how much TensorFlow's kernel for a function may differ from the correctly rounded result."""
 _TOLERATED_ULPS = {2: 4, 4: 2**7, 8: 2**16}
 """By the bytes of a real number."""
-_MAX_ELEMENTS, _MAX_DEPTH = 2**16, 64
+_MAX_ELEMENTS, _MAX_NODES = 2**16, 64
 """Past these, the structure of the graph decides."""
 _ADDITIONS = ("Add", "AddV2", "AddN", "Sub", "BiasAdd")
 _FAILURES = (Unsupported, ValueError, IndexError, TypeError, ArithmeticError)
@@ -57,7 +57,7 @@ def trial(root: Node) -> Trial | None:
                 if _is_too_large(value, estimate, others):
                     return Trial(True, [], [])
                 uses += ((value, user) for user in others)
-                later = [u for u in value.users if u not in others and u not in reached]
+                later = [u for u in value.users if evaluator.outputs(u) and u not in reached]
                 reached.update(dict.fromkeys(later))
                 pending += later
     return Trial(False, uses, pending[1:])
@@ -84,24 +84,26 @@ def _adds(reader: Node) -> bool:
 class _Evaluator:
     def __init__(self) -> None:
         self._known: dict[Node, list[_Estimate] | None] = {}
+        self._budget = _MAX_NODES
 
-    def outputs(self, node: Node, depth: int = 0) -> list[_Estimate] | None:
+    def outputs(self, node: Node) -> list[_Estimate] | None:
         if node not in self._known:
-            self._known[node] = self._evaluate(node, depth)
+            self._known[node] = self._evaluate(node)
         return self._known[node]
 
-    def _evaluate(self, node: Node, depth: int) -> list[_Estimate] | None:
+    def _evaluate(self, node: Node) -> list[_Estimate] | None:
         if not node.inputs:
             tensor = constant(node.outputs[0]) if node.outputs else None
             if tensor is None or tensor.dtype is dtypes.STRING:
                 return None
             is_small = tensor.size <= max(_MAX_ELEMENTS, tensor.stored_bytes)
             return [_Estimate(tensor.array)] if is_small else None
-        if depth > _MAX_DEPTH or not _can_be_tried(node):
+        if not self._budget or not _can_be_tried(node):
             return None
+        self._budget -= 1
         operands = []
         for value in node.inputs:
-            if (estimates := self.outputs(value.node, depth + 1)) is None:
+            if (estimates := self.outputs(value.node)) is None:
                 return None
             operands.append(estimates[value.index])
         try:

@@ -34,6 +34,7 @@ class Sensitivity:
         self._origins = Origins(self._calls)
         self._conditioning = functools.cache(conditioning.conditioning)
         self._is_seed = functools.cache(self._starts_sensitivity)
+        self._handle_positions = functools.cache(_handle_positions)
         self._levels: dict[Value, int] = {}
         self._followed: dict[Graph, int] = {}
         """How much of each graph's log has been read."""
@@ -99,7 +100,7 @@ class Sensitivity:
 
     def _follow(self, graphs: list[Graph]) -> None:
         """Queue what is new in these graphs, and in the functions that they newly call."""
-        levels, is_seed = self._levels, self._is_seed
+        levels, is_seed = self._levels.keys(), self._is_seed
         for graph in graphs:
             start, self._followed[graph] = self._followed.get(graph), len(graph.log)
             for node in graph.nodes.values() if start is None else graph.log[start:]:
@@ -108,16 +109,20 @@ class Sensitivity:
                 if node.op.functions:
                     bodies = (function.body for function in self._calls.add(node))
                     graphs += (body for body in bodies if body and body not in self._followed)
-                if is_seed(node.op) or (levels and not levels.keys().isdisjoint(node.outputs)):
+                if is_seed(node.op) or (levels and not levels.isdisjoint(self._written(node))):
                     self._pending[node] = None
 
     def _starts_sensitivity(self, op: Op) -> bool:
-        """Or may take it from elsewhere than its outputs: from a function or a variable."""
-        taken = op.input_dtypes
-        if op.signature is None or op.functions or any(map(_is_handle, taken)):
+        """Or may take it from its functions."""
+        if op.signature is None or op.functions:
             return True
-        has_floats = any(map(conditioning.is_inexact, taken))
+        has_floats = any(map(conditioning.is_inexact, op.input_dtypes))
         return has_floats and self._conditioning(op).response not in (NONE, SMOOTH, SUM)
+
+    def _written(self, node: Node) -> list[Value]:
+        """The node's outputs, and the variables that it may change."""
+        positions = self._handle_positions(node.op)
+        return node.outputs + [node.inputs[i] for i in positions] if positions else node.outputs
 
     def _visit(self, node: Node) -> None:
         if not node.alive:
@@ -129,7 +134,8 @@ class Sensitivity:
         if isinstance(node.op, Functional):
             return
         kind, level = self._conditioning(node.op), self._level_after(node)
-        self._raise((value for value in node.outputs if _is_handle(_declared(value))), level)
+        if level and self._handle_positions(node.op):
+            self._raise((value for value in node.outputs if _is_handle(_declared(value))), level)
         if kind.operands is None and kind.response is not EDGE:
             self._raise(node.inputs, self._level_at(node, None, kind.response))
         else:
@@ -137,9 +143,7 @@ class Sensitivity:
                 self._raise([operand], self._level_at(node, operand, kind.at(position)))
 
     def _level_after(self, node: Node) -> int:
-        """Of all that the node writes: its outputs, and the variables that it may change."""
-        written = (*node.outputs, *(x for x in node.inputs if _is_handle(_declared(x))))
-        return max((self._levels.get(value, 0) for value in written), default=0)
+        return max([self._levels.get(value, 0) for value in self._written(node)], default=0)
 
     def _level_at(self, node: Node, operand: Value | None, response: conditioning.Response) -> int:
         level = self._level_after(node)
@@ -191,6 +195,10 @@ def _declared(value: Value) -> DType:
 
 def _is_handle(dtype: DType) -> bool:
     return dtype is dtypes.RESOURCE or dtype.is_ref
+
+
+def _handle_positions(op: Op) -> list[int]:
+    return [position for position, dtype in enumerate(op.input_dtypes) if _is_handle(dtype)]
 
 
 def _can_round(value: Value) -> bool:
