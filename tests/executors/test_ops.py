@@ -10,6 +10,7 @@ import tensorflow as tf
 from graphwright.executors.program import Program
 from graphwright.executors.xla import export
 from graphwright.formats import loading
+from tests.executors.edges.tensors import fused
 from tests.support.executors import agrees, assert_agree, on
 from tests.support.graphs import feed, noise, v1
 from tests.support.networks import Images, built
@@ -129,19 +130,6 @@ def test_an_op_and_its_gradient(executor, name):
     agrees(executor, with_gradient(*DIFFERENTIABLE[name]))
 
 
-def _fused(name, inputs, **attrs):
-    def value(x):
-        if isinstance(x, list):
-            return v1.AttrValue(list={"s" if isinstance(x[0], bytes) else "i": x})
-        return v1.AttrValue(**{{bytes: "s", int: "i", float: "f"}[type(x)]: x})
-
-    stated = {key: value(x) for key, x in attrs.items()} | {"T": v1.AttrValue(type=1)}
-    if name == "_FusedConv2D":
-        stated["num_host_args"] = value(0)
-        stated["TArgs"] = v1.AttrValue(list={"type": [1] * attrs["num_args"]})
-    return v1.get_default_graph().create_op(name, inputs, name="fused", attrs=stated).outputs[0]
-
-
 def _lstm(op, **attrs):
     vectors = {name: floats(3, name=name) for name in ("wci", "wcf", "wco")}
     state = {"cs_prev": floats(2, 3, name="c"), "h_prev": floats(2, 3, name="h")}
@@ -187,14 +175,14 @@ FORWARD = {
     ],
     "diagonal": lambda: tf.linalg.diag(floats(2, 3), k=1, padding_value=9),
     "wide": lambda: [ints([2**40], dtype=np.int64) * 3, floats(3, dtype=np.float64) + 1e-12],
-    "fused_matmul": lambda: _fused(
+    "fused_matmul": lambda: fused(
         "_FusedMatMul",
         [floats(2, 3), floats(3, 4, name="w"), floats(4)],
         num_args=1,
         fused_ops=[b"BiasAdd", b"LeakyRelu"],
         leakyrelu_alpha=0.3,
     ),
-    "fused_conv": lambda: _fused(
+    "fused_conv": lambda: fused(
         "_FusedConv2D",
         [floats(*IMAGE), floats(2, 2, 4, 3, name="w"), *[floats(3) + 2] * 4],
         num_args=4,

@@ -276,7 +276,7 @@ def _cell(x, op, /, **attrs):
     return list(op(cs_prev=x(x.n, 2), h_prev=x(x.n, 2), w=x(3, 8), b=x(8), **vectors, **attrs))
 
 
-def _fused(name, inputs, **attrs):
+def fused(name, inputs, **attrs):
     def value(item):
         if isinstance(item, list):
             return v1.AttrValue(list={"s" if isinstance(item[0], bytes) else "i": item})
@@ -379,10 +379,10 @@ LAYERS = {
             x=x(x.n, 1), h_prev=x(x.n, 2), w_ru=x(3, 4), w_c=x(3, 2), b_ru=x(4), b_c=x(2)
         )
     ),
-    "FusedMatMul": lambda x: _fused(
+    "FusedMatMul": lambda x: fused(
         "_FusedMatMul", [x(x.n, 3), x(3, 4), x(4)], num_args=1, fused_ops=[b"BiasAdd", b"Elu"]
     ),
-    "FusedConv2D": lambda x: _fused(
+    "FusedConv2D": lambda x: fused(
         "_FusedConv2D",
         [x(x.n, 2, 2, 1), x(2, 2, 1, 2), x(2)],
         num_args=1,
