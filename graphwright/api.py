@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from pathlib import Path
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Unpack
 
 from graphwright.errors import InputError
@@ -16,6 +16,7 @@ from graphwright.options import Options
 from graphwright.report.files import SideFiles
 from graphwright.rewrite.observing import Observer
 from graphwright.settings.arguments import Arguments, options_of
+from graphwright.support.paths import Claims
 from graphwright.surgery import twins
 from graphwright.verification import Check, Verdict
 
@@ -28,7 +29,9 @@ class Result:
     """An optimized model. Weights that did not change are still those of the input."""
 
     def __init__(self, optimized: meta.Optimized, options: Options) -> None:
-        self._optimized = optimized
+        optimized.report.warnings += saving.warnings(optimized.model)
+        self._optimized = replace(optimized, model=saving.anchored(optimized.model))
+        self._in_use = saving.sources(self._model, options.files)
         is_chosen = options.signatures or options.fetches or options.feeds
         self._may_drop_twins = options.freeze and not is_chosen
         self.verdict: Verdict | None = None
@@ -50,10 +53,11 @@ class Result:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write `.pb`, `.pbtxt` or `.meta` as the name says, or without a suffix, a SavedModel.
 
-        Any other suffix keeps the input's format.
+        A trailing slash also means a SavedModel, and any other suffix keeps the input's format.
+        What happens to other files in an existing folder is added to the report's warnings.
         """
-        model, path = self._optimized.model, Path(path)
-        kind = saving.output_kind(model, path)
+        model = self._optimized.model
+        kind = saving.claim_model(Claims(self._in_use), model, path)
         if kind is Kind.SAVED_MODEL and model.folder is None:
             try:
                 model = self._servable()
@@ -61,7 +65,7 @@ class Result:
                 raise InputError(f"{path}: cannot write a SavedModel: {error}") from None
         elif kind is Kind.GRAPH_DEF and self._may_drop_twins:
             model = self._without_twins()
-        saving.save(model, path, kind)
+        saving.save(model, path, kind, self.report.warnings.append)
 
     def _servable(self) -> Model:
         return serving.as_saved_model(self._model, self._optimized.endpoints)
@@ -95,12 +99,23 @@ def optimize(
 
     Raises `InputError` for bad input, and `OptimizationError` when the work fails.
     """
-    options = options_of(config, arguments)
+    options = options_of(config, arguments).using(inputs=inputs_of(verify))
     model = loading.load(source).with_checkpoint(checkpoint)
     files = SideFiles.of(model, options, report, dump)
     with files.observer() as observer:
         result = optimize_model(model, options, observer=observer)
-    with files.reported(verified(model, result, options, verify)._optimized):
+    return reported(verified(model, result, options, verify), files)
+
+
+def inputs_of(verify: bool | Check) -> object:
+    """The feeds that verifying was given, which may be a file."""
+    return verify.inputs if isinstance(verify, Check) else None
+
+
+def reported(result: Result, files: SideFiles) -> Result:
+    """Writes the report. Saving the result later will spare it, and the dump."""
+    with files.reported(result._optimized):
+        result._in_use += files.written.items()
         return result
 
 

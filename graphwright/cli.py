@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import gc
 import importlib
-import io
 import os
 import pkgutil
 import sys
@@ -15,6 +14,7 @@ import click
 from graphwright import commands as command_modules
 from graphwright.errors import GraphwrightError, InputError, PeerError
 from graphwright.report import terminal
+from graphwright.support import streams
 from graphwright.version import VERSION
 
 
@@ -42,12 +42,17 @@ def commands() -> None:
 
 def main() -> None:
     gc.disable()  # The process ends with the run, and collecting a large graph takes seconds.
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # Names need not fit the encoding.
+    streams.guard()
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # Its start-up notices would bury ours.
     warnings.formatwarning = lambda message, *_: f"warning: {terminal.printable(str(message))}\n"
     try:
         commands(prog_name="graphwright")
+    except SystemExit as stop:
+        if (lost := streams.output_error()) is None:
+            raise
+        if not isinstance(lost, BrokenPipeError):  # A reader such as `head` has had enough.
+            click.echo(f"error: cannot write to standard output: {lost.strerror}", err=True)
+        sys.exit(stop.code or 1)
     except GraphwrightError as error:
         click.echo(f"error: {terminal.printable(str(error))}", err=True)
         if isinstance(error, PeerError):  # At exit, JAX would wait for it at a barrier.

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from graphwright import hardware as hardware_presets
@@ -59,6 +61,9 @@ class Options:
     shard_optimizer: bool = False
     bucket_size: int = 16 * 2**20
 
+    files: Mapping[str, Path] = field(default_factory=dict, compare=False)
+    """Those that the run uses besides the model, by their role. No output may overlap them."""
+
     def __post_init__(self) -> None:
         check_choice("target", self.target, TARGETS)
         check_choice("xla scope", self.xla, XLA_SCOPES)
@@ -88,6 +93,15 @@ class Options:
             kind = self.device.kind
             if self.target not in ("portable", kind):
                 raise InputError(f"the hardware is a {kind}, but the target is {self.target}")
+
+    def using(self, **sources: object) -> Options:
+        """These options with more `files`. A source that is not the name of a file is ignored."""
+        found = {
+            f"the {role.replace('_', ' ')}": Path(source).resolve()
+            for role, source in sources.items()
+            if isinstance(source, str | os.PathLike) and os.path.isfile(source)  # noqa: PTH113
+        }
+        return replace(self, files={**self.files, **found})
 
     @property
     def replicas(self) -> int:

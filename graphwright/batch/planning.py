@@ -9,15 +9,16 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 
-from graphwright.batch import outputs, patterns
+from graphwright.batch import patterns
 from graphwright.batch.job_file import Entry, JobFile
 from graphwright.batch.settings import Settings
 from graphwright.errors import InputError, suggestion
-from graphwright.formats import checkpoints
+from graphwright.formats import checkpoints, saving
 from graphwright.formats.loading import SAVED_MODEL_FILES
 from graphwright.formats.model import Kind, Model
 from graphwright.optimizer.plan import make_plan
 from graphwright.options import Options
+from graphwright.support import paths
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,13 @@ class Job:
     output: Path
     options: Options
     checkpoint: Path | None = None
+    is_folder: bool = False
+    """Whether the output was written with a trailing slash."""
+
+    @property
+    def output_name(self) -> str:
+        """The output as `Result.save` takes it."""
+        return f"{self.output}{os.sep * self.is_folder}"
 
     @property
     def source(self) -> Path:
@@ -45,11 +53,16 @@ class Batch:
     faults: list[str] = field(default_factory=list)
 
 
-def plan(file: JobFile, own_files: Mapping[str, Path], passes_are_local: bool) -> Batch:
-    """`own_files` are those that the run writes besides the outputs, by what they are."""
+def plan(
+    file: JobFile,
+    own_files: Mapping[str, Path],
+    passes_are_local: bool,
+    files_read: Mapping[str, Path] | None = None,
+) -> Batch:
+    """Besides the jobs' files, the run writes `own_files` and reads `files_read`, by their role."""
     planner = _Planner(file, passes_are_local)
     planner.expand()
-    planner.check_paths(own_files)
+    planner.check_paths(own_files, files_read or {})
     return planner.batch
 
 
@@ -102,6 +115,7 @@ class _Planner:
                 self._folder / patterns.fill(checkpoint, match, "checkpoint")
                 if checkpoint and options.freeze
                 else None,
+                paths.names_folder(output),
             )
             for path, match in self._inputs(source, entry.line)
         ]
@@ -124,28 +138,28 @@ class _Planner:
         self._globs.setdefault(patterns.Glob(glob.root.resolve(), glob.parts), line)
         return [(glob.root / match, match) for match in matches]
 
-    def check_paths(self, own_files: Mapping[str, Path]) -> None:
-        claims = _Claims()
-        claims.add(self._file.path, "the job file")
+    def check_paths(self, own_files: Mapping[str, Path], files_read: Mapping[str, Path]) -> None:
+        claims = paths.Claims(files_read.items())
+        claims.add_input(self._file.path, "the job file")
         for entry in self._file.defaults, *self._file.jobs:
             if name := entry.message.config_file:
                 with contextlib.suppress(OSError, ValueError, RuntimeError):  # Noted already.
-                    claims.add(self._folder / name, f"the config file of line {entry.line}")
+                    claims.add_input(self._folder / name, f"the config file of line {entry.line}")
         for job in self.batch.jobs:
             for path in job.source, job.input:
                 with self._noting_faults(job.line):
-                    claims.add(path, f"the input of line {job.line}")
+                    claims.add_input(path, f"the input of line {job.line}")
             with self._noting_faults(job.line):
                 for path in job.checkpoint_files():
-                    claims.add(path, f"the checkpoint of line {job.line}")
+                    claims.add_input(path, f"the checkpoint of line {job.line}")
         for role, path in own_files.items():
             with self._noting_faults(None):
-                claims.add_exclusive(path, role, role)
+                _claim(claims, path, role, role)
         for job in self.batch.jobs:
             with self._noting_faults(job.line):
-                claims.add_exclusive(job.output, "the output", f"the output of line {job.line}")
+                _claim(claims, job.output, "the output", f"the output of line {job.line}")
                 self._check_not_found_next_time(job.output)
-                outputs.check_replaceable(job.output)
+                saving.check_replaceable(job.output_name)
 
     def _check_not_found_next_time(self, output: Path) -> None:
         real = output.resolve()
@@ -158,34 +172,14 @@ class _Planner:
                     )
 
 
+def _claim(claims: paths.Claims, path: Path, role: str, owner: str) -> None:
+    if overlap := claims.add_output(path, owner):
+        raise InputError(f"{role} {path} {overlap.relation} {overlap.owner}")
+
+
 def _nearest_name(missing: Path) -> str:
     names = [entry.name for entry in missing.parent.glob("*")]
     for form in "NFC", "NFD":
         if (twin := unicodedata.normalize(form, missing.name)) != missing.name and twin in names:
             return f" On disk, its accents are in Unicode form {form}: {twin!a}."
     return suggestion(missing.name, names)
-
-
-class _Claims:
-    """Paths in use. Finds an overlap in time that does not grow with their number."""
-
-    def __init__(self) -> None:
-        self._owners: dict[Path, str] = {}
-        self._within: dict[Path, str] = {}
-
-    def add(self, path: Path, owner: str) -> None:
-        real = path.resolve()
-        self._owners.setdefault(real, owner)
-        for folder in real.parents:
-            self._within.setdefault(folder, owner)
-
-    def add_exclusive(self, path: Path, role: str, owner: str) -> None:
-        real = path.resolve()
-        if real in self._owners:
-            raise InputError(f"{role} {path} is also {self._owners[real]}")
-        if real in self._within:
-            raise InputError(f"{role} {path} contains {self._within[real]}")
-        for folder in real.parents:
-            if folder in self._owners:
-                raise InputError(f"{role} {path} lies inside {self._owners[folder]}")
-        self.add(path, owner)

@@ -6,20 +6,20 @@ import enum
 import hashlib
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
 
 from graphwright import api
-from graphwright.batch import outputs
 from graphwright.batch.planning import Job
 from graphwright.batch.state import Record
 from graphwright.errors import GraphwrightError, InputError
-from graphwright.formats import loading
+from graphwright.formats import folders, loading
 from graphwright.formats.model import Model
 from graphwright.options import Options
 from graphwright.settings.messages import options_to_proto
+from graphwright.support.staging import is_staging
 from graphwright.version import VERSION
 
 Optimizer: TypeAlias = Callable[[Model, Options], api.Result]
@@ -55,12 +55,11 @@ def perform(task: Task, optimizer: Optimizer = api.optimize_model) -> Outcome:
     try:
         # Taken first, so that an input which changes during the work counts as new next time.
         recipe = _recipe(job)
-        if previous and previous.recipe == recipe and _is_intact(job.output, previous.product):
+        if previous and previous.recipe == recipe and _is_intact(job, previous.product):
             return Outcome(Status.SKIPPED, time.monotonic() - start, previous.report)
         result = optimizer(loading.load(job.input).with_checkpoint(job.checkpoint), job.options)
-        with outputs.drafted(job.output) as draft:
-            result.save(draft)
-            record = Record(recipe, _digest(draft), result.report.to_json())
+        result.save(job.output_name)
+        record = Record(recipe, _product(job), result.report.to_json())
     except Exception as error:
         return Outcome(Status.FAILED, time.monotonic() - start, error=describe(error))
     if result.report.timed_out:
@@ -82,14 +81,20 @@ def _recipe(job: Job) -> str:
     return hashlib.sha256(repr((VERSION, inputs, options)).encode()).hexdigest()
 
 
-def _is_intact(output: Path, digest: str) -> bool:
+def _product(job: Job) -> str:
+    """A digest of the output, without the other things that a user keeps in its folder."""
+    copied = [entry.name for entry in job.source.glob("*") if not is_staging(entry.name)]
+    return _digest(job.output, only={*folders.ENTRIES, *copied})
+
+
+def _is_intact(job: Job, digest: str) -> bool:
     try:
-        return _digest(output) == digest
+        return _product(job) == digest
     except (OSError, InputError):
         return False
 
 
-def _digest(path: Path, above: tuple[Path, ...] = ()) -> str:
+def _digest(path: Path, above: tuple[Path, ...] = (), only: Container[str] | None = None) -> str:
     """Of a file's bytes, or of all names and bytes in a folder. Links are followed."""
     if path.is_file():
         with path.open("rb") as stream:
@@ -98,6 +103,6 @@ def _digest(path: Path, above: tuple[Path, ...] = ()) -> str:
     if any(folder.is_relative_to(real) for folder in above):
         raise InputError(f"{path}: it links to a folder that holds it")
     digest = hashlib.sha256()
-    for entry in sorted(path.iterdir()):
+    for entry in sorted(each for each in path.iterdir() if only is None or each.name in only):
         digest.update(os.fsencode(entry.name) + b"\0" + _digest(entry, (*above, real)).encode())
     return f"folder {digest.hexdigest()}"

@@ -14,15 +14,17 @@ from typing import Any
 
 import click
 
-from graphwright.batch import cluster, job_file, outputs, planning, runners
+from graphwright.batch import cluster, job_file, planning, runners
 from graphwright.batch.planning import Job
 from graphwright.batch.state import State
 from graphwright.batch.views import Views
 from graphwright.batch.work import Outcome, Status, Task
-from graphwright.errors import InputError
+from graphwright.errors import GraphwrightError, InputError
 from graphwright.formats import saving
 from graphwright.report.terminal import printable
 from graphwright.settings import flags
+from graphwright.support import output
+from graphwright.support.paths import Claims
 
 _MOST_FAULTS = 20
 
@@ -40,10 +42,13 @@ _MOST_FAULTS = 20
 @click.option("--scheduler", metavar="ADDRESS", help="Run the jobs on this Dask cluster.")
 @flags.server_options
 @click.option(
-    "--summary", type=flags.PATH, metavar="FILE.json", help="Also write the results here."
+    "--summary", type=flags.OUTPUT, metavar="FILE.json", help="Also write the results here."
 )
 @click.option(
-    "--state", type=flags.PATH, metavar="FILE", help="What is up to date. Default: JOB_FILE.state."
+    "--state",
+    type=flags.OUTPUT,
+    metavar="FILE",
+    help="What is up to date. Default: JOB_FILE.state.",
 )
 def batch(
     path: Path,
@@ -52,22 +57,23 @@ def batch(
     workers: int | None,
     scheduler: str | None,
     server: dict[str, Any] | None,
-    summary: Path | None,
-    state: Path | None,
+    summary: str | None,
+    state: str | None,
 ) -> None:
     """Run the optimizations that a job file lists."""
     gc.enable()  # Unlike one optimization, a batch may run for hours.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     run = _runner(workers, scheduler, server)
     file = job_file.read(path)
-    state = state or Path(f"{path}.state")
-    own_files = {"the state file": state}
+    state_file = Path(state or f"{path}.state")
+    own_files = {"the state file": state_file}
     if summary is not None:
-        if summary.suffix.lower() != ".json" or summary.is_dir():
+        if Path(summary).suffix.lower() != ".json":
             raise InputError(f"{summary}: the summary must be a .json file")
-        own_files["the summary"] = summary
+        saving.claim_file(Claims(), summary, "the summary")
+        own_files["the summary"] = Path(summary)
     is_local = not server and scheduler is None
-    planned = planning.plan(file, own_files, is_local)
+    planned = planning.plan(file, own_files, is_local, flags.files_read())
     if planned.faults:
         _refuse(planned.faults)
     views = Views(path.absolute().parent, planned.jobs)
@@ -76,14 +82,14 @@ def batch(
         return
 
     start = time.monotonic()
-    with contextlib.closing(State(state)) as records, views.progress() as advance:
+    with contextlib.closing(State(state_file)) as records, views.progress() as advance:
         outcomes = _run_all(planned.jobs, run, records, force, advance)
     seconds = time.monotonic() - start
     click.echo(views.table(outcomes, seconds))
     for remark in views.remarks(outcomes):
         click.echo(remark, err=True)
     if summary is not None:
-        with saving.staged(summary) as draft:
+        with output.file(summary) as draft:
             draft.write_text(views.summary(outcomes, seconds), encoding="utf-8")
     if any(outcome.status is Status.FAILED for outcome in outcomes):
         sys.exit(1)
@@ -118,7 +124,9 @@ def _run_all(
                 outcomes[number] = outcome
                 advance(jobs[number], outcome)
     finally:
-        outputs.sweep(job.output for job in jobs)
+        for job in jobs:  # A worker may have been killed while it wrote.
+            with contextlib.suppress(GraphwrightError):
+                output.recover(job.output)
     return [outcomes[number] for number in range(len(jobs))]
 
 

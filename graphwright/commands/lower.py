@@ -14,12 +14,13 @@ from graphwright.formats import saving
 from graphwright.phrases import listing
 from graphwright.report import terminal
 from graphwright.settings import flags, running_flags
+from graphwright.support import output as safe_output
 
 
 @click.command()
 @click.argument("source", metavar="MODEL", type=flags.PATH)
 @click.option(
-    "-o", "--output", required=True, type=flags.PATH, metavar="FILE.mlir", help="Gets the module."
+    "-o", "--output", required=True, type=flags.OUTPUT, metavar="FILE.mlir", help="Gets the module."
 )
 @click.option(
     "--platform",
@@ -31,7 +32,7 @@ from graphwright.settings import flags, running_flags
 @running_flags.request_options
 def lower(
     source: Path,
-    output: Path,
+    output: str,
     platform: str,
     feeds: tuple[str, ...],
     shapes: tuple[tuple[str, Any], ...],
@@ -42,7 +43,7 @@ def lower(
     from graphwright.executors.xla import export
 
     choice = Choice.of(source, **wanted)
-    saving.check_not_input(choice.model, output)
+    saving.claim_file(saving.claims_of(choice.model, flags.files_read()), output, "the output")
     program, fetches = choice.program, choice.request.fetches
     stated = choice.open_feeds((), dict.fromkeys(feeds) | dict(shapes))
     sizes = {
@@ -50,7 +51,7 @@ def lower(
         for name, dims in stated.items()
     }
     text, state = export.stablehlo(program, sizes, fetches, platform)
-    with saving.staged(output) as draft:
+    with safe_output.file(output) as draft:
         draft.write_text(text, encoding="utf-8")
     lines = [f"takes {name} {list(shape)}" for name, shape in sizes.items()]
     lines.append(f"gives {', '.join(fetches)}")

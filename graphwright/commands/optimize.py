@@ -8,7 +8,6 @@ from typing import Any
 import click
 
 from graphwright import api
-from graphwright.errors import InputError
 from graphwright.formats import loading, saving
 from graphwright.formats.model import Kind
 from graphwright.options import Options
@@ -22,8 +21,13 @@ from graphwright.verification import Check
 @click.argument("source", metavar="INPUT", type=flags.PATH)
 @flags.output_option
 @flags.checkpoint_option
-@flags.file_option("--report", "Also write a report: .json, or an .html page that draws the graph.")
-@click.option("--dump", type=flags.PATH, metavar="DIR", help="Write the graph after each pass.")
+@click.option(
+    "--report",
+    type=flags.OUTPUT,
+    metavar="FILE",
+    help="Also write a report: .json, or an .html page that draws the graph.",
+)
+@click.option("--dump", type=flags.OUTPUT, metavar="DIR", help="Write the graph after each pass.")
 @flags.optimization_options
 @flags.grouped(
     "Verification",
@@ -35,12 +39,11 @@ from graphwright.verification import Check
 @flags.server_options
 def optimize(
     source: Path,
-    output: Path,
+    output: str,
     checkpoint: Path | None,
-    config: Path | None,
     options: Options,
-    report: Path | None,
-    dump: Path | None,
+    report: str | None,
+    dump: str | None,
     verify: bool,
     check: Check,
     server: dict[str, Any] | None,
@@ -54,10 +57,10 @@ def optimize(
         raise click.UsageError("--dump cannot follow a run on a --server")
     with terminal.progress() as progress:
         model = loading.load(source).with_checkpoint(checkpoint)
-        kind = saving.output_kind(model, output, is_final=not (options.freeze or options.tags))
-        if config is not None and saving.overlap(output, config):
-            raise InputError(f"{output}: writing there would change the config, {config}")
-        files = SideFiles.of(model, options, report, dump, output=output, config=config)
+        claims = saving.claims_of(model, {**options.files, **flags.files_read()})
+        is_final = not (options.freeze or options.tags)
+        kind = saving.claim_model(claims, model, output, is_final)
+        files = SideFiles.of(model, options, report, dump, claims)
         if server is None:
             is_for_one_file = kind is not Kind.SAVED_MODEL
             with files.observer() as observer:

@@ -16,6 +16,7 @@ from graphwright.ir import Array
 from graphwright.report import terminal
 from graphwright.running import Runtime
 from graphwright.settings import flags, running_flags
+from graphwright.support import streams
 
 
 @click.command()
@@ -24,7 +25,7 @@ from graphwright.settings import flags, running_flags
 @click.option(
     "-o",
     "--output",
-    type=flags.PATH,
+    type=flags.OUTPUT,
     metavar="FILE.npz",
     help="Gets the last step's fetches, by the names that were given.",
 )
@@ -40,7 +41,7 @@ from graphwright.settings import flags, running_flags
 def run(
     source: Path,
     inputs: Path | None,
-    output: Path | None,
+    output: str | None,
     steps: int,
     runtime: dict[str, Any],
     **wanted: Any,
@@ -48,9 +49,9 @@ def run(
     """Run a model."""
     choice, feeds = Choice.of(source, **wanted), arrays.read(inputs) if inputs else {}
     if output is not None:
-        saving.check_not_input(choice.model, output)
-        if output.suffix != ".npz" or (inputs and saving.overlap(output, inputs)):
-            raise InputError(f"{output}: the output must be an .npz file other than the inputs")
+        saving.claim_file(saving.claims_of(choice.model, flags.files_read()), output, "the output")
+        if Path(output).suffix != ".npz":
+            raise InputError(f"{output}: the output must be an .npz file")
     fetches, engine = choice.request.fetches, Runtime(**runtime)
     engine._require(choice.program, feeds, fetches)
     if unfed := requests.unfed(choice.program, feeds, fetches):
@@ -60,8 +61,10 @@ def run(
             pairs = zip(fetches, session.run(feeds, fetches), strict=True)
             results = {name: host_array(x) for name, x in pairs if x is not None}
             click.echo(_table(results))
+            if output is None and streams.output_error():
+                break
     if output is not None:
-        arrays.write(output, results)
+        arrays.write(Path(output), results)
 
 
 def _table(results: dict[str, Array]) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import gc
 import glob
 import os
@@ -11,13 +10,14 @@ from pathlib import Path
 import click
 from google.protobuf import text_format
 
-from graphwright.errors import InputError
 from graphwright.formats import loading, saving
 from graphwright.options import Options
 from graphwright.protos.jobs_pb2 import Job, JobFile
 from graphwright.report import terminal
 from graphwright.settings import flags, running_flags
 from graphwright.settings.messages import options_to_proto
+from graphwright.support import output as safe_output
+from graphwright.support import paths
 from graphwright.tuning.search import tune_model
 from graphwright.verification import Check
 
@@ -25,7 +25,12 @@ from graphwright.verification import Check
 @click.command(cls=flags.GroupedCommand)
 @click.argument("source", metavar="INPUT", type=flags.PATH)
 @flags.output_option
-@flags.file_option("--job", "Gets the settings that won, as a job file. Default: OUTPUT.job.pbtxt.")
+@click.option(
+    "--job",
+    type=flags.OUTPUT,
+    metavar="FILE",
+    help="Gets the settings that won, as a job file. Default: OUTPUT.job.pbtxt.",
+)
 @click.option(
     "--seconds", type=float, default=120, help="After which no more is tried. Default: 120."
 )
@@ -35,31 +40,28 @@ from graphwright.verification import Check
 @running_flags.check_options
 def tune(
     source: Path,
-    output: Path,
-    job: Path | None,
+    output: str,
+    job: str | None,
     seconds: float,
     threads: int | None,
     checkpoint: Path | None,
-    config: Path | None,
     options: Options,
     check: Check,
 ) -> None:
     """Optimize, measuring what depends on this machine."""
     gc.enable()
-    job = job or Path(f"{output}.job.pbtxt")
-    with terminal.progress() as progress, contextlib.ExitStack() as outputs:
+    is_unnamed = Path(output).name in ("", "..")
+    job = job or f"{Path(output).resolve() if is_unnamed else Path(output)}.job.pbtxt"
+    with terminal.progress() as progress:
         model = loading.load(source).with_checkpoint(checkpoint)
-        saving.output_kind(model, output, is_final=not (options.freeze or options.tags))
-        saving.check_not_input(model, job)
-        written = [(job, output), *((path, config) for path in (job, output) if config)]
-        if any(saving.overlap(*pair) for pair in written):
-            raise InputError("the output, the job file and the config must lie apart")
-        draft = outputs.enter_context(saving.staged(job))
+        claims = saving.claims_of(model, {**options.files, **flags.files_read()})
+        saving.claim_model(claims, model, output, is_final=not (options.freeze or options.tags))
+        saving.claim_file(claims, job, "the job file")
         tuned = tune_model(model, options, check, seconds, threads, progress)
-        draft.write_text(
-            _job_file(tuned._options, source, checkpoint, output, job), encoding="utf-8"
-        )
-        tuned.result.save(output)
+        with safe_output.file(job) as draft:
+            content = _job_file(tuned._options, source, checkpoint, output, Path(job))
+            draft.write_text(content, encoding="utf-8")
+            tuned.result.save(output)
     rows = [
         (a.choice, f"{a.speedup:.2f}x" if a.speedup else "", terminal.printable(a.outcome))
         for a in tuned.attempts
@@ -80,13 +82,14 @@ def tune(
 
 
 def _job_file(
-    options: Options, source: Path, checkpoint: Path | None, output: Path, path: Path
+    options: Options, source: Path, checkpoint: Path | None, output: str, path: Path
 ) -> str:
-    def pattern(target: Path) -> str:
+    def pattern(target: paths.Name) -> str:
         return os.path.relpath(target, path.parent).replace("{", "{{").replace("}", "}}")
 
     job = Job.FromString(options_to_proto(options).SerializeToString())
     job.input, job.output = glob.escape(os.path.relpath(source, path.parent)), pattern(output)
+    job.output += "/" * paths.names_folder(output)
     if checkpoint and options.freeze:
         job.checkpoint = pattern(checkpoint)
     return text_format.MessageToString(JobFile(format_version=1, job=[job]))

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from graphwright.errors import InputError
-from graphwright.formats import saving
 from graphwright.ir import Array
+from graphwright.support import output
 
 
 def read(path: Path) -> dict[str, Array]:
@@ -31,7 +31,7 @@ def write(path: Path, arrays: Mapping[str, Array]) -> None:
         if array.dtype == object and any(text.endswith(b"\0") for text in array.flat):
             raise InputError(f"{path}: an .npz file would drop the zero bytes that end {name!r}")
     # numpy.savez would take a tensor that is called `file` for its own argument.
-    with saving.staged(path) as draft, zipfile.ZipFile(draft, "w") as archive:
+    with output.file(path) as draft, zipfile.ZipFile(draft, "w") as archive:
         for name, array in arrays.items():
             stored = {"object": "S", "bfloat16": "float32"}.get(array.dtype.name)
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:

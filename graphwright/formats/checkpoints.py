@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import glob
+import itertools
 import math
 import re
 from collections import defaultdict
@@ -13,19 +14,21 @@ from pathlib import Path
 from google.protobuf.message import DecodeError
 
 from graphwright.errors import InputError
-from graphwright.formats import bundle, replicas, restoring
+from graphwright.formats import bundle, replicas, restoring, startup, wire
 from graphwright.formats.bundle import Bundle, Region
 from graphwright.formats.model import Kind, Model, Part
 from graphwright.formats.references import node_name
 from graphwright.formats.restoring import Restored, Source
 from graphwright.ir import Array, Module, Node, shapes
-from graphwright.ops.state import Variable
+from graphwright.ops.state import VARIABLE_OPS, Variable
 from graphwright.protos.object_graph_pb2 import TrackableObjectGraph
 
 IN_SAVED_MODEL = Path("variables", "variables")
 
 _OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
 _USUAL_RESTORE_OP = "save/restore_all"
+_NODE, _OP = 1, 2
+_VARIABLE_OPS = frozenset(name.encode() for name in VARIABLE_OPS)
 _PARTITION = re.compile(r"(.*)/part_(\d+)")
 
 
@@ -52,6 +55,31 @@ def files_apart(model: Model) -> list[Path]:
         return []
     shards = prefix.parent.glob(f"{glob.escape(prefix.name)}.data-*-of-*")
     return [bundle.index_file(prefix), *sorted(shards)]
+
+
+def missing_file(model: Model) -> Path | None:
+    """A file of its own checkpoint that a SavedModel lacks, although it restores variables."""
+    if model.folder is None or model.kept_keys is not None:
+        return None
+    prefix = model.folder / IN_SAVED_MODEL
+    counts = [file.name.rpartition("-")[2] for file in prefix.parent.glob("variables.data-*-of-*")]
+    count = min((int(each) for each in counts if each.isdecimal()), default=1)
+    shards = (bundle.shard_file(prefix, number, count) for number in range(count))
+    files = itertools.chain([bundle.index_file(prefix)], shards)
+    missing = next((file for file in files if not file.is_file()), None)
+    return missing if missing and any(map(_restores_variables, model.parts)) else None
+
+
+def _restores_variables(part: Part) -> bool:
+    if not part.header.HasField("saver_def") and startup.main_ops(part.header):
+        return False  # They are initialized instead.
+    graph = part.graph_bytes
+    nodes = (field for field in wire.fields(graph) if field[:2] == (_NODE, wire.DELIMITED))
+    return any(
+        number == _OP and bytes(graph[at:stop]) in _VARIABLE_OPS
+        for *_, start, end in nodes
+        for number, _, _, at, stop in wire.fields(graph, start, end)
+    )
 
 
 def identity(variable: Node) -> tuple[bool, str, str]:

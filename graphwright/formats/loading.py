@@ -16,6 +16,7 @@ from graphwright.formats.graph_def import explaining_damage
 from graphwright.formats.model import Kind, Model
 from graphwright.protos.graph_pb2 import GraphDef
 from graphwright.protos.saved_model_pb2 import MetaGraphDef, SavedModel
+from graphwright.support import staging
 
 MESSAGES: dict[Kind, Any] = {
     Kind.GRAPH_DEF: GraphDef,
@@ -23,6 +24,7 @@ MESSAGES: dict[Kind, Any] = {
     Kind.SAVED_MODEL: SavedModel,
 }
 SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
+DATA_FOLDERS = ("variables", "assets")
 
 _NOT_A_MODEL = "it is not a GraphDef, MetaGraphDef or SavedModel"
 _CHECKPOINT = "it is part of a checkpoint, which holds no graph; give the .meta file or SavedModel"
@@ -74,6 +76,7 @@ def _load_path(path: Path) -> Model:
             raise InputError(f"{file}: it has {size:,} bytes, past protobuf's limit of 2 GiB")
         if re.search(r"\.data-\d{5}-of-\d{5}$", file.name):
             raise InputError(f"{file}: {_CHECKPOINT}")
+        stamps = _stamps(file.parent) if file.name in SAVED_MODEL_FILES else {}
         with file.open("rb") as stream:
             data = stream.read() if size else stream.read(limits.MAX_TEXT_BYTES)
     except OSError as error:
@@ -83,8 +86,29 @@ def _load_path(path: Path) -> Model:
     model = _decode(data, str(file))
     if file != path and model.kind is not Kind.SAVED_MODEL:
         raise InputError(f"{file}: it is a {model.kind.value}; give the file, not its folder")
-    in_folder = model.kind is Kind.SAVED_MODEL and file.name in SAVED_MODEL_FILES
-    return replace(model, path=file, folder=file.parent if in_folder else None)
+    if model.kind is Kind.SAVED_MODEL and file.name in SAVED_MODEL_FILES:
+        return replace(model, path=file, folder=file.parent, stamps=stamps)
+    return replace(model, path=file)
+
+
+def check_unchanged(model: Model) -> None:
+    """Raises if variables or assets that go with the graph have changed since it was read."""
+    for file, then in model.stamps.items():
+        is_frozen = file.parts[0] == "variables" and model.kept_keys == ()
+        path = (model.folder or Path()) / file
+        if not is_frozen and stamp(path) != then:
+            raise InputError(f"{path}: it has changed since the model was read; optimize it again")
+
+
+def stamp(path: Path) -> tuple[int, int] | None:
+    """A file's size and time. None for anything else."""
+    status = path.stat() if path.is_file() else None
+    return None if status is None else (status.st_size, status.st_mtime_ns)
+
+
+def _stamps(folder: Path) -> dict[Path, tuple[int, int] | None]:
+    files = (file for name in DATA_FOLDERS for file in (folder / name).rglob("*"))
+    return {file.relative_to(folder): stamp(file) for file in files}
 
 
 def _saved_model_file(folder: Path) -> Path:
@@ -92,7 +116,9 @@ def _saved_model_file(folder: Path) -> Path:
         if (folder / name).is_file():
             return folder / name
     hint = ""
-    if inner := sorted(folder.glob("*/saved_model.pb*")):
+    if staging.is_switching(folder):
+        hint = " A run is replacing the model, or was killed then; write to the folder again."
+    elif inner := sorted(folder.glob("*/saved_model.pb*")):
         hint = f" Did you mean {inner[-1].parent}?"
     elif any(folder.glob("*.index")):
         hint = " It holds a checkpoint, which has no graph; give its .meta file."

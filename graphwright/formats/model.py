@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -70,6 +70,8 @@ class Model:
     """The prefix of a checkpoint that the user gave for the variables."""
     kept_keys: tuple[str, ...] | None = None
     """For a frozen model: all that it still needs of its checkpoint."""
+    stamps: Mapping[Path, tuple[int, int] | None] = field(default_factory=dict)
+    """The size and time that the files of variables and assets had. Paths start at the folder."""
 
     @classmethod
     def decode(cls, kind: Kind, data: memoryview, origin: str) -> Model:

@@ -5,37 +5,57 @@ from __future__ import annotations
 import contextlib
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from graphwright.errors import InputError
-from graphwright.formats import events, graph_def, saving
+from graphwright.formats import events, graph_def
 from graphwright.ir import Graph, Module
 from graphwright.rewrite.context import Context, Workspace
 from graphwright.rewrite.observing import Observer
+from graphwright.support import output, paths, staging
+from graphwright.support.paths import Claims, Name
 
-_FIRST = "00_input"
+_FIRST = Path("00_input.pb")
 _FOR_TENSORBOARD = "tensorboard"
 _LONGEST_NAME = 100
 
 
+def claim(claims: Claims, name: Name) -> None:
+    """Raises if a dump could not be written to this folder, or would overwrite something."""
+    claims.require_apart(name, "the dump")
+    with paths.explaining(name):
+        folder = Path(name)
+        is_dump = (folder / _FIRST).is_file() and (folder / _FOR_TENSORBOARD).is_dir()
+        is_free = not folder.is_file() and output.is_vacant(folder)
+        if not (is_dump or is_free or staging.is_switching(folder)):
+            raise InputError(f"{name}: it is neither an empty folder nor an earlier dump")
+    output.check(name, is_folder=True)
+    output.check_writable(name)
+
+
 @contextlib.contextmanager
-def dumping(folder: Path) -> Iterator[Observer]:
+def dumping(folder: Path, warn: Callable[[str], None]) -> Iterator[Observer]:
     """An earlier dump is replaced. If the run fails, what was dumped until then stays."""
-    with saving.explaining_path(folder):
-        is_dump = (folder / f"{_FIRST}.pb").is_file() and (folder / _FOR_TENSORBOARD).is_dir()
-        if folder.exists() and not is_dump and (not folder.is_dir() or any(folder.iterdir())):
-            raise InputError(f"{folder}: it is neither an empty folder nor an earlier dump")
     failure = None
-    with saving.staged(folder) as draft:
+    with output.folder(folder, [_FIRST], lambda old, _: _dumped_files(old), warn) as draft:
         try:
             yield _Dumper(draft)
         except Exception as error:
-            if not draft.exists() or isinstance(error, OSError):
+            if not (draft / _FIRST).exists() or isinstance(error, OSError):
                 raise
             failure = error
     if failure is not None:
         raise failure
+
+
+def _dumped_files(folder: Path) -> list[Path]:
+    """Each graph of a dump has an event file, which tells it from a user's graph beside it."""
+    found = [_FIRST]
+    for file in output.files_in(folder / _FOR_TENSORBOARD):
+        if file.name == events.FILE_NAME:
+            found += [_FOR_TENSORBOARD / file, Path(f"{file.parent}.pb")]
+    return found
 
 
 class _Dumper(Observer):

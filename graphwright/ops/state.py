@@ -12,8 +12,10 @@ from graphwright.ops.registry import CLASSES, register
 ANONYMOUS = "cd2c89b7-88b7-44c8-ad83-06c2a9158347"
 """The shared name by which TensorFlow asks for a resource that is not shared."""
 
+VARIABLE_OPS = ("VarHandleOp", "Variable", "VariableV2")
 
-@register("VarHandleOp", "Variable", "VariableV2")
+
+@register(*VARIABLE_OPS)
 class Variable(Op):
     """Assignments can change a variable's shape, so the analysis decides whether `shape` holds."""
 

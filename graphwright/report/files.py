@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -16,6 +15,8 @@ from graphwright.formats.model import Model
 from graphwright.optimizer.meta import Optimized
 from graphwright.options import Options
 from graphwright.rewrite.observing import Observers
+from graphwright.support import output
+from graphwright.support.paths import Claims
 from graphwright.surgery import selection
 
 if TYPE_CHECKING:
@@ -33,23 +34,31 @@ class SideFiles:
     report: Path | None
     dump: Path | None
     _history: History | None = field(default=None, init=False)
+    _warnings: list[str] = field(default_factory=list, init=False)
 
     @classmethod
     def of(
-        cls, model: Model, options: Options, report: File, dump: File, **others: Path | None
+        cls, model: Model, options: Options, report: File, dump: File, claims: Claims | None = None
     ) -> SideFiles:
-        """`others` are the paths that the run uses besides, by what they are."""
-        report, dump = (None if each is None else Path(each) for each in (report, dump))
-        own = {"report": report, "dump": dump}
-        for path in filter(None, own.values()):
-            saving.check_not_input(model, path)
-        is_known = report is None or report.suffix.lower() in (".json", *_PAGE_SUFFIXES)
-        if report and (not is_known or os.path.isdir(report)):  # noqa: PTH112 (never raises)
-            raise InputError(f"{report}: the report must be a .json or .html file")
-        for (name, first), (other, second) in itertools.combinations((own | others).items(), 2):
-            if first and second and name in own and saving.overlap(first, second):
-                raise InputError(f"{first}: the {name} must lie apart from the {other}")
-        return cls(model, options, report, dump)
+        """Checks both paths before the work. `claims` are those of a run that writes more."""
+        if report is None and dump is None:
+            return cls(model, options, None, None)
+        claims = claims or saving.claims_of(model, options.files)
+        if dump is not None:
+            from graphwright.inspection import dumping
+
+            dumping.claim(claims, dump)
+        if report is not None:
+            if Path(report).suffix.lower() not in (".json", *_PAGE_SUFFIXES):
+                raise InputError(f"{report}: the report must be a .json or .html file")
+            saving.claim_file(claims, report, "the report")
+        return cls(model, options, *(Path(each) if each else None for each in (report, dump)))
+
+    @property
+    def written(self) -> dict[str, Path]:
+        """The files by their role."""
+        own = {"the report": self.report, "the dump": self.dump}
+        return {role: path.resolve() for role, path in own.items() if path}
 
     @property
     def _is_page(self) -> bool:
@@ -68,18 +77,25 @@ class SideFiles:
             if self.dump is not None:
                 from graphwright.inspection.dumping import dumping
 
-                observers.members.append(stack.enter_context(dumping(self.dump)))
+                dumper = stack.enter_context(dumping(self.dump, self._warnings.append))
+                observers.members.append(dumper)
             yield observers
 
     @contextlib.contextmanager
     def reported(self, optimized: Optimized) -> Iterator[None]:
         """The report appears only if the block succeeds."""
+        report = optimized.report
+        report.warnings += self._warnings
         if self.report is None:
             yield
             return
-        with saving.staged(self.report) as draft:
+        with output.file(self.report) as draft:
+            # Written first, so that a disk which is too full for it leaves the old model alone.
             draft.write_text(self._content(optimized), encoding="utf-8")
+            remarks = [*report.notes, *report.warnings]
             yield
+            if remarks != [*report.notes, *report.warnings]:
+                draft.write_text(self._content(optimized), encoding="utf-8")
 
     def _content(self, optimized: Optimized) -> str:
         if not self._is_page:

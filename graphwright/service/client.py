@@ -51,6 +51,8 @@ class Client:
         timeout: float | None = None,
     ) -> None:
         self._address = Address.parse(address)
+        self._files = {"tls_ca": tls_ca, "tls_cert": tls_cert, "tls_key": tls_key}
+        self._files["token_file"] = token_file
         self._timeout = timeout and min(timeout, _LONGEST_TIMEOUT_SECONDS)
         credentials = Credentials.read(tls_cert, tls_key, tls_ca, token_file)
         token, local = credentials.token, self._address.is_loopback
@@ -88,12 +90,11 @@ class Client:
         **arguments: Unpack[Arguments],
     ) -> api.Result:
         """As `graphwright.optimize`, without `dump`. A failed request is an `OptimizationError`."""
-        options = options_of(config, arguments)
+        options = options_of(config, arguments).using(inputs=api.inputs_of(verify), **self._files)
         model = loading.load(source).with_checkpoint(checkpoint)
         files = SideFiles.of(model, options, report, None)
         result = optimize_model(self, model, options, omit_costs=True)
-        with files.reported(api.verified(model, result, options, verify)._optimized):
-            return result
+        return api.reported(api.verified(model, result, options, verify), files)
 
 
 def optimize_model(

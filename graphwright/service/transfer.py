@@ -10,7 +10,7 @@ from pathlib import Path
 
 from graphwright import limits
 from graphwright.errors import InputError, OptimizationError
-from graphwright.formats import checkpoints, saving
+from graphwright.formats import checkpoints, folders
 from graphwright.formats.bundle import Bundle
 from graphwright.formats.loading import SAVED_MODEL_FILES
 from graphwright.protos.service_pb2 import Chunk
@@ -56,7 +56,7 @@ class Upload:
         files = {
             name: path
             for name, path in self.others.items()
-            if name.partition("/")[0] not in saving.OUTDATED_BY_FREEZING
+            if name.partition("/")[0] not in folders.OUTDATED_BY_FREEZING
         }
         if keys := list(kept_keys):
             target = self.graph.with_name("frozen")

@@ -53,7 +53,8 @@ def options_of(config: Any, arguments: Mapping[str, Any]) -> Options:
     given = {name: value for name, value in arguments.items() if value is not None}
     checked = {name: _checked(SETTINGS[name], value) for name, value in given.items()}
     rewriter, optimizer_options = read_config(config)
-    return Options(config=rewriter, optimizer_options=optimizer_options, **checked)
+    options = Options(config=rewriter, optimizer_options=optimizer_options, **checked)
+    return options.using(config=config, hardware=given.get("hardware"))
 
 
 def _checked(setting: Setting, value: Any) -> Any:

@@ -33,6 +33,8 @@ class Parsed(click.ParamType):  # type: ignore[type-arg]  # Not generic in click
 
 
 PATH = click.Path(path_type=Path, readable=False)
+OUTPUT = click.Path(readable=False)
+"""It stays text, in which a trailing slash means a folder."""
 SIZE = Parsed(notation.size)
 
 
@@ -66,14 +68,14 @@ def with_options(command: Command, *options: Callable[[Command], Command]) -> Co
 
 
 def optimization_options(command: Command) -> Command:
-    """Gives the command two arguments: `options`, and `config`, the path of its config file."""
+    """Gives the command one argument, `options`."""
 
     @functools.wraps(command)
     def gathering(config: Path | None, overrides: tuple[str, ...], **others: Any) -> None:
         given = {name: others.pop(name) for name in SETTINGS}
         given |= {s.name: dict(given[s.name]) for s in SETTINGS.values() if s.form is Form.PAIRS}
         options = arguments.options_of(read_config(config, overrides), given)
-        command(config=config, options=options, **others)
+        command(options=options, **others)
 
     return with_options(
         gathering,
@@ -111,11 +113,21 @@ def _flag(group: str, setting: Setting) -> Callable[[Command], Command]:
 
 
 output_option = click.option(
-    "-o", "--output", required=True, type=PATH, help="A .pb, .pbtxt or .meta file, or a folder."
+    "-o", "--output", required=True, type=OUTPUT, help="A .pb, .pbtxt or .meta file, or a folder."
 )
 checkpoint_option = click.option(
     "--checkpoint", type=PATH, metavar="PREFIX", help="The variables of a .meta file or GraphDef."
 )
+
+
+def files_read() -> dict[str, Path]:
+    """The files that the running command's flags name, by their role. An `OUTPUT` is none."""
+    given = click.get_current_context().params
+    return {
+        f"the {name.replace('_', ' ')}": path
+        for name, path in given.items()
+        if isinstance(path, Path) and name not in ("source", "checkpoint", "path")
+    }
 
 
 def file_option(

@@ -82,6 +82,7 @@ def tune_model(
 ) -> Tuned:
     if not 0 < seconds < math.inf:
         raise InputError(f"the time for tuning must be above 0, not {seconds}")
+    options = options.using(inputs=check.inputs)
     deadline = time.monotonic() + seconds
     setup = Setup(
         "gpu" if options.target == "gpu" else "cpu", 1, threads, "silent", track_memory=False

@@ -113,6 +113,7 @@ def test_a_job_runs_again_only_if_something_of_its_own_changed(store):
     assert store.statuses() == ["skipped", *["done"] * 4, "skipped", "done", "done"]
     assert (store / "out/a.pb").stat().st_ino == untouched
     second = contents(store / "out")
+    assert second["sm2"]["assets"].pop("words.txt.~1~") == b"two"  # No graph names it.
     assert {name for name in second if second[name] != first[name]} == {"b.pb", "e.pb", "sm"}
 
     store.file = store.folder.rename(store.cwd / "moved") / "jobs.pbtxt"
@@ -172,8 +173,8 @@ def test_a_kill_while_writing_keeps_the_old_output_and_the_next_run_clears_up(st
     doomed = 'config { optimizers: "doom" }'
     store.write(store.file, f'job {{ input: "models/sm" output: "out/sm" {doomed} }}')
     assert store.finish(store.start_batch()).returncode == -signal.SIGKILL
-    assert contents(store / "out/sm") == whole
-    assert len(contents(store / "out")) == 3
+    left = contents(store / "out/sm")
+    assert left.items() >= whole.items() and len(left) == len(whole) + 1
 
     store.write(store.file, 'job { input: "models/sm" output: "out/sm" }')
     store.batch()

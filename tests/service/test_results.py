@@ -176,7 +176,8 @@ def test_every_option_survives_its_message():
         bucket_size=0,
     )
     assert [name for name, value in vars(Options()).items() if value == vars(options)[name]] == [
-        "exact"
+        "exact",
+        "files",
     ]
     assert [options_from_proto(options_to_proto(x)) for x in (options, exact)] == [options, exact]
 
