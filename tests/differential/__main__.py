@@ -26,7 +26,8 @@ def main():
         print(f"seed {seed}", end="\r", file=sys.stderr)  # The last one shows, should TF crash.
         try:
             case = FAMILIES[arguments.family or _IN_TURN[seed % len(_IN_TURN)]](seed)
-        except ValueError as error:  # TensorFlow's static shapes can be too vague for a loop.
+        # TensorFlow cannot build every loop, nor differentiate each one that it can.
+        except (ValueError, AttributeError) as error:
             print(f"seed {seed} makes no graph: {error}", flush=True)
             continue
         verdict = judge(case)
