@@ -21,7 +21,7 @@ _KERNEL_ULPS = 2
 """By how much TensorFlow's kernel for a function may differ from the correctly rounded result."""
 _TOLERATED_ULPS = {2: 4, 4: 2**7, 8: 2**16}
 """By the bytes of a real number."""
-_MAX_ELEMENTS, _MAX_NODES = 2**16, 64
+_MAX_ELEMENTS, _MAX_OPERANDS = 2**16, 128
 """Past these, the structure of the graph decides."""
 _ADDITIONS = ("Add", "AddV2", "AddN", "Sub", "BiasAdd")
 _FAILURES = (Unsupported, ValueError, IndexError, TypeError, ArithmeticError)
@@ -84,7 +84,7 @@ def _adds(reader: Node) -> bool:
 class _Evaluator:
     def __init__(self) -> None:
         self._known: dict[Node, list[_Estimate] | None] = {}
-        self._budget = _MAX_NODES
+        self._budget = _MAX_OPERANDS
 
     def outputs(self, node: Node) -> list[_Estimate] | None:
         if node not in self._known:
@@ -98,9 +98,9 @@ class _Evaluator:
                 return None
             is_small = tensor.size <= max(_MAX_ELEMENTS, tensor.stored_bytes)
             return [_Estimate(tensor.array)] if is_small else None
-        if not self._budget or not _can_be_tried(node):
+        if len(node.inputs) > self._budget or not _can_be_tried(node):
             return None
-        self._budget -= 1
+        self._budget -= len(node.inputs)
         operands = []
         for value in node.inputs:
             if (estimates := self.outputs(value.node)) is None:

@@ -73,7 +73,9 @@ class Sensitivity:
         if reader.op.functions:
             return value in self._levels
         kind = self._conditioning(reader.op)
-        responses = (kind.at(i) for i, operand in enumerate(reader.inputs) if operand is value)
+        responses = [kind.response]
+        if kind.operands is not None:
+            responses = [kind.at(i) for i, operand in enumerate(reader.inputs) if operand is value]
         return any(self._level_at(reader, value, SMOOTH if r is DIVISOR else r) for r in responses)
 
     def _update(self, graph: Graph) -> None:

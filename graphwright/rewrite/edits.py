@@ -16,6 +16,7 @@ from graphwright.rewrite.context import Context
 
 _SEARCH_BUDGET = 12
 _TRACE_BUDGET = 200
+_WIDEST_DISSOLVED = 32
 
 
 def add(
@@ -179,6 +180,9 @@ def _redirect(context: Context, node: Node, sources: list[Node]) -> None:
 
 def dissolve(context: Context, node: Node) -> bool:
     """Delete an unread node without effects, handing what it waits for to its followers."""
+    # A barrier is asked once for each follower that leaves it, so its answer must take no search.
+    if len(node.followers) > 1 and len(node.controls) + len(node.inputs) > _WIDEST_DISSOLVED:
+        return False
     values = [value for value in node.inputs if value.node.guards]
     if any(needs_anchor(value.node) for value in values):
         return False
@@ -186,6 +190,10 @@ def dissolve(context: Context, node: Node) -> bool:
     sources = [source for source in waited if is_deliberate(source)]
     followers = node.followers
     if not is_cheap_to_forward(len(sources), len(followers)):
+        return False
+    # Many followers should not move again and again along a chain of NoOps, or of calls to inline.
+    is_link = (is_unobserved(source) or source.op.functions for source in sources)
+    if len(followers) > _WIDEST_DISSOLVED and any(is_link):
         return False
     if sources and not all(map(accepts_controls, followers)):
         return False

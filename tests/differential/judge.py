@@ -16,6 +16,7 @@ from tests.support.kernels import assert_same_bits
 
 # A wrong rewrite is off by about the values' scale, and rounding by 1e-6 of it.
 _TOLERANCE, _TOLERANCE_IN_16_BITS = 1e-4, 0.15
+_UNVERIFIED = {key: value for key, value in STRICT.items() if "verifier" not in key}
 
 
 class MismatchError(AssertionError):
@@ -86,7 +87,7 @@ def _placeholders(graph_def):
     return {node.name: node for node in graph_def.node if node.op == "Placeholder"}
 
 
-def optimize(case, setting):
+def optimize(case, setting, config=STRICT):
     """Unless it is told to trust them, the optimizer is shown shapes that most runs break."""
     shown = copy.deepcopy(case.graph_def)
     for node in () if setting.trust_shapes else _placeholders(shown).values():
@@ -96,7 +97,7 @@ def optimize(case, setting):
     for options in setting.stages:
         result = graphwright.optimize(
             shown,
-            STRICT | setting.config,
+            config | setting.config,
             fetches=[*case.fetches, *case.targets, *case.final_reads, *case.initializers],
             feeds=list(case.runs[0]),
             trust_shapes=setting.trust_shapes,
@@ -149,7 +150,8 @@ def judge(case):
     for order, setting in enumerate(case.settings, 1):
         rules = Counter()
         try:
-            optimized = optimize(case, setting)
+            # The structure verifier would rightly refuse what TensorFlow does not even load.
+            optimized = optimize(case, setting, STRICT if expected else _UNVERIFIED)
             rules = optimized.rules
             compare(case, setting, expected, results(case, optimized.graph_def, order))
         except Exception as error:

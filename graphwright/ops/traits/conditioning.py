@@ -91,8 +91,9 @@ def conditioning(op: Op) -> Conditioning:
         return Conditioning(_of_cast(op.attr("SrcT"), op.attr("DstT")))
     if isinstance(op, FusedBatchNorm):
         return Conditioning(THRESHOLD if op.is_training else SMOOTH)
-    holds_tensors = any(map(is_container, (*op.input_dtypes, *op.output_dtypes)))
-    if op.moves_data or op.effect is Effect.FLOW or holds_tensors or not op.output_dtypes:
+    if op.moves_data or op.effect is Effect.FLOW or not op.output_dtypes:
+        return Conditioning(SMOOTH)
+    if any(map(is_container, {*op.input_dtypes, *op.output_dtypes})):
         return Conditioning(SMOOTH)
     if type(op) is Op or not all(map(is_inexact, op.output_dtypes)):
         return Conditioning(THRESHOLD)

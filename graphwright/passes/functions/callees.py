@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from graphwright.analysis.calls import CallGraph
 from graphwright.analysis.effects import reads_mutable
 from graphwright.analysis.reachability import ancestors
 from graphwright.ir import Effect, Function, Node
 from graphwright.ops.control_flow import Call
-from graphwright.passes.functions import copying
+from graphwright.passes.functions import copying, inlining
 from graphwright.rewrite import Context
 
 _BOUNDARY_MARKS = (
@@ -44,17 +43,17 @@ def is_boundary(context: Context, call: Node, callee: Function) -> bool:
     )
 
 
-@copying.remembered
 def _marks_that_outlast_freezing(context: Context, function: Function) -> tuple[str, ...]:
     """Whoever freezes a model wants one flat graph, so only what is needed to run it counts."""
-    workspace = context.workspace
-    functions = map(
-        workspace.module.functions.__getitem__,
-        CallGraph(workspace.module).reachable([function.name]),
-    )
-    needs_xla = any(name.startswith("Xla") for each in functions for name in each.references())
+    needs_xla = copying.is_or_calls(context, function.name, _xla_ops)
     marks = ["_tf_data_function", "executor_type", *["_XlaMustCompile", "_XlaCompile"] * needs_xla]
-    return (*marks, *["api_implements"] * (workspace.options.target == "gpu"))
+    return (*marks, *["api_implements"] * (context.workspace.options.target == "gpu"))
+
+
+def _xla_ops(context: Context, name: str) -> tuple[bool, list[str]]:
+    functions = context.workspace.module.functions
+    names = functions[name].references()
+    return any(each.startswith("Xla") for each in names), [n for n in names if n in functions]
 
 
 @copying.remembered
@@ -96,7 +95,7 @@ def should_inline(context: Context, call: Node, callee: Function) -> bool:
         return False
     if _may_have_dead_nodes(context, callee) or has_stray_effect(context, callee):
         return False
-    return copying.afford(context, callee)
+    return copying.afford(context, callee, prefix=inlining.scope_of(call))
 
 
 @copying.remembered
@@ -120,25 +119,17 @@ def has_stray_effect(context: Context, function: Function) -> bool:
 
 def may_lose_effect(context: Context, names: list[str]) -> bool:
     """Whether one of these functions, if lowered, has an effect that runs only for some results."""
-    workspace, pending, seen = context.workspace, list(names), set(names)
-    for name in pending:
-        function = workspace.module.functions.get(name)
-        if function and function.body and workspace.effects.of(name) is Effect.WRITES:
-            fresh, is_unsure = _effects_of(context, function)
-            if is_unsure:
-                return True
-            pending += fresh - seen
-            seen |= fresh
-    return False
+    return any(copying.is_or_calls(context, name, _unsure_effects) for name in names)
 
 
-@copying.remembered
-def _effects_of(context: Context, function: Function) -> tuple[set[str], bool]:
-    """The functions that its effects are in, and whether some result does not wait for one."""
-    assert function.body is not None
+def _unsure_effects(context: Context, name: str) -> tuple[bool, set[str]]:
+    """Whether some result does not wait for an effect, and the functions that have effects."""
+    function = context.workspace.module.functions.get(name)
+    if not (function and function.body) or context.workspace.effects.of(name) is not Effect.WRITES:
+        return False, set()
     writers = {node for node in function.body.nodes.values() if node.op.effect is Effect.WRITES}
     unsure = writers - ancestors(function.control_results)
     is_sure = not unsure or (
         bool(function.results) and all(unsure <= ancestors([each]) for each in function.results)
     )
-    return {name for node in writers for name in node.op.functions}, not is_sure
+    return not is_sure, {callee for node in writers for callee in node.op.functions}

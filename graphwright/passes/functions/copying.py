@@ -10,15 +10,19 @@ from typing import TypeVar
 from graphwright.ir import DType, Effect, Function, Graph, Node, Op, Role, Value
 from graphwright.ops.sources import Const
 from graphwright.ops.state import InPlace
+from graphwright.phrases import scaled
 from graphwright.rewrite import Context, Workspace
 
 _Fact = TypeVar("_Fact")
+_Look = Callable[[Context, str], tuple[bool, Iterable[str]]]
+"""From a function's name to whether it has some property, and the functions to look at next."""
 
-_BYTES_PER_NODE = 150
+_BYTES_PER_NODE = 100
+"""Besides names and constants."""
 _GROWTH_BYTES = 400_000
 """How much copies of functions may add to a module. TensorFlow inlines the rest as it loads."""
-_FROZEN_GROWTH_BYTES = 64_000_000
-"""Converters need a frozen graph flat. This only stops nested calls from growing without end."""
+_FROZEN_GROWTH_BYTES, _FROZEN_SLACK_BYTES, _FROZEN_COPIES = 64_000_000, 4_000_000, 64
+"""Converters need a frozen graph flat. These only stop nested calls from growing without end."""
 _SIGNATURE_ATTRS = ("_input_shapes", "forward_function_name", "backward_function_name")
 """These describe a function's arguments and results, and a copy's will differ."""
 
@@ -38,23 +42,41 @@ def remembered(
     return recall
 
 
-@remembered
+def is_or_calls(context: Context, name: str, look: _Look) -> bool:
+    """Whether `look` finds something in this function, or in one that it leads to.
+
+    The answer is kept for all functions on the way, so a chain of calls takes linear time.
+    """
+    known: dict[str, bool] = context.workspace.memory.setdefault(look, {})
+    callers: dict[str, list[str]] = {name: []}
+    found = []
+    for each in (pending := [name]):
+        has_it, callees = (known[each], ()) if each in known else look(context, each)
+        found += [each] * has_it
+        for callee in callees:
+            pending += [callee] * (callee not in callers)
+            callers.setdefault(callee, []).append(each)
+    known.update(dict.fromkeys(pending, False))
+    for each in found:
+        if not known[each]:
+            known[each] = True
+            found += callers[each]
+    return known[name]
+
+
 def has_private_state(context: Context, function: Function) -> bool:
     """Whether the function, or one that it calls, has state that a copy would not share."""
-    workspace = context.workspace
-    names, pending = {function.name}, [function.name]
-    for name in pending:
-        if workspace.effects.of(name) <= Effect.READS:
-            continue
-        found = workspace.module.functions.get(name)
-        if found is None or found.body is None:
-            return True
-        for op in {node.op for node in found.body.nodes.values()}:
-            if _owns_state(op):
-                return True
-            pending += set(op.functions) - names
-            names.update(op.functions)
-    return False
+    return is_or_calls(context, function.name, _private_state)
+
+
+def _private_state(context: Context, name: str) -> tuple[bool, Iterable[str]]:
+    if context.workspace.effects.of(name) <= Effect.READS:
+        return False, ()
+    function = context.workspace.module.functions.get(name)
+    if function is None or function.body is None:
+        return True, ()
+    ops = {node.op for node in function.body.nodes.values()}
+    return any(map(_owns_state, ops)), {callee for op in ops for callee in op.functions}
 
 
 def _owns_state(op: Op) -> bool:
@@ -66,27 +88,42 @@ def _owns_state(op: Op) -> bool:
 
 
 @remembered
-def weight(context: Context, function: Function) -> int:
-    """Roughly the size of the function's body in a file."""
+def _size(context: Context, function: Function) -> tuple[int, int]:
+    """Roughly the bytes of the function's body in a file, and how many names are among them."""
     assert function.body is not None
-    nodes = function.body.nodes.values()
+    nodes = [node for node in function.body.nodes.values() if node.op.name != "_Arg"]
     constants = sum(node.op.value.stored_bytes for node in nodes if type(node.op) is Const)
-    return constants + _BYTES_PER_NODE * (len(nodes) - len(function.arguments))
+    names = [named.name for node in nodes for named in (node, *node.predecessors())]
+    return constants + _BYTES_PER_NODE * len(nodes) + sum(map(len, names)), len(names)
 
 
-def afford(context: Context, *functions: Function) -> bool:
+def afford(context: Context, *functions: Function, prefix: str = "") -> bool:
     """Whether there is room for one more copy of these functions; if so, it is taken.
 
     A copy for the last user of a private function is free, as the original then goes.
     """
     workspace = context.workspace
     sites, exported = workspace.call_sites(), workspace.module.exported
-    cost = sum(weight(context, f) for f in functions if sites[f.name] > 1 or f.name in exported)
-    room = _FROZEN_GROWTH_BYTES if workspace.options.freeze else _GROWTH_BYTES
-    if workspace.copied_bytes + cost > room:
+    sizes = (_size(context, f) for f in functions if sites[f.name] > 1 or f.name in exported)
+    cost = sum(size + names * len(prefix) for size, names in sizes)
+    if workspace.copied_bytes + cost > (room := _room(workspace)):
+        if workspace.options.freeze:
+            workspace.warn(
+                "the frozen graph still holds calls, as inlining them all would add more than "
+                + scaled(room, "B")
+            )
         return False
     workspace.copied_bytes += cost
     return True
+
+
+def _room(workspace: Workspace) -> int:
+    if not workspace.options.freeze:
+        return _GROWTH_BYTES
+    if _room not in workspace.memory:
+        nodes = sum(len(graph.nodes) for graph in workspace.module.graphs())
+        workspace.memory[_room] = _FROZEN_SLACK_BYTES + _FROZEN_COPIES * _BYTES_PER_NODE * nodes
+    return min(_FROZEN_GROWTH_BYTES, int(workspace.memory[_room]))
 
 
 def recount(workspace: Workspace, old: Op, new: Iterable[Op]) -> None:

@@ -9,12 +9,23 @@ keep that so, and the dependency pass removes them where they order nothing:
 from __future__ import annotations
 
 import functools
+import zlib
 
 from graphwright.ir import Effect, Function, Guard, Node, Role, Value
 from graphwright.passes import gates
 from graphwright.passes.functions import copying, placement
 from graphwright.rewrite import Context, edits
 from graphwright.rewrite.builder import inherited_attrs
+
+_LONGEST_SCOPE = 200
+
+
+def scope_of(call: Node) -> str:
+    """What the copies' names start with. It must not grow with each level of nested calls."""
+    name = call.name
+    if len(name) > _LONGEST_SCOPE:
+        name = f"{name.partition('/')[0][: _LONGEST_SCOPE // 2]}/{zlib.crc32(name.encode()):08x}"
+    return f"{name}/"
 
 
 def inline(context: Context, call: Node, callee: Function) -> list[Node]:
@@ -39,11 +50,11 @@ def _copy_body(
 ) -> tuple[dict[Node, Node], list[Value]]:
     """The copy of each node, and the values that the copies return."""
     assert callee.body is not None
-    workspace = context.workspace
+    workspace, scope = context.workspace, scope_of(call)
 
     @functools.cache
     def renamed(name: str) -> str:
-        return context.graph.unique_name(f"{call.name}/{name}")
+        return context.graph.unique_name(scope + name)
 
     values = dict(zip((node.outputs[0] for node in callee.arguments), call.inputs, strict=True))
     copies: dict[Node, Node] = {}

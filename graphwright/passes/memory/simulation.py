@@ -86,6 +86,8 @@ class Simulation:
         self._on_host: set[Buffer] = set()
         self._promises: dict[Buffer, _Promise] = {}
         self._dependents: dict[Buffer, dict[Buffer, None]] = defaultdict(dict)
+        self._too_deep: set[Node] = set()
+        """Their recipes were too long, so one that includes them need not be followed again."""
         self._pins = Counter[Buffer]()
         """How many of the steps at this position have yet to read each buffer."""
         self._queue: list[tuple[float, int, Buffer]] = []
@@ -232,12 +234,16 @@ class Simulation:
         """The cost for each byte freed, and the promise; nothing if it cannot be recomputed."""
         terms, freed = self._terms, buffer.size
         recipe, anchors = [buffer.value.node], dict[Buffer, None]()
+        included = set(recipe)
         for node in recipe:
-            if node not in terms.repeatable or len(recipe) > _MOST_NODES:
+            if node not in terms.repeatable:
+                return []
+            if len(recipe) > _MOST_NODES or (node in self._too_deep and node is not recipe[0]):
+                self._too_deep.add(recipe[0])
                 return []
             for value in node.inputs:
                 source = terms.large.get(value)
-                if source is None or source in anchors or value.node in recipe:
+                if source is None or source in anchors or value.node in included:
                     continue
                 is_kept = source.last >= due or self._dependents[source] or source in self._on_host
                 is_better_kept = (
@@ -250,6 +256,7 @@ class Simulation:
                     freed -= source.size
                 else:
                     recipe.append(value.node)
+                    included.add(value.node)
         if freed <= 0:
             return []
         promise = _Promise(sum(map(terms.time.__getitem__, recipe)), list(anchors))
