@@ -59,10 +59,13 @@ def _copy_permissions(source: Path, target: Path) -> None:
 
 
 @contextlib.contextmanager
-def locked(path: Path) -> Iterator[bool]:
-    """Tries for an exclusive lock, which ends with the process. False if it is held already."""
+def locked(path: Path) -> Iterator[bool | None]:
+    """Tries for an exclusive lock, which ends with the process.
+
+    False if it is held already, and None if the file system has no locks.
+    """
     with path.open("ab") as stream:
-        is_ours = True
+        is_ours: bool | None = True
         try:
             if sys.platform == "win32":
                 import msvcrt
@@ -72,6 +75,10 @@ def locked(path: Path) -> Iterator[bool]:
                 import fcntl
 
                 fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:  # A file system without locks still takes one writer.
-            is_ours = error.errno not in (errno.EAGAIN, errno.EACCES)
+        except (BlockingIOError, PermissionError):
+            is_ours = False
+        except OSError as error:
+            if error.errno not in (errno.ENOSYS, errno.ENOTSUP, errno.ENOLCK):
+                raise
+            is_ours = None
         yield is_ours

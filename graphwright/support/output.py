@@ -23,8 +23,6 @@ from graphwright.support.staging import Move
 def check(name: Name, is_folder: bool) -> None:
     """Raises `InputError` if a file, or a folder, could not be written there."""
     path = Path(name)
-    if not os.fspath(name):
-        raise InputError("the name of an output must not be empty")
     with paths.explaining(name):
         target = path.resolve()
         if path.exists() and not (path.is_file() or path.is_dir()):

@@ -49,7 +49,7 @@ class Claims:
 
     def add_input(self, path: Path, owner: str) -> None:
         """Claims a file, or a folder with all that its links lead to."""
-        real = path.resolve()
+        real = Path(os.path.realpath(path))  # A loop of links is for its reader to report.
         self._read.add(real, owner, path)
         for inner in _reached(real, through_links=True):
             self._read.add(inner, owner, path)
@@ -68,6 +68,8 @@ class Claims:
 
     def require_apart(self, name: Name, owner: str) -> None:
         """As `add_output`, but an overlap is an `InputError`."""
+        if not os.fspath(name):
+            raise InputError(f"the name of {owner} is empty")
         with explaining(name):
             overlap = self.add_output(Path(name), owner)
         if overlap and overlap.is_read:

@@ -52,7 +52,7 @@ def opened(folder: Path, name: str) -> Iterator[Path]:
         staging.mkdir(mode=0o700)
         with contextlib.ExitStack() as stack:
             try:
-                is_ours = stack.enter_context(_owning(staging))
+                is_ours = stack.enter_context(_owning(staging, is_new=True))
             except FileNotFoundError:  # Until it is locked, another run takes it for a leftover.
                 continue
             if is_ours and (staging / _LOCK).exists():
@@ -63,20 +63,21 @@ def opened(folder: Path, name: str) -> Iterator[Path]:
 def recover(folder: Path, name: str) -> None:
     """Undoes and removes what dead runs left of such staging folders, as far as it may."""
     for staging in _stagings(folder, name):
-        with contextlib.suppress(OSError), _owning(staging):
+        with contextlib.suppress(OSError), _owning(staging, is_new=False):
             pass
 
 
 @contextlib.contextmanager
-def _owning(staging: Path) -> Iterator[bool]:
+def _owning(staging: Path, is_new: bool) -> Iterator[bool]:
     """A run's own end and the recovery from its death are one and the same."""
     with contextlib.ExitStack() as stack:
         try:
-            is_ours = stack.enter_context(disk.locked(staging / _LOCK))
+            is_locked = stack.enter_context(disk.locked(staging / _LOCK))
         except OSError:
             with contextlib.suppress(OSError):
                 staging.rmdir()
             raise
+        is_ours = is_new if is_locked is None else is_locked  # Without locks, any run may be alive.
         try:
             yield is_ours
         finally:

@@ -25,3 +25,15 @@ def serve(folder, requests, tags=("serve",)):
             )
             for name, inputs in requests
         ]
+
+
+def answer(folder):
+    """Of the default signature, from a scalar `x` of 0 to `y`."""
+    return serve(folder, [("serving_default", {"x": 0})])[0]["y"]
+
+
+def add_files(folder, files):
+    """Writes a dict like that of `contents`."""
+    for name, data in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(data)
