@@ -8,6 +8,7 @@ are merged only for a trained layer's results, which have a rounding error of th
 
 from __future__ import annotations
 
+import itertools
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +24,8 @@ STEP = f"({' | '.join((*_BINARY, 'BiasAdd', *BATCH_NORMS))})"
 _LARGEST = 1e30
 _LARGEST_SHIFT = 2**8
 """Scaled like the result. The product and the merged shift cancel by about this much."""
+_LARGEST_MEAN, _SAMPLE_SIZE = 2**10, 2**14
+"""Relative to the largest of the first weights. Pixels up to 255 stay below it."""
 _EPSILON_SHARE = 2.0**-12
 _MAX_CHANNELS = 2**20
 
@@ -172,6 +175,8 @@ def _into_layer(
     if not b.context.origins.is_trained_layer(layer):
         return None
     if any(step.scale is not None for step in steps):
+        if _has_large_mean(steps, constant(layer.inputs[1])):
+            return None
         weights = _scaled_weights(b, layer, *(np.broadcast_to(v, channels) for v in (scale, shift)))
         if weights is None:
             return None
@@ -182,6 +187,14 @@ def _into_layer(
     return b.BiasAdd(
         result, bias, data_format="NHWC" if layers.channel_axis(layer) == -1 else "NCHW"
     )
+
+
+def _has_large_mean(steps: list[Step], weights: Tensor | None) -> bool:
+    """Whether a shift before the scales tells of large inputs that lie close together."""
+    leading = itertools.takewhile(lambda step: step.scale is None, steps)
+    mean = max((np.abs(step.shift).max() for step in leading if step.shift is not None), default=0)
+    sample = None if weights is None or weights.stored is None else weights.stored[:_SAMPLE_SIZE]
+    return sample is not None and 0 < _LARGEST_MEAN * np.abs(sample).max(initial=0) < mean
 
 
 def _scaled_weights(b: Builder, layer: Node, scale: Array, shift: Array) -> Tensor | None:

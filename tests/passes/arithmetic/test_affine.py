@@ -146,6 +146,7 @@ class TestAffine(RuleTests):
         Declines(FOLD, "rounding by a shift", lambda: dense() + [2.0**23] * 3 - [2.0**23] * 3),
         Declines(FOLD, "then truncated", lambda: tf.cast(dense() * SCALE, tf.int32)),
         Declines(FOLD, "a large mean", lambda: (dense() - SHIFT * 1e4) * SCALE),
+        Declines(FOLD, "large inputs", lambda: (dense() - SHIFT * 1e4) * SCALE * 1e-4),
         Declines(FOLD, "a mean of a feed", lambda: (batch("x", 2, 3) - SHIFT) * SCALE + SHIFT),
         Declines(FOLD, "whole weights", lambda: conv(np.round(noise(1, 2, 2, 2, 3) * 99)) * SCALE),
         Declines(FOLD, "decimal weights", lambda: conv(noise(1, 2, 2, 2, 3).round(3)) * SCALE),
