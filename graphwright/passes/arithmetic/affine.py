@@ -129,7 +129,7 @@ def fold_scale_and_shift(b: Builder) -> Replacement:
         source = steps[0].operand
         if len(steps) == 1 and (last.scale is None or source.node.op.name not in layers.LAYERS):
             return None
-    if (combined := combine(steps)) is None:
+    if (combined := combine(steps)) is None or _has_large_mean(steps):
         return None
     axis = next((step.axis for step in steps if step.axis), None)
     return _into_layer(b, steps, *combined, axis) or _as_two_ops(b, steps, *combined, axis)
@@ -175,8 +175,6 @@ def _into_layer(
     if not b.context.origins.is_trained_layer(layer):
         return None
     if any(step.scale is not None for step in steps):
-        if _has_large_mean(steps, constant(layer.inputs[1])):
-            return None
         weights = _scaled_weights(b, layer, *(np.broadcast_to(v, channels) for v in (scale, shift)))
         if weights is None:
             return None
@@ -189,12 +187,16 @@ def _into_layer(
     )
 
 
-def _has_large_mean(steps: list[Step], weights: Tensor | None) -> bool:
-    """Whether a shift before the scales tells of large inputs that lie close together."""
+def _has_large_mean(steps: list[Step]) -> bool:
+    """Whether a shift before the scales tells of a layer with large inputs that lie close."""
+    layer = steps[0].operand.node
+    is_layer = layer.op.signature and layer.op.name in layers.LAYERS
+    weights = constant(layer.inputs[1]) if is_layer else None
+    if weights is None or weights.stored is None or steps[0].scale is not None:
+        return False
     leading = itertools.takewhile(lambda step: step.scale is None, steps)
-    mean = max((np.abs(step.shift).max() for step in leading if step.shift is not None), default=0)
-    sample = None if weights is None or weights.stored is None else weights.stored[:_SAMPLE_SIZE]
-    return sample is not None and 0 < _LARGEST_MEAN * np.abs(sample).max(initial=0) < mean
+    mean = max(np.abs(step.shift).max() for step in leading if step.shift is not None)
+    return bool(0 < _LARGEST_MEAN * np.abs(weights.stored[:_SAMPLE_SIZE]).max(initial=0) < mean)
 
 
 def _scaled_weights(b: Builder, layer: Node, scale: Array, shift: Array) -> Tensor | None:
