@@ -41,7 +41,7 @@ def conditions(order: Iterable[Node]) -> dict[Node, Condition]:
             condition += (frozenset([node.op.frame_name]),)
         elif isinstance(node.op, Exit):
             condition = condition[:-1] or ALWAYS
-        elif node.op.name in ("_Recv", "_HostRecv"):
+        elif node.op.written_name in ("_Recv", "_HostRecv"):
             condition = _and(condition, node)
         found[node] = condition
     return found
@@ -66,6 +66,6 @@ def _either(operands: list[Condition], merge: Node) -> Condition:
         left, right = first[-1], operands[1][-1]
         match [*(left - right), *(right - left)]:
             case [(Value() as a, _), (Value() as b, _)] if a is b and len(left) == len(right):
-                if all(user.op.name != "_SwitchN" for user in a.users):
+                if all(user.op.written_name != "_SwitchN" for user in a.users):
                     return (*first[:-1], left & right)
     return _and(first, merge)

@@ -89,7 +89,7 @@ def guards_of(node: Node) -> int:
         guards |= _OWN_GUARDS[op.effect]
         if isinstance(op, Enter):
             guards |= Guard.FRAME
-        elif op.name in ("_Recv", "_HostRecv"):
+        elif op.written_name in ("_Recv", "_HostRecv"):
             guards |= Guard.BRANCH
         if isinstance(op, InPlace) or _may_give_reference(node):
             guards |= Guard.MUTABLE

@@ -29,6 +29,9 @@ from graphwright.ops.control_flow import Functional
 Declared = Mapping[Node, Sequence[TensorType]]
 """The types of sources and feeds that are to be believed."""
 
+INFERENCE_ERRORS = ValueError, IndexError, ArithmeticError
+"""What `Op.infer` raises for operands that the op does not take."""
+
 _BODY_VISITS_PER_NODE = 30
 
 
@@ -82,7 +85,7 @@ class Inference:
         try:
             is_functional = isinstance(op, Functional)
             inferred = op.infer_through(self, inputs) if is_functional else op.infer(*inputs)
-        except (ValueError, IndexError, ArithmeticError):
+        except INFERENCE_ERRORS:
             inferred = None  # TensorFlow would fail here, should the node ever run.
         listed = [inferred] if isinstance(inferred, TensorType) else inferred or []
         if len(listed) != len(op.output_dtypes):

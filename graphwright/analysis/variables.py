@@ -30,7 +30,9 @@ def _candidates(module: Module, graph: Graph) -> dict[Node, TensorType]:
     if not variables:
         return {}
     nodes = [node for each in module.graphs() for node in each.nodes.values()]
-    unchecked = any(n.op.name == "Assign" and not n.op.attr("validate_shape") for n in nodes)
+    unchecked = any(
+        n.op.written_name == "Assign" and not n.op.attr("validate_shape") for n in nodes
+    )
     indirect = any(f.body is None for f in module.functions.values()) or any(
         node.op.name == "AssignVariableOp"
         and node.op.signature is not None

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from graphwright.analysis import collectives
 from graphwright.ir import CycleError, Graph, Node, dtypes
-from graphwright.ops import registry, signatures
+from graphwright.ops import registry
 
 
 def faults(graph: Graph) -> Iterator[str]:
@@ -16,7 +16,7 @@ def faults(graph: Graph) -> Iterator[str]:
         if node.name != name or not node.alive:
             yield f"node {name!r} is misnamed or deleted"
         for fault in (*_edge_faults(graph, node), *_signature_faults(node)):
-            yield f"node {name!r} ({node.op.name}) {fault}"
+            yield f"node {name!r} ({node.op.written_name}) {fault}"
     try:
         ordered = graph.ordered()
     except CycleError as error:
@@ -41,19 +41,15 @@ def _edge_faults(graph: Graph, node: Node) -> Iterator[str]:
 
 def _signature_faults(node: Node) -> Iterator[str]:
     op = node.op
-    signature = op.signature
-    if signature is None:
-        if known := signatures.signature(op.name):
-            yield registry.misfit(known, op.attrs) or "has the wrong number of inputs"
+    if op.signature is None:
+        if isinstance(op, registry.Misfit):
+            yield op.reason
         return
-    attrs = {**signature.defaults, **op.attrs}
     expected = op.input_dtypes
     if len(expected) != len(node.inputs):
         yield f"has {len(node.inputs)} inputs, not {len(expected)}"
     for value, dtype in zip(node.inputs, expected, strict=False):
         if value.dtype not in (dtype.base, dtypes.UNKNOWN):
             yield f"reads {value} of type {value.dtype}, where it needs {dtype}"
-    for name, allowed in signature.allowed.items():
-        given = attrs[name] if type(attrs[name]) is tuple else (attrs[name],)
-        if allowed and any(item not in allowed for item in given):
-            yield f"has {name}={attrs[name]!r}, which the op does not allow"
+    if fault := registry.disallowed_type(op):
+        yield fault

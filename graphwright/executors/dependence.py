@@ -62,7 +62,7 @@ class Dependence:
                 raise InputError(f"the run could never end: {fault}")
 
     def _callees(self, op: Op) -> list[str]:
-        return [name for name in (op.name, *op.functions) if name in self.module.functions]
+        return [name for name in (op.written_name, *op.functions) if name in self.module.functions]
 
     def _called(self, op: Op) -> list[Node]:
         names, nodes = self._callees(op), list[Node]()

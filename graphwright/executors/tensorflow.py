@@ -60,7 +60,7 @@ class TensorFlowExecutor(Executor):
         module = program.module
         nodes = Dependence(module, feeds).running(fetches)
         nodes += Dependence(module, program.assets).running(program.initializers)
-        return {node.op.name for node in nodes if tensorflow_graph.is_lacking(module, node)}
+        return {node.op.written_name for node in nodes if tensorflow_graph.is_lacking(module, node)}
 
     def open(self, program: Program, setup: Setup) -> Session:
         if missing := self.missing_ops(program, (), ()):

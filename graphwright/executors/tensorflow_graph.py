@@ -60,7 +60,7 @@ def require_ending(node: Node, device: Device, placement: Placement) -> None:
 
 def is_lacking(module: Module, node: Node) -> bool:
     """In a function, an op needs no kernel: it may be for another device's branch, or for XLA."""
-    name = node.op.name
+    name = node.op.written_name
     if name in module.functions:
         return False
     if op_def_registry.get(name) is None:

@@ -65,7 +65,9 @@ def read(source: FunctionSource, reader: NodeReader) -> Function:
         _add_arguments(function, graph, header, reader.ops)
         linking.link(graph, unlinked, _resolve)
         _add_results(function, graph, header, reader.ops)
+        _make_mistyped_opaque(graph)
     except _UnresolvedError:
+        function.arguments, function.results, function.control_results = [], [], []
         return function
     except InputError as error:
         raise InputError(f"function {function.name!r}: {error}") from None
@@ -101,6 +103,14 @@ def _add_results(function: Function, graph: Graph, header: FunctionDef, ops: OpT
         node = linking.find_node(graph, name)
         node.role |= Role.KEPT
         function.control_results.append(node)
+
+
+def _make_mistyped_opaque(graph: Graph) -> None:
+    for node, op in linking.mistyped(graph).items():
+        if node.op.name == "_Retval":
+            raise _UnresolvedError
+        ports = tuple(_spell(value).removeprefix(f"{node.name}:") for value in node.outputs)
+        node.op, node.extras = op, (node.extras or Extras(None, b""))._replace(ports=ports)
 
 
 def _resolve(graph: Graph, text: str) -> Value:

@@ -72,6 +72,8 @@ def read(data: memoryview, ops: OpTable) -> Module:
         raise InputError("it holds no nodes")
     linking.add_nodes(module.main, unlinked)
     linking.link(module.main, unlinked, linking.find_value)
+    for node, op in linking.mistyped(module.main).items():
+        node.op = op
     return module
 
 

@@ -39,7 +39,7 @@ def lines(module: Module) -> Iterator[str]:
 def _body(graph: Graph, hidden: set[Node]) -> Iterator[str]:
     for node in graph.ordered():
         if node not in hidden:
-            call = f"{node.op.name}({', '.join(map(operand, node.inputs))})"
+            call = f"{node.op.written_name}({', '.join(map(operand, node.inputs))})"
             attrs = f" {{{stated}}}" if (stated := attributes(node)) else ""
             device = f" on {node.device}" if node.device else ""
             result = f" : {types(node)}" if node.outputs else ""

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import heapq
 from collections.abc import Callable, Collection
 
 from graphwright import limits
 from graphwright.errors import InputError, suggestion
 from graphwright.formats.nodes import Unlinked
-from graphwright.ir import CycleError, Graph, Node, Op, Value
+from graphwright.ir import CycleError, Graph, Node, Value
+from graphwright.ops import registry
+from graphwright.ops.registry import Misfit
 
 
 def add_nodes(graph: Graph, unlinked: list[Unlinked]) -> None:
@@ -17,12 +20,18 @@ def add_nodes(graph: Graph, unlinked: list[Unlinked]) -> None:
         if nodes.setdefault(node.name, node) is not node:
             raise InputError(f"two nodes are named {node.name!r}")
         expected = node.op.input_count
-        # Data inputs come first, so only a node with a surplus or shortage needs counting.
-        suspect = expected != len(inputs) or (inputs and inputs[-1][:1] == "^")
-        if suspect and expected not in (None, sum(text[:1] != "^" for text in inputs)):
-            node.op, node.outputs = Op(node.op.name, node.op.attrs), []
+        if expected is not None and expected != (count := _operand_count(inputs)):
+            reason = f"has {count} inputs, not {expected}"
+            node.op, node.outputs = Misfit(node.op.name, node.op.attrs, reason), []
     if "" in nodes:
         raise InputError(f"a {nodes[''].op.name} node has no name")
+
+
+def _operand_count(inputs: list[str]) -> int:
+    count = len(inputs)
+    for text in inputs:
+        count -= text[:1] == "^"
+    return count
 
 
 def link(graph: Graph, unlinked: list[Unlinked], resolve: Callable[[Graph, str], Value]) -> None:
@@ -49,6 +58,22 @@ def link(graph: Graph, unlinked: list[Unlinked], resolve: Callable[[Graph, str],
         graph.ordered()
     except CycleError as error:
         raise InputError(f"there is a cycle that is not a while loop: {error}") from None
+
+
+def mistyped(graph: Graph) -> dict[Node, Misfit]:
+    """The nodes whose op does not take their types, each with the op that it must become."""
+    found: dict[Node, Misfit] = {}
+    disallowed = functools.cache(registry.disallowed_type)
+    for node in graph.nodes.values():
+        op = node.op
+        reason = disallowed(op)
+        for value, needed in zip(node.inputs, op.input_dtypes):  # noqa: B905 (hot)
+            made = value.node.op.output_dtypes
+            if made and made[value.index] is not needed and value.dtype is not needed.base:
+                reason = f"reads {value} of type {value.dtype}, where it needs {needed}"
+        if reason:
+            found[node] = Misfit(op.name, op.attrs, reason)
+    return found
 
 
 def find_node(graph: Graph, name: str) -> Node:

@@ -151,7 +151,7 @@ class NodeWriter:
         size = wire.size(chunks)
         if size <= _CACHED_BYTES:
             chunks = [b"".join(chunks)]
-        encoded = self._ops[op] = wire.delimited(_OP, op.name.encode()), chunks, size
+        encoded = self._ops[op] = wire.delimited(_OP, op.written_name.encode()), chunks, size
         return encoded
 
     def _encode_entry(self, key: str, value: Any) -> wire.Chunks:

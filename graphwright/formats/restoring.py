@@ -69,7 +69,7 @@ def set_to(graph: Graph, resource: Node, contents: Sequence[Tensor], ops: OpTabl
             **resource.op.attrs,
             "shared_name": resource.op.attr("shared_name") or resource.name,
         }
-        twin = ops.get(resource.op.name, attrs)
+        twin = ops.with_attrs(resource.op, attrs)
         resource = graph.add(f"{resource.name}/handle", twin, resource.inputs, (), resource.device)
     op = setter(resource, [x.dtype for x in contents], ops)
     return graph.add(

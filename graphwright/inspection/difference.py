@@ -65,7 +65,7 @@ def compare(first: Model, second: Model, tags: Sequence[str] = ()) -> Difference
             signatures=_changes(_signatures(parts[0]), _signatures(parts[1]), str, _texts),
             functions=_changes(old.functions, new.functions, _size, _function_changes),
             nodes=_changes(
-                _nodes(old, shared), _nodes(new, shared), lambda n: n.op.name, node_changes
+                _nodes(old, shared), _nodes(new, shared), lambda n: n.op.written_name, node_changes
             ),
             variables=_changes(_saved(first), _saved(second), str, _texts),
         )
@@ -122,8 +122,8 @@ def _nodes(module: Module, functions: set[str]) -> dict[str, Node]:
 
 
 def node_changes(old: Node, new: Node) -> Iterator[str]:
-    if old.op.name != new.op.name:
-        yield f"{old.op.name} -> {new.op.name}"
+    if old.op.written_name != new.op.written_name:
+        yield f"{old.op.written_name} -> {new.op.written_name}"
         return
     yield from _texts(_operands(old), _operands(new), "inputs")
     yield from _texts(old.device, new.device, "device")

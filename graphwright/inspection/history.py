@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Concatenate, NamedTuple, ParamSpec
 
 from graphwright.inspection import reading, reasons
 from graphwright.ir import Graph, Module, Node
+from graphwright.optimizer import safety_net
 from graphwright.rewrite import RuleSet
 from graphwright.rewrite.context import Context, Workspace
 from graphwright.rewrite.observing import Observer
 from graphwright.rewrite.rules import Numerics
+
+_P = ParamSpec("_P")
 
 
 class Event(NamedTuple):
@@ -43,14 +47,29 @@ class Story:
     reasons: dict[str, dict[str, list[str]]] = field(default_factory=dict)
 
 
+def _until_it_fails(hook: Callable[Concatenate[History, _P], None]) -> Callable[..., None]:
+    """A fault in the history must not pass for one of the pass that it follows."""
+
+    @functools.wraps(hook)
+    def guarded(history: History, /, *args: _P.args, **kwargs: _P.kwargs) -> None:
+        if not history.warnings:
+            with safety_net.under("recording the history of each node", history.warnings):
+                hook(history, *args, **kwargs)
+
+    return guarded
+
+
 class History(Observer):
     def __init__(self) -> None:
         self.stories: list[Story] = []
         self.spans: list[Span] = []
         self.rules: dict[RuleSet, Numerics] = {}
         """Each set that was applied, and the loosest class that was allowed of it."""
+        self.warnings: list[str] = []
+        """If there is one, the history is incomplete."""
         self._opened = time.perf_counter()
 
+    @_until_it_fails
     def graph_read(self, module: Module) -> None:
         self._story, self._visited = Story(), set[str]()
         self._positions: dict[Graph, int] = {}
@@ -61,8 +80,11 @@ class History(Observer):
 
     def _meet(self, function: str, graph: Graph) -> None:
         self._positions[graph] = len(graph.log)
-        self._known[function] = {node: (node.name, node.op.name) for node in graph.nodes.values()}
+        self._known[function] = {
+            node: (node.name, node.op.written_name) for node in graph.nodes.values()
+        }
 
+    @_until_it_fails
     def pass_starts(self, context: Context, name: str) -> None:
         self._step, self._started = name, time.perf_counter()
         self._visited.add(function := _name_of(context))
@@ -72,6 +94,7 @@ class History(Observer):
     def rules_applied(self, context: Context, rules: RuleSet) -> None:
         self.rules[rules] = context.numerics
 
+    @_until_it_fails
     def rewritten(self, context: Context, rule: str, nodes: Sequence[Node]) -> None:
         graph, function = context.graph, _name_of(context)
         if graph not in self._positions:
@@ -87,12 +110,14 @@ class History(Observer):
                 self._add(function, name, Event(self._step, rule, "renamed to", node.name))
                 self._add(function, node.name, Event(self._step, rule, "renamed from", name))
                 what = ""
-            elif op != node.op.name:
-                what = f"became {node.op.name}" if op else f"made, as {node.op.name}"
+            elif op != node.op.written_name:
+                what = (
+                    f"became {node.op.written_name}" if op else f"made, as {node.op.written_name}"
+                )
             else:
                 what = "rewritten" if node in roots else ""
             if node.alive:
-                known[node] = node.name, node.op.name
+                known[node] = node.name, node.op.written_name
             if what:
                 self._add(
                     function, name, Event(self._step, rule, what, "" if node in roots else at)
@@ -110,11 +135,13 @@ class History(Observer):
     def _add(self, function: str, name: str, event: Event) -> None:
         self._story.events[function].setdefault(name, []).append(event)
 
+    @_until_it_fails
     def pass_ends(self, context: Context, name: str) -> None:
         self.rewritten(context, "", ())
         start, seconds = self._started - self._opened, time.perf_counter() - self._started
         self.spans.append(Span(name, _name_of(context), start, seconds, dict(context.fired)))
 
+    @_until_it_fails
     def graph_done(self, workspace: Workspace) -> None:
         why = reasons.Reasons(workspace, self.rules)
         for function, graph in reading.named_graphs(workspace.module):

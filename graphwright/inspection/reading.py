@@ -52,5 +52,5 @@ def own_nodes(module: Module) -> list[Node]:
 
 def op_counts(module: Module) -> dict[str, int]:
     """The commonest first."""
-    counts = Counter(node.op.name for node in own_nodes(module))
+    counts = Counter(node.op.written_name for node in own_nodes(module))
     return dict(sorted(counts.items(), key=lambda entry: (-entry[1], entry[0])))

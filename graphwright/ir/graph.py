@@ -261,7 +261,8 @@ class Graph:
 
 
 def is_back_edge(source: Node, target: Node) -> bool:
-    return source.op.name.endswith("NextIteration") and target.op.name in ("Merge", "RefMerge")
+    is_merge = target.op.written_name in ("Merge", "RefMerge")
+    return is_merge and source.op.written_name.endswith("NextIteration")
 
 
 def topological_order(nodes: Iterable[Node]) -> list[Node]:

@@ -62,5 +62,5 @@ class Module:
 def referenced_names(graph: Graph) -> list[str]:
     names: dict[str, None] = {}
     for op in dict.fromkeys([node.op for node in graph.nodes.values()]):
-        names.update(dict.fromkeys((op.name, *op.functions)))
+        names.update(dict.fromkeys((op.written_name, *op.functions)))
     return list(names)

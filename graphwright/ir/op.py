@@ -71,6 +71,8 @@ class Signature:
     attr_kinds: dict[str, str]
     defaults: dict[str, Any]
     allowed: dict[str, tuple[Any, ...]]
+    minimums: dict[str, int]
+    """Of an integer's value, or of a list's length."""
     is_stateful: bool
 
 
@@ -112,10 +114,13 @@ class Op:
 
     def __init__(self, name: str, attrs: Attrs, signature: Signature | None = None) -> None:
         self.name = name
+        """What rules and analyses match. A node that bears a known one fits its signature."""
+        self.written_name = name
+        """As the file has it. It differs from `name` only for a `Misfit`."""
         self.attrs = attrs
         """As written in the graph, without defaults."""
         self.signature = signature
-        """None for an unknown op, and for a known one whose attributes do not fit it."""
+        """None for an unknown op, and for a `Misfit`: both are opaque."""
         self.output_dtypes: tuple[DType, ...] = ()
         self.input_count: int | None = None
         self.effect = Effect.WRITES
@@ -152,6 +157,9 @@ class Op:
             return ()
         attrs = {**self.signature.defaults, **self.attrs}
         return tuple(dtype for arg in self.signature.inputs for dtype in arg.dtypes(attrs))
+
+    def check_attributes(self) -> None:
+        """Raises ShapeError for values that the signature allows, but no kernel does."""
 
     @property
     def has_kernel(self) -> bool:

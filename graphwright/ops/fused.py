@@ -8,9 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from graphwright.ir import Array, Computed, Inferred, Op, TensorType, Unsupported, dtypes
+from graphwright.ir import (
+    Array,
+    Computed,
+    Inferred,
+    Op,
+    ShapeError,
+    TensorType,
+    Unsupported,
+    dtypes,
+)
 from graphwright.ops import signatures
-from graphwright.ops.registry import make, register
+from graphwright.ops.registry import Misfit, make, register
 
 Apply = Callable[..., Any]
 """Takes an op and its operands, of which any but the first may be a number. Gives its output, or a
@@ -47,8 +56,12 @@ class FusedProduct(Fused):
     def product(self) -> Op:
         return self.plain(self.name.removeprefix("_Fused"))
 
+    def check_attributes(self) -> None:
+        if isinstance(self.product, Misfit):
+            raise ShapeError(f"its {self.product.written_name} {self.product.reason}")
+
     def infer(self, x: TensorType, weights: TensorType, *_: TensorType) -> Inferred:
-        return self.product.infer(x, weights) if self.product.signature else None
+        return self.product.infer(x, weights)
 
     def unfused(self, apply: Apply, operands: Sequence[Any]) -> list[Any]:
         y, others = apply(self.product, *operands[:2]), iter(operands[2:])

@@ -27,6 +27,12 @@ _TIE = 1e-5
 class Pool(Sliding):
     ksize: tuple[int, ...]
 
+    def check_attributes(self) -> None:
+        if self.window() is not None:
+            super().check_attributes()
+        elif len(self.strides) != len(self.ksize) or min(self.strides) < 1:
+            raise ShapeError(f"strides must have {len(self.ksize)} positive elements")
+
     def window(self) -> tuple[int, ...] | None:
         """None for the rare pooling across channels, and for vectorized formats."""
         if self.data_format == "NCHW_VECT_C":

@@ -12,6 +12,7 @@ from graphwright.ir import (
     FunctionRef,
     Op,
     ShapeAttr,
+    ShapeError,
     Signature,
     Tensor,
 )
@@ -33,6 +34,7 @@ _KINDS: dict[str, type] = {
     "tensor": Tensor,
     "func": FunctionRef,
 }
+_AXES = frozenset(("axis", "batch_dim", "batch_dims", "seq_dim"))
 
 
 def register(*names: str) -> Callable[[OpClass], OpClass]:
@@ -47,6 +49,18 @@ def register(*names: str) -> Callable[[OpClass], OpClass]:
     return decorate
 
 
+class Misfit(Op):
+    """A known op that is not as we know it: a newer version, or a malformed node.
+
+    It goes by another name, so that nothing takes its operands, outputs or attributes on trust.
+    """
+
+    def __init__(self, name: str, attrs: Attrs, reason: str) -> None:
+        super().__init__(name, attrs)
+        self.name = f"opaque {name}"
+        self.reason = reason
+
+
 def misfit(signature: Signature, attrs: Attrs) -> str | None:
     """Why these attributes do not fit the op as graphwright knows it, or None."""
     for name, value in attrs.items():
@@ -56,12 +70,29 @@ def misfit(signature: Signature, attrs: Attrs) -> str | None:
                 return f"has the unknown attribute {name!r}"
         elif not _is_of_kind(value, kind):
             return f"has an attribute {name!r} that is not a {kind}"
+        elif kind == "string" and value not in (signature.allowed.get(name) or (value,)):
+            return f"has {name}={value!r}, which the op does not allow"
+        elif name in _AXES and kind == "int" and abs(value) > limits.MAX_RANK:
+            return f"has {name}={value}, and no tensor has so many axes"
+        elif name in signature.minimums and (kind == "int" or type(value) is tuple):
+            least = signature.minimums[name]
+            if (value if kind == "int" else len(value)) < least:
+                return f"has {name}={value!r}, which is below the op's minimum of {least}"
     for name in signature.attr_kinds:
         if name not in attrs and name not in signature.defaults:
             return f"lacks the attribute {name!r}"
     for arg in signature.outputs:
         if arg.number_attr and not 0 <= attrs.get(arg.number_attr, 0) <= limits.MAX_OUTPUTS:
             return f"has an attribute {arg.number_attr!r} outside 0 to {limits.MAX_OUTPUTS}"
+    return None
+
+
+def disallowed_type(op: Op) -> str | None:
+    """Says which type attribute has a value that the op does not allow, if one has."""
+    for name, allowed in op.signature.allowed.items() if op.signature else ():
+        value = op.attr(name)
+        if allowed and not set(value if type(value) is tuple else (value,)) <= set(allowed):
+            return f"has {name}={value!r}, which the op does not allow"
     return None
 
 
@@ -74,9 +105,16 @@ def _is_of_kind(value: Any, kind: str) -> bool:
 def make(name: str, attrs: Attrs, function: Signature | None = None) -> Op:
     """The op, or a direct call of `function`. If we cannot vouch for it, it is opaque."""
     signature = function or signatures.signature(name)
-    if signature is None or misfit(signature, attrs):
+    if signature is None:
         return Op(name, attrs)
-    return CLASSES.get(DIRECT_CALL if function else name, Op)(name, attrs, signature)
+    if reason := misfit(signature, attrs):
+        return Misfit(name, attrs, reason)
+    op = CLASSES.get(DIRECT_CALL if function else name, Op)(name, attrs, signature)
+    try:
+        op.check_attributes()
+    except ShapeError as error:
+        return Misfit(name, attrs, f"has attributes that no kernel takes: {error}")
+    return op
 
 
 class OpTable:
@@ -103,6 +141,12 @@ class OpTable:
                 stated = [e for e in entries if e[1] != _comparable(defaults.get(e[0]))]
                 op.equivalent = self._equivalent.setdefault((name, frozenset(stated)), op)
         return op
+
+    def with_attrs(self, op: Op, attrs: Attrs) -> Op:
+        """The same op with these attributes instead of its own. A misfit stays one."""
+        if isinstance(op, Misfit):
+            return Misfit(op.written_name, attrs, op.reason)
+        return self.get(op.name, attrs)
 
     def identity(self, kinds: tuple[DType, ...], private: Attrs | None = None) -> Op:
         """The op that passes on values of these types: NoOp, Identity or IdentityN."""

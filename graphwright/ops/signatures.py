@@ -46,7 +46,10 @@ def from_op_def(op: OpDef) -> Signature:
         outputs=tuple(map(_argument, op.output_arg)),
         attr_kinds={attr.name: attr.type for attr in op.attr},
         defaults={a.name: _plain(a.default_value) for a in op.attr if a.HasField("default_value")},
-        allowed={a.name: _plain(a.allowed_values) for a in op.attr if a.HasField("allowed_values")},
+        allowed={
+            a.name: _plain(a.allowed_values) for a in op.attr if a.allowed_values.HasField("list")
+        },
+        minimums={a.name: a.minimum for a in op.attr if a.has_minimum},
         is_stateful=op.is_stateful,
     )
 

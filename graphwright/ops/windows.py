@@ -82,6 +82,10 @@ class Sliding(Numeric):
             return (batch, channels, *spatial)
         return (batch, *spatial, channels)
 
+    def check_attributes(self) -> None:
+        if self.data_format != "NCHW_VECT_C":
+            self.slides()
+
     def slides(self) -> list[Slide]:
         """One for each spatial axis."""
         rank = self.rank

@@ -16,7 +16,7 @@ _SHAPE_READERS = frozenset(("Shape", "ShapeN", "Size", "Rank", "ZerosLike", "One
 
 
 def notes(attempt: Attempt) -> list[str]:
-    found = attempt.interface.notes + attempt.workspace.notes
+    found = []
     plan, module = attempt.job.plan, attempt.workspace.module
     if plan.steps and attempt.nodes_before < plan.min_nodes:
         found.append(f"The graph has fewer than min_graph_nodes ({plan.min_nodes}), so no pass ran")
@@ -50,7 +50,7 @@ def notes(attempt: Attempt) -> list[str]:
 
 def warnings(attempt: Attempt) -> list[str]:
     workspace = attempt.workspace
-    found, limit = list(workspace.warnings), workspace.options.memory_limit
+    found, limit = [], workspace.options.memory_limit
     if fault := next(collectives.faults(workspace.module.main.ordered()), None):
         found.append(f"the graph could deadlock: {fault}")
     if limit is not None and "memory" in attempt.passes:
@@ -71,14 +71,14 @@ def warnings(attempt: Attempt) -> list[str]:
 
 def _opaque_ops(module: Module) -> list[str]:
     ops = {node.op for graph in module.graphs() for node in graph.nodes.values()}
-    return sorted({op.name for op in ops if op.signature is None})
+    return sorted({op.written_name for op in ops if op.signature is None})
 
 
 def _helped_by_trust(attempt: Attempt) -> int:
     """How many nodes ask for a shape, or change one, that the declared shapes would reveal."""
     graph, inference = attempt.main.graph, attempt.workspace.inference
     names = _SHAPE_READERS | {"Reshape"}
-    candidates = [n for n in graph.nodes.values() if n.op.name in names and n.inputs]
+    candidates = [n for n in graph.nodes.values() if n.op.name in names]
     if not attempt.interface.untrusted or not candidates:
         return 0
     supposed = {graph.nodes[name]: types for name, types in attempt.interface.untrusted.items()}

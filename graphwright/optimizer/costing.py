@@ -14,6 +14,7 @@ from graphwright.ir import Module, Node, TensorType
 from graphwright.ops import OpTable
 from graphwright.ops.collectives import CLUSTER, Communication, CrossReplica
 from graphwright.ops.traits.costs import MOST
+from graphwright.optimizer import safety_net
 from graphwright.optimizer.collector import collector_paused
 from graphwright.optimizer.interface import Interface, resolve
 from graphwright.optimizer.outcome import Cost, Report
@@ -31,11 +32,12 @@ def usage_of(interface: Interface, options: Options) -> Usage:
 
 def defer(report: Report, before: Model, after: Model, options: Options) -> None:
     @functools.cache
-    def both() -> tuple[Cost, Cost]:
-        with collector_paused():
+    def both() -> tuple[Cost, Cost] | tuple[None, None]:
+        with collector_paused(), safety_net.under("estimating the costs", report.warnings):
             pairs = zip(before.parts, after.parts, strict=True)
             old, new = zip(*(_costs(*pair, options) for pair in pairs), strict=True)
             return _total(old), _total(new)
+        return None, None
 
     report.defer_costs(lambda: both()[0], lambda: both()[1])
 

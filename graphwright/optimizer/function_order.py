@@ -74,7 +74,7 @@ def _note_placement(workspace: Workspace, calls: CallGraph, function: Function |
 
 def _left_to_tensorflow(module: Module) -> list[str]:
     ops = {node.op for graph in module.graphs() for node in graph.nodes.values()}
-    names = [name for op in ops if op.name in _LEFT_TO_TENSORFLOW for name in op.functions]
+    names = [name for op in ops if op.written_name in _LEFT_TO_TENSORFLOW for name in op.functions]
     return names + [f.name for f in module.functions.values() if f.attrs.get("_tf_data_function")]
 
 

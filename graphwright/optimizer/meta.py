@@ -13,7 +13,7 @@ from graphwright.formats import graph_def, startup, wire
 from graphwright.formats.model import Model, Part
 from graphwright.formats.serving import Endpoints
 from graphwright.ir.module import referenced_names
-from graphwright.optimizer import advice, costing
+from graphwright.optimizer import advice, costing, safety_net
 from graphwright.optimizer.attempt import Attempt, CopiesDifferError, Job, PassError, node_count
 from graphwright.optimizer.collector import collector_paused
 from graphwright.optimizer.outcome import PassReport, Report
@@ -85,8 +85,13 @@ def _optimize_part(part: Part, job: Job, result: Optimized) -> Part:
     report.timed_out |= attempt.timed_out
     report.fetches = list(dict.fromkeys(report.fetches + interface.fetches))
     report.feeds = list(dict.fromkeys(report.feeds + interface.feeds))
-    report.notes = list(dict.fromkeys(report.notes + advice.notes(attempt)))
-    report.warnings = list(dict.fromkeys(report.warnings + advice.warnings(attempt)))
+    notes = report.notes + interface.notes + attempt.workspace.notes
+    warnings = report.warnings + attempt.workspace.warnings
+    with safety_net.under("writing the notes", warnings):
+        notes += advice.notes(attempt)
+    with safety_net.under("checking for deadlocks and the memory limit", warnings):
+        warnings += advice.warnings(attempt)
+    report.notes, report.warnings = list(dict.fromkeys(notes)), list(dict.fromkeys(warnings))
 
     result.endpoints.append(
         Endpoints.of(module.main, part.header, interface.feeds, interface.fetches)

@@ -88,15 +88,22 @@ class Report:
     cost_before: Cost | None = _OnFirstUse()  # type: ignore[assignment]
     cost_after: Cost | None = _OnFirstUse()  # type: ignore[assignment]
 
-    def defer_costs(self, before: Callable[[], Cost], after: Callable[[], Cost]) -> None:
+    def defer_costs(
+        self, before: Callable[[], Cost | None], after: Callable[[], Cost | None]
+    ) -> None:
         """Whoever only wants the optimized model does not wait for these."""
         vars(self).update(cost_before=before, cost_after=after)
+
+    def settled(self) -> Report:
+        """Works the deferred costs out, as a failure to do so adds a warning."""
+        self.cost_before, self.cost_after = self.cost_before, self.cost_after
+        return self
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in vars(self)}
 
     def to_json(self) -> str:
-        content = {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
+        content = {"format_version": FORMAT_VERSION, **dataclasses.asdict(self.settled())}
         for entry, source in zip(content["passes"], self.passes, strict=True):
             entry["changes"] = source.changes
         return json.dumps(content, indent=2) + "\n"

@@ -22,7 +22,7 @@ _UPDATE_PREFIXES = ("Apply", "ResourceApply", "SparseApply", "ResourceSparseAppl
 def fetches_backward_pass(interface: Interface, graph: Graph) -> bool:
     """Whether a fetch that the user or a signature names needs a gradient or an update."""
     needed = ancestors(graph.nodes[name] for name in interface.requested)
-    names = {op.name for op in {node.op for node in needed}}
+    names = {op.written_name for op in {node.op for node in needed}}
     return any(name in _BACKWARD_OPS or name.startswith(_UPDATE_PREFIXES) for name in names)
 
 
@@ -92,5 +92,4 @@ def repair_colocation(graph: Graph, ops: OpTable) -> None:
         )
         if repaired != groups:
             attrs = {**node.op.attrs, "_class": tuple(dict.fromkeys(repaired))}
-            known = node.op.signature is not None
-            node.op = ops.get(node.op.name, attrs) if known else type(node.op)(node.op.name, attrs)
+            node.op = ops.with_attrs(node.op, attrs)

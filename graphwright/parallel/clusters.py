@@ -9,7 +9,7 @@ from typing import Any
 
 from graphwright.analysis.reachability import needed_by
 from graphwright.formats import replicas
-from graphwright.ir import Graph, Node, Op, Value
+from graphwright.ir import Graph, Node, Value
 from graphwright.ops.collectives import CLUSTER
 from graphwright.ops.sources import Const
 from graphwright.ops.state import Variable
@@ -24,7 +24,7 @@ _INPUT, _OUTPUT = "TPUReplicatedInput", "TPUReplicatedOutput"
 def with_attrs(context: Context, node: Node, **attrs: Any) -> None:
     op, workspace = node.op, context.workspace
     attrs = {**op.attrs, **attrs}
-    node.op = workspace.ops.get(op.name, attrs) if op.signature else Op(op.name, attrs)
+    node.op = workspace.ops.with_attrs(op, attrs)
     workspace.effects.annotate(node.op)
     context.graph.log.append(node)
 

@@ -25,7 +25,7 @@ def chain(context: Context) -> None:
         members = instance.members
         for node, previous in zip(members, last.get(fetches[members[0]], ()), strict=False):
             if not any(isinstance(control.op, Collective) for control in node.controls):
-                node.op = ops.get(node.op.name, {**node.op.attrs, _CHAINED: True})
+                node.op = ops.with_attrs(node.op, {**node.op.attrs, _CHAINED: True})
                 graph.add_controls(node, [previous])
         last[fetches[members[0]]] = members
 
@@ -35,7 +35,7 @@ def unchain(context: Context, nodes: Iterable[Node]) -> bool:
     chained = [node for node in nodes if node.op.attrs.get(_CHAINED)]
     for node in chained:
         attrs = {key: value for key, value in node.op.attrs.items() if key != _CHAINED}
-        node.op = context.workspace.ops.get(node.op.name, attrs)
+        node.op = context.workspace.ops.with_attrs(node.op, attrs)
         others = [control for control in node.controls if not isinstance(control.op, Collective)]
         context.graph.set_controls(node, others)
     return bool(chained)

@@ -69,8 +69,7 @@ class _Writer:
         if "_class" not in op.attrs:
             return op
         attrs = {key: value for key, value in op.attrs.items() if key != "_class"}
-        new = self._workspace.ops.get(op.name, attrs) if op.signature else Op(op.name, attrs)
-        return self._workspace.effects.annotate(new)
+        return self._workspace.effects.annotate(self._workspace.ops.with_attrs(op, attrs))
 
     def _on_host(self, node: Node, controls: list[Node]) -> None:
         ready = [value for value in node.inputs if value in self._values]
@@ -101,7 +100,7 @@ class _Writer:
             block = TensorType(op.dtype, tuple(dims))
             known = known._replace(held=block) if known.held else block
         b = Replica(self._program, node, controls)
-        copy = b.add(node.name, self._workspace.ops.get(op.name, attrs), ())
+        copy = b.add(node.name, self._workspace.ops.with_attrs(op, attrs), ())
         copy.role, copy.outputs[0].type = node.role, known
         self._workspace.inference.declared[copy] = [known]
         self._note(node, copy.outputs, [copy])

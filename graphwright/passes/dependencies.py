@@ -97,7 +97,7 @@ def _upstream_controls(node: Node, spans: AncestorSpans) -> set[Node]:
 
 
 def _dies_with_its_controls(node: Node) -> bool:
-    return edits.accepts_controls(node) and node.op.name != "ControlTrigger"
+    return edits.accepts_controls(node) and node.op.written_name != "ControlTrigger"
 
 
 def _may_be_inlined(node: Node) -> bool:

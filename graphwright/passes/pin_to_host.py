@@ -17,7 +17,7 @@ def run(context: Context) -> None:
     target, order = context.workspace.options.target, context.graph.ordered()
     if not context.allows("pin_to_host"):
         return
-    if target in ("cpu", "tpu") or any(node.op.name.startswith("TPU") for node in order):
+    if target in ("cpu", "tpu") or any(node.op.written_name.startswith("TPU") for node in order):
         context.workspace.warn("pin_to_host_optimization has no effect: it is for GPUs")
         return
     colocated = {str(group)[5:] for node in order for group in node.op.attrs.get("_class", ())}

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import base64
 import hashlib
+import html
 import json
 from collections import Counter
 from pathlib import Path
@@ -17,6 +18,7 @@ from graphwright.formats.model import Model, Part
 from graphwright.inspection import difference, reading
 from graphwright.inspection.history import History, Story
 from graphwright.ir import Graph, Module, Node
+from graphwright.optimizer import safety_net
 from graphwright.optimizer.collector import collector_paused
 from graphwright.optimizer.outcome import Report
 from graphwright.phrases import scaled
@@ -26,12 +28,24 @@ from graphwright.report.scopes import Item, View
 _PAGE = Path(__file__).with_name("page")
 _SCRIPTS = ("elements.js", "model.js", "charts.js", "drawing.js", "search.js", "main.js")
 _LONGEST_LABEL = 34
+_PLAIN_PAGE = '<!doctype html>\n<meta charset="utf-8"><title>graphwright</title>\n<pre>{}</pre>\n'
 
 
 def render(report: Report, before: Model, after: Model, history: History | None) -> str:
     """Without a history, the page can say only how the two models differ."""
-    with collector_paused():
-        content = _Content(report, before, after, history).as_data()
+    if history is not None and history.warnings:
+        report.warnings += [line for line in history.warnings if line not in report.warnings]
+        history = None
+    with collector_paused(), safety_net.under("drawing the page", report.warnings):
+        return _full_page(_Content(report.settled(), before, after, history).as_data())
+    lines = [
+        terminal.summary(report),
+        *(f"warning: {terminal.printable(w)}" for w in report.warnings),
+    ]
+    return _PLAIN_PAGE.format(html.escape("\n".join(lines)))
+
+
+def _full_page(content: dict[str, Any]) -> str:
     data = json.dumps(content, separators=(",", ":")).replace("<", "\\u003c")
     script = "".join(map(_asset, _SCRIPTS))
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
@@ -121,7 +135,7 @@ class _Content:
         numbers |= {view: ~number for number, view in enumerate(views)}
 
         def row(node: Node) -> list[Any]:
-            texts = node.op.name, ir_text.types(node), ir_text.attributes(node), node.device
+            texts = node.op.written_name, ir_text.types(node), ir_text.attributes(node), node.device
             inputs = [numbers[value.node] for value in node.inputs]
             place = home.get(node) or home.get(node.readers()[0], views[0])
             links = inputs, [numbers[control] for control in node.controls], node.op.functions
@@ -154,7 +168,7 @@ def _shortened(label: str) -> str:
 
 def _width(item: Item, label: str) -> int:
     """In coarse steps, so that layers whose names differ in length still share a layout."""
-    second_line = len(item.op.name) if isinstance(item, Node) else len("00,000 nodes")
+    second_line = len(item.op.written_name) if isinstance(item, Node) else len("00,000 nodes")
     return 40 * -(-(7 * max(len(label), min(second_line, _LONGEST_LABEL)) + 16) // 40)
 
 

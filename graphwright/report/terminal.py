@@ -6,7 +6,7 @@ import contextlib
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from graphwright.optimizer import custom
+from graphwright.optimizer import custom, safety_net
 from graphwright.optimizer.catalog import BUILTINS
 from graphwright.optimizer.outcome import Cost, Report
 from graphwright.optimizer.plan import Plan
@@ -49,6 +49,13 @@ def progress() -> Iterator[Callable[[str], None]]:
 
 
 def summary(report: Report) -> str:
+    """What a run did. Print the report's warnings after this, as it may add to them."""
+    with safety_net.under("writing the summary", report.warnings):
+        return _summary(report)
+    return ""
+
+
+def _summary(report: Report) -> str:
     sizes = [
         ("", "before", "after"),
         ("nodes", f"{report.nodes_before:,}", f"{report.nodes_after:,}"),

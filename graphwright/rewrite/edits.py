@@ -58,7 +58,7 @@ def needs_anchor(node: Node) -> bool:
     inlines a call, If or While, one from it waits only for the functions' control results.
     """
     if node.role & Role.FED:
-        return node.op.name not in ("Placeholder", "PlaceholderV2")
+        return node.op.written_name not in ("Placeholder", "PlaceholderV2")
     return isinstance(node.op, Switch) or bool(node.op.functions and node.guards)
 
 
@@ -164,7 +164,7 @@ def _may_read_directly(node: Node, value: Value) -> bool:
     source = value.node
     declared = source.op.output_dtypes
     may_be_ref = declared[value.index].is_ref if declared else source.guards & Guard.MUTABLE
-    if may_be_ref or source.op.name in ("_Recv", "_HostRecv"):
+    if may_be_ref or source.op.written_name in ("_Recv", "_HostRecv"):
         return False
     if not node.device or node.device == source.device:
         return True

@@ -12,7 +12,7 @@ from graphwright.protos import report_pb2
 
 
 def report_to_proto(report: Report) -> report_pb2.Report:
-    return report_pb2.Report(**encodable(dataclasses.asdict(report)))
+    return report_pb2.Report(**encodable(dataclasses.asdict(report.settled())))
 
 
 def report_from_proto(message: report_pb2.Report) -> Report:

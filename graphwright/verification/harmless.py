@@ -88,10 +88,10 @@ _HARMLESS_WITH = {
 
 def is_harmless(op: Op) -> bool:
     """Whether the op itself is known to be harmless. Its functions are judged apart."""
-    if op.name in _HARMLESS_WITH:
-        attribute, allowed = _HARMLESS_WITH[op.name]
+    if op.written_name in _HARMLESS_WITH:
+        attribute, allowed = _HARMLESS_WITH[op.written_name]
         return bool(allowed.fullmatch(str(op.attr(attribute))))
-    return _is_always_harmless(op.name)
+    return _is_always_harmless(op.written_name)
 
 
 @functools.cache

@@ -108,7 +108,7 @@ class _Tracer:
         while known != before:
             before = dict(known)
             self._sweep(nodes, known, fed)
-        if not any(node.op.name.endswith("NextIteration") for node in nodes):
+        if not any(node.op.written_name.endswith("NextIteration") for node in nodes):
             # Without a loop, a read does not respond to inputs that are written after it.
             for value, lineage in first.items():
                 if known[value].inputs and not lineage.inputs and not _is_handle(value):

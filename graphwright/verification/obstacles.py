@@ -24,9 +24,9 @@ _RANDOM = re.compile(r"Random|Normal$|Multinomial|Sampler|Sample|Shuffle|^Fracti
 
 def is_unseeded(node: Node) -> bool:
     op = node.op
-    if op.name == "Timestamp":
+    if op.written_name == "Timestamp":
         return True
-    is_random = op.effect is not Effect.NONE and bool(_RANDOM.search(op.name))
+    is_random = op.effect is not Effect.NONE and bool(_RANDOM.search(op.written_name))
     return is_random and not (op.attr("seed") or op.attr("seed2"))
 
 
@@ -39,7 +39,7 @@ def refusal(
     if allow:
         return None
     ops = _ops_that_may_run(program, feeds, fetches)
-    if doubtful := sorted({op.name for op in ops if not is_harmless(op)}):
+    if doubtful := sorted({op.written_name for op in ops if not is_harmless(op)}):
         return (
             f"it needs {listing(doubtful, 3)}, which may act outside the session; "
             "--allow-side-effects lets it"
@@ -54,13 +54,19 @@ def _ops_that_may_run(program: Program, feeds: Sequence[str], fetches: Sequence[
     runs = (feeds, fetches), (program.assets, program.initializers), ((), variables)
     ops = {node.op for fed, roots in runs for node in Dependence(module, fed).needed(roots)}
     # TensorFlow may also call a function's gradient, or another implementation of it.
-    for name in CallGraph(module).reachable(n for op in ops for n in (op.name, *op.functions)):
+    for name in CallGraph(module).reachable(
+        n for op in ops for n in (op.written_name, *op.functions)
+    ):
         function = module.functions[name]
         if function.body is None:
             ops.update(Op(used, {}) for used in function.opaque_references)
         else:
             ops.update(node.op for node in function.body.nodes.values())
-    return {op for op in ops if op.name not in module.functions or signatures.signature(op.name)}
+    return {
+        op
+        for op in ops
+        if op.written_name not in module.functions or signatures.signature(op.written_name)
+    }
 
 
 def is_tensor(program: Program, fetch: str) -> bool:
@@ -81,6 +87,6 @@ def needs_gpu(module: Module) -> bool:
     is_nccl = any(op.attr("communication_hint") == "nccl" for op in ops)
     return (
         is_nccl
-        or any(op.name == costs.SWAP_IN for op in ops)
+        or any(op.written_name == costs.SWAP_IN for op in ops)
         or not all(map(layouts.cpu_takes_channels_first, first))
     )

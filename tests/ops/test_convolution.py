@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from graphwright import ops
-from graphwright.ir import ShapeError, Symbolic, TensorType, dtypes
+from graphwright.ir import Symbolic, TensorType, dtypes
 from tests.support.kernels import check_op, in_tensorflow
 from tests.support.operands import FLOATS, array, sample
 
@@ -41,8 +41,6 @@ def test_conv2d_with_groups_or_dilation(attrs):
         (sample((1, 2, 2, 1)), sample((3, 3, 1, 1)), PLAIN),
         (sample((1, 2, 2, 1)), sample((4, 4, 1, 1)), WINDOWS[2]),
         (sample((0, 4, 4, 3)), sample((2, 2, 3, 4)), PLAIN),
-        (sample((2, 4, 4, 3)), sample((2, 2, 3, 4)), {**PLAIN, "strides": (2, 1, 1, 1)}),
-        (sample((2, 4, 4, 3)), sample((2, 2, 3, 4)), {**PLAIN, "strides": (1, 0, 1, 1)}),
         (sample((1, 2, 2, 1)), np.full((3, 3, 1, 1), np.inf, np.float32), WINDOWS[1]),
         (sample((1, 4, 4, 64), "f16"), sample((3, 3, 64, 1), "f16"), PLAIN),
     ],
@@ -64,8 +62,11 @@ def test_shape_of_symbolic_images():
     assert shape((n, h, 9, 4), **WINDOWS[3]) == (n, None, 5, 8)
     first = {"data_format": "NCHW", "strides": (1, 1, 2, 1), "padding": "VALID"}
     assert shape((n, 4, 9, 9), **first) == (n, 8, 4, 7)
-    with pytest.raises(ShapeError):
-        shape((n, 9, 9, 4), strides=(1, 1), padding="SAME")
+
+
+@pytest.mark.parametrize("strides", [(2, 1, 1, 1), (1, 0, 1, 1), (1, 1)])
+def test_strides_that_no_kernel_takes_make_it_opaque(strides):
+    assert ops.make("Conv2D", {"T": dtypes.FLOAT32, **PLAIN, "strides": strides}).signature is None
 
 
 @pytest.mark.parametrize("attrs", WINDOWS)

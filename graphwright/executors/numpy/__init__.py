@@ -57,7 +57,7 @@ def evaluate(op: Op, *operands: Any, name: str = "") -> list[Any]:
     A failure is a `RunError` that names the node `name`.
     """
     if not can_evaluate(op):
-        raise MissingOpsError(EXECUTOR.name, [op.name])
+        raise MissingOpsError(EXECUTOR.name, [op.written_name])
     state = State()
     block = Planner(Module(Graph()), state=state).single(Node(name or op.name, op))
     return state.finish(block.run(list(map(kernels.as_operand, operands))))

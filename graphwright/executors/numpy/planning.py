@@ -119,7 +119,7 @@ class Planner:
             visited |= fresh
             for op in fresh:
                 if not kernels.has_kernel(op):
-                    missing.add(op.name)
+                    missing.add(op.written_name)
                     continue
                 for reference in kernels.callees(op):
                     if (function := self._function(reference)) is None:

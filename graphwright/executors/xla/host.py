@@ -115,7 +115,7 @@ def _add(graph: GraphDef, name: str, node: Node, operands: Sequence[Operand]) ->
             graph.node.add(name=inputs[-1], op="Placeholder", attr=attr)
             feeds[inputs[-1]] = x
     attr = {key: attributes.to_proto(x) for key, x in node.op.attrs.items() if key[0] != "_"}
-    graph.node.add(name=name, op=node.op.name, input=inputs, attr=attr)
+    graph.node.add(name=name, op=node.op.written_name, input=inputs, attr=attr)
     return feeds
 
 

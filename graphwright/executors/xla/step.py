@@ -114,7 +114,7 @@ class Step:
             elif (element := op.attr("element_dtype")) and element.kind in ("string", "opaque"):
                 missing.add(f"{op.name} of {element}")
             elif lowering_of(op) is None and context.host.lacks(node, context.policy.calls_back):
-                missing.add(op.name)
+                missing.add(op.written_name)
         return missing
 
     def require_runnable(self) -> None:

@@ -23,7 +23,7 @@ _IGNORES_UNKNOWN_ATTRIBUTES = "2.5"
 
 def requirements(op: Op, target: str) -> dict[str, int]:
     """What the op asks of TensorFlow, in words, each with the first GraphDef version to have it."""
-    since, name = _since(op.name), op.name
+    since, name = _since(op.written_name), op.written_name
     found = {name: since[""]} if "" in since else {}
     for key in sorted(since.keys() & op.attrs.keys()):
         # It repeats the operands' types, so a release may as well ignore it.

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
+from graphwright.analysis.inference import INFERENCE_ERRORS
 from graphwright.ir import Node, Shape, ShapeError, Value, shapes
 from graphwright.parallel.forms import SUM, WHOLE, Form, Sizes, Split, Way
 
@@ -44,11 +45,20 @@ def rule_of(node: Node) -> Rule | None:
 
 def ways_of(node: Node) -> list[Way]:
     """Running whole is always possible, and is not listed."""
-    found = rule_of(node) if node.op.signature else None
+    found = rule_of(node)
     try:
-        return list(found(node)) if found else []
+        return list(found(node)) if found and _takes_its_operands(node) else []
     except (NotKnownError, ShapeError):
         return []
+
+
+def _takes_its_operands(node: Node) -> bool:
+    """A rule may assume the ranks and axes without which the op would fail."""
+    try:
+        node.op.infer(*(value.type for value in node.inputs))
+    except INFERENCE_ERRORS:
+        return False
+    return True
 
 
 def shape(value: Value) -> Shape:

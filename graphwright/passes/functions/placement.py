@@ -34,4 +34,4 @@ def recolocated(workspace: Workspace, op: Op, renamed: Callable[[str], str]) -> 
         else group
         for group in groups
     )
-    return workspace.effects.annotate(workspace.ops.get(op.name, {**op.attrs, "_class": moved}))
+    return workspace.effects.annotate(workspace.ops.with_attrs(op, {**op.attrs, "_class": moved}))

@@ -49,7 +49,7 @@ class DeadRegion:
     @property
     def is_observed(self) -> bool:
         """Whether something outside the graph's own data flow could miss one of the nodes."""
-        return any(node.role or node.op.name in _RUN_WHEN_DEAD for node in self.nodes)
+        return any(node.role or node.op.written_name in _RUN_WHEN_DEAD for node in self.nodes)
 
 
 def entries(merge: Node) -> list[Value]:

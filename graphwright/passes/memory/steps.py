@@ -95,7 +95,7 @@ class _Builder:
             return node
         if step.action is Action.RECOMPUTE:
             self._freeze_variables(node)
-            op = ops.get(node.op.name, {k: v for k, v in node.op.attrs.items() if k != HINT})
+            op = ops.with_attrs(node.op, {k: v for k, v in node.op.attrs.items() if k != HINT})
             name, inputs = f"Recomputed/{node.name}", self._operands(node)
             op = context.workspace.effects.annotate(op)
             made = edits.add(context, name, op, inputs, node.controls, node.device)

@@ -41,7 +41,7 @@ def place_on_cpu(context: Context) -> None:
     for node in list(context.graph.nodes.values()):
         if isinstance(node.op, Fused) and not kind_of(node.device):
             node.device = host_of(node.device)
-            op = workspace.ops.get(node.op.name, {**node.op.attrs, _PLACED: True})
+            op = workspace.ops.with_attrs(node.op, {**node.op.attrs, _PLACED: True})
             edits.become(context, node, op, node.inputs, list(node.controls))
 
 

@@ -1,0 +1,1 @@
+"""Mutates the structure of real graphs. Each mutant must give a result or an InputError."""
