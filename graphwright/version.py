@@ -1,1 +1,2 @@
-VERSION = "0.1.0"
+VERSION = "0.2.0"
+"""Part of the cache key: results that another version stored are not used."""

@@ -10,7 +10,8 @@ from typing import Any, TypeAlias
 from graphwright.batch import work
 from graphwright.batch.work import Outcome, Status, Task
 from graphwright.errors import GraphwrightError
-from graphwright.service.pool import WorkerPool, core_count
+from graphwright.support.machine import core_count
+from graphwright.support.pool import WorkerPool
 
 Results: TypeAlias = Generator[tuple[int, Outcome], None, None]
 """Each task's index and outcome, as the tasks end. Closing it stops those that remain."""

@@ -8,8 +8,9 @@ from typing import Any
 
 import click
 
-from graphwright.service.pool import core_count
 from graphwright.settings import flags
+
+_SECONDS = click.FloatRange(0, 10**8, min_open=True)
 
 
 @click.command(context_settings={"show_default": True})
@@ -20,16 +21,27 @@ from graphwright.settings import flags
 @click.option(
     "--workers",
     type=click.IntRange(1),
-    default=core_count,
-    show_default="one a core",
     metavar="N",
-    help="Worker processes.",
+    help="Worker processes. Default: one a core, as far as the memory goes.",
 )
 @click.option(
     "--queue", type=click.IntRange(0), default=32, metavar="N", help="Requests that may wait."
 )
 @click.option(
-    "--worker-memory", type=flags.SIZE, metavar="SIZE", help="Stop a worker that holds more."
+    "--worker-memory",
+    type=flags.SIZE,
+    metavar="SIZE",
+    help="Stop a worker that holds more. Default: they share 3/4 of the machine's or the cgroup's.",
+)
+@click.option(
+    "--max-seconds", type=_SECONDS, default=1800, metavar="N", help="Stop work that takes longer."
+)
+@click.option(
+    "--stall-seconds",
+    type=_SECONDS,
+    default=30,
+    metavar="N",
+    help="End an upload or a download that makes no progress for so long.",
 )
 @click.option(
     "--max-upload", type=flags.SIZE, default="16GiB", metavar="SIZE", help="Of one request."

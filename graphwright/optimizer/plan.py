@@ -74,8 +74,9 @@ def _steps(options: Options, warnings: list[str]) -> list[Step]:
     config = options.config
     entries = [(entry.name, dict(entry.parameter_map)) for entry in config.custom_optimizers]
     if config.optimizers:
-        listed = [(name, dict(entries[::-1]).get(name, {})) for name in config.optimizers]
-        wanted = listed + [e for e in entries if e[0] in BY_NAME or e[0] not in config.optimizers]
+        first_entry, names = dict(entries[::-1]), set(config.optimizers)
+        listed = [(name, first_entry.get(name, {})) for name in config.optimizers]
+        wanted = listed + [e for e in entries if e[0] in BY_NAME or e[0] not in names]
         steps = []
     else:
         wanted = entries

@@ -127,7 +127,7 @@ class Chunk(google.protobuf.message.Message):
     such as saved_model.pb or variables/variables.index.
     """
     data: builtins.bytes
-    """1 MiB is a good size."""
+    """1 MiB is a good size. On a slow link send less, as only a whole chunk counts as progress."""
     def __init__(
         self,
         *,
@@ -225,6 +225,7 @@ class ListPassesResponse(google.protobuf.message.Message):
     PASSES_FIELD_NUMBER: builtins.int
     WARNINGS_FIELD_NUMBER: builtins.int
     VERSION_FIELD_NUMBER: builtins.int
+    SOFTWARE_FIELD_NUMBER: builtins.int
     version: builtins.str
     """Of graphwright on the server."""
     @property
@@ -235,13 +236,18 @@ class ListPassesResponse(google.protobuf.message.Message):
     def warnings(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Settings that would have no effect."""
 
+    @property
+    def software(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The versions of all that decides a result. While they stay the same, so do the results."""
+
     def __init__(
         self,
         *,
         passes: collections.abc.Iterable[global___ListPassesResponse.Pass] | None = ...,
         warnings: collections.abc.Iterable[builtins.str] | None = ...,
         version: builtins.str = ...,
+        software: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["passes", b"passes", "version", b"version", "warnings", b"warnings"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["passes", b"passes", "software", b"software", "version", b"version", "warnings", b"warnings"]) -> None: ...
 
 global___ListPassesResponse = ListPassesResponse

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-import importlib.metadata
 import os
 import shutil
 import threading
@@ -13,10 +12,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 from graphwright.errors import InputError
-from graphwright.optimizer import custom
 from graphwright.service import results
-from graphwright.settings.messages import options_to_proto
-from graphwright.version import VERSION
+from graphwright.service.cache_key import cache_key
 
 _HEX = "[0-9a-f]"
 
@@ -25,9 +22,9 @@ class Cache:
     """Entries appear by renaming, and are checked when read. So a crash or a power cut can lose
     an entry, but never turn it into a wrong answer."""
 
-    def __init__(self, folder: Path, most_bytes: int) -> None:
+    def __init__(self, folder: Path, most_bytes: int, software: list[str]) -> None:
         self._folder, self._most_bytes = folder, most_bytes
-        self._software = _software()
+        self._software = software
         self._lock = threading.Lock()
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -45,15 +42,13 @@ class Cache:
         self._make_room(0)
 
     def key(self, order: results.Order) -> str:
-        # With the defaults spelled out, requests that mean the same have the same key.
-        settings = options_to_proto(order.options).SerializeToString(deterministic=True)
-        upload = order.upload
-        parts: list[object] = [self._software, settings, upload.is_folder, order.omit_costs]
-        read = {"": upload.graph} | (upload.checkpoint if order.options.freeze else {})
+        upload, options, omit_costs = order
+        inputs: list[object] = [upload.is_folder, omit_costs]
+        read = {"": upload.graph} | (upload.checkpoint if options.freeze else {})
         for name, path in sorted(read.items()):
             with path.open("rb") as stream:
-                parts += name, hashlib.file_digest(stream, "sha256").digest()
-        return hashlib.sha256(repr(parts).encode()).hexdigest()
+                inputs += name, hashlib.file_digest(stream, "sha256").digest()
+        return cache_key(self._software, options, inputs)
 
     def open(self, key: str) -> BinaryIO | None:
         """The stream stays readable even if the entry is evicted."""
@@ -104,13 +99,3 @@ class Cache:
 
     def _draft(self) -> Path:
         return self._folder / f"{uuid.uuid4().hex}.draft"
-
-
-def _software() -> list[str]:
-    """The versions of all that decides a result: NumPy computes the folded constants."""
-    passes = [
-        f"{group} {entry.name} {entry.value} {entry.dist and entry.dist.version}"
-        for group in (custom.PASSES_GROUP, custom.PLUGINS_GROUP)
-        for entry in importlib.metadata.entry_points(group=group)
-    ]
-    return [VERSION, importlib.metadata.version("numpy"), *sorted(passes)]

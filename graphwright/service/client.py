@@ -18,12 +18,12 @@ from graphwright.formats.model import Model, Part
 from graphwright.optimizer import costing, meta
 from graphwright.options import Options
 from graphwright.protos.saved_model_pb2 import MetaGraphDef
-from graphwright.protos.service_pb2 import Chunk, OptimizeStreamRequest, Outcome
+from graphwright.protos.service_pb2 import Chunk, ListPassesRequest, OptimizeStreamRequest, Outcome
 from graphwright.protos.service_pb2_grpc import OptimizerStub
 from graphwright.report.files import SideFiles
 from graphwright.service import messages, transfer
 from graphwright.service.security import Address, Credentials, File
-from graphwright.service.transfer import CHUNK_BYTES, UNNAMED
+from graphwright.service.transfer import UNNAMED, ChunkSizes
 from graphwright.settings.arguments import Arguments, options_of
 from graphwright.settings.messages import options_to_proto
 from graphwright.surgery import selection
@@ -127,15 +127,24 @@ def optimize_model(
     return result
 
 
+def server_software(client: Client) -> list[str]:
+    """Asks the server for the versions of all that decides its results."""
+    try:
+        answer = client._stub.ListPasses(ListPassesRequest(), client._timeout, client._metadata)
+    except grpc.RpcError as error:
+        raise _explained(error, client._address, UNNAMED) from error
+    return [f"graphwright {answer.version}", *answer.software]
+
+
 def _requests(
     opening: OptimizeStreamRequest, model: Model, files: dict[str, Path] | None
 ) -> Iterator[OptimizeStreamRequest]:
     yield opening
     name = "" if files is None else loading.SAVED_MODEL_FILES[0]
+    sizes = ChunkSizes()
     for piece in model.encode(model.kind):
-        for start in range(0, len(piece), CHUNK_BYTES):
-            chunk = Chunk(path=name, data=bytes(piece[start : start + CHUNK_BYTES]))
-            yield OptimizeStreamRequest(chunk=chunk)
+        for data in sizes.split(piece):
+            yield OptimizeStreamRequest(chunk=Chunk(path=name, data=data))
     yield from (OptimizeStreamRequest(chunk=chunk) for chunk in transfer.send(files or {}))
 
 
@@ -158,7 +167,7 @@ def _exchange(
                 case "outcome":
                     outcome = response.outcome
     except grpc.RpcError as error:
-        raise _explained(error, client._address, model) from error
+        raise _explained(error, client._address, model.origin) from error
     finally:
         call.cancel()
     if outcome is None or not outcome.HasField("report"):
@@ -166,10 +175,10 @@ def _exchange(
     return graph.getvalue(), outcome
 
 
-def _explained(error: grpc.RpcError, address: Address, model: Model) -> GraphwrightError:
+def _explained(error: grpc.RpcError, address: Address, origin: str) -> GraphwrightError:
     status, message = error.code(), error.details() or ""
     if message.startswith(f"{UNNAMED}:"):
-        message = model.origin + message.removeprefix(UNNAMED)
+        message = origin + message.removeprefix(UNNAMED)
     if status is grpc.StatusCode.INVALID_ARGUMENT:
         return InputError(message)
     if status is grpc.StatusCode.FAILED_PRECONDITION:

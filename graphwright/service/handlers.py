@@ -6,9 +6,9 @@ import contextlib
 import os
 import tempfile
 import threading
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from pathlib import Path
-from typing import BinaryIO, TypeVar
+from typing import BinaryIO, TypeAlias, TypeVar
 
 from google.protobuf.message import DecodeError, Message
 
@@ -19,13 +19,15 @@ from graphwright.optimizer.plan import make_plan
 from graphwright.protos import service_pb2 as rpc
 from graphwright.service import messages, results, transfer
 from graphwright.service.cache import Cache
+from graphwright.service.cache_key import is_complete
 from graphwright.service.monitoring import Call, Monitor
-from graphwright.service.pool import WorkerPool
 from graphwright.settings.messages import options_from_proto
+from graphwright.support.pool import WorkerPool
 from graphwright.version import VERSION
 
 M = TypeVar("M", bound=Message)
 Response = rpc.OptimizeStreamResponse
+Responses: TypeAlias = Generator[Message, None, None]
 
 MAX_MESSAGE_BYTES = 4 * 2**20
 """What gRPC's clients and servers accept by default."""
@@ -43,16 +45,18 @@ class Handlers:
         monitor: Monitor,
         most_requests: int,
         most_upload_bytes: int,
+        software: list[str],
     ) -> None:
+        self._software = software
         self._pool, self._cache, self._monitor = pool, cache, monitor
         self._most_requests, self._most_upload_bytes = most_requests, most_upload_bytes
         self._lock = threading.Lock()
         self.admitted = 0
 
-    def optimize(self, call: Call, requests: Iterator[bytes]) -> Iterator[Message]:
+    def optimize(self, call: Call, requests: Iterator[bytes]) -> Responses:
         request = _parse(rpc.OptimizeRequest, next(requests, b""))
         response, model = rpc.OptimizeResponse(), bytearray()
-        items = self._optimize(call, request, [rpc.Chunk(data=request.model)])
+        items = self._optimize(call, request, [rpc.Chunk(data=request.model)], lambda _: None)
         with contextlib.closing(items):
             for item in items:
                 model += item.chunk.data
@@ -63,15 +67,19 @@ class Handlers:
         response.model = bytes(model)
         yield response
 
-    def optimize_stream(self, call: Call, requests: Iterator[bytes]) -> Iterator[Message]:
+    def optimize_stream(self, call: Call, requests: Iterator[bytes]) -> Responses:
+        def on_step(step: str) -> None:
+            call.stream.offer(Response(step=messages.encodable(step)))
+
         parsed = (_parse(rpc.OptimizeStreamRequest, data) for data in requests)
         first = next(parsed, rpc.OptimizeStreamRequest())
-        yield from self._optimize(call, first, _chunks(first, parsed))
+        yield from self._optimize(call, first, _chunks(call, first, parsed), on_step)
 
-    def list_passes(self, call: Call, requests: Iterator[bytes]) -> Iterator[Message]:
+    def list_passes(self, call: Call, requests: Iterator[bytes]) -> Responses:
         request = _parse(rpc.ListPassesRequest, next(requests, b""))
         plan = make_plan(options_from_proto(request.options))
         response = rpc.ListPassesResponse(warnings=plan.warnings, version=VERSION)
+        response.software.extend(self._software)
         installed = custom.names()
         for step in plan.steps:
             rounds = plan.runs_of(step)
@@ -89,6 +97,7 @@ class Handlers:
         call: Call,
         request: rpc.OptimizeRequest | rpc.OptimizeStreamRequest,
         chunks: Iterable[rpc.Chunk],
+        on_step: Callable[[str], None],
     ) -> Generator[Response, None, None]:
         options = options_from_proto(request.options)
         make_plan(options)  # An unknown pass is refused before the upload.
@@ -98,7 +107,7 @@ class Handlers:
             order = results.Order(upload, options, request.omit_costs)
             key = self._cache.key(order) if self._cache else ""
             cached = self._look_up(key)
-            with cached or (yield from self._compute(call, order, key)) as result:
+            with cached or self._compute(call, order, key, on_step) as result:
                 outcome, produced = results.read(result)
                 outcome.cached = call.facts["cached"] = cached is not None
                 call.facts["nodes_before"] = outcome.report.nodes_before
@@ -130,18 +139,14 @@ class Handlers:
         return found
 
     def _compute(
-        self, call: Call, order: results.Order, key: str
-    ) -> Generator[Response, None, BinaryIO]:
+        self, call: Call, order: results.Order, key: str, on_step: Callable[[str], None]
+    ) -> BinaryIO:
         target = order.upload.graph.with_name("result")
-        task = results.produce, order, target
-        with contextlib.closing(self._pool.stream(*task, wanted=call.context.is_active)) as steps:
-            yield from (Response(step=messages.encodable(step)) for step in steps)
+        self._pool.run(results.produce, order, target, wanted=call.stream.is_open, on_step=on_step)
         with target.open("rb") as stream:
             report = results.read(stream)[0].report
         self._monitor.optimized(report)
-        # A run that was cut short, or lost a pass, may do better next time.
-        complete = not report.timed_out and not any(entry.error for entry in report.passes)
-        if self._cache and complete:
+        if self._cache and is_complete(report):
             try:
                 self._cache.put(key, target)
             except OSError as error:
@@ -150,13 +155,14 @@ class Handlers:
 
 
 def _chunks(
-    first: rpc.OptimizeStreamRequest, rest: Iterator[rpc.OptimizeStreamRequest]
+    call: Call, first: rpc.OptimizeStreamRequest, rest: Iterator[rpc.OptimizeStreamRequest]
 ) -> Iterator[rpc.Chunk]:
     if first.HasField("chunk"):
         yield first.chunk
     for request in rest:
         if not request.HasField("chunk"):
             raise InputError("every message after the first must be a chunk")
+        call.stream.progressed(len(request.chunk.data))
         yield request.chunk
 
 

@@ -18,7 +18,8 @@ from prometheus_client.registry import Collector
 
 from graphwright.protos.report_pb2 import Report
 from graphwright.service.cache import Cache
-from graphwright.service.pool import WorkerPool
+from graphwright.service.streams import Stream
+from graphwright.support.pool import WorkerPool
 
 LOG_FORMAT_VERSION = 1
 _BUCKETS = 0.001, 0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, 25, 100, 250, 1000
@@ -37,7 +38,8 @@ class Call:
     """One request, and what its log line will say."""
 
     method: str
-    context: grpc.ServicerContext
+    peer: str
+    stream: Stream
     facts: dict[str, Any] = field(default_factory=dict)
     started: float = field(default_factory=time.monotonic)
 
@@ -84,6 +86,6 @@ class Monitor(Collector):
             method=call.method,
             status=status.name,
             seconds=round(call.seconds, 4),
-            peer=call.context.peer(),
+            peer=call.peer,
             **call.facts,
         )

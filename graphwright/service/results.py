@@ -16,8 +16,9 @@ from graphwright.formats.model import Kind
 from graphwright.optimizer import meta
 from graphwright.options import Options
 from graphwright.protos.service_pb2 import Chunk, Outcome
-from graphwright.service import messages, pool
-from graphwright.service.transfer import CHUNK_BYTES, UNNAMED, Upload
+from graphwright.service import messages
+from graphwright.service.transfer import CHUNK_BYTES, UNNAMED, ChunkSizes, Upload
+from graphwright.support import pool
 
 _FORMAT = b"graphwright result 1\n"
 _SEAL = struct.Struct(f"<{len(_FORMAT)}sI")
@@ -88,5 +89,6 @@ def _seal_of(stream: BinaryIO) -> bytes:
 def read(stream: BinaryIO) -> tuple[Outcome, Iterator[Chunk]]:
     stream.seek(_SEAL.size)
     outcome, name = map(stream.read, _SIZES.unpack(stream.read(_SIZES.size)))
-    pieces = iter(lambda: stream.read(CHUNK_BYTES), b"")
+    sizes = ChunkSizes()
+    pieces = iter(lambda: sizes.read(stream), b"")
     return Outcome.FromString(outcome), (Chunk(path=name.decode(), data=data) for data in pieces)

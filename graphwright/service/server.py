@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
+import functools
 import signal
-import time
+import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -12,6 +14,7 @@ from pathlib import Path
 
 import grpc
 import prometheus_client
+import psutil
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
@@ -19,22 +22,34 @@ from graphwright.errors import InputError, OptimizationError
 from graphwright.protos import service_pb2
 from graphwright.service import results
 from graphwright.service.cache import Cache
+from graphwright.service.cache_key import installed_software
 from graphwright.service.gate import Gate
 from graphwright.service.handlers import MAX_MESSAGE_BYTES, Handlers
 from graphwright.service.monitoring import Monitor, log
-from graphwright.service.pool import WorkerPool
 from graphwright.service.security import Address, Credentials
+from graphwright.service.streams import Stream
+from graphwright.support import machine
+from graphwright.support.pool import Limits, WorkerPool
 from graphwright.version import VERSION
 
 SERVICE = service_pb2.DESCRIPTOR.services_by_name["Optimizer"].full_name
 
-_SPARE_THREADS = 32
-"""For health checks, listings and refusals, while the queue is full."""
+_SPARE_THREADS = 8
+"""For listings, refusals and the log, while the queue is full."""
+_WORKERS_SHARE = 0.75
+"""Of the memory, by default. The rest is for the server, and for growth between two samples."""
+_MEMORY_FOR_A_WORKER = 2**29
+"""By default there are no more workers than can have this much each."""
 _LAST_WORDS_SECONDS = 2
 _GRPC_SETTINGS = [
     ("grpc.so_reuseport", 0),  # Otherwise a second server would silently share the port.
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
     ("grpc.keepalive_time_ms", 60_000),  # A client that vanishes gives up its place.
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.http2.max_ping_strikes", 0),  # Clients may send keepalives as often as they like.
+    # In a burst of calls gRPC would drop some at random, health checks among them.
+    ("grpc.server.max_pending_requests", 2**20),
+    ("grpc.server.max_pending_requests_hard_limit", 2**20),
 ]
 
 
@@ -46,9 +61,11 @@ class Settings:
     metrics: Address | None
     credentials: Credentials
     allow_unprotected: tuple[str, ...]
-    workers: int
+    workers: int | None
     queue: int
     worker_memory: int | None
+    max_seconds: float
+    stall_seconds: float
     max_upload: int
     cache: Path | None
     cache_size: int
@@ -70,55 +87,87 @@ class Settings:
 
 
 def run(settings: Settings) -> None:
-    """Returns after SIGTERM or SIGINT, when the requests in progress have ended."""
+    """Serves until SIGTERM or SIGINT, and then until the requests in progress have ended."""
     signals: list[int] = []  # A signal handler must take no lock, so this is no Event.
     for number in signal.SIGTERM, signal.SIGINT:
         signal.signal(number, lambda received, _: signals.append(received))
-    tls = settings.credentials.for_server()
-    cache = Cache(settings.cache, settings.cache_size) if settings.cache else None
-    places = settings.workers + settings.queue
-    with contextlib.ExitStack() as stack:
-        threads = stack.enter_context(ThreadPoolExecutor(places + _SPARE_THREADS))
-        pool = WorkerPool(settings.workers, settings.worker_memory, [results.__name__])
-        monitor = Monitor(stack.enter_context(pool), cache)
-        handlers = Handlers(pool, cache, monitor, places, settings.max_upload)
-        server, checks = _assemble(threads, handlers, settings.credentials, monitor)
-        metrics = settings.metrics and stack.enter_context(_metrics(settings.metrics, monitor))
-        address = _bind(server, settings.listen, tls)
-        server.start()
-        stack.callback(lambda: server.stop(_LAST_WORDS_SECONDS).wait())
-        log("listening", address=address, metrics=metrics, version=VERSION)
-        while not signals:
-            time.sleep(0.1)
-
-        checks.enter_graceful_shutdown()
-        stopped = server.stop(settings.drain_seconds)
-        log("draining", requests=handlers.admitted)
-        # Health watchers never hang up, so wait only for real work. A second signal ends the wait.
-        while handlers.admitted and len(signals) == 1 and not stopped.wait(0.05):
-            pass
+    if sys.platform == "linux":  # Each connection is an open file, and the usual limit is 1,024.
+        _, most_files = psutil.Process().rlimit(psutil.RLIMIT_NOFILE)
+        psutil.Process().rlimit(psutil.RLIMIT_NOFILE, (most_files, most_files))
+    asyncio.run(_serve(settings, signals))
     log("stopped")
 
 
-def _assemble(
-    threads: ThreadPoolExecutor, handlers: Handlers, credentials: Credentials, monitor: Monitor
-) -> tuple[grpc.Server, health.HealthServicer]:
+async def _serve(settings: Settings, signals: list[int]) -> None:
+    tls, software = settings.credentials.for_server(), installed_software()
+    cache = Cache(settings.cache, settings.cache_size, software) if settings.cache else None
+    workers, limits = _pool_settings(settings)
+    places = workers + settings.queue
+    async with contextlib.AsyncExitStack() as stack:
+        threads = stack.enter_context(ThreadPoolExecutor(places + _SPARE_THREADS))
+        pool = stack.enter_context(WorkerPool(workers, limits, [results.__name__]))
+        monitor = Monitor(pool, cache)
+        handlers = Handlers(pool, cache, monitor, places, settings.max_upload, software)
+        gate = _gate(settings, handlers, monitor, threads)
+        server, checks = await _assemble(gate)
+        metrics = settings.metrics and stack.enter_context(_metrics(settings.metrics, monitor))
+        address = _bind(server, settings.listen, tls)
+        await server.start()
+        stack.push_async_callback(_stop, server, gate)
+        memory = min(limits.worker_memory, limits.total_memory)
+        facts = {"workers": workers, "worker_memory": memory, "max_seconds": limits.seconds}
+        log("listening", address=address, metrics=metrics, version=VERSION, **facts)
+        while not signals:
+            await asyncio.sleep(0.1)
+
+        await checks.enter_graceful_shutdown()
+        stopped = asyncio.create_task(server.stop(settings.drain_seconds))
+        await asyncio.sleep(0)  # Now it refuses new calls.
+        log("draining", requests=handlers.admitted)
+        # Health watchers never hang up, so wait only for real work. A second signal ends the wait.
+        while handlers.admitted and len(signals) == 1 and not stopped.done():
+            await asyncio.sleep(0.05)
+
+
+async def _stop(server: grpc.aio.Server, gate: Gate) -> None:
+    await server.stop(_LAST_WORDS_SECONDS)
+    await asyncio.gather(*gate.calls)
+
+
+def _pool_settings(settings: Settings) -> tuple[int, Limits]:
+    """Workers share their memory by default, as an equal part each may be too small for a model."""
+    memory = int(machine.memory_bytes() * _WORKERS_SHARE)
+    workers = settings.workers or max(1, min(machine.core_count(), memory // _MEMORY_FOR_A_WORKER))
+    if settings.worker_memory is None:
+        return workers, Limits(settings.max_seconds, total_memory=memory)
+    return workers, Limits(settings.max_seconds, worker_memory=settings.worker_memory)
+
+
+def _gate(
+    settings: Settings, handlers: Handlers, monitor: Monitor, threads: ThreadPoolExecutor
+) -> Gate:
     methods = {
         f"/{SERVICE}/Optimize": handlers.optimize,
         f"/{SERVICE}/OptimizeStream": handlers.optimize_stream,
         f"/{SERVICE}/ListPasses": handlers.list_passes,
     }
-    gate = Gate(methods, credentials, monitor)
-    server = grpc.server(threads, interceptors=[gate], options=_GRPC_SETTINGS)
-    checks = health.HealthServicer()
-    checks.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)
+    open_stream = functools.partial(
+        Stream, stall_seconds=settings.stall_seconds, most_seconds=settings.max_seconds
+    )
+    return Gate(methods, settings.credentials, monitor, threads, open_stream)
+
+
+async def _assemble(gate: Gate) -> tuple[grpc.aio.Server, health.aio.HealthServicer]:
+    server = grpc.aio.server(interceptors=[gate], options=_GRPC_SETTINGS)
+    checks = health.aio.HealthServicer()
+    await checks.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
     names = [SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME]
     reflection.enable_server_reflection(names, server)
     return server, checks
 
 
-def _bind(server: grpc.Server, address: Address, tls: grpc.ServerCredentials | None) -> str:
+def _bind(server: grpc.aio.Server, address: Address, tls: grpc.ServerCredentials | None) -> str:
     try:
         text = str(address)
         port = server.add_secure_port(text, tls) if tls else server.add_insecure_port(text)

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import itertools
 import re
+import time
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 from graphwright import limits
 from graphwright.errors import InputError, OptimizationError
@@ -20,6 +22,7 @@ MAX_FILES = 10_000
 UNNAMED = "the input"
 """What messages call a model that came as bytes."""
 
+_SMALLEST_CHUNK_BYTES = 2**17
 _MAX_PATH_LENGTH = 1024
 _GRAPH_NAMES = ("", *SAVED_MODEL_FILES)
 _LEFT_BEHIND = (*_GRAPH_NAMES, "fingerprint.pb")
@@ -111,8 +114,37 @@ def _check_name(name: str, earlier: dict[str, Path]) -> None:
 
 
 def send(files: Mapping[str, Path]) -> Iterator[Chunk]:
+    sizes = ChunkSizes()
     for name, path in files.items():
         with path.open("rb") as stream:
-            yield Chunk(path=name, data=stream.read(CHUNK_BYTES))  # An empty file, too, has one.
-            while data := stream.read(CHUNK_BYTES):
+            yield Chunk(path=name, data=sizes.read(stream))  # An empty file, too, has one.
+            while data := sizes.read(stream):
                 yield Chunk(path=name, data=data)
+
+
+class ChunkSizes:
+    """Cuts a transfer into chunks that take about a second each, up to `CHUNK_BYTES`.
+
+    The server sees progress only as whole chunks, so on a slow link a large one looks like a stall.
+    """
+
+    def __init__(self) -> None:
+        self._start, self._sent = time.monotonic(), 0
+
+    def read(self, stream: BinaryIO) -> bytes:
+        """Reads the next chunk of a file."""
+        data = stream.read(self._next_size())
+        self._sent += len(data)
+        return data
+
+    def split(self, data: bytes | memoryview) -> Iterator[bytes]:
+        """Yields all the chunks of some bytes."""
+        rest = memoryview(data)
+        while chunk := rest[: self._next_size()]:
+            rest, self._sent = rest[len(chunk) :], self._sent + len(chunk)
+            yield bytes(chunk)
+
+    def _next_size(self) -> int:
+        # Buffers swallow the first megabytes at once, so early on the rate is taken to be low.
+        rate = self._sent / (time.monotonic() - self._start + 16)
+        return min(max(int(rate), _SMALLEST_CHUNK_BYTES), CHUNK_BYTES)

@@ -1,1 +1,1 @@
-"""Plumbing that knows nothing of graphs: safe output, overlapping paths, the standard streams."""
+"""Plumbing that knows nothing of graphs: safe output, paths, standard streams, worker processes."""

@@ -2,7 +2,7 @@ import shutil
 
 from graphwright.options import Options
 from graphwright.protos import service_pb2 as rpc
-from graphwright.service import cache
+from graphwright.service import cache, cache_key
 from graphwright.service.results import Order
 from graphwright.service.transfer import Upload
 
@@ -67,11 +67,13 @@ def test_the_least_recently_used_result_goes(start, model, optimized, tmp_path):
 def test_the_key_follows_the_installed_software(tmp_path, site, monkeypatch):
     def key():
         upload = Upload(tmp_path / "graph", False, {}, 0)
-        return cache.Cache(tmp_path, 0).key(Order(upload, Options(), omit_costs=False))
+        return cache.Cache(tmp_path, 0, cache_key.installed_software()).key(
+            Order(upload, Options(), omit_costs=False)
+        )
 
     (tmp_path / "graph").touch()
     keys = [key(), key()]
-    monkeypatch.setattr(cache, "VERSION", "another")
+    monkeypatch.setattr(cache_key, "VERSION", "another")
     keys.append(key())
     monkeypatch.syspath_prepend(site)
     assert keys[0] == keys[1]

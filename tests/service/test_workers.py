@@ -9,8 +9,10 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import graphwright
 from graphwright.protos import service_pb2 as rpc
+from graphwright.support.pool import Limits, MemoryLimitError, WorkerPool
 from tests.support.calls import failure, holding, stream
 from tests.support.server import eventually
+from tests.support.tasks import hoard
 
 
 @pytest.fixture
@@ -128,6 +130,37 @@ def test_the_memory_limit_spares_the_other_worker(start, model, optimized, marke
     assert server.client.optimize(model).serialize() == optimized
     marker.unlink()
     assert bystander.result().model == optimized
+
+
+def test_the_time_limit_stops_the_work_but_not_the_request_that_waits(start, model, marker):
+    server = start("--max-seconds", 4)
+    call, worker = hold(server, model, marker)
+    waiting = enqueue(server, model)
+    assert failure(call.result) == ("DEADLINE_EXCEEDED", "the work passed the time limit of 4 s")
+    assert is_gone(worker)
+    assert waiting.result().model
+
+
+def test_by_default_memory_and_time_are_limited(server):
+    [started] = server.events("listening")
+    assert 0 < started["worker_memory"] < psutil.virtual_memory().total
+    assert started["max_seconds"] == 1800
+
+
+def test_of_workers_that_share_a_memory_limit_only_the_largest_is_stopped(tmp_path, marker):
+    """Either task fits alone, and is past an equal share."""
+    with WorkerPool(3, Limits(total_memory=400 * 10**6)) as pool, ThreadPoolExecutor() as threads:
+        try:
+            largest = threads.submit(pool.run, hoard, 240 * 10**6, tmp_path / "largest")
+            eventually((tmp_path / "largest").exists)
+            other = threads.submit(pool.run, hoard, 160 * 10**6, marker)
+            with pytest.raises(MemoryLimitError, match="memory limit of 400,000,000 bytes"):
+                largest.result(60)
+            eventually(marker.exists)
+            marker.unlink()
+            assert other.result() == 160 * 10**6
+        finally:
+            pool.close()
 
 
 def test_sigterm_drains_and_exits_0(start, model, optimized, marker):

@@ -5,14 +5,17 @@ from __future__ import annotations
 import contextlib
 import gc
 import importlib
+import math
 import multiprocessing
 import os
 import signal
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import psutil
@@ -34,23 +37,34 @@ class MemoryLimitError(OptimizationError):
     """The task needed more memory than a worker may have."""
 
 
+class TimeLimitError(OptimizationError):
+    """The task needed more time than it may have."""
+
+
 class CancelledError(OptimizationError):
     """Nobody waits for the task any more."""
 
 
-def core_count() -> int:
-    """Of those that this process may use."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+@dataclass(frozen=True)
+class Limits:
+    """A task that passes one of these is stopped. Memory is resident memory, in bytes."""
+
+    seconds: float = math.inf
+    """In a worker. The wait for one does not count."""
+    worker_memory: float = math.inf
+    total_memory: float = math.inf
+    """Of all workers together. The task that holds the most is the one to go."""
 
 
 class WorkerPool:
     """Any number of threads may submit tasks. They are served in order of arrival."""
 
     def __init__(
-        self, size: int, memory_limit: int | None = None, preload: Sequence[str] = ()
+        self, size: int, limits: Limits | None = None, preload: Sequence[str] = ()
     ) -> None:
         """Each worker imports the modules in `preload` while it waits for its first task."""
-        self._memory_limit, self._preload = memory_limit, tuple(preload)
+        self._limits, self._preload = limits or Limits(), tuple(preload)
+        self._most_idle_memory = min(self._limits.worker_memory, self._limits.total_memory / size)
         self._changed = threading.Condition()
         self._idle = deque(_Worker(self._preload) for _ in range(size))
         self._busy: set[_Worker] = set()
@@ -72,30 +86,24 @@ class WorkerPool:
     def busy(self) -> int:
         return len(self._busy)
 
-    def run(self, function: Callable[..., T], *arguments: Any) -> T:
-        """`function(*arguments)` in a worker. Both, and the result, must be picklable.
+    def run(
+        self,
+        function: Callable[..., T],
+        *arguments: Any,
+        wanted: Callable[[], bool] = lambda: True,
+        on_step: Callable[[str], None] = lambda _: None,
+    ) -> T:
+        """Calls `function(*arguments)` in a worker. Both, and the result, must be picklable.
 
         A `GraphwrightError` is raised again here. Any other failure is an `OptimizationError`.
-        """
-        steps = self.stream(function, *arguments)
-        while True:
-            try:
-                next(steps)
-            except StopIteration as end:
-                result: T = end.value
-                return result
-
-    def stream(
-        self, function: Callable[..., T], *arguments: Any, wanted: Callable[[], bool] = lambda: True
-    ) -> Generator[str, None, T]:
-        """As `run`, but yields what the task tells `report_step`.
-
-        The task is stopped when `wanted` turns false, or the generator is closed.
+        The task is stopped when `wanted` turns false. `on_step` gets what it tells `report_step`,
+        and must not block, as the limits are checked on the same thread.
         """
         worker, reusable = self._take(wanted), False
         try:
-            succeeded, value = yield from self._watch(worker, (function, arguments), wanted)
-            reusable = not isinstance(value, MemoryLimitError) and not self._too_large(worker)
+            succeeded, value = self._watch(worker, (function, arguments), wanted, on_step)
+            is_bloated = worker.measure() > self._most_idle_memory
+            reusable = not isinstance(value, MemoryLimitError) and not is_bloated
         except (EOFError, OSError):
             raise WorkerDiedError(f"the worker process {worker.obituary()}") from None
         finally:
@@ -114,8 +122,13 @@ class WorkerPool:
             self._changed.notify_all()
 
     def _watch(
-        self, worker: _Worker, task: object, wanted: Callable[[], bool]
-    ) -> Generator[str, None, tuple[bool, Any]]:
+        self,
+        worker: _Worker,
+        task: object,
+        wanted: Callable[[], bool],
+        on_step: Callable[[str], None],
+    ) -> tuple[bool, Any]:
+        start = time.monotonic()
         worker.pipe.send(task)
         step, next_step_at, next_check_at = None, 0.0, 0.0
         while True:
@@ -127,19 +140,29 @@ class WorkerPool:
             if (now := time.monotonic()) >= next_check_at:
                 next_check_at = now + _POLL_SECONDS
                 self._check_wanted(wanted)
-                if self._too_large(worker):
-                    limit = f"{self._memory_limit:,} bytes"
-                    raise MemoryLimitError(f"the work passed a worker's memory limit of {limit}")
+                self._check_limits(worker, now - start)
             if step is not None and now >= next_step_at:
-                yield step
+                on_step(step)
                 step, next_step_at = None, now + _STEP_SECONDS
 
     def _check_wanted(self, wanted: Callable[[], bool]) -> None:
         if self._closed or not wanted():
             raise CancelledError("the work was cancelled")
 
-    def _too_large(self, worker: _Worker) -> bool:
-        return self._memory_limit is not None and worker.memory() > self._memory_limit
+    def _check_limits(self, worker: _Worker, seconds: float) -> None:
+        limits, held = self._limits, worker.measure()
+        if seconds > limits.seconds:
+            raise TimeLimitError(f"the work passed the time limit of {limits.seconds:g} s")
+        if held > limits.worker_memory:
+            limit = f"{limits.worker_memory:,} bytes"
+            raise MemoryLimitError(f"the work passed a worker's memory limit of {limit}")
+        with self._changed:
+            total = sum(other.memory for other in (*self._idle, *self._busy))
+            if total > limits.total_memory and all(held >= other.memory for other in self._busy):
+                raise MemoryLimitError(
+                    f"the work held {held:,} bytes, the most of any, when the workers together "
+                    f"passed their memory limit of {limits.total_memory:,} bytes"
+                )
 
     def _take(self, wanted: Callable[[], bool]) -> _Worker:
         with self._changed:
@@ -178,15 +201,16 @@ class _Worker:
         self._process = context.Process(target=_work, args=(theirs, preload))
         self._process.start()
         theirs.close()
+        self.memory = 0
+        """As it was last measured."""
 
     def is_alive(self) -> bool:
         return self._process.is_alive()
 
-    def memory(self) -> int:
-        try:
-            return psutil.Process(self._process.pid).memory_info().rss
-        except psutil.Error:
-            return 0
+    def measure(self) -> int:
+        with contextlib.suppress(psutil.Error):
+            self.memory = psutil.Process(self._process.pid).memory_info().rss
+        return self.memory
 
     def kill(self) -> None:
         self._process.kill()
@@ -215,6 +239,8 @@ def _work(pipe: Connection, preload: Sequence[str]) -> None:
     # Terminals and service managers signal the whole group. The parent decides when work ends.
     for number in signal.SIGINT, signal.SIGTERM:
         signal.signal(number, signal.SIG_IGN)
+    with contextlib.suppress(OSError):  # Should Linux run out of memory first, it kills a worker.
+        Path("/proc/self/oom_score_adj").write_text("1000")
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     for name in preload:
         importlib.import_module(name)
