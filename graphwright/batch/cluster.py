@@ -4,15 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import os
 import uuid
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from graphwright.batch import work
+from graphwright.batch.planning import Job
 from graphwright.batch.runners import Results
 from graphwright.batch.work import Outcome, Status, Task
-from graphwright.errors import InputError, OptimizationError
+from graphwright.errors import GraphwrightError, InputError, OptimizationError
 from graphwright.version import VERSION
+
+_MUST_SHARE = "Workers must share this machine's files and paths."
 
 
 def run(address: str, warn: Callable[[str], None], tasks: Sequence[Task]) -> Results:
@@ -27,17 +32,49 @@ def run(address: str, warn: Callable[[str], None], tasks: Sequence[Task]) -> Res
     with contextlib.closing(client):
         if not client.nthreads():
             warn(f"the scheduler at {address} has no worker; waiting for one")
-        batch = uuid.uuid4().hex
-        numbers = {f"graphwright-{batch}-{number}": number for number in range(len(tasks))}
-        futures = client.map(_perform, tasks, key=list(numbers), version=VERSION)
-        for future in distributed.as_completed(futures, loop=client.loop):
+        batch, running = uuid.uuid4().hex, distributed.as_completed(loop=client.loop)
+        numbers: dict[str, int] = {}
+
+        def collect(future: Any) -> tuple[int, Outcome]:
+            number = numbers[future.key]
+            return number, _confirmed(tasks[number].job, _outcome(future))
+
+        for number, task in enumerate(tasks):
             try:
-                outcome = future.result()
-            except distributed.KilledWorker:
-                outcome = Outcome(Status.FAILED, error="every worker that took the job died")
-            except Exception as error:
-                outcome = Outcome(Status.FAILED, error=f"on the cluster: {work.describe(error)}")
-            yield numbers[future.key], outcome
+                task = replace(task, inputs=work.input_digests(task.job))
+            except (OSError, GraphwrightError) as error:
+                yield number, Outcome(Status.FAILED, error=work.describe(error))
+                continue
+            numbers[key := f"graphwright-{batch}-{number}"] = number
+            running.add(client.submit(_perform, task, VERSION, key=key))
+            while running.has_ready():  # Hashing all the inputs takes a while.
+                yield collect(next(running))
+        yield from map(collect, running)
+
+
+def _outcome(future: Any) -> Outcome:
+    try:
+        outcome: Outcome = future.result()
+    except _import_dask().KilledWorker:
+        return Outcome(Status.FAILED, error="every worker that took the job died")
+    except Exception as error:
+        return Outcome(Status.FAILED, error=f"on the cluster: {work.describe(error)}")
+    return outcome
+
+
+def _confirmed(job: Job, outcome: Outcome) -> Outcome:
+    """A worker's word counts only if this machine sees the same output."""
+    if outcome.product is None or work.is_intact(job, outcome.product):
+        return outcome
+    # NFS remembers that a name was missing until its folder is opened again.
+    for folder in (*reversed(job.output.parents), job.output):
+        with contextlib.suppress(OSError):
+            os.scandir(folder).close()
+    if work.is_intact(job, outcome.product):
+        return outcome
+    seen = "sees other bytes there" if os.path.lexists(job.output) else "cannot see it"
+    error = f"the worker has the output, but this machine {seen}. {_MUST_SHARE}"
+    return Outcome(Status.FAILED, outcome.seconds, error=error)
 
 
 def _import_dask() -> Any:
@@ -53,6 +90,6 @@ def _perform(task: Task, version: str) -> Outcome:
     if version != VERSION:
         return Outcome(Status.FAILED, error=f"the worker has graphwright {VERSION}, not {version}")
     if not task.job.input.exists():
-        cause = "the worker cannot see it. Workers must share this machine's files and paths."
+        cause = f"the worker cannot see it. {_MUST_SHARE}"
         return Outcome(Status.FAILED, error=f"{task.job.input}: {cause}")
     return work.perform(task)

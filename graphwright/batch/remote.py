@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import random
 import threading
 import time
@@ -26,9 +27,10 @@ class Remote:
     def __init__(self, server: Mapping[str, Any]) -> None:
         self._client = client.Client(**server)
         self._closed = threading.Event()
+        self._software = functools.cache(lambda: client.server_software(self._client))
 
     def perform(self, task: Task) -> Outcome:
-        return work.perform(task, self._optimize)
+        return work.perform(task, self._optimize, self._software)
 
     def close(self) -> None:
         self._closed.set()

@@ -20,7 +20,7 @@ _APPLICATION_ID = int.from_bytes(b"gwbs")
 
 class Record(NamedTuple):
     recipe: str
-    """A digest of the input, its checkpoint, the options and graphwright's version."""
+    """The cache key of the job."""
     product: str
     """A digest of the output."""
     report: str
@@ -81,6 +81,10 @@ class State:
             self._database.execute(
                 "REPLACE INTO done VALUES (?,?,?,?)", (self._key(output), *record)
             )
+
+    def forget(self, output: Path) -> None:
+        with self._explaining():
+            self._database.execute("DELETE FROM done WHERE output = ?", (self._key(output),))
 
     def close(self) -> None:
         self._database.close()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 import hashlib
 import os
 import time
@@ -18,18 +19,19 @@ from graphwright.errors import GraphwrightError, InputError
 from graphwright.formats import folders, loading
 from graphwright.formats.model import Model
 from graphwright.options import Options
-from graphwright.settings.messages import options_to_proto
+from graphwright.service.cache_key import cache_key, installed_software, is_complete
 from graphwright.support.staging import is_staging
-from graphwright.version import VERSION
 
 Optimizer: TypeAlias = Callable[[Model, Options], api.Result]
+
+_own_software = functools.cache(installed_software)
 
 
 class Status(enum.StrEnum):
     DONE = "done"
     SKIPPED = "skipped"
     PARTIAL = "partial"
-    """Valid, but cut short by the config's timeout. The next run tries again."""
+    """Valid, but a pass failed or the config's timeout ran out. The next run tries again."""
     FAILED = "failed"
 
 
@@ -37,6 +39,8 @@ class Status(enum.StrEnum):
 class Task:
     job: Job
     previous: Record | None
+    inputs: list[str] | None = None
+    """The digests that the input's files must have, if another machine has sent the job."""
 
 
 @dataclass(frozen=True)
@@ -48,23 +52,38 @@ class Outcome:
     error: str | None = None
     record: Record | None = None
     """What to remember, if the job is newly done."""
+    product: str | None = None
+    """A digest of the output, unless the job failed."""
 
 
-def perform(task: Task, optimizer: Optimizer = api.optimize_model) -> Outcome:
+def perform(
+    task: Task,
+    optimizer: Optimizer = api.optimize_model,
+    software: Callable[[], list[str]] = list,
+) -> Outcome:
+    """Does the job unless it is up to date. `software` lists what a remote `optimizer` runs on."""
     job, previous, start = task.job, task.previous, time.monotonic()
     try:
         # Taken first, so that an input which changes during the work counts as new next time.
-        recipe = _recipe(job)
-        if previous and previous.recipe == recipe and _is_intact(job, previous.product):
-            return Outcome(Status.SKIPPED, time.monotonic() - start, previous.report)
+        inputs = input_digests(job)
+        if task.inputs not in (None, inputs):
+            raise InputError(
+                f"{job.input}: the worker sees other bytes there than this machine did. "
+                "The folder is not shared, or the input has changed."
+            )
+        recipe = cache_key([*_own_software(), *software()], job.options, inputs)
+        if previous and previous.recipe == recipe and is_intact(job, previous.product):
+            seconds = time.monotonic() - start
+            return Outcome(Status.SKIPPED, seconds, previous.report, product=previous.product)
         result = optimizer(loading.load(job.input).with_checkpoint(job.checkpoint), job.options)
         result.save(job.output_name)
         record = Record(recipe, _product(job), result.report.to_json())
     except Exception as error:
         return Outcome(Status.FAILED, time.monotonic() - start, error=describe(error))
-    if result.report.timed_out:
-        return Outcome(Status.PARTIAL, time.monotonic() - start, record.report)
-    return Outcome(Status.DONE, time.monotonic() - start, record.report, record=record)
+    seconds = time.monotonic() - start
+    if not is_complete(result.report):
+        return Outcome(Status.PARTIAL, seconds, record.report, product=record.product)
+    return Outcome(Status.DONE, seconds, record.report, record=record, product=record.product)
 
 
 def describe(error: BaseException) -> str:
@@ -75,10 +94,9 @@ def describe(error: BaseException) -> str:
     return str(error) if isinstance(error, GraphwrightError) else f"{type(error).__name__}: {error}"
 
 
-def _recipe(job: Job) -> str:
-    options = options_to_proto(job.options).SerializeToString(deterministic=True)
-    inputs = [_digest(path) for path in (job.source, *job.checkpoint_files())]
-    return hashlib.sha256(repr((VERSION, inputs, options)).encode()).hexdigest()
+def input_digests(job: Job) -> list[str]:
+    """Hashes the input and its checkpoint."""
+    return [_digest(path) for path in (job.source, *job.checkpoint_files())]
 
 
 def _product(job: Job) -> str:
@@ -87,7 +105,8 @@ def _product(job: Job) -> str:
     return _digest(job.output, only={*folders.ENTRIES, *copied})
 
 
-def _is_intact(job: Job, digest: str) -> bool:
+def is_intact(job: Job, digest: str) -> bool:
+    """Tells whether this machine sees the job's output, with that digest."""
     try:
         return _product(job) == digest
     except (OSError, InputError):

@@ -121,6 +121,8 @@ def _run_all(
             for number, outcome in results:
                 if outcome.record is not None:
                     state.put(jobs[number].output, outcome.record)
+                elif outcome.status is Status.PARTIAL:
+                    state.forget(jobs[number].output)
                 outcomes[number] = outcome
                 advance(jobs[number], outcome)
     finally:

@@ -132,6 +132,21 @@ def test_a_result_cut_short_is_written_but_never_counts_as_done(store):
         assert (store / "a.pb").is_file()
 
 
+def test_a_job_in_which_a_pass_failed_is_partial(store):
+    assert store.run_flaky(fails=False) == "done"
+    assert store.run_flaky("--force", fails=True) == "partial"
+    assert store.run_flaky(fails=False) == "done"
+
+
+def test_a_new_version_of_numpy_or_of_a_custom_pass_runs_the_job_again(store):
+    store.write(store.file, 'job { input: "models/a.pb" output: "a.pb" }')
+    store.batch()
+    for name in "numpy", "trouble":
+        store.write(store.plugins / f"{name}-1.dist-info/METADATA", f"Name: {name}\nVersion: 9\n")
+        store.batch()
+        assert store.statuses() == ["done"]
+
+
 def is_alive(pid):
     with contextlib.suppress(psutil.NoSuchProcess):
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE

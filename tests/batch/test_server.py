@@ -41,6 +41,23 @@ def test_jobs_wait_out_a_full_queue_and_give_the_local_bytes(store, server):
     assert store.statuses() == [*["skipped"] * 4, "failed"]
 
 
+def test_a_job_in_which_a_pass_failed_is_partial(store, server):
+    assert store.run_flaky(*server.flags, fails=True) == "partial"
+    assert store.run_flaky(*server.flags, fails=False) == "done"
+
+
+def test_a_job_runs_again_on_a_server_with_other_software(store, server, tmp_path_factory):
+    store.write(store.file, 'job { input: "models/a.pb" output: "a.pb" }')
+    store.batch()
+    store.batch(*server.flags)
+    assert store.statuses() == ["skipped"]
+    site = tmp_path_factory.mktemp("site")
+    store.write(site / "numpy-9.dist-info/METADATA", "Name: numpy\nVersion: 9\n")
+    with serving(site, path=[site, store.plugins]) as upgraded:
+        store.batch("--server", upgraded.address)
+    assert store.statuses() == ["done"]
+
+
 def test_a_refused_or_stopped_batch_writes_nothing_and_frees_the_server(store, server):
     assert "UNAUTHENTICATED" in store.batch("--server", server.address, status=1).stderr
     store.gate.mkdir()

@@ -54,6 +54,11 @@ class Doom(graphwright.CustomPass):
                     os.kill(pid, signal.SIGKILL)
         sys.addaudithook(on_event)
 
+class Flaky(graphwright.CustomPass):
+    def optimize(self, graph, context):
+        if (pathlib.Path(__file__).parent / "fails").read_text() == "True":
+            raise ValueError("on purpose")
+
 class Dawdle(graphwright.CustomPass):
     def optimize(self, graph, context):
         time.sleep(0.05)
@@ -91,7 +96,7 @@ class Store:
             self.write(f"models/{name}.pb", graph(value))
         self.write(self.plugins / "trouble.py", _PASSES)
         self.write(self.plugins / "trouble-1.dist-info/METADATA", "Name: trouble\nVersion: 1\n")
-        names = "Die", "Hold", "Doom", "Dawdle"
+        names = "Die", "Hold", "Doom", "Flaky", "Dawdle"
         entries = "".join(f"{name.lower()} = trouble:{name}\n" for name in names)
         points = self.plugins / "trouble-1.dist-info/entry_points.txt"
         self.write(points, f"[graphwright.passes]\n{entries}")
@@ -109,11 +114,16 @@ class Store:
         graphwright.optimize(graph(), "disable_meta_optimizer: true").save(self / "models/sm")
         self.write("models/sm/assets/words.txt", "one")
 
-    def start(self, *command, stderr=subprocess.PIPE):
+    def start(self, *command, stderr=subprocess.PIPE, cwd=None):
         environment = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
         environment["PYTHONPATH"] = os.pathsep.join([str(ROOT), str(self.plugins)])
         process = subprocess.Popen(
-            command, cwd=self.cwd, env=environment, text=True, stdout=subprocess.PIPE, stderr=stderr
+            command,
+            cwd=cwd or self.cwd,
+            env=environment,
+            text=True,
+            stdout=subprocess.PIPE,
+            stderr=stderr,
         )
         self.processes.append(process)
         return process
@@ -142,6 +152,15 @@ class Store:
 
     def statuses(self):
         return [job["status"] for job in self.summary()["jobs"]]
+
+    def run_flaky(self, *flags, fails):
+        """The status of a job whose pass changes nothing, and fails on request."""
+        config = 'config { custom_optimizers { name: "flaky" } }'
+        self.write(self.file, f'job {{ input: "models/a.pb" output: "flaky.pb" {config} }}')
+        self.write(self.plugins / "fails", str(fails))
+        assert ("on purpose" in self.batch(*flags).stderr) == fails
+        assert (self / "flaky.pb").is_file()
+        return self.statuses()[0]
 
     def held_workers(self):
         return [int(entry.name) for entry in self.gate.iterdir()]
