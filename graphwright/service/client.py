@@ -145,7 +145,7 @@ def _requests(
     for piece in model.encode(model.kind):
         for data in sizes.split(piece):
             yield OptimizeStreamRequest(chunk=Chunk(path=name, data=data))
-    yield from (OptimizeStreamRequest(chunk=chunk) for chunk in transfer.send(files or {}))
+    yield from (OptimizeStreamRequest(chunk=chunk) for chunk in transfer.send(files or {}, sizes))
 
 
 def _exchange(

@@ -104,18 +104,20 @@ class Handlers:
         with self._admission(), tempfile.TemporaryDirectory(prefix="graphwright-") as scratch:
             upload = transfer.receive(chunks, Path(scratch), self._most_upload_bytes)
             call.facts["bytes_received"] = upload.size
+            sizes = transfer.ChunkSizes.after(upload.size, call.seconds)
             order = results.Order(upload, options, request.omit_costs)
             key = self._cache.key(order) if self._cache else ""
             cached = self._look_up(key)
             with cached or self._compute(call, order, key, on_step) as result:
-                outcome, produced = results.read(result)
+                outcome, name = results.read_outcome(result)
                 outcome.cached = call.facts["cached"] = cached is not None
                 call.facts["nodes_before"] = outcome.report.nodes_before
                 call.facts["nodes_after"] = outcome.report.nodes_after
-                yield from (Response(chunk=chunk) for chunk in produced)
+                while data := sizes.read(result):
+                    yield Response(chunk=rpc.Chunk(path=name, data=data))
             kept = map(os.fsdecode, outcome.kept_keys)
             others = upload.after_freezing(kept) if options.freeze else upload.others
-            yield from (Response(chunk=chunk) for chunk in transfer.send(others))
+            yield from (Response(chunk=chunk) for chunk in transfer.send(others, sizes))
             yield Response(outcome=outcome)
 
     @contextlib.contextmanager
@@ -144,7 +146,7 @@ class Handlers:
         target = order.upload.graph.with_name("result")
         self._pool.run(results.produce, order, target, wanted=call.stream.is_open, on_step=on_step)
         with target.open("rb") as stream:
-            report = results.read(stream)[0].report
+            report = results.read_outcome(stream)[0].report
         self._monitor.optimized(report)
         if self._cache and is_complete(report):
             try:

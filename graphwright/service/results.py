@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import struct
 import zlib
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -15,9 +14,9 @@ from graphwright.formats import loading, saving, serving, wire
 from graphwright.formats.model import Kind
 from graphwright.optimizer import meta
 from graphwright.options import Options
-from graphwright.protos.service_pb2 import Chunk, Outcome
+from graphwright.protos.service_pb2 import Outcome
 from graphwright.service import messages
-from graphwright.service.transfer import CHUNK_BYTES, UNNAMED, ChunkSizes, Upload
+from graphwright.service.transfer import CHUNK_BYTES, UNNAMED, Upload
 from graphwright.support import pool
 
 _FORMAT = b"graphwright result 1\n"
@@ -86,9 +85,8 @@ def _seal_of(stream: BinaryIO) -> bytes:
     return _SEAL.pack(_FORMAT, checksum)
 
 
-def read(stream: BinaryIO) -> tuple[Outcome, Iterator[Chunk]]:
+def read_outcome(stream: BinaryIO) -> tuple[Outcome, str]:
+    """Returns the outcome and the graph's file name, and leaves the stream at the graph."""
     stream.seek(_SEAL.size)
     outcome, name = map(stream.read, _SIZES.unpack(stream.read(_SIZES.size)))
-    sizes = ChunkSizes()
-    pieces = iter(lambda: sizes.read(stream), b"")
-    return Outcome.FromString(outcome), (Chunk(path=name.decode(), data=data) for data in pieces)
+    return Outcome.FromString(outcome), name.decode()

@@ -113,8 +113,7 @@ def _check_name(name: str, earlier: dict[str, Path]) -> None:
         raise InputError(f"{name[:200]!r} is not a plain path within the model's folder")
 
 
-def send(files: Mapping[str, Path]) -> Iterator[Chunk]:
-    sizes = ChunkSizes()
+def send(files: Mapping[str, Path], sizes: ChunkSizes) -> Iterator[Chunk]:
     for name, path in files.items():
         with path.open("rb") as stream:
             yield Chunk(path=name, data=sizes.read(stream))  # An empty file, too, has one.
@@ -128,8 +127,14 @@ class ChunkSizes:
     The server sees progress only as whole chunks, so on a slow link a large one looks like a stall.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, first_size: int = 0) -> None:
+        self._smallest = max(first_size, _SMALLEST_CHUNK_BYTES)
         self._start, self._sent = time.monotonic(), 0
+
+    @classmethod
+    def after(cls, size: int, seconds: float) -> ChunkSizes:
+        """For a link that has just carried `size` bytes in that time."""
+        return cls(CHUNK_BYTES if seconds < 1 else int(size / seconds))
 
     def read(self, stream: BinaryIO) -> bytes:
         """Reads the next chunk of a file."""
@@ -147,4 +152,4 @@ class ChunkSizes:
     def _next_size(self) -> int:
         # Buffers swallow the first megabytes at once, so early on the rate is taken to be low.
         rate = self._sent / (time.monotonic() - self._start + 16)
-        return min(max(int(rate), _SMALLEST_CHUNK_BYTES), CHUNK_BYTES)
+        return min(max(int(rate), self._smallest), CHUNK_BYTES)

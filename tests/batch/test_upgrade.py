@@ -52,7 +52,7 @@ def test_its_cache_entries_are_read_and_evicted_but_never_served(tmp_path):
     assert answers[0].model == graphwright.optimize(model).serialize()
 
     with Cache(folder, 2**20, []).open(entry.stem) as stream:
-        _, [chunk] = results.read(stream)
-    assert chunk.data == (SAMPLE / "optimized.pb").read_bytes()
+        assert results.read_outcome(stream)[0].report.nodes_before == 6
+        assert stream.read() == (SAMPLE / "optimized.pb").read_bytes()
     Cache(folder, 0, [])
     assert not entry.exists()

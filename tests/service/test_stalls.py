@@ -159,8 +159,10 @@ def test_keepalives_are_accepted(strict, with_a_call):
         assert not with_a_call or not watch.done()
 
 
-def test_chunks_start_small_and_grow():
+def test_chunks_are_small_until_the_link_proves_fast():
     data = bytes(range(256)) * 2**18
     chunks = list(ChunkSizes().split(data))
     assert b"".join(chunks) == data
     assert 8 * len(chunks[0]) <= max(map(len, chunks)) == CHUNK_BYTES
+    assert len(next(ChunkSizes.after(10**6, seconds=60).split(data))) == len(chunks[0])
+    assert len(next(ChunkSizes.after(10**8, seconds=2).split(data))) == CHUNK_BYTES
