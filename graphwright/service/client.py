@@ -13,7 +13,7 @@ import grpc
 
 from graphwright import api
 from graphwright.errors import GraphwrightError, InputError, OptimizationError
-from graphwright.formats import checkpoints, loading
+from graphwright.formats import checkpoints, loading, wire
 from graphwright.formats.model import Model, Part
 from graphwright.optimizer import costing, meta
 from graphwright.options import Options
@@ -115,7 +115,8 @@ def optimize_model(
     for path in (files or {}).values():  # gRPC would only log an error in reading them.
         if not os.access(path, os.R_OK) or not path.is_file():
             raise InputError(f"{path}: it cannot be read")
-    graph, outcome = _exchange(client, model, _requests(opening, model, files), progress)
+    pieces = model.encode(model.kind)  # Before the call, where a long pause would be a stall.
+    graph, outcome = _exchange(client, model, _requests(opening, pieces, files), progress)
     received = Model.decode(model.kind, memoryview(graph), model.origin)
     kept_keys = tuple(map(os.fsdecode, outcome.kept_keys)) if options.freeze else None
     result = _RemoteResult(
@@ -137,12 +138,12 @@ def server_software(client: Client) -> list[str]:
 
 
 def _requests(
-    opening: OptimizeStreamRequest, model: Model, files: dict[str, Path] | None
+    opening: OptimizeStreamRequest, pieces: wire.Chunks, files: dict[str, Path] | None
 ) -> Iterator[OptimizeStreamRequest]:
     yield opening
     name = "" if files is None else loading.SAVED_MODEL_FILES[0]
     sizes = ChunkSizes()
-    for piece in model.encode(model.kind):
+    for piece in pieces:
         for data in sizes.split(piece):
             yield OptimizeStreamRequest(chunk=Chunk(path=name, data=data))
     yield from (OptimizeStreamRequest(chunk=chunk) for chunk in transfer.send(files or {}, sizes))
