@@ -1,6 +1,5 @@
 """A client that stops gives up its place, and one that is only slow does not."""
 
-import contextlib
 import threading
 import time
 
@@ -141,22 +140,21 @@ def test_health_and_work_go_on_beside_hundreds_of_silent_calls(start, over, mode
         assert not any(call.done() for call in calls)
 
 
-@pytest.mark.parametrize("with_a_call", [False, True])
-def test_keepalives_are_accepted(strict, with_a_call):
-    """By default, gRPC hangs up at the third ping that comes within five minutes of the last."""
+def test_keepalives_are_accepted_with_and_without_a_call(strict):
+    """gRPC pings at most once a second, and by default hangs up at the fourth ping."""
     settings = {"keepalive_time_ms": 100, "keepalive_permit_without_calls": 1}
     settings |= {"http2.max_pings_without_data": 0, "use_local_subchannel_pool": 1}
-    with channel_to(strict, **settings) as channel, contextlib.ExitStack() as stack:
-        grpc.channel_ready_future(channel).result(30)
-        if with_a_call:
-            watch = health_pb2_grpc.HealthStub(channel).Watch(health_pb2.HealthCheckRequest())
-            next(watch)
-        states = []
-        channel.subscribe(states.append)
-        stack.callback(channel.unsubscribe, states.append)
-        time.sleep(2 * PERIOD)
+    states = []
+    with channel_to(strict, **settings) as idle, channel_to(strict, **settings) as busy:
+        for channel in idle, busy:
+            grpc.channel_ready_future(channel).result(30)
+        watch = health_pb2_grpc.HealthStub(busy).Watch(health_pb2.HealthCheckRequest())
+        next(watch)
+        idle.subscribe(states.append)
+        time.sleep(6)
+        idle.unsubscribe(states.append)
         assert set(states) == {grpc.ChannelConnectivity.READY}
-        assert not with_a_call or not watch.done()
+        assert not watch.done()
 
 
 def test_chunks_are_small_until_the_link_proves_fast():
