@@ -158,6 +158,12 @@ class Op:
         attrs = {**self.signature.defaults, **self.attrs}
         return tuple(dtype for arg in self.signature.inputs for dtype in arg.dtypes(attrs))
 
+    @property
+    def colocation_groups(self) -> tuple[str, ...]:
+        """The entries of `_class`, such as "loc:@w"; none unless it is a list of strings."""
+        groups = self.attrs.get("_class")
+        return groups if type(groups) is tuple and groups and type(groups[0]) is str else ()
+
     def check_attributes(self) -> None:
         """Raises ShapeError for values that the signature allows, but no kernel does."""
 

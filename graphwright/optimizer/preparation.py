@@ -81,12 +81,11 @@ def repair_colocation(graph: Graph, ops: OpTable) -> None:
     """Where the node that a group is named after has gone, name it after a remaining member."""
     leaders: dict[str, str] = {}
     for node in graph.nodes.values():
-        groups = node.op.attrs.get("_class")
-        if type(groups) is not tuple:
+        if not (groups := node.op.colocation_groups):
             continue
         repaired = tuple(
             group
-            if not str(group).startswith("loc:@") or group[5:] in graph.nodes
+            if not group.startswith("loc:@") or group[5:] in graph.nodes
             else leaders.setdefault(group, f"loc:@{node.name}")
             for group in groups
         )

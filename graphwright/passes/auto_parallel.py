@@ -12,6 +12,7 @@ from graphwright.parallel import clusters, ordering, request, residence, unrolli
 from graphwright.parallel.partition import partition
 from graphwright.parallel.planning import Plan
 from graphwright.rewrite import Context
+from graphwright.rewrite.builder import IndexOverflowError
 
 
 def run(context: Context) -> None:
@@ -26,7 +27,10 @@ def run(context: Context) -> None:
     _prune(context.graph)
     target = "cpu" if options.target == "portable" else options.target
     plan, fed = _plan(context, target)
-    program = partition(context, plan, target, fed)
+    try:
+        program = partition(context, plan, target, fed)
+    except IndexOverflowError as error:
+        raise InputError(f"cannot lower to replicas: {error}") from None
     _prune(program.context.graph)
     graph = clusters.enclose(program) if target == "tpu" else unrolling.unroll(program)
     _prune(graph)
@@ -43,7 +47,8 @@ def run(context: Context) -> None:
 def _require_single_device(context: Context) -> None:
     for graph in context.workspace.module.graphs():
         for node in graph.nodes.values():
-            if isinstance(node.op, Communication) or CLUSTER in node.op.attrs:
+            is_in_cluster = CLUSTER in node.op.attrs or node.op.name.startswith("TPUReplicated")
+            if is_in_cluster or isinstance(node.op, Communication):
                 raise InputError(
                     f"cannot lower to replicas: the graph is for many devices already, as "
                     f"{node.name!r} ({node.op.name}) shows"

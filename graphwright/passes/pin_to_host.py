@@ -20,7 +20,7 @@ def run(context: Context) -> None:
     if target in ("cpu", "tpu") or any(node.op.written_name.startswith("TPU") for node in order):
         context.workspace.warn("pin_to_host_optimization has no effect: it is for GPUs")
         return
-    colocated = {str(group)[5:] for node in order for group in node.op.attrs.get("_class", ())}
+    colocated = {group[5:] for node in order for group in node.op.colocation_groups}
     moved: dict[Node, str] = {}
     for node in order:
         if node.name not in colocated and _may_move(node):

@@ -23,6 +23,10 @@ def inherited_attrs(op: Op) -> dict[str, Any]:
     return {key: value for key, value in op.attrs.items() if key[:1] == "_"}
 
 
+class IndexOverflowError(OverflowError):
+    """A size or an index of the graph does not fit the 32 bits in which rewrites state it."""
+
+
 class Builder:
     """New nodes take their name, device and private attributes from `root`, the matched node."""
 
@@ -50,7 +54,10 @@ class Builder:
         return self.apply(self.context.workspace.ops.constant(tensor))
 
     def indices(self, values: ArrayLike) -> Value:
-        return self.const(values, dtypes.INT32)
+        try:
+            return self.const(values, dtypes.INT32)
+        except OverflowError:
+            raise IndexOverflowError(f"{self.root.name!r} has a size beyond 32 bits") from None
 
     def apply(self, op: Op, *inputs: Value) -> Value:
         """A node of an op that exists already. Returns its first output."""

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from graphwright.ir import Effect, Guard, Node, Op, Role, Tensor, Value
 from graphwright.rewrite import edits
-from graphwright.rewrite.builder import Builder, inherited_attrs
+from graphwright.rewrite.builder import Builder, IndexOverflowError, inherited_attrs
 from graphwright.rewrite.context import Context
 from graphwright.rewrite.rules import ROUNDING, Replacement, Rule, RuleSet, element_kind
 from graphwright.rewrite.worklist import worklist
@@ -48,7 +48,11 @@ def apply_rules(context: Context, rules: RuleSet) -> None:
             if rule.numerics_for(element_kind(op)) is ROUNDING and not context.may_round(node):
                 continue
             builder = Builder(context, node)
-            if _commit(builder, rule.function(builder, **captures)):
+            try:
+                replacement = rule.function(builder, **captures)
+            except IndexOverflowError:
+                replacement = None
+            if _commit(builder, replacement):
                 context.record(rule.name, node)
                 if (budget := budget - 1) < 0:
                     busiest = ", ".join(name for name, _ in context.fired.most_common(3))

@@ -172,8 +172,8 @@ def _release_colocated(draft: Draft, frozen: list[Node]) -> None:
     """Nothing has to stay with a constant."""
     gone = {f"loc:@{node.name}" for node in frozen}
     for node in draft.graph.nodes.values():
-        groups = node.op.attrs.get("_class")
-        if node.op.signature and type(groups) is tuple and not gone.isdisjoint(groups):
+        groups = node.op.colocation_groups
+        if node.op.signature and not gone.isdisjoint(groups):
             attrs = {**node.op.attrs, "_class": tuple(g for g in groups if g not in gone)}
             node.op = draft.ops.get(
                 node.op.name, {k: v for k, v in attrs.items() if k != "_class" or v}

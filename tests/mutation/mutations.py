@@ -14,7 +14,9 @@ _VALUES = {
     bool: (False, True),
     str: ("", "?", "\udcff", "NCHW", "NHWC", "NCDHW", "NCHW_VECT_C", "SAME", "VALID", "EXPLICIT"),
     DType: tuple(map(dtypes.from_code, (0, 1, 2, 3, 4, 7, 8, 9, 10, 11, 14, 19, 20, 21, 101, 99))),
-    ShapeAttr: tuple(map(ShapeAttr, (None, (), (0,), (None,), (3, 5), (2**62, 4), (1,) * 7))),
+    ShapeAttr: tuple(
+        map(ShapeAttr, (None, (), (0,), (None,), (3, 5), (2**31, 4), (2**62, 4), (1,) * 7))
+    ),
     FunctionRef: (FunctionRef(""), FunctionRef("absent")),
 }
 

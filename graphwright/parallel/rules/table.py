@@ -81,7 +81,9 @@ def ints(value: Value) -> tuple[int, ...]:
 
 
 def axis_in(value: Value, rank: int) -> int:
-    return shapes.normalize_axis(ints(value)[0], rank)
+    if len(listed := ints(value)) != 1:
+        raise ShapeError("an axis is one integer")
+    return shapes.normalize_axis(listed[0], rank)
 
 
 def but(labels: Labels, *whole: Hashable) -> list[Hashable]:

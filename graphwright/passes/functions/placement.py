@@ -25,12 +25,11 @@ def device(own: str, callers: str) -> str:
 
 def recolocated(workspace: Workspace, op: Op, renamed: Callable[[str], str]) -> Op:
     """A colocation group is named after a node, so it follows that node's renaming."""
-    groups = op.attrs.get("_class")
-    if not groups or type(groups) is not tuple:
+    if not (groups := op.colocation_groups):
         return op
     moved = tuple(
         _GROUP_PREFIX + renamed(group.removeprefix(_GROUP_PREFIX))
-        if str(group).startswith(_GROUP_PREFIX)
+        if group.startswith(_GROUP_PREFIX)
         else group
         for group in groups
     )

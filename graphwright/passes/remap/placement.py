@@ -20,9 +20,8 @@ def bound_by_colocation(context: Context) -> set[Node]:
     """The nodes that colocation may take off the target, as it overrides their own device."""
     nodes, groups = context.graph.nodes, defaultdict[str, list[Node]](list)
     for node in nodes.values():
-        listed = node.op.attrs.get("_class")
-        for group in listed if type(listed) is tuple else ():
-            groups[str(group).removeprefix("loc:@")].append(node)
+        for entry in node.op.colocation_groups:
+            groups[entry.removeprefix("loc:@")].append(node)
     on_target = ("cpu",) if context.workspace.options.target == "cpu" else ("gpu", None)
     bound: set[Node] = set()
     for leader, members in groups.items():
