@@ -46,12 +46,15 @@ _Derivation: TypeAlias = Generator[Value, Origin, Origin]
 
 def looks_trained(tensor: Tensor) -> bool:
     """Whether this is a matrix or filter of many different numbers, few of them round."""
-    if len(tensor.shape) < 2 or tensor.size < _FEWEST_WEIGHTS:
+    if len(tensor.shape) < 2 or tensor.size < _FEWEST_WEIGHTS or tensor.size == tensor.shape[-1]:
         return False
     stored = tensor.stored
     if stored is None:  # It is quantized.
         return True
     if not (tensor.dtype.is_float or tensor.dtype in (dtypes.INT8, dtypes.UINT8)):
+        return False
+    first, last = np.abs(stored[:_SAMPLE_SIZE]), np.abs(stored[::-1][:_SAMPLE_SIZE])
+    if first.any() and np.array_equal(first, last):  # It is symmetric, as a Gaussian is.
         return False
     sample = np.abs(stored[:: len(stored) // _SAMPLE_SIZE | 1].astype(np.float64))
     sample = sample[(sample > 0) & (sample < np.inf)]
@@ -83,13 +86,16 @@ class Origins:
                 known[current], wanted = done.value, stack.pop()[0]
         return known[value]
 
+    def is_activation(self, value: Value) -> bool:
+        return self.of(value) is ACTIVATION
+
     def is_trained_layer(self, node: Node) -> bool:
         return costs.is_product(node.op) and any(self.of(x) is WEIGHTS for x in _factors(node))
 
     def follows_trained_layer(self, node: Node) -> bool:
         """Whether the node computes with an activation."""
         is_arithmetic = not (node.op.moves_data or node.op.effect)
-        return is_arithmetic and any(self.of(x) is ACTIVATION for x in node.inputs)
+        return is_arithmetic and any(map(self.is_activation, node.inputs))
 
     def _derive(self, value: Value) -> _Derivation:
         node, op = value.node, value.node.op

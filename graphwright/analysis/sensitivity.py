@@ -14,10 +14,10 @@ import numpy as np
 
 from graphwright.analysis import error_bounds, signs
 from graphwright.analysis.call_sites import CallSites
-from graphwright.analysis.origins import Origin, Origins
+from graphwright.analysis.origins import Origins
 from graphwright.ir import DType, Graph, Module, Node, Op, Value, dtypes
 from graphwright.ops.control_flow import Functional
-from graphwright.ops.sources import FunctionArgument, constant
+from graphwright.ops.sources import FunctionArgument, FunctionResult, constant
 from graphwright.ops.traits import conditioning
 from graphwright.ops.traits.conditioning import DIVISOR, EDGE, NONE, SMOOTH, STEP, SUM, THRESHOLD
 
@@ -70,7 +70,7 @@ class Sensitivity:
 
     def _is_exposed(self, value: Value, reader: Node) -> bool:
         """Whether this reader makes a difference of a constant's small relative error."""
-        if reader.op.functions:
+        if reader.op.functions or isinstance(reader.op, FunctionResult):
             return value in self._levels
         kind = self._conditioning(reader.op)
         responses = [kind.response]
@@ -165,7 +165,7 @@ class Sensitivity:
         for value in values if level else ():
             if level <= self._levels.get(value, 0) or not _can_round(value):
                 continue
-            if level == _STRONG or self._origins.of(value) is not Origin.ACTIVATION:
+            if level == _STRONG or not self._origins.is_activation(value):
                 self._levels[value] = level
                 self._pending[value.node] = None
                 if _is_handle(_declared(value)):

@@ -12,7 +12,7 @@ from graphwright.executors.dependence import Dependence
 from graphwright.formats import linking
 from graphwright.ir import DType, Effect, Module, Node, Value, dtypes
 from graphwright.ops.control_flow import Call, Conditional, Switch, While
-from graphwright.ops.sources import Const, Identity
+from graphwright.ops.sources import Const, Identity, constant
 from graphwright.ops.traits.costs import MEASURING
 
 _REAL_PARTS = {dtypes.COMPLEX64: dtypes.FLOAT32, dtypes.COMPLEX128: dtypes.FLOAT64}
@@ -154,7 +154,10 @@ class _Tracer:
         if isinstance(op, Call):
             return self._call(op.callee.name, operands)
         if isinstance(op, Conditional):
-            branches = [self._call(branch.name, operands[1:]) for branch in op.alternatives]
+            fixed = constant(node.inputs[0]) if not operands[0].inputs else None
+            selector = fixed.type.ints if fixed and not fixed.shape else None
+            possible = [op.chosen(selector[0])] if selector else op.alternatives
+            branches = [self._call(branch.name, operands[1:]) for branch in possible]
             if not branches or None in branches:
                 return None
             results, written = map(list, zip(*filter(None, branches), strict=True))
@@ -211,7 +214,8 @@ def _result(value: Value, operands: Lineage) -> Lineage:
         return operands
     if not node.inputs or op.effect is Effect.READS:
         return operands | Lineage(stored=frozenset([dtype]))
-    if op.moves_data or op.effect is Effect.FLOW or isinstance(op, Identity):
+    is_mask = op.name == "Cast" and op.attr("SrcT") is dtypes.BOOL  # Every type holds 0 and 1.
+    if op.moves_data or op.effect is Effect.FLOW or isinstance(op, Identity) or is_mask:
         return operands
     if not dtype.is_float:
         steps = operands.behind_steps | operands.computed

@@ -28,6 +28,7 @@ MAGNIFIED = {
     "Sigmoid": lambda: tf.sigmoid(LENGTHS / 100) ** given("x", 1e5),
     "Softplus": lambda: tf.floor(tf.nn.softplus(LENGTHS) * floats("x", 6)),
     "Sin": lambda: tf.acos(tf.sin(np.float32(np.pi / 2))),
+    "Cos": lambda: 1 - tf.gather(tf.cos(1 / LENGTHS), given("x", [0, 1], np.int32)),
     "Cumprod": lambda: 1 - decay(100),
     "Cumsum": lambda: tf.cumsum(np.full(20_000, 0.1, np.float32)),
 }
@@ -70,3 +71,19 @@ FOLDED = {
 @pytest.mark.parametrize("op", FOLDED)
 def test_a_small_error_is_folded(op):
     assert op not in check(FOLDED[op], bits=False).ops
+
+
+def exponents():
+    return tf.math.log(LENGTHS) / np.float32(np.log(2))
+
+
+@pytest.mark.parametrize(
+    "returned",
+    [
+        lambda: tf.function(exponents, experimental_attributes={"_noinline": True})(),
+        lambda: tf.cond(given("flag", True, bool), exponents, lambda: tf.zeros(6)),
+    ],
+    ids=["call", "branch"],
+)
+def test_a_constant_that_a_function_returns_is_sensitive_too(returned):
+    assert check(lambda: tf.math.ceil(returned())).function_ops["Log"] == 1

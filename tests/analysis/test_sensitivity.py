@@ -70,6 +70,8 @@ THRESHOLDS = {
     "select": lambda y: tf.where(y > 0, y, y * 0.1),
     "half": lambda y: tf.cast(y, tf.float16),
     "cosine": tf.cos,
+    "phase": lambda y: tf.exp(tf.complex(0.0, y)),
+    "difference": lambda y: tf.exp(y) - given("z", noise(1, 6, 4)),
     "unit length": lambda y: tf.math.l2_normalize(y, 1),
     "length": lambda y: tf.norm(y, axis=1),
     "layer norm": lambda y: y * tf.math.rsqrt(tf.nn.moments(y, [1], keepdims=True)[1] + 1e-12),
@@ -275,6 +277,8 @@ def gaussian(size):
         (np.full((5, 5, 1, 1), 1 / 25), False),
         (np.eye(64) * math.pi, False),
         (gaussian(11), False),
+        (gaussian(21), False),
+        (noise(0, 1, 32), False),
         (np.cos(np.pi / 8 * np.outer(np.arange(8) + 0.5, np.arange(8))), False),
     ],
 )
@@ -322,6 +326,10 @@ EXACT_RESULTS = {
             *statistics, noise(0, 96), noise(1, 96), 1e-12
         )
     ),
+    "nested sums": lambda: tf.add_n(
+        [feed("x", noise(0, 9)), tf.add_n([feed("y", 1e6 + noise(1, 9)), feed("z", [-1e6] * 9)])]
+    ),
+    "tail of a gelu": lambda: tf.nn.gelu(feed("x", noise(0, 64) * 0.3 - 4.5), approximate=True),
     "cancelling terms": lambda: 1 / tf.reduce_sum(-feed("x", [[1.0, -1.0], [2.0, 2.0]]), 1),
     "wrapped remainder": lambda: size() * 1103515245 % 5,
     "wrapped quotient": lambda: size() * 2**30 // 2**30,

@@ -58,6 +58,10 @@ DIFFERING = {
     "bfloat16_unused": lambda x, w: (coarse(x), x @ w)[1],
     "bfloat16_for_a_shape": lambda x, w: tf.reshape(x @ w, [tf.shape(coarse(x))[0], -1]),
     "bfloat16_weights": lambda x, w: x @ w + tf.cast(tf.constant(W[0], tf.bfloat16), tf.float32),
+    "bfloat16_mask": lambda x, w: x @ w * tf.cast(tf.cast(x[:, :1] > -9, tf.bfloat16), tf.float32),
+    "bfloat16_in_an_untaken_branch": lambda x, w: tf.cond(
+        tf.constant(False), lambda: tf.cast(coarse(x), tf.float32) @ w, lambda: x @ w
+    ),
     "bfloat16_in_the_same_call": lambda x, w: not_inlined(lambda x: (x @ w, coarse(x)))(x)[0],
     "bfloat16_in_the_same_loop": in_a_loop,
     "bfloat16_in_the_same_branch": in_a_branch,

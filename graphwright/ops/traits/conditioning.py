@@ -47,8 +47,8 @@ _MEMBERS = {
         ResizeNearestNeighbor ConjugateTranspose DynamicPartition CheckNumerics CheckNumericsV2
         Print PlaceholderWithDefault RefIdentity GuaranteeConst DeepCopy _ListToArray _ArrayToList
         _Retval""",
-    # A large angle has few digits after the point.
-    Conditioning(THRESHOLD): "Sin Cos",
+    # A large angle has few digits after the point, and so has the difference of close numbers.
+    Conditioning(THRESHOLD): "Sin Cos Sub SquaredDifference",
     Conditioning(THRESHOLD, (1,)): "ReluGrad Relu6Grad LeakyReluGrad SeluGrad CropAndResize",
     Conditioning(THRESHOLD, (0, 1)): "MaxPoolGrad MaxPool3DGrad",
     Conditioning(EDGE): """
@@ -87,6 +87,8 @@ def conditioning(op: Op) -> Conditioning:
         return Conditioning(THRESHOLD)
     if listed := _LISTED.get(op.name):
         return listed
+    if op.name == "Exp" and op.attr("T").is_complex:  # The imaginary part is an angle.
+        return Conditioning(THRESHOLD)
     if op.name == "Cast":
         return Conditioning(_of_cast(op.attr("SrcT"), op.attr("DstT")))
     if isinstance(op, FusedBatchNorm):

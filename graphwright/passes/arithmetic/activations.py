@@ -18,8 +18,8 @@ from graphwright.rewrite import ROUNDING, Builder, Replacement, algebra, constan
 
 _NOT_MAGNIFYING = ("Mean", "AvgPool", "Pad", "Reshape", "Identity")
 _MAX_DEPTH = 3
-_SMALLEST_BIAS = 2.0**-6
-"""Of a typical channel, relative to the norm of its weights."""
+_TYPICAL_BIAS, _LEAST_BIAS = 2.0**-6, 2.0**-20
+"""Of most channels and of all, relative to the norm of their weights."""
 
 
 def is_tail_hidden(value: Value, depth: int = 0) -> bool:
@@ -49,7 +49,10 @@ def _has_large_bias(layer: Node) -> bool:
         return False
     columns = weights.array.reshape(-1, bias.size)
     norms = np.sqrt(np.einsum("ij,ij->j", columns, columns, dtype=np.float32, casting="same_kind"))
-    return bool(np.mean(np.abs(bias.array.ravel()) >= _SMALLEST_BIAS * norms) > 0.5)
+    sizes = np.abs(bias.array.ravel())
+    return bool(
+        np.mean(sizes >= _TYPICAL_BIAS * norms) > 0.5 and (sizes >= _LEAST_BIAS * norms).all()
+    )
 
 
 def _bias_of(layer: Node) -> Tensor | None:

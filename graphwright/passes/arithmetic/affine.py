@@ -13,7 +13,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphwright.analysis.origins import Origin
 from graphwright.ir import Array, Node, Tensor, Value, dtypes
 from graphwright.passes.arithmetic import layers
 from graphwright.rewrite import ROUNDING, Builder, Replacement, algebra, constant, is_open
@@ -85,10 +84,6 @@ def _binary_step(node: Node) -> Step | None:
     if axis is None and not (c.shape and x.type.shape and x.type.shape[-1] == 1):
         return None
     return Step(x, None, -vector if name == "Sub" else vector, axis or -1)
-
-
-def is_activation(b: Builder, x: Value) -> bool:
-    return b.context.origins.of(x) is Origin.ACTIVATION
 
 
 def chain(root: Node, first: Step) -> list[Step]:
@@ -215,12 +210,14 @@ def _scaled_weights(b: Builder, layer: Node, scale: Array, shift: Array) -> Tens
 def _as_two_ops(
     b: Builder, steps: list[Step], scale: Array, shift: Array, axis: int | None
 ) -> Value | None:
-    """With no layer to take it, a normalization still needs only one Mul and one Add."""
+    """If the layer cannot take it, a normalization still needs only one Mul and one Add."""
     scales = any(step.scale is not None for step in steps)
     shifts = any(step.shift is not None for step in steps)
     if axis is None or not (scales and shifts) or len(steps) < 3:
         return None
-    if np.abs(scale).min() < 1 / _LARGEST or not is_activation(b, steps[0].operand):
+    if np.abs(scale).min() < 1 / _LARGEST or not b.context.origins.is_trained_layer(
+        steps[0].operand.node
+    ):
         return None
     shape = (-1,) + (1,) * (-axis - 1)
     scaled = b.Mul(steps[0].operand, b.const(scale.reshape(shape)))

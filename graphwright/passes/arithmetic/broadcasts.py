@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from graphwright.ir import Tensor, Value, shapes
-from graphwright.passes.arithmetic import layers
+from graphwright.passes.arithmetic import layers, sums
 from graphwright.rewrite import EXACT, ROUNDING, Builder, Replacement, algebra, constant, rule
 
 
@@ -43,7 +43,7 @@ def add_compact_terms(b: Builder, terms: list[Value]) -> Replacement:
         return None
     if not all(shapes.same(x.type.shape, small[0].type.shape) for x in small[1:]):
         return None
-    if not _keeps_shape(b, full[0], small[0]):
+    if not (_keeps_shape(b, full[0], small[0]) and sums.may_reorder_sum(b)):
         return None
     return b.AddV2(*(group[0] if len(group) == 1 else b.AddN(group) for group in (full, small)))
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from graphwright.ir import Tensor, Value, dtypes
+from graphwright.ir import Node, Tensor, Value, dtypes
 from graphwright.passes.constant_folding.neutral import keeps_shape
 from graphwright.rewrite import EXACT, ROUNDING, UNSAFE, Builder, Replacement, algebra, rule
 
@@ -51,13 +51,21 @@ def square_of_difference(b: Builder, x: Value, y: Value) -> Replacement:
     return b.SquaredDifference(x, y) if is_exact else None
 
 
+def _feeds_tanh(node: Node, depth: int = 0) -> bool:
+    """As the cube in a GELU does, whose 1 + tanh shows the last bit in the negative tail."""
+    readers = node.readers() if depth < 4 and node.outputs[0].has_one_use else ()
+    return any(
+        r.op.name == "Tanh" or (r.op.elementwise and _feeds_tanh(r, depth + 1)) for r in readers
+    )
+
+
 @algebra("Pow(x, const(exponent))", EXACT, floats=ROUNDING)
 def small_power(b: Builder, x: Value, exponent: Tensor) -> Replacement:
     if not keeps_shape(x, exponent) or x.dtype not in _SQUARABLE:
         return None
     if exponent.is_all(0):
         return b.OnesLike(x)
-    if exponent.is_all(3) and x.dtype is not dtypes.FLOAT16:
+    if exponent.is_all(3) and x.dtype is not dtypes.FLOAT16 and not _feeds_tanh(b.root):
         return b.Mul(b.Square(x), x)
     return x if exponent.is_all(1) else b.Square(x) if exponent.is_all(2) else None
 

@@ -27,7 +27,7 @@ def _steps_before(b: Builder, x: Value) -> list[Step]:
         last = affine.step_of(x.node)
         steps = [] if last is None else affine.chain(b.root, last)
     shifts = [i for i, step in enumerate(steps) if step.shift is not None]
-    is_exact = shifts and not affine.is_activation(b, steps[0].operand)
+    is_exact = shifts and not b.context.origins.is_activation(steps[0].operand)
     return steps[shifts[-1] + 1 :] if is_exact else steps
 
 

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 from graphwright.ir import Tensor, Value, shapes
-from graphwright.passes.arithmetic import affine, layers
-from graphwright.rewrite import EXACT, ROUNDING, UNSAFE, Builder, Replacement, algebra
+from graphwright.passes.arithmetic import layers
+from graphwright.rewrite import EXACT, ROUNDING, UNSAFE, Builder, Replacement, algebra, constant
+
+_ADDING = ("Add", "AddV2", "BiasAdd", "Reshape", "Identity")
+_MOST_TERMS, _LARGEST_BIAS = 12, 32
 
 
 def _mean_of(b: Builder, value: Value, x: Value, like: Value) -> Value | None:
@@ -113,10 +116,31 @@ def center_first(
         not _is_per_row(inverse, gain)
         or len(factor.users) != 2
         or not shapes.same(mean.type.shape, inverse.type.shape)
-        or not affine.is_activation(b, x)
+        or not _is_spread_out(b, x)
     ):
         return None
     return b.AddV2(b.Mul(b.Mul(b.Sub(x, mean), inverse), b.const(gain)), b.const(offset))
+
+
+def _is_spread_out(b: Builder, x: Value) -> bool:
+    """Whether its rows cannot be flat or far from zero: a trained layer's result is a term of it,
+    and the others are activations or small biases that differ by channel."""
+    origins, terms, sums = b.context.origins, list[Value](), [x]
+    for value in sums:
+        is_sum = value.node.op.name in _ADDING and len(sums) < _MOST_TERMS
+        if is_sum and b.may_look_through(value.node):
+            sums += (operand for operand in value.node.inputs if operand.dtype.is_float)
+        else:
+            terms.append(value)
+    biases = [constant(term) for term in terms if not origins.is_activation(term)]
+    return any(origins.is_trained_layer(term.node) for term in terms) and all(
+        bias is not None and _is_mild(bias) for bias in biases
+    )
+
+
+def _is_mild(bias: Tensor) -> bool:
+    is_flat = bias.all(lambda v: v == v[0]) and not bias.is_all(0)
+    return not is_flat and bias.all(lambda v: abs(v) <= _LARGEST_BIAS)
 
 
 def _is_per_row(inverse: Value, gain: Tensor) -> bool:

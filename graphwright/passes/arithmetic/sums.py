@@ -10,6 +10,11 @@ _SUMMABLE = (dtypes.FLOAT32, dtypes.FLOAT64, dtypes.INT32, dtypes.INT64)
 _ADDITIONS = ("Add", "AddV2", "AddN")
 
 
+def may_reorder_sum(b: Builder) -> bool:
+    """Exact terms may cancel exactly in the order that they have."""
+    return not b.type.dtype.is_float or b.context.origins.is_activation(b.root.outputs[0])
+
+
 @algebra("AddN(*_)", EXACT, floats=ROUNDING)
 def flatten_sums(b: Builder) -> Replacement:
     """AddN promises no order. But a float constant may be an epsilon, placed with care."""
@@ -20,7 +25,7 @@ def flatten_sums(b: Builder) -> Replacement:
         return node.inputs
 
     terms = leaves(b.root, terms_of)
-    return None if terms is None else b.AddN(terms)
+    return b.AddN(terms) if terms and may_reorder_sum(b) else None
 
 
 @algebra("AddN(x, *others)", EXACT, floats=ROUNDING)

@@ -61,6 +61,9 @@ class TestActivations(RuleTests):
         ),
         Declines("cheaper_gelu", "another power", lambda: layer(by_tanh(layer(), 2.0))),
         Declines("swish_by_tanh", "no bias follows", lambda: swish(layer()) @ noise(3, 5, 5)),
+        Declines(
+            "swish_by_tanh", "one has no bias", lambda: layer(swish(layer()), [1, 1, 0, 1, 1])
+        ),
         Declines("swish_by_tanh", "a tiny bias", lambda: layer(swish(layer()), 1e-4)),
         Declines("swish_by_tanh", "magnified", lambda: layer(swish(layer()) * batch("y", 3, 5))),
         Declines("cheaper_gelu", "a tiny bias", lambda: layer(by_erfc(layer()), 1e-4)),

@@ -10,14 +10,12 @@ from tests.support.rules import (
     Declines,
     Fires,
     RuleTests,
-    activation,
     and_inner,
     batch,
     edges,
     elsewhere,
     floats,
     given,
-    looked_up,
     raw,
 )
 
@@ -104,12 +102,13 @@ class TestAffine(RuleTests):
             "BiasAdd(MatMul(x, const[4, 3]), [-1.0, 1.0, -20.0])",
         ),
         folds(
-            lambda: (activation(2, 3) - SHIFT) * SCALE + SHIFT,
-            f"AddV2(Mul({looked_up(3)}, [2.0, 3.0, -0.5]), [-1.0, 4.0, 6.0])",
+            lambda: and_inner(dense(), lambda y: (y - SHIFT) * SCALE + SHIFT),
+            "AddV2(Mul(MatMul(x, const[4, 3]), [2.0, 3.0, -0.5]), [-1.0, 4.0, 6.0]); "
+            "MatMul(x, const[4, 3])",
         ),
         folds(
-            lambda: norm(activation(1, 5, 2, 5), 5, data_format="NCHW").y * 2.0 * 3.0,
-            f"AddV2(Mul({looked_up(5)}, const[5, 1, 1]), const[5, 1, 1])",
+            lambda: norm(conv(x=batch("x", 1, 5, 2, 2)), 5, data_format="NCHW").y * 2.0 * 3.0,
+            f"AddV2(Mul({CONV}, const[5, 1, 1]), const[5, 1, 1])",
         ),
     ]
     declines: ClassVar = [
@@ -147,6 +146,7 @@ class TestAffine(RuleTests):
         Declines(FOLD, "then truncated", lambda: tf.cast(dense() * SCALE, tf.int32)),
         Declines(FOLD, "a large mean", lambda: (dense() - SHIFT * 1e4) * SCALE),
         Declines(FOLD, "large inputs", lambda: (dense() - SHIFT * 1e4) * SCALE * 1e-4),
+        Declines(FOLD, "exact zeros", lambda: (tf.nn.relu(dense()) - SHIFT) * SCALE + SHIFT),
         Declines(FOLD, "a mean of a feed", lambda: (batch("x", 2, 3) - SHIFT) * SCALE + SHIFT),
         Declines(FOLD, "whole weights", lambda: conv(np.round(noise(1, 2, 2, 2, 3) * 99)) * SCALE),
         Declines(FOLD, "decimal weights", lambda: conv(noise(1, 2, 2, 2, 3).round(3)) * SCALE),

@@ -4,7 +4,16 @@ import tensorflow as tf
 
 from graphwright.rewrite import ROUNDING
 from tests.support.graphs import noise
-from tests.support.rules import Declines, Fires, RuleTests, and_inner, floats, raw
+from tests.support.rules import (
+    Declines,
+    Fires,
+    RuleTests,
+    activation,
+    and_inner,
+    floats,
+    looked_up,
+    raw,
+)
 
 
 def spread(name="y"):
@@ -36,8 +45,8 @@ class TestBroadcasts(RuleTests):
         Fires("broadcast_implicitly", lambda: floats("x", 3, 4) / spread(), "RealDiv(x, y)"),
         Fires(
             "add_compact_terms",
-            lambda: tf.add_n([spread(), floats("x", 3, 4), spread("z")]),
-            "AddV2(x, AddN(y, z))",
+            lambda: tf.add_n([spread(), activation(3, 4), spread("z")]),
+            f"AddV2({looked_up(4)}, AddN(y, z))",
             ROUNDING,
         ),
         Fires(
@@ -54,6 +63,7 @@ class TestBroadcasts(RuleTests):
         Declines(
             "broadcast_implicitly", "the result would shrink", lambda: floats("x", 3, 1) * spread()
         ),
+        Declines("add_compact_terms", "feeds", lambda: tf.add_n([spread(), floats("x", 3, 4)])),
         Declines("add_compact_terms", "no full term", lambda: tf.add_n([spread(), spread("z")])),
         Declines(
             "negate_after_sum", "a second reader", lambda: and_inner(-floats("x", 3), tf.reduce_sum)

@@ -1,3 +1,4 @@
+import functools
 from typing import ClassVar
 
 import numpy as np
@@ -7,7 +8,7 @@ import tensorflow as tf
 from graphwright.rewrite import ROUNDING, UNSAFE
 from tests.support.graphs import noise, run
 from tests.support.networks import built
-from tests.support.rules import Declines, Fires, RuleTests, activation, batch, looked_up
+from tests.support.rules import Declines, Fires, RuleTests, activation, batch
 
 GAINS, OFFSETS = noise(1, 5) + 2, noise(2, 5)
 MEAN = "Mean(x, [1])"
@@ -35,7 +36,11 @@ def keras_form(gains=GAINS):
     return (x - mean) * (tf.math.rsqrt(variance + 0.25) * gains)
 
 
-def batch_form(gains=GAINS, source=lambda: activation(3, 5)):
+def layer():
+    return batch("x", 3, 4) @ noise(3, 4, 5)
+
+
+def batch_form(gains=GAINS, source=layer):
     return tf.nn.batch_normalization(*statistics(x=source()), OFFSETS, gains, 0.25)
 
 
@@ -54,7 +59,7 @@ class TestNormalization(RuleTests):
             "center_first",
             batch_form,
             f"AddV2(Mul(Mul(Sub(x, {MEAN}), {INVERSE}), const[5]), const[5])".replace(
-                "(x,", f"({looked_up(5)},"
+                "(x,", "(MatMul(x, const[4, 5]),"
             ),
             ROUNDING,
         ),
@@ -72,6 +77,16 @@ class TestNormalization(RuleTests):
         ),
         Declines("gain_last", "a gain for each element", lambda: keras_form(noise(0, 3, 5))),
         Declines("center_first", "a feed", lambda: batch_form(source=lambda: batch("x", 3, 5))),
+        *(
+            Declines("center_first", why, functools.partial(batch_form, source=source))
+            for why, source in {
+                "a lookup": lambda: activation(3, 5),
+                "saturated": lambda: tf.nn.relu6(layer()),
+                "a flat bias": lambda: layer() + np.full(5, 0.1, np.float32),
+                "a large bias": lambda: layer() + OFFSETS * 1e3,
+                "a mask": lambda: layer() + batch("y", 3, 5),
+            }.items()
+        ),
         Declines("center_first", "one gain", lambda: batch_form(np.float32(1.5))),
     ]
 

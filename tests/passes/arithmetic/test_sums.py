@@ -9,12 +9,14 @@ from tests.support.rules import (
     Declines,
     Fires,
     RuleTests,
+    activation,
     and_inner,
     batch,
     edges,
     floats,
     given,
     ints,
+    looked_up,
 )
 
 
@@ -40,7 +42,12 @@ def distributed(a, x, y):
 
 class TestSums(RuleTests):
     fires: ClassVar = [
-        Fires("flatten_sums", lambda: nested(*three(vector)), "AddN(x, y, z)", ROUNDING),
+        Fires(
+            "flatten_sums",
+            lambda: nested(activation(2, 3), floats("y", 2, 3), floats("z", 2, 3)),
+            f"AddN({looked_up(3)}, y, z)",
+            ROUNDING,
+        ),
         Fires("flatten_sums", lambda: nested(*three(ints)), "AddN(x, y, z)"),
         Fires("repeated_addend", lambda: tf.add_n([edges()] * 3), "Mul(x, 3.0)", ROUNDING),
         Fires("repeated_addend", lambda: tf.add_n([ints()] * 4), "Mul(x, 4)"),
@@ -62,8 +69,11 @@ class TestSums(RuleTests):
         ),
     ]
     declines: ClassVar = [
+        Declines("flatten_sums", "feeds may cancel exactly", lambda: nested(*three(vector))),
         Declines(
-            "flatten_sums", "an epsilon", lambda: nested(given("x", 1), given("y", -1), 1e-10)
+            "flatten_sums",
+            "an epsilon",
+            lambda: nested(activation(1, 2), floats("y", 1, 2), [[1e-10] * 2]),
         ),
         Declines(
             "flatten_sums",
