@@ -106,7 +106,8 @@ class Handlers:
             call.facts["bytes_received"] = upload.size
             sizes = transfer.ChunkSizes.after(upload.size, call.seconds)
             order = results.Order(upload, options, request.omit_costs)
-            key = self._cache.key(order) if self._cache else ""
+            # Warm-up requests are fitted to the result by the worker, and are no part of an entry.
+            key = self._cache.key(order) if self._cache and not upload.warmup_requests else ""
             cached = self._look_up(key)
             with cached or self._compute(call, order, key, on_step) as result:
                 outcome, name = results.read_outcome(result)
@@ -134,7 +135,7 @@ class Handlers:
                 self.admitted -= 1
 
     def _look_up(self, key: str) -> BinaryIO | None:
-        if self._cache is None:
+        if self._cache is None or not key:
             return None
         found = self._cache.open(key)
         (self._monitor.cache_hits if found else self._monitor.cache_misses).inc()
@@ -148,7 +149,7 @@ class Handlers:
         with target.open("rb") as stream:
             report = results.read_outcome(stream)[0].report
         self._monitor.optimized(report)
-        if self._cache and is_complete(report):
+        if self._cache and key and is_complete(report):
             try:
                 self._cache.put(key, target)
             except OSError as error:

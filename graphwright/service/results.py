@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from graphwright.errors import InputError
-from graphwright.formats import loading, saving, serving, wire
+from graphwright.formats import loading, records, saving, serving, warmup, wire
 from graphwright.formats.model import Kind
 from graphwright.optimizer import meta
 from graphwright.options import Options
@@ -45,6 +45,9 @@ def produce(order: Order, target: Path) -> None:
         optimized = meta.optimize(model, options, pool.report_step)
     except InputError as error:  # The sender knows nothing of the scratch folder.
         raise InputError(str(error).replace(f"{model.folder}{os.sep}", "")) from None
+    if (requests := upload.warmup_requests) and (fit := warmup.select(requests, optimized.model)):
+        requests.write_bytes(records.encode(fit.kept))
+        optimized.report.warnings.append(fit.describe(warmup.FILE))
     if omit_costs:
         optimized.report.cost_before = optimized.report.cost_after = None
     outcome = Outcome(report=messages.report_to_proto(optimized.report))

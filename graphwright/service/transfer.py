@@ -12,7 +12,7 @@ from typing import BinaryIO
 
 from graphwright import limits
 from graphwright.errors import InputError, OptimizationError
-from graphwright.formats import checkpoints, folders
+from graphwright.formats import checkpoints, folders, warmup
 from graphwright.formats.bundle import Bundle
 from graphwright.formats.loading import SAVED_MODEL_FILES
 from graphwright.protos.service_pb2 import Chunk
@@ -44,6 +44,10 @@ class Upload:
     @property
     def checkpoint(self) -> dict[str, Path]:
         return {name: path for name, path in self.others.items() if _IN_CHECKPOINT.fullmatch(name)}
+
+    @property
+    def warmup_requests(self) -> Path | None:
+        return self.others.get(warmup.FILE.as_posix())
 
     def laid_out(self) -> Path:
         """A folder in which the checkpoint's files have their names."""

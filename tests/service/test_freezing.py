@@ -7,6 +7,7 @@ import graphwright
 from graphwright import limits
 from graphwright.protos import service_pb2 as rpc
 from graphwright.service import transfer
+from tests.output import test_warmup
 from tests.support.frozen import X, assert_agree, export, train, weights
 from tests.support.graphs import v1
 from tests.support.saved_models import contents, serve
@@ -38,6 +39,19 @@ def test_the_client_and_a_bare_stream_get_the_same_folder(server, tmp_path):
     responses = server.stub.OptimizeStream(iter(requests))
     files = {each.chunk.path: each.chunk.data for each in responses if each.HasField("chunk")}
     assert files == contents(tmp_path / "local")
+
+
+def test_a_bare_stream_loses_the_warm_up_requests_that_cannot_be_answered(start, tmp_path):
+    stub, model = start("--cache", tmp_path / "cache").stub, saved(tmp_path / "model")
+    test_warmup.write(model, [test_warmup.predict(""), test_warmup.predict("gone")])
+    graphwright.optimize(model).save(tmp_path / "local")
+    for _ in range(2):
+        responses = list(
+            stub.OptimizeStream(rpc.OptimizeStreamRequest(chunk=c) for c in chunks(model))
+        )
+        files = {each.chunk.path: each.chunk.data for each in responses if each.HasField("chunk")}
+        assert files == contents(tmp_path / "local") != contents(model)
+        assert "lacks the signature 'gone'" in responses[-1].outcome.report.warnings[0]
 
 
 def test_the_cache_sees_the_variables(start, tmp_path):
