@@ -26,9 +26,10 @@ def group_of(first: Node) -> list[Node]:
 
 def _binds(value: Value, reader: Node) -> bool:
     maker = value.node
-    if maker.op.name in NORMS:  # Only a kernel like the maker's can read its reserves.
-        return value.index >= 3 and reader.op.name in NORMS
-    match maker.op.name, reader.op.name:
+    names = maker.op.written_name, reader.op.written_name  # An opaque end binds the other too.
+    if names[0] in NORMS:  # Only a kernel like the maker's can read its reserves.
+        return value.index >= 3 and names[1] in NORMS
+    match names:
         case ("Enter" | "NextIteration", "Merge") | ("Switch", "Exit"):
             return True
         case "Merge", "Switch":
