@@ -13,6 +13,7 @@ from graphwright.ops.state import ANONYMOUS, Variable
 from graphwright.parallel.partition import INSIDE
 from graphwright.parallel.replica import Program
 from graphwright.rewrite import Context, edits
+from graphwright.rewrite.builder import index_tensor
 
 
 def unroll(program: Program) -> Graph:
@@ -102,7 +103,7 @@ class _Unroller:
         elif op.name == "XlaReplicaId":
             op = self._ops.constant(Tensor.of(number, dtypes.INT32))
         elif op.name == "CollectiveBcastSendV2" and number:
-            sizes = Tensor.of(shapes.all_ints(node.inputs[0].type.shape) or (), dtypes.INT32)
+            sizes = index_tensor(shapes.all_ints(node.inputs[0].type.shape) or (), node)
             shape = edits.add(
                 self._context, f"{name}/shape", self._ops.constant(sizes), device=device
             )

@@ -29,10 +29,10 @@ def run(context: Context) -> None:
     plan, fed = _plan(context, target)
     try:
         program = partition(context, plan, target, fed)
+        _prune(program.context.graph)
+        graph = clusters.enclose(program) if target == "tpu" else unrolling.unroll(program)
     except IndexOverflowError as error:
         raise InputError(f"cannot lower to replicas: {error}") from None
-    _prune(program.context.graph)
-    graph = clusters.enclose(program) if target == "tpu" else unrolling.unroll(program)
     _prune(graph)
     graph.sort()
     mark_guards(graph, workspace.effects)

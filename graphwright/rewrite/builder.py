@@ -27,6 +27,14 @@ class IndexOverflowError(OverflowError):
     """A size or an index of the graph does not fit the 32 bits in which rewrites state it."""
 
 
+def index_tensor(values: ArrayLike, node: Node) -> Tensor:
+    """Sizes or indices of the node, as int32."""
+    try:
+        return Tensor.of(values, dtypes.INT32)
+    except OverflowError:
+        raise IndexOverflowError(f"{node.name!r} has a size beyond 32 bits") from None
+
+
 class Builder:
     """New nodes take their name, device and private attributes from `root`, the matched node."""
 
@@ -54,10 +62,7 @@ class Builder:
         return self.apply(self.context.workspace.ops.constant(tensor))
 
     def indices(self, values: ArrayLike) -> Value:
-        try:
-            return self.const(values, dtypes.INT32)
-        except OverflowError:
-            raise IndexOverflowError(f"{self.root.name!r} has a size beyond 32 bits") from None
+        return self.const(index_tensor(values, self.root))
 
     def apply(self, op: Op, *inputs: Value) -> Value:
         """A node of an op that exists already. Returns its first output."""
