@@ -62,7 +62,7 @@ def looks_trained(tensor: Tensor) -> bool:
     if tensor.dtype.is_float:
         units = sample * _ROUND_NUMBERS
         sample = sample[np.abs(units - np.rint(units)) > units * 2.0**-23]
-    return len(np.unique(sample)) >= wanted
+    return len(set(sample.tolist())) >= wanted
 
 
 class Origins:

@@ -10,8 +10,6 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterable
 
-import numpy as np
-
 from graphwright.analysis import error_bounds, signs
 from graphwright.analysis.call_sites import CallSites
 from graphwright.analysis.origins import Origins
@@ -184,9 +182,7 @@ def _level_at_edge(node: Node, operand: Value) -> int:
 
 def _is_plain_power(exponent: Value) -> bool:
     tensor = constant(exponent)
-    return bool(
-        tensor and tensor.dtype.is_float and tensor.all(lambda n: np.isin(n, _PLAIN_POWERS))
-    )
+    return tensor is not None and any(map(tensor.is_all, _PLAIN_POWERS))
 
 
 def _declared(value: Value) -> DType:

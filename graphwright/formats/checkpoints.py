@@ -73,6 +73,8 @@ def missing_file(model: Model) -> Path | None:
 def _restores_variables(part: Part) -> bool:
     if not part.header.HasField("saver_def") and startup.main_ops(part.header):
         return False  # They are initialized instead.
+    if not any(re.search(name, chunk) for name in _VARIABLE_OPS for chunk in part.graph):
+        return False  # Joining the chunks would copy a frozen model's weights.
     graph = part.graph_bytes
     nodes = (field for field in wire.fields(graph) if field[:2] == (_NODE, wire.DELIMITED))
     return any(

@@ -61,9 +61,8 @@ class _Region:
 
     def _is_full(self, value: Value) -> bool:
         shape = value.type.shape
-        return bool(
-            shape and shape[:-1] == self._leading and isinstance(shape[-1], int) and shape[-1]
-        )
+        width = shape[-1] if shape and shape[:-1] == self._leading else None
+        return isinstance(width, int) and 0 < width < 2**31
 
     def _admits(self, node: Node) -> bool:
         op = node.op
