@@ -2,7 +2,7 @@ import pytest
 from tensorflow.core.framework import node_def_pb2
 from tensorflow.python.util import _pywrap_kernel_registry
 
-from graphwright.ir import dtypes
+from graphwright.ir import Op, dtypes
 from graphwright.ops import make, signatures
 from graphwright.ops.traits.kernels import has_kernel, kernel, kind_of
 
@@ -19,7 +19,7 @@ def test_the_table_agrees_with_tensorflow(name):
                 node.attr[attr.name].ParseFromString(attr.default_value.SerializeToString())
         node.attr["T"].type = dtype.code
         found = _pywrap_kernel_registry.TryFindKernelClass(node.SerializeToString())
-        op = make(name, {"T": dtype})
+        op = Op(name, {"T": dtype})  # `make` would ask for the other attributes too.
         op.signature = signatures.signature(name)
         assert has_kernel(op, "cpu") == bool(found), dtype
 

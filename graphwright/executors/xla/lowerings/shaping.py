@@ -184,6 +184,12 @@ def roll(_: Site, x: Traced, shifts: Traced, axes: Ints) -> Traced:
     return jnp.roll(x, tuple(shifts.ravel()), axes)
 
 
+@lowers("InvertPermutation")
+def invert_permutation(at: Site, order: Traced) -> Traced:
+    at.require(jnp.sort(order) == jnp.arange(len(order)), "it is not a permutation")
+    return jnp.argsort(order).astype(order.dtype)
+
+
 @lowers("ReverseSequence")
 def reverse_sequence(at: Site, x: Traced, lengths: Traced) -> Traced:
     axes = at["batch_dim"], at["seq_dim"]
