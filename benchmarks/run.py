@@ -19,6 +19,7 @@ def main():
     arguments = parser.parse_args()
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     if len(arguments.tables) > 1:
         # TensorFlow's and JAX's devices and threads can be set up only once in a process.
         chosen = ["--models", *arguments.models] if arguments.models else []

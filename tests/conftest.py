@@ -4,4 +4,5 @@ import os
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
 os.environ.setdefault("CUDA_VISIBLE_DEVICES", "-1")
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")  # JAX cannot add any once it has started.

@@ -1,6 +1,7 @@
 """Time and file size on awkward shapes of graph, at one and ten times their size."""
 
 import functools
+import gc
 import statistics
 
 import graphwright
@@ -27,6 +28,7 @@ def measured(build, size):
 
 
 def run(names):
+    gc.freeze()  # Collecting what the imports left would hide the growth.
     heading("Shape", "Time", "File", "Time at ten times", "File", "Growth")
     for text, (build, size) in SHAPES.items():
         (short, small), (long, large) = measured(build, size), measured(build, 10 * size)

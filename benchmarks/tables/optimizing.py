@@ -13,9 +13,9 @@ def run(names):
         "Model", "Grappler", "graphwright", "Speed", "Nodes", "Grappler", "graphwright", "Ratio"
     )
     speeds, ratios = [], []
+    cases = {name: models.case(name) for name in names}  # Freezing one needs a machine of its own.
     with grappler.machine() as machine:
-        for name in names:
-            case = models.case(name)
+        for name, case in cases.items():
             data, (theirs, ours) = case.path.read_bytes(), contestants(case, machine)
             aggressive = grappler.prepare(data, case.fetches, aggressive=True)(machine)
             left = min(map(working_nodes, (theirs(), aggressive))), working_nodes(ours())

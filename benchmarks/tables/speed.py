@@ -40,7 +40,6 @@ def in_onnx_runtime(data, case, feeds):
     model, _ = tf2onnx.convert.from_graph_def(
         graph, input_names=case.feeds, output_names=case.fetches
     )
-    onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = options.inter_op_num_threads = 1
     session = onnxruntime.InferenceSession(
