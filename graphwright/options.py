@@ -21,8 +21,6 @@ XLA_SCOPES = ("off", "regions", "graph")
 WEIGHT_FORMS = ("unchanged", "float16", "int8")
 PRECISION_CLASSES = ("allow", "infer", "clear", "deny")
 _MAX_REPLICAS = 1024
-_MISREAD_BY_OPENCV = ("dilate_convolution", "scale_across_relu")
-"""It ignores a Conv2D's `dilations`, and takes a shift without a scale only in a batch of one."""
 
 
 @dataclass(frozen=True)
@@ -116,16 +114,6 @@ class Options:
     def has_global_jit(self) -> bool:
         """Whether the config has a session compile all that it can with XLA."""
         return self.optimizer_options is not None and self.optimizer_options.global_jit_level > 0
-
-    @property
-    def compiles_layers(self) -> bool:
-        """Whether XLA will compile the products and convolutions, and so takes no fused ops."""
-        return self.xla == "graph" or self.has_global_jit
-
-    @property
-    def unportable_rules(self) -> tuple[str, ...]:
-        """A frozen, portable graph is also meant for runtimes other than TensorFlow."""
-        return _MISREAD_BY_OPENCV if self.freeze and self.target == "portable" else ()
 
     @property
     def device(self) -> Hardware:

@@ -200,18 +200,18 @@ class Contracted:
     def __init__(self, ordered: Sequence[Node], found: Iterable[Instance]) -> None:
         unit = {node: node for node in ordered}
         unit.update((node, instance.members[0]) for instance in found for node in instance.members)
-        self.followers: dict[Node, list[Node]] = defaultdict(list)
+        self.control_successors: dict[Node, list[Node]] = defaultdict(list)
         self.waiting: Counter[Node] = Counter()
         """Above zero for what can never run."""
         for node in ordered:
             for source in node.predecessors():
                 if source in unit and not is_back_edge(source, node):
                     self.waiting[unit[node]] += 1
-                    self.followers[unit[source]].append(unit[node])
+                    self.control_successors[unit[source]].append(unit[node])
         self.order = [node for node in ordered if unit[node] is node and not self.waiting[node]]
         """Breadth first, which is roughly the order in which they become ready."""
         for node in self.order:
-            for follower in self.followers[node]:
+            for follower in self.control_successors[node]:
                 self.waiting[follower] -= 1
                 if not self.waiting[follower]:
                     self.order.append(follower)

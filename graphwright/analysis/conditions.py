@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Hashable, Iterable
 from typing import TypeAlias
 
-from graphwright.ir import Guard, Node, Value
+from graphwright.ir import Node, Taint, Value
 from graphwright.ir.graph import is_back_edge
 from graphwright.ops.control_flow import Enter, Exit, Merge, Switch
 
@@ -26,7 +26,7 @@ def conditions(order: Iterable[Node]) -> dict[Node, Condition]:
         return found[node]
 
     for node in order:
-        if not node.guards & Guard.FLOW:
+        if not node.taints & Taint.FLOW:
             found[node] = ALWAYS
             continue
         operands = [of(value) for value in node.inputs if not is_back_edge(value.node, node)]

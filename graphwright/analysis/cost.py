@@ -120,7 +120,9 @@ class CostModel:
         other placeholders and variables have the shapes that they declare."""
         order, inputs = graph.ordered(), inputs or {}
         if results is None:
-            results = [node for node in order if not node.followers and not node.has_readers]
+            results = [
+                node for node in order if not node.control_successors and not node.has_readers
+            ]
         else:
             needed = _needed(results, inputs)
             order = [node for node in order if node in needed]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from graphwright.analysis.calls import CallGraph
 from graphwright.analysis.reachability import ancestors
-from graphwright.ir import Effect, Function, Graph, Guard, Module, Node, Op, Role, dtypes
+from graphwright.ir import Effect, Function, Graph, Module, Node, Op, Role, Taint, dtypes
 from graphwright.ir.graph import is_back_edge
 from graphwright.ops.control_flow import Enter, Functional
 from graphwright.ops.state import InPlace
@@ -25,12 +25,12 @@ _ALWAYS_ALLOCATE = frozenset(
         *NORMS,
     )
 )
-_OWN_GUARDS = {
+_OWN_TAINTS = {
     Effect.NONE: 0,
     Effect.SOURCE: 0,
-    Effect.READS: Guard.ORDER,
-    Effect.WRITES: Guard.ORDER,
-    Effect.FLOW: Guard.ORDER | Guard.BRANCH,
+    Effect.READS: Taint.ORDER,
+    Effect.WRITES: Taint.ORDER,
+    Effect.FLOW: Taint.ORDER | Taint.BRANCH,
 }
 
 
@@ -73,27 +73,27 @@ class FunctionEffects:
         return op
 
 
-def guards_of(node: Node) -> int:
-    """A node's `Guard` bits, from its op and from those of the nodes before it."""
+def taints_of(node: Node) -> int:
+    """A node's `Taint` bits, from its op and from those of the nodes before it."""
     op, operands, controls = node.op, 0, 0
     for value in node.inputs:
-        operands |= value.node.guards
+        operands |= value.node.taints
     for control in node.controls:
-        controls |= control.guards
-    guards = (operands | controls) & Guard.INHERITED
-    if operands & Guard.MUTABLE:
+        controls |= control.taints
+    taints = (operands | controls) & Taint.INHERITED
+    if operands & Taint.MUTABLE:
         # When it runs decides what it sees. Many kernels pass their operand's buffer on.
         allocates = (op.elementwise and op.name != "Cast") or op.name in _ALWAYS_ALLOCATE
-        guards |= Guard.ORDER if allocates else Guard.ORDER | Guard.MUTABLE
+        taints |= Taint.ORDER if allocates else Taint.ORDER | Taint.MUTABLE
     if op.effect:
-        guards |= _OWN_GUARDS[op.effect]
+        taints |= _OWN_TAINTS[op.effect]
         if isinstance(op, Enter):
-            guards |= Guard.FRAME
+            taints |= Taint.FRAME
         elif op.written_name in ("_Recv", "_HostRecv"):
-            guards |= Guard.BRANCH
+            taints |= Taint.BRANCH
         if isinstance(op, InPlace) or _may_give_reference(node):
-            guards |= Guard.MUTABLE
-    return guards
+            taints |= Taint.MUTABLE
+    return taints
 
 
 def _may_give_reference(node: Node) -> bool:
@@ -106,24 +106,24 @@ def _may_give_reference(node: Node) -> bool:
     return is_assigned or not node.inputs or "shared_name" in op.attrs
 
 
-def mark_guards(graph: Graph, effects: FunctionEffects, arguments: Sequence[Node] = ()) -> None:
+def mark_taints(graph: Graph, effects: FunctionEffects, arguments: Sequence[Node] = ()) -> None:
     order = graph.ordered()
     overwritten, awaited = _overwritten(order, effects), _awaited_by_effects(order, arguments)
     while True:
         mutable = []
         for node in order:
-            guards = guards_of(node)
+            taints = taints_of(node)
             if node in overwritten:
-                guards |= Guard.MUTABLE
+                taints |= Taint.MUTABLE
                 node.role |= Role.PINNED | Role.FED
             if node in awaited:
-                guards |= Guard.ORDER
-            if guards & Guard.MUTABLE:
+                taints |= Taint.ORDER
+            if taints & Taint.MUTABLE:
                 mutable.append(node)
-            node.guards = guards
+            node.taints = taints
         # A buffer that comes round a loop reaches nodes that were visited before it.
         merges = (r for node in mutable for r in node.readers() if is_back_edge(node, r))
-        if all(merge.guards & Guard.MUTABLE for merge in merges):
+        if all(merge.taints & Taint.MUTABLE for merge in merges):
             return
 
 
@@ -154,7 +154,7 @@ def _overwritten(nodes: list[Node], effects: FunctionEffects) -> set[Node]:
 
 
 def reads_mutable(node: Node) -> bool:
-    return any(value.node.guards & Guard.MUTABLE for value in node.inputs)
+    return any(value.node.taints & Taint.MUTABLE for value in node.inputs)
 
 
 def is_transparent(node: Node) -> bool:

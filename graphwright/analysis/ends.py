@@ -64,4 +64,4 @@ def _is_stray(node: Node) -> bool:
     source = node.inputs[0].node if node.op.name == "Identity" else node
     is_leftover = source.op.name == "Switch" or node.op.name in ("Exit", "Shape", "Size", "Rank")
     is_update = node.has_readers and all("Assign" in each.op.name for each in node.readers())
-    return is_leftover or is_update or (bool(node.followers) and not node.has_readers)
+    return is_leftover or is_update or (bool(node.control_successors) and not node.has_readers)

@@ -45,7 +45,7 @@ def waits_for_all_inputs(node: Node) -> bool:
 
 
 def nearby_ancestors(nodes: Iterable[Node], budget: int) -> set[Node]:
-    """Some strict ancestors of these nodes, nearest first. Only guarded ones are followed."""
+    """Some strict ancestors of these nodes, nearest first. Only tainted ones are followed."""
     found: set[Node] = set()
     pending = list(nodes)
     for node in pending:
@@ -55,7 +55,7 @@ def nearby_ancestors(nodes: Iterable[Node], budget: int) -> set[Node]:
             budget -= 1
             if source not in found:
                 found.add(source)
-                if source.guards:
+                if source.taints:
                     pending.append(source)
     return found
 
@@ -69,7 +69,7 @@ class AncestorSpans:
 
     def __init__(self, graph: Graph) -> None:
         nodes = graph.nodes.values()
-        sinks = [node for node in nodes if not node.followers and not node.has_readers]
+        sinks = [node for node in nodes if not node.control_successors and not node.has_readers]
         self.position: dict[Node, int] = {}
         self._own: dict[Node, Span] = {}
         self._longest: dict[Node, Span] = {}

@@ -33,9 +33,9 @@ def _edge_faults(graph: Graph, node: Node) -> Iterator[str]:
         outputs = value.node.outputs
         if value.users.get(node) != count or outputs[value.index : value.index + 1] != [value]:
             yield f"is not recorded as a reader of {value}"
-    if any(node not in control.followers for control in node.controls):
+    if any(node not in control.control_successors for control in node.controls):
         yield "is not recorded as following one of its control inputs"
-    if any(not user.alive for user in (*node.readers(), *node.followers)):
+    if any(not user.alive for user in (*node.readers(), *node.control_successors)):
         yield "is used by a deleted node"
 
 

@@ -12,9 +12,10 @@ from graphwright.settings import flags
 
 @click.command(cls=flags.GroupedCommand)
 @click.option("--all", "everything", is_flag=True, help="Also list the passes that would not run.")
+@click.option("--rules", is_flag=True, help="List every rule instead, with its numerical class.")
 @flags.optimization_options
-def passes(options: Options, everything: bool, **_: object) -> None:
+def passes(options: Options, everything: bool, rules: bool, **_: object) -> None:
     """Print the passes that a config would run, in order."""
     plan = make_plan(options)
-    click.echo(terminal.plan_table(plan, everything))
+    click.echo(terminal.rule_table() if rules else terminal.plan_table(plan, everything))
     terminal.warn(plan.warnings)

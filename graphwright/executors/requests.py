@@ -42,7 +42,7 @@ def ends(program: Program) -> list[str]:
     return [
         node.name
         for node in program.module.main.nodes.values()
-        if not (node.has_readers or node.followers or node.name in own)
+        if not (node.has_readers or node.control_successors or node.name in own)
         and (node.op.effect is not Effect.SOURCE or node.op.name == "_Retval")
     ]
 

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from graphwright.errors import InputError
 from graphwright.formats import attributes, linking, wire
-from graphwright.formats.nodes import Extras, NodeReader, NodeWriter
+from graphwright.formats.nodes import NodeReader, NodeWriter
 from graphwright.ir import (
     AttrParameter,
     Attrs,
+    Extras,
     Function,
     FunctionRef,
     Graph,
@@ -35,7 +36,7 @@ class FunctionSource(NamedTuple):
 
 
 class Parameter(NamedTuple):
-    """The `extras` of an `_Arg` or `_Retval` node."""
+    """What the signature says of an `_Arg` or `_Retval` node."""
 
     definition: OpDef.ArgDef
     attrs: FunctionDef.ArgAttrs | None = None
@@ -80,13 +81,9 @@ def _add_arguments(function: Function, graph: Graph, header: FunctionDef, ops: O
         if arg.name in graph.nodes or not arg.type or arg.is_ref:
             raise _UnresolvedError
         op = ops.get("_Arg", {"T": dtypes.from_code(arg.type), "index": 0})
-        node = graph.add(arg.name, op)
+        stated = header.arg_attr.get(index), header.resource_arg_unique_id.get(index)
+        node = graph.add(arg.name, op, extras=Extras(parameter=Parameter(arg, *stated)))
         node.role = Role.KEPT | Role.PINNED
-        node.extras = Parameter(
-            arg,
-            header.arg_attr.get(index),
-            header.resource_arg_unique_id.get(index),
-        )
         function.arguments.append(node)
 
 
@@ -95,9 +92,9 @@ def _add_results(function: Function, graph: Graph, header: FunctionDef, ops: OpT
         if not arg.type or arg.is_ref or arg.name not in header.ret:
             raise _UnresolvedError
         op = ops.get("_Retval", {"T": dtypes.from_code(arg.type), "index": 0})
-        node = graph.add(f"result:{arg.name}", op, [_resolve(graph, header.ret[arg.name])])
+        value, extras = _resolve(graph, header.ret[arg.name]), Extras(parameter=Parameter(arg))
+        node = graph.add(f"result:{arg.name}", op, [value], extras=extras)
         node.role = Role.KEPT | Role.PINNED
-        node.extras = Parameter(arg)
         function.results.append(node)
     for name in sorted(set(header.control_ret.values())):
         node = linking.find_node(graph, name)
@@ -110,7 +107,7 @@ def _make_mistyped_opaque(graph: Graph) -> None:
         if node.op.name == "_Retval":
             raise _UnresolvedError
         ports = tuple(_spell(value).removeprefix(f"{node.name}:") for value in node.outputs)
-        node.op, node.extras = op, (node.extras or Extras(None, b""))._replace(ports=ports)
+        graph.set_op(node, op, (node.extras or Extras())._replace(ports=ports))
 
 
 def _resolve(graph: Graph, text: str) -> Value:
@@ -118,10 +115,10 @@ def _resolve(graph: Graph, text: str) -> Value:
     name, _, port = text.partition(":")
     node = linking.find_node(graph, name)
     if node.op.signature is None and port:
-        extras = node.extras or Extras(None, b"")
+        extras = node.extras or Extras()
         if port not in extras.ports:
-            node.extras = extras = extras._replace(ports=(*extras.ports, port))
-            node.outputs.append(Value(node, len(node.outputs)))
+            graph.set_extras(node, extras := extras._replace(ports=(*extras.ports, port)))
+            node.output(len(node.outputs))
         if port.count(":") == 1:
             return node.outputs[extras.ports.index(port)]
     elif node.op.name == "_Arg" and port in ("", "0"):
@@ -154,6 +151,7 @@ def _spell(value: Value) -> str:
     for output, span in _spans(node.op).items():
         if index in span:
             return f"{node.name}:{output}:{index - span.start}"
+    assert node.extras is not None
     return f"{node.name}:{node.extras.ports[index]}"
 
 
@@ -206,7 +204,7 @@ def _header(function: Function) -> FunctionDef:
 
 
 def _parameter(node: Node, name: str) -> Parameter:
-    known: Parameter | None = node.extras
+    known = cast("Parameter | None", node.extras and node.extras.parameter)
     code = node.op.attrs["T"].code
     if known is not None and known.definition.type == code:
         return known

@@ -73,7 +73,7 @@ def read(data: memoryview, ops: OpTable) -> Module:
     linking.add_nodes(module.main, unlinked)
     linking.link(module.main, unlinked, linking.find_value)
     for node, op in linking.mistyped(module.main).items():
-        node.op = op
+        module.main.set_op(node, op, node.extras)
     return module
 
 

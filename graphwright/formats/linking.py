@@ -22,7 +22,9 @@ def add_nodes(graph: Graph, unlinked: list[Unlinked]) -> None:
         expected = node.op.input_count
         if expected is not None and expected != (count := _operand_count(inputs)):
             reason = f"has {count} inputs, not {expected}"
-            node.op, node.outputs = Misfit(node.op.name, node.op.attrs, reason), []
+            extras = node.extras
+            graph.keep_outputs(node, [])
+            graph.set_op(node, Misfit(node.op.name, node.op.attrs, reason), extras)
     if "" in nodes:
         raise InputError(f"a {nodes[''].op.name} node has no name")
 
@@ -94,12 +96,11 @@ def split_port(text: str) -> tuple[str, int]:
 def find_value(graph: Graph, text: str) -> Value:
     name, index = split_port(text) if ":" in text else (text, 0)
     node = find_node(graph, name)
-    outputs = node.outputs
-    if index >= len(outputs):
-        if node.op.signature is not None or index >= limits.MAX_OUTPUTS:
-            raise InputError(f"{name!r} ({node.op.name}) has no output {index}")
-        outputs += [Value(node, i) for i in range(len(outputs), index + 1)]
-    return outputs[index]
+    if index < len(node.outputs):
+        return node.outputs[index]
+    if node.op.signature is not None or index >= limits.MAX_OUTPUTS:
+        raise InputError(f"{name!r} ({node.op.name}) has no output {index}")
+    return node.output(index)
 
 
 def find_named(graph: Graph, name: str, purpose: str) -> Node:

@@ -6,11 +6,11 @@ is decoded once and encoded once, which is most of why reading and writing are f
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 from graphwright.errors import InputError
 from graphwright.formats import attributes, wire
-from graphwright.ir import Node, Op, ShapeAttr, Tensor
+from graphwright.ir import Extras, Node, Op, ShapeAttr, Tensor
 from graphwright.ops import OpTable
 
 _NAME, _OP, _INPUT, _DEVICE, _ATTR = 1, 2, 3, 4, 5
@@ -20,17 +20,6 @@ _SHOWN_ELEMENTS = 16
 
 Unlinked: TypeAlias = tuple[Node, list[str]]
 """A node, and its inputs as the file spells them."""
-
-
-class Extras(NamedTuple):
-    """The parts of a NodeDef that do not affect what it computes."""
-
-    hint: tuple[ShapeAttr, ...] | None
-    """`_output_shapes`. Files carry stale ones, so it is never believed."""
-    rest: bytes
-    """Debug information, full types and fields that we do not know."""
-    ports: tuple[str, ...] = ()
-    """For an unknown op in a function: how readers spell each output, such as "z:0"."""
 
 
 class NodeReader:
@@ -130,7 +119,7 @@ class NodeWriter:
         if node.device:
             parts.append(wire.delimited(_DEVICE, node.device.encode()))
         extras, rest = node.extras, b""
-        if type(extras) is Extras:
+        if extras is not None:
             rest = extras.rest
             keep_hint = keep_hint or node.op.signature is None
             if keep_hint and extras.hint and _is_plausible(extras.hint, node):

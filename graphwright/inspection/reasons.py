@@ -10,9 +10,9 @@ from graphwright.ir import Effect, Graph, Node, Op, Role
 from graphwright.ops.sources import Const, Placeholder
 from graphwright.ops.state import Variable
 from graphwright.ops.traits import costs
-from graphwright.rewrite import ROUNDING, UNSAFE, RuleSet, Workspace, constant
+from graphwright.rewrite import ROUNDING, RuleSet, Workspace, constant
 from graphwright.rewrite.patterns import Pattern
-from graphwright.rewrite.rules import Numerics, Rule, element_kind
+from graphwright.rewrite.rules import Numerics, PatternRule
 
 UNVISITED = (
     "No pass ran on its graph: the passes are off, the graph has fewer nodes than min_graph_nodes, "
@@ -32,7 +32,7 @@ _EFFECTS = {
 
 class Reasons:
     def __init__(self, workspace: Workspace, applied: Mapping[RuleSet, Numerics]) -> None:
-        self._options, self._applied = workspace.options, applied
+        self._options, self._target, self._applied = workspace.options, workspace.target, applied
         self._sensitivity = workspace.sensitivity
         self._rules_for = functools.cache(self._serving)
 
@@ -59,8 +59,8 @@ class Reasons:
 
     def _may_round(self, node: Node) -> bool:
         """Whether a rule that rounds, or folding, could have applied to it."""
-        kind, rules = element_kind(node.op), self._rules_for(node.op)
-        has_rule = any(rule.numerics_for(kind) is ROUNDING for rule, _ in rules)
+        rules = self._rules_for(node.op)
+        has_rule = any(rule.numerics_for(node.op) is ROUNDING for rule, _ in rules)
         return not self._options.exact and (has_rule or not node.op.exact)
 
     def _barrier(self, node: Node) -> str | None:
@@ -96,16 +96,16 @@ class Reasons:
             "--fold-limit or depends on the platform, or folding is off."
         )
 
-    def _serving(self, op: Op) -> list[tuple[Rule, str]]:
+    def _serving(self, op: Op) -> list[tuple[PatternRule, str]]:
         """Each rule that is written for this op, and what keeps it from applying if it fits."""
         found = {}
         for rules, allowed in self._applied.items():
-            for rule in (rule for rule in rules.serving(op, UNSAFE) if rule.pattern.roots):
+            for rule in (rule for rule in rules.serving(op) if rule.pattern.roots):
                 if rule.name in self._options.disabled_rules:
                     found[rule] = _DISABLED
-                elif rule.name in self._options.unportable_rules:
-                    found[rule] = "OpenCV would misread its result; --target cpu allows it"
-                elif rule in rules.serving(op, allowed):
+                elif rule.needs and not self._target.has(rule.needs):
+                    found[rule] = f"it needs {rule.needs.value}"
+                elif rule.numerics_for(op) <= allowed:
                     found[rule] = ""
                 elif self._options.exact:
                     found[rule] = "it could change a bit, which --exact forbids"
@@ -127,22 +127,17 @@ def _doubts_about_operands(node: Node) -> list[str]:
     return found
 
 
-def _hindrance(node: Node, rule: Rule, ban: str) -> str | None:
+def _hindrance(node: Node, rule: PatternRule, ban: str) -> str | None:
     """Why a rule that nearly applies does not. A pattern that names no producer fits any node."""
-    if not any(rule.pattern.operands):
+    if not (rule.pattern.names_producers and node.outputs):
         return ban if ban == _DISABLED else None
-    if _fits(rule.pattern, node):
+    if rule.pattern.matches(node):
         return ban or "the shapes, the values or the target are not as it needs them"
-    if "once(" in rule.text and _fits(_with_shared_nodes(rule), node):
+    if "once(" in rule.text and _with_shared_nodes(rule).matches(node):
         return "a node that it would replace has another reader, or is an output"
     return None
 
 
-def _fits(pattern: Pattern, node: Node) -> bool:
-    orders = (node.inputs, node.inputs[::-1]) if node.op.commutative else (node.inputs,)
-    return any(pattern.match(node, operands) is not None for operands in orders)
-
-
 @functools.cache
-def _with_shared_nodes(rule: Rule) -> Pattern:
+def _with_shared_nodes(rule: PatternRule) -> Pattern:
     return Pattern.parse(rule.text.replace("once(", "("))

@@ -3,7 +3,7 @@
 from graphwright.ir import dtypes, shapes
 from graphwright.ir.attributes import AttrParameter, Attrs, FunctionRef, RawAttr, ShapeAttr
 from graphwright.ir.dtypes import DType
-from graphwright.ir.graph import CycleError, Graph, Guard, Node, Role, Value
+from graphwright.ir.graph import CycleError, Extras, Graph, Node, Role, Taint, Value
 from graphwright.ir.module import Function, Module
 from graphwright.ir.op import (
     Argument,
@@ -30,10 +30,10 @@ __all__ = [
     "DType",
     "Dim",
     "Effect",
+    "Extras",
     "Function",
     "FunctionRef",
     "Graph",
-    "Guard",
     "Inferred",
     "Module",
     "Node",
@@ -45,6 +45,7 @@ __all__ = [
     "ShapeError",
     "Signature",
     "Symbolic",
+    "Taint",
     "Tensor",
     "TensorType",
     "Unsupported",

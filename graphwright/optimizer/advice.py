@@ -6,10 +6,10 @@ import statistics
 
 from graphwright.analysis import collectives
 from graphwright.analysis.cost import CostModel
-from graphwright.errors import suggestion
 from graphwright.ir import Module, shapes
 from graphwright.optimizer.attempt import Attempt
 from graphwright.phrases import listing, scaled
+from graphwright.rewrite.rules import LOSSY, REGISTERED
 
 _MOST_REASONS = 5
 _SHAPE_READERS = frozenset(("Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"))
@@ -28,6 +28,9 @@ def notes(attempt: Attempt) -> list[str]:
             f"If the declared shapes of {names} always hold, --trust-shapes would simplify "
             f"{count} more node{'s' * (count > 1)}"
         )
+    fired = {name for entry in attempt.passes.values() for name in entry.rules}
+    if lossy := sorted(r.name for r in REGISTERED if r.numerics is LOSSY and r.name in fired):
+        found.append(f"LOSSY rules change the results on purpose: {listing(lossy)}")
     if errors := attempt.workspace.weight_errors:
         worst, middle = max(errors, key=errors.__getitem__), statistics.median(errors.values())
         found.append(
@@ -35,10 +38,6 @@ def notes(attempt: Attempt) -> list[str]:
             f"their norm (the median), and {worst} most, by {errors[worst]:.1e}. --verify shows "
             "what that does to the results"
         )
-    fired = {rule for entry in attempt.passes.values() for rule in entry.rules}
-    for rule in attempt.job.options.disabled_rules:
-        if rule not in attempt.workspace.withheld:
-            found.append(f"No pass asked for the disabled rule {rule!r}.{suggestion(rule, fired)}")
     for entry in attempt.passes.values():
         by_reason: dict[str, list[str]] = {}
         for name, reason in entry.skipped.items():

@@ -9,12 +9,11 @@ import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from graphwright import surgery
 from graphwright.analysis import calls, verifier
-from graphwright.analysis.effects import FunctionEffects
 from graphwright.analysis.gradients import GradientFlow
-from graphwright.analysis.inference import Inference
 from graphwright.errors import InputError, OptimizationError
 from graphwright.formats import graph_def, references
 from graphwright.formats.model import Model, Part
@@ -37,6 +36,7 @@ from graphwright.protos.graph_pb2 import GraphDef
 from graphwright.rewrite import Context, Workspace
 from graphwright.rewrite.observing import HaltError, Observer
 from graphwright.surgery.draft import Draft
+from graphwright.target import Feature, Target
 
 _DEAD_CODE_PASSES = ("pruning", "function", "constfold", "loop", "dependency")
 _MOST_NESTED_BRANCHES = 8
@@ -83,8 +83,8 @@ class Attempt:
     """A failing pass abandons the attempt, half-edited graph and all. Keeping an undo log would
     slow every run; starting again without that pass slows only the rare one that needs it."""
 
-    def __init__(self, part: Part, job: Job, skipped: set[str], sharers: int = 1) -> None:
-        self.job, self._sharers = job, sharers
+    def __init__(self, part: Part, job: Job, skipped: set[str], max_weight_uses: int = 1) -> None:
+        self.job, self._max_weight_uses = job, max_weight_uses
         self.steps = [step for step in job.plan.steps if step.name not in skipped]
         self._edits = surgery.edits(job.options)
         self.passes = {name: PassReport(name) for name in job.pass_names}
@@ -93,27 +93,26 @@ class Attempt:
         module = graph_def.read(part.graph_bytes, ops)
         job.observer.graph_read(module)
         self.nodes_before = node_count(module)
-        self._requirements = versioning.requirements(module, job.options.target)
         self._warnings, self._notes = list[str](), list[str]()
         header = copy.deepcopy(part.header) if self._edits else part.header
         self.main = Context(self._workspace(module, ops, job.options), module.main)
+        self._requirements = versioning.requirements(self.workspace)
         self.draft = Draft(job.model, header, job.options, self.main, job.is_for_one_file)
 
     @property
     def workspace(self) -> Workspace:
         return self.main.workspace
 
-    def _workspace(self, module: Module, ops: OpTable, options: Options) -> Workspace:
+    def _workspace(self, module: Module, ops: OpTable, options: Options, **facts: Any) -> Workspace:
         return Workspace(
             module,
             ops,
             options,
-            FunctionEffects(module),
-            Inference(module),
             deadline=self.job.deadline,
             observer=self.job.observer,
             warnings=self._warnings,
             notes=self._notes,
+            **facts,
         )
 
     def _resolve(self) -> None:
@@ -134,12 +133,19 @@ class Attempt:
     def _open(self, module: Module, ops: OpTable) -> Context:
         module.exported |= self.referred.functions & module.functions.keys()
         options = self.draft.options
-        workspace = self._workspace(module, ops, options)
-        is_for_device = options.target in ("cpu", "gpu") and "remap" in self.passes
-        workspace.uses_device_kernels = is_for_device and not options.compiles_layers
-        workspace.keep_gradients, workspace.is_frozen = self._keep_gradients, self._is_frozen
-        workspace.reloadable, workspace.sharers = self._reloadable, self._sharers
-        workspace.usage = costing.usage_of(self.interface, options)
+        target = Target.of(options)
+        fuses = target.has(Feature.FUSED_KERNELS) and "remap" in self.passes
+        workspace = self._workspace(
+            module,
+            ops,
+            options,
+            keep_gradients=self._keep_gradients,
+            is_frozen=self._is_frozen,
+            reloadable=self._reloadable,
+            uses_device_kernels=fuses and not target.compiles_layers,
+            max_weight_uses=self._max_weight_uses,
+            usage=costing.usage_of(self.interface, options),
+        )
         return preparation.prepare_main(workspace, self.interface)
 
     def run(self) -> None:
@@ -151,7 +157,9 @@ class Attempt:
                 edit.make(self.draft)
             self.job.observer.pass_ends(context, edit.name)
         self._resolve()
-        before = preparation.constant_bytes(self.workspace.module) if self._sharers > 1 else None
+        before = (
+            preparation.constant_bytes(self.workspace.module) if self._max_weight_uses > 1 else None
+        )
         self._optimize(self.steps)
         if before is not None:
             self._optimize([step for step in self.steps if step.name == CSE])
@@ -271,7 +279,7 @@ class Attempt:
             changed = (
                 name for name, crc in _definitions(graph).items() if crc != definitions.get(name)
             )
-            self.main.record("rewrite_graph", *(module.main.nodes[name] for name in changed))
+            self.main.record(custom.REWRITE_GRAPH, *(module.main.nodes[name] for name in changed))
         return self.main
 
     def tidy(self) -> None:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from graphwright.options import Options
 from graphwright.protos.rewriter_config_pb2 import RewriterConfig
 from graphwright.rewrite import Context
+from graphwright.target import Feature, Target
 
 OFF = (RewriterConfig.OFF, RewriterConfig.EXPERIMENTAL_MLIR, RewriterConfig.EXPERIMENTAL_BOTH)
 CSE = "common_subgraph_elimination"
@@ -45,8 +46,8 @@ def _with_remapping(_: int, options: Options) -> bool:
     return options.config.remapping not in OFF
 
 
-def _for_cpu_or_gpu(toggle: int, options: Options) -> bool:
-    return toggle not in OFF and options.target in ("cpu", "gpu")
+def _with_fused_kernels(toggle: int, options: Options) -> bool:
+    return toggle not in OFF and Target.of(options).has(Feature.FUSED_KERNELS)
 
 
 def _bfloat16_by_old_name(toggle: int, options: Options) -> bool:
@@ -64,14 +65,19 @@ class Builtin(NamedTuple):
     when: When = EACH_ROUND
     enabled: Callable[[int, Options], bool] = _unless_off
 
+    @property
+    def module(self) -> str:
+        """The module or package within graphwright.passes."""
+        return self.entry.partition(":")[0]
+
     def is_on(self, options: Options) -> bool:
+        """Whether it runs when the config does not list the passes."""
         return self.enabled(getattr(options.config, self.toggle, 0), options)
 
     def load(self) -> Callable[[Context], None]:
-        module, _, name = self.entry.partition(":")
-        run: Callable[[Context], None] = getattr(
-            importlib.import_module(f"graphwright.passes.{module}"), name or "run"
-        )
+        """Import the function that runs the pass."""
+        module = importlib.import_module(f"graphwright.passes.{self.module}")
+        run: Callable[[Context], None] = getattr(module, self.entry.partition(":")[2] or "run")
         return run
 
 
@@ -102,7 +108,7 @@ BUILTINS = (
     Builtin("autoparallel", "auto_parallel", "auto_parallel", LAST, lambda _, o: o.replicas > 1),
     Builtin("scoped_allocator", "scoped_allocator_optimization", "buckets", LAST, _only_on),
     Builtin("pin_to_host", "pin_to_host_optimization", "pin_to_host", LAST, _only_on),
-    Builtin("remap", "remapping", "remap", LAST, _for_cpu_or_gpu),
+    Builtin("remap", "remapping", "remap", LAST, _with_fused_kernels),
     Builtin("memory", "memory_optimization", "memory", LAST,
             lambda kind, _: kind != RewriterConfig.NO_MEM_OPT),
     Builtin("store_weights", "", "storage", LAST, lambda _, o: o.store_weights != "unchanged"),

@@ -10,7 +10,13 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from graphwright.errors import InputError
 from graphwright.protos.graph_pb2 import AttrValue, GraphDef
+from graphwright.rewrite import UNSAFE, declare
 
+REWRITE_GRAPH = declare(
+    "rewrite_graph",
+    UNSAFE,
+    "A custom pass changes a node, in a way that graphwright cannot vouch for.",
+)
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
 

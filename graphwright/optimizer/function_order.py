@@ -68,8 +68,9 @@ def _note_placement(workspace: Workspace, calls: CallGraph, function: Function |
     if function and compilation.is_compiled_function(function):
         workspace.compiled_functions |= calls.reachable([function.name])
     spread(workspace.compiled_functions, compilation.is_compiled)
-    target = workspace.options.target
-    spread(workspace.off_target_functions, lambda n: kind_of(n.device) not in (None, target))
+    spread(
+        workspace.off_target_functions, lambda n: not workspace.target.includes(kind_of(n.device))
+    )
 
 
 def _left_to_tensorflow(module: Module) -> list[str]:

@@ -103,7 +103,9 @@ def resolve(
         _state_shape(graph, ops, value, dims, interface)
 
     if not referred.inputs:
-        inputs += [n for n in placeholders if not n.inputs and (n.has_readers or n.followers)]
+        inputs += [
+            n for n in placeholders if not n.inputs and (n.has_readers or n.control_successors)
+        ]
     named = {*fed, *(stand_in for node in fed for stand_in in cutting.stand_ins(node))}
     interface.feeds = [*options.feeds, *(node.name for node in inputs if node not in named)]
     interface.mark_functions(module)
@@ -121,7 +123,11 @@ def _protect_sharded(graph: Graph, options: Options, interface: Interface) -> No
 
 
 def _infer_fetches(graph: Graph, interface: Interface) -> list[Node]:
-    unused = [node for node in graph.nodes.values() if not node.followers and not node.has_readers]
+    unused = [
+        node
+        for node in graph.nodes.values()
+        if not node.control_successors and not node.has_readers
+    ]
     unused = [node for node in unused if not isinstance(node.op, Placeholder)] or unused
     interface.fetches = [node.name for node in unused]
     names = listing(interface.fetches)

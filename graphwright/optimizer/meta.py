@@ -104,16 +104,16 @@ def _optimize_part(part: Part, job: Job, result: Optimized) -> Part:
 
 
 def _attempt_until_no_pass_fails(part: Part, job: Job, report: Report) -> Attempt:
-    sharers = max(1, len(startup.signatures(part.header))) if job.options.freeze else 1
+    max_weight_uses = max(1, len(startup.signatures(part.header))) if job.options.freeze else 1
     while True:
         job.progress("reading")
         attempt = Attempt(
-            part, job, {entry.name for entry in report.passes if entry.error}, sharers
+            part, job, {entry.name for entry in report.passes if entry.error}, max_weight_uses
         )
         try:
             attempt.run()
         except CopiesDifferError:
-            sharers = 1
+            max_weight_uses = 1
         except PassError as failure:
             message = f"the {failure.name} pass failed with {failure}"
             if job.options.config.fail_on_optimizer_errors:

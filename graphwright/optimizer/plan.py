@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from graphwright.errors import InputError, suggestion
 from graphwright.ops import signatures
-from graphwright.optimizer import custom
+from graphwright.optimizer import custom, rule_index
 from graphwright.optimizer.catalog import BUILTINS, BY_NAME, BY_TOGGLE, OFF, Builtin, When
 from graphwright.optimizer.remarks import remarks
 from graphwright.options import Options
@@ -58,6 +58,8 @@ def make_plan(options: Options) -> Plan:
     steps = _steps(options, warnings)
     if config.disable_meta_optimizer:
         steps, warnings = [], []
+    if options.disabled_rules:
+        warnings += rule_index.check_disabled(options.disabled_rules)
     warnings += remarks(options, {step.name for step in steps})
     inter, post = config.inter_optimizer_verifier_config, config.post_optimization_verifier_config
     return Plan(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
-from graphwright.analysis.effects import mark_guards
+from graphwright.analysis.effects import mark_taints
 from graphwright.analysis.reachability import ancestors
 from graphwright.analysis.variables import infer_with_variables
 from graphwright.ir import Function, Graph, Module, Node, Role, TensorType
@@ -74,7 +74,7 @@ def _analyze(workspace: Workspace, graph: Graph, arguments: Sequence[Node] = ())
     role_of = functools.cache(workspace.role_of)
     for node in graph.nodes.values():
         node.role |= role_of(node.op)
-    mark_guards(graph, workspace.effects, arguments)
+    mark_taints(graph, workspace.effects, arguments)
 
 
 def repair_colocation(graph: Graph, ops: OpTable) -> None:
@@ -91,4 +91,4 @@ def repair_colocation(graph: Graph, ops: OpTable) -> None:
         )
         if repaired != groups:
             attrs = {**node.op.attrs, "_class": tuple(dict.fromkeys(repaired))}
-            node.op = ops.with_attrs(node.op, attrs)
+            graph.set_op(node, ops.with_attrs(node.op, attrs), node.extras)

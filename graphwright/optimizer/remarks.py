@@ -8,6 +8,7 @@ from typing import Any
 from graphwright.optimizer.catalog import BY_NAME, BY_TOGGLE, CSE, Builtin
 from graphwright.options import Options
 from graphwright.protos.rewriter_config_pb2 import RewriterConfig
+from graphwright.target import Target
 
 _MIXED = tuple(name for name in BY_NAME if name.startswith("auto_mixed_precision"))
 _BFLOAT16 = "auto_mixed_precision_onednn_bfloat16"
@@ -51,7 +52,7 @@ def remarks(options: Options, running: set[str]) -> Iterator[str]:
         if getattr(options, name) != getattr(_DEFAULTS, name) and running.isdisjoint(readers):
             yield f"{flag} has no effect: the {readers[0]} pass does not run"
     yield from _optimizer_options_remarks(options)
-    if options.compiles_layers and "remap" in running:
+    if Target.of(options).compiles_layers and "remap" in running:
         cause = "global_jit_level" if options.has_global_jit else "--xla graph"
         if options.onednn:
             yield f"--onednn fuses nothing under {cause}: XLA has no fused kernels"

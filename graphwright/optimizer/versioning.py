@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from graphwright.formats import graph_def
-from graphwright.ir import Module
 from graphwright.ops.traits import releases
 from graphwright.phrases import listing
 from graphwright.rewrite import Workspace
 
 
-def requirements(module: Module, target: str) -> dict[str, int]:
+def requirements(workspace: Workspace) -> dict[str, int]:
     """What the module's ops ask of TensorFlow, each with the first GraphDef version to have it."""
-    ops = {node.op for graph in module.graphs() for node in graph.nodes.values()}
-    return {what: since for op in ops for what, since in releases.requirements(op, target).items()}
+    device = workspace.target.likely_device
+    ops = {node.op for graph in workspace.module.graphs() for node in graph.nodes.values()}
+    return {what: since for op in ops for what, since in releases.requirements(op, device).items()}
 
 
 def state_min_consumer(workspace: Workspace, of_input: dict[str, int]) -> None:
@@ -21,7 +21,7 @@ def state_min_consumer(workspace: Workspace, of_input: dict[str, int]) -> None:
     What the input asked does not count: old releases load some of that, by ignoring it.
     """
     module = workspace.module
-    asked = requirements(module, workspace.options.target)
+    asked = requirements(workspace)
     added = {what: since for what, since in asked.items() if what not in of_input}
     needed = max(added.values(), default=0)
     graph_def.raise_min_consumer(module, needed)

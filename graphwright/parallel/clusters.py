@@ -21,14 +21,6 @@ FIRST_CORE = "/device:TPU_REPLICATED_CORE:0"
 _INPUT, _OUTPUT = "TPUReplicatedInput", "TPUReplicatedOutput"
 
 
-def with_attrs(context: Context, node: Node, **attrs: Any) -> None:
-    op, workspace = node.op, context.workspace
-    attrs = {**op.attrs, **attrs}
-    node.op = workspace.ops.with_attrs(op, attrs)
-    workspace.effects.annotate(node.op)
-    context.graph.log.append(node)
-
-
 class Cluster:
     """Encloses nodes whose operands come from each other, a TPUReplicatedInput, or the host."""
 
@@ -62,7 +54,7 @@ class Cluster:
 
     def enclose(self, nodes: Collection[Node]) -> None:
         for node in nodes:
-            with_attrs(self._context, node, **{CLUSTER: self.name})
+            edits.set_attrs(self._context, node, **{CLUSTER: self.name})
         for node in nodes:
             if not any(value.node.op.attrs.get(CLUSTER) == self.name for value in node.inputs):
                 self._context.graph.add_controls(node, [self.metadata])
@@ -79,7 +71,7 @@ class Cluster:
     def _output(self, value: Value) -> list[Value]:
         attrs = {"T": value.dtype, CLUSTER: self.name, "_tpu_output_identity": True}
         last = self._add("result", "Identity", attrs, [value])
-        last.device = FIRST_CORE
+        self._context.graph.set_device(last, FIRST_CORE)
         attrs = {"T": value.dtype, "num_replicas": self._count}
         return self._add("output", _OUTPUT, attrs, last.outputs).outputs
 
@@ -125,7 +117,7 @@ def enclose(program: Program) -> Graph:
             graph.remove(node)
     for cluster, nodes in zip(clusters, groups, strict=True):
         for node in nodes:
-            node.device = ""
+            graph.set_device(node, "")
         cluster.enclose(nodes)
     return graph
 
@@ -156,5 +148,5 @@ def _shards(program: Program, variable: Node) -> tuple[Value, ...]:
         copies.append(edits.add(context, *variable_copy(context, variable, number)))
         copies[-1].role, copies[-1].outputs[0].type = variable.role, variable.outputs[0].type
     for number, copy in enumerate(copies):
-        copy.device = f"/device:TPU:{number}"
+        context.graph.set_device(copy, f"/device:TPU:{number}")
     return tuple(copy.outputs[0] for copy in copies)

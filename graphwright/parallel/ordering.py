@@ -8,7 +8,7 @@ from graphwright.analysis import collectives
 from graphwright.analysis.reachability import needed_by
 from graphwright.ir import Node
 from graphwright.ops.collectives import Collective
-from graphwright.rewrite import Context
+from graphwright.rewrite import Context, edits
 
 _CHAINED = "_graphwright_chained"
 """On a collective whose control inputs from other collectives only set this order."""
@@ -16,7 +16,7 @@ _CHAINED = "_graphwright_chained"
 
 def chain(context: Context) -> None:
     """Only collectives that the same fetches need are chained, so no fetch runs any more."""
-    graph, ops = context.graph, context.workspace.ops
+    graph = context.graph
     order = graph.ordered()
     found, fetches = collectives.instances(order), needed_by(order)
     position = {node: i for i, node in enumerate(collectives.Contracted(order, found).order)}
@@ -25,7 +25,7 @@ def chain(context: Context) -> None:
         members = instance.members
         for node, previous in zip(members, last.get(fetches[members[0]], ()), strict=False):
             if not any(isinstance(control.op, Collective) for control in node.controls):
-                node.op = ops.with_attrs(node.op, {**node.op.attrs, _CHAINED: True})
+                edits.set_attrs(context, node, **{_CHAINED: True})
                 graph.add_controls(node, [previous])
         last[fetches[members[0]]] = members
 
@@ -34,8 +34,7 @@ def unchain(context: Context, nodes: Iterable[Node]) -> bool:
     """Undoes `chain`. Returns whether there was anything to undo."""
     chained = [node for node in nodes if node.op.attrs.get(_CHAINED)]
     for node in chained:
-        attrs = {key: value for key, value in node.op.attrs.items() if key != _CHAINED}
-        node.op = context.workspace.ops.with_attrs(node.op, attrs)
+        edits.set_attrs(context, node, **{_CHAINED: None})
         others = [control for control in node.controls if not isinstance(control.op, Collective)]
         context.graph.set_controls(node, others)
     return bool(chained)

@@ -8,14 +8,14 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from graphwright.formats import replicas
-from graphwright.ir import Graph, Node, Op, Role, ShapeAttr, Tensor, TensorType, Value, dtypes
+from graphwright.ir import Graph, Node, Role, ShapeAttr, Tensor, TensorType, Value, dtypes
 from graphwright.ir.graph import is_back_edge
 from graphwright.ops.sources import Const
 from graphwright.ops.state import Variable
 from graphwright.parallel.forms import HOST, WHOLE, Form, OnHost, Partial, Sizes, Split, Whole
 from graphwright.parallel.planning import Plan
 from graphwright.parallel.replica import Host, Program, Replica
-from graphwright.rewrite import Context, constant
+from graphwright.rewrite import Context, constant, edits
 
 _MAX_COPIED_BYTES = 1024
 """A larger constant stands in the file once."""
@@ -24,15 +24,17 @@ INSIDE = "replica/"
 """Before the name of a replica's copy of a node. The name itself is for the host's result."""
 
 
-def partition(context: Context, plan: Plan, target: str, fed: Collection[Node]) -> Program:
-    program = Program(Context(context.workspace, Graph()), plan.count, target)
-    _Writer(program, plan, fed).write(context.graph.ordered())
+def partition(context: Context, plan: Plan, fed: Collection[Node]) -> Program:
+    program = Program(Context(context.workspace, Graph()), plan.count)
+    _Writer(context, program, plan, fed).write(context.graph.ordered())
     return program
 
 
 class _Writer:
-    def __init__(self, program: Program, plan: Plan, fed: Collection[Node]) -> None:
-        self._program, self._plan, self._fed = program, plan, fed
+    def __init__(
+        self, original: Context, program: Program, plan: Plan, fed: Collection[Node]
+    ) -> None:
+        self._original, self._program, self._plan, self._fed = original, program, plan, fed
         self._graph, self._workspace = program.context.graph, program.context.workspace
         self._values: dict[Value, Value] = {}
         self._ends: dict[Node, list[Node]] = {}
@@ -44,7 +46,8 @@ class _Writer:
         held = {n: self._graph.add(n.name, placeholder) for n in order if n.role & Role.KEPT}
         for node in order:
             self._program.context.check_time()
-            node.op = self._uncolocated(node.op)
+            if "_class" in node.op.attrs:
+                edits.set_attrs(self._original, node, _class=None)
             controls = [end for control in node.controls for end in self._ends[control]]
             if node in self._plan.hosted:
                 self._release(held.get(node))
@@ -65,19 +68,11 @@ class _Writer:
         if holder is not None:
             self._graph.remove(holder)
 
-    def _uncolocated(self, op: Op) -> Op:
-        if "_class" not in op.attrs:
-            return op
-        attrs = {key: value for key, value in op.attrs.items() if key != "_class"}
-        return self._workspace.effects.annotate(self._workspace.ops.with_attrs(op, attrs))
-
     def _on_host(self, node: Node, controls: list[Node]) -> None:
         ready = [value for value in node.inputs if value in self._values]
         operands = [self._converted(value, HOST) for value in ready]
-        copy = self._graph.add(node.name, node.op, operands, controls, node.device)
-        copy.extras, copy.role, copy.guards = node.extras, node.role, node.guards
-        # An unknown op has as many outputs as are read.
-        copy.outputs += [Value(copy, i) for i in range(len(copy.outputs), len(node.outputs))]
+        copy = self._graph.add_clone(node, node.name, operands, controls)
+        copy.taints = node.taints
         for old, new in zip(node.outputs, copy.outputs, strict=True):
             new.type = old.type
         declared = self._workspace.inference.declared

@@ -155,11 +155,7 @@ class Plan:
             if any(a == b != WHOLE for a, b in zip(seen, way.takes, strict=True))
         ]
         is_only_split = all(form == WHOLE or isinstance(form, Split) for form in seen)
-        if (
-            not keeping
-            and is_only_split
-            and self._context.workspace.options.target in ("gpu", "tpu")
-        ):
+        if not keeping and is_only_split and self._context.target.collectives.all_to_all:
             # An all-to-all moves less than a gather, where it is not made of one.
             keeping = [
                 (price, way)

@@ -41,7 +41,6 @@ class RankOrder(NamedTuple):
 class Program:
     context: Context
     count: int
-    target: str
     inside: set[Node] = field(default_factory=set)
     keys: Iterator[int] = field(default_factory=lambda: itertools.count(_GROUP + 1))
     constants: dict[Op, Value] = field(default_factory=dict)
@@ -54,6 +53,7 @@ class Host(Builder):
     def __init__(self, program: Program, root: Node, controls: Sequence[Node] = ()) -> None:
         super().__init__(program.context, root)
         self.program, self.count, self.controls = program, program.count, controls
+        self._collectives = program.context.target.collectives
 
     def add(self, name: str, op: Op, inputs: Sequence[Value]) -> Node:
         return edits.add(self.context, name, op, inputs, self.controls, self.root.device)
@@ -109,12 +109,12 @@ class Replica(Host):
         """From the first replica, which alone reads `x`."""
         is_possible = x.dtype in (dtypes.FLOAT16, dtypes.FLOAT32, dtypes.FLOAT64, dtypes.INT64)
         is_sized = shapes.all_ints(x.type.shape) is not None and x.type.size != 0
-        if self.program.target == "tpu" or not (is_possible and is_sized):
+        if self._collectives.in_clusters or not (is_possible and is_sized):
             return x
         return self._collective("BcastSend", x)
 
     def all_reduce(self, x: Value, merge: str = "Add") -> Value:
-        if self.program.target != "tpu":
+        if not self._collectives.in_clusters:
             return self._collective("Reduce", x, merge_op=merge, final_op="Id")
         if merge == "Add" and (x.dtype.is_float or x.dtype is dtypes.INT32):
             return self.CrossReplicaSum(x, self._everyone())
@@ -126,7 +126,7 @@ class Replica(Host):
         return self.moved(self._gather_rows(self.moved(x, rank, axis, 0)), rank, 0, axis)
 
     def _gather_rows(self, x: Value) -> Value:
-        if self.program.target == "tpu":
+        if self._collectives.in_clusters:
             multiples = self._with_rows(self.OnesLike(self.Shape(x)), "Mul")
             return self.all_to_all(self.Tile(x, multiples), 1, 0, 0)
         if isinstance(x.type.size, int) and x.type.size:
@@ -147,7 +147,7 @@ class Replica(Host):
         )
 
     def reduce_scatter(self, x: Value, rank: int, axis: int, merge: str) -> Value:
-        if self.program.target != "gpu":  # A CPU's op never ends, and XLA fuses the pair.
+        if not self._collectives.reduce_scatter:  # XLA fuses the pair.
             return self.own_block(self.all_reduce(x, merge), rank, axis)
         rows = self.moved(x, rank, axis, 0)
         block = self._collective("ReduceScatter", rows, merge_op=merge, final_op="Id")
@@ -155,10 +155,10 @@ class Replica(Host):
 
     def all_to_all(self, x: Value, rank: int, old: int, new: int) -> Value:
         """From blocks of the axis `old` to blocks of the axis `new`."""
-        if self.program.target == "tpu":
+        if self._collectives.in_clusters:
             axes = {"concat_dimension": old, "split_dimension": new}
             return self.AllToAll(x, self._everyone(), split_count=self.count, **axes)
-        if self.program.target == "cpu":  # A CPU's op never ends.
+        if not self._collectives.all_to_all:
             return self.own_block(self.all_gather(x, rank, old), rank, new)
         part = self.scaled(self.Shape(x), rank, new, "FloorDiv")
         sizes = self.ConcatV2([part, self.indices([self.count])], self.indices(0))
@@ -183,8 +183,7 @@ class Replica(Host):
     def _carried(self, x: Value) -> Value:
         """In a type that the target's collectives take."""
         dtype = _CARRIED_AS.get(x.dtype, x.dtype)
-        # A GPU keeps int32 tensors in the host's memory, where NCCL cannot reach them.
-        is_on_host = self.program.target == "gpu" and dtype is dtypes.INT32
+        is_on_host = dtype is dtypes.INT32 and not self._collectives.int32
         return self.cast(x, dtypes.INT64 if is_on_host else dtype)
 
     def _rank_order(self) -> RankOrder:
@@ -204,7 +203,7 @@ class Replica(Host):
         return self.Reshape(permuted, self.Shape(x) if static is None else self.indices(static))
 
     def _by_rank(self, kind: str, x: Value, **attrs: Any) -> Value:
-        attrs["communication_hint"] = "nccl" if self.program.target == "gpu" else "ring"
+        attrs["communication_hint"] = self._collectives.library
         name = f"Collective{kind}V2"
         tokens: list[list[Value]] = [] if kind == "BcastSend" else [[]]
         size, key = self.indices(self.count), self.indices(next(self.program.keys))

@@ -16,6 +16,7 @@ from graphwright.ops.random import Sample
 from graphwright.ops.sources import Const
 from graphwright.ops.state import Variable
 from graphwright.ops.traits.kernels import has_kernel
+from graphwright.target import Target
 
 _ON_VARIABLES = re.compile(
     r"(Resource)?((Sparse)?Apply\w+|Scatter\w+|StridedSliceAssign|CountUpTo|Gather(Nd)?)"
@@ -32,7 +33,7 @@ def _may_repeat(op: Op) -> bool:
     return op.effect is Effect.NONE or op.name in _CHECKS or bool(_ON_VARIABLES.fullmatch(op.name))
 
 
-def on_host(module: Module, fed: set[Node], target: str) -> dict[Node, str]:
+def on_host(module: Module, fed: set[Node], target: Target) -> dict[Node, str]:
     """With the reason for each. A variable that one of them uses stays there too."""
     order = module.main.ordered()
     when, reason = conditions(order), functools.cache(_Reasons(module, target).of)
@@ -42,7 +43,7 @@ def on_host(module: Module, fed: set[Node], target: str) -> dict[Node, str]:
             found.setdefault(node, "it is part of Switch/Merge control flow")
         elif why := reason(node.op):
             found.setdefault(node, why)
-        elif target == "tpu" and _is_sized_by_values(node):
+        elif target.collectives.in_clusters and _is_sized_by_values(node):
             found.setdefault(node, "the size of its result depends on the data")
     twins: dict[object, list[Node]] = defaultdict(list)
     for node in order:
@@ -86,7 +87,7 @@ def _takes_reference(expected: dtypes.DType | None, source: Node) -> bool:
 
 
 class _Reasons:
-    def __init__(self, module: Module, target: str) -> None:
+    def __init__(self, module: Module, target: Target) -> None:
         self._module, self._target, self._calls = module, target, CallGraph(module)
 
     def of(self, op: Op) -> str | None:
@@ -103,8 +104,9 @@ class _Reasons:
             return None
         if not (_may_repeat(op) or isinstance(op, Sample)):
             return "its effect must happen once"
-        lacks_kernel = self._target != "cpu" and not has_kernel(op, self._target)
-        return f"it has no {self._target} kernel" if lacks_kernel and op.name != "NoOp" else None
+        kind = self._target.likely_device
+        lacks_kernel = self._target.is_accelerator and not has_kernel(op, kind)
+        return f"it has no {kind} kernel" if lacks_kernel and op.name != "NoOp" else None
 
     def _has_only_repeatable(self, op: Op) -> bool:
         bodies = [self._module.functions[name].body for name in self._calls.reachable(op.functions)]

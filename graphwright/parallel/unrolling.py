@@ -37,7 +37,10 @@ class _Unroller:
         self._program, self._count = program, program.count
         self._context = Context(program.context.workspace, Graph())
         self._ops = self._context.workspace.ops
-        self._devices = [f"/device:{program.target.upper()}:{i}" for i in range(program.count)]
+        self._devices = [
+            f"/device:{program.context.target.likely_device.upper()}:{i}"
+            for i in range(program.count)
+        ]
         self._copies: dict[Node, list[Node]] = {}
         self._values: dict[Value, list[Value]] = {}
         """One for each replica, even of a value on the host."""
@@ -76,7 +79,7 @@ class _Unroller:
         blocks = self._values[node.outputs[0]] = [self._values[x][0] for x in node.inputs]
         for block, device in zip(blocks, self._devices, strict=True):
             if isinstance(block.node.op, Const):
-                block.node.device = device
+                self._context.graph.set_device(block.node, device)
 
     def _once(self, node: Node) -> Node:
         operands = [self._values[x][0] for x in node.inputs if x in self._values]
@@ -85,10 +88,7 @@ class _Unroller:
             if value.node in self._program.inside:  # The first replica may need the others to run.
                 controls += self._copies[value.node][1:]
         name = node.name if node.role & Role.KEPT else self._free(node.name)
-        copy = self._context.graph.add(name, node.op, operands, controls, node.device)
-        copy.extras, copy.role = node.extras, node.role
-        copy.outputs += [Value(copy, i) for i in range(len(copy.outputs), len(node.outputs))]
-        return copy
+        return self._context.graph.add_clone(node, name, operands, controls)
 
     def _copy(self, node: Node, number: int) -> Node:
         op, name = node.op, self._free(f"replica_{number}/{node.name.removeprefix(INSIDE)}")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from graphwright.analysis import collectives
-from graphwright.analysis.effects import mark_guards
+from graphwright.analysis.effects import mark_taints
 from graphwright.analysis.reachability import ancestors
 from graphwright.errors import InputError
 from graphwright.ir import Graph, Node, Role
@@ -11,8 +11,14 @@ from graphwright.ops.collectives import CLUSTER, Communication
 from graphwright.parallel import clusters, ordering, request, residence, unrolling
 from graphwright.parallel.partition import partition
 from graphwright.parallel.planning import Plan
-from graphwright.rewrite import Context
+from graphwright.rewrite import ROUNDING, Context, declare
 from graphwright.rewrite.builder import IndexOverflowError
+
+LOWER_TO_REPLICAS = declare(
+    "lower_to_replicas",
+    ROUNDING,
+    "The graph is sharded over replicas, which exchange by collectives.",
+)
 
 
 def run(context: Context) -> None:
@@ -20,28 +26,28 @@ def run(context: Context) -> None:
     if (
         context.function is not None
         or options.replicas < 2
-        or not context.allows("lower_to_replicas")
+        or not context.allows(LOWER_TO_REPLICAS, ())
     ):
         return
     _require_single_device(context)
     _prune(context.graph)
-    target = "cpu" if options.target == "portable" else options.target
-    plan, fed = _plan(context, target)
+    plan, fed = _plan(context)
     try:
-        program = partition(context, plan, target, fed)
+        program = partition(context, plan, fed)
         _prune(program.context.graph)
-        graph = clusters.enclose(program) if target == "tpu" else unrolling.unroll(program)
+        in_clusters = context.target.collectives.in_clusters
+        graph = clusters.enclose(program) if in_clusters else unrolling.unroll(program)
     except IndexOverflowError as error:
         raise InputError(f"cannot lower to replicas: {error}") from None
     _prune(graph)
     graph.sort()
-    mark_guards(graph, workspace.effects)
+    mark_taints(graph, workspace.effects)
     context.graph = workspace.module.main = graph
-    context.memory.clear()
+    context.cache.clear()
     ordering.chain(context)
     if fault := next(collectives.faults(graph.ordered()), None):
         raise AssertionError(fault)
-    context.record("lower_to_replicas")
+    context.record(LOWER_TO_REPLICAS)
 
 
 def _require_single_device(context: Context) -> None:
@@ -55,14 +61,14 @@ def _require_single_device(context: Context) -> None:
                 )
 
 
-def _plan(context: Context, target: str) -> tuple[Plan, set[Node]]:
+def _plan(context: Context) -> tuple[Plan, set[Node]]:
     graph, workspace, options = context.graph, context.workspace, context.workspace.options
     count = options.replicas
     nodes = graph.ordered()
     annotated = request.annotated(graph, options.shards, count)
     weights = {value.node for value in annotated if value.node.name not in workspace.usage.inputs}
     fed = [n for n in nodes if n.role & Role.FED and n not in weights]
-    hosted = residence.on_host(workspace.module, set(fed), target)
+    hosted = residence.on_host(workspace.module, set(fed), context.target)
     batch = []
     if options.config.auto_parallel.enable or not options.shards:
         batch = request.batch_feeds((n for n in fed if n.name in workspace.usage.inputs), count)

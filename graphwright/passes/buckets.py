@@ -13,13 +13,26 @@ from graphwright.analysis import collectives
 from graphwright.analysis.collectives import Contracted, Instance
 from graphwright.analysis.conditions import ALWAYS, conditions
 from graphwright.analysis.reachability import needed_by
-from graphwright.ir import Guard, Node, Op, Role, Value, shapes
+from graphwright.ir import Node, Op, Role, Taint, Value, shapes
 from graphwright.ops.collectives import CLUSTER, Communication
 from graphwright.ops.traits import costs
 from graphwright.parallel import ordering
-from graphwright.rewrite import Builder, Context, constant, edits
-from graphwright.rewrite.builder import inherited_attrs
+from graphwright.rewrite import (
+    EXACT,
+    ROUNDING,
+    Builder,
+    Context,
+    constant,
+    declare,
+    edits,
+)
 
+MERGE_ALL_REDUCES = declare(
+    "merge_all_reduces",
+    EXACT,
+    "Small all-reduces become one, of their concatenation.",
+    floats=ROUNDING,
+)
 MERGEABLE = ("CollectiveReduce", "CollectiveReduceV2", "CrossReplicaSum")
 _MAY_DIFFER = ("instance_key", "_has_manual_control_dependencies", "_gradient_op_type")
 
@@ -33,9 +46,7 @@ def run(context: Context) -> None:
         )
     enabled &= set(MERGEABLE)
     nodes = [node for node in graph.nodes.values() if isinstance(node.op, Communication)]
-    if not any(node.op.name in enabled for node in nodes) or not context.allows(
-        "merge_all_reduces"
-    ):
+    if not any(node.op.name in enabled for node in nodes) or not context.allows(MERGE_ALL_REDUCES):
         return
     was_chained = ordering.unchain(context, nodes)
     merged = []
@@ -47,7 +58,7 @@ def run(context: Context) -> None:
     if was_chained:
         ordering.chain(context)
     if merged:
-        context.record("merge_all_reduces", *merged)
+        context.record(MERGE_ALL_REDUCES, *merged)
 
 
 def _similar_sets(context: Context, enabled: set[str]) -> list[list[Instance]]:
@@ -59,7 +70,7 @@ def _similar_sets(context: Context, enabled: set[str]) -> list[list[Instance]]:
     contracted, fetches, when = Contracted(order, found), needed_by(order), conditions(order)
     heights: dict[Node, int] = {}
     for node in reversed(contracted.order):
-        after = (heights.get(follower, 0) for follower in contracted.followers[node])
+        after = (heights.get(follower, 0) for follower in contracted.control_successors[node])
         heights[node] = max(after, default=0) + isinstance(node.op, Communication)
     uses = Counter((instance.group, instance.key) for instance in found)
     leaders = {instance.members[0]: instance for instance in found}
@@ -81,7 +92,7 @@ def _similar_sets(context: Context, enabled: set[str]) -> list[list[Instance]]:
 def _is_movable(node: Node) -> bool:
     x = node.inputs[0]
     is_free = not (
-        node.role & Role.FED or node.op.attr("wait_for") or x.node.guards & Guard.MUTABLE
+        node.role & Role.FED or node.op.attr("wait_for") or x.node.taints & Taint.MUTABLE
     )
     return is_free and shapes.all_ints(x.type.shape) is not None
 
@@ -113,7 +124,7 @@ class _Placed(Builder):
     """Its constants, too, get the private attributes that say which cluster a node is in."""
 
     def apply(self, op: Op, *inputs: Value) -> Value:
-        attrs = {**inherited_attrs(self.root.op), **op.attrs}
+        attrs = {**edits.inherited_attrs(self.root.op), **op.attrs}
         return super().apply(self.context.workspace.ops.get(op.name, attrs), *inputs)
 
 
@@ -131,6 +142,6 @@ def _merge(context: Context, nodes: Sequence[Node]) -> None:
     parts = b.SplitV(reduced, lengths, axis, num_split=len(nodes)).node.outputs
     for node, part, shape in zip(nodes, parts, sizes, strict=True):
         reshape = context.workspace.ops.get(
-            "Reshape", {**inherited_attrs(node.op), "T": part.dtype}
+            "Reshape", {**edits.inherited_attrs(node.op), "T": part.dtype}
         )
-        edits.become(context, node, reshape, [part, b.indices(shape)], ())
+        edits.replace_op(context, node, reshape, [part, b.indices(shape)], ())

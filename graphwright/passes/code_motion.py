@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections import Counter
 
 from graphwright.analysis.effects import reads_mutable
-from graphwright.ir import Function, FunctionRef, Guard, Node, Op, Role, Value, dtypes
+from graphwright.ir import Function, FunctionRef, Node, Op, Role, Taint, Value, dtypes
 from graphwright.ops.control_flow import Conditional, If
 from graphwright.passes.functions import copying, resolution
 from graphwright.passes.loops.movable import is_small_constant
-from graphwright.rewrite import Context, Workspace
+from graphwright.rewrite import EXACT, Context, Workspace, declare
 
-_RULE = "sink_into_branch"
+SINK_INTO_BRANCH = declare(
+    "sink_into_branch", EXACT, "Work that only one branch of an If or Case needs moves into it."
+)
 _HANDLES = (dtypes.RESOURCE, dtypes.VARIANT)
 
 Region = dict[Node, None]
@@ -24,13 +26,13 @@ def run(context: Context) -> None:
         context.check_time()
         branches = _copyable_branches(context, node)
         regions = [_needed_only_by(branch, branches, node) for branch in branches]
-        if any(regions) and context.allows(_RULE) and copying.afford(context, *branches):
+        if any(regions) and context.allows(SINK_INTO_BRANCH) and copying.afford(context, *branches):
             _sink(context, node, branches, regions)
 
 
 def _copyable_branches(context: Context, node: Node) -> list[Function]:
     assert isinstance(node.op, Conditional)
-    if node.role & (Role.PINNED | Role.FED) or reads_mutable(node):
+    if node.role & Role.OPAQUE or reads_mutable(node):
         return []
     workspace, branches = context.workspace, list[Function]()
     for reference in node.op.alternatives:
@@ -49,9 +51,11 @@ def _needed_only_by(branch: Function, branches: list[Function], conditional: Nod
     pending = [
         value
         for position, value in enumerate(conditional.inputs[1:])
-        if not any(each[position].has_readers or each[position].followers for each in others)
+        if not any(
+            each[position].has_readers or each[position].control_successors for each in others
+        )
         and branch.arguments[position].has_readers
-        and not branch.arguments[position].followers
+        and not branch.arguments[position].control_successors
     ]
     reads = Counter[Node]()
     region: Region = {}
@@ -66,9 +70,9 @@ def _needed_only_by(branch: Function, branches: list[Function], conditional: Nod
 
 def _is_movable(node: Node, conditional: Node) -> bool:
     op = node.op
-    if op.effect or op.functions or node.role or node.controls or node.followers:
+    if op.effect or op.functions or node.role or node.controls or node.control_successors:
         return False
-    if node.guards & Guard.MUTABLE or reads_mutable(node) or "_class" in op.attrs:
+    if node.taints & Taint.MUTABLE or reads_mutable(node) or "_class" in op.attrs:
         return False
     touches_handle = any(value.dtype in _HANDLES for value in (*node.inputs, *node.outputs))
     return node.device == conditional.device and not touches_handle
@@ -86,7 +90,7 @@ def _sink(context: Context, node: Node, branches: list[Function], regions: list[
     ]
     op = _with_branches(workspace, node.op, copies, [*staying, *added])
     resolution.retarget(context, node, op, [selector, *staying, *added], list(node.controls))
-    context.record(_RULE, *moved)
+    context.record(SINK_INTO_BRANCH, *moved)
 
 
 def _is_copied(value: Value) -> bool:

@@ -4,23 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 
-from graphwright.ir import Effect, Guard, Node, Op, Role, dtypes
-from graphwright.rewrite import Context, worklist
+from graphwright.ir import Effect, Node, Op, Role, Taint, dtypes
+from graphwright.rewrite import EXACT, Context, declare, worklist
 
+MERGE_DUPLICATE = declare(
+    "merge_duplicate", EXACT, "Nodes that apply the same op to the same operands become one."
+)
 _UNTOUCHABLE = Role.PINNED | Role.FED
 
 
 def run(context: Context) -> None:
-    if not context.allows("merge_duplicate"):
+    if not context.allows(MERGE_DUPLICATE):
         return
     graph = context.graph
-    table: dict[Hashable, Node] = context.memory.setdefault(run, {})
+    table: dict[Hashable, Node] = context.cache.setdefault(run, {})
     mergeable: dict[Op, bool] = {}
     for node in worklist(context, run):
         op = node.op
         if op not in mergeable:
             mergeable[op] = _is_mergeable(op)
-        if not mergeable[op] or node.role & _UNTOUCHABLE or node.guards & Guard.MUTABLE:
+        if not mergeable[op] or node.role & _UNTOUCHABLE or node.taints & Taint.MUTABLE:
             continue
         key = _key(node)
         twin = table.setdefault(key, node)
@@ -35,10 +38,10 @@ def run(context: Context) -> None:
             table[key], node, twin = node, twin, node
         for old, new in zip(node.outputs, twin.outputs, strict=True):
             graph.replace_uses(old, new)
-        for follower in list(node.followers):
+        for follower in list(node.control_successors):
             graph.swap_control(follower, node, (twin,))
         graph.remove(node)
-        context.record("merge_duplicate", node)
+        context.record(MERGE_DUPLICATE, node)
 
 
 def _is_mergeable(op: Op) -> bool:

@@ -2,31 +2,27 @@
 
 from __future__ import annotations
 
-from graphwright.analysis.effects import mark_guards
+from graphwright.analysis.effects import mark_taints
 from graphwright.ir import Role
-from graphwright.rewrite import Context, edits
-from graphwright.rewrite.builder import inherited_attrs
+from graphwright.rewrite import EXACT, Context, declare, edits
 
-_WITHOUT_RESULT = frozenset(("Assert", "PrintV2"))
-_PASSING_ON = frozenset(("CheckNumerics", "CheckNumericsV2", "Print"))
+_RULES = {
+    name: declare(f"strip_{name}", EXACT, f"{name} becomes {replacement}.")
+    for replacement, names in {
+        "a NoOp": ("Assert", "PrintV2"),
+        "an Identity": ("CheckNumerics", "CheckNumericsV2", "Print"),
+    }.items()
+    for name in names
+}
 
 
 def run(context: Context) -> None:
-    ops = context.workspace.ops
     for node in list(context.graph.nodes.values()):
-        name = node.op.name
-        if name not in _WITHOUT_RESULT and name not in _PASSING_ON:
-            continue
-        if not node.alive or node.op.signature is None or node.role & (Role.PINNED | Role.FED):
-            continue
-        if not context.allows(f"strip_{name}"):
-            continue
-        attrs = inherited_attrs(node.op)
-        if name in _PASSING_ON:
-            op, kept = ops.get("Identity", {**attrs, "T": node.outputs[0].dtype}), node.inputs[:1]
-        else:
-            op, kept = ops.get("NoOp", attrs), []
-        edits.become(context, node, op, kept, edits.lost_dependencies(context, node, kept))
-        context.record(f"strip_{name}", node)
+        rule = _RULES.get(node.op.name)
+        if rule and node.alive and not node.role & Role.OPAQUE and context.allows(rule):
+            kept = node.inputs[: len(node.outputs)]
+            controls = edits.lost_dependencies(context, node, kept)
+            edits.replace_with_identity(context, node, kept, controls)
+            context.record(rule, node)
     if context.fired and context.function:  # Its arguments may no longer come before any effect.
-        mark_guards(context.graph, context.workspace.effects, context.function.arguments)
+        mark_taints(context.graph, context.workspace.effects, context.function.arguments)

@@ -8,28 +8,49 @@ from collections.abc import Iterable
 
 from graphwright.analysis.reachability import AncestorSpans, nearby_ancestors
 from graphwright.ir import Node, Role
-from graphwright.passes import gates
 from graphwright.passes.pruning import MAX_FORWARDED_CONTROLS, remove_identities
-from graphwright.rewrite import Context, edits, worklist
-from graphwright.rewrite.builder import inherited_attrs
+from graphwright.rewrite import (
+    EXACT,
+    Context,
+    declare,
+    edits,
+    worklist,
+)
 
+DROP_IDLE_CONTROL_EDGE = declare(
+    "drop_idle_control_edge", EXACT, "A control edge from a node that orders nothing goes."
+)
+DROP_IMPLIED_CONTROL_EDGE = declare(
+    "drop_implied_control_edge", EXACT, "A control edge that other dependencies imply goes."
+)
+BYPASS_UNREAD_NODE = declare(
+    "bypass_unread_node", EXACT, "An unread node hands its dependencies to its control successors."
+)
+UNREAD_NODE_TO_NO_OP = declare(
+    "unread_node_to_no_op", EXACT, "A node that only control edges leave becomes a NoOp."
+)
+BUNDLE_CROSS_DEVICE_CONTROLS = declare(
+    "bundle_cross_device_controls",
+    EXACT,
+    "Control edges from one other device meet in a NoOp there.",
+)
 _SEARCH_BUDGET = 24
 
 
 def run(context: Context) -> None:
     _remove_idle(context)
     if waiting := [node for node in _edited_since_last_run(context) if node.controls]:
-        if context.allows("drop_implied_control_edge"):
+        if context.allows(DROP_IMPLIED_CONTROL_EDGE):
             _remove_implied(context, waiting)
         _remove_idle(context)
-        if context.allows("bundle_cross_device_controls"):
+        if context.allows(BUNDLE_CROSS_DEVICE_CONTROLS):
             _bundle_by_device(context, waiting)
-    context.memory[run] = len(context.graph.log)
+    context.cache[run] = len(context.graph.log)
     remove_identities(context, "dependency")
 
 
 def _edited_since_last_run(context: Context) -> Iterable[Node]:
-    graph, seen = context.graph, context.memory.get(run)
+    graph, seen = context.graph, context.cache.get(run)
     if seen is None:
         return graph.nodes.values()
     return [node for node in dict.fromkeys(graph.log[seen:]) if node.alive]
@@ -37,28 +58,28 @@ def _edited_since_last_run(context: Context) -> Iterable[Node]:
 
 def _remove_idle(context: Context) -> None:
     for node in worklist(context, _remove_idle):
-        if not node.followers:
+        if not node.control_successors:
             continue
-        if not edits.is_deliberate(node) and context.allows("drop_idle_control_edge"):
-            followers = list(node.followers)
+        if not edits.control_matters(node) and context.allows(DROP_IDLE_CONTROL_EDGE):
+            followers = list(node.control_successors)
             for follower in followers:
                 context.graph.swap_control(follower, node, ())
-            edits.sweep(context, [node])
-            context.record("drop_idle_control_edge", *followers)
-        elif edits.is_unobserved(node):
+            edits.remove_unused(context, [node])
+            context.record(DROP_IDLE_CONTROL_EDGE, *followers)
+        elif edits.is_unused(node):
             _remove_unread(context, node)
 
 
 def _remove_unread(context: Context, node: Node) -> None:
     """Only control edges leave this node, so it need not compute anything."""
-    may_go = len(node.controls) <= MAX_FORWARDED_CONTROLS and context.allows("bypass_unread_node")
-    if may_go and edits.dissolve(context, node):
-        context.record("bypass_unread_node", node)
-        edits.sweep(context, [value.node for value in node.inputs])
-    elif node.op.name not in ("NoOp", "Identity") and context.allows("unread_node_to_no_op"):
-        no_op = context.workspace.ops.get("NoOp", inherited_attrs(node.op))
-        edits.become(context, node, no_op, (), edits.lost_dependencies(context, node, ()))
-        context.record("unread_node_to_no_op", node)
+    may_go = len(node.controls) <= MAX_FORWARDED_CONTROLS and context.allows(BYPASS_UNREAD_NODE)
+    if may_go and edits.bypass_controls(context, node):
+        context.record(BYPASS_UNREAD_NODE, node)
+        edits.remove_unused(context, [value.node for value in node.inputs])
+    elif node.op.name not in ("NoOp", "Identity") and context.allows(UNREAD_NODE_TO_NO_OP):
+        no_op = context.workspace.ops.get("NoOp", edits.inherited_attrs(node.op))
+        edits.replace_op(context, node, no_op, (), edits.lost_dependencies(context, node, ()))
+        context.record(UNREAD_NODE_TO_NO_OP, node)
 
 
 def _remove_implied(context: Context, waiting: list[Node]) -> None:
@@ -74,9 +95,9 @@ def _remove_implied(context: Context, waiting: list[Node]) -> None:
         for control in [control for control in node.controls if control in implied]:
             if not edits.needs_anchor(control) and not _may_be_inlined(control):
                 context.graph.swap_control(node, control, ())
-                context.record("drop_implied_control_edge", node)
+                context.record(DROP_IMPLIED_CONTROL_EDGE, node)
                 released.append(control)
-    edits.sweep(context, released)
+    edits.remove_unused(context, released)
 
 
 def _upstream_controls(node: Node, spans: AncestorSpans) -> set[Node]:
@@ -115,7 +136,7 @@ def _bundle_by_device(context: Context, waiting: list[Node]) -> None:
                 by_device[control.device].append(control)
         for device, group in by_device.items():
             if len(group) > 1:
-                bundle = gates.gate(context, f"{node.name}/controls", group, device)
+                bundle = edits.join_controls(context, f"{node.name}/controls", group, device)
                 for control in group:
                     context.graph.swap_control(node, control, bundle)
-                context.record("bundle_cross_device_controls", node)
+                context.record(BUNDLE_CROSS_DEVICE_CONTROLS, node)

@@ -6,7 +6,7 @@ import math
 from typing import NamedTuple
 
 from graphwright.ir import Node, Value
-from graphwright.rewrite import constant, is_open
+from graphwright.rewrite import constant, may_look_through
 
 _ADDITIONS = ("Add", "AddV2")
 
@@ -40,7 +40,9 @@ def _inner(value: Value, root: Node, *names: str) -> list[Value] | None:
     """The operands of a node of one of these ops that only this pattern reads."""
     node = value.node
     return (
-        node.inputs if node.op.name in names and value.has_one_use and is_open(node, root) else None
+        node.inputs
+        if node.op.name in names and value.has_one_use and may_look_through(node, root)
+        else None
     )
 
 

@@ -8,8 +8,16 @@ from graphwright.ir import Function, Node, Role, Tensor, dtypes
 from graphwright.ops.control_flow import Call, Case
 from graphwright.ops.traits.kernels import kind_of
 from graphwright.passes.functions import copying, resolution
-from graphwright.rewrite import Context, edits
+from graphwright.rewrite import ROUNDING, Context, declare, edits
 
+RESOLVE_DEVICE_INDEX = declare(
+    "resolve_device_index", ROUNDING, "A DeviceIndex becomes the index of the device's own branch."
+)
+SELECT_IMPLEMENTATION = declare(
+    "select_implementation",
+    ROUNDING,
+    "A call takes the implementation that was written for its device.",
+)
 _INTERFACE, _PREFERENCE = "api_implements", "api_preferred_device"
 _HALVES_OF_A_GRADIENT = ("forward_function_name", "backward_function_name")
 
@@ -19,7 +27,7 @@ def run(context: Context) -> None:
         return
     for node in [node for node in context.graph.nodes.values() if node.op.functions]:
         kind = _device_kind(context, node)
-        if kind is None or context.is_compiled(node) or node.role & (Role.PINNED | Role.FED):
+        if kind is None or context.is_compiled(node) or node.role & Role.OPAQUE:
             continue
         if isinstance(node.op, Case):
             _resolve_device_index(context, node.inputs[0].node, kind)
@@ -29,8 +37,7 @@ def run(context: Context) -> None:
 
 def _device_kind(context: Context, node: Node) -> str | None:
     """A function may be called from any device, so only a target places its unplaced nodes."""
-    target = context.workspace.options.target
-    kind = kind_of(node.device) or (None if target == "portable" else target)
+    kind = kind_of(node.device) or context.target.device
     return kind and kind.upper()
 
 
@@ -39,11 +46,11 @@ def _resolve_device_index(context: Context, index: Node, kind: str) -> None:
         return
     if (kind_of(index.device) or kind).upper() != kind or len(index.readers()) != 1:
         return
-    if context.allows_rounding("resolve_device_index", index.readers()):
+    if context.allows(RESOLVE_DEVICE_INDEX, index.readers()):
         position = [*index.op.attrs["device_names"], kind].index(kind)
         op = context.workspace.ops.constant(Tensor.of(position, dtypes.INT32))
-        edits.become(context, index, op, (), list(index.controls))
-        context.record("resolve_device_index", index)
+        edits.replace_op(context, index, op, (), list(index.controls))
+        context.record(RESOLVE_DEVICE_INDEX, index)
 
 
 def _select(context: Context, call: Node, op: Call, kind: str) -> None:
@@ -51,7 +58,7 @@ def _select(context: Context, call: Node, op: Call, kind: str) -> None:
     callee = workspace.module.functions.get(op.callee.name)
     if callee is None or not callee.attrs.get(_INTERFACE):
         return
-    if not context.allows_rounding("select_implementation", [call]):
+    if not context.allows(SELECT_IMPLEMENTATION, [call]):
         return
     if _is_half_of_a_gradient(callee):
         context.skip(call, "a forward and a backward function pass each other values of their own")
@@ -67,7 +74,7 @@ def _select(context: Context, call: Node, op: Call, kind: str) -> None:
     if chosen is not callee:
         selected = resolution.call_of(workspace, op, chosen)
         resolution.retarget(context, call, selected, call.inputs, list(call.controls))
-        context.record("select_implementation", call)
+        context.record(SELECT_IMPLEMENTATION, call)
 
 
 def _preferred(context: Context, callee: Function, kind: str) -> Function:

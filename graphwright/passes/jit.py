@@ -5,14 +5,17 @@ from __future__ import annotations
 import re
 
 from graphwright.analysis.calls import CallGraph
-from graphwright.ir import Effect, Guard, Node, Op, Role, dtypes
+from graphwright.ir import Effect, Node, Op, Role, Taint, dtypes
 from graphwright.ops import training
 from graphwright.ops.collectives import CLUSTER
 from graphwright.ops.control_flow import Functional
 from graphwright.ops.traits import costs
 from graphwright.ops.traits.kernels import has_kernel
-from graphwright.rewrite import Context
+from graphwright.rewrite import ROUNDING, Context, declare
 
+MARK_FOR_XLA = declare(
+    "mark_for_xla", ROUNDING, "A node is marked for TensorFlow to compile with XLA."
+)
 _CHECKING = re.compile(
     r"Gather|Scatter|Segment|Sparse|Stitch|Partition|InTopK|Bincount|Unique|Where"
 )
@@ -23,7 +26,7 @@ _ON_VARIABLES = ("ReadVariableOp", "AssignAddVariableOp", "AssignSubVariableOp",
 
 def run(context: Context) -> None:
     workspace, marked = context.workspace, []
-    if context.function is not None or not context.allows_rounding("mark_for_xla", ()):
+    if context.function is not None or not context.allows(MARK_FOR_XLA, ()):
         return
     calls, takes_layers = CallGraph(workspace.module), workspace.options.xla == "graph"
 
@@ -44,7 +47,7 @@ def run(context: Context) -> None:
         op = node.op
         is_open = not (
             node.role & Role.FED
-            or node.guards & (Guard.FLOW | Guard.MUTABLE)
+            or node.taints & (Taint.FLOW | Taint.MUTABLE)
             or CLUSTER in op.attrs
         )
         is_wanted = is_open and "_XlaCompile" not in op.attrs and op.signature and is_suitable(op)
@@ -55,13 +58,11 @@ def run(context: Context) -> None:
             # TensorFlow would fuse a BiasAdd with its layer, into an op that XLA does not have.
             if name == "BiasAdd" and takes_layers and op.attr("data_format") == "NHWC":
                 name, attrs = "AddV2", {k: x for k, x in attrs.items() if k != "data_format"}
-            node.op = workspace.effects.annotate(
-                workspace.ops.get(name, attrs | {"_XlaCompile": True})
-            )
+            marked_op = workspace.ops.get(name, attrs | {"_XlaCompile": True})
+            context.graph.set_op(node, workspace.effects.annotate(marked_op), node.extras)
             marked.append(node)
     if marked:
-        context.graph.log += marked
-        context.record("mark_for_xla", *marked)
+        context.record(MARK_FOR_XLA, *marked)
 
 
 def _computing(context: Context, calls: CallGraph, node: Node) -> list[Node]:

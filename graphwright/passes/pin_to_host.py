@@ -6,32 +6,36 @@ import re
 
 from graphwright.ir import Argument, Effect, Node, Role, Value, dtypes
 from graphwright.ops.traits import kernels
-from graphwright.rewrite import Context
+from graphwright.rewrite import EXACT, Context, declare
 
+PIN_TO_HOST = declare(
+    "pin_to_host", EXACT, "Work on small tensors that are in host memory is placed on the CPU."
+)
 _MAX_ELEMENTS = 64
 _SMALL_TYPES = (dtypes.INT32, dtypes.INT64, dtypes.FLOAT32)
 _TASK = re.compile(r"/?(?:job|replica|task):[^/]*")
 
 
 def run(context: Context) -> None:
-    target, order = context.workspace.options.target, context.graph.ordered()
-    if not context.allows("pin_to_host"):
+    order = context.graph.ordered()
+    if not context.allows(PIN_TO_HOST):
         return
-    if target in ("cpu", "tpu") or any(node.op.written_name.startswith("TPU") for node in order):
+    may_have_gpu = context.target.device in (None, "gpu")
+    if not may_have_gpu or any(node.op.written_name.startswith("TPU") for node in order):
         context.workspace.warn("pin_to_host_optimization has no effect: it is for GPUs")
         return
     colocated = {group[5:] for node in order for group in node.op.colocation_groups}
     moved: dict[Node, str] = {}
     for node in order:
         if node.name not in colocated and _may_move(node):
-            moved[node], node.device = node.device, kernels.host_of(node.device)
+            moved[node] = node.device
+            context.graph.set_device(node, kernels.host_of(node.device))
     for node in list(moved):
         # A constant that a GPU reads is copied there once, but one on the host at every run.
         if not node.inputs and not _is_wanted_on_host(node):
-            node.device = moved.pop(node)
+            context.graph.set_device(node, moved.pop(node))
     if moved:
-        context.graph.log += moved
-        context.record("pin_to_host", *moved)
+        context.record(PIN_TO_HOST, *moved)
 
 
 def _may_move(node: Node) -> bool:
@@ -39,7 +43,7 @@ def _may_move(node: Node) -> bool:
     if op.effect is not Effect.NONE or op.functions or not node.outputs or "_class" in op.attrs:
         return False
     is_for_gpu = kernels.kind_of(node.device) == "gpu" or not _TASK.sub("", node.device)
-    if not is_for_gpu or node.role & (Role.PINNED | Role.FED) or not kernels.has_kernel(op, "cpu"):
+    if not is_for_gpu or node.role & Role.OPAQUE or not kernels.has_kernel(op, "cpu"):
         return False
     return all(map(_is_small, (*node.inputs, *node.outputs))) and all(map(_is_on_host, node.inputs))
 

@@ -6,9 +6,19 @@ from graphwright.analysis.reachability import ancestors
 from graphwright.ir import Effect, Node, Role
 from graphwright.ops.collectives import Collective
 from graphwright.ops.control_flow import Switch, While
-from graphwright.passes import gates
-from graphwright.rewrite import Context, edits, worklist
+from graphwright.rewrite import EXACT, Context, declare, edits, worklist
 
+RELEASE_CONTROL_RESULT = declare(
+    "release_control_result", EXACT, "A control result that has no effect is no longer one."
+)
+REMOVE_UNNEEDED = declare("remove_unneeded", EXACT, "What no kept node needs goes.")
+REMOVE_IDENTITY = declare("remove_identity", EXACT, "An Identity is bypassed.")
+SPLIT_IDENTITY_N = declare(
+    "split_identity_n", EXACT, "An IdentityN that orders nothing is bypassed."
+)
+DROP_UNREAD_PORTS = declare(
+    "drop_unread_ports", EXACT, "An IdentityN loses the outputs that nothing reads."
+)
 MAX_FORWARDED_CONTROLS = 32
 """Handing more on would take quadratic time along a chain whose every link adds one."""
 
@@ -17,9 +27,9 @@ _STOP_GRADIENTS = frozenset(("StopGradient", "PreventGradient"))
 
 
 def run(context: Context) -> None:
-    if context.allows("release_control_result"):
+    if context.allows(RELEASE_CONTROL_RESULT):
         _release_idle_control_results(context)
-    if context.allows("remove_unneeded"):
+    if context.allows(REMOVE_UNNEEDED):
         remove_unneeded(context)
     remove_identities(context, "pruning")
 
@@ -29,13 +39,13 @@ def _release_idle_control_results(context: Context) -> None:
     function = context.function
     if function is None or context.workspace.reloadable:
         return
-    released = [n for n in function.control_results if not n.guards and n.role == Role.KEPT]
+    released = [n for n in function.control_results if not n.taints and n.role == Role.KEPT]
     for node in released:
         node.role = 0
     function.control_results = [node for node in function.control_results if node.role]
     if released:
-        context.graph.log += released
-        context.record("release_control_result", *released)
+        context.graph.touch(released)
+        context.record(RELEASE_CONTROL_RESULT, *released)
 
 
 def remove_unneeded(context: Context) -> None:
@@ -52,7 +62,7 @@ def remove_unneeded(context: Context) -> None:
     if unneeded := [node for node in nodes if node not in needed]:
         for node in unneeded:
             context.graph.remove(node)
-        context.record("remove_unneeded", *unneeded)
+        context.record(REMOVE_UNNEEDED, *unneeded)
 
 
 def remove_identities(context: Context, key: str) -> None:
@@ -63,13 +73,13 @@ def remove_identities(context: Context, key: str) -> None:
         if len(node.inputs) == 1:
             _bypass(context, node)
         elif _split(context, node):
-            context.record("split_identity_n", node)
-        elif context.allows("drop_unread_ports"):
+            context.record(SPLIT_IDENTITY_N, node)
+        elif context.allows(DROP_UNREAD_PORTS):
             _drop_unread_ports(context, node)
 
 
 def _split(context: Context, node: Node) -> bool:
-    is_free = not node.guards and not node.controls and context.allows("split_identity_n")
+    is_free = not node.taints and not node.controls and context.allows(SPLIT_IDENTITY_N)
     return is_free and edits.bypass(context, node, node.inputs, [])
 
 
@@ -77,13 +87,13 @@ def _bypass(context: Context, node: Node) -> None:
     # After a Switch it marks the branch, and converters look for it.
     if isinstance(node.inputs[0].node.op, Switch) or len(node.controls) > MAX_FORWARDED_CONTROLS:
         return
-    controls = [control for control in node.controls if edits.is_deliberate(control)]
+    controls = [control for control in node.controls if edits.control_matters(control)]
     # A session refuses the gradient of a While that has a control input.
     is_extended = controls and context.function is None and context.may_be_differentiated
     if is_extended and any(isinstance(reader.op, While) for reader in node.readers()):
         return
-    if context.allows("remove_identity") and edits.bypass(context, node, node.inputs, controls):
-        context.record("remove_identity", node)
+    if context.allows(REMOVE_IDENTITY) and edits.bypass(context, node, node.inputs, controls):
+        context.record(REMOVE_IDENTITY, node)
 
 
 def _drop_unread_ports(context: Context, node: Node) -> None:
@@ -92,6 +102,6 @@ def _drop_unread_ports(context: Context, node: Node) -> None:
     if read and len(read) < len(node.outputs):
         inputs = [node.inputs[value.index] for value in read]
         controls = edits.lost_dependencies(context, node, dict.fromkeys(inputs))
-        gates.keep_outputs(node, read)
-        gates.pass_on(context, node, inputs, controls)
-        context.record("drop_unread_ports", node)
+        context.graph.keep_outputs(node, read)
+        edits.replace_with_identity(context, node, inputs, controls)
+        context.record(DROP_UNREAD_PORTS, node)

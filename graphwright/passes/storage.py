@@ -9,8 +9,17 @@ import numpy as np
 from graphwright.ir import Array, Node, Role, Tensor, dtypes
 from graphwright.ops.sources import Const
 from graphwright.ops.state import Variable
-from graphwright.rewrite import Builder, Context, edits
+from graphwright.rewrite import (
+    LOSSY,
+    Builder,
+    Context,
+    declare,
+    edits,
+)
 
+STORE_WEIGHT = declare(
+    "store_weight", LOSSY, "A large float32 constant is stored as float16 or int8."
+)
 _FEWEST_ELEMENTS = 1024
 _FEWEST_PER_SCALE = 8
 
@@ -26,7 +35,7 @@ def run(context: Context) -> None:
     workspace, nodes = context.workspace, list(context.graph.nodes.values())
     if not workspace.options.freeze and any(isinstance(node.op, Variable) for node in nodes):
         workspace.warn("--store-weights leaves variables as they are; add --freeze")
-    if not context.allows("store_weight"):
+    if not context.allows(STORE_WEIGHT):
         return
     for node in filter(_is_weight, nodes):
         context.check_time()
@@ -43,12 +52,12 @@ def run(context: Context) -> None:
         workspace.weight_errors[node.name] = max(
             stored.error, workspace.weight_errors.get(node.name, 0)
         )
-        context.record("store_weight", node)
+        context.record(STORE_WEIGHT, node)
 
 
 def _is_weight(node: Node) -> bool:
     """Vectors are biases and statistics: small, and the first to suffer from rounding."""
-    if not isinstance(node.op, Const) or node.role & (Role.PINNED | Role.FED):
+    if not isinstance(node.op, Const) or node.role & Role.OPAQUE:
         return False
     value = node.op.value
     is_large = value.stored_bytes >= 4 * _FEWEST_ELEMENTS and value.is_readable
@@ -90,5 +99,5 @@ def _replace(context: Context, node: Node, stored: _Stored) -> None:
         result = b.Mul(result, b.const(Tensor.of(stored.scales)))
     for source in (each for each in b.created if not each.inputs):  # They keep it in its loop.
         context.graph.add_controls(source, controls)
-    edits.become(context, node, result.node.op, result.node.inputs, ())
+    edits.replace_op(context, node, result.node.op, result.node.inputs, ())
     context.graph.remove(result.node)

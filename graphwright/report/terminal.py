@@ -6,7 +6,7 @@ import contextlib
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from graphwright.optimizer import custom, safety_net
+from graphwright.optimizer import custom, rule_index, safety_net
 from graphwright.optimizer.catalog import BUILTINS
 from graphwright.optimizer.outcome import Cost, Report
 from graphwright.optimizer.plan import Plan
@@ -111,6 +111,12 @@ def plan_table(plan: Plan, everything: bool) -> str:
         states |= dict.fromkeys(custom.names(), "custom, off")
         rows += [("-", name, "0", state) for name, state in states.items() if name not in planned]
     return "\n".join(columns(rows, "><><")) if len(rows) > 1 else "No pass would run."
+
+
+def rule_table() -> str:
+    """Every rule, with its pass, class and summary."""
+    rows = [(e.owner, e.rule.name, e.numerics, e.rule.summary) for e in rule_index.entries()]
+    return "\n".join(columns([("pass", "rule", "class", "rewrite"), *rows], "<<<<"))
 
 
 def duration(seconds: float) -> str:

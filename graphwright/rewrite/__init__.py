@@ -1,26 +1,43 @@
-"""Patterns, rules, and the driver that applies them safely."""
+"""Patterns, rules, the editing API, and the driver that applies rules safely."""
 
 from graphwright.ops.sources import constant
 from graphwright.rewrite.builder import Builder
 from graphwright.rewrite.context import Context, Workspace
-from graphwright.rewrite.driver import apply_rules
-from graphwright.rewrite.patterns import is_open
-from graphwright.rewrite.rules import EXACT, ROUNDING, UNSAFE, Replacement, RuleSet, algebra, rule
+from graphwright.rewrite.driver import apply_rules, commit
+from graphwright.rewrite.patterns import may_look_through
+from graphwright.rewrite.rules import (
+    EXACT,
+    LOSSY,
+    ROUNDING,
+    UNSAFE,
+    Replacement,
+    Rule,
+    RuleSet,
+    algebra,
+    declare,
+    rule,
+)
 from graphwright.rewrite.worklist import worklist
+from graphwright.target import Feature
 
 __all__ = [
     "EXACT",
+    "LOSSY",
     "ROUNDING",
     "UNSAFE",
     "Builder",
     "Context",
+    "Feature",
     "Replacement",
+    "Rule",
     "RuleSet",
     "Workspace",
     "algebra",
     "apply_rules",
+    "commit",
     "constant",
-    "is_open",
+    "declare",
+    "may_look_through",
     "rule",
     "worklist",
 ]

@@ -10,17 +10,9 @@ from numpy.typing import ArrayLike
 
 from graphwright.ir import DType, Node, Op, Tensor, TensorType, Value, dtypes
 from graphwright.ops import signatures
-from graphwright.ops.control_flow import Functional
 from graphwright.rewrite import edits
 from graphwright.rewrite.context import Context
-from graphwright.rewrite.patterns import is_open
-
-
-def inherited_attrs(op: Op) -> dict[str, Any]:
-    """The private attributes that go on to a node's replacement. A call's describe the call."""
-    if isinstance(op, Functional):
-        return {key: value for key, value in op.attrs.items() if key == "_class"}
-    return {key: value for key, value in op.attrs.items() if key[:1] == "_"}
+from graphwright.rewrite.patterns import may_look_through
 
 
 class IndexOverflowError(OverflowError):
@@ -36,7 +28,7 @@ def index_tensor(values: ArrayLike, node: Node) -> Tensor:
 
 
 class Builder:
-    """New nodes take their name, device and private attributes from `root`, the matched node."""
+    """Adds nodes that take their name, device and private attributes from `root`."""
 
     def __init__(self, context: Context, root: Node) -> None:
         self.context = context
@@ -46,15 +38,16 @@ class Builder:
 
     @property
     def type(self) -> TensorType:
-        """Of the value being replaced."""
+        """The type of the value being replaced."""
         return self.root.outputs[0].type
 
     def attr(self, name: str) -> Any:
+        """An attribute of the root."""
         return self.root.op.attr(name)
 
     def may_look_through(self, node: Node) -> bool:
-        """For rules that walk further than their pattern does."""
-        return is_open(node, self.root)
+        """Whether a rule that walks further than its pattern does may pass this node."""
+        return may_look_through(node, self.root)
 
     def const(self, value: Tensor | ArrayLike, dtype: DType | None = None) -> Value:
         """A constant, by default of the root's element type."""
@@ -62,6 +55,7 @@ class Builder:
         return self.apply(self.context.workspace.ops.constant(tensor))
 
     def indices(self, values: ArrayLike) -> Value:
+        """An int32 constant."""
         return self.const(index_tensor(values, self.root))
 
     def apply(self, op: Op, *inputs: Value) -> Value:
@@ -76,7 +70,7 @@ class Builder:
         return self.build(op.name, *operands, **{**op.attrs, **changes})
 
     def build(self, name: str, /, *operands: Value | Sequence[Value], **attrs: Any) -> Value:
-        """Type and length attributes follow from the operands, one for each input argument."""
+        """A node of the named op. Type and length attributes follow from the operands."""
         signature = signatures.signature(name)
         assert signature is not None, name
         inputs: list[Value] = []
@@ -89,7 +83,7 @@ class Builder:
                 attrs[arg.type_list_attr] = tuple(value.dtype for value in values)
             elif arg.type_attr:
                 attrs[arg.type_attr] = values[0].dtype
-        op = self.context.workspace.ops.get(name, {**inherited_attrs(self.root.op), **attrs})
+        op = self.context.workspace.ops.get(name, {**edits.inherited_attrs(self.root.op), **attrs})
         assert op.signature is not None, (name, attrs)
         return self.apply(op, *inputs)
 

@@ -1,4 +1,4 @@
-"""What a pass works with."""
+"""What a pass works with: the `Workspace` of a module, and the `Context` of one of its graphs."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import functools
 import math
 import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,52 +20,52 @@ from graphwright.ir import Function, Graph, Module, Node, Op, Role
 from graphwright.ops import OpTable
 from graphwright.options import Options
 from graphwright.rewrite.observing import HaltError, Observer
-from graphwright.rewrite.rules import EXACT, ROUNDING, UNSAFE, Numerics
+from graphwright.rewrite.rules import EXACT, LOSSY, ROUNDING, UNSAFE, Numerics, Rule
+from graphwright.target import Target
 
 _PINNING_ATTRS = ("_kernel", "_tpu_replicate", "_xla_compile_id", "_XlaSharding")
 
 
 @dataclass(eq=False)
 class Workspace:
-    """Shared by all graphs of a module."""
+    """A module, its analyses, and what its result is for. All graphs of the module share it."""
 
     module: Module
     ops: OpTable
     options: Options
-    effects: FunctionEffects
-    inference: Inference
     keep_gradients: bool = True
     """Whether someone may still differentiate the result."""
-    uses_device_kernels: bool = False
-    """Whether the result may hold fused and block ops."""
-    compiled_functions: set[str] = field(default_factory=set)
-    """Those that XLA compiles for some caller."""
-    off_target_functions: set[str] = field(default_factory=set)
-    """Those that some caller runs on another kind of device than the target."""
     is_frozen: bool = False
     """Whether it has no variables to train."""
     reloadable: bool = False
     """Whether Python will rebuild the functions, as `tf.saved_model.load` does."""
-    sharers: int = 1
-    """How many readers may each rewrite a weight, in the hope that all come to the same one."""
+    uses_device_kernels: bool = False
+    """Whether the result may hold fused and block ops."""
+    max_weight_uses: int = 1
+    """Most uses that a weight may have and still be folded into. Each signature may have a copy of
+    its layer, and CSE is expected to merge the folded weights again."""
+    usage: Usage = field(default_factory=lambda: Usage([], {}))
     deadline: float = math.inf
     observer: Observer = field(default_factory=Observer)
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     """Both are for the report."""
-    weight_errors: dict[str, float] = field(default_factory=dict)
-    """By how much storing has changed each weight, relative to its norm."""
-    withheld: set[str] = field(default_factory=set)
-    """The disabled rules that a pass has asked for."""
-    folded_bytes: int = 0
-    """By how much folding has grown the constants."""
-    copied_bytes: int = 0
-    """Roughly by how much copying function bodies has grown the module."""
-    usage: Usage = field(default_factory=lambda: Usage([], {}))
-    memory: dict[Any, Any] = field(default_factory=dict)
-    """What passes keep from one graph to the next, each under a key of its own."""
-    new_functions: list[Function] = field(default_factory=list)
-    _call_sites: Counter[str] | None = None
+
+    def __post_init__(self) -> None:
+        self.target = Target.of(self.options)
+        self.effects = FunctionEffects(self.module)
+        self.inference = Inference(self.module)
+        self.compiled_functions: set[str] = set()
+        """Those that XLA compiles for some caller."""
+        self.off_target_functions: set[str] = set()
+        """Those that some caller runs on another kind of device than the target."""
+        self.new_functions: list[Function] = []
+        """Those that passes have added, and that have yet to be optimized."""
+        self.weight_errors: dict[str, float] = {}
+        """By how much `LOSSY` rules have changed each weight, relative to its norm."""
+        self.cache: dict[Hashable, Any] = {}
+        """What passes keep from one graph to the next, each under a key of its own."""
+        self._call_sites: Counter[str] | None = None
 
     def call_sites(self) -> Counter[str]:
         """How many nodes refer to each function. Counted once; inlining keeps it current."""
@@ -77,16 +77,23 @@ class Workspace:
 
     @functools.cached_property
     def sensitivity(self) -> Sensitivity:
+        """The analysis of where last bits matter."""
         return Sensitivity(self.module)
 
     @property
     def is_final(self) -> bool:
-        """Asking for a device's own kernels for a frozen graph gives up TensorFlow's gradients."""
+        """Whether gradients are given up, as they are for a frozen graph with device kernels."""
         return self.is_frozen and self.uses_device_kernels
 
     def warn(self, text: str) -> None:
+        """Add a warning to the report, once."""
         if text not in self.warnings:
             self.warnings.append(text)
+
+    def op_like(self, op: Op, /, **changes: Any) -> Op:
+        """The same op with some attributes changed. None removes one."""
+        attrs = {key: value for key, value in {**op.attrs, **changes}.items() if value is not None}
+        return self.effects.annotate(self.ops.with_attrs(op, attrs))
 
     def role_of(self, op: Op) -> int:
         """The role that a node's private attributes ask for."""
@@ -102,6 +109,7 @@ class Workspace:
         return Role.PINNED if any(attrs.get(key) for key in _PINNING_ATTRS) else 0
 
     def add_function(self, function: Function) -> None:
+        """Put a function into the module's library."""
         self.module.functions[function.name] = function
         self.effects.add(function)
         self.new_functions.append(function)
@@ -117,10 +125,25 @@ class Context:
     aggressive: bool = False
     """Whether the running pass's toggle is AGGRESSIVE."""
     fired: Counter[str] = field(default_factory=Counter)
-    """How often each rewrite of the running pass has been applied."""
+    """How often each rule of the running pass has been applied."""
     skipped: dict[str, str] = field(default_factory=dict)
-    memory: dict[Any, Any] = field(default_factory=dict)
+    cache: dict[Hashable, Any] = field(default_factory=dict)
     """What passes keep between rounds, each under a key of its own."""
+
+    @property
+    def target(self) -> Target:
+        """What the result is for."""
+        return self.workspace.target
+
+    @property
+    def origins(self) -> Origins:
+        """The analysis of which values of this graph come from trained layers."""
+        return self.workspace.sensitivity.origins(self.graph)
+
+    @property
+    def numerics(self) -> Numerics:
+        """The loosest class that the running pass may apply unasked."""
+        return EXACT if self.workspace.options.exact else UNSAFE if self.aggressive else ROUNDING
 
     @property
     def may_be_differentiated(self) -> bool:
@@ -137,20 +160,26 @@ class Context:
         return node is not None and compilation.is_compiled(node)
 
     def check_time(self) -> None:
+        """End the run here if its time is up. The graph must be consistent."""
         if time.monotonic() > self.workspace.deadline:
             raise HaltError
 
-    def allows(self, rule: str) -> bool:
-        """Whether the options leave this rewrite on. The driver asks for its own rules."""
-        options = self.workspace.options
-        if rule in options.disabled_rules or rule in options.unportable_rules:
-            self.workspace.withheld.add(rule)
-            return False
-        return True
+    def is_enabled(self, rule: Rule) -> bool:
+        """Whether the user leaves this rule on, and the target has what it needs."""
+        workspace = self.workspace
+        is_disabled = rule.name in workspace.options.disabled_rules
+        return not is_disabled and workspace.target.has(rule.needs)
 
-    def allows_rounding(self, rule: str, nodes: Iterable[Node]) -> bool:
-        """The same for a `ROUNDING` rewrite that changes these nodes' results."""
-        return self.allows(rule) and self.may_round(*nodes)
+    def allows(self, rule: Rule, rounded: Collection[Node] | None = None) -> bool:
+        """Whether a declared rule may be applied now.
+
+        A rule that rounds must name the nodes whose float results it would change.
+        """
+        assert rounded is not None or rule.numerics is not ROUNDING, rule.name
+        numerics = rule.floats if rounded else rule.numerics
+        if not self.is_enabled(rule) or self.numerics < numerics < LOSSY:
+            return False
+        return numerics is not ROUNDING or self.may_round(*rounded or ())
 
     def may_round(self, *nodes: Node) -> bool:
         """Whether the last bits of these nodes' results may change."""
@@ -158,19 +187,10 @@ class Context:
             return False
         return not any(self.workspace.sensitivity.is_sensitive(self.graph, node) for node in nodes)
 
-    @property
-    def origins(self) -> Origins:
-        return self.workspace.sensitivity.origins(self.graph)
-
-    @property
-    def numerics(self) -> Numerics:
-        """The loosest class that the running pass may apply."""
-        return EXACT if self.workspace.options.exact else UNSAFE if self.aggressive else ROUNDING
-
-    def record(self, rule: str, *nodes: Node) -> None:
-        """Count a rewrite of these nodes. The graph must be whole, as the run may end here."""
-        self.fired[rule] += len(nodes) or 1
-        self.workspace.observer.rewritten(self, rule, nodes)
+    def record(self, rule: Rule, *nodes: Node) -> None:
+        """Count a rewrite of these nodes. The graph must be consistent, as the run may end here."""
+        self.fired[rule.name] += len(nodes) or 1
+        self.workspace.observer.rewritten(self, rule.name, nodes)
 
     def skip(self, node: Node, reason: str) -> None:
         """Have the report say that the running pass could not handle this node."""

@@ -1,22 +1,37 @@
-"""A rule is a named function with a pattern and a numerical class."""
+"""Every rewrite is a `Rule`: it has a name, a numerical class and a summary, and is registered.
+
+A local rewrite is a function with a pattern, which the driver applies:
+
+    @algebra("Sub(x, Neg(y))", EXACT)
+    def subtract_negation(b: Builder, x: Value, y: Value) -> Replacement: ...
+
+Any other is declared, and its pass calls `Context.allows` before it and `Context.record` after it:
+
+    INLINE_CALL = declare("inline_call", EXACT, "A call becomes a copy of its function's body.")
+"""
 
 from __future__ import annotations
 
 import enum
 import functools
+import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import ModuleType
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 from graphwright.ir import Op, Tensor, Value
 from graphwright.rewrite.patterns import OpNames, Pattern
+from graphwright.target import Feature
 
 Replacement: TypeAlias = Value | Tensor | Sequence[Value | Tensor] | None
 """What stands for the root's outputs; unread ones may be left off the end. None declines."""
+_Function: TypeAlias = Callable[..., Replacement]
 
 
 class Numerics(enum.IntEnum):
+    """What a rule may do to results. docs/numerics.md has the promises in full."""
+
     EXACT = 0
     """Every bit is kept, denormals and NaN payloads aside."""
     ROUNDING = 1
@@ -24,62 +39,112 @@ class Numerics(enum.IntEnum):
     applied to a sensitive value: see graphwright.analysis.sensitivity."""
     UNSAFE = 2
     """True of real numbers only."""
+    LOSSY = 3
+    """Changes results on purpose. Its pass runs only on request."""
 
 
-EXACT, ROUNDING, UNSAFE = Numerics
+EXACT, ROUNDING, UNSAFE, LOSSY = Numerics
 
 
 @dataclass(frozen=True, eq=False)
 class Rule:
-    function: Callable[..., Replacement]
-    text: str
-    numerics: Numerics
-    float_numerics: Numerics
-    real_only: bool
+    """A kind of rewrite, as reports name it and `--disable-rule` switches it off."""
 
-    @property
-    def name(self) -> str:
-        return self.function.__name__
+    name: str
+    numerics: Numerics
+    floats: Numerics
+    """Its class where it changes how floats are computed."""
+    summary: str
+    module: str
+    needs: Feature | None
+
+
+@dataclass(frozen=True, eq=False)
+class PatternRule(Rule):
+    """A rule that replaces the root of a pattern by what its function builds."""
+
+    function: _Function
+    text: str
+    real_only: bool
 
     @functools.cached_property
     def pattern(self) -> Pattern:
+        """Parsed when first needed."""
         return Pattern.parse(self.text)
 
-    def serves(self, name: str, kind: str | None, allowed: Numerics) -> bool:
+    def also(self, pattern: str) -> Callable[[_Function], PatternRule]:
+        """Give this rule a further pattern, with a function of its own."""
+        return lambda function: replace(self, function=function, text=pattern)
+
+    def serves(self, name: str, kind: str | None) -> bool:
         """Whether to try it on an op of this name, with elements of this kind."""
         roots = self.pattern.roots
-        if roots is not None and name not in roots:
-            return False
-        if self.real_only and kind not in ("float", "int", "uint"):
-            return False
-        return self.numerics_for(kind) <= allowed
+        is_real = kind in ("float", "int", "uint")
+        return (roots is None or name in roots) and (is_real or not self.real_only)
 
-    def numerics_for(self, kind: str | None) -> Numerics:
-        return self.float_numerics if kind == "float" else self.numerics
+    def numerics_for(self, op: Op) -> Numerics:
+        """Its class when it is applied at this op."""
+        return self.floats if _element_kind(op) == "float" else self.numerics
 
 
-def element_kind(op: Op) -> str | None:
+REGISTERED: list[Rule] = []
+"""The rules of all modules that have been imported."""
+_R = TypeVar("_R", bound=Rule)
+
+
+def _registered(new: _R) -> _R:
+    REGISTERED.append(new)
+    return new
+
+
+def declare(
+    name: str,
+    numerics: Numerics,
+    summary: str,
+    *,
+    floats: Numerics | None = None,
+    needs: Feature | None = None,
+) -> Rule:
+    """Register a rule that its pass applies by itself."""
+    module = sys._getframe(1).f_globals["__name__"]
+    return _registered(Rule(name, numerics, floats or numerics, summary, module, needs))
+
+
+def rule(
+    pattern: str,
+    numerics: Numerics,
+    *,
+    floats: Numerics | None = None,
+    needs: Feature | None = None,
+    real_only: bool = False,
+) -> Callable[[_Function], PatternRule]:
+    """Register a function that takes a `Builder`, and the pattern's captures by name.
+
+    The first paragraph of its docstring is the rule's summary.
+    """
+
+    def decorate(function: _Function) -> PatternRule:
+        summary = " ".join((function.__doc__ or "").partition("\n\n")[0].split())
+        about = function.__name__, numerics, floats or numerics, summary, function.__module__, needs
+        return _registered(PatternRule(*about, function, pattern, real_only))
+
+    return decorate
+
+
+algebra = functools.partial(rule, real_only=True)
+"""As `rule`, for integer and real operands only."""
+
+
+def _element_kind(op: Op) -> str | None:
     return getattr(op.attr("T"), "kind", None)
 
 
-def rule(pattern: str, numerics: Numerics) -> Callable[[Callable[..., Replacement]], Rule]:
-    """The function takes a `Builder` and the pattern's captures by name."""
-    return lambda function: Rule(function, pattern, numerics, numerics, real_only=False)
-
-
-def algebra(
-    pattern: str, numerics: Numerics, *, floats: Numerics | None = None
-) -> Callable[[Callable[..., Replacement]], Rule]:
-    """A rule for integer and real operands only, which may have another class for `floats`."""
-    return lambda function: Rule(function, pattern, numerics, floats or numerics, real_only=True)
-
-
 class RuleSet:
-    """The rules of some modules, tried in the order in which they are written."""
+    """The pattern rules of some modules, tried in the order in which they are written."""
 
     def __init__(self, *modules: ModuleType) -> None:
-        self.rules = [r for m in modules for r in vars(m).values() if isinstance(r, Rule)]
-        self._serving: dict[tuple[str, str | None, Numerics], list[Rule]] = {}
+        self.rules = [r for m in modules for r in vars(m).values() if isinstance(r, PatternRule)]
+        self._serving: dict[tuple[str, str | None], list[PatternRule]] = {}
 
     @functools.cached_property
     def op_names(self) -> OpNames:
@@ -87,8 +152,9 @@ class RuleSet:
         roots = [rule.pattern.roots for rule in self.rules]
         return None if None in roots else frozenset().union(*filter(None, roots))
 
-    def serving(self, op: Op, allowed: Numerics) -> list[Rule]:
-        key = op.name, element_kind(op), allowed
+    def serving(self, op: Op) -> list[PatternRule]:
+        """The rules that are written for this op."""
+        key = op.name, _element_kind(op)
         if key not in self._serving:
             self._serving[key] = [rule for rule in self.rules if rule.serves(*key)]
         return self._serving[key]

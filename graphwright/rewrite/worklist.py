@@ -12,7 +12,10 @@ _STEPS_BETWEEN_CLOCK_READINGS = 64
 
 
 def worklist(
-    context: Context, key: Hashable, op_names: Container[str] | None = None
+    context: Context,
+    key: Hashable,
+    op_names: Container[str] | None = None,
+    readers_first: bool = False,
 ) -> Iterator[Node]:
     """Every node at first; from then on, in this round or a later one, those that edits affect.
 
@@ -20,8 +23,10 @@ def worklist(
     """
     graph, refresh = context.graph, context.workspace.inference.refresh
     log = graph.log
-    seen = context.memory.get((worklist, key))
+    seen = context.cache.get((worklist, key))
     candidates = graph.nodes.values() if seen is None else _affected(log[seen:])
+    if readers_first:
+        candidates = reversed(graph.ordered())
     queue: deque[Node] = deque()
     queued: set[Node] = set()
     steps = 0
@@ -33,7 +38,7 @@ def worklist(
         seen = len(log)
         while seen == len(log):
             if not queue:
-                context.memory[worklist, key] = seen
+                context.cache[worklist, key] = seen
                 return
             node = queue.popleft()
             queued.remove(node)
@@ -43,7 +48,7 @@ def worklist(
                 context.check_time()
             steps += 1
             if node.stale:
-                log += refresh(node)
+                graph.touch(refresh(node))
             if op_names is None or node.op.name in op_names:
                 yield node
         candidates = _affected(log[seen:])

@@ -15,8 +15,13 @@ from graphwright.ir import Array, DType, Module, Node, Tensor, dtypes, shapes
 from graphwright.ops.sources import Placeholder
 from graphwright.options import Options
 from graphwright.protos.saved_model_pb2 import MetaGraphDef
+from graphwright.rewrite import EXACT, declare
 from graphwright.surgery import names
 from graphwright.surgery.draft import Draft
+
+BIND_PLACEHOLDER = declare(
+    "bind_placeholder", EXACT, "A placeholder becomes the constant that was asked for."
+)
 
 
 def values(module: Module, header: MetaGraphDef, options: Options) -> dict[Node, Array]:
@@ -43,9 +48,11 @@ def bind(draft: Draft) -> None:
         graph.set_op(node, draft.ops.constant(Tensor.of(value, node.outputs[0].dtype)))
         graph.set_inputs(node, ())
         for default in defaults:  # Left unread, it would be taken for an output.
-            if default.op.name == "Const" and not (default.has_readers or default.followers):
+            if default.op.name == "Const" and not (
+                default.has_readers or default.control_successors
+            ):
                 graph.remove(default)
-        draft.context.record("bind_placeholder", node)
+        draft.context.record(BIND_PLACEHOLDER, node)
     gone = {node.name for node in bound}
     if both := gone & set(map(node_name, (*options.feeds, *options.shapes))):
         raise InputError(f"{min(both)!r} is bound, so it can be neither fed nor given a shape")

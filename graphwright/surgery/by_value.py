@@ -17,8 +17,7 @@ from graphwright.ir import (
 )
 from graphwright.ops.control_flow import Call
 from graphwright.passes.functions import copying, resolution
-from graphwright.rewrite import Workspace
-from graphwright.rewrite.builder import inherited_attrs
+from graphwright.rewrite import Workspace, edits
 from graphwright.surgery import handles
 
 Held: TypeAlias = dict[Value, tuple[DType, ShapeAttr]]
@@ -72,7 +71,7 @@ class Converter:
             case _:
                 name, attrs = "Identity", {"T": dtypes.BOOL}
                 inputs = [self._constant(graph, node, Tensor.of(True))]
-        graph.set_op(node, self._ops.get(name, inherited_attrs(op) | attrs))
+        graph.set_op(node, self._ops.get(name, edits.inherited_attrs(op) | attrs))
         graph.set_inputs(node, inputs)
 
     def _constant(self, graph: Graph, reader: Node, tensor: Tensor) -> Value:

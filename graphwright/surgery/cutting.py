@@ -29,7 +29,7 @@ def cut(graph: Graph, ops: OpTable, options: Options, promised: Iterable[str]) -
             is_needed
             or not dtypes
             or any(t.is_ref for t in dtypes)
-            or node.followers
+            or node.control_successors
             or node in whole
         ):
             staying.append(node)

@@ -8,8 +8,10 @@ import re
 from graphwright.errors import InputError
 from graphwright.ops.collectives import Collective
 from graphwright.phrases import listing
+from graphwright.rewrite import EXACT, declare
 from graphwright.surgery.draft import Draft
 
+REPLACE_DEVICE = declare("replace_device", EXACT, "A node gets the device that was asked for.")
 EVERY_NODE = "*"
 _PLACE = re.compile(r"(job):([\w-]+|\*)|(replica|task):(\d+|\*)")
 _DEVICE = re.compile(r"(?:device:)?([A-Za-z]\w*)(?::(\d+|\*))?")
@@ -24,17 +26,17 @@ def replace(draft: Draft) -> None:
     matching = functools.cache(
         lambda device: next((k for k in wanted if _matches(k, device)), None)
     )
-    nodes = [n for graph in draft.module.graphs() for n in graph.nodes.values()]
-    nodes = [node for node in nodes if node.op.name not in ("_Arg", "_Retval")]
+    homes = {node: graph for graph in draft.module.graphs() for node in graph.nodes.values()}
+    nodes = [node for node in homes if node.op.name not in ("_Arg", "_Retval")]
     present = sorted({node.device for node in nodes} - {""})
     for old in sorted(wanted.keys() - {EVERY_NODE} - set(map(matching, present))):
         raise InputError(f"no node is on {old!r}. Its devices are: {listing(present) or 'none'}")
     after = {node: _spelled(wanted[key]) for node in nodes if (key := matching(node.device))}
     moved = [node for node, device in after.items() if device != node.device]
     for node in moved:
-        node.device = after[node]
+        homes[node].set_device(node, after[node])
     if moved:
-        draft.context.record("replace_device", *moved)
+        draft.context.record(REPLACE_DEVICE, *moved)
     if any(isinstance(node.op, Collective) for node in moved):
         draft.context.workspace.warn("collective ops were moved, and each needs its own device")
 

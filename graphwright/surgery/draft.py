@@ -17,7 +17,7 @@ from graphwright.rewrite import Context
 @dataclass
 class Draft:
     """A graph, with the header and the options that name its nodes. An edit keeps all three in
-    step. The graph has not been analyzed, so it has no types, roles or guards."""
+    step. The graph has not been analyzed, so it has no types, roles or taints."""
 
     model: Model
     header: MetaGraphDef

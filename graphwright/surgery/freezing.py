@@ -17,12 +17,16 @@ from graphwright.formats.checkpoints import Saved
 from graphwright.ir import Node, ShapeAttr, Tensor
 from graphwright.ops.state import Variable, updates_variable
 from graphwright.phrases import listing, scaled
+from graphwright.rewrite import EXACT, declare, edits
 from graphwright.surgery import resources, saver, slicing
 from graphwright.surgery.by_value import Converter, Held
 from graphwright.surgery.draft import Draft
 from graphwright.surgery.handles import Handles
 from graphwright.surgery.saver import State
 
+FREEZE_VARIABLE = declare(
+    "freeze_variable", EXACT, "A variable becomes a constant of its saved value."
+)
 _USABLE = 15 / 16
 """Of a message's greatest size. The rest is room for what the passes add."""
 _USED_ONCE_SPLIT = 1 / 16
@@ -68,7 +72,7 @@ def freeze(draft: Draft) -> None:
         Converter(draft.context.workspace, flows).convert(draft.graph, held)
         _release_colocated(draft, frozen)
         calls.drop_unneeded(draft.module)
-        draft.context.record("freeze_variable", *frozen)
+        draft.context.record(FREEZE_VARIABLE, *frozen)
         size = sum(value.stored_bytes for value in {node.op.attrs["value"] for node in frozen})
         draft.note(
             f"{scaled(size, 'B')} of variables became constants, which count as the graph's bytes"
@@ -174,10 +178,8 @@ def _release_colocated(draft: Draft, frozen: list[Node]) -> None:
     for node in draft.graph.nodes.values():
         groups = node.op.colocation_groups
         if node.op.signature and not gone.isdisjoint(groups):
-            attrs = {**node.op.attrs, "_class": tuple(g for g in groups if g not in gone)}
-            node.op = draft.ops.get(
-                node.op.name, {k: v for k, v in attrs.items() if k != "_class" or v}
-            )
+            others = tuple(group for group in groups if group not in gone)
+            edits.set_attrs(draft.context, node, _class=others or None)
 
 
 def _explain(draft: Draft, reasons: dict[Node, str]) -> None:

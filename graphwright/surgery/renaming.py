@@ -13,9 +13,11 @@ from graphwright.ir import Node, Value
 from graphwright.ops.sources import Placeholder
 from graphwright.ops.state import Variable
 from graphwright.protos.saved_model_pb2 import MetaGraphDef
+from graphwright.rewrite import EXACT, declare
 from graphwright.surgery import names
 from graphwright.surgery.draft import Draft
 
+RENAME = declare("rename", EXACT, "A node gets the name that was asked for.")
 _NODE_NAME = re.compile(r"[A-Za-z0-9.][A-Za-z0-9_./>-]*")
 
 
@@ -57,7 +59,7 @@ def rename(draft: Draft) -> None:
         if (other := graph.nodes.get(new, node)) is not node:
             graph.rename(other, graph.unique_name(new))
         graph.rename(node, new)
-    draft.context.record("rename", *nodes.values())
+    draft.context.record(RENAME, *nodes.values())
     _update_names(draft)
 
 
@@ -75,7 +77,7 @@ def _subject(draft: Draft, old: str, ends: set[str], structural: set[str]) -> No
         raise InputError(
             f"cannot rename {old!r}: a checkpoint, a saver or a collection knows it by that name"
         )
-    is_unused = not (node.has_readers or node.followers or draft.options.fetches)
+    is_unused = not (node.has_readers or node.control_successors or draft.options.fetches)
     if not (node.name in ends or _is_source(node) or is_unused):
         raise InputError(f"cannot rename {old!r}: it is no input or output; --fetch or --feed it")
     is_whole = len(node.outputs) <= 1 and not linking.split_port(tensor)[1]
@@ -91,7 +93,7 @@ def _node_for(draft: Draft, subject: Node | Value) -> Node:
     op = draft.ops.identity((subject.dtype,))
     node = graph.add(f"{subject.node.name}/output", op, [subject], device=subject.node.device)
     for reader in readers:  # They follow if it is fed.
-        graph.set_inputs(reader, [node.outputs[0] if v is subject else v for v in reader.inputs])
+        graph.replace_input(reader, subject, node.outputs[0])
     return node
 
 

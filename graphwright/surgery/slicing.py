@@ -12,10 +12,12 @@ from graphwright.formats.model import Part
 from graphwright.formats.references import node_name
 from graphwright.ir import Graph, Node
 from graphwright.protos.saved_model_pb2 import MetaGraphDef
+from graphwright.rewrite import EXACT, declare
 from graphwright.surgery import composites, cutting, resources
 from graphwright.surgery.draft import Draft
 from graphwright.surgery.resources import Resources
 
+REMOVE_UNSERVED = declare("remove_unserved", EXACT, "What no chosen signature needs goes.")
 _LOCAL_VARIABLES = "local_variables"
 
 
@@ -38,7 +40,7 @@ def keep_what_serves(draft: Draft) -> None:
     if unneeded := [node for node in graph.nodes.values() if node not in needed]:
         for node in unneeded:
             graph.remove(node)
-        draft.context.record("remove_unserved", *unneeded)
+        draft.context.record(REMOVE_UNSERVED, *unneeded)
     if tables := [node for node in by_hand if node in needed]:
         graph.set_controls(group := draft.add("init_all_tables", "NoOp"), tables)
         header.collection_def[startup.TABLE_INITIALIZERS].node_list.value.append(group.name)

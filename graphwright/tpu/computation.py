@@ -100,9 +100,8 @@ class Computation:
             copy = graph.add(
                 f"{self.cluster.name}/{node.name}", node.op, operands, controls, device
             )
-            copy.outputs += [Value(copy, i) for i in range(len(copy.outputs), len(node.outputs))]
             copies[node] = copy
-            values.update(zip(node.outputs, copy.outputs, strict=True))
+            values.update((value, copy.output(value.index)) for value in node.outputs)
         self.cluster.enclose([*self.enclosed, *copies.values()])
         results = [
             self.cluster.output(values.get(x, x)) if isinstance(x, Value) else None

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from graphwright.analysis.effects import FunctionEffects
-from graphwright.analysis.inference import Inference
 from graphwright.errors import InputError
 from graphwright.formats import graph_def, linking, loading
 from graphwright.formats.model import Kind
@@ -28,9 +26,7 @@ class Draft:
             module = graph_def.read(model.parts[0].graph_bytes, self.ops)
         else:
             raise InputError(f"{model.origin}: this takes a GraphDef, not a {model.kind.value}")
-        workspace = Workspace(
-            module, self.ops, Options(), FunctionEffects(module), Inference(module)
-        )
+        workspace = Workspace(module, self.ops, Options())
         self.graph, self.context = module.main, Context(workspace, module.main)
 
     def finished(self) -> GraphDef:

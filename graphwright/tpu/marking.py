@@ -12,9 +12,8 @@ from graphwright.errors import InputError, check_choice
 from graphwright.ir import Effect, Node, Value, dtypes
 from graphwright.ops import training
 from graphwright.ops.traits.kernels import has_kernel
-from graphwright.parallel.clusters import with_attrs
 from graphwright.protos.graph_pb2 import GraphDef
-from graphwright.rewrite import Builder
+from graphwright.rewrite import Builder, edits
 from graphwright.settings.arguments import names
 from graphwright.tpu.editing import Draft
 
@@ -61,7 +60,7 @@ def cross_shard_optimizer(
         total = _summed(b, own, group_assignment)
         if reduction == "mean":
             total = b.RealDiv(total, _summed(b, b.const(1, own.dtype), group_assignment))
-        draft.graph.set_inputs(node, [total if x is own else x for x in node.inputs])
+        draft.graph.replace_input(node, own, total)
     return draft.finished()
 
 
@@ -71,7 +70,7 @@ def outside_compilation(graph: Any, nodes: Iterable[str]) -> GraphDef:
     taken = {node.op.attrs.get(_OUTSIDE) for node in draft.graph.nodes.values()}
     label = next(str(number) for number in range(len(taken) + 1) if str(number) not in taken)
     for node in draft.matching(nodes, "move to the host"):
-        with_attrs(draft.context, node, **{_OUTSIDE: label})
+        edits.set_attrs(draft.context, node, **{_OUTSIDE: label})
     return draft.finished()
 
 
@@ -81,7 +80,7 @@ def core(graph: Any, nodes: Iterable[str], number: int) -> GraphDef:
         raise InputError(f"a core has a number from 0, not {number!r}")
     draft = Draft(graph)
     for node in draft.matching(nodes, "place"):
-        node.device = f"/device:TPU_REPLICATED_CORE:{number}"
+        draft.graph.set_device(node, f"/device:TPU_REPLICATED_CORE:{number}")
     return draft.finished()
 
 

@@ -20,6 +20,7 @@ from graphwright.options import Options
 from graphwright.protos.session_config_pb2 import GraphOptions
 from graphwright.settings.arguments import Arguments, options_of
 from graphwright.settings.table import SETTINGS
+from graphwright.target import Target
 from graphwright.tuning import timing
 from graphwright.tuning.choices import choices
 from graphwright.verification import Check, Verdict
@@ -85,7 +86,11 @@ def tune_model(
     options = options.using(inputs=check.inputs)
     deadline = time.monotonic() + seconds
     setup = Setup(
-        "gpu" if options.target == "gpu" else "cpu", 1, threads, "silent", track_memory=False
+        "gpu" if Target.of(options).device == "gpu" else "cpu",
+        1,
+        threads,
+        "silent",
+        track_memory=False,
     )
     progress("the untuned graph")
     untuned = api.optimize_model(model, options)

@@ -76,7 +76,7 @@ class Perturbation:
         multiply, operands = ops.get("Mul", {"T": value.dtype}), [value, *scale.outputs]
         scaled = graph.add(f"{node.name}/perturbed", multiply, operands, (), node.device).outputs[0]
         for reader in readers:
-            graph.set_inputs(reader, [scaled if x is value else x for x in reader.inputs])
+            graph.replace_input(reader, value, scaled)
 
 
 def _rounds_beside_a_constant(node: Node) -> bool:

@@ -5,7 +5,7 @@ import random
 import networkx as nx
 import pytest
 
-from graphwright.analysis.effects import FunctionEffects, mark_guards
+from graphwright.analysis.effects import FunctionEffects, mark_taints
 from graphwright.analysis.reachability import AncestorSpans, ancestors, nearby_ancestors
 from graphwright.ir import FunctionRef, Graph, Module, Role, dtypes
 from graphwright.ops import OpTable
@@ -38,7 +38,7 @@ def random_graph(seed, size=80):
     for oracle in (every, certain):
         oracle.add_nodes_from(nodes)
     graph.nodes = {node.name: node for node in rng.sample(nodes, len(nodes))}
-    mark_guards(graph, FunctionEffects(Module(graph)))
+    mark_taints(graph, FunctionEffects(Module(graph)))
     return graph, every, certain
 
 
@@ -81,7 +81,7 @@ def test_nearby_ancestors_are_certain_and_within_budget(seed, budget):
 def test_an_ample_budget_finds_every_guarded_ancestor(seed):
     graph, _, certain = random_graph(seed)
     for node in graph.nodes.values():
-        guarded = {source for source in nx.ancestors(certain, node) if source.guards}
+        guarded = {source for source in nx.ancestors(certain, node) if source.taints}
         assert guarded <= nearby_ancestors([node], 1000)
 
 

@@ -1,6 +1,9 @@
 import pytest
 import tensorflow as tf
 
+import graphwright
+from graphwright import InputError
+from graphwright.protos.graph_pb2 import GraphDef
 from tests.support.graphs import check, feed, noise, switch_merge, v1
 
 
@@ -21,10 +24,16 @@ def test_whatever_fires_can_be_disabled():
     for rule in fired:
         after = check(busy, disabled_rules=[rule])
         assert not after.rules[rule]
-        assert not any("disabled rule" in note for note in after.report.notes)
 
 
 @pytest.mark.parametrize("name", ["inline_cal", "merge_duplicates"])
-def test_a_misspelt_rule_is_said(name):
-    notes = check(busy, disabled_rules=[name]).report.notes
-    assert any(f"disabled rule {name!r}. Did you mean" in note for note in notes)
+def test_a_misspelt_rule_is_an_error_before_the_run(name):
+    with pytest.raises(InputError, match=f"no rule {name!r} to disable. Did you mean"):
+        graphwright.optimize(
+            GraphDef(node=[{"name": "x", "input": ["gone"]}]), disabled_rules=[name]
+        )
+
+
+def test_disabling_what_an_option_asks_for_is_warned_of():
+    (warning,) = check(busy, disabled_rules=["rename"]).report.warnings
+    assert warning.startswith("--disable-rule rename has no effect")

@@ -155,7 +155,7 @@ def test_every_option_survives_its_message():
         trust_shapes=True,
         target="cpu",
         fold_limit=0,
-        disabled_rules=("r",),
+        disabled_rules=("inline_call",),
         inference_only=True,
         freeze=True,
         signatures=("s",),

@@ -21,7 +21,7 @@ from graphwright.passes.arithmetic import (
     stacks,
     sums,
 )
-from graphwright.rewrite import Context, RuleSet, apply_rules
+from graphwright.rewrite import Context, Feature, RuleSet, apply_rules
 
 RULES = RuleSet(
     *(affine, elementwise, casts, layout, stacks, parts, contractions, sums, real_numbers),
@@ -35,7 +35,7 @@ def run(context: Context) -> None:
     apply_rules(context, RULES)
     rows.flatten(context)
     apply_rules(context, RULES)
-    if context.workspace.options.target == "cpu":
+    if context.target.has(Feature.CPU_KERNELS):
         apply_rules(context, ACTIVATION_RULES)
         apply_rules(context, RULES)
     # Each layer takes its own scales first, and then the wider one takes those of their input.

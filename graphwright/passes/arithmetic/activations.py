@@ -14,7 +14,7 @@ from graphwright.ir import Node, Tensor, Value
 from graphwright.ops.fused import Fused
 from graphwright.passes import gelu
 from graphwright.passes.arithmetic import layers
-from graphwright.rewrite import ROUNDING, Builder, Replacement, algebra, constant
+from graphwright.rewrite import ROUNDING, Builder, Feature, Replacement, algebra, constant
 
 _NOT_MAGNIFYING = ("Mean", "AvgPool", "Pad", "Reshape", "Identity")
 _MAX_DEPTH = 3
@@ -65,7 +65,7 @@ def _bias_of(layer: Node) -> Tensor | None:
 
 def _is_wanted(b: Builder, x: Value, readers: int) -> bool:
     """With `--onednn` the usual forms are fused instead, as they are by a GPU or a converter."""
-    if b.context.workspace.options.onednn or x.dtype is not layers.FLOATS[0]:
+    if b.context.target.has(Feature.ONEDNN) or x.dtype is not layers.FLOATS[0]:
         return False
     if x.node.op.name != "BiasAdd" or x.node.role or sum(x.users.values()) != readers:
         return False
@@ -78,7 +78,7 @@ def _is_wanted(b: Builder, x: Value, readers: int) -> bool:
     )
 
 
-@algebra("Mul(x, once(Sigmoid(x)))", ROUNDING)
+@algebra("Mul(x, once(Sigmoid(x)))", ROUNDING, needs=Feature.CPU_KERNELS)
 def swish_by_tanh(b: Builder, x: Value) -> Replacement:
     """Tanh takes half the time of Sigmoid."""
     if not _is_wanted(b, x, 2) or not is_tail_hidden(b.root.outputs[0]):
@@ -87,7 +87,7 @@ def swish_by_tanh(b: Builder, x: Value) -> Replacement:
     return b.Mul(b.AddV2(b.Tanh(half), b.const(1)), half)
 
 
-@algebra("Mul(_, _)", ROUNDING)
+@algebra("Mul(_, _)", ROUNDING, needs=Feature.CPU_KERNELS)
 def cheaper_gelu(b: Builder) -> Replacement:
     """Erfc takes four times as long as Erf, and each multiplication by a number is a pass.
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from graphwright.ir import Array, Node, Tensor, Value, dtypes
 from graphwright.passes.arithmetic import layers
-from graphwright.rewrite import ROUNDING, Builder, Replacement, algebra, constant, is_open
+from graphwright.rewrite import ROUNDING, Builder, Replacement, algebra, constant, may_look_through
 
 BATCH_NORMS = ("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3")
 _BINARY = ("Mul", "RealDiv", "Add", "AddV2", "Sub")
@@ -89,7 +89,7 @@ def _binary_step(node: Node) -> Step | None:
 def chain(root: Node, first: Step) -> list[Step]:
     """The steps that end at the root, in order; nothing else reads their inner results."""
     steps, axis = [first], first.axis
-    while (value := steps[-1].operand).has_one_use and is_open(value.node, root):
+    while (value := steps[-1].operand).has_one_use and may_look_through(value.node, root):
         step = None if value.index else step_of(value.node)
         if step is None or (axis and step.axis and step.axis != axis):
             break
@@ -103,7 +103,11 @@ def _is_continued(root: Node, step: Step) -> bool:
     if not result.has_one_use:
         return False
     (reader,) = result.users
-    later = step_of(reader) if is_open(reader, reader) and is_open(root, reader) else None
+    later = (
+        step_of(reader)
+        if may_look_through(reader, reader) and may_look_through(root, reader)
+        else None
+    )
     return (
         later is not None
         and later.operand is result
@@ -159,7 +163,7 @@ def _into_layer(
     b: Builder, steps: list[Step], scale: Array, shift: Array, axis: int | None
 ) -> Value | None:
     result, layer = steps[0].operand, steps[0].operand.node
-    if layer.op.name not in layers.LAYERS or not is_open(layer, b.root):
+    if layer.op.name not in layers.LAYERS or not may_look_through(layer, b.root):
         return None
     shape = result.type.shape
     channels = shape[layers.channel_axis(layer)] if shape else None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from graphwright.ir import Node, Op, Tensor, Value, shapes
 from graphwright.passes.arithmetic import layers
-from graphwright.rewrite import ROUNDING, Builder, Replacement, algebra, constant
+from graphwright.rewrite import ROUNDING, Builder, Feature, Replacement, algebra, constant
 
 _MAX_DEPTH = 8
 
@@ -45,6 +45,7 @@ def pad_into_convolution(b: Builder, x: Value, paddings: Tensor, weights: Value)
     "BatchToSpaceND(conv := once(Conv2D(SpaceToBatchND(x, const(block), const(paddings)),"
     " weights)), const(again), const(crops))",
     ROUNDING,
+    needs=Feature.TENSORFLOW_SEMANTICS,
 )
 def dilate_convolution(
     b: Builder,

@@ -7,7 +7,7 @@ import numpy as np
 from graphwright.ir import Array, Node, Tensor, Value
 from graphwright.passes.arithmetic import affine, layers
 from graphwright.passes.arithmetic.affine import Step
-from graphwright.rewrite import ROUNDING, Builder, Replacement, algebra, constant
+from graphwright.rewrite import ROUNDING, Builder, Feature, Replacement, algebra, constant
 
 _LAYER = f"({' | '.join(layers.FORWARD)})"
 _MOVES = ("Reshape", "Transpose", "Squeeze", "ExpandDims")
@@ -99,7 +99,7 @@ def _bias(layer: Node, weights: Tensor, shift: Array) -> Array:
         return bias
 
 
-@algebra(f"{_LAYER}(once(Relu(x)), const(_))", ROUNDING)
+@algebra(f"{_LAYER}(once(Relu(x)), const(_))", ROUNDING, needs=Feature.TENSORFLOW_SEMANTICS)
 def scale_across_relu(b: Builder, x: Value) -> Replacement:
     """relu(x * s + t) = relu(x + t / s) * s where s > 0, and the next layer takes that s."""
     layer = b.root

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from graphwright.ir import Array, Node, Op, Tensor, Value, dtypes
-from graphwright.rewrite import Builder, constant
+from graphwright.rewrite import Builder, Feature, constant
 
 FLOATS = (dtypes.FLOAT32, dtypes.FLOAT64)
 FORWARD = ("Conv2D", "Conv3D", "DepthwiseConv2dNative", "MatMul")
@@ -37,7 +37,9 @@ def spatial(op: Op, name: str) -> list[int]:
 
 def is_own(b: Builder, weights: Value) -> bool:
     """Each signature may have a copy of the one layer that reads them."""
-    return not weights.node.role and sum(weights.users.values()) <= b.context.workspace.sharers
+    return (
+        not weights.node.role and sum(weights.users.values()) <= b.context.workspace.max_weight_uses
+    )
 
 
 def own_weights(b: Builder, layer: Node) -> Tensor | None:
@@ -130,7 +132,7 @@ def padded(b: Builder, op: Op, x: Value, window: Sequence[int], margins: Margins
     if margins == _same(op, x, window):
         return ops.get(op.name, attrs | {"padding": "SAME"})
     # Converters do not all take EXPLICIT, nor does oneDNN for a depthwise convolution.
-    if b.context.workspace.options.target == "portable" or op.name != "Conv2D":
+    if not b.context.target.has(Feature.EXPLICIT_PADDING) or op.name != "Conv2D":
         return None
     if not has_positions(op, x):
         return None

@@ -4,8 +4,21 @@ from __future__ import annotations
 
 from graphwright.analysis.effects import reads_mutable
 from graphwright.ir import Node, Value
-from graphwright.rewrite import ROUNDING, Builder, Context, Replacement, edits, is_open, rule
+from graphwright.rewrite import (
+    ROUNDING,
+    Builder,
+    Context,
+    Feature,
+    Replacement,
+    declare,
+    edits,
+    may_look_through,
+    rule,
+)
 
+FUNCTION_BEFORE_SPLIT = declare(
+    "function_before_split", ROUNDING, "One function of all parts of a Split is applied before it."
+)
 _FUSES_WITH_ACTIVATION = ("BiasAdd", "FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3")
 
 
@@ -16,8 +29,10 @@ def _share_a_function(nodes: list[Node], root: Node) -> bool:
         and op.elementwise
         and op.input_count == 1
         and op.output_dtypes == (nodes[0].inputs[0].dtype,)
-        and all(node.op.equivalent is op.equivalent and is_open(node, root) for node in nodes)
-        and not any(node.role or node.controls or node.followers for node in nodes)
+        and all(
+            node.op.equivalent is op.equivalent and may_look_through(node, root) for node in nodes
+        )
+        and not any(node.role or node.controls or node.control_successors for node in nodes)
     )
 
 
@@ -28,7 +43,7 @@ def function_after_concat(b: Builder, parts: list[Value], axis: Value) -> Replac
     if not (parts and all(p.has_one_use for p in parts) and _share_a_function(nodes, b.root)):
         return None
     operands = [node.inputs[0] for node in nodes]
-    fuses = b.context.workspace.options.target in ("cpu", "gpu")
+    fuses = b.context.target.has(Feature.FUSED_KERNELS)
     if fuses and any(operand.node.op.name in _FUSES_WITH_ACTIVATION for operand in operands):
         return None
     return b.apply(nodes[0].op, b.ConcatV2(operands, axis))
@@ -41,7 +56,7 @@ def apply_functions_before_splits(context: Context) -> None:
         while _is_followed_by_one_function(split):
             readers, data = split.readers(), int(split.op.name == "Split")
             # Vectorized kernels treat the last few elements apart.
-            if not context.allows_rounding("function_before_split", readers):
+            if not context.allows(FUNCTION_BEFORE_SPLIT, readers):
                 break
             op, operands = readers[0].op, list(split.inputs)
             name = f"{split.name}/{op.name}"
@@ -51,11 +66,11 @@ def apply_functions_before_splits(context: Context) -> None:
             for part, reader in zip(split.outputs, readers, strict=True):
                 graph.replace_uses(reader.outputs[0], part)
                 graph.remove(reader)
-            context.record("function_before_split", split)
+            context.record(FUNCTION_BEFORE_SPLIT, split)
 
 
 def _is_followed_by_one_function(split: Node) -> bool:
-    if not split.outputs or not is_open(split, split) or reads_mutable(split):
+    if not split.outputs or not may_look_through(split, split) or reads_mutable(split):
         return False
     if not all(part.has_one_use for part in split.outputs):
         return False

@@ -8,11 +8,20 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from graphwright.ir import Guard, Node, Shape, Tensor, TensorType, Value, shapes
+from graphwright.ir import Node, Shape, Taint, Tensor, TensorType, Value, shapes
 from graphwright.ops.elementwise import Gradient
 from graphwright.passes.shapes import static_target
-from graphwright.rewrite import Builder, Context, edits
+from graphwright.rewrite import (
+    ROUNDING,
+    Builder,
+    Context,
+    declare,
+    edits,
+)
 
+KEEP_ROWS_FLAT = declare(
+    "keep_rows_flat", ROUNDING, "Activations stay two-dimensional from one MatMul to the next."
+)
 _ROW_WISE = ("AddN", "BiasAdd", "Softmax", "LogSoftmax", "ZerosLike", "StopGradient", "Identity")
 _REDUCTIONS = ("Mean", "Sum", "Max", "Min")
 
@@ -32,9 +41,9 @@ def flatten(context: Context) -> None:
                 # Another shape may send a reduction through another kernel.
                 rounding = [node for node in region.nodes if not node.op.exact]
                 is_worthwhile = region.nodes and region.saving() > 0
-                if is_worthwhile and context.allows_rounding("keep_rows_flat", rounding):
+                if is_worthwhile and context.allows(KEEP_ROWS_FLAT, rounding):
                     region.flatten(context)
-                    context.record("keep_rows_flat", reader)
+                    context.record(KEEP_ROWS_FLAT, reader)
 
 
 def _is_unflattening(reshape: Node) -> bool:
@@ -45,7 +54,7 @@ def _is_unflattening(reshape: Node) -> bool:
 
 
 def _is_plain(node: Node) -> bool:
-    return not (node.role or node.op.effect or node.guards & (Guard.FLOW | Guard.MUTABLE))
+    return not (node.role or node.op.effect or node.taints & (Taint.FLOW | Taint.MUTABLE))
 
 
 class _Region:
@@ -69,7 +78,7 @@ class _Region:
         if (
             len(node.outputs) != 1
             or not _is_plain(node)
-            or any(x.node.guards & Guard.MUTABLE for x in node.inputs)
+            or any(x.node.taints & Taint.MUTABLE for x in node.inputs)
         ):
             return False
         if op.name in _REDUCTIONS:
@@ -152,7 +161,8 @@ class _Region:
             if self._is_full(value)
         }
         for value, known in originals.items():
-            value.type, value.node.extras = self._flat(known), None
+            value.type = self._flat(known)
+            graph.set_extras(value.node, None)
         for node in self.nodes:
             operands, before = (
                 [flat.get(value, value) for value in node.inputs],
@@ -164,7 +174,7 @@ class _Region:
                 )
             graph.set_inputs(node, operands)
             if node in axes:
-                edits.sweep(context, before[1:2])
+                edits.remove_unused(context, before[1:2])
         restored: dict[Value, Value] = {}
         for value, user in exits:
             if self._reshapes(user, value):
@@ -175,4 +185,4 @@ class _Region:
                 restored[value] = b.Reshape(
                     value, b.indices(static_target(originals[value].shape) or ())
                 )
-            graph.set_inputs(user, [restored[value] if x is value else x for x in user.inputs])
+            graph.replace_input(user, value, restored[value])

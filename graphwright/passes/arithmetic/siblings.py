@@ -7,11 +7,25 @@ from collections.abc import Hashable
 
 import numpy as np
 
-from graphwright.ir import Array, Guard, Node, Value
-from graphwright.passes import gates
+from graphwright.ir import Array, Node, Taint, Value
 from graphwright.passes.arithmetic import layers
 from graphwright.protos.rewriter_config_pb2 import RewriterConfig
-from graphwright.rewrite import Builder, Context, constant, is_open
+from graphwright.rewrite import (
+    ROUNDING,
+    Builder,
+    Context,
+    Feature,
+    constant,
+    declare,
+    edits,
+    may_look_through,
+)
+
+MERGE_SIBLING_LAYERS = declare(
+    "merge_sibling_layers",
+    ROUNDING,
+    "Layers that read one input become one wider layer and a Split.",
+)
 
 
 def merge(context: Context) -> None:
@@ -23,7 +37,7 @@ def merge(context: Context) -> None:
     ):
         return
     # On a CPU, cutting a convolution's result apart costs what the merge saves.
-    names = ("MatMul", "Conv2D") if options.target == "gpu" else ("MatMul",)
+    names = ("MatMul", "Conv2D") if context.target.has(Feature.WIDE_CONVOLUTIONS) else ("MatMul",)
     groups: dict[Hashable, list[Node]] = defaultdict(list)
     for node in context.graph.nodes.values():
         if node.op.name in names and node.op.signature and len(node.inputs[0].users) > 1:
@@ -32,13 +46,16 @@ def merge(context: Context) -> None:
                 kind = node.op.equivalent, node.device, weights.shape[:-1], _bias_of(node) is None
                 groups[node.inputs[0], kind].append(node)
     for nodes in groups.values():
-        if len(nodes) > 1 and context.allows_rounding("merge_sibling_layers", nodes):
+        if len(nodes) > 1 and context.allows(MERGE_SIBLING_LAYERS, nodes):
             _merge(context, nodes)
 
 
 def _is_free(node: Node) -> bool:
     return not (
-        node.role or node.controls or node.followers or node.guards & (Guard.FLOW | Guard.MUTABLE)
+        node.role
+        or node.controls
+        or node.control_successors
+        or node.taints & (Taint.FLOW | Taint.MUTABLE)
     )
 
 
@@ -54,7 +71,9 @@ def _bias_of(layer: Node) -> Node | None:
         and bias.shape == (result.type.shape[layers.channel_axis(layer)],)
     )
     is_open_too = (
-        _is_free(reader) and is_open(reader, layer) and reader.op.attr("data_format") == layout
+        _is_free(reader)
+        and may_look_through(reader, layer)
+        and reader.op.attr("data_format") == layout
     )
     return reader if is_fitting and is_open_too else None
 
@@ -69,7 +88,7 @@ def _merge(context: Context, nodes: list[Node]) -> None:
     )
     if (
         len(weights) < len(nodes)
-        or x.node.guards & Guard.MUTABLE
+        or x.node.taints & Taint.MUTABLE
         or (is_grouped and nodes[0].op.name != "MatMul")
     ):
         return
@@ -85,8 +104,8 @@ def _merge(context: Context, nodes: list[Node]) -> None:
     )
     parts = b.SplitV(merged, widths, axis, num_split=len(nodes)).node.outputs
     for last, part in zip(biases or nodes, parts, strict=True):
-        gates.give_way(context, last, part)
-    context.record("merge_sibling_layers", *nodes)
+        edits.replace_with_value(context, last, part)
+    context.record(MERGE_SIBLING_LAYERS, *nodes)
 
 
 def _array(value: Value) -> Array:

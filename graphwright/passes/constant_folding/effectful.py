@@ -7,14 +7,19 @@ from collections.abc import Callable
 from graphwright.analysis.effects import reads_mutable
 from graphwright.ir import Node, Role
 from graphwright.passes.constant_folding.neutral import is_signed_zero
-from graphwright.rewrite import Context, constant, edits
-from graphwright.rewrite.builder import inherited_attrs
+from graphwright.rewrite import EXACT, Context, Rule, constant, declare, edits
 
+MOVE_CONSTANT_INTO_LOOP = declare(
+    "move_constant_into_loop",
+    EXACT,
+    "A small constant that enters a loop is copied into it, to fold there.",
+)
+SHUFFLE_ONE_ROW = declare("shuffle_one_row", EXACT, "A shuffle of at most one row goes.")
+UPDATE_BY_ZERO = declare("update_by_zero", EXACT, "An update that leaves a variable as it is goes.")
 _MAX_COPIED_ELEMENTS = 1024
 
 
-def move_constant_into_loop(context: Context, enter: Node) -> bool:
-    """Readers of a small constant through an Enter get a copy inside the frame, which can fold."""
+def _move_constant_into_loop(context: Context, enter: Node) -> bool:
     tensor, (entered,) = constant(enter.inputs[0]), enter.outputs
     if tensor is None or tensor.size > _MAX_COPIED_ELEMENTS or not enter.op.attr("is_constant"):
         return False
@@ -26,42 +31,40 @@ def move_constant_into_loop(context: Context, enter: Node) -> bool:
     return True
 
 
-def shuffle_one_row(context: Context, shuffle: Node) -> bool:
+def _shuffle_one_row(context: Context, shuffle: Node) -> bool:
     """Each random op has a generator of its own, so no other draw changes."""
     (x,) = shuffle.inputs
     if x.type.shape is None or x.type.shape[:1] not in ((), (0,), (1,)):
         return False
-    op = context.workspace.ops.get("Identity", {**inherited_attrs(shuffle.op), "T": x.dtype})
-    edits.become(context, shuffle, op, [x], list(shuffle.controls))
+    edits.replace_with_identity(context, shuffle, [x], list(shuffle.controls))
     return True
 
 
-def update_by_zero(context: Context, update: Node) -> bool:
+def _update_by_zero(context: Context, update: Node) -> bool:
     """Among floats, only adding -0.0 and subtracting 0.0 leave every value as it is."""
     step = constant(update.inputs[1])
     if step is None or not is_signed_zero(step, negative=update.op.name == "AssignAddVariableOp"):
         return False
-    op = context.workspace.ops.get("NoOp", inherited_attrs(update.op))
-    edits.become(context, update, op, (), edits.lost_dependencies(context, update, ()))
+    edits.replace_with_identity(context, update, (), edits.lost_dependencies(context, update, ()))
     return True
 
 
-REWRITES: dict[str, Callable[[Context, Node], bool]] = {
-    "Enter": move_constant_into_loop,
-    "RandomShuffle": shuffle_one_row,
-    "AssignAddVariableOp": update_by_zero,
-    "AssignSubVariableOp": update_by_zero,
+_BY_ROOT: dict[str, tuple[Rule, Callable[[Context, Node], bool]]] = {
+    "Enter": (MOVE_CONSTANT_INTO_LOOP, _move_constant_into_loop),
+    "RandomShuffle": (SHUFFLE_ONE_ROW, _shuffle_one_row),
+    "AssignAddVariableOp": (UPDATE_BY_ZERO, _update_by_zero),
+    "AssignSubVariableOp": (UPDATE_BY_ZERO, _update_by_zero),
 }
 
 
 def simplify(context: Context) -> bool:
-    """Returns whether anything changed."""
+    """Apply these rules once, and return whether anything changed."""
     changed = False
-    for node in [node for node in context.graph.nodes.values() if node.op.name in REWRITES]:
-        is_free = node.alive and node.op.signature and not node.role & (Role.PINNED | Role.FED)
-        rewrite = REWRITES[node.op.name]
-        is_open = is_free and not reads_mutable(node) and context.allows(rewrite.__name__)
-        if is_open and rewrite(context, node):
-            context.record(rewrite.__name__, node)
+    for node in [node for node in context.graph.nodes.values() if node.op.name in _BY_ROOT]:
+        if not node.alive or node.role & Role.OPAQUE or reads_mutable(node):
+            continue
+        rule, rewrite = _BY_ROOT[node.op.name]
+        if context.allows(rule) and rewrite(context, node):
+            context.record(rule, node)
             changed = True
     return changed

@@ -129,9 +129,10 @@ def _evaluate(b: Builder) -> Replacement:
     if size > freed and size >= limit:
         return None
     if size - freed > _NEGLIGIBLE_BYTES and not all(map(workspace.ops.has_constant, results)):
-        if workspace.folded_bytes + size - freed > _GROWTH_IN_LIMITS * limit:
+        growth = workspace.cache.get(_evaluate, 0) + size - freed
+        if growth > _GROWTH_IN_LIMITS * limit:
             return None
-        workspace.folded_bytes += size - freed
+        workspace.cache[_evaluate] = growth
     return _one_or_all(results)
 
 

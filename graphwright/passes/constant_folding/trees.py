@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 from graphwright.ir import Node, Value
-from graphwright.rewrite import constant, is_open
+from graphwright.rewrite import constant, may_look_through
 
 Operands: TypeAlias = Callable[[Node], list[Value] | None]
 """A node's operands, if it is of the kind that the tree is made of."""
@@ -23,8 +23,8 @@ def leaves(root: Node, operands_of: Operands) -> list[Value] | None:
     result = root.outputs[0]
     if result.has_one_use:
         (reader,) = result.users
-        is_continued = is_open(reader, reader) and result in (operands_of(reader) or ())
-        if is_continued and is_open(root, reader):
+        is_continued = may_look_through(reader, reader) and result in (operands_of(reader) or ())
+        if is_continued and may_look_through(root, reader):
             return None
     found, pending = [], own[::-1]
     while pending:
@@ -38,7 +38,7 @@ def leaves(root: Node, operands_of: Operands) -> list[Value] | None:
 
 def _nested(value: Value, root: Node, operands_of: Operands) -> list[Value] | None:
     inner = operands_of(value.node)
-    if inner is None or not value.has_one_use or not is_open(value.node, root):
+    if inner is None or not value.has_one_use or not may_look_through(value.node, root):
         return None
     # Constants alone are on their way to being folded.
     return None if all(map(constant, inner)) else inner

@@ -21,18 +21,18 @@ def run(context: Context) -> None:
         callee = callees.open_callee(context, call) if call.alive else None
         if callee is None:
             continue
-        if context.allows("inline_call") and callees.should_inline(context, call, callee):
+        if context.allows(inlining.INLINE_CALL) and callees.should_inline(context, call, callee):
             calls += _resolved_calls(context, inlining.inline(context, call, callee))
-        elif context.allows("specialize_call"):
+        elif context.allows(specialization.SPECIALIZE_CALL):
             specialization.specialize(context, call, callee)
 
 
 def _resolved_calls(context: Context, nodes: Iterable[Node]) -> list[Node]:
     """The calls among these nodes, each pointed at a concrete function where there is one."""
-    holders = [n for n in nodes if n.op.functions and not n.role & (Role.PINNED | Role.FED)]
+    holders = [n for n in nodes if n.op.functions and not n.role & Role.OPAQUE]
     for node in holders:
-        if context.allows("call_library_gradient"):
+        if context.allows(resolution.CALL_LIBRARY_GRADIENT):
             resolution.call_library_gradient(context, node)
-        if context.allows("bind_function_attributes"):
+        if context.allows(resolution.BIND_FUNCTION_ATTRIBUTES):
             resolution.bind_attributes(context, node)
     return [node for node in holders if node.alive and isinstance(node.op, Call)]

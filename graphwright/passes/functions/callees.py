@@ -47,7 +47,7 @@ def _marks_that_outlast_freezing(context: Context, function: Function) -> tuple[
     """Whoever freezes a model wants one flat graph, so only what is needed to run it counts."""
     needs_xla = copying.is_or_calls(context, function.name, _xla_ops)
     marks = ["_tf_data_function", "executor_type", *["_XlaMustCompile", "_XlaCompile"] * needs_xla]
-    return (*marks, *["api_implements"] * (context.workspace.options.target == "gpu"))
+    return (*marks, *["api_implements"] * (context.target.device == "gpu"))
 
 
 def _xla_ops(context: Context, name: str) -> tuple[bool, list[str]]:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import TypeVar
 
-from graphwright.ir import DType, Effect, Function, Graph, Node, Op, Role, Value
+from graphwright.ir import DType, Effect, Function, Graph, Op, Role, Value
 from graphwright.ops.sources import Const
 from graphwright.ops.state import InPlace
 from graphwright.phrases import scaled
@@ -34,7 +34,7 @@ def remembered(
 
     @functools.wraps(fact)
     def recall(context: Context, function: Function) -> _Fact:
-        known: dict[Function, _Fact] = context.memory.setdefault(fact, {})
+        known: dict[Function, _Fact] = context.cache.setdefault(fact, {})
         if function not in known:
             known[function] = fact(context, function)
         return known[function]
@@ -47,7 +47,7 @@ def is_or_calls(context: Context, name: str, look: _Look) -> bool:
 
     The answer is kept for all functions on the way, so a chain of calls takes linear time.
     """
-    known: dict[str, bool] = context.workspace.memory.setdefault(look, {})
+    known: dict[str, bool] = context.workspace.cache.setdefault(look, {})
     callers: dict[str, list[str]] = {name: []}
     found = []
     for each in (pending := [name]):
@@ -106,24 +106,25 @@ def afford(context: Context, *functions: Function, prefix: str = "") -> bool:
     sites, exported = workspace.call_sites(), workspace.module.exported
     sizes = (_size(context, f) for f in functions if sites[f.name] > 1 or f.name in exported)
     cost = sum(size + names * len(prefix) for size, names in sizes)
-    if workspace.copied_bytes + cost > (room := _room(workspace)):
+    copied = workspace.cache.get(afford, 0) + cost
+    if copied > (room := _room(workspace)):
         if workspace.options.freeze:
             workspace.warn(
                 "the frozen graph still holds calls, as inlining them all would add more than "
                 + scaled(room, "B")
             )
         return False
-    workspace.copied_bytes += cost
+    workspace.cache[afford] = copied
     return True
 
 
 def _room(workspace: Workspace) -> int:
     if not workspace.options.freeze:
         return _GROWTH_BYTES
-    if _room not in workspace.memory:
+    if _room not in workspace.cache:
         nodes = sum(len(graph.nodes) for graph in workspace.module.graphs())
-        workspace.memory[_room] = _FROZEN_SLACK_BYTES + _FROZEN_COPIES * _BYTES_PER_NODE * nodes
-    return min(_FROZEN_GROWTH_BYTES, int(workspace.memory[_room]))
+        workspace.cache[_room] = _FROZEN_SLACK_BYTES + _FROZEN_COPIES * _BYTES_PER_NODE * nodes
+    return min(_FROZEN_GROWTH_BYTES, int(workspace.cache[_room]))
 
 
 def recount(workspace: Workspace, old: Op, new: Iterable[Op]) -> None:
@@ -159,11 +160,7 @@ def clone(workspace: Workspace, function: Function, suffix: str) -> Function:
     """A private copy under a new name. The caller edits it, then registers it."""
     assert function.body is not None
     graph = Graph()
-    copies: dict[Node, Node] = {}
-    for node in function.body.nodes.values():
-        copies[node] = copy = graph.add(node.name, node.op, device=node.device)
-        copy.outputs = [Value(copy, value.index) for value in node.outputs]
-        copy.extras, copy.role = node.extras, node.role
+    copies = {node: graph.add_clone(node, node.name) for node in function.body.nodes.values()}
     for node, copy in copies.items():
         graph.set_inputs(copy, [copies[value.node].outputs[value.index] for value in node.inputs])
         graph.set_controls(copy, [copies[control] for control in node.controls])

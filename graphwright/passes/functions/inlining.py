@@ -11,12 +11,11 @@ from __future__ import annotations
 import functools
 import zlib
 
-from graphwright.ir import Effect, Function, Guard, Node, Role, Value
-from graphwright.passes import gates
+from graphwright.ir import Effect, Function, Node, Role, Taint, Value
 from graphwright.passes.functions import copying, placement
-from graphwright.rewrite import Context, edits
-from graphwright.rewrite.builder import inherited_attrs
+from graphwright.rewrite import EXACT, Context, declare, edits
 
+INLINE_CALL = declare("inline_call", EXACT, "A call becomes a copy of its function's body.")
 _LONGEST_SCOPE = 200
 
 
@@ -32,16 +31,16 @@ def inline(context: Context, call: Node, callee: Function) -> list[Node]:
     """Returns the body's copies."""
     assert callee.body is not None
     copying.recount(context.workspace, call.op, (n.op for n in callee.body.nodes.values()))
-    start = gates.start_of(context, call)
+    start = edits.start_controls(context, call)
     copies, results = _copy_body(context, call, callee, start)
     required = set(callee.control_results)
     effects = [c for node, c in copies.items() if node in required or c.op.effect >= Effect.READS]
     if call.role & Role.KEPT and results:
-        gates.pass_on(context, call, results, [*effects, *start])
+        edits.replace_with_identity(context, call, results, [*effects, *start])
     else:
         _return_to_readers(context, call, results, [*effects, *start])
-    edits.sweep(context, [*start, *copies.values()])
-    context.record("inline_call", call)
+    edits.remove_unused(context, [*start, *copies.values()])
+    context.record(INLINE_CALL, call)
     return [copy for copy in copies.values() if copy.alive]
 
 
@@ -65,7 +64,7 @@ def _copy_body(
             continue
         controls = [copies[control] for control in node.controls if control in copies]
         # Outside branches and loops, a constant is the same whenever it is made.
-        if node.op.name != "Const" or call.guards & Guard.FLOW:
+        if node.op.name != "Const" or call.taints & Taint.FLOW:
             # Once TensorFlow inlines a nested call, its operands no longer hold all of it back.
             if node.op.functions or started.isdisjoint(node.predecessors()):
                 controls += start
@@ -73,8 +72,10 @@ def _copy_body(
         op = placement.recolocated(workspace, node.op, renamed)
         inputs = [values[value] for value in node.inputs]
         device = placement.device(node.device, call.device)
-        copy = copies[node] = edits.add(context, renamed(node.name), op, inputs, controls, device)
-        copy.extras, copy.role = node.extras, workspace.role_of(op)
+        copy = copies[node] = edits.add(
+            context, renamed(node.name), op, inputs, controls, device, node.extras
+        )
+        copy.role = workspace.role_of(op)
         values.update(zip(node.outputs, copy.outputs, strict=True))
     return copies, [values[result.inputs[0]] for result in callee.results]
 
@@ -89,5 +90,5 @@ def _return_to_readers(
             name, op = f"{call.name}/result_{old.index}", ops.get("Identity", {"T": old.dtype})
             result = edits.add(context, name, op, [new], after, call.device)
             context.graph.replace_uses(old, result.outputs[0])
-    edits.become(context, call, ops.get("NoOp", inherited_attrs(call.op)), (), done)
-    edits.sweep(context, [call])
+    edits.replace_op(context, call, ops.get("NoOp", edits.inherited_attrs(call.op)), (), done)
+    edits.remove_unused(context, [call])

@@ -33,4 +33,4 @@ def recolocated(workspace: Workspace, op: Op, renamed: Callable[[str], str]) -> 
         else group
         for group in groups
     )
-    return workspace.effects.annotate(workspace.ops.with_attrs(op, {**op.attrs, "_class": moved}))
+    return workspace.op_like(op, _class=moved)

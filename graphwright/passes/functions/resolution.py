@@ -9,9 +9,22 @@ from graphwright.formats import functions
 from graphwright.ir import Function, FunctionRef, Node, Op, Value
 from graphwright.ops.control_flow import Call, DirectCall
 from graphwright.passes.functions import callees, copying
-from graphwright.rewrite import Context, Workspace, edits
-from graphwright.rewrite.builder import inherited_attrs
+from graphwright.rewrite import (
+    EXACT,
+    Context,
+    Workspace,
+    declare,
+    edits,
+)
 
+CALL_LIBRARY_GRADIENT = declare(
+    "call_library_gradient",
+    EXACT,
+    "A SymbolicGradient becomes a call of the library's gradient function.",
+)
+BIND_FUNCTION_ATTRIBUTES = declare(
+    "bind_function_attributes", EXACT, "A call of a polymorphic function gets an instance of it."
+)
 _POSITIONAL_ATTRS = ("_read_only_resource_inputs", "_gradient_op_type")
 
 
@@ -23,17 +36,17 @@ def call_library_gradient(context: Context, node: Node) -> None:
     name = workspace.module.gradients.get(forward.name, "")
     if name not in workspace.module.functions:
         return
-    op = workspace.ops.get(name, {**inherited_attrs(node.op), **dict(forward.attrs)})
+    op = workspace.ops.get(name, {**edits.inherited_attrs(node.op), **dict(forward.attrs)})
     if op.input_count == len(node.inputs) and op.output_dtypes == node.op.output_dtypes:
         retarget(context, node, op, node.inputs, node.controls)
-        context.record("call_library_gradient", node)
+        context.record(CALL_LIBRARY_GRADIENT, node)
 
 
 def bind_attributes(context: Context, call: Node) -> None:
     """Point a call of a polymorphic function at an instance with its attributes filled in."""
     if call.alive and (op := _bound(context, call, limits.MAX_CALL_DEPTH)):
         retarget(context, call, op, call.inputs, call.controls)
-        context.record("bind_function_attributes", call)
+        context.record(BIND_FUNCTION_ATTRIBUTES, call)
 
 
 def _bound(context: Context, call: Node, depth: int) -> Op | None:
@@ -45,7 +58,7 @@ def _bound(context: Context, call: Node, depth: int) -> Op | None:
         return None
     if not may_specialize(workspace, call, generic):
         return None
-    instances: dict[FunctionRef, Function | None] = context.memory.setdefault(_bound, {})
+    instances: dict[FunctionRef, Function | None] = context.cache.setdefault(_bound, {})
     if reference not in instances:
         instances[reference] = _instantiate(context, generic, reference, depth)
     instance = instances[reference]
@@ -93,4 +106,4 @@ def retarget(
 ) -> None:
     """Give a node an op that holds other functions."""
     copying.recount(context.workspace, node.op, [op])
-    edits.become(context, node, context.workspace.effects.annotate(op), inputs, controls)
+    edits.replace_op(context, node, context.workspace.effects.annotate(op), inputs, controls)

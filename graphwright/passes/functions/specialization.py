@@ -6,10 +6,21 @@ from typing import NamedTuple
 
 from graphwright.ir import Function, Node, Tensor
 from graphwright.ops.control_flow import Call
-from graphwright.passes import gates
 from graphwright.passes.functions import copying, resolution
-from graphwright.rewrite import Context, Workspace, constant
+from graphwright.rewrite import (
+    EXACT,
+    Context,
+    Workspace,
+    constant,
+    declare,
+    edits,
+)
 
+SPECIALIZE_CALL = declare(
+    "specialize_call",
+    EXACT,
+    "A call gets a function with its constants inside, and no unread results.",
+)
 _SMALL_BYTES = 1024
 
 
@@ -38,7 +49,7 @@ def specialize(context: Context, call: Node, callee: Function) -> None:
     if not constants and len(outputs) == len(call.outputs):
         return
     variant = _Variant(callee, tuple(constants.items()), tuple(value.index for value in outputs))
-    copies: dict[_Variant, Function] = context.memory.setdefault(specialize, {})
+    copies: dict[_Variant, Function] = context.cache.setdefault(specialize, {})
     if variant not in copies:
         if not copying.afford(context, callee):
             return
@@ -46,10 +57,10 @@ def specialize(context: Context, call: Node, callee: Function) -> None:
 
     op = resolution.call_of(workspace, call.op, copies[variant])
     inputs = [value for index, value in enumerate(call.inputs) if index not in constants]
-    waits = gates.waits_for(context, (call.inputs[index] for index in constants))
-    gates.keep_outputs(call, outputs)
+    waits = edits.anchors(context, (call.inputs[index] for index in constants))
+    context.graph.keep_outputs(call, outputs)
     resolution.retarget(context, call, op, inputs, [*call.controls, *waits])
-    context.record("specialize_call", call)
+    context.record(SPECIALIZE_CALL, call)
 
 
 def _make(workspace: Workspace, variant: _Variant) -> Function:

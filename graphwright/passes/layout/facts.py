@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 
-from graphwright.ir import Effect, Guard, Node, Role, Shape, TensorType, Value
+from graphwright.ir import Effect, Node, Role, Shape, Taint, TensorType, Value
 from graphwright.ir.graph import is_back_edge
 from graphwright.ops.control_flow import Enter, Exit
 from graphwright.ops.traits import layouts
@@ -35,20 +35,20 @@ class Facts:
         shape = self.shape(value)
         dims = (None,) * rank if shape is None else shape
         size = math.prod(dim if isinstance(dim, int) else _GUESSED_SIZE for dim in dims)
-        depth = self._depths[value.node] if value.node.guards & Guard.FRAME else 0
+        depth = self._depths[value.node] if value.node.taints & Taint.FRAME else 0
         width = value.dtype.numpy.itemsize if value.dtype.numpy else 1
         return int(size * width * _GUESSED_ITERATIONS**depth)
 
     def may_change(self, value: Value) -> bool:
         """Whether it matters when this image is read, because something overwrites its buffer."""
-        return bool(value.node.guards & Guard.MUTABLE) and value.node in self._overwritten
+        return bool(value.node.taints & Taint.MUTABLE) and value.node in self._overwritten
 
     @functools.cached_property
     def _overwritten(self) -> set[Node]:
         """Guards also mark what follows a layer whose weights are reference variables."""
         found: set[Node] = set()
         for node in self._graph.ordered():
-            if not node.guards & Guard.MUTABLE:
+            if not node.taints & Taint.MUTABLE:
                 continue
             is_source = node.op.effect or node.role & Role.FED
             passes_on = node.op.name not in layouts.FORMATTED

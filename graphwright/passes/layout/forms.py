@@ -6,8 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from graphwright.ir import Guard, Node, Shape, Tensor, Value
-from graphwright.passes.gates import waits_for
+from graphwright.ir import Node, Shape, Taint, Tensor, Value
 from graphwright.passes.layout.turns import Turn
 from graphwright.passes.shapes import static_target
 from graphwright.rewrite import Builder, constant, edits
@@ -16,17 +15,19 @@ from graphwright.rewrite import Builder, constant, edits
 def in_place_of(b: Builder, old: Value, tensor: Tensor) -> Value:
     """A constant that is there when, where and only if `old` is."""
     is_constant = constant(old) is not None
-    return _held(b, tensor, list(old.node.controls) if is_constant else waits_for(b.context, [old]))
+    return _held(
+        b, tensor, list(old.node.controls) if is_constant else edits.anchors(b.context, [old])
+    )
 
 
 def image(b: Builder, value: Value, shape: Shape | None, turn: Turn) -> Value:
     """The turned value. If it has fewer axes, it is first broadcast to all of them."""
     if (tensor := constant(value)) is not None:
         return in_place_of(b, value, _turned_tensor(tensor, turn))
-    if value.node.guards & Guard.FRAME and edits.needs_anchor(value.node):
+    if value.node.taints & Taint.FRAME and edits.needs_anchor(value.node):
         value = b.Identity(value)
     # A constant gets into a loop frame by a control edge.
-    frame = [value.node] if value.node.guards & Guard.FRAME else []
+    frame = [value.node] if value.node.taints & Taint.FRAME else []
 
     def indices(numbers: Sequence[int] | int) -> Value:
         return _held(b, Tensor.of(np.array(numbers, np.int32)), frame)

@@ -45,7 +45,7 @@ def plan(node: Node, turn: Turn, facts: Facts, exact: bool) -> Move:
     op, ports = node.op, layouts.ports(node.op)
     if ports is None:
         raise StuckError(UNKNOWN_OP)
-    if node.role & (Role.PINNED | Role.FED):
+    if node.role & Role.OPAQUE:
         raise StuckError("it is fed, or marked to stay as it is")
     if node.role and (op.effect is Effect.FLOW or op.name == "Identity"):
         raise StuckError("its name stands for its outputs")

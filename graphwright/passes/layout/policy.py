@@ -26,7 +26,7 @@ class Wish(enum.Enum):
 class Policy:
     def __init__(self, workspace: Workspace) -> None:
         self._workspace = workspace
-        self._target = workspace.options.target
+        self._target = workspace.target.device
         self._conversion = workspace.options.config.cpu_layout_conversion
         self._wishes: dict[tuple[Op, str], Wish] = {}
 
@@ -38,9 +38,8 @@ class Policy:
 
     def kind(self, node: Node) -> str:
         """The kind of device that the node is made ready for: cpu, gpu, or else any."""
-        named, target = kernels.kind_of(node.device), self._target
-        if target == "portable" and self._conversion:
-            target = "cpu"
+        named = kernels.kind_of(node.device)
+        target = self._target or ("cpu" if self._conversion else "any")
         if named == "gpu":
             # With soft placement it may run on a CPU, unless the user says that there is a GPU.
             is_for_onednn = target == "cpu" and self._conversion == RewriterConfig.NHWC_TO_NCHW
@@ -71,7 +70,7 @@ class Policy:
         if op.name not in (*layouts.CONVOLUTIONS, *layouts.NORMS, *layouts.POOLS):
             return Wish.FREE
         # One choice for a whole module, so that a batch norm and its gradient agree.
-        memory = self._workspace.memory
+        memory = self._workspace.cache
         if Policy not in memory:
             memory[Policy] = self._gpu_prefers_channels_last()
         if is_first != memory[Policy]:
@@ -90,7 +89,7 @@ class Policy:
         gradients = ["Backprop" in op.name for op in ops]
         if (dtypes.FLOAT32, True) in zip(found, gradients, strict=True):
             del since[dtypes.FLOAT32]  # cuDNN's float32 gradients are faster with channels first.
-        capability = hardware.capability(options.device)
+        capability = hardware.capability(self._workspace.target.hardware)
         forward = [dtype for dtype, grad in zip(found, gradients, strict=True) if not grad] or found
         served = sum(dtype in since and capability >= since[dtype] for dtype in forward)
         return bool(forward) and 2 * served >= len(forward)

@@ -33,7 +33,7 @@ class Region:
     def __init__(self, context: Context, policy: Policy, facts: Facts, turn: Turn) -> None:
         self._context, self._policy, self._facts, self._turn = context, policy, facts, turn
         self._back = turn.back
-        self._exact = not context.allows_rounding(turn.rule, ())
+        self._exact = not context.may_round()
         self._moves: dict[Node, Move | None] = {}
         self._images: dict[Value, None] = {}
         self._vertices: dict[Node, int] = {}

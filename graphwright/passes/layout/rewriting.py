@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from graphwright.analysis.effects import guards_of
+from graphwright.analysis.effects import taints_of
 from graphwright.ir import Node, TensorType, Value
-from graphwright.passes import gates
 from graphwright.passes.layout import forms
 from graphwright.passes.layout.facts import Facts
 from graphwright.passes.layout.moves import Move
@@ -48,12 +47,12 @@ class Rewrite:
             self._turn_node(node, move)
         for node, turn in self._links.items():
             if turn == self._turn and node.alive and node.inputs[0] in self._turned:
-                gates.give_way(self._context, node, node.inputs[0])
-        edits.sweep(self._context, self._leftovers)
+                edits.replace_with_value(self._context, node, node.inputs[0])
+        edits.remove_unused(self._context, self._leftovers)
         return list(self._moves)
 
     def _unnamed(self, node: Node) -> Node:
-        outputs, twin = list(node.outputs), gates.unnamed(self._context, node)
+        outputs, twin = list(node.outputs), edits.detach_name(self._context, node)
         for old, new in zip(outputs, twin.outputs, strict=True):
             if old in self._shapes:
                 self._shapes[new] = self._shapes[old]
@@ -98,10 +97,8 @@ class Rewrite:
         for position, tensor in move.constants.items():
             inputs[position] = forms.in_place_of(b, inputs[position], tensor)
         self._leftovers += [value.node for value in node.inputs]
-        extras = node.extras
-        op = context.workspace.ops.get(node.op.name, {**node.op.attrs, **move.attrs})
-        context.graph.set_op(node, op if move.attrs else node.op)
-        node.extras = extras and extras._replace(hint=None)
+        op = context.workspace.op_like(node.op, **move.attrs) if move.attrs else node.op
+        context.graph.set_op(node, op, node.extras and node.extras._replace(hint=None))
         context.graph.set_inputs(node, inputs)
 
     def _image(self, b: Builder, value: Value) -> Value:
@@ -134,7 +131,7 @@ class Rewrite:
 
     def _late_copy(self, b: Builder, value: Value) -> Value:
         """A buffer that gets overwritten is read no earlier than the node read it."""
-        start, waits = len(b.created), gates.turn_to_read(self._context, b.root, value)
+        start, waits = len(b.created), edits.controls_for_read(self._context, b.root, value)
         turned = forms.image(b, value, None, self._turn)
         for made in b.created[start:]:
             self._wait(made, waits)
@@ -142,7 +139,7 @@ class Rewrite:
 
     def _wait(self, node: Node, controls: list[Node]) -> None:
         self._context.graph.add_controls(node, controls)
-        node.guards = guards_of(node)
+        node.taints = taints_of(node)
 
 
 def _turned_type(known: TensorType, turn: Turn, is_image: bool) -> TensorType:

@@ -6,8 +6,14 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
 from graphwright.ir import Node, Role, Shape
-from graphwright.rewrite import constant
+from graphwright.rewrite import EXACT, ROUNDING, Rule, constant, declare
 
+MOVE_CHANNELS_FIRST = declare(
+    "move_channels_first", EXACT, "A region of images changes to NCHW or NCDHW.", floats=ROUNDING
+)
+MOVE_CHANNELS_LAST = declare(
+    "move_channels_last", EXACT, "A region of images changes to NHWC or NDHWC.", floats=ROUNDING
+)
 T = TypeVar("T")
 
 
@@ -34,8 +40,8 @@ class Turn(NamedTuple):
         return Turn.of(self.rank, not self.to_first)
 
     @property
-    def rule(self) -> str:
-        return "move_channels_first" if self.to_first else "move_channels_last"
+    def rule(self) -> Rule:
+        return MOVE_CHANNELS_FIRST if self.to_first else MOVE_CHANNELS_LAST
 
     def apply(self, items: Sequence[T]) -> tuple[T, ...]:
         """One item for each axis, in the new order."""
@@ -66,5 +72,5 @@ def turn_of(node: Node) -> Turn | None:
     """The turn that this node makes, if it is a Transpose that may be bypassed."""
     if node.op.name != "Transpose" or node.op.signature is None:
         return None
-    order = None if node.role & (Role.PINNED | Role.FED) else constant(node.inputs[1])
+    order = None if node.role & Role.OPAQUE else constant(node.inputs[1])
     return None if order is None or len(order.shape) != 1 else TURNS.get(order.type.ints or ())

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from graphwright.analysis.effects import guards_of
-from graphwright.ir import Guard, Node, Role, Tensor, Value, dtypes
-from graphwright.passes import gates
+from graphwright.analysis.effects import taints_of
+from graphwright.ir import Node, Role, Taint, Tensor, Value, dtypes
 from graphwright.passes.loops.deadness import DeadRegion, entries
-from graphwright.rewrite import Context, edits
-from graphwright.rewrite.builder import inherited_attrs
+from graphwright.rewrite import EXACT, Context, declare, edits
+
+REMOVE_DEAD_BRANCH = declare(
+    "remove_dead_branch", EXACT, "The dead side of a Switch with a constant predicate goes."
+)
 
 
 def remove(context: Context) -> None:
@@ -23,11 +25,11 @@ def remove(context: Context) -> None:
             _cut(context, switches, dead)
 
 
-def relax_guards(context: Context) -> None:
+def relax_taints(context: Context) -> None:
     """Nodes that were in a branch or a loop no longer are."""
     for node in context.graph.ordered():
-        overwritten = node.guards & Guard.MUTABLE if node.role else 0
-        node.guards = guards_of(node) | overwritten
+        overwritten = node.taints & Taint.MUTABLE if node.role else 0
+        node.taints = taints_of(node) | overwritten
 
 
 def _decided_switches(context: Context) -> list[list[Node]]:
@@ -56,7 +58,7 @@ def _has_read_index(merge: Node) -> bool:
 def _can_shrink(merge: Node) -> bool:
     in_loop = len(entries(merge)) < len(merge.inputs)
     # As an Identity, it would die with a dead control input, which a Merge ignores.
-    if in_loop or merge.controls or merge.role & (Role.PINNED | Role.FED):
+    if in_loop or merge.controls or merge.role & Role.OPAQUE:
         return False
     return not _has_read_index(merge) or (merge.op.name == "Merge" and len(merge.inputs) == 2)
 
@@ -67,20 +69,22 @@ def _cut(context: Context, switches: list[Node], dead: DeadRegion) -> None:
     for merge in dead.merges:
         _shrink(context, merge, [value for value in merge.inputs if value not in dead.values])
     for node in dead.nodes:
-        for merge in [follower for follower in node.followers if follower not in dead.nodes]:
+        for merge in [
+            follower for follower in node.control_successors if follower not in dead.nodes
+        ]:
             graph.swap_control(merge, node, ())
     for node in dead.nodes:
         graph.remove(node)
     for switch in switches:
         if switch.alive:
             _straighten(context, switch)
-    edits.sweep(context, [*upstream, *switches])
-    context.record("remove_dead_branch", *switches[:1])
+    edits.remove_unused(context, [*upstream, *switches])
+    context.record(REMOVE_DEAD_BRANCH, *switches[:1])
 
 
 def _shrink(context: Context, merge: Node, live: list[Value]) -> None:
     """Does not sweep, as the dead nodes are about to go in one piece."""
-    ops, attrs = context.workspace.ops, inherited_attrs(merge.op)
+    ops, attrs = context.workspace.ops, edits.inherited_attrs(merge.op)
     if len(live) > 1:
         op = ops.get(merge.op.name, {**merge.op.attrs, "N": len(live)})
     elif _has_read_index(merge):
@@ -100,10 +104,10 @@ def _straighten(context: Context, switch: Node) -> None:
     data, predicate = switch.inputs
     if _taken(switch):
         context.graph.replace_uses(switch.outputs[1], switch.outputs[0])
-    attrs = {**inherited_attrs(switch.op), "T": switch.op.attrs["T"]}
+    attrs = {**edits.inherited_attrs(switch.op), "T": switch.op.attrs["T"]}
     op = context.workspace.ops.get(_identity_for(switch), attrs)
-    waits = gates.waits_for(context, [predicate])
-    edits.become(context, switch, op, [data], [*switch.controls, *waits])
+    waits = edits.anchors(context, [predicate])
+    edits.replace_op(context, switch, op, [data], [*switch.controls, *waits])
 
 
 def _identity_for(node: Node) -> str:

@@ -24,7 +24,9 @@ class DeadRegion:
             if node in self.nodes:
                 continue
             self.nodes[node] = None
-            pending += (after for after in node.followers if not isinstance(after.op, Merge))
+            pending += (
+                after for after in node.control_successors if not isinstance(after.op, Merge)
+            )
             for value in node.outputs:
                 if value not in self.values:
                     self.values[value] = None

@@ -11,8 +11,9 @@ from graphwright.ir import Node, Role, Tensor, TensorType, Unsupported, Value, d
 from graphwright.ir.tensor import Array
 from graphwright.ops.control_flow import Merge, While
 from graphwright.passes.loops.deadness import entries
-from graphwright.rewrite import Context
+from graphwright.rewrite import EXACT, Context, declare
 
+SKIP_LOOP = declare("skip_loop", EXACT, "A loop whose first test is false goes.")
 _MAX_DEPTH = 6
 
 

@@ -8,15 +8,14 @@ The Identity keeps the name, and the control inputs that tie the value to an ite
 from __future__ import annotations
 
 from graphwright.analysis.effects import reads_mutable
-from graphwright.ir import Guard, Node, Value
+from graphwright.ir import Node, Taint, Value
 from graphwright.ops.control_flow import Enter
-from graphwright.passes import gates
 from graphwright.passes.loops import movable
 from graphwright.rewrite import Context, edits
 
 
 def hoist(context: Context) -> None:
-    for node in [node for node in context.graph.ordered() if node.guards & Guard.FRAME]:
+    for node in [node for node in context.graph.ordered() if node.taints & Taint.FRAME]:
         if not node.alive or not movable.is_movable(context, node) or reads_mutable(node):
             continue
         context.check_time()
@@ -40,7 +39,7 @@ def _is_constant_enter(node: Node) -> bool:
 
 
 def _move_out(context: Context, node: Node, origins: list[Value], enters: list[Node]) -> None:
-    outer_frame = gates.waits_for(context, enters[0].inputs)
+    outer_frame = edits.anchors(context, enters[0].inputs)
     operands = [
         value.node.inputs[0]
         if value.node in enters
@@ -55,8 +54,8 @@ def _move_out(context: Context, node: Node, origins: list[Value], enters: list[N
 
     inside = [node, *(value.node for value in (*node.inputs, *origins) if value.node not in enters)]
     pivots = [control for source in inside for control in source.controls]
-    gates.pass_on(context, node, entered.outputs, pivots)
+    edits.replace_with_identity(context, node, entered.outputs, pivots)
     for enter in enters:
-        if enter.alive and not enter.has_readers and not enter.followers:
+        if enter.alive and not enter.has_readers and not enter.control_successors:
             context.graph.remove(enter)
-    context.record("hoist_invariant", node)
+    context.record(movable.HOIST_INVARIANT, node)

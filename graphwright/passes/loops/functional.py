@@ -4,21 +4,25 @@ from __future__ import annotations
 
 from graphwright.ir import Effect, Node, Role
 from graphwright.ops.control_flow import Conditional, While
-from graphwright.passes import gates
 from graphwright.passes.functions import callees, copying, resolution
 from graphwright.passes.loops import first_test
-from graphwright.rewrite import Context
-from graphwright.rewrite.builder import inherited_attrs
+from graphwright.rewrite import EXACT, Context, declare, edits
+
+CALL_CHOSEN_BRANCH = declare(
+    "call_chosen_branch",
+    EXACT,
+    "An If or Case with a constant selector becomes a call of that branch.",
+)
 
 
 def resolve(context: Context) -> None:
     for node in [node for node in context.graph.ordered() if node.op.functions]:
         context.check_time()
-        if not node.alive or node.role & (Role.PINNED | Role.FED):
+        if not node.alive or node.role & Role.OPAQUE:
             continue
-        if isinstance(node.op, Conditional) and context.allows("call_chosen_branch"):
+        if isinstance(node.op, Conditional) and context.allows(CALL_CHOSEN_BRANCH):
             _call_chosen_branch(context, node, node.op)
-        elif isinstance(node.op, While) and context.allows("skip_loop"):
+        elif isinstance(node.op, While) and context.allows(first_test.SKIP_LOOP):
             _skip_idle_loop(context, node, node.op)
 
 
@@ -35,10 +39,15 @@ def _call_chosen_branch(context: Context, node: Node, op: Conditional) -> None:
     if callees.may_lose_effect(context, [branch.name]):
         return
     name = "PartitionedCall" if op.name.startswith("Stateless") else "StatefulPartitionedCall"
-    attrs = {**inherited_attrs(op), "f": chosen, "Tin": op.attr("Tin"), "Tout": op.attr("Tout")}
-    controls = [*node.controls, *gates.waits_for(context, [selector])]
+    attrs = {
+        **edits.inherited_attrs(op),
+        "f": chosen,
+        "Tin": op.attr("Tin"),
+        "Tout": op.attr("Tout"),
+    }
+    controls = [*node.controls, *edits.anchors(context, [selector])]
     resolution.retarget(context, node, workspace.ops.get(name, attrs), arguments, controls)
-    context.record("call_chosen_branch", node)
+    context.record(CALL_CHOSEN_BRANCH, node)
 
 
 def _skip_idle_loop(context: Context, node: Node, op: While) -> None:
@@ -46,5 +55,5 @@ def _skip_idle_loop(context: Context, node: Node, op: While) -> None:
         return
     if first_test.of_while(context, node) is False:
         copying.recount(context.workspace, op, ())
-        gates.pass_on(context, node, node.inputs, node.controls)
-        context.record("skip_loop", node)
+        edits.replace_with_identity(context, node, node.inputs, node.controls)
+        context.record(first_test.SKIP_LOOP, node)

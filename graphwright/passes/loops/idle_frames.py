@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from graphwright.ir import Effect, Guard, Node, Role
+from graphwright.ir import Effect, Node, Role, Taint
 from graphwright.ops.control_flow import Enter
-from graphwright.passes import gates
 from graphwright.passes.loops import first_test
 from graphwright.passes.loops.deadness import DeadRegion, entries
 from graphwright.rewrite import Context, edits
@@ -38,13 +37,13 @@ def _skip(context: Context, test: Node, frames: dict[str, list[Node]]) -> None:
     if not all(_leaves_unchanged(node, variables) for node in exits):
         return
     doomed = {**head, **body.nodes}
-    successors = (after for node in doomed for after in (*node.readers(), *node.followers))
+    successors = (after for node in doomed for after in (*node.readers(), *node.control_successors))
     if not all(after in doomed or after in exits for after in successors):
         return
 
     # An Exit waited for its own variable, and for all that the test read.
     tested = [wait for enter in _tested(test, head) for wait in _waits(context, enter)]
-    start = gates.gate(context, f"{test.name}/start", tested, test.device)
+    start = edits.join_controls(context, f"{test.name}/start", tested, test.device)
     upstream = [source for node in doomed for source in node.predecessors()]
     initial = {node: variables[node.inputs[0].node] for node in exits}
     for node, enter in initial.items():
@@ -54,9 +53,9 @@ def _skip(context: Context, test: Node, frames: dict[str, list[Node]]) -> None:
         context.graph.remove(node)
     for node in exits:
         if node.alive:
-            gates.pass_on(context, node, node.inputs, node.controls)
-    edits.sweep(context, [*upstream, *start])
-    context.record("skip_loop", *list(exits)[:1])
+            edits.replace_with_identity(context, node, node.inputs, node.controls)
+    edits.remove_unused(context, [*upstream, *start])
+    context.record(first_test.SKIP_LOOP, *list(exits)[:1])
 
 
 def _enter_of(switch: Node) -> Node | None:
@@ -67,7 +66,7 @@ def _enter_of(switch: Node) -> Node | None:
     if merged.node.op.name != "Merge" or merged.index or len(first := entries(merged.node)) != 1:
         return None
     enter = first[0].node
-    return enter if isinstance(enter.op, Enter) and not enter.guards & Guard.MUTABLE else None
+    return enter if isinstance(enter.op, Enter) and not enter.taints & Taint.MUTABLE else None
 
 
 def _outside_body(
@@ -82,7 +81,7 @@ def _outside_body(
             exits[node] = None
         elif node not in head and node not in body.nodes:
             head[node] = None
-            pending += (*node.readers(), *node.followers)
+            pending += (*node.readers(), *node.control_successors)
     return head, exits
 
 
@@ -94,7 +93,7 @@ def _may_go(node: Node, test: Node, variables: dict[Node, Node]) -> bool:
 
 
 def _leaves_unchanged(node: Node, variables: dict[Node, Node]) -> bool:
-    if node.op.signature is None or node.controls or node.role & (Role.PINNED | Role.FED):
+    if node.op.signature is None or node.controls or node.role & Role.OPAQUE:
         return False
     return node.inputs[0].node in variables
 
@@ -110,4 +109,4 @@ def _tested(test: Node, head: dict[Node, None]) -> list[Node]:
 
 
 def _waits(context: Context, enter: Node) -> list[Node]:
-    return [*enter.controls, *gates.waits_for(context, enter.inputs)]
+    return [*enter.controls, *edits.anchors(context, enter.inputs)]

@@ -5,8 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from graphwright.ir import Node, TensorType, Value, shapes
-from graphwright.rewrite import Context, constant
+from graphwright.rewrite import EXACT, Context, constant, declare
 
+HOIST_INVARIANT = declare(
+    "hoist_invariant", EXACT, "Work that is the same in every iteration moves out of its loop."
+)
 _SMALL_BYTES = 1024
 _BROADCASTING = frozenset(
     ("Add", "AddV2", "Sub", "Mul", "RealDiv", "Pow", "Maximum", "Minimum", "SquaredDifference")

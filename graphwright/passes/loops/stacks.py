@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from graphwright.ir import Node
-from graphwright.passes import gates
-from graphwright.rewrite import Context, edits
+from graphwright.rewrite import EXACT, Context, declare, edits
 
+REMOVE_UNPOPPED_PUSH = declare(
+    "remove_unpopped_push", EXACT, "A push onto a stack that nothing pops goes."
+)
 PUSH = "StackPushV2"
 _PASSING_ON = ("Enter", "Identity", "Switch")
 
@@ -14,8 +16,10 @@ def remove_unpopped_pushes(context: Context) -> None:
     for stack in [node for node in context.graph.nodes.values() if node.op.name == "StackV2"]:
         for push in _pushes_if_unread(stack):
             handle, element = push.inputs
-            gates.pass_on(context, push, [element], [*push.controls, edits.anchor(context, handle)])
-            context.record("remove_unpopped_push", push)
+            edits.replace_with_identity(
+                context, push, [element], [*push.controls, edits.anchor(context, handle)]
+            )
+            context.record(REMOVE_UNPOPPED_PUSH, push)
 
 
 def _pushes_if_unread(stack: Node) -> list[Node]:

@@ -9,7 +9,6 @@ from graphwright.analysis.effects import reads_mutable
 from graphwright.analysis.reachability import ancestors
 from graphwright.ir import Function, FunctionRef, Node, Op, Role, ShapeAttr, TensorType, Value
 from graphwright.ops.control_flow import While
-from graphwright.passes import gates
 from graphwright.passes.functions import copying, placement, resolution
 from graphwright.passes.loops import first_test, movable
 from graphwright.rewrite import Context, Workspace, edits
@@ -23,7 +22,7 @@ def hoist(context: Context) -> None:
         return
     for loop in [node for node in context.graph.nodes.values() if isinstance(node.op, While)]:
         context.check_time()
-        if not loop.alive or loop.role & (Role.PINNED | Role.FED) or reads_mutable(loop):
+        if not loop.alive or loop.role & Role.OPAQUE or reads_mutable(loop):
             continue
         if functions := copyable_functions(context, loop):
             cond, body = functions
@@ -110,20 +109,20 @@ def _rebuild(
     for node in carried:
         _add_loop_variable(workspace, cond, body, body.body.nodes[node.name].outputs[0])
     for node in [body.body.nodes[node.name] for node in reversed(invariants)]:
-        if not node.has_readers and not node.followers:
+        if not node.has_readers and not node.control_successors:
             body.body.remove(node)
     for function in (cond, body):
         copying.register(workspace, function)
     op = _longer(workspace, loop.op, cond, body, initial)
     resolution.retarget(context, loop, op, [*loop.inputs, *initial], loop.controls)
-    edits.sweep(context, [copies[node.outputs[0]].node for node in invariants])
-    context.record("hoist_invariant", *carried)
+    edits.remove_unused(context, [copies[node.outputs[0]].node for node in invariants])
+    context.record(movable.HOIST_INVARIANT, *carried)
 
 
 def _copy_before(
     context: Context, loop: Node, body: Function, invariants: dict[Node, None]
 ) -> dict[Value, Value]:
-    start = gates.start_of(context, loop)
+    start = edits.start_controls(context, loop)
     copies = dict(zip((node.outputs[0] for node in body.arguments), loop.inputs, strict=True))
     for node in invariants:
         name, inputs = f"{loop.name}/{node.name}", [copies[value] for value in node.inputs]

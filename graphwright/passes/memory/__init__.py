@@ -8,12 +8,12 @@ from __future__ import annotations
 
 from graphwright.ir import Node
 from graphwright.ops.traits import costs, kernels
-from graphwright.passes import gates
 from graphwright.passes.memory import marks, planner, steps, sums
 from graphwright.passes.memory.goals import Goal, Means
 from graphwright.passes.memory.ordering import Schedule
-from graphwright.rewrite import Context
+from graphwright.rewrite import EXACT, Context, declare, edits
 
+REMOVE_SWAP = declare("remove_swap", EXACT, "A swap goes on a CPU, which has no kernel for it.")
 _MOST_ROUNDS = 3
 _WORTHWHILE = 0.95
 """Without a limit to meet, the peak must fall to this share."""
@@ -59,10 +59,9 @@ def _lower_peak(context: Context, goal: Goal, means: Means) -> None:
 
 def _drop_swaps_on_cpu(context: Context, nodes: list[Node]) -> None:
     """A CPU has no kernels for them."""
-    target = context.workspace.options.target
     for node in nodes:
         is_swap = node.op.name in (costs.SWAP_OUT, costs.SWAP_IN) and node.op.signature
-        is_on_cpu = "cpu" in (target, kernels.kind_of(node.device))
-        if is_swap and is_on_cpu and node.alive and context.allows("remove_swap"):
-            gates.give_way(context, node, node.inputs[0])
-            context.record("remove_swap", node)
+        is_on_cpu = "cpu" in (context.target.device, kernels.kind_of(node.device))
+        if is_swap and is_on_cpu and node.alive and context.allows(REMOVE_SWAP):
+            edits.replace_with_value(context, node, node.inputs[0])
+            context.record(REMOVE_SWAP, node)

@@ -12,6 +12,7 @@ from graphwright.ops.sources import Placeholder
 from graphwright.ops.traits import kernels
 from graphwright.ops.traits.costs import MOST, Types
 from graphwright.options import Options
+from graphwright.passes.memory import steps
 from graphwright.protos.rewriter_config_pb2 import RewriterConfig as Level
 from graphwright.rewrite import Context
 
@@ -34,7 +35,7 @@ class Means:
     """Whether to lower a peak that fits already."""
     looks_at_the_peak: bool
     scope: str
-    target: str
+    device: str | None
 
     @classmethod
     def of(cls, context: Context) -> Means:
@@ -50,20 +51,20 @@ class Means:
         is_manual = level == Level.MANUAL
         # A swap has no gradient, and XLA has no kernel for it.
         is_trained = workspace.reloadable and workspace.keep_gradients
-        may_swap = not (is_trained or context.is_compiled()) and context.allows("swap")
-        may_recompute = context.allows("recompute")
-        knows_device = options.target in ("gpu", "tpu") or options.hardware is not None
+        may_swap = not (is_trained or context.is_compiled()) and context.allows(steps.SWAP)
+        may_recompute = context.allows(steps.RECOMPUTE)
+        knows_device = context.target.is_accelerator or options.hardware is not None
         return cls(
             recomputes_hinted=(recomputes or is_manual) and may_recompute,
             swaps_marked=(swaps or is_manual) and may_swap,
             recomputes=recomputes and may_recompute,
             swaps=swaps and may_swap,
-            schedules=schedules and context.allows("schedule"),
+            schedules=schedules and context.allows(steps.SCHEDULE),
             has_limit=has_limit,
             unprompted=not has_limit and not is_default and (recomputes or schedules),
             looks_at_the_peak=not is_manual and (has_limit or knows_device or not is_default),
             scope=options.config.memory_optimizer_target_node_name_scope,
-            target=options.target,
+            device=context.target.device,
         )
 
     def is_backward(self, node: Node) -> bool:
@@ -71,8 +72,8 @@ class Means:
         return any(f"/{scope}" in f"/{node.name}" for scope in scopes)
 
     def is_on_gpu(self, node: Node) -> bool:
-        kind = kernels.kind_of(node.device) or self.target
-        return kind == "gpu" and self.target != "cpu" and kernels.has_kernel(node.op, "gpu")
+        kind = kernels.kind_of(node.device) or self.device
+        return kind == "gpu" and self.device != "cpu" and kernels.has_kernel(node.op, "gpu")
 
 
 class _Share(NamedTuple):
@@ -86,11 +87,11 @@ class Goal:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._options: Options = context.workspace.options
-        self._shares: dict[str, _Share] = context.workspace.memory.setdefault(Goal, {})
+        self._shares: dict[str, _Share] = context.workspace.cache.setdefault(Goal, {})
         self._share: _Share | None = (
             self._shares.get(context.function.name) if context.function else None
         )
-        self._model = CostModel(context.workspace.module, self._options.device)
+        self._model = CostModel(context.workspace.module, context.target.hardware)
 
     def estimate(self) -> Estimate:
         graph, function = self._context.graph, self._context.function
@@ -119,7 +120,7 @@ class Goal:
         inputs = self._context.workspace.usage.inputs.values()
         if any(known != _with_typical_sizes(known) for types in inputs for known in types):
             return MOST  # A guess cannot show that the device is too small.
-        return int(_USABLE * self._options.device.memory_bytes - estimate.parameter_bytes)
+        return int(_USABLE * self._context.target.hardware.memory_bytes - estimate.parameter_bytes)
 
     def share_with_functions(self, estimate: Estimate) -> None:
         liveness, limit = estimate.liveness, self.limit(estimate)

@@ -8,7 +8,7 @@ from graphwright.passes.memory import steps
 from graphwright.passes.memory.goals import Means
 from graphwright.passes.memory.ordering import Schedule
 from graphwright.passes.memory.steps import HINT, Action, Step
-from graphwright.rewrite import Context
+from graphwright.rewrite import Context, edits
 
 _SWAP = "_swap_to_host"
 
@@ -71,11 +71,9 @@ def _marked(context: Context, node: Node, means: Means) -> list[Value]:
 
 def clear(context: Context) -> None:
     """Or TensorFlow would act on them a second time."""
-    workspace = context.workspace
     for node in context.graph.nodes.values():
         if not is_annotated(node.op) or node.op.signature is None:
             continue
         is_swapped = any(value.node.op.name == costs.SWAP_IN for value in node.inputs)
         done = {HINT: f"Recomputed/{node.name}" in context.graph.nodes, _SWAP: is_swapped}
-        attrs = {key: value for key, value in node.op.attrs.items() if not done.get(key)}
-        node.op = workspace.effects.annotate(workspace.ops.get(node.op.name, attrs))
+        edits.set_attrs(context, node, **{key: None for key, is_done in done.items() if is_done})

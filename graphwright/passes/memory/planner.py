@@ -27,7 +27,7 @@ def plan(context: Context, schedule: Schedule, means: Means, limit: int) -> Plan
     swaps = means.swaps and is_needed
     if not (swaps or (means.recomputes and (is_needed or means.unprompted))):
         return best
-    host_bandwidth = context.workspace.options.device.host_bandwidth if swaps else None
+    host_bandwidth = context.target.hardware.host_bandwidth if swaps else None
     terms = Terms(schedule, means, host_bandwidth)
     extra = _EXTRA_TIME_FOR_A_LIMIT if is_needed else _EXTRA_TIME_UNPROMPTED
 

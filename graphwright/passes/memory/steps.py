@@ -6,14 +6,18 @@ import enum
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from graphwright.analysis.effects import mark_guards
-from graphwright.ir import Effect, Guard, Node, Role, Value, dtypes
+from graphwright.analysis.effects import mark_taints
+from graphwright.ir import Effect, Node, Role, Taint, Value, dtypes
 from graphwright.ops.traits import costs
-from graphwright.passes import gates
 from graphwright.passes.memory.ordering import Schedule
 from graphwright.passes.memory.waits import Waits
-from graphwright.rewrite import Context, edits
+from graphwright.rewrite import EXACT, Context, declare, edits
 
+RECOMPUTE = declare("recompute", EXACT, "A tensor is computed again later, and not kept.")
+SWAP = declare("swap", EXACT, "A tensor waits in host memory until it is needed.")
+SCHEDULE = declare(
+    "schedule", EXACT, "Control edges hold nodes to an order that needs less memory."
+)
 HINT = "_recompute_hint"
 
 
@@ -38,15 +42,15 @@ def may_recompute(node: Node) -> bool:
         and bool(node.inputs)
         and op.name not in ("IdentityN", costs.SWAP_OUT)
         and dtypes.VARIANT not in op.output_dtypes
-        and not node.role & (Role.PINNED | Role.FED)
-        and not node.guards & Guard.MUTABLE
+        and not node.role & Role.OPAQUE
+        and not node.taints & Taint.MUTABLE
     )
 
 
 def may_swap(value: Value) -> bool:
     """A GPU keeps its int32 tensors on the host anyway."""
     is_plain = value.dtype.kind not in ("opaque", "string") and value.dtype is not dtypes.INT32
-    return is_plain and not value.node.guards & Guard.MUTABLE
+    return is_plain and not value.node.taints & Taint.MUTABLE
 
 
 def carry_out(
@@ -67,12 +71,12 @@ def carry_out(
     held = waits.enforce(order, heavy, delayed)
     builder.undo_where_not(held)
     function = context.function
-    mark_guards(context.graph, context.workspace.effects, function.arguments if function else ())
+    mark_taints(context.graph, context.workspace.effects, function.arguments if function else ())
     made = [node for node in builder.recalls if node.alive]
     for rule, nodes in {
-        "recompute": [node for node in made if node.op.name != costs.SWAP_IN],
-        "swap": [node for node in made if node.op.name == costs.SWAP_IN],
-        "schedule": [node for node in order if node in held and node not in builder.recalls],
+        RECOMPUTE: [node for node in made if node.op.name != costs.SWAP_IN],
+        SWAP: [node for node in made if node.op.name == costs.SWAP_IN],
+        SCHEDULE: [node for node in order if node in held and node not in builder.recalls],
     }.items():
         if nodes:
             context.record(rule, *nodes)
@@ -95,9 +99,8 @@ class _Builder:
             return node
         if step.action is Action.RECOMPUTE:
             self._freeze_variables(node)
-            op = ops.with_attrs(node.op, {k: v for k, v in node.op.attrs.items() if k != HINT})
+            op = context.workspace.op_like(node.op, **{HINT: None})
             name, inputs = f"Recomputed/{node.name}", self._operands(node)
-            op = context.workspace.effects.annotate(op)
             made = edits.add(context, name, op, inputs, node.controls, node.device)
             return self._renew(made, node, {v: made.outputs[v.index] for v in step.values})
         (value,) = step.values
@@ -126,11 +129,11 @@ class _Builder:
         """A reference variable may have been updated by the time that the node runs again."""
         context, inputs = self._context, list(node.inputs)
         for position, value in enumerate(node.inputs):
-            if value.node.guards & Guard.MUTABLE:
+            if value.node.taints & Taint.MUTABLE:
                 op = context.workspace.ops.get("DeepCopy", {"T": value.dtype})
-                waits = gates.turn_to_read(context, node, value)
+                waits = edits.controls_for_read(context, node, value)
                 copy = edits.add(context, f"{node.name}/frozen", op, [value], waits, node.device)
-                copy.guards &= ~Guard.MUTABLE
+                copy.taints &= ~Taint.MUTABLE
                 inputs[position] = copy.outputs[0]
         if inputs != node.inputs:
             context.graph.set_inputs(node, inputs)
@@ -146,4 +149,4 @@ class _Builder:
                     graph.replace_uses(value, self.originals[value])
             leftovers.append(node)
             self._context.skip(original, "nothing that its later readers need could delay a copy")
-        edits.sweep(self._context, [*leftovers, *self.recalls.values()])
+        edits.remove_unused(self._context, [*leftovers, *self.recalls.values()])

@@ -5,8 +5,21 @@ from __future__ import annotations
 from graphwright.analysis.effects import reads_mutable
 from graphwright.ir import Node, Role
 from graphwright.passes.memory.ordering import Schedule
-from graphwright.rewrite import Builder, Context, edits
+from graphwright.rewrite import (
+    EXACT,
+    ROUNDING,
+    Builder,
+    Context,
+    declare,
+    edits,
+)
 
+SPLIT_SUM = declare(
+    "split_sum",
+    EXACT,
+    "An AddN adds its terms as they arrive, so that fewer are alive.",
+    floats=ROUNDING,
+)
 _WORTHWHILE = 0.1
 """The share of the peak that the operands must make up."""
 
@@ -19,8 +32,8 @@ def split(context: Context, schedule: Schedule) -> bool:
         total, *terms, last = sorted(node.inputs, key=lambda value: position[value.node])
         for term in terms:
             total = b.AddV2(total, term)
-        edits.become(context, node, total.node.op, [total, last], list(node.controls))
-        context.record("split_sum", node)
+        edits.replace_op(context, node, total.node.op, [total, last], list(node.controls))
+        context.record(SPLIT_SUM, node)
     return bool(chosen)
 
 
@@ -35,7 +48,6 @@ def _is_worth_splitting(context: Context, schedule: Schedule, node: Node) -> boo
     return (
         len(buffers) >= 3
         and held >= _WORTHWHILE * schedule.estimate.peak_bytes
-        and not node.role & (Role.PINNED | Role.FED)
-        and context.allows("split_sum")
-        and (dtype.is_integer or context.may_round(node))
+        and not node.role & Role.OPAQUE
+        and context.allows(SPLIT_SUM, [] if dtype.is_integer else [node])
     )

@@ -40,7 +40,7 @@ class Waits:
         self._granted: dict[Node, int] = {}
         """What is there in every run of which the node is a part."""
         for node in reversed(order):
-            later = [*node.readers(), *node.followers]
+            later = [*node.readers(), *node.control_successors]
             granted = 0 if node.role or not later else -1
             for user in later:
                 granted &= self._granted.get(user, 0)
@@ -105,9 +105,7 @@ def _is_demanding(node: Node) -> bool:
 
 def _may_wait(node: Node) -> bool:
     is_work = node.op.effect not in (Effect.FLOW, Effect.SOURCE) and bool(node.inputs)
-    return (
-        is_work and not node.role & (Role.PINNED | Role.FED) and not _BLOCKING.search(node.op.name)
-    )
+    return is_work and not node.role & Role.OPAQUE and not _BLOCKING.search(node.op.name)
 
 
 def _places(bits: int) -> Iterator[int]:

@@ -10,11 +10,25 @@ import re
 from graphwright import hardware
 from graphwright.ir import DType, Node, Op, dtypes
 from graphwright.ops.traits.precision import TENSOR_CORES_SINCE
-from graphwright.passes import gates
 from graphwright.passes.precision import arguments, choice, emulation, retyping, widening
 from graphwright.passes.precision.eligibility import Eligibility, Narrowing
-from graphwright.rewrite import Context
+from graphwright.rewrite import (
+    LOSSY,
+    Context,
+    Rule,
+    declare,
+    edits,
+)
 
+USE_FLOAT16 = declare(
+    "use_float16", LOSSY, "Products, convolutions and the ops around them compute in float16."
+)
+USE_BFLOAT16 = declare(
+    "use_bfloat16", LOSSY, "Products, convolutions and the ops around them compute in bfloat16."
+)
+EMULATE_FLOAT16 = declare(
+    "emulate_float16", LOSSY, "The ops that would use float16 round as if they did."
+)
 _BACKWARD_OP = re.compile(r"Grad(V\d)?$|Backprop|^(Resource)?(Sparse)?Apply")
 _BACKWARD_SCOPE = re.compile(r"(^|/)(gradients(_\d+)?|gradient_tape)/")
 _NEEDS_LOSS_SCALING = (
@@ -24,45 +38,46 @@ _NEEDS_LOSS_SCALING = (
 
 
 def to_float16(context: Context) -> None:
-    _convert(context, dtypes.FLOAT16, "use_float16")
+    _convert(context, dtypes.FLOAT16, USE_FLOAT16)
 
 
 def to_bfloat16(context: Context) -> None:
-    _convert(context, dtypes.BFLOAT16, "use_bfloat16")
+    _convert(context, dtypes.BFLOAT16, USE_BFLOAT16)
 
 
 def emulate_float16(context: Context) -> None:
-    if context.allows("emulate_float16"):
+    if context.allows(EMULATE_FLOAT16):
         narrowing = Narrowing(context.workspace, dtypes.FLOAT16, emulated=True)
         if chosen := choice.choose(Eligibility(context, narrowing)):
             _warn_of_small_gradients(context)
             emulation.round_around(context, chosen)
-            context.record("emulate_float16", *chosen)
+            context.record(EMULATE_FLOAT16, *chosen)
 
 
 def to_float32(context: Context) -> None:
-    if context.function is None and context.allows("use_float32"):
+    if context.function is None and context.allows(widening.USE_FLOAT32):
         widening.widen_module(context)
 
 
-def _convert(context: Context, dtype: DType, rule: str) -> None:
+def _convert(context: Context, dtype: DType, rule: Rule) -> None:
     if not context.allows(rule) or not _suits_the_device(context, dtype):
         return
     narrowing = Narrowing(context.workspace, dtype)
-    arguments.narrow(context, narrowing)
+    if context.allows(arguments.PASS_WEIGHTS_IN_16_BITS):
+        arguments.narrow(context, narrowing)
     chosen = choice.choose(Eligibility(context, narrowing))
     if not chosen:
         return
     if dtype is dtypes.FLOAT16:
         _warn_of_small_gradients(context)
-    changes: dict[Node, Op] = {gates.unnamed(context, node): op for node, op in chosen.items()}
+    changes: dict[Node, Op] = {edits.detach_name(context, node): op for node, op in chosen.items()}
     retyping.retype(context, changes)
     retyping.drop_idle_casts(context, changes)
     context.record(rule, *changes)
 
 
 def _suits_the_device(context: Context, dtype: DType) -> bool:
-    device = context.workspace.options.device
+    device = context.target.hardware
     name = "float16" if dtype is dtypes.FLOAT16 else "bfloat16"
     if device.kind == "tpu" and dtype is dtypes.FLOAT16:
         reason = "a TPU computes in bfloat16; use auto_mixed_precision_onednn_bfloat16"

@@ -12,7 +12,19 @@ from graphwright.ops.traits.precision import ALLOW
 from graphwright.passes.functions import callees, copying
 from graphwright.passes.precision import retyping
 from graphwright.passes.precision.eligibility import Narrowing
-from graphwright.rewrite import Context, Workspace, constant
+from graphwright.rewrite import (
+    LOSSY,
+    Context,
+    Workspace,
+    constant,
+    declare,
+)
+
+PASS_WEIGHTS_IN_16_BITS = declare(
+    "pass_weights_in_16_bits",
+    LOSSY,
+    "A weight is cast once, before the loop or call that reads it.",
+)
 
 
 def narrow(context: Context, narrowing: Narrowing) -> None:
@@ -33,7 +45,7 @@ def narrow(context: Context, narrowing: Narrowing) -> None:
 
 def _open_functions(context: Context, node: Node) -> list[Function]:
     workspace, op = context.workspace, node.op
-    if node.role & (Role.PINNED | Role.FED) or reads_mutable(node) or isinstance(op, DirectCall):
+    if node.role & Role.OPAQUE or reads_mutable(node) or isinstance(op, DirectCall):
         return []
     functions = []
     for name in dict.fromkeys(op.functions):
@@ -95,7 +107,7 @@ def _rebuild(
     new = workspace.effects.annotate(workspace.ops.get(op.name, attrs))
     copying.recount(workspace, op, [new])
     retyping.retype(context, {node: new})
-    context.record("pass_weights_in_16_bits", node)
+    context.record(PASS_WEIGHTS_IN_16_BITS, node)
 
 
 def _redirected(value: object, renamed: dict[str, str]) -> object:

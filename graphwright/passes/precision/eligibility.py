@@ -37,7 +37,7 @@ class Narrowing:
     def __init__(self, workspace: Workspace, dtype: DType, emulated: bool = False) -> None:
         self.dtype = dtype
         self._workspace = workspace
-        self._target = "gpu" if emulated else workspace.options.target
+        self._device = "gpu" if emulated else workspace.target.device
         self._emulated = emulated
         self._form = functools.cache(self._form_on)
         self.misfit = functools.cache(self._misfit)
@@ -55,7 +55,7 @@ class Narrowing:
         key = precision.float32_attr(op)
         if key is None or op.functions or op.effect not in (Effect.NONE, Effect.FLOW):
             return "it does not work in float32 alone"
-        if placed == "cpu" and self._target in ("gpu", "tpu"):
+        if placed == "cpu" and self._device not in (None, "cpu"):
             return "it is placed on the CPU"
         is_list = type(op.attr(key)) is tuple
         attrs = {**op.attrs, key: (self.dtype,) * len(op.attr(key)) if is_list else self.dtype}
@@ -66,8 +66,8 @@ class Narrowing:
         if self.dtype not in (form.signature.allowed.get(key) or (self.dtype,)):
             return f"the op does not take {self.dtype}"
         # A portable graph must still run wherever it ran.
-        for kind in ("cpu", "gpu") if self._target == "portable" else (self._target,):
-            is_needed = self._target != "portable" or kernels.has_kernel(op, kind)
+        for kind in (self._device,) if self._device else ("cpu", "gpu"):
+            is_needed = self._device or kernels.has_kernel(op, kind)
             if is_needed and not kernels.has_kernel(form, kind):
                 return f"a {kind} has no {self.dtype} kernel for it"
         return form

@@ -4,19 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from graphwright.ir import Effect, Guard, Node, Op, Value
+from graphwright.ir import Effect, Node, Op, Taint, Value
 from graphwright.ir.dtypes import FLOAT16, FLOAT32
 from graphwright.ops.traits import precision
-from graphwright.passes import gates
 from graphwright.passes.precision.retyping import Converter
-from graphwright.rewrite import Context
+from graphwright.rewrite import Context, edits
 
 
 def round_around(context: Context, forms: Mapping[Node, Op]) -> None:
     overrides, converter = context.workspace.options.precision_classes, Converter(context)
     # An op that does no arithmetic has nothing to round.
     working = {
-        gates.unnamed(context, node): form
+        edits.detach_name(context, node): form
         for node, form in forms.items()
         if precision.class_of(node.op, overrides) is not precision.CLEAR
         and node.op.effect is Effect.NONE
@@ -24,7 +23,7 @@ def round_around(context: Context, forms: Mapping[Node, Op]) -> None:
 
     def rounded(value: Value, reader: Node | None) -> Value:
         narrow = converter.convert(value, FLOAT32, FLOAT16, reader)
-        narrow.node.guards &= ~Guard.MUTABLE
+        narrow.node.taints &= ~Taint.MUTABLE
         return converter.convert(narrow, FLOAT16, FLOAT32, None)
 
     results = [
@@ -35,7 +34,7 @@ def round_around(context: Context, forms: Mapping[Node, Op]) -> None:
         if readers := list(value.users):
             done.add(new := rounded(value, None))
             for reader in readers:
-                context.graph.set_inputs(reader, [new if v is value else v for v in reader.inputs])
+                context.graph.replace_input(reader, value, new)
     for node, form in working.items():
         pairs = zip(node.inputs, form.input_dtypes, strict=True)
         inputs = [

@@ -6,8 +6,7 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from graphwright.ir import DType, Guard, Node, Op, Role, Tensor, Value
-from graphwright.passes import gates
+from graphwright.ir import DType, Node, Op, Role, Taint, Tensor, Value
 from graphwright.rewrite import Context, Workspace, constant, edits
 
 _COPIED_BYTES = 1024
@@ -24,7 +23,7 @@ def is_held(workspace: Workspace, node: Node) -> bool:
     if op.name == "IdentityN" and role == Role.PINNED and not workspace.reloadable:
         others = {key: value for key, value in op.attrs.items() if key != "_gradient_op_type"}
         return bool(workspace.role_of(workspace.ops.get(op.name, others)))
-    return bool(role & (Role.PINNED | Role.FED))
+    return bool(role & Role.OPAQUE)
 
 
 def is_idle_cast(op: Op) -> bool:
@@ -59,9 +58,7 @@ def retype(context: Context, changes: Mapping[Node, Op]) -> None:
 
 
 def set_op(context: Context, node: Node, op: Op) -> None:
-    extras = node.extras
-    context.graph.set_op(node, op)
-    node.extras = extras
+    context.graph.set_op(node, op, node.extras)
     for value in node.outputs:
         value.type = value.type._replace(dtype=value.dtype)
 
@@ -100,12 +97,12 @@ class Converter:
 
     def remove_unread_constants(self) -> None:
         for node in self._copied:
-            if edits.is_unobserved(node) and not node.followers:
+            if edits.is_unused(node) and not node.control_successors:
                 self._context.graph.remove(node)
 
     def convert(self, value: Value, source: DType, target: DType, reader: Node | None) -> Value:
         """A buffer that gets overwritten is read no earlier than `reader` would have read it."""
-        late = reader if value.node.guards & Guard.MUTABLE else None
+        late = reader if value.node.taints & Taint.MUTABLE else None
         if (value, target, late) not in self._made:
             self._made[value, target, late] = self._make(value, source, target, late)
         return self._made[value, target, late]
@@ -119,11 +116,11 @@ class Converter:
             op = ops.constant(converted(tensor, target))
             return edits.add(context, name, op, (), maker.controls, maker.device).outputs[0]
         op = ops.get("Cast", {"SrcT": source, "DstT": target})
-        waits = gates.turn_to_read(context, late, value) if late else []
+        waits = edits.controls_for_read(context, late, value) if late else []
         return edits.add(context, name, op, [value], waits, maker.device).outputs[0]
 
 
 def drop_idle_casts(context: Context, nodes: Iterable[Node]) -> None:
     for node in nodes:
         if node.alive and is_idle_cast(node.op):
-            gates.give_way(context, node, node.inputs[0])
+            edits.replace_with_value(context, node, node.inputs[0])

@@ -10,10 +10,16 @@ from graphwright.analysis.calls import CallGraph
 from graphwright.ir import Effect, Function, Node, Op, dtypes
 from graphwright.ops.control_flow import DirectCall, Functional
 from graphwright.ops.numeric import HALF
-from graphwright.passes import gates
 from graphwright.passes.precision import retyping
-from graphwright.rewrite import Context, Workspace
+from graphwright.rewrite import (
+    LOSSY,
+    Context,
+    Workspace,
+    declare,
+    edits,
+)
 
+USE_FLOAT32 = declare("use_float32", LOSSY, "Ops in 16 bits compute in float32.")
 _BOUNDARY = ("_Arg", "_Retval")
 _LIST_CARRIERS = ("Identity", "IdentityN", "StopGradient", "AddN", "ZerosLike", *_BOUNDARY)
 _ABOUT_BITS = ("Bitcast", "NextAfter", "AsString", "SerializeTensor", "ParseTensor", "DecodeRaw")
@@ -29,7 +35,7 @@ def widen_module(main: Context) -> None:
     for context in contexts:
         changed += widener.widen(context)
     if changed:
-        main.record("use_float32", *changed)
+        main.record(USE_FLOAT32, *changed)
 
 
 class _Widener:
@@ -97,13 +103,13 @@ class _Widener:
         for node in list(context.graph.nodes.values()):
             holds_list = _touches_variant(node)
             if holds_list and self._lists_change:
-                node.extras = None  # It may spell out the type of the elements.
+                context.graph.set_extras(node, None)  # It may spell out the elements' type.
             if (op := self._widened(node.op)) is None:
                 continue
             is_list_op = holds_list and not node.op.functions
             if self._may_change(node, context.function) and (self._lists_change or not is_list_op):
                 is_seen = context.function is None and op.output_dtypes != node.op.output_dtypes
-                changes[gates.unnamed(context, node) if is_seen else node] = op
+                changes[edits.detach_name(context, node) if is_seen else node] = op
             elif not node.op.effect and not node.role:
                 context.skip(node, "its type is fixed by its meaning or its neighbours")
         retyping.retype(context, changes)

@@ -13,9 +13,17 @@ from graphwright.ops.traits.layouts import NORMS
 from graphwright.passes import gelu
 from graphwright.passes.arithmetic import activations, layers
 from graphwright.passes.remap import kernels, placement
-from graphwright.rewrite import Context, edits, is_open
-from graphwright.rewrite.builder import inherited_attrs
+from graphwright.rewrite import (
+    ROUNDING,
+    Context,
+    Rule,
+    declare,
+    edits,
+    may_look_through,
+)
 
+FUSE_LAYER = declare("fuse_layer", ROUNDING, "x")
+FUSE_BATCH_NORM = declare("fuse_batch_norm", ROUNDING, "x")
 _GELU_NODES = 12
 
 
@@ -36,23 +44,27 @@ def fuse(context: Context) -> None:
     for node in list(context.graph.nodes.values()):
         if not node.alive or node.op.signature is None or node.role or reads_mutable(node):
             continue
-        if node.op.name in layers.FORWARD and context.allows_rounding("fuse_layer", [node]):
+        if node.op.name in layers.FORWARD and context.allows(FUSE_LAYER, [node]):
             _fuse_layer(context, node, is_on_target)
         elif (
             node.op.name in NORMS
             and "Grad" not in node.op.name
-            and context.allows_rounding("fuse_batch_norm", [node])
+            and context.allows(FUSE_BATCH_NORM, [node])
         ):
             _fuse_batch_norm(context, node, is_on_target)
 
 
 def _sole_reader(value: Value) -> Node | None:
-    reader = next(iter(value.users)) if value.has_one_use and not value.node.followers else None
+    reader = (
+        next(iter(value.users)) if value.has_one_use and not value.node.control_successors else None
+    )
     return reader if reader and _is_replaceable(reader, value.node) else None
 
 
 def _is_replaceable(node: Node, before: Node) -> bool:
-    return is_open(node, before) and node.device == before.device and not reads_mutable(node)
+    return (
+        may_look_through(node, before) and node.device == before.device and not reads_mutable(node)
+    )
 
 
 def _tails(biased: Value) -> Iterator[_Tail]:
@@ -65,7 +77,7 @@ def _tails(biased: Value) -> Iterator[_Tail]:
             if after := _sole_reader(reader.outputs[0]):
                 yield _Tail(after, ("Add", after.op.name), others)
             yield _Tail(reader, ("Add",), others)
-    elif not biased.node.role and not biased.node.followers:
+    elif not biased.node.role and not biased.node.control_successors:
         yield from _composite_tails(biased)
     yield _Tail(biased.node)
 
@@ -110,7 +122,7 @@ def _fuse_layer(context: Context, layer: Node, is_on_target: Callable[[Node], bo
                 context, op, _fused_layer(context, layer, bias, _Tail(bias))
             ):
                 operands = [*layer.inputs, bias.inputs[1], *tail.operands]
-                _replace(context, tail.last, op, operands, "fuse_layer")
+                _replace(context, tail.last, op, operands, FUSE_LAYER)
                 return
 
 
@@ -118,7 +130,7 @@ def _needs_newer_release(context: Context, fused: Op, with_bias_alone: Op) -> bo
     """Fusing an activation saves too little to ask for a newer TensorFlow than the input's."""
     workspace = context.workspace
     own, least = (
-        releases.first_version(op, workspace.options.target) for op in (fused, with_bias_alone)
+        releases.first_version(op, context.target.likely_device) for op in (fused, with_bias_alone)
     )
     return not workspace.options.onednn and own > max(least, workspace.module.producer)
 
@@ -150,19 +162,19 @@ def _fuse_batch_norm(context: Context, norm: Node, is_on_target: Callable[[Node]
         return
     attrs = {"activation_mode": "Relu", "U": dtypes.FLOAT32, "is_training": False}
     fused = _fused(context, "_FusedBatchNormEx", norm, relu, attrs)
-    _replace(context, relu, fused, norm.inputs, "fuse_batch_norm")
+    _replace(context, relu, fused, norm.inputs, FUSE_BATCH_NORM)
 
 
 def _fused(context: Context, name: str, first: Node, last: Node, attrs: dict[str, Any]) -> Op:
     signature = signatures.signature(name)
     assert signature is not None
     own = {key: value for key, value in first.op.attrs.items() if key in signature.attr_kinds}
-    return context.workspace.ops.get(name, inherited_attrs(last.op) | own | attrs)
+    return context.workspace.ops.get(name, edits.inherited_attrs(last.op) | own | attrs)
 
 
-def _replace(context: Context, last: Node, op: Op, operands: list[Value], rule: str) -> None:
+def _replace(context: Context, last: Node, op: Op, operands: list[Value], rule: Rule) -> None:
     assert not last.role & Role.PINNED
-    edits.become(
+    edits.replace_op(
         context, last, op, operands, edits.lost_dependencies(context, last, dict.fromkeys(operands))
     )
     context.record(rule, last)

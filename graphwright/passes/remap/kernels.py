@@ -6,7 +6,7 @@ from graphwright import hardware
 from graphwright.ir import Node, Op, dtypes
 from graphwright.ops.traits.kernels import kind_of
 from graphwright.passes.arithmetic import layers
-from graphwright.rewrite import Context
+from graphwright.rewrite import Context, Feature
 
 Steps = frozenset[tuple[str, ...]]
 
@@ -54,14 +54,13 @@ def engine(context: Context, node: Node) -> str | None:
     None if XLA compiles it, or if it is placed elsewhere than the target.
     """
     workspace, function = context.workspace, context.function
-    options = workspace.options
     if not workspace.uses_device_kernels or context.is_compiled(node):
         return None
-    if kind_of(node.device) not in (None, options.target):
+    if not context.target.includes(kind_of(node.device)):
         return None
     if function and function.name in workspace.off_target_functions:
         return None
-    return "onednn" if options.onednn else options.target
+    return "onednn" if context.target.has(Feature.ONEDNN) else context.target.device
 
 
 def accepted(context: Context, layer: Node) -> Steps:
@@ -89,7 +88,7 @@ def _for_product(context: Context, layer: Node, kind: str, steps: Steps) -> Step
         steps &= _ACCEPTED["cpu", "MatMul", _F32]
     if kind == "gpu":
         is_aligned = all(isinstance(size, int) and size % 2 == 0 for size in (a[1], b[1]))
-        if not is_aligned or hardware.capability(context.workspace.options.device) < _AMPERE:
+        if not is_aligned or hardware.capability(context.target.hardware) < _AMPERE:
             steps -= _BY_CUDNN
     return steps
 

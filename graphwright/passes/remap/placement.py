@@ -22,7 +22,8 @@ def bound_by_colocation(context: Context) -> set[Node]:
     for node in nodes.values():
         for entry in node.op.colocation_groups:
             groups[entry.removeprefix("loc:@")].append(node)
-    on_target = ("cpu",) if context.workspace.options.target == "cpu" else ("gpu", None)
+    # An unplaced group goes to a GPU if there is one.
+    on_target = ("gpu", None) if context.target.is_accelerator else ("cpu",)
     bound: set[Node] = set()
     for leader, members in groups.items():
         group = {*members, nodes[leader]} if leader in nodes else set(members)
@@ -35,19 +36,16 @@ def place_on_cpu(context: Context) -> None:
     """Gives each fused node that names no kind of device the CPU of its task."""
     workspace = context.workspace
     # Each replica calls a function on a CPU of its own.
-    if workspace.options.target != "cpu" or (context.function and workspace.options.replicas > 1):
+    if context.target.is_accelerator or (context.function and workspace.options.replicas > 1):
         return
     for node in list(context.graph.nodes.values()):
         if isinstance(node.op, Fused) and not kind_of(node.device):
-            node.device = host_of(node.device)
-            op = workspace.ops.with_attrs(node.op, {**node.op.attrs, _PLACED: True})
-            edits.become(context, node, op, node.inputs, list(node.controls))
+            context.graph.set_device(node, host_of(node.device))
+            edits.set_attrs(context, node, **{_PLACED: True})
 
 
 def release(context: Context, fused: Node) -> None:
     """Undoes `place_on_cpu` for one node."""
     if fused.op.attrs.get(_PLACED):
-        fused.device = fused.device.removesuffix(HOST)
-        attrs = {key: value for key, value in fused.op.attrs.items() if key != _PLACED}
-        op = context.workspace.ops.get(fused.op.name, attrs)
-        edits.become(context, fused, op, fused.inputs, list(fused.controls))
+        context.graph.set_device(fused, fused.device.removesuffix(HOST))
+        edits.set_attrs(context, fused, **{_PLACED: None})

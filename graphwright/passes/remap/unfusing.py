@@ -6,19 +6,22 @@ from typing import Any
 
 from graphwright.ir import Node, Op, Role, Unsupported, Value
 from graphwright.ops.fused import Fused
-from graphwright.passes import gates
 from graphwright.passes.remap import kernels, placement
-from graphwright.rewrite import Builder, Context, edits
+from graphwright.rewrite import ROUNDING, Builder, Context, declare, edits
+
+UNFUSE = declare(
+    "unfuse", ROUNDING, "A fused op of the input becomes the plain ops that it stands for."
+)
 
 
 def unfuse(context: Context) -> None:
     options = context.workspace.options
-    is_for_cpu = options.target in ("portable", "cpu")
+    is_for_cpu = not context.target.is_accelerator
     for node in [node for node in context.graph.nodes.values() if isinstance(node.op, Fused)]:
-        is_open = not node.role & (Role.PINNED | Role.FED) and node.outputs[0].dtype.is_float
+        is_open = not node.role & Role.OPAQUE and node.outputs[0].dtype.is_float
         # Where the kernel does not run, there are no bits to keep.
         runs = is_for_cpu and kernels.runs_on_cpu(node.op, options.onednn)
-        if is_open and context.allows_rounding("unfuse", [node] if runs else []):
+        if is_open and context.allows(UNFUSE, [node] if runs else []):
             placement.release(context, node)
             _unfuse(context, node)
 
@@ -38,9 +41,9 @@ def _unfuse(context: Context, node: Node) -> None:
         results = op.unfused(apply, node.inputs)
     except (Unsupported, StopIteration) as error:
         context.skip(node, str(error) or "it has too few operands")
-        edits.sweep(context, b.created[::-1])
+        edits.remove_unused(context, b.created[::-1])
         return
     for made in b.created if node.controls else ():
         context.graph.add_controls(made, node.controls)
-    gates.pass_on(context, node, results, ())
-    context.record("unfuse", node)
+    edits.replace_with_identity(context, node, results, ())
+    context.record(UNFUSE, node)

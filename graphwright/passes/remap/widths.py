@@ -10,11 +10,19 @@ from __future__ import annotations
 import numpy as np
 
 from graphwright.analysis.effects import reads_mutable
-from graphwright.ir import Guard, Node, Role, Value
+from graphwright.ir import Node, Role, Taint, Value
 from graphwright.passes.arithmetic import layers
 from graphwright.passes.remap import kernels
-from graphwright.rewrite import Builder, Context, constant, edits
+from graphwright.rewrite import (
+    ROUNDING,
+    Builder,
+    Context,
+    constant,
+    declare,
+    edits,
+)
 
+STAGGER_ROWS = declare("stagger_rows", ROUNDING, "x")
 _PERIOD_BYTES, _LINE_BYTES = 2048, 64
 _FEWEST_INPUTS = 64
 """With fewer terms in each sum, the copy would cost more than the widening saves."""
@@ -25,7 +33,7 @@ def stagger(context: Context) -> None:
     for node in [node for node in context.graph.nodes.values() if node.op.name in _LAYERS]:
         if node.op.signature and kernels.engine(context, node) == "cpu" and _is_aliased(node):
             b = Builder(context, node)
-            if layers.own_weights(b, node) and context.allows_rounding("stagger_rows", [node]):
+            if layers.own_weights(b, node) and context.allows(STAGGER_ROWS, [node]):
                 _widen(b)
 
 
@@ -38,7 +46,7 @@ def _is_aliased(layer: Node) -> bool:
         or not weights.size
     ):
         return False
-    if layer.role & (Role.PINNED | Role.FED) or layer.guards & Guard.FLOW or reads_mutable(layer):
+    if layer.role & Role.OPAQUE or layer.taints & Taint.FLOW or reads_mutable(layer):
         return False
     if layer.op.attr("transpose_b") or layers.channel_axis(layer) != -1:
         return False
@@ -69,6 +77,6 @@ def _widen(b: Builder) -> None:
     cut = b.Slice(
         wide, b.indices([0] * len(shape)), b.indices([-1] * (len(shape) - 1) + [shape[-1]])
     ).node
-    edits.become(b.context, layer, cut.op, cut.inputs, ())
+    edits.replace_op(b.context, layer, cut.op, cut.inputs, ())
     b.context.graph.remove(cut)
-    b.context.record("stagger_rows", layer)
+    b.context.record(STAGGER_ROWS, layer)

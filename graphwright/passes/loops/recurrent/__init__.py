@@ -17,7 +17,7 @@ def rewrite(context: Context) -> None:
         return
     for node in [node for node in context.graph.ordered() if isinstance(node.op, While)]:
         context.check_time()
-        if not node.alive or node.role & (Role.PINNED | Role.FED) or reads_mutable(node):
+        if not node.alive or node.role & Role.OPAQUE or reads_mutable(node):
             continue
         if functions := copyable_functions(context, node):
             loop = Loop(context, node, *functions)

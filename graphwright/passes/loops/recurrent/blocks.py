@@ -8,14 +8,30 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from graphwright.analysis import compilation
-from graphwright.ir import Array, Effect, Function, Guard, Tensor, Value, dtypes, shapes
+from graphwright.ir import Array, Effect, Function, Taint, Tensor, Value, dtypes, shapes
 from graphwright.ops.traits.kernels import has_kernel
-from graphwright.passes import gates
 from graphwright.passes.loops.recurrent import cells
 from graphwright.passes.loops.recurrent.cells import Gru, Linear, Lstm
 from graphwright.passes.loops.recurrent.loop import Loop, operands
 from graphwright.passes.remap import kernels
-from graphwright.rewrite import Builder, Context
+from graphwright.rewrite import (
+    ROUNDING,
+    Builder,
+    Context,
+    Feature,
+    declare,
+    edits,
+)
+
+LSTM_AS_BLOCK = declare(
+    "lstm_as_block", ROUNDING, "An LSTM loop becomes one BlockLSTMV2.", needs=Feature.FUSED_KERNELS
+)
+CELL_AS_BLOCK = declare(
+    "cell_as_block",
+    ROUNDING,
+    "An LSTM or GRU cell in a loop becomes one block kernel.",
+    needs=Feature.FUSED_KERNELS,
+)
 
 
 def use_kernel(loop: Loop) -> bool:
@@ -37,16 +53,14 @@ def use_kernel(loop: Loop) -> bool:
     states = [cell.new_hidden.node, *([cell.new_cell.node] if isinstance(cell, Lstm) else [])]
     if (
         isinstance(cell, Lstm)
-        and context.allows_rounding("lstm_as_block", states)
+        and context.allows(LSTM_AS_BLOCK, states)
         and _replace_loop(loop, cell)
     ):
-        context.record("lstm_as_block", loop.node)
+        context.record(LSTM_AS_BLOCK, loop.node)
         return True
     edit = functools.partial(_replace_cell, context, cell)
-    if context.allows_rounding("cell_as_block", states) and loop.rebuild(
-        edit, list(loop.node.inputs)
-    ):
-        context.record("cell_as_block", loop.node)
+    if context.allows(CELL_AS_BLOCK, states) and loop.rebuild(edit, list(loop.node.inputs)):
+        context.record(CELL_AS_BLOCK, loop.node)
         return True
     return False
 
@@ -64,7 +78,7 @@ def _fits(loop: Loop, cell: Lstm | Gru) -> bool:
     )
     is_sized = all(x is not None and shapes.same(x.type.shape, shape) for x in states)
     has_weights = all(x.size for gate in cell.gates for x in gate.terms.values())
-    return is_sized and has_weights and has_kernel(op, workspace.options.target)
+    return is_sized and has_weights and has_kernel(op, workspace.target.likely_device)
 
 
 def _joined(cell: Lstm | Gru, chosen: Sequence[Linear]) -> tuple[Array, Array]:
@@ -112,7 +126,7 @@ def _replace_loop(loop: Loop, cell: Lstm) -> bool:
     assert element is not None
     if (
         node.op.effect is not Effect.NONE
-        or node.guards & Guard.FLOW
+        or node.taints & Taint.FLOW
         or not loop.counts(element.time)
     ):
         return False
@@ -133,9 +147,9 @@ def _replace_loop(loop: Loop, cell: Lstm) -> bool:
     loop.context.graph.add_controls(block, node.controls)
     over_time = {cell.new_cell: block.outputs[1], cell.new_hidden: block.outputs[6]}
     results = [final(b, over_time) for final in finals if final]
-    gates.keep_outputs(node, [node.outputs[i] for i in wanted])
-    gates.pass_on(
-        loop.context, node, results, [*node.controls, *gates.waits_for(loop.context, node.inputs)]
+    loop.context.graph.keep_outputs(node, [node.outputs[i] for i in wanted])
+    edits.replace_with_identity(
+        loop.context, node, results, [*node.controls, *edits.anchors(loop.context, node.inputs)]
     )
     return True
 

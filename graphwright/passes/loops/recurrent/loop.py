@@ -9,10 +9,9 @@ from typing import NamedTuple
 from graphwright.analysis.reachability import ancestors
 from graphwright.ir import Array, Effect, Function, FunctionRef, Node, Unsupported, Value
 from graphwright.ops.control_flow import While
-from graphwright.passes import gates
 from graphwright.passes.functions import copying, resolution
 from graphwright.passes.loops.while_invariants import POSITIONAL_ATTRS
-from graphwright.rewrite import Context, constant
+from graphwright.rewrite import Context, constant, edits
 
 _MAX_DEPTH = 8
 
@@ -129,7 +128,7 @@ class Loop:
         if context.may_be_differentiated:
             # TensorFlow's gradient finds the counter and its limit by position, and cannot extend
             # a While that waits for a dropped operand by a control edge.
-            idle = [i for i in idle if i > 1 and not inputs[i].node.guards]
+            idle = [i for i in idle if i > 1 and not inputs[i].node.taints]
         others = [result for i, result in enumerate(body.results) if i not in idle]
         used = _needed(body, others) | _needed(cond, cond.results)
         kept = [
@@ -157,8 +156,8 @@ class Loop:
             node.op.name, attrs | {"cond": FunctionRef(cond.name), "body": FunctionRef(body.name)}
         )
         assert isinstance(op, While)
-        waits = gates.waits_for(context, [x for i, x in enumerate(inputs) if i not in kept])
-        gates.keep_outputs(node, [node.outputs[i] for i in kept])
+        waits = edits.anchors(context, [x for i, x in enumerate(inputs) if i not in kept])
+        context.graph.keep_outputs(node, [node.outputs[i] for i in kept])
         resolution.retarget(context, node, op, [inputs[i] for i in kept], [*node.controls, *waits])
         return True
 

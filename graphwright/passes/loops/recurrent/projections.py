@@ -4,16 +4,28 @@ from __future__ import annotations
 
 import functools
 
-from graphwright.ir import Function, Guard, Node, Tensor, dtypes
+from graphwright.ir import Function, Node, Taint, Tensor, dtypes
 from graphwright.passes.arithmetic import layers
 from graphwright.passes.loops.recurrent.loop import Element, Loop
-from graphwright.rewrite import Builder, Context, edits
+from graphwright.rewrite import (
+    ROUNDING,
+    Builder,
+    Context,
+    declare,
+    edits,
+)
+
+HOIST_PROJECTION = declare(
+    "hoist_projection",
+    ROUNDING,
+    "A recurrent cell's input projection becomes one MatMul before the loop.",
+)
 
 
 def hoist(loop: Loop) -> None:
     assert loop.body.body is not None
     reads = [node for node in loop.body.body.nodes.values() if node.op.name == "TensorListGetItem"]
-    for read in reads if not (loop.node.role or loop.node.guards & Guard.FLOW) else ():
+    for read in reads if not (loop.node.role or loop.node.taints & Taint.FLOW) else ():
         element, product = loop.element(read.outputs[0]), _sole_reader(read)
         if (
             element
@@ -26,7 +38,7 @@ def hoist(loop: Loop) -> None:
 
 def _sole_reader(node: Node) -> Node | None:
     value = node.outputs[0]
-    return next(iter(value.users)) if value.has_one_use and not node.followers else None
+    return next(iter(value.users)) if value.has_one_use and not node.control_successors else None
 
 
 def _is_only_read_by(loop: Loop, element: Element, read: Node) -> bool:
@@ -58,9 +70,7 @@ def _hoist(loop: Loop, element: Element, read: Node, product: Node) -> bool:
     ):
         return False
     weights = weights.T if op.attr("transpose_b") else weights
-    if sequence.type.dims(3)[2] != len(weights) or not context.allows_rounding(
-        "hoist_projection", [product]
-    ):
+    if sequence.type.dims(3)[2] != len(weights) or not context.allows(HOIST_PROJECTION, [product]):
         return False
     reader, width = _sole_reader(product), weights.shape[1]
     bias = loop.known(reader.inputs[1]) if reader and reader.op.name == "BiasAdd" else None
@@ -76,9 +86,9 @@ def _hoist(loop: Loop, element: Element, read: Node, product: Node) -> bool:
     if not loop.rebuild(
         functools.partial(_read_products, context, read.name, last.name, width), inputs
     ):
-        edits.sweep(context, b.created)
+        edits.remove_unused(context, b.created)
         return False
-    context.record("hoist_projection", loop.node)
+    context.record(HOIST_PROJECTION, loop.node)
     return True
 
 
@@ -95,4 +105,4 @@ def _read_products(
     graph.replace_uses(graph.nodes[last_name].outputs[0], read.outputs[0])
     # What the file said of their shapes no longer holds.
     for node in (read, read.inputs[0].node, *read.inputs[0].users):
-        node.extras = None
+        graph.set_extras(node, None)

@@ -1,0 +1,63 @@
+"""All rules, by the pass that they belong to."""
+
+from __future__ import annotations
+
+import importlib
+import pkgutil
+from collections.abc import Collection
+from typing import NamedTuple
+
+from graphwright import passes, surgery
+from graphwright.errors import InputError, suggestion
+from graphwright.optimizer import custom
+from graphwright.optimizer.catalog import BUILTINS
+from graphwright.rewrite import Rule
+from graphwright.rewrite.rules import REGISTERED
+
+
+class Entry(NamedTuple):
+    """A rule, and the name of its pass. Passes that share a package go by its name."""
+
+    rule: Rule
+    owner: str
+    is_optional: bool
+    """False for what the user asks for by name: surgery, and custom passes."""
+
+    @property
+    def numerics(self) -> str:
+        """Its class, in words."""
+        rule = self.rule
+        is_uniform = rule.floats is rule.numerics
+        return rule.numerics.name if is_uniform else f"{rule.floats.name} for floats"
+
+
+def entries() -> list[Entry]:
+    """Every rule of graphwright, in the order of the passes. This imports them all."""
+    for module in pkgutil.walk_packages(passes.__path__, f"{passes.__name__}."):
+        importlib.import_module(module.name)
+    sharing: dict[str, list[str]] = {}
+    for builtin in BUILTINS:
+        sharing.setdefault(builtin.module, []).append(builtin.name)
+    owners = {f"{passes.__name__}.{k}": v[0] if len(v) == 1 else k for k, v in sharing.items()}
+    asked_by_name = {surgery.__name__: "surgery", custom.__name__: "custom"}
+    return [
+        Entry(rule, owner, module not in asked_by_name)
+        for module, owner in (owners | asked_by_name).items()
+        for rule in sorted(REGISTERED, key=lambda rule: rule.module)
+        if f"{rule.module}.".startswith(f"{module}.")
+    ]
+
+
+def check_disabled(names: Collection[str]) -> list[str]:
+    """Raise `InputError` for a name that no rule has. Returns warnings for the others."""
+    required = {entry.rule.name for entry in entries() if not entry.is_optional}
+    known = {rule.name for rule in REGISTERED}
+    for name in names:
+        if name not in known:
+            hint = suggestion(name, known) or " See `graphwright passes --rules`."
+            raise InputError(f"there is no rule {name!r} to disable.{hint}")
+    return [
+        f"--disable-rule {name} has no effect: leave out the option or pass that asks for it"
+        for name in names
+        if name in required
+    ]
