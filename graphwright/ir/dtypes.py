@@ -11,25 +11,55 @@ _REF_OFFSET = 100
 
 
 class DType:
-    __slots__ = ("_numpy", "code", "kind", "name")
+    """One of TensorFlow's DataTypes."""
 
-    def __init__(self, code: int, name: str, kind: str = "opaque", numpy: Any = None) -> None:
+    __slots__ = ("_storage", "code", "kind", "name", "width")
+
+    def __init__(
+        self, code: int, name: str, kind: str = "opaque", storage: Any = None, width: int = 1
+    ) -> None:
         self.code = code
         self.name = name
         self.kind = kind
-        self._numpy: np.dtype[Any] | None = None if numpy is None else np.dtype(numpy)
+        self._storage: np.dtype[Any] | None = None if storage is None else np.dtype(storage)
+        self.width = width if self._storage is None else self._storage.itemsize
+        """Bytes for each element. Types that are not known count as one."""
 
     def __repr__(self) -> str:
         return self.name
 
     @property
-    def numpy(self) -> np.dtype[Any] | None:
-        """None for types whose values graphwright never looks at."""
-        if self._numpy is None and self is BFLOAT16:
+    def storage(self) -> np.dtype[Any] | None:
+        """The NumPy type that holds its bits; None for references, handles and variants."""
+        if self._storage is None and self is BFLOAT16:
             import ml_dtypes  # Its import can take longer than optimizing a model.
 
-            self._numpy = np.dtype(ml_dtypes.bfloat16)
-        return self._numpy
+            self._storage = np.dtype(ml_dtypes.bfloat16)
+        return self._storage
+
+    @property
+    def numpy(self) -> np.dtype[Any] | None:
+        """The NumPy type to compute in; None if the type is opaque."""
+        return None if self.kind == "quantized" else self.storage
+
+    @property
+    def is_opaque(self) -> bool:
+        """Whether its values are only passed on. A quantized one means nothing without a range."""
+        return self.kind in ("opaque", "quantized")
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.kind == "quantized"
+
+    @property
+    def is_inexact(self) -> bool:
+        """Whether its arithmetic rounds: floats and complex numbers."""
+        return self.kind in ("float", "complex")
+
+    @property
+    def is_container(self) -> bool:
+        """Whether its values hold tensors, as variables, queues and tensor lists do."""
+        return self is RESOURCE or self is VARIANT or self.is_ref
 
     @property
     def is_float(self) -> bool:
@@ -68,12 +98,17 @@ STRING = DType(7, "string", "string", object)
 COMPLEX64 = DType(8, "c64", "complex", np.complex64)
 INT64 = DType(9, "i64", "int", np.int64)
 BOOL = DType(10, "bool", "bool", np.bool_)
-BFLOAT16 = DType(14, "bf16", "float")
+QINT8 = DType(11, "qi8", "quantized", np.int8)
+QUINT8 = DType(12, "qu8", "quantized", np.uint8)
+QINT32 = DType(13, "qi32", "quantized", np.int32)
+BFLOAT16 = DType(14, "bf16", "float", width=2)
+QINT16 = DType(15, "qi16", "quantized", np.int16)
+QUINT16 = DType(16, "qu16", "quantized", np.uint16)
 UINT16 = DType(17, "u16", "uint", np.uint16)
 COMPLEX128 = DType(18, "c128", "complex", np.complex128)
 FLOAT16 = DType(19, "f16", "float", np.float16)
-RESOURCE = DType(20, "resource")
-VARIANT = DType(21, "variant")
+RESOURCE = DType(20, "resource", width=0)
+VARIANT = DType(21, "variant", width=0)
 UINT32 = DType(22, "u32", "uint", np.uint32)
 UINT64 = DType(23, "u64", "uint", np.uint64)
 
@@ -84,13 +119,14 @@ _BY_NUMPY = {t.numpy: t for t in BY_NAME.values() if t is not BFLOAT16 and t.num
 
 @functools.cache
 def from_code(code: int) -> DType:
-    """The type with this DataType number. Quantized, 8-bit float and newer types are opaque."""
+    """Find the type with this DataType number. 8-bit floats and newer types are opaque."""
     if code > _REF_OFFSET and code < 2 * _REF_OFFSET:
         return DType(code, f"{from_code(code - _REF_OFFSET).name}_ref")
     return _BY_CODE.get(code) or DType(code, f"dtype{code}")
 
 
 def from_numpy(dtype: np.dtype[Any]) -> DType:
+    """Find the type that computes in this NumPy type, or raise KeyError."""
     known = _BY_NUMPY.get(dtype)
     if known is None and dtype.name != "bfloat16":
         raise KeyError(dtype)

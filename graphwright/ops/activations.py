@@ -7,7 +7,16 @@ from typing import Any
 import numpy as np
 
 from graphwright.ir import Array, Computed, Inferred, ShapeError, TensorType, shapes
-from graphwright.ops.caution import decline
+from graphwright.ir.traits import (
+    CLEAR,
+    DENY,
+    INFER,
+    NOT_NEGATIVE,
+    POSITIVE,
+    SMOOTH,
+    THRESHOLD,
+    Ports,
+)
 from graphwright.ops.elementwise import Gradient, Row, Unary
 from graphwright.ops.numeric import (
     FLOAT,
@@ -19,9 +28,11 @@ from graphwright.ops.numeric import (
     require_total_order,
 )
 from graphwright.ops.registry import register
+from graphwright.ops.strict import decline
 
 SELU_SCALE = 1.0507009873554805
 SELU_SCALED_ALPHA = 1.7580993408473769
+_GATED: dict[str, Any] = {"conditioning": THRESHOLD, "critical_operands": (1,)}
 
 
 def _relu(x: Array) -> Any:
@@ -38,21 +49,34 @@ def _selu_grad(dy: Array, y: Array) -> Any:
 
 
 Unary.define(
-    Relu=Row(_relu, REAL, REAL),
-    Relu6=Row(_relu6, REAL, REAL),
-    Elu=Row(lambda x: np.where(x < 0, np.expm1(x), x), FLOAT),
-    Selu=Row(lambda x: np.where(x < 0, SELU_SCALED_ALPHA * np.expm1(x), SELU_SCALE * x), FLOAT),
-    Softplus=Row(lambda x: np.logaddexp(x, 0), FLOAT),
-    Softsign=Row(lambda x: x / (np.abs(x) + 1), FLOAT),
+    Relu=Row(_relu, REAL, REAL, precision=CLEAR, sign=NOT_NEGATIVE),
+    Relu6=Row(_relu6, REAL, REAL, precision=CLEAR, sign=NOT_NEGATIVE),
+    Elu=Row(lambda x: np.where(x < 0, np.expm1(x), x), FLOAT, precision=INFER),
+    Selu=Row(
+        lambda x: np.where(x < 0, SELU_SCALED_ALPHA * np.expm1(x), SELU_SCALE * x),
+        FLOAT,
+        precision=INFER,
+    ),
+    Softplus=Row(lambda x: np.logaddexp(x, 0), FLOAT, precision=INFER, sign=POSITIVE),
+    Softsign=Row(lambda x: x / (np.abs(x) + 1), FLOAT, precision=INFER),
 )
 
 # Each takes the arriving gradient, and the activation's operand `x` or its result `y`.
 # Kernels either multiply by ReLU's gate or select with it, so the sign of a zero may differ.
 Gradient.define(
-    ReluGrad=Row(lambda dy, x: dy * (x > 0), REAL, INTEGER),
-    Relu6Grad=Row(lambda dy, x: dy * ((x > 0) & (x < 6)), REAL, INTEGER),
+    ReluGrad=Row(
+        lambda dy, x: dy * (x > 0), REAL, INTEGER, precision=CLEAR, ports=Ports(None), **_GATED
+    ),
+    Relu6Grad=Row(
+        lambda dy, x: dy * ((x > 0) & (x < 6)),
+        REAL,
+        INTEGER,
+        precision=CLEAR,
+        ports=Ports(None),
+        **_GATED,
+    ),
     EluGrad=Row(lambda dy, y: np.where(y < 0, dy * (y + 1), dy), FLOAT),
-    SeluGrad=Row(_selu_grad, FLOAT),
+    SeluGrad=Row(_selu_grad, FLOAT, **_GATED),
     SoftplusGrad=Row(lambda dy, x: dy / (1 + np.exp(-x)), FLOAT),
     SoftsignGrad=Row(lambda dy, x: dy / np.square(np.abs(x) + 1), FLOAT),
 )
@@ -60,6 +84,8 @@ Gradient.define(
 
 class Leaky(Numeric):
     exact_for = FULL_FLOAT
+    precision = INFER
+    may_overwrite_operand = True
     alpha: float
 
     def leak(self, values: Array, x: Array) -> Array:
@@ -83,6 +109,10 @@ class LeakyRelu(Leaky):
 
 @register()
 class LeakyReluGrad(Leaky):
+    is_backward = True
+    conditioning, critical_operands = THRESHOLD, (1,)
+    ports = Ports(None)
+
     def infer(self, dy: TensorType, x: TensorType) -> Inferred:
         return x.with_shape(shapes.merge_shapes(dy.shape, x.shape))
 
@@ -92,6 +122,9 @@ class LeakyReluGrad(Leaky):
 
 class OverClasses(Numeric):
     """The last axis holds the logit of each class."""
+
+    precision = DENY
+    flops_per_element = 5
 
     def log_softmax(self, logits: Array) -> Array:
         self.require_kernel()
@@ -105,14 +138,28 @@ class OverClasses(Numeric):
         return result
 
 
-@register("Softmax", "LogSoftmax")
-class Softmax(OverClasses):
+class Normalizing(OverClasses):
+    """Softmax or its logarithm."""
+
+    conditioning = SMOOTH
+    may_overwrite_operand = True
+
     def infer(self, logits: TensorType) -> Inferred:
         return logits.with_shape(logits.shape)
 
+
+@register()
+class LogSoftmax(Normalizing):
     def compute(self, logits: Array) -> Computed:
-        logs = self.log_softmax(logits)
-        return self.rounded(np.exp(logs) if self.name == "Softmax" else logs)
+        return self.rounded(self.log_softmax(logits))
+
+
+@register()
+class Softmax(Normalizing):
+    precision, sign, saturates = INFER, POSITIVE, True
+
+    def compute(self, logits: Array) -> Computed:
+        return self.rounded(np.exp(self.log_softmax(logits)))
 
 
 @register()
@@ -134,6 +181,9 @@ class SoftmaxCrossEntropyWithLogits(OverClasses):
 
 @register()
 class SparseSoftmaxCrossEntropyWithLogits(OverClasses):
+    checks_values = True
+    flops_per_element = 1
+
     def infer(self, logits: TensorType, labels: TensorType) -> Inferred:
         rows, classes = logits.dims(2)
         rows = shapes.merge(rows, labels.dims(1)[0])

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from typing import ClassVar
-
 from graphwright.ir import Array, Computed, Inferred, ShapeError, TensorType, shapes
+from graphwright.ir.traits import DENY, SMOOTH, Outputs, Ports
+from graphwright.ops.families import Formatted, Summation
 from graphwright.ops.numeric import NUMBER, Numeric
 from graphwright.ops.registry import register
 
 
 class AlongChannels(Numeric):
-    accepts: ClassVar = NUMBER
+    """An op that adds a bias, or gives its gradient."""
+
+    accepts = NUMBER
 
     @property
     def data_format(self) -> str:
@@ -22,9 +24,23 @@ class AlongChannels(Numeric):
         return 1 if self.data_format == "NCHW" else rank - 1
 
 
-@register("BiasAdd", "BiasAddV1")
-class BiasAdd(AlongChannels):
-    exact_for: ClassVar = NUMBER
+class FormattedBias(Formatted):
+    """A bias op whose `data_format` has one spelling for images of any rank."""
+
+    stated_rank = None
+    cpu_takes_channels_first = True
+
+    def format_name(self, rank: int, channels_first: bool) -> str:
+        return super().format_name(4, channels_first)
+
+
+@register("BiasAddV1")
+class BiasAddition(Summation, AlongChannels):
+    """Adds a vector along the channel axis, which is the last unless there is a `data_format`."""
+
+    exact_for = NUMBER
+    conditioning = SMOOTH
+    may_alias_operand, may_overwrite_operand = False, True
 
     def infer(self, x: TensorType, bias: TensorType) -> Inferred:
         if x.shape is None:
@@ -42,7 +58,16 @@ class BiasAdd(AlongChannels):
 
 
 @register()
-class BiasAddGrad(AlongChannels):
+class BiasAdd(BiasAddition, FormattedBias):
+    ports = Ports()
+
+
+@register()
+class BiasAddGrad(AlongChannels, FormattedBias):
+    is_backward = True
+    precision = DENY
+    ports = Ports(outputs=Outputs.SAME, exact=False)
+
     def infer(self, dy: TensorType) -> Inferred:
         channels = None if dy.shape is None else dy.shape[self.channel_axis(len(dy.shape))]
         return dy.with_shape((channels,))

@@ -14,6 +14,7 @@ from graphwright.ir import (
     Computed,
     Dim,
     Inferred,
+    Op,
     ShapeError,
     Signature,
     Symbolic,
@@ -22,8 +23,21 @@ from graphwright.ir import (
     dtypes,
     shapes,
 )
-from graphwright.ops.caution import decline, is_careful
-from graphwright.ops.elementwise import Binary, Row, overflowing
+from graphwright.ir.sizes import Types, elements
+from graphwright.ir.traits import (
+    CLEAR,
+    DENY,
+    DIVISOR,
+    EDGE,
+    INFER,
+    NOT_NEGATIVE,
+    SMOOTH,
+    STEP,
+    THRESHOLD,
+    Ports,
+)
+from graphwright.ops.elementwise import POLE, Binary, Row, overflowing
+from graphwright.ops.families import Summation
 from graphwright.ops.numeric import (
     BOOL,
     COMPLEX,
@@ -39,7 +53,8 @@ from graphwright.ops.numeric import (
     is_float,
     require_no_negative_zero,
 )
-from graphwright.ops.registry import register
+from graphwright.ops.registry import derive, interchangeable, register
+from graphwright.ops.strict import decline, is_strict
 
 Kernel = Callable[[Array, Array], Any]
 
@@ -92,7 +107,7 @@ def _floor_mod(x: Array, y: Array) -> Any:
 
 def _extreme(choose: Kernel) -> Kernel:
     def kernel(x: Array, y: Array) -> Any:
-        if is_careful() and is_float(x) and ((x == y) & (np.signbit(x) != np.signbit(y))).any():
+        if is_strict() and is_float(x) and ((x == y) & (np.signbit(x) != np.signbit(y))).any():
             raise Unsupported("which of 0 and -0 is chosen depends on the processor")
         return choose(x, y)
 
@@ -179,30 +194,36 @@ def _size_maximum(a: Dim, b: Dim) -> Dim:
     return a if a == b or (isinstance(b, int) and b <= 0 and not shapes.may_wrap(a)) else None
 
 
+# Sub is a threshold because the difference of close numbers has few digits.
 Binary.define(
-    AddV2=Row(np.add, NUMBER, NUMBER, commutative=True, follow=_size_sum),
-    Sub=Row(np.subtract, NUMBER, NUMBER, follow=_size_difference),
-    Mul=Row(np.multiply, NUMBER, REAL, commutative=True, follow=_size_product),
-    RealDiv=Row(np.divide, FLOAT | COMPLEX, FLOAT),
-    Div=Row(_divide, NUMBER, REAL, follow=_size_quotient),
-    TruncateDiv=Row(_truncate_divide, REAL, REAL),
-    FloorDiv=Row(_floor_divide, REAL, REAL, follow=_size_quotient),
-    FloorMod=Row(_floor_mod, REAL, REAL, follow=_size_remainder),
-    Mod=Row(_truncate_mod, FULL_FLOAT | INDEX, REAL),
-    TruncateMod=Row(_truncate_mod, FULL_FLOAT | INDEX, REAL),
-    Maximum=Row(_extreme(np.maximum), REAL, REAL, follow=_size_maximum),
-    Minimum=Row(_extreme(np.minimum), REAL, REAL),
-    Pow=Row(_power, FLOAT | SIGNED, SIGNED),
-    SquaredDifference=Row(_squared_difference, FLOAT | COMPLEX | INDEX, REAL, commutative=True),
-    Atan2=Row(np.arctan2, FLOAT),
-    DivNoNan=Row(_zero_where_right_is(np.divide), FLOAT, FLOAT),
+    Sub=Row(
+        np.subtract,
+        NUMBER,
+        NUMBER,
+        follow=_size_difference,
+        precision=INFER,
+        conditioning=THRESHOLD,
+    ),
+    Mul=Row(np.multiply, NUMBER, REAL, commutative=True, follow=_size_product, precision=INFER),
+    Maximum=Row(
+        _extreme(np.maximum), REAL, REAL, follow=_size_maximum, precision=CLEAR, clamps=True
+    ),
+    Minimum=Row(_extreme(np.minimum), REAL, REAL, precision=CLEAR, clamps=True),
+    Pow=Row(_power, FLOAT | SIGNED, SIGNED, precision=DENY, critical_operands=(0,), **POLE),
+    SquaredDifference=Row(
+        _squared_difference,
+        FLOAT | COMPLEX | INDEX,
+        REAL,
+        commutative=True,
+        precision=DENY,
+        conditioning=THRESHOLD,
+        sign=NOT_NEGATIVE,
+    ),
+    Atan2=Row(np.arctan2, FLOAT, conditioning=EDGE),
     MulNoNan=Row(_zero_where_right_is(np.multiply), FLOAT, FLOAT),
-    Xdivy=Row(_zero_where_left_is(np.divide), FLOAT, FLOAT),
-    Xlogy=Row(_zero_where_left_is(lambda x, y: x * np.log(y)), FLOAT),
-    Less=Row(np.less, REAL, REAL),
-    LessEqual=Row(np.less_equal, REAL, REAL),
-    Greater=Row(np.greater, REAL, REAL),
-    GreaterEqual=Row(np.greater_equal, REAL, REAL),
+    Xlogy=Row(
+        _zero_where_left_is(lambda x, y: x * np.log(y)), FLOAT, critical_operands=(1,), **POLE
+    ),
     LogicalAnd=Row(np.logical_and, BOOL, BOOL, commutative=True),
     LogicalOr=Row(np.logical_or, BOOL, BOOL, commutative=True),
     BitwiseAnd=Row(np.bitwise_and, INTEGER, INTEGER, commutative=True),
@@ -214,13 +235,44 @@ Binary.define(
 )
 
 
-@register()
-class Add(Binary):
-    """The older AddV2, which also joins strings."""
+derive(Op, "Xlog1py", critical_operands=(1,), **POLE)
 
-    accepts = FLOAT | COMPLEX | SIGNED | {dtypes.UINT8, dtypes.STRING}
-    exact_for = accepts
-    row = Row(np.add, accepts, exact_for, follow=_size_sum)
+
+class Division(Binary):
+    """A quotient or a remainder."""
+
+    @property
+    def checks_values(self) -> bool:
+        return self.operand_dtype.is_integer
+
+
+class _Quotient(Division):
+    conditioning, critical_operands, defined_for_positives = DIVISOR, (1,), True
+
+
+class _WholeDivision(Division):
+    conditioning = STEP
+
+
+_Quotient.define(
+    RealDiv=Row(np.divide, FLOAT | COMPLEX, FLOAT, precision=INFER),
+    Div=Row(_divide, NUMBER, REAL, follow=_size_quotient),
+    DivNoNan=Row(_zero_where_right_is(np.divide), FLOAT, FLOAT),
+    Xdivy=Row(_zero_where_left_is(np.divide), FLOAT, FLOAT),
+)
+_WholeDivision.define(
+    TruncateDiv=Row(_truncate_divide, REAL, REAL),
+    FloorDiv=Row(_floor_divide, REAL, REAL, follow=_size_quotient, stops_gradient=True),
+    FloorMod=Row(_floor_mod, REAL, REAL, follow=_size_remainder),
+    Mod=Row(_truncate_mod, FULL_FLOAT | INDEX, REAL),
+    TruncateMod=Row(_truncate_mod, FULL_FLOAT | INDEX, REAL),
+)
+
+
+class Add(Summation, Binary):
+    """The sum of two broadcast operands. The first version also joins strings."""
+
+    commutative = True
 
     def __init__(self, name: str, attrs: Attrs, signature: Signature | None = None) -> None:
         super().__init__(name, attrs, signature)
@@ -231,8 +283,33 @@ class Add(Binary):
         return np.asarray(result, self.operand_dtype.numpy)
 
 
-class Equality(Binary):
+_FIRST_ADDS = FLOAT | COMPLEX | SIGNED | {dtypes.UINT8, dtypes.STRING}
+Add.define(
+    Add=Row(np.add, _FIRST_ADDS, _FIRST_ADDS, follow=_size_sum),
+    AddV2=Row(np.add, NUMBER, NUMBER, follow=_size_sum),
+)
+interchangeable("Add", "AddV2")
+
+
+class Comparison(Binary):
+    """A test of two operands' order or equality."""
+
+    negation: ClassVar[str] = ""
+    """The op with the opposite result, as long as no ordered operand is NaN."""
+
+
+Comparison.define(
+    Less=Row(np.less, REAL, REAL, negation="GreaterEqual"),
+    LessEqual=Row(np.less_equal, REAL, REAL, negation="Greater"),
+    Greater=Row(np.greater, REAL, REAL, negation="LessEqual"),
+    GreaterEqual=Row(np.greater_equal, REAL, REAL, negation="Less"),
+)
+
+
+class Equality(Comparison):
     """Without `incompatible_shape_error`, shapes that do not broadcast give one scalar."""
+
+    conditioning = STEP
 
     incompatible_shape_error: bool
 
@@ -261,14 +338,17 @@ class Equality(Binary):
 
 
 Equality.define(
-    Equal=Row(np.equal, READABLE, READABLE, commutative=True),
-    NotEqual=Row(np.not_equal, READABLE, READABLE, commutative=True),
+    Equal=Row(np.equal, READABLE, READABLE, commutative=True, negation="NotEqual"),
+    NotEqual=Row(np.not_equal, READABLE, READABLE, commutative=True, negation="Equal"),
 )
 
 
 @register()
-class AddN(Numeric):
-    accepts: ClassVar = NUMBER
+class AddN(Summation, Numeric):
+    accepts = NUMBER
+    conditioning = SMOOTH
+    may_overwrite_operand = True
+    ports = Ports(None)
 
     def __init__(self, name: str, attrs: Attrs, signature: Signature | None = None) -> None:
         super().__init__(name, attrs, signature)
@@ -285,3 +365,6 @@ class AddN(Numeric):
         if len({term.shape for term in terms}) != 1:
             raise ShapeError("the terms must have one shape")
         return self.rounded(functools.reduce(np.add, map(self.working, terms)))
+
+    def flops(self, inputs: Types, outputs: Types) -> int:
+        return elements(outputs[0]) * (len(inputs) - 1)

@@ -15,12 +15,14 @@ from graphwright.ir import (
     dtypes,
     shapes,
 )
-from graphwright.ops.caution import decline, precaution
+from graphwright.ir.traits import CLEAR, INHERITED, SMOOTH, STEP, THRESHOLD, Conditioning
 from graphwright.ops.elementwise import fitting
 from graphwright.ops.numeric import BOOL, FLOAT, HALF, INDEX, NUMBER, namespace
 from graphwright.ops.registry import register
+from graphwright.ops.strict import decline, strict_only
 
 _CASTABLE = NUMBER | BOOL
+_EXACT_IN_16_BITS = HALF | {dtypes.BOOL, dtypes.INT8, dtypes.UINT8}
 _DIGITS = {dtypes.BFLOAT16: 8, dtypes.FLOAT16: 11, dtypes.FLOAT32: 24, dtypes.FLOAT64: 53}
 """Of the significand, in bits."""
 
@@ -28,6 +30,8 @@ _DIGITS = {dtypes.BFLOAT16: 8, dtypes.FLOAT16: 11, dtypes.FLOAT32: 24, dtypes.FL
 @register()
 class Cast(Op):
     elementwise = True
+    may_alias_operand, may_overwrite_operand = True, False
+    precision, sign, flops_per_element = CLEAR, INHERITED, 0
     SrcT: DType
     DstT: DType
     Truncate: bool
@@ -38,6 +42,18 @@ class Cast(Op):
         widens = self.SrcT is dtypes.INT32 and self.DstT is dtypes.INT64
         kept = (None if widens and shapes.may_wrap(item) else item for item in x.items)
         return TensorType(self.DstT, x.shape, tuple(fitting(item, self.DstT) for item in kept))
+
+    @property
+    def conditioning(self) -> Conditioning:
+        if not self.DstT.is_inexact:
+            return STEP
+        return THRESHOLD if self.DstT in HALF and self.SrcT not in HALF else SMOOTH
+
+    @property
+    def float32_attrs(self) -> tuple[str, ...]:
+        if self.DstT is dtypes.FLOAT32 and self.SrcT in _EXACT_IN_16_BITS:
+            return ("DstT",)
+        return ("SrcT",) if self.SrcT is dtypes.FLOAT32 and self.DstT in HALF else ()
 
     @property
     def truncates(self) -> bool:
@@ -74,14 +90,14 @@ class Cast(Op):
         return _to_half(x, target) if target in HALF else x.astype(target.numpy)
 
 
-@precaution
+@strict_only
 def _require_in_range(x: Array, target: DType) -> None:
     limits, whole = np.iinfo(str(target.numpy)), np.trunc(x.astype(np.float64))
     if not ((whole >= float(limits.min)) & (whole < float(limits.max + 1))).all():
         raise Unsupported("converting NaN or a number out of range is undefined")
 
 
-@precaution
+@strict_only
 def _require_fits_double(x: Array) -> None:
     if x.itemsize == 8 and (np.abs(x.astype(np.float64)) >= 2.0**53).any():
         raise Unsupported("vectorized conversions of long integers may round twice")

@@ -57,8 +57,16 @@ def _require_alike(tensors: Sequence[Array]) -> None:
         raise ShapeError(f"the members of the group give {' and '.join(list(kinds)[:2])}")
 
 
-class Communication(Op):
-    declared_effect: ClassVar = Effect.WRITES
+class Distributed(Op):
+    """An op that involves other devices of the session."""
+
+    declared_effect, declared_harmless = Effect.WRITES, True
+
+
+class Communication(Distributed):
+    """An op that exchanges tensors with other devices."""
+
+    blocks = True
     kind: ClassVar[Kind]
 
     @property
@@ -91,6 +99,11 @@ class Collective(Communication):
     def _results(self, sent: list[Array], size: int) -> list[Array]:
         raise NotImplementedError
 
+    @property
+    def takes_communicator(self) -> bool:
+        """Whether a handle names its group, as in the third version of each op."""
+        return dtypes.RESOURCE in self.input_dtypes[1:2]
+
     def _size(self, operands: Sequence[TensorType]) -> int | None:
         size = self.setting("group_size", operands)
         return indices.only_int(size) if isinstance(size, TensorType) else size
@@ -98,7 +111,7 @@ class Collective(Communication):
 
 @register("CollectiveReduce", "CollectiveReduceV2", "CollectiveReduceV3")
 class AllReduce(Collective):
-    kind: ClassVar = Kind.ALL_REDUCE
+    kind = Kind.ALL_REDUCE
 
     @property
     def merge(self) -> str:
@@ -128,7 +141,7 @@ class AllReduce(Collective):
 
 @register("CollectiveReduceScatterV2")
 class ReduceScatter(AllReduce):
-    kind: ClassVar = Kind.REDUCE_SCATTER
+    kind = Kind.REDUCE_SCATTER
 
     def infer(self, x: TensorType, *keys: TensorType) -> Inferred:
         size = self._size((x, *keys))
@@ -140,7 +153,7 @@ class ReduceScatter(AllReduce):
 
 @register("CollectiveGather", "CollectiveGatherV2")
 class AllGather(Collective):
-    kind: ClassVar = Kind.ALL_GATHER
+    kind = Kind.ALL_GATHER
 
     def infer(self, x: TensorType, *keys: TensorType) -> Inferred:
         size = self._size((x, *keys))
@@ -152,7 +165,7 @@ class AllGather(Collective):
 
 @register("CollectiveAllToAllV2", "CollectiveAllToAllV3")
 class AllToAll(Collective):
-    kind: ClassVar = Kind.ALL_TO_ALL
+    kind = Kind.ALL_TO_ALL
 
     def _results(self, sent: list[Array], size: int) -> list[Array]:
         return _shuffled(sent)
@@ -160,7 +173,7 @@ class AllToAll(Collective):
 
 @register(*(f"CollectiveBcast{end}{v}" for end in ("Send", "Recv") for v in ("", "V2")))
 class Broadcast(Collective):
-    kind: ClassVar = Kind.BROADCAST
+    kind = Kind.BROADCAST
 
     @property
     def sends(self) -> bool:
@@ -177,6 +190,9 @@ class Broadcast(Collective):
             raise ValueError(f"a broadcast needs one sender, not {len(sent)}")
         return sent * size
 
+    def forwarded_operands(self, output: int = 0) -> Sequence[int]:
+        return (0,) if self.sends else ()
+
 
 def group_of(assignment: Array, rank: int) -> tuple[int, list[int]]:
     """The number of the row that lists this rank, and that row."""
@@ -187,8 +203,8 @@ def group_of(assignment: Array, rank: int) -> tuple[int, list[int]]:
 
 
 @register("CollectiveAssignGroupV2")
-class AssignGroup(Op):
-    declared_effect: ClassVar = Effect.WRITES
+class AssignGroup(Distributed):
+    blocks = True
 
     def infer(self, *_: TensorType) -> Inferred:
         return [_SCALAR, _SCALAR]
@@ -199,10 +215,10 @@ class AssignGroup(Op):
 
 
 @register("CollectiveInitializeCommunicator")
-class Communicator(Op):
+class Communicator(Distributed):
     """Its handle stands for its operands: a group's key, a rank, and the group's size."""
 
-    declared_effect: ClassVar = Effect.WRITES
+    blocks = True
 
 
 class CrossReplica(Communication):
@@ -221,7 +237,7 @@ class CrossReplica(Communication):
 
 @register()
 class CrossReplicaSum(CrossReplica):
-    kind: ClassVar = Kind.ALL_REDUCE
+    kind = Kind.ALL_REDUCE
 
     def _results(self, sent: list[Array]) -> list[Array]:
         return [_merged(sent, "Add")] * len(sent)
@@ -229,7 +245,7 @@ class CrossReplicaSum(CrossReplica):
 
 @register("AllToAll")
 class CrossReplicaAllToAll(CrossReplica):
-    kind: ClassVar = Kind.ALL_TO_ALL
+    kind = Kind.ALL_TO_ALL
     concat_dimension: int
     split_dimension: int
     split_count: int
@@ -248,7 +264,7 @@ class CrossReplicaAllToAll(CrossReplica):
 
 @register("CollectivePermute")
 class Permute(CrossReplica):
-    kind: ClassVar = Kind.PERMUTE
+    kind = Kind.PERMUTE
 
     def exchange(self, tensors: Sequence[Array], assignment: Array) -> list[Array]:
         """The assignment pairs sources with targets. A replica that is no target gets zeros."""
@@ -256,25 +272,23 @@ class Permute(CrossReplica):
         return [sources.get(i, namespace(x).zeros_like(x)) for i, x in enumerate(tensors)]
 
 
-@register("TPUReplicatedInput")
-class ReplicatedInput(Op):
-    declared_effect: ClassVar = Effect.WRITES
+class ClusterBoundary(Distributed):
+    """An op that passes values into the replicas of a TPU cluster, or out of them."""
 
+
+@register("TPUReplicatedInput")
+class ReplicatedInput(ClusterBoundary):
     def infer(self, *each: TensorType) -> Inferred:
         return functools.reduce(TensorType.join, each)
 
 
 @register("TPUReplicatedOutput")
-class ReplicatedOutput(Op):
-    declared_effect: ClassVar = Effect.WRITES
-
+class ReplicatedOutput(ClusterBoundary):
     def infer(self, x: TensorType) -> Inferred:
         return [x.with_shape(x.shape)] * len(self.output_dtypes)
 
 
 @register("XlaReplicaId")
-class ReplicaId(Op):
-    declared_effect: ClassVar = Effect.WRITES
-
+class ReplicaId(Distributed):
     def infer(self) -> Inferred:
         return _SCALAR

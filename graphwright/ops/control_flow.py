@@ -17,30 +17,66 @@ from graphwright.ir import (
     TensorType,
     dtypes,
 )
-from graphwright.ops.registry import DIRECT_CALL, register
+from graphwright.ir.sizes import Types
+from graphwright.ir.traits import CLEAR, Outputs, Ports, PrecisionClass
+from graphwright.ops import signatures
+from graphwright.ops.families import Forwarding
+from graphwright.ops.registry import DIRECT_CALL, derive, register
 
 
-@register("ControlTrigger", "LoopCond", "NextIteration", "RefNextIteration", "RefSelect")
 class Flow(Op):
-    declared_effect: ClassVar = Effect.FLOW
+    """An op of Switch/Merge control flow."""
+
+    declared_effect, declared_harmless = Effect.FLOW, True
 
 
-@register("Switch", "RefSwitch", "_SwitchN")
-class Switch(Flow):
+derive(Flow, "ControlTrigger", runs_when_dead=True)
+derive(Flow, "RefSelect")
+
+
+class Routing(Forwarding, Flow):
+    """An op that forwards a value into or out of a branch or a loop."""
+
+    is_view = True
+    precision: ClassVar[PrecisionClass | None] = CLEAR
+    ports: ClassVar[Ports | None] = Ports()
+
+
+@register()
+class Switch(Routing):
+    """Forwards its operand to one of its outputs; the others are dead."""
+
+    ports = Ports(outputs=Outputs.EACH)
+
     def infer(self, x: TensorType, _: TensorType) -> Inferred:
         return [x] * len(self.output_dtypes)
 
 
-@register("Merge", "RefMerge")
-class Merge(Flow):
-    """In a loop the back edge has no shape rule, so nothing is claimed of a loop variable."""
+@register()
+class Merge(Routing):
+    """Forwards the operand that is not dead.
+
+    In a loop the back edge has no shape rule, so nothing is claimed of a loop variable.
+    """
+
+    takes_back_edge = True
+    ports = Ports(None)
+
+    def forwarded_operands(self, output: int = 0) -> Sequence[int]:
+        return () if output else range(self.attr("N"))
 
     def infer(self, *inputs: TensorType) -> Inferred:
         return [functools.reduce(TensorType.join, inputs), TensorType(dtypes.INT32, ())]
 
+    def likely_types(self, *inputs: TensorType) -> Types:
+        ranked = next((tensor for tensor in inputs if tensor.shape is not None), inputs[0])
+        return [ranked, TensorType(dtypes.INT32, ())]
 
-@register("Enter", "RefEnter")
-class Enter(Flow):
+
+@register()
+class Enter(Routing):
+    """Forwards its operand into a loop's frame."""
+
     frame_name: str
     is_constant: bool
 
@@ -48,15 +84,64 @@ class Enter(Flow):
         return x
 
 
-@register("Exit", "RefExit")
-class Exit(Flow):
-    pass
+@register()
+class Exit(Routing):
+    """Forwards a loop variable's last value out of its frame."""
+
+    blocks = True
+
+    def likely_types(self, x: TensorType) -> Types:
+        return [x._replace(items=None)]
+
+
+@register()
+class NextIteration(Routing):
+    """Forwards its operand to the Merge of the next iteration."""
+
+    gives_back_edge = True
+
+    def likely_types(self, x: TensorType) -> Types:
+        return [x]
+
+
+@register()
+class LoopCond(Routing):
+    """Marks the predicate of a loop."""
+
+    precision = ports = None
+
+    def likely_types(self, x: TensorType) -> Types:
+        return [x]
+
+
+# A reference keeps its variable's type and layout.
+for _family in (Switch, Merge, Enter, Exit, NextIteration):
+    derive(_family, f"Ref{_family.__name__}", precision=None, ports=None)
+derive(Switch, "_SwitchN", precision=None, ports=None)
+
+
+class Transfer(Op):
+    """One end of a rendezvous between two devices."""
+
+    blocks = True
+
+
+@register("_Send", "_HostSend", "Send")
+class Send(Transfer):
+    """Sends its operand, or the news that it is dead."""
+
+    runs_when_dead = True
+
+
+@register("_Recv", "_HostRecv", "Recv")
+class Recv(Transfer):
+    """Receives a tensor, which may be dead."""
 
 
 class Functional(Op):
     """Its effect is that of its functions: graphwright.analysis.effects fills it in."""
 
-    declared_effect: ClassVar = Effect.WRITES
+    declared_effect, declared_harmless = Effect.WRITES, True
 
     def invocations(
         self, bodies: Bodies, inputs: Sequence[TensorType]
@@ -79,6 +164,10 @@ class Call(Functional):
         function: FunctionRef = self.attrs["f"]
         return function
 
+    @property
+    def callees(self) -> tuple[FunctionRef, ...]:
+        return (self.callee,)
+
     def invocations(
         self, bodies: Bodies, inputs: Sequence[TensorType]
     ) -> list[tuple[FunctionRef, Sequence[TensorType]]]:
@@ -98,11 +187,20 @@ class DirectCall(Call):
         bound = sorted(item for item in self.attrs.items() if not item[0].startswith("_"))
         return FunctionRef(self.name, tuple(bound))
 
+    @property
+    def is_harmless(self) -> bool:
+        # TensorFlow may run an op of the same name in the function's place.
+        return signatures.signature(self.name) is None
+
 
 class Conditional(Functional):
     @property
     def alternatives(self) -> tuple[FunctionRef, ...]:
         raise NotImplementedError
+
+    @property
+    def callees(self) -> tuple[FunctionRef, ...]:
+        return self.alternatives
 
     def chosen(self, selector: int) -> FunctionRef:
         raise NotImplementedError
@@ -143,6 +241,10 @@ class While(Functional):
     cond: FunctionRef
     body: FunctionRef
 
+    @property
+    def callees(self) -> tuple[FunctionRef, ...]:
+        return self.cond, self.body
+
     def invariants(self, bodies: Bodies, inputs: Sequence[TensorType]) -> list[TensorType]:
         """Weaken the initial types until one more iteration keeps them."""
         types = list(inputs)
@@ -163,3 +265,7 @@ class While(Functional):
 
     def infer_through(self, bodies: Bodies, inputs: Sequence[TensorType]) -> Inferred:
         return self.invariants(bodies, inputs)
+
+
+derive(Op, "_If _While", declared_harmless=True)
+derive(Op, "SymbolicGradient", is_backward=True, keeps_functions=True)

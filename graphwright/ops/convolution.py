@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import ClassVar
@@ -12,16 +13,21 @@ from graphwright.ir import (
     Array,
     Computed,
     Inferred,
+    Op,
     ShapeError,
     TensorType,
+    Unsupported,
     dtypes,
     shapes,
 )
-from graphwright.ops.caution import decline
+from graphwright.ir.sizes import Types, count_of, elements
+from graphwright.ir.traits import ALLOW, Outputs, Ports
+from graphwright.ops.families import Contraction, Layer
 from graphwright.ops.indices import require_small, vector
 from graphwright.ops.numeric import FLOAT, require_finite
-from graphwright.ops.registry import register
-from graphwright.ops.windows import Slide, Sliding, stated_shape
+from graphwright.ops.registry import derive, make, register
+from graphwright.ops.strict import decline
+from graphwright.ops.windows import Sliding, WindowDimension, stated_shape
 
 
 def _by_group(rows: Array, groups: int) -> Array:
@@ -36,19 +42,27 @@ def _as_rows(x: Array, lead: int) -> Array:
     return x.reshape(math.prod(x.shape[:lead]), math.prod(x.shape[lead:-1]), x.shape[-1])
 
 
-class Convolution(Sliding):
+class Convolution(Sliding, Contraction):
     """Each group of input channels feeds its own share of the output channels."""
+
+    precision = ALLOW
+    may_alias_operand = False
+    is_depthwise: ClassVar[bool] = False
 
     def grouped(self, filters: Sequence[int], channels: int) -> tuple[int, ...]:
         """The filter's shape as [window..., input channels of a group, groups, their outputs]."""
         if len(filters) != self.rank:
             raise ShapeError(f"the filter must have rank {self.rank}")
         *window, depth, width = filters
-        if self.name.startswith("Depthwise"):
+        if self.is_depthwise:
             return (*window, 1, _same_depth(depth, channels), width)
         if not depth or not channels or channels % depth or width % (channels // depth):
             raise ShapeError("the channels do not divide into groups")
         return (*window, depth, channels // depth, width // (channels // depth))
+
+    def _multiply_adds(self, image: TensorType, filters: TensorType) -> int:
+        """Each element of the forward op's result takes the filter's other axes."""
+        return elements(image) * count_of((filters.shape or ())[: -2 if self.is_depthwise else -1])
 
     def convolve(self, x: Array, filters: Array) -> Array:
         self.require_plain(x, filters)
@@ -99,50 +113,121 @@ def _same_depth(size: int, expected: int) -> int:
     return size
 
 
-@register()
-class Conv2D(Convolution):
-    accepts: ClassVar = FLOAT | {dtypes.INT32}
+class ForwardConvolution(Convolution, Layer):
+    """A convolution of an image with a filter."""
+
+    ports = Ports(exact=False)
+
+    def multiply_adds(self, inputs: Types, output: TensorType) -> int:
+        return self._multiply_adds(output, inputs[1])
 
     def infer(self, x: TensorType, filters: TensorType) -> Inferred:
         image, kernel = x.dims(self.rank), filters.dims(self.rank)
         return x.with_shape(self.image_shape(image[0], self.positions(image, kernel), kernel[-1]))
 
+
+@register()
+class Conv2D(ForwardConvolution):
+    accepts = FLOAT | {dtypes.INT32}
+
     def compute(self, x: Array, filters: Array) -> Computed:
         return self.convolve(x, filters)
 
 
 @register()
-class Conv3D(Conv2D):
-    accepts: ClassVar = FLOAT
-
+class Conv3D(ForwardConvolution):
     def compute(self, x: Array, filters: Array) -> Computed:
-        if x.shape[-1:] != filters.shape[-2:-1] or any(s.dilation > 1 for s in self.slides()):
+        if x.shape[-1:] != filters.shape[-2:-1] or any(s.dilation > 1 for s in self.dimensions()):
             decline("the CPU kernel has neither groups nor dilation")
         return self.convolve(x, filters)
 
 
 @register()
-class DepthwiseConv2dNative(Convolution):
+class Conv(ForwardConvolution):
+    """Conv2D or Conv3D, as the length of `strides` says, with its own names for the layouts."""
+
+    has_onednn_kernel = False
+
+    @property
+    def rank(self) -> int:
+        return len(self.strides)
+
+    @property
+    def stated_rank(self) -> int:
+        return self.rank
+
+    @property
+    def channel_axis(self) -> int:
+        return 1 if self.is_channels_first else self.rank - 1
+
+    def format_name(self, rank: int, channels_first: bool) -> str:
+        return "CHANNELS_FIRST" if channels_first else "CHANNELS_LAST"
+
+    def check_attributes(self) -> None:
+        if self.rank not in (4, 5) or self.attr("batch_dims") != 1 or self.attr("groups") != 1:
+            raise Unsupported("is not over one batch axis, one group and two or three spatial axes")
+        if self.rank == 5 and self.padding == "EXPLICIT":
+            raise Unsupported("pads three axes explicitly")
+        super().check_attributes()
+
+    @functools.cached_property
+    def fixed_rank_form(self) -> Op:
+        """The Conv2D or Conv3D that computes the same."""
+        attrs = {
+            k: v for k, v in self.attrs.items() if v != () and k not in ("batch_dims", "groups")
+        }
+        attrs["data_format"] = super().format_name(self.rank, self.is_channels_first)
+        return make(f"Conv{self.rank - 2}D", attrs)
+
+    def compute(self, x: Array, filters: Array) -> Computed:
+        return self.fixed_rank_form.compute(x, filters)
+
+
+@register()
+class DepthwiseConv2dNative(ForwardConvolution):
     """TensorFlow's own kernels ignore `dilations`; those of oneDNN and XLA honour them."""
 
+    is_depthwise = True
+
     def infer(self, x: TensorType, filters: TensorType) -> Inferred:
-        image, kernel, slides = x.dims(4), filters.dims(4), self.slides()
-        window = kernel if all(s.dilation == 1 for s in slides) else (None, None)
+        image, kernel, dimensions = x.dims(4), filters.dims(4), self.dimensions()
+        window = kernel if all(s.dilation == 1 for s in dimensions) else (None, None)
         channels = shapes.product((shapes.merge(image[self.channel_axis], kernel[2]), kernel[3]))
-        positions = tuple(map(Slide.positions, slides, image[self.spatial], window))
+        positions = tuple(map(WindowDimension.positions, dimensions, image[self.spatial], window))
         return x.with_shape(self.image_shape(image[0], positions, channels))
 
     def compute(self, x: Array, filters: Array) -> Computed:
-        rows, columns = self.slides()
+        rows, columns = self.dimensions()
         if rows.stride != columns.stride or rows.dilation > 1 or columns.dilation > 1:
             decline("only some kernels take unequal strides, or honour dilations")
         return self.convolve(x, filters)
 
 
-@register()
-class Conv2DBackpropInput(Convolution):
-    """The transposed convolution."""
+class InputGradient(Convolution):
+    """The gradient of a convolution's image. Forward graphs use it too, to enlarge images."""
 
+    ports = Ports((2,), (0,), exact=False)
+
+    def multiply_adds(self, inputs: Types, output: TensorType) -> int:
+        return self._multiply_adds(inputs[2], inputs[1])
+
+    def infer(self, sizes: TensorType, filters: TensorType, gradient: TensorType) -> Inferred:
+        return filters.with_shape(stated_shape(sizes, self.rank))
+
+    def run(self, sizes: Array, filters: Array, gradient: Array) -> Computed:
+        return self.convolve_back(sizes, filters, gradient)
+
+
+derive(InputGradient, "DepthwiseConv2dNativeBackpropInput", is_depthwise=True)
+
+
+@register("Conv3DBackpropInputV2")
+class TransposedConvolution(InputGradient):
+    """An input gradient whose filter has the output channels on its last axis but one."""
+
+
+@register()
+class Conv2DBackpropInput(TransposedConvolution):
     def infer(self, sizes: TensorType, filters: TensorType, gradient: TensorType) -> Inferred:
         batch = gradient.dims(4)[0]
         if sizes.shape == (2,):
@@ -156,24 +241,23 @@ class Conv2DBackpropInput(Convolution):
         shape = sizes.ravel().tolist()
         if sizes.shape != (4,) or shape[3:] != [*filters.shape[2:3]] or min(shape) < 1:
             decline("the sizes are partial or empty, or the channels are grouped")
-        if any(slide.dilation > 1 for slide in self.slides()):
+        if any(dim.dilation > 1 for dim in self.dimensions()):
             decline("only some kernels take dilations")
         require_finite(filters, gradient)
         self.require_short_sum(filters.size // max(filters.shape[-2], 1))
         return self.convolve_back(sizes, filters, gradient)
 
 
-@register("DepthwiseConv2dNativeBackpropInput", "Conv3DBackpropInputV2")
-class InputGradient(Convolution):
-    def infer(self, sizes: TensorType, filters: TensorType, _: TensorType) -> Inferred:
-        return filters.with_shape(stated_shape(sizes, self.rank))
-
-    def run(self, sizes: Array, filters: Array, gradient: Array) -> Computed:
-        return self.convolve_back(sizes, filters, gradient)
-
-
-@register("Conv2DBackpropFilter", "DepthwiseConv2dNativeBackpropFilter", "Conv3DBackpropFilterV2")
+@register("Conv2DBackpropFilter", "Conv3DBackpropFilterV2")
 class FilterGradient(Convolution):
+    """The gradient of a convolution's filter."""
+
+    is_backward = True
+    ports = Ports((0, 2), outputs=Outputs.SAME, exact=False)
+
+    def multiply_adds(self, inputs: Types, output: TensorType) -> int:
+        return self._multiply_adds(inputs[2], output)
+
     def infer(self, x: TensorType, sizes: TensorType, _: TensorType) -> Inferred:
         return x.with_shape(stated_shape(sizes, self.rank))
 
@@ -189,3 +273,9 @@ class FilterGradient(Convolution):
             left, right = (_by_group(_as_rows(each, lead), groups) for each in (patches, gradient))
             total = (left.swapaxes(1, 2) @ right).swapaxes(0, 1)
         return self.rounded(total.reshape(vector(sizes)))
+
+
+derive(FilterGradient, "DepthwiseConv2dNativeBackpropFilter", is_depthwise=True)
+# These take the forward op's operand where the others take its shape.
+derive(Contraction, "Conv2DBackpropInputV2 Conv3DBackpropInput")
+derive(Contraction, "Conv2DBackpropFilterV2 Conv3DBackpropFilter", is_backward=True)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import ClassVar
-
 import numpy as np
 
 from graphwright.ir import Array, Computed, Inferred, Op, ShapeError, TensorType, Unsupported
@@ -35,7 +33,7 @@ class DataFormatDimMap(_Translation):
 
 @register()
 class DataFormatVecPermute(_Translation):
-    moves_data: ClassVar = True
+    moves_data = True
 
     def compute(self, x: Array) -> Computed:
         source, target = self._formats()

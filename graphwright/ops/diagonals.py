@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import ClassVar
 
 import numpy as np
 
@@ -24,7 +23,7 @@ from graphwright.ops.registry import register
 
 @register()
 class Diag(Op):
-    moves_data: ClassVar = True
+    moves_data = True
 
     def infer(self, x: TensorType) -> Inferred:
         return None if x.shape is None else x.with_shape(x.shape * 2)
@@ -37,7 +36,7 @@ class Diag(Op):
 
 @register()
 class DiagPart(Op):
-    moves_data: ClassVar = True
+    moves_data = True
 
     def _half(self, shape: Shape) -> Shape | None:
         return shapes.merge_shapes(shape[: len(shape) // 2], shape[len(shape) // 2 :])
@@ -65,7 +64,7 @@ def _matrix_size(length: int, offset: int, rows: int, columns: int) -> tuple[int
 class MatrixDiagV3(Op):
     """Single diagonals only: bands are left alone."""
 
-    moves_data: ClassVar = True
+    moves_data = True
 
     def infer(
         self, x: TensorType, k: TensorType, rows: TensorType, columns: TensorType, _: TensorType

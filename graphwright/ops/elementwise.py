@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 from graphwright.ir import (
     Array,
@@ -19,23 +19,36 @@ from graphwright.ir import (
     dtypes,
     shapes,
 )
-from graphwright.ops.caution import precaution
+from graphwright.ir.traits import EDGE, INFER, SMOOTH, STEP, Ports
 from graphwright.ops.numeric import NO_TYPE, DTypes, Numeric, require_headroom
-from graphwright.ops.registry import register
+from graphwright.ops.registry import derive
+from graphwright.ops.strict import strict_only
 
 _MAX_BROADCAST_RANK = 5
 _SAME_PRECISION = ({dtypes.FLOAT32, dtypes.COMPLEX64}, {dtypes.FLOAT64, dtypes.COMPLEX128})
 _INDEX_LIMITS = {dtypes.INT32: 2**31, dtypes.INT64: 2**63}
 
+# Traits that several rows share.
+POLE: dict[str, Any] = {"conditioning": EDGE, "defined_for_positives": True}
+ROUNDS: dict[str, Any] = {"conditioning": STEP, "stops_gradient": True}
 
-class Row(NamedTuple):
-    kernel: Callable[..., Any]
-    """Gets its operands in double precision, except for the types in `exact_for`."""
-    accepts: DTypes
-    exact_for: DTypes = NO_TYPE
-    commutative: bool = False
-    follow: Callable[[Dim, Dim], Dim] | None = None
-    """The same operation on symbolic sizes."""
+
+class Row:
+    """An element-wise op's kernel, element types and traits."""
+
+    def __init__(
+        self,
+        kernel: Callable[..., Any],
+        accepts: DTypes,
+        exact_for: DTypes = NO_TYPE,
+        follow: Callable[[Dim, Dim], Dim] | None = None,
+        **traits: Any,
+    ) -> None:
+        self.kernel = kernel
+        """Gets its operands in double precision, except for the types in `exact_for`."""
+        self.follow = follow
+        """The same operation on symbolic sizes."""
+        self.traits = {"accepts": accepts, "exact_for": exact_for, **traits}
 
 
 def fitting(item: Dim, dtype: DType) -> Dim:
@@ -53,7 +66,7 @@ def overflowing(item: Dim, operands: Shape) -> Dim:
     return item
 
 
-@precaution
+@strict_only
 def require_broadcastable(*arrays: Array) -> None:
     if max(x.ndim for x in arrays) > _MAX_BROADCAST_RANK:
         distinct = {x.shape for x in arrays if x.size != 1}
@@ -62,14 +75,15 @@ def require_broadcastable(*arrays: Array) -> None:
 
 
 class Tabled(Numeric):
-    row: ClassVar[Row]
+    """An op that a `Row` defines."""
+
+    row: ClassVar[Row] = Row(NotImplemented, NO_TYPE)
 
     @classmethod
     def define(cls, **rows: Row) -> None:
         """Register a subclass for each row."""
         for name, row in rows.items():
-            members = {"row": row, "accepts": row.accepts, "exact_for": row.exact_for}
-            register()(type(name, (cls,), {**members, "commutative": row.commutative}))
+            derive(cls, name, row=row, **row.traits)
 
     def compute(self, *operands: Array) -> Computed:
         self.require_kernel()
@@ -113,6 +127,11 @@ class Binary(Tabled):
 
 class Gradient(Tabled):
     """Two operands of one shape. It is not marked element-wise, because it does not broadcast."""
+
+    is_backward = may_overwrite_operand = True
+    conditioning = SMOOTH
+    precision = INFER
+    ports = Ports(None, exact=False)
 
     def infer(self, first: TensorType, _: TensorType) -> Inferred:
         # Some of these kernels only compare sizes, so the second shape proves nothing.

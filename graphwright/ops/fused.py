@@ -18,8 +18,11 @@ from graphwright.ir import (
     Unsupported,
     dtypes,
 )
+from graphwright.ir.sizes import Types
+from graphwright.ir.traits import ALLOW
 from graphwright.ops import signatures
-from graphwright.ops.registry import Misfit, make, register
+from graphwright.ops.families import Contraction, Layer
+from graphwright.ops.registry import Misfit, derive, make, register
 
 Apply = Callable[..., Any]
 """Takes an op and its operands, of which any but the first may be a number. Gives its output, or a
@@ -50,11 +53,18 @@ class Fused(Op):
         return self.unfused(apply, operands)
 
 
-@register("_FusedConv2D", "_FusedConv3D", "_FusedDepthwiseConv2dNative", "_FusedMatMul")
-class FusedProduct(Fused):
+@register("_FusedConv2D", "_FusedConv3D", "_FusedDepthwiseConv2dNative")
+class FusedProduct(Fused, Contraction):
+    """A layer with a bias or a batch normalization, and then further steps."""
+
     @functools.cached_property
     def product(self) -> Op:
+        """The layer alone."""
         return self.plain(self.name.removeprefix("_Fused"))
+
+    def multiply_adds(self, inputs: Types, output: TensorType) -> int:
+        assert isinstance(self.product, Layer)
+        return self.product.multiply_adds(inputs, output)
 
     def check_attributes(self) -> None:
         if isinstance(self.product, Misfit):
@@ -65,12 +75,10 @@ class FusedProduct(Fused):
 
     def unfused(self, apply: Apply, operands: Sequence[Any]) -> list[Any]:
         y, others = apply(self.product, *operands[:2]), iter(operands[2:])
-        is_first = str(self.attr("data_format")).startswith("NC")
+        layout = "NCHW" if self.is_channels_first else "NHWC"
         for name in self.attr("fused_ops"):
             if name == "BiasAdd":
-                y = apply(
-                    self.plain(name, data_format="NCHW" if is_first else "NHWC"), y, next(others)
-                )
+                y = apply(self.plain(name, data_format=layout), y, next(others))
             elif name == "FusedBatchNorm":
                 norm = self.plain("FusedBatchNormV3", U=dtypes.FLOAT32, is_training=False)
                 y = apply(norm, y, *(next(others) for _ in range(4)))[0]
@@ -102,6 +110,9 @@ class FusedProduct(Fused):
         if name not in _UNARY:
             raise Unsupported(f"the fused step {name!r} is not known")
         return apply(self.plain(name), x)
+
+
+derive(FusedProduct, "_FusedMatMul", precision=ALLOW)
 
 
 @register("_FusedBatchNormEx")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import ClassVar
 
 import numpy as np
 
@@ -21,9 +20,10 @@ from graphwright.ir import (
     Unsupported,
     shapes,
 )
+from graphwright.ir.traits import CLEAR, NONE, STEP, Ports
 from graphwright.ops import indices
-from graphwright.ops.caution import decline
 from graphwright.ops.registry import register
+from graphwright.ops.strict import decline
 
 
 def _uniform(dtype: DType, shape: Shape | None, item: Dim) -> TensorType:
@@ -32,9 +32,16 @@ def _uniform(dtype: DType, shape: Shape | None, item: Dim) -> TensorType:
     return TensorType(dtype, shape, (item,) * math.prod(shapes.all_ints(shape) or ()))
 
 
+class Splat(Op):
+    """An op whose result is one repeated element."""
+
+    moves_data = True
+    precision = CLEAR
+
+
 @register()
-class Fill(Op):
-    moves_data: ClassVar = True
+class Fill(Splat):
+    ports = Ports((), (0,))
 
     def infer(self, dims: TensorType, value: TensorType) -> Inferred:
         return _uniform(value.dtype, indices.as_shape(dims), indices.only_item(value))
@@ -43,10 +50,14 @@ class Fill(Op):
         return np.broadcast_to(indices.lenient_scalar(value), indices.sizes(np.atleast_1d(dims)))
 
 
-@register()
-class ZerosLike(Op):
-    moves_data: ClassVar = True
+class _SplatLike(Splat):
+    reads_only_shape = stops_gradient = True
+    conditioning = NONE
+    ports = Ports()
 
+
+@register()
+class ZerosLike(_SplatLike):
     def infer(self, x: TensorType) -> Inferred:
         return _uniform(x.dtype, x.shape, 0)
 
@@ -55,9 +66,7 @@ class ZerosLike(Op):
 
 
 @register()
-class OnesLike(Op):
-    moves_data: ClassVar = True
-
+class OnesLike(_SplatLike):
     def infer(self, x: TensorType) -> Inferred:
         return _uniform(x.dtype, x.shape, 1)
 
@@ -69,7 +78,10 @@ class OnesLike(Op):
 
 @register()
 class BroadcastTo(Op):
-    moves_data: ClassVar = True
+    moves_data = True
+    keeps_splats = True
+    precision = CLEAR
+    ports = Ports((0,), (1,))
 
     def infer(self, x: TensorType, shape: TensorType) -> Inferred:
         return x.with_shape(indices.as_shape(shape))
@@ -80,7 +92,10 @@ class BroadcastTo(Op):
 
 @register()
 class Tile(Op):
-    moves_data: ClassVar = True
+    moves_data = True
+    keeps_splats = True
+    precision = CLEAR
+    ports = Ports((0,), (1,))
 
     def infer(self, x: TensorType, multiples: TensorType) -> Inferred:
         counts = indices.as_shape(multiples)
@@ -125,7 +140,8 @@ def _float_range(start: Array, limit: Array, delta: Array) -> Array:
 
 @register()
 class Range(Op):
-    bounded: ClassVar = True
+    bounded = True
+    conditioning = STEP
 
     def infer(self, start: TensorType, limit: TensorType, delta: TensorType) -> Inferred:
         first, last, step = map(indices.only_item, (start, limit, delta))
@@ -175,7 +191,7 @@ class LinSpace(Op):
 
 @register()
 class OneHot(Op):
-    moves_data: ClassVar = True
+    moves_data = True
     axis: int
 
     def _axis(self, rank: int) -> int:

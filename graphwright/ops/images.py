@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from graphwright.ir import Array, Computed, Inferred, Op, ShapeError, TensorType
+from graphwright.ir.traits import CLEAR, SMOOTH, THRESHOLD
 from graphwright.ops import indices
 from graphwright.ops.numeric import namespace
-from graphwright.ops.registry import register
+from graphwright.ops.registry import derive, register
 from graphwright.ops.windows import stated_shape
 
 
@@ -59,7 +60,7 @@ class ResizeBicubic(Op):
         return TensorType(self.output_dtypes[0], (batch, *stated_shape(size, 2), channels))
 
 
-@register("ResizeBilinear", "ResizeNearestNeighbor")
+@register("ResizeBilinear")
 class Resize(Resampling, ResizeBicubic):
     def run(self, images: Array, size: Array) -> Computed:
         x = images.astype(self.output_dtypes[0].numpy)
@@ -71,8 +72,13 @@ class Resize(Resampling, ResizeBicubic):
         return x
 
 
+derive(Resize, "ResizeNearestNeighbor", precision=CLEAR, conditioning=SMOOTH)
+
+
 @register()
 class ResizeBilinearGrad(Resampling):
+    is_backward = True
+
     def infer(self, _: TensorType, images: TensorType) -> Inferred:
         return images.with_shape(images.dims(4))
 
@@ -82,12 +88,16 @@ class ResizeBilinearGrad(Resampling):
 
 @register()
 class ResizeNearestNeighborGrad(Resampling, ResizeBicubic):
+    is_backward = True
+
     def run(self, dy: Array, size: Array) -> Computed:
         return self.transposed(dy, indices.vector(size))
 
 
 @register()
 class CropAndResize(Op):
+    conditioning, critical_operands = THRESHOLD, (1,)
+
     def infer(
         self, images: TensorType, boxes: TensorType, _: TensorType, size: TensorType
     ) -> Inferred:
@@ -139,6 +149,8 @@ def _grid(start: Array, stop: Array, size: int, count: int) -> Array:
 
 @register("NonMaxSuppression", "NonMaxSuppressionV2", "NonMaxSuppressionV3", "NonMaxSuppressionV4")
 class NonMaxSuppression(Op):
+    has_dynamic_size = True
+
     def run(
         self, boxes: Array, scores: Array, most: Array, overlap: Any = None, least: Any = -np.inf
     ) -> Computed:
@@ -155,3 +167,6 @@ class NonMaxSuppression(Op):
         padding = [0] * (int(most) - len(chosen)) if self.attr("pad_to_max_output_size") else []
         outputs = [np.array(chosen + padding, np.int32), np.array(len(chosen), np.int32)]
         return outputs[: len(self.output_dtypes)]
+
+
+derive(Op, "NonMaxSuppressionV5 NonMaxSuppressionWithOverlaps", has_dynamic_size=True)

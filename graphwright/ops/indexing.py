@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -20,9 +20,11 @@ from graphwright.ir import (
     dtypes,
     shapes,
 )
+from graphwright.ir.traits import CLEAR, STEP
 from graphwright.ops import indices
-from graphwright.ops.caution import decline, is_careful, precaution
-from graphwright.ops.registry import register
+from graphwright.ops.families import Indexing
+from graphwright.ops.registry import derive, register
+from graphwright.ops.strict import decline, is_strict, strict_only
 
 
 def _layout(source: Shape, where: Shape, axis: int, batch_dims: int) -> tuple[int, int, Shape]:
@@ -51,7 +53,7 @@ def _gathered(x: TensorType, where: TensorType, axis: int | None, batch_dims: in
 
 def gather(x: Array, where: Array, axis: int, batch_dims: int) -> Array:
     axis, batch, shape = _layout(x.shape, where.shape, axis, batch_dims)
-    if is_careful() or 0 not in shape:  # TensorFlow checks no index if it has nothing to copy.
+    if is_strict() or 0 not in shape:  # TensorFlow checks no index if it has nothing to copy.
         indices.require_within(where, x.shape[axis])
     if 0 in shape:
         return np.empty(shapes.all_ints(shape) or (), x.dtype)
@@ -66,9 +68,16 @@ def gather(x: Array, where: Array, axis: int, batch_dims: int) -> Array:
     return result
 
 
+class Gathering(Indexing):
+    """An op that reads its first operand at the positions in its second."""
+
+    moves_data = reads_part = True
+    precision = CLEAR
+
+
 @register()
-class GatherV2(Op):
-    moves_data: ClassVar = True
+class GatherV2(Gathering):
+    may_alias_operand = False
     batch_dims: int
 
     def infer(self, x: TensorType, where: TensorType, axis: TensorType) -> Inferred:
@@ -79,8 +88,8 @@ class GatherV2(Op):
 
 
 @register()
-class Gather(Op):
-    moves_data: ClassVar = True
+class Gather(Gathering):
+    may_alias_operand = False
 
     def infer(self, x: TensorType, where: TensorType) -> Inferred:
         return _gathered(x, where, 0, 0)
@@ -100,9 +109,7 @@ def coordinates(where: Array, shape: tuple[int, ...]) -> tuple[Array, ...]:
 
 
 @register()
-class GatherNd(Op):
-    moves_data: ClassVar = True
-
+class GatherNd(Gathering):
     def infer(self, x: TensorType, where: TensorType) -> Inferred:
         if x.shape is None or not where.shape or not isinstance(depth := where.shape[-1], int):
             return None
@@ -119,7 +126,8 @@ class GatherNd(Op):
 
 @register()
 class Where(Op):
-    bounded: ClassVar = True
+    bounded = True
+    has_dynamic_size = True
 
     def infer(self, x: TensorType) -> Inferred:
         return TensorType(dtypes.INT64, (None, x.rank))
@@ -132,7 +140,7 @@ class Where(Op):
         return np.argwhere(x).astype(np.int64)
 
 
-@precaution
+@strict_only
 def _require_ordered(x: Array) -> None:
     indices.require_small(x.shape)
     if x.dtype.kind == "c" or (x != x).any():
@@ -141,7 +149,9 @@ def _require_ordered(x: Array) -> None:
 
 @register()
 class Unique(Op):
-    bounded: ClassVar = True
+    bounded = True
+    has_dynamic_size = True
+    conditioning = STEP
     out_idx: DType
 
     def infer(self, x: TensorType) -> Inferred:
@@ -154,9 +164,13 @@ class Unique(Op):
         return [np.array(list(seen), x.dtype), np.array(ranks, self.out_idx.numpy)]
 
 
+derive(Op, "UniqueV2 UniqueWithCounts UniqueWithCountsV2", has_dynamic_size=True, conditioning=STEP)
+
+
 @register()
 class ListDiff(Op):
-    bounded: ClassVar = True
+    bounded = True
+    has_dynamic_size = True
     out_idx: DType
 
     def infer(self, x: TensorType, y: TensorType) -> Inferred:

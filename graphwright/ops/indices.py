@@ -20,7 +20,7 @@ from graphwright.ir import (
     dtypes,
     shapes,
 )
-from graphwright.ops.caution import decline, precaution
+from graphwright.ops.strict import decline, strict_only
 
 MAX_ELEMENTS = 2**24
 """Of an output whose size depends on data, so that nobody can check it beforehand."""
@@ -126,13 +126,13 @@ def require_within(positions: Array, size: int) -> None:
         raise IndexError(f"index {stray} is not in [0, {size})")
 
 
-@precaution
+@strict_only
 def require_small(shape: Iterable[int]) -> None:
     if math.prod(shape) > MAX_ELEMENTS:
         raise Unsupported("the tensor is too large")
 
 
-@precaution
+@strict_only
 def require_rank_at_most(rank: int, limit: int) -> None:
     if rank > limit:
         raise Unsupported(f"TensorFlow's kernel is built for at most {limit} axes")

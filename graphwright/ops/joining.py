@@ -21,6 +21,7 @@ from graphwright.ir import (
     TensorType,
     shapes,
 )
+from graphwright.ir.traits import CLEAR, Outputs, Ports
 from graphwright.ops import indices
 from graphwright.ops.registry import register
 
@@ -45,7 +46,8 @@ def _joined(parts: Sequence[TensorType], shape: Shape, axis: int) -> TensorType:
 
 @register()
 class Pack(Op):
-    moves_data: ClassVar = True
+    moves_data = True
+    precision = CLEAR
     axis: int
 
     def infer(self, *parts: TensorType) -> Inferred:
@@ -62,7 +64,8 @@ class Pack(Op):
 
 @register()
 class Unpack(Op):
-    moves_data: ClassVar = True
+    moves_data = True
+    precision = CLEAR
     axis: int
     num: int
 
@@ -108,9 +111,16 @@ def _concatenate(parts: Sequence[Array], axis: Array) -> Array:
     return np.concatenate(parts, at)
 
 
+class Concatenation(Op):
+    """An op that joins its operands along an axis."""
+
+    moves_data = True
+    precision = CLEAR
+
+
 @register()
-class ConcatV2(Op):
-    moves_data: ClassVar = True
+class ConcatV2(Concatenation):
+    ports = Ports(None, axes=-1)
 
     def infer(self, *inputs: TensorType) -> Inferred:
         return _concatenated(inputs[:-1], inputs[-1])
@@ -120,8 +130,8 @@ class ConcatV2(Op):
 
 
 @register()
-class Concat(Op):
-    moves_data: ClassVar = True
+class Concat(Concatenation):
+    ports = Ports(None, axes=0)
 
     def infer(self, axis: TensorType, *parts: TensorType) -> Inferred:
         return _concatenated(parts, axis)
@@ -156,10 +166,20 @@ class ConcatOffset(Op):
         return [np.array(offset, np.int64).astype(dtype) for offset in offsets]
 
 
-@register()
-class Split(Op):
-    moves_data: ClassVar = True
+class Splitting(Op):
+    """An op that cuts one operand into pieces along an axis."""
+
+    moves_data = True
+    precision = CLEAR
+    data_operand: ClassVar[int]
+    axis_operand: ClassVar[int]
     num_split: int
+
+
+@register()
+class Split(Splitting):
+    data_operand, axis_operand = 1, 0
+    ports = Ports((1,), axes=0, outputs=Outputs.EACH)
 
     def infer(self, axis: TensorType, x: TensorType) -> Inferred:
         at = indices.only_int(axis)
@@ -175,10 +195,10 @@ class Split(Op):
 
 
 @register()
-class SplitV(Op):
-    moves_data: ClassVar = True
-    bounded: ClassVar = True
-    num_split: int
+class SplitV(Splitting):
+    bounded = True
+    data_operand, axis_operand = 0, 2
+    ports = Ports((0,), axes=2, outputs=Outputs.EACH)
 
     def _lengths(self, size: Dim, wanted: Shape) -> Shape:
         """One length may be -1, which takes what the others leave."""

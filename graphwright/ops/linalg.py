@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import re
-from typing import ClassVar
 
 import numpy as np
 
@@ -17,11 +16,15 @@ from graphwright.ir import (
     ShapeError,
     TensorType,
     Unsupported,
+    dtypes,
     shapes,
 )
-from graphwright.ops.caution import decline
+from graphwright.ir.sizes import Types, count_of, elements
+from graphwright.ir.traits import ALLOW
+from graphwright.ops.families import Contraction, Layer
 from graphwright.ops.numeric import COMPLEX, FLOAT, INDEX, Numeric
 from graphwright.ops.registry import register
+from graphwright.ops.strict import decline
 
 _TERM = r"[a-zA-Z]*(\.\.\.[a-zA-Z]*)?"
 _EQUATION = f"{_TERM}(,{_TERM})?->{_TERM}"
@@ -34,12 +37,20 @@ def _product_dims(a: Shape, b: Shape, flip_a: bool, flip_b: bool) -> Shape:
     return rows, columns
 
 
-class Product(Numeric):
-    accepts: ClassVar = FLOAT | COMPLEX | INDEX
+def _multiply_adds(inputs: Types, output: TensorType, flip_a: bool, flip_b: bool) -> int:
+    a, b = ((1, 1, *(x.shape or ())) for x in inputs[:2])
+    return elements(output) * max(count_of((a[-1 - flip_a],)), count_of((b[-2 + flip_b],)))
+
+
+class Product(Contraction, Numeric):
+    """A matrix product, or an Einsum."""
+
+    precision = ALLOW
+    accepts = FLOAT | COMPLEX | INDEX
 
 
 @register()
-class MatMul(Product):
+class MatMul(Product, Layer):
     transpose_a: bool
     transpose_b: bool
 
@@ -54,9 +65,16 @@ class MatMul(Product):
         a, b = self.working(a), self.working(b)
         return self.rounded((a.T if self.transpose_a else a) @ (b.T if self.transpose_b else b))
 
+    def multiply_adds(self, inputs: Types, output: TensorType) -> int:
+        return _multiply_adds(inputs, output, self.transpose_a, self.transpose_b)
 
-@register("BatchMatMul", "BatchMatMulV2", "BatchMatMulV3")
+
+@register("BatchMatMul", "BatchMatMulV2", "BatchMatMulV3", versions=True)
 class BatchMatMul(Product):
+    """A product of stacks of matrices. In V3 the operands and the result may differ in type."""
+
+    may_alias_operand = False
+
     adj_x: bool
     adj_y: bool
 
@@ -82,6 +100,15 @@ class BatchMatMul(Product):
         x = x.swapaxes(-1, -2).conj() if self.adj_x else x
         y = y.swapaxes(-1, -2).conj() if self.adj_y else y
         return self.rounded(x @ y)
+
+    def multiply_adds(self, inputs: Types, output: TensorType) -> int:
+        return _multiply_adds(inputs, output, self.adj_x, self.adj_y)
+
+    @property
+    def float32_attrs(self) -> tuple[str, ...]:
+        if {*self.input_dtypes, *self.output_dtypes} != {dtypes.FLOAT32}:
+            return ()
+        return ("T",) if "T" in self.attrs else ("Ta", "Tb", "Tout")
 
 
 @register()
@@ -132,3 +159,12 @@ class Einsum(Product):
         summed = tuple(size for label, size in sizes.items() if label not in result)
         self.require_short_sum(math.prod(shapes.all_ints(summed) or ()))
         return self.rounded(np.einsum(self.equation, *map(self.working, operands), optimize=True))
+
+    def multiply_adds(self, inputs: Types, output: TensorType) -> int:
+        terms, _, kept = self.equation.partition("->")
+        summed: dict[str, int] = {}
+        for term, operand in zip(terms.split(","), inputs, strict=False):
+            shape, (before, _, after) = operand.shape or (), term.partition("...")
+            ends = [*zip(before, shape, strict=False), *zip(after[::-1], shape[::-1], strict=False)]
+            summed.update((k, dim) for k, dim in ends if k not in kept and type(dim) is int)
+        return elements(output) * count_of(tuple(summed.values()))

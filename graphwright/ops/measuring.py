@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import ClassVar
-
 import numpy as np
 
 from graphwright.ir import (
@@ -19,7 +17,9 @@ from graphwright.ir import (
     dtypes,
     shapes,
 )
+from graphwright.ir.traits import CLEAR, NONE, Outputs, Ports
 from graphwright.ops import indices
+from graphwright.ops.families import Forwarding, Measurement
 from graphwright.ops.registry import register
 
 
@@ -43,8 +43,18 @@ def _array(dims: shapes.Shape | None, dtype: DType) -> Array:
     return np.array(_fitting(dims, dtype), dtype.numpy)
 
 
+class TensorMeasurement(Measurement):
+    """An op that gives the shape, the size or the rank of a plain tensor."""
+
+    precision, conditioning = CLEAR, NONE
+    may_alias_operand = False
+    ports = Ports(outputs=Outputs.SAME)
+
+
 @register()
-class Shape(Op):
+class Shape(TensorMeasurement):
+    ports = Ports(None, outputs=Outputs.SHAPES)
+
     out_type: DType
 
     def infer(self, x: TensorType) -> Inferred:
@@ -55,7 +65,9 @@ class Shape(Op):
 
 
 @register()
-class ShapeN(Op):
+class ShapeN(TensorMeasurement):
+    ports = Ports(None, outputs=Outputs.SHAPES)
+
     out_type: DType
 
     def infer(self, *inputs: TensorType) -> Inferred:
@@ -66,7 +78,7 @@ class ShapeN(Op):
 
 
 @register()
-class Size(Op):
+class Size(TensorMeasurement):
     out_type: DType
 
     def infer(self, x: TensorType) -> Inferred:
@@ -79,7 +91,7 @@ class Size(Op):
 
 
 @register()
-class Rank(Op):
+class Rank(TensorMeasurement):
     def infer(self, x: TensorType) -> Inferred:
         return TensorType(dtypes.INT32, (), None if x.shape is None else (len(x.shape),))
 
@@ -88,8 +100,11 @@ class Rank(Op):
 
 
 @register()
-class EnsureShape(Op):
-    moves_data: ClassVar = True
+class EnsureShape(Forwarding):
+    moves_data = True
+    is_view = True
+    precision = CLEAR
+    ports = Ports()
     shape: ShapeAttr
 
     def infer(self, x: TensorType) -> Inferred:
@@ -130,6 +145,8 @@ def _summed_axes(own: shapes.Shape, other: shapes.Shape) -> shapes.Shape | None:
 
 @register()
 class BroadcastGradientArgs(Op):
+    is_backward = True
+
     def infer(self, a: TensorType, b: TensorType) -> Inferred:
         left, right = indices.entries(a), indices.entries(b)
         if left is None or right is None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import ClassVar
 
 import numpy as np
 
@@ -18,19 +17,43 @@ from graphwright.ir import (
     dtypes,
     shapes,
 )
+from graphwright.ir.traits import INFER, SMOOTH, THRESHOLD, Conditioning, Ports
+from graphwright.ops.families import Formatted
 from graphwright.ops.numeric import HALF, Numeric, namespace, require_finite, widened
 from graphwright.ops.registry import register
 
 
-class BatchNorm(Numeric):
+class BatchNorm(Formatted, Numeric):
+    """A batch normalization or its gradient."""
+
+    precision = INFER
+    may_alias_operand = False
+
     data_format: str
     epsilon: float
     is_training: bool
 
+    @property
+    def stated_rank(self) -> int | None:
+        return None if self.name.endswith("V3") else 4
+
+    @property
+    def cpu_takes_channels_first(self) -> bool:
+        return self.is_training or not self.is_backward  # It transposes inside.
+
+    @property
+    def onednn_takes_channels_first(self) -> bool:
+        return super().onednn_takes_channels_first and self.cpu_takes_channels_first
+
+    @property
+    def mixed_precision_name(self) -> str:
+        """The version that takes 16-bit images beside float32 statistics."""
+        return self.name if self.attr("U") else f"{self.name}V2"
+
     def channel_axis(self, rank: int) -> int:
         if rank not in (4, 5):
             raise ShapeError("the input must have four or five axes")
-        return 1 if self.data_format.startswith("NC") else rank - 1
+        return 1 if self.is_channels_first else rank - 1
 
     def axes(self, x: Array) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """The axes that statistics are taken over, and the shape in which those broadcast."""
@@ -39,12 +62,18 @@ class BatchNorm(Numeric):
         return others, (x.shape[channels],) + (1,) * (x.ndim - channels - 1)
 
 
-@register("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3")
+@register("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3", versions=True)
 class FusedBatchNorm(BatchNorm):
     """Gives the result, the mean, the variance, and reserves that each device fills its own way."""
 
-    accepts: ClassVar = HALF | {dtypes.FLOAT32}
-    bounded: ClassVar = True
+    accepts = HALF | {dtypes.FLOAT32}
+    bounded = True
+    flops_per_element = 4
+    ports = Ports(exact=False)
+
+    @property
+    def conditioning(self) -> Conditioning:
+        return THRESHOLD if self.is_training else SMOOTH
 
     def infer(self, x: TensorType, scale: TensorType, *_: TensorType) -> Inferred:
         shape, channels = x.shape, scale.dims(1)[0]
@@ -98,6 +127,9 @@ class FusedBatchNorm(BatchNorm):
 
 @register("FusedBatchNormGrad", "FusedBatchNormGradV2", "FusedBatchNormGradV3")
 class FusedBatchNormGrad(BatchNorm):
+    is_backward, flops_per_element = True, 8
+    ports = Ports((0, 1), exact=False)
+
     def infer(self, dy: TensorType, x: TensorType, scale: TensorType, *_: TensorType) -> Inferred:
         dx = x.with_shape(shapes.merge_shapes(x.shape, dy.shape))
         vector = scale.with_shape(scale.dims(1))

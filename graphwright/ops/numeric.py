@@ -7,7 +7,7 @@ from typing import Any, ClassVar, TypeAlias
 import numpy as np
 
 from graphwright.ir import Array, Attrs, DType, Op, Signature, Unsupported, dtypes
-from graphwright.ops.caution import is_careful, precaution
+from graphwright.ops.strict import is_strict, strict_only
 
 DTypes: TypeAlias = frozenset[DType]
 
@@ -44,7 +44,7 @@ class Numeric(Op):
         self.operand_dtype: DType = self.attr("T") or self.attr("Ta") or dtypes.BOOL
         self.exact = self.operand_dtype in self.exact_for
 
-    @precaution
+    @strict_only
     def require_kernel(self, *operands: Array) -> None:
         """An op whose result may be smaller than its operands passes them, to have them sized."""
         if any(x.size > _MAX_REPEATED_ELEMENTS and 0 in x.strides for x in operands):
@@ -56,7 +56,7 @@ class Numeric(Op):
         """The operand in the type to compute in: when folding the widest, unless bits match."""
         if self.exact or self.operand_dtype not in _INEXACT:
             return x
-        if not is_careful():
+        if not is_strict():
             return widened(x)
         if self.operand_dtype.is_complex:
             require_moderate(x)
@@ -70,7 +70,7 @@ class Numeric(Op):
             require_finite(array)
         return array
 
-    @precaution
+    @strict_only
     def require_short_sum(self, terms: int) -> None:
         """TensorFlow may round each partial sum to 16 bits, and then drifts far from the truth."""
         if terms > _MAX_HALF_TERMS and self.operand_dtype in HALF:
@@ -92,13 +92,13 @@ def is_float(x: Array) -> bool:
     return dtypes.from_numpy(x.dtype).is_float
 
 
-@precaution
+@strict_only
 def require_finite(*arrays: Array) -> None:
     if not all(np.isfinite(x).all() for x in arrays):
         raise Unsupported("kernels treat NaN and infinity differently")
 
 
-@precaution
+@strict_only
 def require_headroom(*arrays: Array) -> None:
     """A product of up to four such numbers is finite, so the order of its factors is harmless."""
     for x in arrays:
@@ -106,7 +106,7 @@ def require_headroom(*arrays: Array) -> None:
             raise Unsupported("an intermediate result may overflow")
 
 
-@precaution
+@strict_only
 def require_moderate(*arrays: Array) -> None:
     """Formulas that agree elsewhere overflow and underflow at different points."""
     for x in arrays:
@@ -115,19 +115,19 @@ def require_moderate(*arrays: Array) -> None:
             raise Unsupported("an intermediate result may leave the type's range")
 
 
-@precaution
+@strict_only
 def require_no_negative_zero(*arrays: Array) -> None:
     if any(is_float(x) and (np.signbit(x) & (x == 0)).any() for x in arrays):
         raise Unsupported("the sign of the resulting zero depends on the processor")
 
 
-@precaution
+@strict_only
 def require_no_nan(*arrays: Array) -> None:
     if any(is_float(x) and np.isnan(x).any() for x in arrays):
         raise Unsupported("comparing with NaN depends on the processor")
 
 
-@precaution
+@strict_only
 def require_total_order(*arrays: Array) -> None:
     """Which of 0 and -0, or of NaN and a number, is the greater differs between kernels."""
     require_no_nan(*arrays)

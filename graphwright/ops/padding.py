@@ -2,45 +2,46 @@
 
 from __future__ import annotations
 
-from typing import ClassVar
-
 import numpy as np
 
 from graphwright.ir import Array, Computed, Inferred, Op, Shape, ShapeError, TensorType, shapes
+from graphwright.ir.traits import CLEAR, Ports
 from graphwright.ops import indices
 from graphwright.ops.registry import register
 
 
-def padded_shape(shape: Shape, margins: Shape) -> Shape:
-    """`margins` is flat: before and after the first axis, then the second, and so on."""
-    if len(margins) != 2 * len(shape):
-        raise ShapeError("each axis needs two margins")
-    return tuple(map(shapes.total, zip(shape, margins[::2], margins[1::2], strict=True)))
+def padded_shape(shape: Shape, pads: Shape) -> Shape:
+    """`pads` is flat: before and after the first axis, then the second, and so on."""
+    if len(pads) != 2 * len(shape):
+        raise ShapeError("each axis needs two paddings")
+    return tuple(map(shapes.total, zip(shape, pads[::2], pads[1::2], strict=True)))
 
 
-def margin_pairs(paddings: Array, rank: int) -> list[tuple[int, int]]:
+def padding_pairs(paddings: Array, rank: int) -> list[tuple[int, int]]:
     if paddings.shape != (rank, 2) or (paddings < 0).any():
-        raise ShapeError("each axis needs two margins, neither of them negative")
+        raise ShapeError("each axis needs two paddings, neither of them negative")
     return [(before, after) for before, after in paddings.tolist()]
 
 
-def pad(x: Array, margins: list[tuple[int, int]], filler: Array) -> Array:
-    axes = list(zip(x.shape, margins, strict=True))
+def pad(x: Array, pads: list[tuple[int, int]], filler: Array) -> Array:
+    axes = list(zip(x.shape, pads, strict=True))
     result = np.full([before + size + after for size, (before, after) in axes], filler)
-    result[indices.box((before for before, _ in margins), x.shape)] = x
+    result[indices.box((before for before, _ in pads), x.shape)] = x
     return result
 
 
 def _padded(x: TensorType, paddings: TensorType) -> TensorType:
-    margins = indices.as_shape(paddings)
-    if margins is None:
+    pads = indices.as_shape(paddings)
+    if pads is None:
         return indices.unsized(x)
-    return x.with_shape(padded_shape(x.dims(len(margins) // 2), margins))
+    return x.with_shape(padded_shape(x.dims(len(pads) // 2), pads))
 
 
 @register("Pad", "PadV2")
 class Pad(Op):
-    moves_data: ClassVar = True
+    moves_data = True
+    precision = CLEAR
+    ports = Ports((0,), (1,))
 
     def infer(self, x: TensorType, paddings: TensorType, *_: TensorType) -> Inferred:
         return _padded(x, paddings)
@@ -48,12 +49,14 @@ class Pad(Op):
     def compute(self, x: Array, paddings: Array, filler: Array | None = None) -> Computed:
         indices.require_rank_at_most(x.ndim, 6)
         filler = indices.zero_like(x) if filler is None else indices.scalar(filler)
-        return pad(x, margin_pairs(paddings, x.ndim), filler)
+        return pad(x, padding_pairs(paddings, x.ndim), filler)
 
 
 @register()
 class MirrorPad(Op):
-    moves_data: ClassVar = True
+    moves_data = True
+    precision = CLEAR
+    ports = Ports((0,), (1,))
     mode: str
 
     def infer(self, x: TensorType, paddings: TensorType) -> Inferred:
@@ -64,15 +67,15 @@ class MirrorPad(Op):
         if self.mode not in ("REFLECT", "SYMMETRIC"):
             raise ShapeError(f"{self.mode!r} is not a mode")
         skips_edge = self.mode == "REFLECT"
-        margins = margin_pairs(paddings, x.ndim)
-        if any(max(pair) > size - skips_edge for size, pair in zip(x.shape, margins, strict=True)):
-            raise ShapeError("a margin is wider than what it mirrors")
-        return np.pad(x, margins, "reflect" if skips_edge else "symmetric") if margins else x
+        pads = padding_pairs(paddings, x.ndim)
+        if any(max(pair) > size - skips_edge for size, pair in zip(x.shape, pads, strict=True)):
+            raise ShapeError("a padding is wider than what it mirrors")
+        return np.pad(x, pads, "reflect" if skips_edge else "symmetric") if pads else x
 
 
 @register()
 class MatrixBandPart(Op):
-    moves_data: ClassVar = True
+    moves_data = True
 
     def infer(self, x: TensorType, lower: TensorType, upper: TensorType) -> Inferred:
         return x.with_shape(x.shape)

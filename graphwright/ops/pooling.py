@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
 from graphwright.ir import Array, Computed, Inferred, ShapeError, TensorType, Unsupported
-from graphwright.ops.caution import decline
+from graphwright.ir.sizes import Types, count_of, elements
+from graphwright.ir.traits import CLEAR, INFER, SMOOTH, THRESHOLD, Ports
+from graphwright.ops.families import Formatted
 from graphwright.ops.indices import vector
 from graphwright.ops.numeric import (
     LONG_UNSIGNED,
@@ -18,13 +20,22 @@ from graphwright.ops.numeric import (
     require_total_order,
     widened,
 )
-from graphwright.ops.registry import register
+from graphwright.ops.registry import derive, register
+from graphwright.ops.strict import decline
 from graphwright.ops.windows import Sliding, stated_shape
 
 _TIE = 1e-5
 
 
-class Pool(Sliding):
+class Pooling(Formatted):
+    """An op that takes the maximum or the mean of each window, or a gradient of that."""
+
+    ports = Ports(exact=False)
+
+
+class Pool(Pooling, Sliding):
+    """A pooling op whose window is in its attributes."""
+
     ksize: tuple[int, ...]
 
     def check_attributes(self) -> None:
@@ -49,6 +60,11 @@ class Pool(Sliding):
         positions = self.positions(image, window)
         return x.with_shape(self.image_shape(image[0], positions, image[self.channel_axis]))
 
+    def flops(self, inputs: Types, outputs: Types) -> int:
+        if self.is_backward:
+            return super().flops(inputs, outputs)
+        return elements(outputs[0]) * count_of(self.ksize)
+
     def spatial_window(self) -> tuple[int, ...]:
         if (window := self.window()) is None:
             raise Unsupported("pooling across channels is not computed")
@@ -71,8 +87,9 @@ class Pool(Sliding):
 
 @register("MaxPool", "MaxPool3D")
 class MaxPool(Pool):
-    accepts: ClassVar = REAL - LONG_UNSIGNED
-    exact_for: ClassVar = REAL
+    accepts = REAL - LONG_UNSIGNED
+    exact_for = REAL
+    precision, conditioning = CLEAR, SMOOTH
 
     def compute(self, x: Array) -> Computed:
         self.require_plain(x)
@@ -86,6 +103,8 @@ class MaxPool(Pool):
 
 @register("AvgPool", "AvgPool3D")
 class AvgPool(Pool):
+    precision, is_average = INFER, True
+
     def compute(self, x: Array) -> Computed:
         self.require_plain(x)
         self.require_short_sum(math.prod(self.ksize))
@@ -98,6 +117,12 @@ class AvgPool(Pool):
 @register("MaxPoolGrad", "MaxPool3DGrad")
 class MaxPoolGrad(Pool):
     """The first of a window's largest elements gets its gradient. In 3D, each of them does."""
+
+    is_backward = True
+    precision = CLEAR
+    conditioning, critical_operands = THRESHOLD, (0, 1)
+    ports = Ports((0, 1, 2), exact=False)
+    has_onednn_kernel = False  # Only beside its forward op, which rewrites may part from it.
 
     @staticmethod
     def ties(tap: Any, largest: Any) -> Any:
@@ -122,6 +147,10 @@ class MaxPoolGrad(Pool):
 
 @register("AvgPoolGrad", "AvgPool3DGrad")
 class AvgPoolGrad(Pool):
+    is_backward = True
+    precision = INFER
+    ports = Ports((1,), (0,), exact=False)
+
     def infer(self, sizes: TensorType, *others: TensorType) -> Inferred:
         return others[0].with_shape(stated_shape(sizes, self.rank))
 
@@ -130,3 +159,25 @@ class AvgPoolGrad(Pool):
         share = dy / self.population(image, dy.dtype)
         dx = self.spread(image, self.spatial_window(), dy, lambda _: share)
         return self.rounded(self.in_own_format(dx))
+
+
+class _WithoutKernel(Pooling):
+    is_backward, has_onednn_kernel = True, False
+    ports = MaxPoolGrad.ports
+
+
+# In the second versions the window and the strides are operands.
+_V2_GRADIENT = Ports((0, 1, 2), (3, 4), exact=False)
+derive(_WithoutKernel, "MaxPoolGradGrad MaxPool3DGradGrad")
+derive(_WithoutKernel, "MaxPoolGradGradV2", ports=_V2_GRADIENT)
+derive(
+    _WithoutKernel, "MaxPoolGradV2", ports=_V2_GRADIENT, precision=CLEAR, critical_operands=(0, 1)
+)
+derive(
+    _WithoutKernel,
+    "MaxPoolV2",
+    ports=Ports((0,), (1, 2), exact=False),
+    precision=CLEAR,
+    conditioning=SMOOTH,
+    is_backward=False,
+)

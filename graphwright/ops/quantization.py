@@ -1,4 +1,4 @@
-"""Rounding to the values that a quantized model can hold, while staying in float32.
+"""Conversions to and from quantized types, and fake quantization, which stays in float32.
 
 A last-bit difference before rounding moves a result by a whole step, so these kernels do each
 float32 operation that TensorFlow's do, in the same order. They serve JAX's arrays too.
@@ -12,8 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from graphwright.ir import Array, Computed, Inferred, Op, ShapeError, TensorType, Unsupported
+from graphwright.ir.traits import STEP, THRESHOLD, Ports
+from graphwright.ops.families import Contraction
 from graphwright.ops.numeric import namespace, require_finite, require_no_nan
-from graphwright.ops.registry import register
+from graphwright.ops.registry import derive, register, register_matching
 
 FORWARD = tuple(f"FakeQuantWithMinMax{kind}" for kind in ("Args", "Vars", "VarsPerChannel"))
 
@@ -92,20 +94,62 @@ class FakeQuantRange(Op):
         return levels
 
 
-@register("FakeQuantWithMinMaxVars", "FakeQuantWithMinMaxVarsPerChannel")
-class FakeQuant(FakeQuantRange):
+class Quantization(Op):
+    """An op that maps each element of its first operand to or from a set of levels."""
+
+    conditioning = STEP
+
+    def infer(self, x: TensorType, *_: TensorType) -> Inferred:
+        dtype, *ranges = self.output_dtypes
+        return [TensorType(dtype, x.shape), *map(TensorType, ranges)]
+
+
+@register_matching("QuantizeAndDequantize")
+class QuantizationEmulation(Quantization):
+    """An op that rounds floats to the levels that a quantized model can hold."""
+
+
+@register("QuantizeV2", "UniformQuantize")
+class Quantize(Quantization):
+    """An op that converts floats to a quantized type."""
+
+
+@register("Dequantize", "UniformDequantize")
+class Dequantize(Quantization):
+    """An op that converts a quantized type to floats."""
+
+    conditioning = THRESHOLD
+
+
+@register("Requantize", "RequantizePerChannel", "QuantizeDownAndShrinkRange", "UniformRequantize")
+class Requantize(Quantization):
+    """An op that converts from one quantized type or range to another."""
+
+    conditioning = THRESHOLD
+
+
+derive(Quantization, "UniformQuantizedClipByValue", conditioning=THRESHOLD)
+
+
+@register_matching("UniformQuantized(Dot|Convolution)(Hybrid)?")
+class QuantizedContraction(Contraction):
+    """A matrix product or a convolution with quantized weights."""
+
+
+@register("FakeQuantWithMinMaxVarsPerChannel")
+class FakeQuant(QuantizationEmulation, FakeQuantRange):
     @property
     def by_division(self) -> bool:
         """The other kernels multiply by the step's reciprocal."""
         return self.name == "FakeQuantWithMinMaxVars"
 
-    def infer(self, x: TensorType, *_: TensorType) -> Inferred:
-        return x.with_shape(x.shape)
-
     def compute(self, x: Array, *bounds: Array) -> Computed:
         require_no_nan(x)
         y: Array = self.levels(x, *bounds).nearest(x, self.by_division)
         return y
+
+
+derive(FakeQuant, "FakeQuantWithMinMaxVars", ports=Ports(exact=False))
 
 
 @register()
@@ -115,6 +159,8 @@ class FakeQuantWithMinMaxArgs(FakeQuant):
 
 @register(*(f"{name}Gradient" for name in FORWARD))
 class FakeQuantGradient(FakeQuantRange):
+    is_backward = True
+
     def shared_out(self, dy: Any, x: Any, levels: Levels) -> list[Any]:
         """An element's gradient goes to itself, or to the bound that it lies beyond."""
         (below, above), axes = levels.outside(x), tuple(range(x.ndim - levels.low.ndim))

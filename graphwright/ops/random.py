@@ -12,7 +12,7 @@ from graphwright.ir import Array, Computed, Inferred, Op, TensorType, Unsupporte
 from graphwright.ops import indices, philox
 from graphwright.ops.numeric import namespace
 from graphwright.ops.philox import Stream
-from graphwright.ops.registry import register
+from graphwright.ops.registry import derive, register, register_matching
 
 STATEFUL = ("RandomUniform", "RandomStandardNormal", "TruncatedNormal", "RandomUniformInt")
 STATELESS = tuple(f"Stateless{name.replace('Standard', '')}" for name in STATEFUL)
@@ -25,7 +25,31 @@ def stream_of(key: Array, counter: Array, algorithm: Array) -> Stream:
     return Stream(philox.words(key), philox.words(counter))
 
 
-class Distribution(Op):
+@register_matching(
+    """
+    Random(Gamma|Poisson|Crop) Multinomial ParameterizedTruncatedNormal SampleDistortedBoundingBox
+    (All|(Log)?Uniform|(Learned|ThreadUnsafe)Unigram)CandidateSampler AnonymousRandomSeedGenerator
+    Stateless(Random(Binomial|Gamma|Poisson|UniformFullInt)|Multinomial|Shuffle) RandomIndexShuffle
+    Stateless(ParameterizedTruncatedNormal|SampleDistortedBoundingBox)
+    """
+)
+class Random(Op):
+    """An op that draws random numbers."""
+
+    is_random = declared_harmless = True
+
+
+derive(Random, "FixedUnigramCandidateSampler", declared_harmless=False)  # It may read a file.
+
+
+@register_matching("Stateful(Uniform(Int|FullInt)?|(Standard|Truncated)Normal|RandomBinomial)")
+class _FromGenerator(Random):
+    """Its generator's state is a variable, so it repeats if that does."""
+
+    is_nondeterministic = False
+
+
+class Distribution(Random):
     def infer(self, shape: TensorType, *_: TensorType) -> Inferred:
         return TensorType(self.output_dtypes[0], indices.as_shape(shape))
 
@@ -81,7 +105,7 @@ class SampleFromCounter(Distribution):
 
 
 @register("StatelessRandomGetKeyCounter", "StatelessRandomGetKeyCounterAlg")
-class KeyAndCounter(Op):
+class KeyAndCounter(Random):
     def run(self, seeds: Array) -> Computed:
         halves = (
             namespace(seeds).concatenate(part).astype(np.uint64) for part in Stream.scrambled(seeds)
@@ -91,6 +115,6 @@ class KeyAndCounter(Op):
 
 
 @register()
-class RandomShuffle(Op):
+class RandomShuffle(Random):
     def infer(self, x: TensorType) -> Inferred:
         return x.with_shape(x.shape)

@@ -7,16 +7,25 @@ from typing import Any
 import numpy as np
 
 from graphwright.ir import Array, Computed, Inferred, Op, TensorType
+from graphwright.ir.sizes import Types, count_of, elements
+from graphwright.ir.traits import ALLOW
+from graphwright.ops.families import Contraction
 from graphwright.ops.numeric import namespace
-from graphwright.ops.registry import register
+from graphwright.ops.registry import derive, register
 
 
 def _sigmoid(x: Any) -> Any:
     return (1 + namespace(x).tanh(x / 2)) / 2
 
 
+def _multiply_adds(x: TensorType, *weights: TensorType) -> int:
+    return count_of((x.shape or ())[:-1]) * sum(map(elements, weights))
+
+
 @register("LSTMBlockCell")
-class LSTMCell(Op):
+class LSTMCell(Contraction):
+    precision = ALLOW
+
     def step(
         self, projected: Any, cell: Any, hidden: Any, w: Any, *peepholes: Any, clip: Any = None
     ) -> list[Any]:
@@ -42,6 +51,9 @@ class LSTMCell(Op):
     def run(self, x: Array, cell: Array, hidden: Array, w: Array, *vectors: Array) -> Computed:
         return self.step(x @ w[: x.shape[-1]] + vectors[3], cell, hidden, w, *vectors[:3])
 
+    def multiply_adds(self, inputs: Types, output: TensorType) -> int:
+        return _multiply_adds(inputs[0], inputs[3])
+
 
 @register("BlockLSTM", "BlockLSTMV2")
 class BlockLSTM(LSTMCell):
@@ -57,9 +69,15 @@ class BlockLSTM(LSTMCell):
             cell, hidden = outputs[1, time], outputs[6, time]
         return list(outputs)
 
+    def multiply_adds(self, inputs: Types, output: TensorType) -> int:
+        return _multiply_adds(inputs[1], inputs[4])
+
+
+derive(Op, "LSTMBlockCellGrad BlockLSTMGrad BlockLSTMGradV2", is_backward=True, precision=ALLOW)
+
 
 @register()
-class GRUBlockCell(Op):
+class GRUBlockCell(Contraction):
     def infer(self, _: TensorType, hidden: TensorType, *__: TensorType) -> Inferred:
         return [hidden.with_shape(hidden.dims(2))] * 4
 
@@ -70,3 +88,6 @@ class GRUBlockCell(Op):
         reset, update = xp.split(_sigmoid(xp.concatenate([x, hidden], 1) @ w_gates + b_gates), 2, 1)
         candidate = xp.tanh(xp.concatenate([x, hidden * reset], 1) @ w + b)
         return [reset, update, candidate, update * (hidden - candidate) + candidate]
+
+    def multiply_adds(self, inputs: Types, output: TensorType) -> int:
+        return _multiply_adds(inputs[0], *inputs[2:4])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -11,13 +11,16 @@ from graphwright.ir import (
     Array,
     Computed,
     Inferred,
+    Op,
     Shape,
     ShapeError,
     TensorType,
     shapes,
 )
-from graphwright.ops.caution import decline, is_careful, precaution
+from graphwright.ir.sizes import Types, elements
+from graphwright.ir.traits import CLEAR, DENY, INHERITED, SMOOTH, Outputs, Ports
 from graphwright.ops.elementwise import fitting, overflowing
+from graphwright.ops.families import ADD, MAX, MIN, MUL, Combining
 from graphwright.ops.numeric import (
     BOOL,
     INDEX,
@@ -31,12 +34,14 @@ from graphwright.ops.numeric import (
     require_total_order,
     widened,
 )
-from graphwright.ops.registry import register
+from graphwright.ops.registry import derive, register
+from graphwright.ops.strict import decline, is_strict, strict_only
 
 Axes = tuple[int, ...]
 
 _MAX_ARG_RANK = 7
 _MAX_DRIFT_ULPS = 64
+_FEWER_AXES = Ports(axes=1, outputs=Outputs.FEWER_AXES, exact=False)
 
 
 def _normalize(axes: Axes, rank: int) -> Axes:
@@ -52,8 +57,11 @@ def _scalar_axis(axis: Array, rank: int) -> int:
     return shapes.normalize_axis(int(axis), rank)
 
 
-class Reduction(Numeric):
-    accepts: ClassVar = NUMBER
+class Reduction(Combining, Numeric):
+    """An op that combines the elements along the axes in its second operand."""
+
+    accepts = NUMBER
+    ports = _FEWER_AXES
     keep_dims: bool
 
     def reduce(self, x: Array, axes: Axes, terms: int) -> Any:
@@ -86,9 +94,14 @@ class Reduction(Numeric):
         result = x if terms == 1 else self.rounded(self.reduce(self.working(x), along, terms))
         return result.reshape(shapes.all_ints(self.reduced_shape(x.shape, along)) or ())
 
+    def flops(self, inputs: Types, outputs: Types) -> int:
+        return elements(inputs[0])
+
 
 @register()
 class Sum(Reduction):
+    combiner, precision, sign = ADD, DENY, INHERITED
+
     def reduce(self, x: Array, axes: Axes, terms: int) -> Any:
         self.require_short_sum(terms)
         return x.sum(axes, x.dtype)
@@ -96,6 +109,9 @@ class Sum(Reduction):
 
 @register()
 class Mean(Reduction):
+    combiner, precision, sign = ADD, DENY, INHERITED
+    is_average = True
+
     def reduce(self, x: Array, axes: Axes, terms: int) -> Any:
         self.require_short_sum(terms)
         if terms == 0:
@@ -114,6 +130,8 @@ class Mean(Reduction):
 
 @register()
 class Prod(Reduction):
+    combiner, precision = MUL, DENY
+
     def infer(self, x: TensorType, axes: TensorType) -> TensorType:
         result = super().infer(x, axes)
         factors = () if x.shape == (0,) else x.items
@@ -124,7 +142,7 @@ class Prod(Reduction):
 
     def reduce(self, x: Array, axes: Axes, terms: int) -> Any:
         self.require_short_sum(terms)
-        if is_careful() and not self.exact:
+        if is_strict() and not self.exact:
             # No partial product, in any order, may overflow or underflow.
             size = np.abs(x)
             largest = self.rounded(np.maximum(size, 1).prod(axes))
@@ -133,10 +151,10 @@ class Prod(Reduction):
         return x.prod(axes, x.dtype)
 
 
-@register("Max", "Min")
 class Extreme(Reduction):
-    accepts: ClassVar = REAL
-    exact_for: ClassVar = REAL
+    accepts = REAL
+    exact_for = REAL
+    precision, conditioning, sign = CLEAR, SMOOTH, INHERITED
 
     def reduce(self, x: Array, axes: Axes, terms: int) -> Any:
         require_total_order(x)
@@ -144,21 +162,28 @@ class Extreme(Reduction):
             x, low, high = widened(x), -math.inf, math.inf
         else:
             low, high = np.iinfo(x.dtype).min, np.iinfo(x.dtype).max
-        return x.max(axes, initial=low) if self.name == "Max" else x.min(axes, initial=high)
+        return x.max(axes, initial=low) if self.combiner is MAX else x.min(axes, initial=high)
 
 
-@register("All", "Any")
 class Quantifier(Reduction):
-    accepts: ClassVar = BOOL
+    accepts = BOOL
 
     def reduce(self, x: Array, axes: Axes, terms: int) -> Any:
-        return x.all(axes) if self.name == "All" else x.any(axes)
+        return x.all(axes) if self.combiner is MIN else x.any(axes)
+
+
+derive(Extreme, "Max", combiner=MAX)
+derive(Extreme, "Min", combiner=MIN)
+derive(Quantifier, "Any", combiner=MAX)
+derive(Quantifier, "All", combiner=MIN)
+derive(Op, "EuclideanNorm", precision=DENY)
 
 
 @register("ArgMax", "ArgMin")
 class ArgExtreme(Numeric):
-    accepts: ClassVar = REAL | BOOL
-    exact_for: ClassVar = REAL | BOOL
+    accepts = REAL | BOOL
+    exact_for = REAL | BOOL
+    ports = _FEWER_AXES
 
     def infer(self, x: TensorType, axis: TensorType) -> Inferred:
         if not x.shape:
@@ -191,7 +216,9 @@ class ArgExtreme(Numeric):
 
 @register("Cumsum", "Cumprod")
 class Scan(Numeric):
-    accepts: ClassVar = NUMBER
+    accepts = NUMBER
+    precision = DENY
+    ports = Ports(axes=1, exact=False)
     exclusive: bool
     reverse: bool
 
@@ -215,14 +242,14 @@ class Scan(Numeric):
             self._require_no_drift(result, terms, combine)
         return np.moveaxis(result[order], 0, along)
 
-    @precaution
+    @strict_only
     def _require_in_range(self, result: Array, terms: Array) -> None:
         """TensorFlow never comes back from a partial result that overflowed or underflowed."""
         require_finite(result)
         if self.name == "Cumprod" and ((result == 0) & np.logical_and.accumulate(terms != 0)).any():
             decline("a partial product underflows")
 
-    @precaution
+    @strict_only
     def _require_no_drift(self, result: Array, terms: Array, combine: np.ufunc) -> None:
         """TensorFlow rounds each partial result, and so may end far from the true one."""
         stepwise = combine.accumulate(terms.astype(result.dtype), dtype=result.dtype)
@@ -232,6 +259,9 @@ class Scan(Numeric):
 
 @register()
 class L2Loss(Numeric):
+    precision = DENY
+    ports = Ports(outputs=Outputs.SAME, exact=False)
+
     def infer(self, x: TensorType) -> Inferred:
         return x.with_shape(())
 

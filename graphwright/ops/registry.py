@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import re
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
@@ -15,15 +17,24 @@ from graphwright.ir import (
     ShapeError,
     Signature,
     Tensor,
+    Unsupported,
 )
 from graphwright.ops import signatures
 
 OpClass = TypeVar("OpClass", bound=type[Op])
 
 CLASSES: dict[str, type[Op]] = {}
+"""The ops that are registered by name."""
 DIRECT_CALL = ""
 """The key in CLASSES for nodes whose op is the name of a function."""
 
+_PATTERNS: list[tuple[str, type[Op]]] = []
+_VERSIONS: dict[str, frozenset[str]] = {}
+_PRECAUTIONS = (
+    *("is_random", "is_backward", "blocks", "keeps_functions"),
+    *("runs_when_dead", "gives_back_edge", "takes_back_edge"),
+)
+"""The traits that only make passes more careful, and so hold for a `Misfit` too."""
 _KINDS: dict[str, type] = {
     "string": str,
     "int": int,
@@ -37,16 +48,78 @@ _KINDS: dict[str, type] = {
 _AXES = frozenset(("axis", "batch_dim", "batch_dims", "seq_dim"))
 
 
-def register(*names: str) -> Callable[[OpClass], OpClass]:
-    """Make a class stand for the ops of these names, or for the op of its own name."""
+def register(*names: str, versions: bool = False) -> Callable[[OpClass], OpClass]:
+    """Make a class stand for the ops of these names, or for the op of its own name.
+
+    With `versions`, the names are interchangeable in a rule's pattern.
+    """
 
     def decorate(cls: OpClass) -> OpClass:
         for name in names or (cls.__name__,):
             assert name not in CLASSES, f"{name} is registered twice"
             CLASSES[name] = cls
+        if versions:
+            interchangeable(*names)
         return cls
 
     return decorate
+
+
+def interchangeable(*names: str) -> None:
+    """Make these ops `versions` of one another."""
+    _VERSIONS.update(dict.fromkeys(names, frozenset(names)))
+
+
+def register_matching(patterns: str) -> Callable[[OpClass], OpClass]:
+    """Make a class stand for all versions of the ops that match one of these regular expressions.
+
+    Registration by name takes precedence, and then the first pattern that matches.
+    """
+
+    def decorate(cls: OpClass) -> OpClass:
+        _PATTERNS.append((rf"({'|'.join(patterns.split())})(V\d)?", cls))
+        return cls
+
+    return decorate
+
+
+def derive(family: type[Op], names: str, **traits: Any) -> None:
+    """Register ops that differ from their family in traits only. Spaces separate the names."""
+    assert all(hasattr(family, trait) for trait in traits), f"{names} has an unknown trait"
+    listed = names.split()
+    register(*listed)(type(listed[0], (family,), traits))
+
+
+def class_of(name: str) -> type[Op]:
+    """Find the class of the op of this name."""
+    return CLASSES.get(name) or (_matching(name) if signatures.signature(name) else Op)
+
+
+@functools.cache
+def _matching(name: str) -> type[Op]:
+    return next((cls for pattern, cls in _PATTERNS if re.fullmatch(pattern, name)), Op)
+
+
+def names_of(*families: type[Op]) -> list[str]:
+    """List the ops of these families."""
+    found = [name for name, cls in CLASSES.items() if issubclass(cls, families) and name]
+    if any(issubclass(cls, families) for _, cls in _PATTERNS):
+        others = (name for name in signatures.names() if name not in CLASSES)
+        found += (name for name in others if issubclass(_matching(name), families))
+    return found
+
+
+def versions(name: str) -> frozenset[str]:
+    """List the ops that have this one's operands, attribute names and meaning, itself included.
+
+    Only their type attributes may differ: BatchMatMulV3 has one for each operand.
+    """
+    return _VERSIONS.get(name) or frozenset((name,))
+
+
+def unversioned(name: str) -> str:
+    """Strip the version, such as V2, from an op's name."""
+    return name[:-2] if name[-2:-1] == "V" and name[-1].isdigit() else name
 
 
 class Misfit(Op):
@@ -59,6 +132,17 @@ class Misfit(Op):
         super().__init__(name, attrs)
         self.name = f"opaque {name}"
         self.reason = reason
+        self._written = class_of(name)
+        for trait in _PRECAUTIONS:
+            setattr(self, trait, getattr(self._written, trait))
+
+    def is_written_as(self, *families: type[Op]) -> bool:
+        return issubclass(self._written, families)
+
+    @property
+    def is_harmless(self) -> bool:
+        signature = signatures.signature(self.written_name)
+        return signature is not None and self._written.harmless_with(signature, self.attrs)
 
 
 def misfit(signature: Signature, attrs: Attrs) -> str | None:
@@ -109,11 +193,13 @@ def make(name: str, attrs: Attrs, function: Signature | None = None) -> Op:
         return Op(name, attrs)
     if reason := misfit(signature, attrs):
         return Misfit(name, attrs, reason)
-    op = CLASSES.get(DIRECT_CALL if function else name, Op)(name, attrs, signature)
+    op = class_of(DIRECT_CALL if function else name)(name, attrs, signature)
     try:
         op.check_attributes()
     except ShapeError as error:
         return Misfit(name, attrs, f"has attributes that no kernel takes: {error}")
+    except Unsupported as error:
+        return Misfit(name, attrs, str(error))
     return op
 
 

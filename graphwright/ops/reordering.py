@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import abc
 import math
-from typing import ClassVar
 
 import numpy as np
 
@@ -19,13 +18,15 @@ from graphwright.ir import (
     TensorType,
     shapes,
 )
+from graphwright.ir.traits import CLEAR, Ports
 from graphwright.ops import indices, padding
-from graphwright.ops.caution import decline
+from graphwright.ops.families import Formatted
 from graphwright.ops.registry import register
+from graphwright.ops.strict import decline
 
 
 class _KeepsShape(Op):
-    moves_data: ClassVar = True
+    moves_data = True
 
     def infer(self, x: TensorType, *_: TensorType) -> Inferred:
         return x.with_shape(x.shape)
@@ -33,6 +34,9 @@ class _KeepsShape(Op):
 
 @register()
 class ReverseV2(_KeepsShape):
+    precision = CLEAR
+    ports = Ports(axes=1)
+
     def compute(self, x: Array, axes: Array) -> Computed:
         indices.require_rank_at_most(x.ndim, 8)
         listed = indices.vector(axes)
@@ -41,6 +45,8 @@ class ReverseV2(_KeepsShape):
 
 @register()
 class ReverseSequence(_KeepsShape):
+    precision = CLEAR
+
     seq_dim: int
     batch_dim: int
 
@@ -83,13 +89,14 @@ def _interleaved(a: tuple[int, ...], b: tuple[int, ...]) -> list[int]:
 
 @register()
 class SpaceToBatchND(Op):
-    moves_data: ClassVar = True
+    moves_data = True
+    precision = CLEAR
 
     def infer(self, x: TensorType, block_shape: TensorType, paddings: TensorType) -> Inferred:
-        blocks, margins = block_shape.ints, indices.as_shape(paddings)
-        if not x.shape or blocks is None or margins is None:
+        blocks, pads = block_shape.ints, indices.as_shape(paddings)
+        if not x.shape or blocks is None or pads is None:
             return indices.unsized(x)
-        padded = padding.padded_shape(x.shape[1 : 1 + len(blocks)], margins)
+        padded = padding.padded_shape(x.shape[1 : 1 + len(blocks)], pads)
         batch = shapes.product((x.shape[0], *blocks))
         return x.with_shape(
             (batch, *map(shapes.quotient, padded, blocks), *x.shape[1 + len(blocks) :])
@@ -98,8 +105,8 @@ class SpaceToBatchND(Op):
     def compute(self, x: Array, block_shape: Array, paddings: Array) -> Computed:
         blocks = _blocks(block_shape, x.ndim)
         n, rest = len(blocks), x.shape[1 + len(blocks) :]
-        margins = [(0, 0), *padding.margin_pairs(paddings, n), *[(0, 0)] * len(rest)]
-        padded = padding.pad(x, margins, indices.zero_like(x))
+        pads = [(0, 0), *padding.padding_pairs(paddings, n), *[(0, 0)] * len(rest)]
+        padded = padding.pad(x, pads, indices.zero_like(x))
         if any(size % block for size, block in zip(padded.shape[1:], blocks, strict=False)):
             raise ShapeError("the blocks must divide the padded sizes")
         grid = tuple(size // block for size, block in zip(padded.shape[1:], blocks, strict=False))
@@ -117,7 +124,8 @@ def _cropped(size: Dim, before: Dim, after: Dim) -> Dim:
 
 @register()
 class BatchToSpaceND(Op):
-    moves_data: ClassVar = True
+    moves_data = True
+    precision = CLEAR
 
     def _shape(self, shape: Shape, blocks: tuple[int, ...], crops: Shape) -> Shape:
         if len(blocks) >= len(shape) or len(crops) != 2 * len(blocks):
@@ -127,29 +135,32 @@ class BatchToSpaceND(Op):
         return (shapes.quotient(shape[0], math.prod(blocks)), *spatial, *shape[1 + len(blocks) :])
 
     def infer(self, x: TensorType, block_shape: TensorType, crops: TensorType) -> Inferred:
-        blocks, margins = block_shape.ints, indices.as_shape(crops)
-        if x.shape is None or blocks is None or margins is None:
+        blocks, pads = block_shape.ints, indices.as_shape(crops)
+        if x.shape is None or blocks is None or pads is None:
             return indices.unsized(x)
-        return x.with_shape(self._shape(x.shape, blocks, margins))
+        return x.with_shape(self._shape(x.shape, blocks, pads))
 
     def compute(self, x: Array, block_shape: Array, crops: Array) -> Computed:
         blocks = _blocks(block_shape, x.ndim)
-        n, margins = len(blocks), padding.margin_pairs(crops, len(blocks))
-        shape = shapes.all_ints(self._shape(x.shape, blocks, sum(margins, ())))
+        n, pads = len(blocks), padding.padding_pairs(crops, len(blocks))
+        shape = shapes.all_ints(self._shape(x.shape, blocks, sum(pads, ())))
         if shape is None:
             raise ShapeError("the blocks must divide the batch")
         split = x.reshape((*blocks, shape[0], *x.shape[1:]))
         moved = np.moveaxis(split, range(n), range(2, 2 * n + 1, 2))
         spatial = [size * block for size, block in zip(x.shape[1:], blocks, strict=False)]
         whole = moved.reshape((shape[0], *spatial, *shape[1 + n :]))
-        view: Array = whole[indices.box((0, *(before for before, _ in margins)), shape[: 1 + n])]
+        view: Array = whole[indices.box((0, *(before for before, _ in pads)), shape[: 1 + n])]
         return view
 
 
-class _DepthBlocks(Op, abc.ABC):
+class _DepthBlocks(Formatted, abc.ABC):
     """Trades square blocks of pixels against channels."""
 
-    moves_data: ClassVar = True
+    moves_data = True
+    precision = CLEAR
+    ports = Ports()
+    has_onednn_kernel = False
     block_size: int
     data_format: str
 

@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
-from typing import ClassVar
-
 import numpy as np
 
 from graphwright.ir import (
     Array,
     Computed,
     Inferred,
-    Op,
     ShapeError,
     TensorType,
     Unsupported,
     shapes,
 )
 from graphwright.ops import indices
-from graphwright.ops.caution import decline, precaution
+from graphwright.ops.families import ADD, MAX, MIN, SUB, Combining, Indexing
 from graphwright.ops.indexing import coordinates
-from graphwright.ops.registry import register
+from graphwright.ops.registry import derive, register
+from graphwright.ops.strict import decline, strict_only
 
 
 def _targets(where: Array, updates: Array, shape: tuple[int, ...]) -> tuple[Array, ...]:
@@ -49,15 +47,19 @@ def _added(result: Array, where: Array, updates: Array) -> Array:
     return result
 
 
-@precaution
+@strict_only
 def _require_distinct(positions: Array) -> None:
     if len(np.unique(positions)) != positions.size:
         raise Unsupported("which of two writes to one position wins is unspecified")
 
 
+class TensorScatter(Combining, Indexing):
+    """An op that combines updates into listed positions of a new tensor."""
+
+
 @register()
-class ScatterNd(Op):
-    exact = False
+class ScatterNd(TensorScatter):
+    exact, combiner = False, ADD
 
     def infer(self, where: TensorType, updates: TensorType, shape: TensorType) -> Inferred:
         return updates.with_shape(indices.as_shape(shape))
@@ -67,8 +69,8 @@ class ScatterNd(Op):
 
 
 @register()
-class TensorScatterAdd(Op):
-    exact = False
+class TensorScatterAdd(TensorScatter):
+    exact, combiner = False, ADD
 
     def infer(self, x: TensorType, where: TensorType, updates: TensorType) -> Inferred:
         return x.with_shape(x.shape)
@@ -78,8 +80,8 @@ class TensorScatterAdd(Op):
 
 
 @register()
-class TensorScatterUpdate(Op):
-    moves_data: ClassVar = True
+class TensorScatterUpdate(TensorScatter):
+    moves_data = True
 
     def infer(self, x: TensorType, where: TensorType, updates: TensorType) -> Inferred:
         return x.with_shape(x.shape)
@@ -92,9 +94,14 @@ class TensorScatterUpdate(Op):
         return result
 
 
+for _how in (SUB, MIN, MAX):
+    derive(TensorScatter, f"TensorScatter{_how.value}", combiner=_how)
+derive(TensorScatter, "ScatterNdNonAliasingAdd", combiner=ADD)
+
+
 @register()
-class SparseToDense(Op):
-    moves_data: ClassVar = True
+class SparseToDense(Indexing):
+    moves_data = True
     validate_indices: bool
 
     def infer(
@@ -120,9 +127,9 @@ class SparseToDense(Op):
 
 
 @register("DynamicStitch", "ParallelDynamicStitch")
-class DynamicStitch(Op):
-    moves_data: ClassVar = True
-    bounded: ClassVar = True
+class DynamicStitch(Indexing):
+    moves_data = True
+    bounded = True
     N: int
 
     def infer(self, *inputs: TensorType) -> Inferred:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -10,27 +10,25 @@ from graphwright.ir import (
     Array,
     Computed,
     Inferred,
-    Op,
     ShapeError,
     TensorType,
     dtypes,
 )
+from graphwright.ir.traits import DENY
 from graphwright.ops import indices
-from graphwright.ops.caution import decline
-from graphwright.ops.registry import register
-
-_COMBINE: dict[str, np.ufunc] = {
-    "Sum": np.add,
-    "Mean": np.add,
-    "Prod": np.multiply,
-    "Max": np.maximum,
-    "Min": np.minimum,
-}
+from graphwright.ops.families import ADD, MAX, MIN, MUL, Combining, Indexing
+from graphwright.ops.registry import derive, register
+from graphwright.ops.strict import decline
 
 
-def _combiner(name: str, x: Array) -> np.ufunc:
-    """How the op of this name combines two rows of `x`."""
-    combine, dtype = _COMBINE[name.partition("Segment")[2]], dtypes.from_numpy(x.dtype)
+class SegmentReduction(Combining, Indexing):
+    """An op that combines the rows which have the same segment id."""
+
+
+def _ufunc(op: SegmentReduction, x: Array) -> np.ufunc:
+    """How the op combines two rows of `x`."""
+    combine, dtype = op.combiner.ufunc, dtypes.from_numpy(x.dtype)
+    assert combine is not None
     if not (dtype.is_float or dtype.is_integer):
         decline(f"segments of {dtype} are not reduced")
     if dtype.is_float and combine.identity is None:
@@ -50,11 +48,10 @@ def _segmented(x: TensorType, ids: TensorType) -> Inferred:
     return x.with_shape((count, *x.shape[1:]))
 
 
-@register("SegmentMax", "SegmentMin")
-class SortedSegments(Op):
+class SortedSegments(SegmentReduction):
     """A segment without rows gives 0."""
 
-    bounded: ClassVar = True
+    bounded = True
 
     def infer(self, x: TensorType, ids: TensorType) -> Inferred:
         return _segmented(x, ids)
@@ -62,7 +59,7 @@ class SortedSegments(Op):
     def compute(self, x: Array, ids: Array) -> Computed:
         indices.require_small(x.shape)
         indices.require_small(ids.shape)
-        combine = _combiner(self.name, x)
+        combine = _ufunc(self, x)
         if ids.shape != (len(x),) or (ids[:1] < 0).any() or (ids[1:] < ids[:-1]).any():
             raise ShapeError("each row needs an id, and the ids must ascend from 0 or more")
         shape = (int(ids[-1]) + 1 if len(ids) else 0, *x.shape[1:])
@@ -70,7 +67,7 @@ class SortedSegments(Op):
         result = np.zeros(shape, x.dtype)
         present, starts, counts = np.unique(ids, return_index=True, return_counts=True)
         rows = combine.reduceat(x, starts, dtype=x.dtype)
-        if self.name == "SegmentMean":
+        if self.is_average:
             if x.dtype.kind != "f":
                 decline("integer means are not computed")
             rows = rows / counts.astype(x.dtype).reshape(-1, *[1] * (x.ndim - 1))
@@ -78,9 +75,10 @@ class SortedSegments(Op):
         return result
 
 
-@register("SegmentSum", "SegmentMean")
-class SortedSegmentAccumulation(SortedSegments):
-    exact = False
+derive(SortedSegments, "SegmentMax", combiner=MAX)
+derive(SortedSegments, "SegmentMin", combiner=MIN)
+derive(SortedSegments, "SegmentSum", combiner=ADD, exact=False)
+derive(SortedSegments, "SegmentMean", combiner=ADD, exact=False, is_average=True)
 
 
 def _neutral(combine: np.ufunc, dtype: np.dtype[Any]) -> Any:
@@ -94,8 +92,7 @@ def _neutral(combine: np.ufunc, dtype: np.dtype[Any]) -> Any:
     return extremes.min if combine is np.maximum else extremes.max
 
 
-@register("UnsortedSegmentMax", "UnsortedSegmentMin")
-class UnsortedSegments(Op):
+class UnsortedSegments(SegmentReduction):
     """Rows with a negative id are dropped."""
 
     def infer(self, x: TensorType, ids: TensorType, count: TensorType) -> Inferred:
@@ -106,7 +103,7 @@ class UnsortedSegments(Op):
     def compute(self, x: Array, ids: Array, count: Array) -> Computed:
         indices.require_small(x.shape)
         indices.require_small(ids.shape)
-        combine, segments = _combiner(self.name, x), int(indices.scalar(count))
+        combine, segments = _ufunc(self, x), int(indices.scalar(count))
         if x.shape[: ids.ndim] != ids.shape:
             raise ShapeError("each row needs an id")
         kept = ids >= 0
@@ -116,10 +113,10 @@ class UnsortedSegments(Op):
         return result
 
 
-@register("UnsortedSegmentSum", "UnsortedSegmentProd")
-class UnsortedSegmentAccumulation(UnsortedSegments):
-    exact = False
-
+derive(UnsortedSegments, "UnsortedSegmentMax", combiner=MAX)
+derive(UnsortedSegments, "UnsortedSegmentMin", combiner=MIN)
+derive(UnsortedSegments, "UnsortedSegmentSum", combiner=ADD, exact=False, precision=DENY)
+derive(UnsortedSegments, "UnsortedSegmentProd", combiner=MUL, exact=False)
 
 SPARSE = ("SparseSegmentSum", "SparseSegmentMean", "SparseSegmentSqrtN")
 
@@ -132,7 +129,7 @@ def segment_divisors(name: str, counts: Array, rank: int) -> Array:
 
 
 @register(*SPARSE, *(f"{name}WithNumSegments" for name in SPARSE))
-class SparseSegments(Op):
+class SparseSegments(Indexing):
     def infer(
         self, x: TensorType, rows: TensorType, ids: TensorType, *count: TensorType
     ) -> Inferred:
@@ -151,7 +148,9 @@ class SparseSegments(Op):
 
 
 @register(*(f"{name}Grad" for name in SPARSE))
-class SparseSegmentsGradient(Op):
+class SparseSegmentsGradient(Indexing):
+    is_backward = True
+
     def run(self, dy: Array, rows: Array, ids: Array, count: Array) -> Computed:
         shares = dy / segment_divisors(self.name, np.bincount(ids, minlength=len(dy)), dy.ndim)
         total = np.zeros((int(count), *dy.shape[1:]), dy.dtype)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -15,17 +15,21 @@ from graphwright.ir import (
     TensorType,
     shapes,
 )
-from graphwright.ops.caution import decline
+from graphwright.ir.traits import CLEAR, SMOOTH, Ports
 from graphwright.ops.elementwise import require_broadcastable
 from graphwright.ops.numeric import LONG_UNSIGNED, REAL, Numeric, require_total_order
 from graphwright.ops.registry import register
+from graphwright.ops.strict import decline
 
 
 @register()
 class Select(Op):
     """The condition is a scalar, has one element for each row, or has the branches' shape."""
 
-    moves_data: ClassVar = True
+    moves_data = True
+    may_overwrite_operand = True
+    precision = CLEAR
+    ports = Ports(None)
 
     def infer(self, condition: TensorType, x: TensorType, y: TensorType) -> Inferred:
         shape = shapes.merge_shapes(x.shape, y.shape)
@@ -42,8 +46,9 @@ class Select(Op):
 
 @register()
 class SelectV2(Op):
-    moves_data: ClassVar = True
+    moves_data = True
     elementwise = True
+    precision = CLEAR
 
     def infer(self, condition: TensorType, x: TensorType, y: TensorType) -> Inferred:
         return x.with_shape(shapes.broadcast(shapes.broadcast(x.shape, y.shape), condition.shape))
@@ -57,8 +62,10 @@ class SelectV2(Op):
 class ClipByValue(Numeric):
     """Each bound is a scalar or has the operand's shape."""
 
-    accepts: ClassVar = REAL - LONG_UNSIGNED
-    exact_for: ClassVar = REAL
+    accepts = REAL - LONG_UNSIGNED
+    exact_for = REAL
+    precision, conditioning, clamps = CLEAR, SMOOTH, True
+    ports = Ports(None)
 
     def infer(self, x: TensorType, *_: TensorType) -> Inferred:
         return x.with_shape(x.shape)

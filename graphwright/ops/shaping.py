@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, ClassVar, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from graphwright.ir import (
     Unsupported,
     shapes,
 )
+from graphwright.ir.traits import CLEAR, INHERITED, SMOOTH, STEP, Outputs, Ports
 from graphwright.ops import indices
 from graphwright.ops.measuring import may_be_one
 from graphwright.ops.registry import register
@@ -86,10 +87,21 @@ def _reshaped(x: TensorType, shape: Shape) -> TensorType:
     return TensorType(x.dtype, shape, x.items)
 
 
-@register()
-class Reshape(Op):
-    moves_data: ClassVar = True
+class Rearrangement(Op):
+    """An op that gives all elements of its first operand once: a reshape or a transpose."""
 
+    moves_data = keeps_splats = True
+    precision, sign = CLEAR, INHERITED
+
+
+class Reshaping(Rearrangement):
+    """An op that changes the shape and keeps the order of the elements."""
+
+    is_view = True
+
+
+@register()
+class Reshape(Reshaping):
     def infer(self, x: TensorType, shape: TensorType) -> Inferred:
         target = indices.entries(shape)
         return None if target is None else _reshaped(x, _resolved(x.shape, target))
@@ -102,8 +114,8 @@ class Reshape(Op):
 
 
 @register()
-class Squeeze(Op):
-    moves_data: ClassVar = True
+class Squeeze(Reshaping):
+    ports = Ports(outputs=Outputs.FEWER_AXES)
     squeeze_dims: tuple[int, ...]
 
     def _squeezed(self, shape: tuple[Size, ...]) -> tuple[Size, ...]:
@@ -127,9 +139,7 @@ class Squeeze(Op):
 
 
 @register()
-class ExpandDims(Op):
-    moves_data: ClassVar = True
-
+class ExpandDims(Reshaping):
     def infer(self, x: TensorType, axis: TensorType) -> Inferred:
         if x.shape is None:
             return None
@@ -165,8 +175,8 @@ def _transposed(x: TensorType, perm: TensorType) -> TensorType:
 
 
 @register()
-class Transpose(Op):
-    moves_data: ClassVar = True
+class Transpose(Rearrangement):
+    ports = Ports(axes=1, outputs=Outputs.SAME)
 
     def infer(self, x: TensorType, perm: TensorType) -> Inferred:
         return _transposed(x, perm)
@@ -177,6 +187,8 @@ class Transpose(Op):
 
 @register()
 class ConjugateTranspose(Op):
+    conditioning = SMOOTH
+
     def infer(self, x: TensorType, perm: TensorType) -> Inferred:
         return _transposed(x, perm)
 
@@ -197,6 +209,8 @@ class InvertPermutation(Op):
 
 @register()
 class Bitcast(Op):
+    is_view, conditioning = True, STEP
+
     def _shape(self, shape: tuple[Size, ...], source: np.dtype[Any]) -> tuple[Size | int, ...]:
         """A narrower type adds an axis, and a wider one uses the last axis up."""
         target = self.output_dtypes[0].numpy

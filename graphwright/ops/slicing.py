@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from graphwright.ir import (
     TensorType,
     shapes,
 )
+from graphwright.ir.traits import CLEAR, Ports
 from graphwright.ops import indices
 from graphwright.ops.registry import register
 
@@ -76,11 +78,10 @@ class _Point(NamedTuple):
 _WHOLE = _Span()
 
 
-@register("StridedSliceAssign", "ResourceStridedSliceAssign")
 class Masked(Op):
     """The attributes that spell a Python subscript."""
 
-    moves_data: ClassVar = True
+    moves_data = True
     begin_mask: int
     end_mask: int
     ellipsis_mask: int
@@ -127,6 +128,36 @@ class Masked(Op):
         sizes = iter(shape)
         return [(part, 1 if part is None else next(sizes)) for part in parts]
 
+    def entries_by_axis(self, length: int, rank: int) -> list[int | None] | None:
+        """For each axis, which of the `length` entries cuts it, or None if none does.
+
+        The result is None if the subscript adds an axis, or does not fit the rank.
+        """
+        ellipses = [i for i in range(length) if self.ellipsis_mask >> i & 1]
+        if length > rank or self.new_axis_mask or len(ellipses) > 1:
+            return None
+        entries: list[int | None] = list(range(length))
+        at = ellipses[0] if ellipses else length
+        entries[at : at + 1] = [None] * (rank - length + len(ellipses))
+        return entries
+
+    def drops(self, entry: int | None) -> bool:
+        """Whether this entry is a single index, which removes its axis."""
+        return entry is not None and bool(self.shrink_axis_mask >> entry & 1)
+
+    def masks_for(self, entries: Sequence[int | None]) -> dict[str, int]:
+        """The masks of a subscript made of these entries, where None takes a whole axis."""
+
+        def mask(old: int, whole: int) -> int:
+            return sum((whole if e is None else old >> e & 1) << i for i, e in enumerate(entries))
+
+        return {
+            "ellipsis_mask": 0,
+            "begin_mask": mask(self.begin_mask, 1),
+            "end_mask": mask(self.end_mask, 1),
+            "shrink_axis_mask": mask(self.shrink_axis_mask, 0),
+        }
+
     def uncut_axes(self, shape: Shape, *bounds: TensorType) -> list[tuple[int, int]]:
         """Each axis that is taken in full, with its place in the result."""
         found, old, new = [], 0, 0
@@ -158,6 +189,10 @@ class Masked(Op):
 
 @register()
 class StridedSlice(Masked):
+    reads_part = keeps_splats = True
+    precision = CLEAR
+    ports = Ports((0,), (1, 2, 3))
+
     def is_whole(
         self, x: TensorType, begin: TensorType, end: TensorType, strides: TensorType
     ) -> bool:
@@ -194,6 +229,10 @@ class StridedSlice(Masked):
 
 @register()
 class StridedSliceGrad(Masked):
+    is_backward = True
+    precision = CLEAR
+    ports = Ports((4,), (0, 1, 2, 3))
+
     def infer(self, shape: TensorType, *_: TensorType) -> Inferred:
         return TensorType(self.output_dtypes[0], indices.as_shape(shape))
 
@@ -222,7 +261,10 @@ def _extent(size: Dim, begin: Dim, wanted: Dim) -> Dim:
 
 @register()
 class Slice(Op):
-    moves_data: ClassVar = True
+    moves_data = True
+    reads_part = keeps_splats = True
+    precision = CLEAR
+    ports = Ports((0,), (1, 2))
 
     def infer(self, x: TensorType, begin: TensorType, size: TensorType) -> Inferred:
         starts, wanted = indices.entries(begin), indices.entries(size)

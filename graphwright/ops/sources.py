@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import ClassVar
+import re
+from collections.abc import Sequence
 
 from graphwright.ir import (
     Array,
@@ -18,18 +19,27 @@ from graphwright.ir import (
     Tensor,
     TensorType,
     Value,
+    dtypes,
 )
-from graphwright.ops.registry import register
+from graphwright.ir.sizes import Types
+from graphwright.ir.traits import CLEAR, INHERITED, SMOOTH, Ports
+from graphwright.ops.families import Forwarding
+from graphwright.ops.registry import derive, register
 
 _FIRST_PRODUCER_WITH_SCALARS = 22
 
 
 @register()
 class Const(Op):
+    is_resident = True
+
     value: Tensor
 
     def infer(self) -> Inferred:
         return self.value.type
+
+
+derive(Op, "HostConst", is_resident=True)
 
 
 def constant(value: Value) -> Tensor | None:
@@ -41,11 +51,12 @@ def constant(value: Value) -> Tensor | None:
     return None
 
 
-@register("Placeholder", "PlaceholderV2", "PlaceholderWithDefault")
+@register("PlaceholderWithDefault")
 class Placeholder(Op):
     """Whether the declared shape holds is for the caller to say, so there is no shape rule."""
 
-    declared_effect: ClassVar = Effect.SOURCE
+    declared_effect, declared_harmless = Effect.SOURCE, True
+    conditioning = SMOOTH
     dtype: DType
 
     def declared_dims(self, producer: int) -> Shape | None:
@@ -54,27 +65,49 @@ class Placeholder(Op):
         return None if dims == () and producer < _FIRST_PRODUCER_WITH_SCALARS else dims
 
 
+@register("Placeholder", "PlaceholderV2", versions=True)
+class RequiredInput(Placeholder):
+    """A placeholder without a default: it fails if it runs, so it must be fed."""
+
+    is_free = True
+
+
+class FunctionBoundary(Op):
+    """An argument or a result of a function."""
+
+    declared_effect, declared_harmless = Effect.SOURCE, True
+
+
 @register("_Arg")
-class FunctionArgument(Op):
-    declared_effect: ClassVar = Effect.SOURCE
+class FunctionArgument(FunctionBoundary):
+    is_resident = True
 
 
 @register("_Retval")
-class FunctionResult(Op):
-    declared_effect: ClassVar = Effect.SOURCE
+class FunctionResult(FunctionBoundary):
+    is_view = True
+
+
+derive(Op, "_DeviceArg _DeviceRetval", declared_harmless=True)
 
 
 @register()
 class NoOp(Op):
+    declared_effect, declared_harmless = Effect.NONE, True
+    is_free = True
+
     def __init__(self, name: str, attrs: Attrs, signature: Signature | None = None) -> None:
         super().__init__(name, attrs, signature)
         if "_pivot_for_cluster" in attrs:  # TensorFlow's TPU compiler looks for it.
             self.effect = Effect.WRITES
 
 
-@register("Identity", "StopGradient", "PreventGradient", "Snapshot")
-class Identity(Op):
-    moves_data: ClassVar = True
+@register()
+class Identity(Forwarding):
+    moves_data = True
+    is_view = True
+    precision, sign = CLEAR, INHERITED
+    ports = Ports()
 
     def infer(self, x: TensorType) -> Inferred:
         return x
@@ -83,9 +116,31 @@ class Identity(Op):
         return x
 
 
+@register("StopGradient", "PreventGradient")
+class StopGradient(Identity):
+    """An identity through which no gradient passes."""
+
+    stops_gradient = True
+
+
+derive(Identity, "Snapshot", is_view=False)
+derive(Forwarding, "RefIdentity", is_view=True, declared_harmless=True)
+derive(Forwarding, "GuaranteeConst DeepCopy", declared_harmless=True)
+derive(Op, "_ListToArray _ArrayToList", conditioning=SMOOTH)
+
+
 @register()
-class IdentityN(Op):
-    moves_data: ClassVar = True
+class IdentityN(Forwarding):
+    moves_data = True
+    is_view = True
+    precision = CLEAR
+
+    @property
+    def float32_attrs(self) -> tuple[str, ...]:
+        return ("T",) if set(self.attrs["T"]) == {dtypes.FLOAT32} else ()
+
+    def forwarded_operands(self, output: int = 0) -> Sequence[int]:
+        return (output,)
 
     def infer(self, *inputs: TensorType) -> Inferred:
         return list(inputs)
@@ -94,9 +149,47 @@ class IdentityN(Op):
         return list(inputs)
 
 
-@register("CheckNumerics", "CheckNumericsV2", "Print")
-class ObservedIdentity(Op):
-    declared_effect: ClassVar = Effect.WRITES
+class Debugging(Op):
+    """An op that checks or prints, and computes nothing. One with an output forwards it."""
+
+    declared_effect, declared_harmless = Effect.WRITES, True
+
+
+@register("Assert")
+class Check(Debugging):
+    """An op that fails the run unless its operand is as it should be."""
+
+
+@register("Print")
+class ObservedIdentity(Debugging, Forwarding):
+    """An identity that checks or prints."""
 
     def infer(self, x: TensorType, *_: TensorType) -> Inferred:
         return x
+
+
+@register("CheckNumerics", "CheckNumericsV2", versions=True)
+class CheckNumerics(ObservedIdentity, Check):
+    """Fails on NaN and infinity."""
+
+
+@register()
+class PrintV2(Debugging):
+    @classmethod
+    def harmless_with(cls, signature: Signature, attrs: Attrs) -> bool:
+        stream = str(attrs.get("output_stream", "stderr"))  # It may name a file.
+        return bool(re.fullmatch(r"stdout|stderr|log\((info|warning|error)\)", stream))
+
+
+class Swap(Forwarding):
+    """A copy between a GPU and its host, with which the memory pass frees the GPU's memory."""
+
+    declared_harmless = True
+    flops_per_element = 0
+
+    def likely_types(self, x: TensorType) -> Types:
+        return [x]
+
+
+SWAP_OUT, SWAP_IN = "_CopyFromGpuToHost", "_CopyFromHostToGpu"
+derive(Swap, f"{SWAP_OUT} {SWAP_IN}")

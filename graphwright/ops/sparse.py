@@ -7,13 +7,15 @@ import math
 import numpy as np
 
 from graphwright.ir import Array, Computed, Op, ShapeError
+from graphwright.ir.traits import SMOOTH
 from graphwright.ops import indices
+from graphwright.ops.families import Indexing
 from graphwright.ops.numeric import namespace
 from graphwright.ops.registry import register
 
 
 @register()
-class SparseFillEmptyRows(Op):
+class SparseFillEmptyRows(Indexing):
     def run(self, where: Array, values: Array, shape: Array, filler: Array) -> Computed:
         indices.require_within(where[:, 0], int(shape[0]))
         is_empty = np.bincount(where[:, 0], minlength=shape[0]) == 0
@@ -26,7 +28,7 @@ class SparseFillEmptyRows(Op):
 
 
 @register()
-class SparseReshape(Op):
+class SparseReshape(Indexing):
     def run(self, where: Array, shape: Array, target: Array) -> Computed:
         size, known = math.prod(shape.tolist()), math.prod(target[target != -1].tolist())
         target = np.where(target == -1, size // max(known, 1), target)
@@ -39,7 +41,7 @@ class SparseReshape(Op):
 
 
 @register()
-class SparseTensorDenseMatMul(Op):
+class SparseTensorDenseMatMul(Indexing):
     def run(self, where: Array, values: Array, shape: Array, dense: Array) -> Computed:
         if self.attr("adjoint_a"):
             where, values, shape = where[:, ::-1], values.conj(), shape[::-1]
@@ -52,7 +54,7 @@ class SparseTensorDenseMatMul(Op):
 
 
 @register("Bincount", "DenseBincount")
-class Bincount(Op):
+class Bincount(Indexing):
     def run(self, x: Array, size: Array, weights: Array) -> Computed:
         rows = x if self.name == "DenseBincount" and x.ndim == 2 else x.reshape(1, x.size)
         if rows.min(initial=0) < 0:
@@ -83,7 +85,9 @@ class Bucketize(Op):
 
 
 @register()
-class DynamicPartition(Op):
+class DynamicPartition(Indexing):
+    has_dynamic_size, conditioning = True, SMOOTH
+
     def run(self, x: Array, parts: Array) -> Computed:
         indices.require_within(parts, len(self.output_dtypes))
         return [x[parts == part] for part in range(len(self.output_dtypes))]

@@ -1,78 +1,91 @@
-"""Variables, and ops whose effects TensorFlow's registry understates."""
+"""Variables, and the ops that read and update them."""
 
 from __future__ import annotations
 
-import re
 from typing import ClassVar
 
 from graphwright.ir import DType, Effect, Inferred, Op, ShapeAttr, TensorType, dtypes
-from graphwright.ops import collectives, signatures  # noqa: F401 (it registers its own ops first)
-from graphwright.ops.registry import CLASSES, register
+from graphwright.ops.families import ADD, DIV, MUL, SUB, Combiner, Combining, Indexing, Measurement
+from graphwright.ops.registry import class_of, derive, register, register_matching
+from graphwright.ops.slicing import Masked
 
 ANONYMOUS = "cd2c89b7-88b7-44c8-ad83-06c2a9158347"
 """The shared name by which TensorFlow asks for a resource that is not shared."""
-
 VARIABLE_OPS = ("VarHandleOp", "Variable", "VariableV2")
 
 
-@register(*VARIABLE_OPS)
-class Variable(Op):
-    """Assignments can change a variable's shape, so the analysis decides whether `shape` holds."""
-
-    declared_effect: ClassVar = Effect.SOURCE
-    dtype: DType
-    shape: ShapeAttr
-
-
-@register("VarIsInitializedOp", "IsVariableInitialized", "VariableShape")
-class VariableQuery(Op):
-    declared_effect: ClassVar = Effect.READS
-
-
-_UPDATES = re.compile(
-    r"Assign(Add|Sub)?|(Sparse)?Apply\w+|Scatter(Nd)?(Update|Add|Sub|Mul|Div|Min|Max)"
-)
-
-
 def makes_resource(op: Op) -> bool:
-    """A variable, a table, a queue or the like, as opposed to passing one on."""
+    """Whether the op creates a variable, a table, a queue or the like, and does not pass one on."""
     is_new_handle = op.output_dtypes == (dtypes.RESOURCE,) and not (
         op.functions or dtypes.RESOURCE in op.input_dtypes
     )
     return op.attr("shared_name") is not None or (is_new_handle and op.name != "_Arg")
 
 
+def is_anonymous(op: Op) -> bool:
+    """Whether the resource that the op creates is shared with no other node."""
+    return op.attr("shared_name") == ANONYMOUS or op.name.startswith("Anonymous")
+
+
 def updates_variable(op_name: str) -> bool:
-    parts = ("Assign", "Apply", "Scatter", "CountUpTo", "RngReadAndSkip")
-    return any(part in op_name for part in parts)
+    return issubclass(class_of(op_name), VariableUpdate)
 
 
-@register(*filter(_UPDATES.fullmatch, signatures.names()))
-class ReferenceUpdate(Op):
-    """Gives its reference again. The shape of one is known only if no assignment changes it."""
+@register(*VARIABLE_OPS)
+class Variable(Op):
+    """A variable. Assignments can change its shape, so `shape` need not hold."""
 
-    def infer(self, variable: TensorType, *_: TensorType) -> Inferred:
-        return variable.with_shape(variable.shape)
+    declared_effect, declared_harmless = Effect.SOURCE, True
+    is_resident = True
+    dtype: DType
+    shape: ShapeAttr
 
 
-@register("ReadFile", "MatchingFiles", "ImmutableConst")
-class FileQuery(Op):
-    declared_effect: ClassVar = Effect.READS
+class VariableAccess(Op):
+    """An op whose first operand is a variable, as a handle or a reference."""
+
+    declared_harmless = True
+
+
+@register("VarIsInitializedOp", "IsVariableInitialized")
+class VariableQuery(VariableAccess):
+    """An op that neither reads nor changes a variable's elements."""
+
+    declared_effect = Effect.READS
+
+
+derive(VariableQuery, "DisableCopyOnRead", declared_effect=Effect.WRITES)
 
 
 @register()
-class ReadVariableOp(Op):
-    declared_effect: ClassVar = Effect.READS
+class VariableShape(VariableQuery, Measurement):
+    pass
+
+
+class VariableRead(VariableAccess):
+    """An op that gives a resource variable's elements, all or some."""
+
+    declared_effect = Effect.READS
     dtype: DType
+
+
+@register()
+class ReadVariableOp(VariableRead):
+    is_resident = True
 
     def infer(self, handle: TensorType) -> Inferred:
         return TensorType(self.dtype, handle.held.shape if handle.held else None)
 
 
+@register("ResourceGatherNd")
+class VariableGather(VariableRead, Indexing):
+    """An op that reads a variable at listed positions."""
+
+    reads_part, flops_per_element = True, 0
+
+
 @register()
-class ResourceGather(Op):
-    declared_effect: ClassVar = Effect.READS
-    dtype: DType
+class ResourceGather(VariableGather):
     batch_dims: int
 
     def infer(self, handle: TensorType, indices: TensorType) -> Inferred:
@@ -82,43 +95,77 @@ class ResourceGather(Op):
         return TensorType(self.dtype, indices.shape + table[1:])
 
 
-@register()
-class TensorListStack(Op):
-    element_dtype: DType
-    num_elements: int
+@register("CountUpTo", "ResourceCountUpTo", "RngReadAndSkip", "RngSkip")
+class VariableUpdate(VariableAccess):
+    """An op that changes a variable. One that takes a reference gives it again."""
 
-    def infer(self, _: TensorType, element_shape: TensorType) -> Inferred:
-        if element_shape.rank != 1 or element_shape.items is None:
-            return None
-        element = (None if isinstance(d, int) and d < 0 else d for d in element_shape.items)
-        length = self.num_elements if self.num_elements >= 0 else None
-        return TensorType(self.element_dtype, (length, *element))
+    is_sparse: ClassVar[bool] = False
+    """An operand lists the positions that change."""
 
-
-@register()
-class TensorListLength(Op):
-    def infer(self, _: TensorType) -> Inferred:
-        return TensorType(dtypes.INT32, ())
+    def infer(self, variable: TensorType, *_: TensorType) -> Inferred:
+        # The shape of a reference is known only if no assignment changes it.
+        gives_reference = any(dtype.is_ref for dtype in self.output_dtypes)
+        return variable.with_shape(variable.shape) if gives_reference else None
 
 
-@register("InplaceUpdate", "InplaceAdd", "InplaceSub", "_ParallelConcatUpdate")
-class InPlace(Op):
-    """Overwrites the buffer of its first operand."""
+class Assignment(VariableUpdate, Combining):
+    """An op that sets a whole variable to its second operand, or combines the two."""
 
-    declared_effect: ClassVar = Effect.WRITES
+
+@register("Assign", "AssignVariableOp")
+class Assign(Assignment):
+    """An assignment that replaces the value, as an initializer does."""
+
+    flops_per_element = 0
+
+
+derive(Assignment, "AssignAdd AssignAddVariableOp", combiner=ADD)
+derive(Assignment, "AssignSub AssignSubVariableOp", combiner=SUB)
+
+
+class VariableScatter(VariableUpdate, Combining, Indexing):
+    """An op that combines updates into listed rows of a variable."""
+
+    is_sparse = True
+    is_nd: ClassVar[bool] = False
+    """A position has coordinates on several axes, and is not just a row."""
+
+
+for _how in Combiner:
+    derive(VariableScatter, f"Scatter{_how.value} ResourceScatter{_how.value}", combiner=_how)
+    if _how not in (MUL, DIV):
+        _name = f"ScatterNd{_how.value}"
+        derive(VariableScatter, f"{_name} Resource{_name}", combiner=_how, is_nd=True)
+
+
+@register("StridedSliceAssign", "ResourceStridedSliceAssign")
+class SliceAssignment(Masked, VariableUpdate):
+    """An op that sets a strided slice of a variable."""
+
+
+@register_matching(r"(Resource)?Apply\w+")
+class OptimizerUpdate(VariableUpdate):
+    """One step of a training algorithm, such as Adam."""
+
+    is_backward = True
+
+
+@register_matching(r"(Resource)?SparseApply\w+")
+class SparseOptimizerUpdate(OptimizerUpdate, Indexing):
+    """One step of a training algorithm, on listed rows."""
+
+    is_sparse = True
+
+
+class InPlace(Combining):
+    """An op that overwrites the buffer of its first operand."""
+
+    declared_effect, declared_harmless = Effect.WRITES, True
 
     def infer(self, x: TensorType, *_: TensorType) -> Inferred:
         return x.with_shape(x.shape)
 
 
-_CONTEXT_BOUND = re.compile(
-    r"TPU|Xla|Collective|Nccl|AllToAll|Dataset|DTensor|^Debug|^Copy|Relayout"
-    r"|^DeviceIndex$|^FakeParam$|^ParallelConcat$|^Fractional(Avg|Max)Pool$|^(Batch|Unbatch)$"
-)
-
-
-@register(*filter(_CONTEXT_BOUND.search, sorted(set(signatures.names()) - CLASSES.keys())))
-class ContextBound(Op):
-    """Talks to other devices, or means something to a compiler or runtime beyond its outputs."""
-
-    declared_effect: ClassVar = Effect.WRITES
+derive(InPlace, "InplaceUpdate _ParallelConcatUpdate")
+derive(InPlace, "InplaceAdd", combiner=ADD)
+derive(InPlace, "InplaceSub", combiner=SUB)

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from graphwright.ir import Array, Computed, Op, Unsupported
+from graphwright.ir.traits import STEP
 from graphwright.ops import indices
 from graphwright.ops.fingerprints import fingerprint64
-from graphwright.ops.registry import register
+from graphwright.ops.registry import derive, register
 
 
 def texts(items: Iterable[Any], shape: Sequence[int] = (-1,)) -> Array:
@@ -59,10 +60,13 @@ _PER_ELEMENT: dict[str, Callable[[Op, Any], Any]] = {
 }
 
 
-@register(*_PER_ELEMENT)
+@register(*_PER_ELEMENT.keys() - {"AsString"})
 class PerElement(Op):
     def run(self, x: Array) -> Computed:
         return texts((_PER_ELEMENT[self.name](self, item) for item in x.ravel().tolist()), x.shape)
+
+
+derive(PerElement, "AsString", conditioning=STEP)
 
 
 @register()
@@ -87,6 +91,8 @@ class ReduceJoin(Op):
 
 @register("StringSplit", "StringSplitV2")
 class StringSplit(Op):
+    has_dynamic_size = True
+
     def run(self, x: Array, separator: Array) -> Computed:
         rows = [self._split(text, separator.item()) for text in indices.vector(x)]  # type: ignore[arg-type]
         where = [(row, column) for row, parts in enumerate(rows) for column in range(len(parts))]

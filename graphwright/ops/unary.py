@@ -8,8 +8,21 @@ from typing import Any
 
 import numpy as np
 
-from graphwright.ir import Array, dtypes
-from graphwright.ops.elementwise import Gradient, Row, Unary
+from graphwright.ir import Array, Op, dtypes
+from graphwright.ir.traits import (
+    CLEAR,
+    DENY,
+    EDGE,
+    INFER,
+    INHERITED,
+    NONE,
+    NOT_NEGATIVE,
+    POSITIVE,
+    SMOOTH,
+    THRESHOLD,
+    Conditioning,
+)
+from graphwright.ops.elementwise import POLE, ROUNDS, Gradient, Row, Unary
 from graphwright.ops.numeric import (
     BOOL,
     COMPLEX,
@@ -17,6 +30,7 @@ from graphwright.ops.numeric import (
     FULL_FLOAT,
     INDEX,
     INTEGER,
+    NO_TYPE,
     NUMBER,
     REAL,
     SIGNED,
@@ -25,6 +39,7 @@ from graphwright.ops.numeric import (
     require_no_negative_zero,
     require_total_order,
 )
+from graphwright.ops.registry import derive, register
 
 _ERFC_FIT = (
     0.154187677,
@@ -90,54 +105,75 @@ def _sqrt_grad(y: Array, dy: Array) -> Any:
 
 # Complex functions with branch cuts or poles are left to TensorFlow. Its vectorized square root
 # and reciprocal refine an estimate, so they are not correctly rounded.
+# Sin and Cos are thresholds because a large angle has few digits after the point.
 Unary.define(
-    Neg=Row(np.negative, FLOAT | COMPLEX | SIGNED, REAL),
-    Abs=Row(np.abs, FLOAT | SIGNED, REAL),
-    Sign=Row(_sign, FLOAT | SIGNED, REAL),
-    Square=Row(np.square, NUMBER, REAL),
-    Reciprocal=Row(np.reciprocal, FLOAT | COMPLEX),
-    Inv=Row(np.reciprocal, FLOAT | COMPLEX),
-    Sqrt=Row(np.sqrt, FLOAT),
-    Rsqrt=Row(lambda x: 1 / np.sqrt(x), FLOAT),
-    Exp=Row(np.exp, FLOAT | COMPLEX),
-    Expm1=Row(np.expm1, FLOAT),
-    Log=Row(np.log, FLOAT),
-    Log1p=Row(np.log1p, FLOAT),
-    Sigmoid=Row(lambda x: 1 / (1 + np.exp(-x)), FLOAT),
-    Erf=Row(_error_function(math.erf), FLOAT),
-    Erfc=Row(_error_function(math.erfc), FLOAT),
-    Sin=Row(np.sin, FLOAT),
-    Cos=Row(np.cos, FLOAT),
-    Tan=Row(np.tan, FLOAT),
-    Asin=Row(np.arcsin, FLOAT),
-    Acos=Row(np.arccos, FLOAT),
+    Neg=Row(np.negative, FLOAT | COMPLEX | SIGNED, REAL, precision=CLEAR),
+    Abs=Row(np.abs, FLOAT | SIGNED, REAL, precision=CLEAR, sign=NOT_NEGATIVE),
+    Sign=Row(_sign, FLOAT | SIGNED, REAL, conditioning=EDGE),
+    Square=Row(np.square, NUMBER, REAL, precision=DENY, sign=NOT_NEGATIVE),
+    Reciprocal=Row(np.reciprocal, FLOAT | COMPLEX, precision=DENY, sign=INHERITED, **POLE),
+    Inv=Row(np.reciprocal, FLOAT | COMPLEX, precision=DENY, sign=INHERITED, **POLE),
+    Sqrt=Row(np.sqrt, FLOAT, precision=INFER, sign=INHERITED, **POLE),
+    Rsqrt=Row(lambda x: 1 / np.sqrt(x), FLOAT, precision=DENY, sign=INHERITED, **POLE),
+    Expm1=Row(np.expm1, FLOAT, precision=DENY),
+    Log=Row(np.log, FLOAT, precision=DENY, **POLE),
+    Log1p=Row(np.log1p, FLOAT, precision=DENY, **POLE),
+    Sigmoid=Row(
+        lambda x: 1 / (1 + np.exp(-x)), FLOAT, precision=INFER, sign=POSITIVE, saturates=True
+    ),
+    Erf=Row(_error_function(math.erf), FLOAT, precision=INFER, saturates=True),
+    Erfc=Row(_error_function(math.erfc), FLOAT, precision=INFER),
+    Sin=Row(np.sin, FLOAT, conditioning=THRESHOLD),
+    Cos=Row(np.cos, FLOAT, conditioning=THRESHOLD, saturates=True),
+    Tan=Row(np.tan, FLOAT, conditioning=EDGE),
+    Asin=Row(np.arcsin, FLOAT, conditioning=EDGE),
+    Acos=Row(np.arccos, FLOAT, conditioning=EDGE),
     Atan=Row(np.arctan, FLOAT),
-    Sinh=Row(np.sinh, FLOAT),
-    Cosh=Row(np.cosh, FLOAT),
-    Tanh=Row(np.tanh, FLOAT),
+    Sinh=Row(np.sinh, FLOAT, precision=DENY),
+    Cosh=Row(np.cosh, FLOAT, precision=DENY, sign=POSITIVE),
+    Tanh=Row(np.tanh, FLOAT, precision=INFER, saturates=True),
     Asinh=Row(np.arcsinh, FLOAT),
-    Acosh=Row(np.arccosh, FLOAT),
-    Atanh=Row(np.arctanh, FLOAT),
-    Floor=Row(np.floor, FLOAT, FLOAT),
-    Ceil=Row(np.ceil, FLOAT, FLOAT),
-    Rint=Row(np.rint, FULL_FLOAT, FLOAT),
-    Round=Row(_round, FLOAT | INDEX, REAL),
-    IsNan=Row(np.isnan, FLOAT, FLOAT),
-    IsInf=Row(np.isinf, FLOAT, FLOAT),
-    IsFinite=Row(np.isfinite, FLOAT, FLOAT),
+    Acosh=Row(np.arccosh, FLOAT, conditioning=EDGE),
+    Atanh=Row(np.arctanh, FLOAT, conditioning=EDGE),
+    Floor=Row(np.floor, FLOAT, FLOAT, **ROUNDS),
+    Ceil=Row(np.ceil, FLOAT, FLOAT, **ROUNDS),
+    Rint=Row(np.rint, FULL_FLOAT, FLOAT, **ROUNDS),
+    Round=Row(_round, FLOAT | INDEX, REAL, **ROUNDS),
+    IsNan=Row(np.isnan, FLOAT, FLOAT, conditioning=NONE),
+    IsInf=Row(np.isinf, FLOAT, FLOAT, conditioning=NONE),
+    IsFinite=Row(np.isfinite, FLOAT, FLOAT, conditioning=NONE),
     LogicalNot=Row(np.logical_not, BOOL, BOOL),
     Invert=Row(np.invert, INTEGER, INTEGER),
     Real=Row(np.real, COMPLEX, COMPLEX),
     Imag=Row(np.imag, COMPLEX, COMPLEX),
     Conj=Row(np.conj, COMPLEX, COMPLEX),
     ComplexAbs=Row(np.abs, COMPLEX),
-    Angle=Row(np.angle, COMPLEX),
+    Angle=Row(np.angle, COMPLEX, conditioning=EDGE),
 )
+
+derive(Op, "Erfinv Ndtri Lgamma Digamma", conditioning=EDGE)
+
+
+@register()
+class Exp(Unary):
+    row = Row(np.exp, FLOAT | COMPLEX)
+    accepts, exact_for = FLOAT | COMPLEX, NO_TYPE
+    precision, sign, saturates = DENY, POSITIVE, True
+
+    @property
+    def conditioning(self) -> Conditioning:
+        return THRESHOLD if self.operand_dtype.is_complex else SMOOTH  # As Sin and Cos are.
+
 
 # Each takes the function's result and the gradient that arrives there.
 Gradient.define(
     TanhGrad=Row(lambda y, dy: dy * (1 - y * y), FLOAT),
     SigmoidGrad=Row(lambda y, dy: dy * y * (1 - y), FLOAT),
-    SqrtGrad=Row(_sqrt_grad, FLOAT),
-    RsqrtGrad=Row(lambda y, dy: np.where(dy == 0, 0, -0.5 * dy * np.conj(y) ** 3), FLOAT),
+    SqrtGrad=Row(_sqrt_grad, FLOAT, precision=None),
+    RsqrtGrad=Row(
+        lambda y, dy: np.where(dy == 0, 0, -0.5 * dy * np.conj(y) ** 3), FLOAT, precision=None
+    ),
 )
+
+
+derive(Op, "ReciprocalGrad InvGrad", is_backward=True, conditioning=SMOOTH)

@@ -10,9 +10,10 @@ from typing import NamedTuple
 import numpy as np
 
 from graphwright.ir import Array, Dim, Shape, ShapeError, TensorType, Unsupported, shapes
-from graphwright.ops.caution import decline, precaution
+from graphwright.ops.families import Formatted
 from graphwright.ops.indices import as_shape
 from graphwright.ops.numeric import Numeric
+from graphwright.ops.strict import decline, strict_only
 
 _MAX_PADDED_ELEMENTS = 2**26
 _MAX_WINDOW_ELEMENTS = 2**12
@@ -23,7 +24,7 @@ def stated_shape(sizes: TensorType, rank: int) -> Shape:
     return sizes.with_shape(as_shape(sizes)).dims(rank)
 
 
-class Slide(NamedTuple):
+class WindowDimension(NamedTuple):
     """How the window moves along one axis."""
 
     stride: int
@@ -49,14 +50,21 @@ class Slide(NamedTuple):
             raise ShapeError("the window is larger than the image")
         return max(room, 0) // self.stride
 
+    def known_pads(self, size: Dim, window: int) -> tuple[int, int] | None:
+        """Like `pads`, but None if they depend on a size that is not known."""
+        if isinstance(size, int):
+            return self.pads(size, window)
+        return self.pads(1, window) if self.padding or self.stride == 1 else None
+
     def pads(self, size: int, window: int) -> tuple[int, int]:
+        """The padding before and after an axis of this size."""
         if self.padding is not None:
             return self.padding
         missing = max((size - 1) // self.stride * self.stride + self.extent(window) - size, 0)
         return missing // 2, missing - missing // 2
 
 
-class Sliding(Numeric):
+class Sliding(Formatted, Numeric):
     """`data_format` has a letter for each axis, of which N is the batch and C the channels."""
 
     data_format: str
@@ -77,6 +85,11 @@ class Sliding(Numeric):
     def spatial(self) -> slice:
         return slice(2, None) if self.channel_axis == 1 else slice(1, -1)
 
+    @property
+    def spatial_axes(self) -> range:
+        """The axes along which the window moves."""
+        return range(self.rank)[self.spatial]
+
     def image_shape(self, batch: Dim, spatial: Sequence[Dim], channels: Dim) -> Shape:
         if self.channel_axis == 1:
             return (batch, channels, *spatial)
@@ -84,9 +97,9 @@ class Sliding(Numeric):
 
     def check_attributes(self) -> None:
         if self.data_format != "NCHW_VECT_C":
-            self.slides()
+            self.dimensions()
 
-    def slides(self) -> list[Slide]:
+    def dimensions(self) -> list[WindowDimension]:
         """One for each spatial axis."""
         rank = self.rank
         dilations = self.attr("dilations") or (1,) * rank
@@ -105,12 +118,22 @@ class Sliding(Numeric):
                 raise ShapeError("the window moves along spatial axes only")
         same = self.padding == "SAME"
         return [
-            Slide(self.strides[i], dilations[i], None if same else (pads[2 * i], pads[2 * i + 1]))
-            for i in range(rank)[self.spatial]
+            WindowDimension(
+                self.strides[i], dilations[i], None if same else (pads[2 * i], pads[2 * i + 1])
+            )
+            for i in self.spatial_axes
         ]
 
     def positions(self, image: Shape, window: Shape) -> Shape:
-        return tuple(map(Slide.positions, self.slides(), image[self.spatial], window))
+        return tuple(map(WindowDimension.positions, self.dimensions(), image[self.spatial], window))
+
+    def known_pads(
+        self, image: Shape | None, window: Sequence[int]
+    ) -> list[tuple[int, int]] | None:
+        """The padding of each spatial axis, unless it depends on a size that is not known."""
+        sizes = (image if image and len(image) == self.rank else (None,) * self.rank)[self.spatial]
+        found = list(map(WindowDimension.known_pads, self.dimensions(), sizes, window))
+        return None if None in found else [pair for pair in found if pair]
 
     def channels_last(self, x: Array) -> Array:
         if x.ndim != self.rank:
@@ -125,7 +148,7 @@ class Sliding(Numeric):
             raise ShapeError(f"expected {self.rank} sizes")
         return (sizes[0], *sizes[self.spatial], sizes[self.channel_axis])
 
-    @precaution
+    @strict_only
     def require_plain(self, *operands: Array) -> None:
         """TensorFlow's own CPU kernels take channels-last images only."""
         self.require_kernel(*operands)
@@ -134,11 +157,13 @@ class Sliding(Numeric):
 
     # From here on, images have their channels last.
 
-    def margins(self, image: Sequence[int], window: Sequence[int]) -> list[tuple[int, int]]:
-        return list(map(Slide.pads, self.slides(), image[1:-1], window))
+    def pads(self, image: Sequence[int], window: Sequence[int]) -> list[tuple[int, int]]:
+        return list(map(WindowDimension.pads, self.dimensions(), image[1:-1], window))
 
     def counts(self, image: Sequence[int], window: Sequence[int]) -> tuple[int, ...]:
-        found = shapes.all_ints(tuple(map(Slide.positions, self.slides(), image[1:-1], window)))
+        found = shapes.all_ints(
+            tuple(map(WindowDimension.positions, self.dimensions(), image[1:-1], window))
+        )
         if not found or not all(found) or math.prod(window) > _MAX_WINDOW_ELEMENTS:
             decline("the window is too large")
         return found or ()
@@ -147,7 +172,7 @@ class Sliding(Numeric):
         self, image: Sequence[int], window: Sequence[int]
     ) -> tuple[list[int], tuple[slice, ...]]:
         """The shape of the padded image, and where the image lies in it."""
-        pairs = list(zip(image, [(0, 0), *self.margins(image, window), (0, 0)], strict=True))
+        pairs = list(zip(image, [(0, 0), *self.pads(image, window), (0, 0)], strict=True))
         shape = [before + size + after for size, (before, after) in pairs]
         if math.prod(shape) > _MAX_PADDED_ELEMENTS:
             decline("the padded image is too large")
@@ -160,8 +185,10 @@ class Sliding(Numeric):
             canvas = np.full(shape, filler, x.dtype) if filler else np.zeros(shape, x.dtype)
             canvas[inside] = x
             x = canvas
-        slides = list(zip(self.slides(), x.strides[1:-1], strict=True))
-        moves = [s.stride * step for s, step in slides] + [s.dilation * step for s, step in slides]
+        dimensions = list(zip(self.dimensions(), x.strides[1:-1], strict=True))
+        moves = [s.stride * step for s, step in dimensions] + [
+            s.dilation * step for s, step in dimensions
+        ]
         sizes = (len(x), *counts, *window, x.shape[-1])
         steps = (x.strides[0], *moves, x.strides[-1])
         view: Array = np.lib.stride_tricks.as_strided(x, sizes, steps, writeable=False)
@@ -182,7 +209,7 @@ class Sliding(Numeric):
         share: Callable[[int], Array],
     ) -> Array:
         """The transpose of `taps`: sums the share of each tap into an image of this shape."""
-        slides, counts = self.slides(), self.counts(image, window)
+        dimensions, counts = self.dimensions(), self.counts(image, window)
         if gradient.shape[:-1] != (image[0], *counts):
             raise ShapeError("the gradient does not have the shape of the result")
         shape, inside = self._canvas(image, window)
@@ -190,7 +217,7 @@ class Sliding(Numeric):
         for tap, offset in enumerate(itertools.product(*map(range, window))):
             under = (
                 slice(k * s.dilation, k * s.dilation + count * s.stride, s.stride)
-                for k, s, count in zip(offset, slides, counts, strict=True)
+                for k, s, count in zip(offset, dimensions, counts, strict=True)
             )
             canvas[(slice(None), *under)] += share(tap)
         return canvas[inside]

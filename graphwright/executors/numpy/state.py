@@ -12,7 +12,7 @@ import numpy as np
 from graphwright.errors import RunError
 from graphwright.executors.numpy.memory import Ledger, is_exclusive
 from graphwright.ir import Array, FunctionRef, Node
-from graphwright.ops.caution import relaxed
+from graphwright.ops.strict import relaxed
 
 T = TypeVar("T")
 

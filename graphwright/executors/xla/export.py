@@ -38,7 +38,7 @@ def stablehlo(
     step = Step(session.plans, shapes, fetches, session.host, policy)
     step.require_runnable()
     for value in (*step.plan.parameters, *step.plan.results):
-        if value.dtype.kind in ("string", "opaque"):
+        if value.dtype.kind in ("string", "opaque", "quantized"):
             raise InputError(f"{value!r} is a {value.dtype}, which StableHLO does not have")
     values = {name: session.value(name) for name in step.variables}
     fixed = {name: np.asarray(x) for name, x in values.items() if x is not None}

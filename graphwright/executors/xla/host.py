@@ -19,7 +19,7 @@ from graphwright.executors.xla.values import Handle, Operand, Pending, known
 from graphwright.formats import attributes
 from graphwright.formats.model import Part
 from graphwright.ir import Array, DType, Effect, Node, Op, Unsupported, dtypes
-from graphwright.ops.caution import relaxed
+from graphwright.ops.strict import relaxed
 from graphwright.protos.graph_pb2 import GraphDef, VersionDef
 
 TABLE_READS = ("LookupTableFindV2", "LookupTableSizeV2", "LookupTableExportV2")

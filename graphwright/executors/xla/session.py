@@ -157,7 +157,7 @@ class XlaSession(Session):
         self._weights |= {k: self._placed(x) for k, x in large.items() if k not in self._weights}
         ends = (*step.plan.parameters, *step.plan.results)
         kinds = [*(v.dtype for v in ends), *(n.op.attr("dtype") for n in step.variables.values())]
-        if any(dtype.kind in ("string", "opaque") for dtype in kinds):
+        if any(dtype.kind in ("string", "opaque", "quantized") for dtype in kinds):
             self._op_by_op.add(step)
         self._steps[feeds, fetches] = step, {name: self._weights[name] for name in large}
         return self._steps[feeds, fetches]

@@ -111,7 +111,11 @@ class Step:
                 continue
             if isinstance(op, Functional):
                 missing |= {name for name in op.functions if not context.plans.has(name)}
-            elif (element := op.attr("element_dtype")) and element.kind in ("string", "opaque"):
+            elif (element := op.attr("element_dtype")) and element.kind in (
+                "string",
+                "opaque",
+                "quantized",
+            ):
                 missing.add(f"{op.name} of {element}")
             elif lowering_of(op) is None and context.host.lacks(node, context.policy.calls_back):
                 missing.add(op.written_name)

@@ -12,7 +12,7 @@ import numpy as np
 
 from graphwright.executors.xla.values import Operand, Traced, as_traced, ints, known, opaque
 from graphwright.ir import Node
-from graphwright.ops.caution import relaxed
+from graphwright.ops.strict import relaxed
 
 if TYPE_CHECKING:
     from graphwright.executors.xla.tracing import Trace

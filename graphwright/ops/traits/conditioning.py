@@ -97,7 +97,9 @@ def conditioning(op: Op) -> Conditioning:
         return Conditioning(SMOOTH)
     if any(map(is_container, {*op.input_dtypes, *op.output_dtypes})):
         return Conditioning(SMOOTH)
-    if type(op) is Op or not all(map(is_inexact, op.output_dtypes)):
+    if not (op.can_run or op.callees or type(op).infer is not Op.infer) or not all(
+        map(is_inexact, op.output_dtypes)
+    ):
         return Conditioning(THRESHOLD)
     return Conditioning(SMOOTH if op.elementwise else SUM)
 

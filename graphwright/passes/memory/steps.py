@@ -49,7 +49,10 @@ def may_recompute(node: Node) -> bool:
 
 def may_swap(value: Value) -> bool:
     """A GPU keeps its int32 tensors on the host anyway."""
-    is_plain = value.dtype.kind not in ("opaque", "string") and value.dtype is not dtypes.INT32
+    is_plain = (
+        value.dtype.kind not in ("opaque", "quantized", "string")
+        and value.dtype is not dtypes.INT32
+    )
     return is_plain and not value.node.taints & Taint.MUTABLE
 
 

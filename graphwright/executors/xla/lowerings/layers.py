@@ -69,17 +69,17 @@ def bias_gradient(at: Site, dy: Traced) -> Traced:
     return dy.sum(others).astype(dy.dtype)
 
 
-@lowers("Conv2D", "Conv3D", "DepthwiseConv2dNative")
+@lowers("Conv", "Conv2D", "Conv3D", "DepthwiseConv2dNative")
 def convolve(at: Site, x: Traced, filters: Traced) -> Traced:
     op, x = at.op, at.op.channels_last(x)
     *window, depth, groups, width = op.grouped(filters.shape, x.shape[-1])
-    strides, dilations, _ = zip(*op.slides(), strict=True)
-    space = op.data_format.replace("N", "").replace("C", "")
+    strides, dilations, _ = zip(*op.dimensions(), strict=True)
+    space = "DHW"[5 - op.rank :]
     y = lax.conv_general_dilated(
         x,
         filters.reshape(*window, depth, groups * width),
         strides,
-        op.margins(x.shape, window),
+        op.pads(x.shape, window),
         rhs_dilation=dilations,
         dimension_numbers=(f"N{space}C", f"{space}IO", f"N{space}C"),
         feature_group_count=groups,
@@ -105,10 +105,10 @@ def filter_gradient(at: Site, x: Traced, sizes: Ints, dy: Traced) -> Traced:
 
 
 def _pooled(at: Site, x: Traced, start: Any, combine: Callable[..., Traced]) -> Traced:
-    window, strides = at.op.spatial_window(), (slide.stride for slide in at.op.slides())
-    margins = [(0, 0), *at.op.margins(x.shape, window), (0, 0)]
+    window, strides = at.op.spatial_window(), (dim.stride for dim in at.op.dimensions())
+    pads = [(0, 0), *at.op.pads(x.shape, window), (0, 0)]
     start = np.array(start, x.dtype)
-    return lax.reduce_window(x, start, combine, (1, *window, 1), (1, *strides, 1), margins)
+    return lax.reduce_window(x, start, combine, (1, *window, 1), (1, *strides, 1), pads)
 
 
 @lowers("MaxPool", "MaxPool3D")
@@ -122,8 +122,8 @@ def max_pool(at: Site, x: Traced) -> Traced:
 
 
 def _sum_of_largest(at: Site, x: Traced, y: Traced) -> Traced:
-    window, strides = at.op.spatial_window(), [slide.stride for slide in at.op.slides()]
-    x = jnp.pad(x, [(0, 0), *at.op.margins(x.shape, window), (0, 0)])
+    window, strides = at.op.spatial_window(), [dim.stride for dim in at.op.dimensions()]
+    x = jnp.pad(x, [(0, 0), *at.op.pads(x.shape, window), (0, 0)])
     total = jnp.zeros_like(y)
     for offsets in np.ndindex(window):
         spans = zip(offsets, y.shape[1:], strides, strict=False)
