@@ -48,7 +48,7 @@ class Sensitivity:
 
     def origins(self, graph: Graph) -> Origins:
         """For asking about the values of this graph."""
-        if graph not in self._followed:
+        if graph not in self._followed and self._module.functions:
             self._update(graph)
         return self._origins
 

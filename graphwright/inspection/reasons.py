@@ -100,7 +100,9 @@ class Reasons:
         """Each rule that is written for this op, and what keeps it from applying if it fits."""
         found = {}
         for rules, allowed in self._applied.items():
-            for rule in (rule for rule in rules.serving(op) if rule.pattern.roots):
+            for rule in (
+                r for r in rules.admitting(op.name, False) if r.pattern.roots and r.where(op)
+            ):
                 if rule.name in self._options.disabled_rules:
                     found[rule] = _DISABLED
                 elif rule.needs and not self._target.has(rule.needs):
@@ -140,4 +142,4 @@ def _hindrance(node: Node, rule: PatternRule, ban: str) -> str | None:
 
 @functools.cache
 def _with_shared_nodes(rule: PatternRule) -> Pattern:
-    return Pattern.parse(rule.text.replace("once(", "("))
+    return Pattern(rule.text.replace("once(", "("))

@@ -11,6 +11,7 @@ from graphwright.ir.dtypes import DType
 
 MAX_ITEMS = 64
 """The contents of integer and boolean tensors are followed up to this many elements."""
+ITEM_KINDS = ("int", "uint", "bool")
 
 
 class ShapeError(ValueError):

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from graphwright.ir import dtypes
 from graphwright.ir.dtypes import DType
-from graphwright.ir.shapes import MAX_ITEMS, TensorType
+from graphwright.ir.shapes import ITEM_KINDS, MAX_ITEMS, TensorType
 
 Array: TypeAlias = NDArray[Any]
 Buffer: TypeAlias = bytes | memoryview
@@ -92,7 +92,7 @@ class Tensor:
 
     @property
     def type(self) -> TensorType:
-        if 0 <= self.size <= MAX_ITEMS and self.dtype.kind in ("int", "uint", "bool"):
+        if 0 <= self.size <= MAX_ITEMS and self.dtype.kind in ITEM_KINDS:
             items = self.array.ravel().tolist()
             return TensorType(self.dtype, self.shape, tuple(map(int, items)))
         return TensorType(self.dtype, self.shape)
@@ -106,7 +106,10 @@ class Tensor:
 
     def is_all(self, number: float) -> bool:
         """Whether every element equals `number` exactly; 0.0 and -0.0 count as equal."""
-        return self.dtype is not dtypes.STRING and self.all(lambda x: x == number)
+        stored = self.stored
+        if stored is None or not len(stored) or self.dtype is dtypes.STRING or stored[0] != number:
+            return False
+        return len(stored) == 1 or bool((stored == number).all())
 
     def _bits(self) -> Buffer:
         if self.stored is None or self.dtype is dtypes.STRING:

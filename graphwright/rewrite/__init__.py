@@ -4,7 +4,8 @@ from graphwright.ops.sources import constant
 from graphwright.rewrite.builder import Builder
 from graphwright.rewrite.context import Context, Workspace
 from graphwright.rewrite.driver import apply_rules, commit
-from graphwright.rewrite.patterns import may_look_through
+from graphwright.rewrite.matchers import may_look_through
+from graphwright.rewrite.patterns import Pattern
 from graphwright.rewrite.rules import (
     EXACT,
     LOSSY,
@@ -28,6 +29,7 @@ __all__ = [
     "Builder",
     "Context",
     "Feature",
+    "Pattern",
     "Replacement",
     "Rule",
     "RuleSet",

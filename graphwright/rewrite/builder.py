@@ -12,11 +12,15 @@ from graphwright.ir import DType, Node, Op, Tensor, TensorType, Value, dtypes
 from graphwright.ops import signatures
 from graphwright.rewrite import edits
 from graphwright.rewrite.context import Context
-from graphwright.rewrite.patterns import may_look_through
+from graphwright.rewrite.matchers import may_look_through
 
 
 class IndexOverflowError(OverflowError):
     """A size or an index of the graph does not fit the 32 bits in which rewrites state it."""
+
+
+class SensitiveError(Exception):
+    """The rule would change the last bits of a sensitive value."""
 
 
 def index_tensor(values: ArrayLike, node: Node) -> Tensor:
@@ -30,11 +34,21 @@ def index_tensor(values: ArrayLike, node: Node) -> Tensor:
 class Builder:
     """Adds nodes that take their name, device and private attributes from `root`."""
 
-    def __init__(self, context: Context, root: Node) -> None:
+    def __init__(self, context: Context, root: Node, rounds: bool = False) -> None:
         self.context = context
         self.root = root
         self.created: list[Node] = []
         self.log_start = len(context.graph.log)
+        self._rounds = rounds
+
+    def check_rounding(self) -> None:
+        """Raise `SensitiveError` if the rule rounds and may not.
+
+        Most matches are declined anyway, so this is put off until the rule builds something.
+        """
+        if self._rounds and not self.context.may_round(self.root):
+            raise SensitiveError
+        self._rounds = False
 
     @property
     def type(self) -> TensorType:
@@ -60,6 +74,7 @@ class Builder:
 
     def apply(self, op: Op, *inputs: Value) -> Value:
         """A node of an op that exists already. Returns its first output."""
+        self.check_rounding()
         root = self.root
         node = edits.add(self.context, f"{root.name}/{op.name}", op, inputs, device=root.device)
         self.created.append(node)

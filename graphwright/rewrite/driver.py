@@ -4,15 +4,19 @@ devices, control edges and sensitive values."""
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import TypeAlias
 
 from graphwright.ir import Effect, Node, Op, Role, Taint, Tensor, Value
 from graphwright.rewrite import edits
-from graphwright.rewrite.builder import Builder, IndexOverflowError
+from graphwright.rewrite.builder import Builder, IndexOverflowError, SensitiveError
 from graphwright.rewrite.context import Context
+from graphwright.rewrite.matchers import Captures
 from graphwright.rewrite.rules import ROUNDING, PatternRule, Replacement, RuleSet
 from graphwright.rewrite.worklist import worklist
 
 _REWRITES_PER_NODE = 20
+_Candidate: TypeAlias = tuple[PatternRule, bool]
+"""A rule to try, and whether it rounds."""
 
 
 class RulesLoopError(Exception):
@@ -21,28 +25,23 @@ class RulesLoopError(Exception):
 
 def apply_rules(context: Context, rules: RuleSet, *, readers_first: bool = False) -> None:
     """Rewrite the graph to a fixed point. With `readers_first`, the largest pattern wins."""
-    allowed = context.numerics
     context.workspace.observer.rules_applied(context, rules)
-    viable: dict[tuple[Op, tuple[str, ...]], list[PatternRule]] = {}
-    by_op: dict[Op, list[PatternRule]] = {}
+    key = rules, context.numerics
+    candidates: dict[tuple[Op, tuple[str, ...]], list[_Candidate]]
+    candidates = context.cache.setdefault(key, {})
     budget = _REWRITES_PER_NODE * (len(context.graph.nodes) + 50)
-    for node in worklist(context, (rules, allowed), rules.op_names, readers_first):
-        op, operands = node.op, node.inputs
+    for node in worklist(context, key, rules.op_names, readers_first):
+        operands = node.inputs
         if not operands or node.role & Role.OPAQUE:
             continue
-        served = by_op.get(op)
-        if served is None:
-            served = by_op[op] = _enabled(context, rules, op)
-        if not served:
-            continue
-        producers = tuple([value.node.op.name for value in operands[:4]])
-        candidates = viable.get((op, producers))
-        if candidates is None:
-            candidates = viable[op, producers] = [
-                rule for rule in served if rule.pattern.admits(op.name, op.commutative, producers)
-            ]
-        for rule in candidates:
-            if _try(context, rule, node):
+        shape = node.op, tuple([value.node.op.name for value in operands[:4]])
+        found = candidates.get(shape)
+        if found is None:
+            found = candidates[shape] = _candidates(context, rules, *shape)
+        for rule, rounds in found:
+            if (matches := rule.pattern.matches(node)) and _try(
+                context, rule, rounds, node, matches
+            ):
                 context.record(rule, node)
                 if (budget := budget - 1) < 0:
                     busiest = ", ".join(name for name, _ in context.fired.most_common(3))
@@ -50,24 +49,32 @@ def apply_rules(context: Context, rules: RuleSet, *, readers_first: bool = False
                 break
 
 
-def _enabled(context: Context, rules: RuleSet, op: Op) -> list[PatternRule]:
+def _candidates(
+    context: Context, rules: RuleSet, op: Op, producers: tuple[str, ...]
+) -> list[_Candidate]:
     if op.effect is not Effect.NONE or op.functions or not op.output_dtypes:
         return []
+    allowed = context.numerics
     return [
-        rule
-        for rule in rules.serving(op)
-        if rule.numerics_for(op) <= context.numerics and context.is_enabled(rule)
+        (rule, numerics is ROUNDING)
+        for rule in rules.admitting(op.name, op.commutative, producers)
+        if (numerics := rule.numerics_for(op)) <= allowed
+        and rule.where(op)
+        and context.is_enabled(rule)
     ]
 
 
-def _try(context: Context, rule: PatternRule, root: Node) -> bool:
-    for captures in rule.pattern.matches(root):
-        if rule.numerics_for(root.op) is ROUNDING and not context.may_round(root):
-            return False
-        builder = Builder(context, root)
+def _try(
+    context: Context, rule: PatternRule, rounds: bool, root: Node, matches: list[Captures]
+) -> bool:
+    for captures in matches:
+        builder = Builder(context, root, rounds)
         try:
             replacement = rule.function(builder, **captures)
-        except IndexOverflowError:
+            if replacement is None and not builder.created:
+                continue
+            builder.check_rounding()
+        except (IndexOverflowError, SensitiveError):
             replacement = None
         if commit(builder, replacement):
             return True
@@ -81,8 +88,6 @@ def commit(builder: Builder, replacement: Replacement) -> bool:
         controls = edits.lost_dependencies(context, root, ())
         edits.replace_op(context, root, _constant_like(context, root, replacement), (), controls)
         return True
-    if replacement is None and not created:
-        return False
     listed = [replacement] if isinstance(replacement, Value) else replacement or ()
     values = [builder.const(item) if isinstance(item, Tensor) else item for item in listed]
     fresh = set(created)

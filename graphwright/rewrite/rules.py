@@ -21,7 +21,8 @@ from types import ModuleType
 from typing import TypeAlias, TypeVar
 
 from graphwright.ir import Op, Tensor, Value
-from graphwright.rewrite.patterns import OpNames, Pattern
+from graphwright.rewrite.matchers import OpNames
+from graphwright.rewrite.patterns import Pattern
 from graphwright.target import Feature
 
 Replacement: TypeAlias = Value | Tensor | Sequence[Value | Tensor] | None
@@ -65,22 +66,17 @@ class PatternRule(Rule):
 
     function: _Function
     text: str
-    real_only: bool
+    where: Callable[[Op], object]
+    """A test of the root's op, which the driver makes once for each op."""
 
     @functools.cached_property
     def pattern(self) -> Pattern:
         """Parsed when first needed."""
-        return Pattern.parse(self.text)
+        return Pattern(self.text)
 
     def also(self, pattern: str) -> Callable[[_Function], PatternRule]:
         """Give this rule a further pattern, with a function of its own."""
         return lambda function: replace(self, function=function, text=pattern)
-
-    def serves(self, name: str, kind: str | None) -> bool:
-        """Whether to try it on an op of this name, with elements of this kind."""
-        roots = self.pattern.roots
-        is_real = kind in ("float", "int", "uint")
-        return (roots is None or name in roots) and (is_real or not self.real_only)
 
     def numerics_for(self, op: Op) -> Numerics:
         """Its class when it is applied at this op."""
@@ -116,7 +112,7 @@ def rule(
     *,
     floats: Numerics | None = None,
     needs: Feature | None = None,
-    real_only: bool = False,
+    where: Callable[[Op], object] = bool,
 ) -> Callable[[_Function], PatternRule]:
     """Register a function that takes a `Builder`, and the pattern's captures by name.
 
@@ -126,17 +122,17 @@ def rule(
     def decorate(function: _Function) -> PatternRule:
         summary = " ".join((function.__doc__ or "").partition("\n\n")[0].split())
         about = function.__name__, numerics, floats or numerics, summary, function.__module__, needs
-        return _registered(PatternRule(*about, function, pattern, real_only))
+        return _registered(PatternRule(*about, function, pattern, where))
 
     return decorate
 
 
-algebra = functools.partial(rule, real_only=True)
-"""As `rule`, for integer and real operands only."""
-
-
 def _element_kind(op: Op) -> str | None:
     return getattr(op.attr("T"), "kind", None)
+
+
+algebra = functools.partial(rule, where=lambda op: _element_kind(op) in ("float", "int", "uint"))
+"""As `rule`, for integer and real operands only."""
 
 
 class RuleSet:
@@ -144,7 +140,7 @@ class RuleSet:
 
     def __init__(self, *modules: ModuleType) -> None:
         self.rules = [r for m in modules for r in vars(m).values() if isinstance(r, PatternRule)]
-        self._serving: dict[tuple[str, str | None], list[PatternRule]] = {}
+        self.admitting = functools.lru_cache(maxsize=4096)(self._admitting)
 
     @functools.cached_property
     def op_names(self) -> OpNames:
@@ -152,9 +148,9 @@ class RuleSet:
         roots = [rule.pattern.roots for rule in self.rules]
         return None if None in roots else frozenset().union(*filter(None, roots))
 
-    def serving(self, op: Op) -> list[PatternRule]:
-        """The rules that are written for this op."""
-        key = op.name, _element_kind(op)
-        if key not in self._serving:
-            self._serving[key] = [rule for rule in self.rules if rule.serves(*key)]
-        return self._serving[key]
+    def _admitting(
+        self, name: str, commutative: bool, producers: tuple[str, ...] = ()
+    ) -> list[PatternRule]:
+        """The rules that could match such an op, whose leading operands come from these ops."""
+        rules = self.admitting(name, commutative) if producers else self.rules
+        return [rule for rule in rules if rule.pattern.admits(name, commutative, producers)]

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -5,7 +7,7 @@ import tensorflow as tf
 import graphwright
 from graphwright import Check, OptimizationError
 from graphwright.passes import arithmetic
-from graphwright.rewrite import EXACT, rule
+from graphwright.rewrite import EXACT, RuleSet, rule
 from tests.support.graphs import feed, noise, v1
 from tests.support.networks import Images, built
 from tests.support.structure import not_inlined
@@ -29,10 +31,9 @@ def wrong_rule(monkeypatch):
     def tanh_is_nearly_linear(b, x):
         return x
 
-    rules = arithmetic.RULES
-    monkeypatch.setattr(rules, "rules", [*rules.rules, tanh_is_nearly_linear])
-    monkeypatch.setattr(rules, "_serving", {})
-    monkeypatch.setitem(vars(rules), "op_names", None)
+    rules = RuleSet(SimpleNamespace(wrong=tanh_is_nearly_linear))
+    rules.rules[:0] = arithmetic.RULES.rules
+    monkeypatch.setattr(arithmetic, "RULES", rules)
 
 
 @pytest.mark.parametrize("executor", [None, "numpy", "xla"])

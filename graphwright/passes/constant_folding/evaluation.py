@@ -7,6 +7,7 @@ from typing import cast
 import numpy as np
 
 from graphwright.ir import Array, Op, Tensor, Unsupported, Value, dtypes, shapes
+from graphwright.ir.shapes import ITEM_KINDS
 from graphwright.rewrite import EXACT, ROUNDING, Builder, Replacement, constant, edits, rule
 
 _MAX_UNIFORM_BYTES = 2**24
@@ -53,7 +54,7 @@ def _is_wanted_as_it_is(b: Builder) -> bool:
     return name in _GRADIENT_MARKS and workspace.keep_gradients
 
 
-@rule("_(*_)", EXACT)
+@rule("_(*_)", EXACT, where=lambda op: all(x.kind in ITEM_KINDS for x in op.output_dtypes))
 def use_inferred_values(b: Builder) -> Replacement:
     """Shapes, sizes and whatever else inference has followed to the last element."""
     tensors = []
@@ -82,14 +83,19 @@ def fill_known_shape(b: Builder, x: Value) -> Replacement:
     return tensor if tensor.size * dtype.numpy.itemsize <= _MAX_UNIFORM_BYTES else None
 
 
-@rule("_(const(_), *_)", EXACT)
+_OF_CONSTANTS = "_(const(_)) | _(const(_), const(_), *_)"
+
+
+@rule(_OF_CONSTANTS, EXACT, where=lambda op: op.exact and op.has_kernel)
 def evaluate(b: Builder) -> Replacement:
-    return _evaluate(b) if b.root.op.exact else None
+    """An op on constants becomes its result."""
+    return _evaluate(b)
 
 
-@rule("_(const(_), *_)", ROUNDING)
+@rule(_OF_CONSTANTS, ROUNDING, where=lambda op: not op.exact and op.has_kernel)
 def evaluate_with_rounding(b: Builder) -> Replacement:
-    return None if b.root.op.exact else _evaluate(b)
+    """The same where NumPy's last bit may differ from TensorFlow's, as for Tanh and sums."""
+    return _evaluate(b)
 
 
 @rule("Tile(const(tile), _)", EXACT)
@@ -107,13 +113,12 @@ def _one_or_all(tensors: list[Tensor]) -> Replacement:
 
 
 def _evaluate(b: Builder) -> Replacement:
-    node, op = b.root, b.root.op
-    operands = []
+    node, operands = b.root, []
     for value in node.inputs:
         if (tensor := constant(value)) is None or tensor.dtype is dtypes.STRING:
             return None
         operands.append(tensor)
-    if not op.has_kernel or _is_wanted_as_it_is(b):
+    if _is_wanted_as_it_is(b):
         return None
     workspace = b.context.workspace
     limit = workspace.options.fold_limit
