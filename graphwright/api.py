@@ -147,7 +147,7 @@ def verify(
     exact: bool = False,
 ) -> Verdict:
     """Run two models on the same inputs, and compare their results and variables."""
-    from graphwright.verification.judge import Judge
+    from graphwright.verification.comparator import Comparator
 
     options = options_of(
         None, {"fetches": fetches, "feeds": feeds, "shapes": shapes, "exact": exact}
@@ -155,7 +155,7 @@ def verify(
     first, second = (
         loading.load(source).with_checkpoint(checkpoint) for source in (original, other)
     )
-    return Judge(first, second, options, check or Check()).verdict(second)
+    return Comparator(first, second, options, check or Check()).verdict(second)
 
 
 def inspect(

@@ -10,13 +10,13 @@ from typing import Any, Self
 
 from graphwright import executors
 from graphwright.errors import InputError
-from graphwright.executors import feeding, interface
+from graphwright.executors import feeding
 from graphwright.executors.hosts import Hosts
 from graphwright.executors.interface import (
     CancelledError,
     Device,
+    ExecutorSession,
     MemoryStats,
-    MissingOpsError,
     Setup,
 )
 from graphwright.executors.program import Program
@@ -59,10 +59,7 @@ class Runtime:
         )
 
     def _require(self, program: Program, feeds: Iterable[str], fetches: Iterable[str]) -> None:
-        """Lists what the initializers and the run lack together, before either starts."""
-        feeding.check_names(program, feeds, "feed")
-        if missing := self._executor.missing_ops(program, feeds, fetches):
-            raise MissingOpsError(self._executor.name, missing)
+        self._executor.require_ops(program, feeds, fetches)
 
     def _start(self, program: Program) -> Session:
         feeding.check_names(program, program.initializers, "run")
@@ -90,7 +87,7 @@ class Run:
 class Session:
     """A loaded model. Its variables last from run to run."""
 
-    def __init__(self, program: Program, session: interface.Session) -> None:
+    def __init__(self, program: Program, session: ExecutorSession) -> None:
         self._program, self._session = program, session
         self._background = futures.ThreadPoolExecutor(1, "graphwright")
         self._pending: set[threading.Event] = set()

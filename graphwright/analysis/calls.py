@@ -1,24 +1,38 @@
-"""Which functions a module needs, and in what order they call each other."""
+"""The call graph: which functions a module needs, and in what order they call each other."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable
 
-from graphwright.ir import Function, Module
+from graphwright.analysis.traversal import closure, topological_sort
+from graphwright.ir import Function, FunctionRef, Module, Node, Op
 from graphwright.ir.module import referenced_names
+from graphwright.ops.control_flow import Call, Conditional, While
+
+
+def callees(op: Op) -> tuple[FunctionRef, ...]:
+    """List the functions to which a call, branch or loop passes its operands."""
+    if isinstance(op, Call):
+        return (op.callee,)
+    if isinstance(op, While):
+        return op.cond, op.body
+    return op.alternatives if isinstance(op, Conditional) else ()
 
 
 class CallGraph:
+    """Answers which functions may call which. It assumes that every node of a body runs."""
+
     def __init__(self, module: Module) -> None:
         self.module = module
         self._implementations: dict[str, list[str]] = defaultdict(list)
+        self._inner_nodes: dict[tuple[Op, bool], list[Node]] = {}
         for function in module.functions.values():
             if interface := function.attrs.get("api_implements"):
                 self._implementations[interface].append(function.name)
 
     def companions(self, function: Function) -> list[str]:
-        """Functions that TensorFlow may call in the place of this one, or for its gradient."""
+        """List the functions that TensorFlow may call in this one's place, or for its gradient."""
         attrs = function.attrs
         names = [attrs.get("forward_function_name"), attrs.get("backward_function_name")]
         names.append(self.module.gradients.get(function.name))
@@ -26,42 +40,52 @@ class CallGraph:
         return [name for name in names if name is not None and name in self.module.functions]
 
     def callees(self, function: Function) -> list[str]:
+        """List the functions that this one refers to directly."""
         return [name for name in function.references() if name in self.module.functions]
 
-    def reachable(self, roots: Iterable[str]) -> set[str]:
+    def reachable(self, roots: Iterable[str], companions: bool = True) -> set[str]:
+        """Find the functions among `roots`, and all that they may call."""
         functions = self.module.functions
-        found = {name for name in roots if name in functions}
-        pending = list(found)
-        while pending:
-            function = functions[pending.pop()]
-            fresh = {*self.callees(function), *self.companions(function)} - found
-            found |= fresh
-            pending += fresh
-        return found
+
+        def successors(name: str) -> list[str]:
+            function = functions[name]
+            return self.callees(function) + (self.companions(function) if companions else [])
+
+        return set(closure((name for name in roots if name in functions), successors))
 
     def needed(self) -> set[str]:
+        """Find the functions that the main graph or the file's header leads to."""
         return self.reachable([*referenced_names(self.module.main), *self.module.exported])
 
+    def inner_nodes(self, op: Op, companions: bool = True) -> list[Node]:
+        """List the nodes of all functions that an op may call.
+
+        Of an opaque function only the names of its ops are known, so it gives unknown ops.
+        """
+        if (op, companions) not in self._inner_nodes:
+            nodes = self._inner_nodes[op, companions] = []
+            for name in sorted(self.reachable((op.written_name, *op.functions), companions)):
+                if (function := self.module.functions[name]).body is None:
+                    nodes += (Node(name, Op(used, {})) for used in function.opaque_references)
+                else:
+                    nodes += function.body.nodes.values()
+        return self._inner_nodes[op, companions]
+
+    def with_inner_nodes(self, nodes: list[Node], companions: bool = True) -> list[Node]:
+        """List these nodes, and then those of all functions that they may call."""
+        ops = dict.fromkeys(node.op for node in nodes)
+        return [*nodes, *dict.fromkeys(n for op in ops for n in self.inner_nodes(op, companions))]
+
     def callees_first(self) -> tuple[list[Function], list[Function]]:
-        """Functions after all that they call; and apart, those that lead into recursion."""
+        """Sort the functions, callees first. Those that lead into recursion are returned apart."""
         functions = self.module.functions
-        callers: dict[str, list[str]] = defaultdict(list)
-        waiting = {}
-        for function in functions.values():
-            callees = self.callees(function)
-            waiting[function.name] = len(callees)
-            for callee in callees:
-                callers[callee].append(function.name)
-        order = [name for name, count in waiting.items() if not count]
-        for name in order:
-            for caller in callers[name]:
-                waiting[caller] -= 1
-                if not waiting[caller]:
-                    order.append(caller)
-        return [functions[n] for n in order], [functions[n] for n in waiting if waiting[n]]
+        edges = [(functions[name], f) for f in functions.values() for name in self.callees(f)]
+        order = dict.fromkeys(topological_sort(list(functions.values()), edges))
+        return list(order), [function for function in functions.values() if function not in order]
 
 
 def drop_unneeded(module: Module) -> None:
+    """Remove the functions that nothing leads to."""
     needed = CallGraph(module).needed()
     module.functions = {name: each for name, each in module.functions.items() if name in needed}
     module.gradients = {name: each for name, each in module.gradients.items() if name in needed}

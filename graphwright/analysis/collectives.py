@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -10,6 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from graphwright.analysis.devices import device_rank
+from graphwright.analysis.traversal import find_cycle, skip_identities, topological_sort
+from graphwright.errors import InputError
 from graphwright.ir import Array, Effect, Node, Role, ShapeError, Unsupported, Value, shapes
 from graphwright.ir.graph import is_back_edge
 from graphwright.ops.collectives import AssignGroup, Collective, Communicator, Kind, group_of
@@ -48,7 +50,7 @@ class Instance:
         return f"the collective {self.members[0].name!r} (group {self.group}, instance {self.key})"
 
 
-class Seat(NamedTuple):
+class Membership(NamedTuple):
     """Where a node takes part."""
 
     group: Hashable
@@ -57,22 +59,12 @@ class Seat(NamedTuple):
     rank: tuple[Any, ...]
 
 
-def device_rank(device: str) -> tuple[Any, ...]:
-    """By job, replica, task and device number: TensorFlow's order, until links among GPUs or
-    `collective_ring_order` change it."""
-    parts = dict(re.findall(r"(job|replica|task|cpu|gpu|tpu):(\w+)", device.lower()))
-    number = next((parts[kind] for kind in ("cpu", "gpu", "tpu") if kind in parts), "0")
-    numbers = parts.get("replica", "0"), parts.get("task", "0"), number
-    job = parts.get("job", "localhost")
-    return job, *(int(text) if text.isdigit() else 0 for text in numbers)
-
-
-def seat_by_communicator(key: int, rank: int, size: int, assignment: Array) -> Seat:
+def communicator_membership(key: int, rank: int, size: int, assignment: Array) -> Membership:
     """The ops that take a communicator have no instance key: they meet in the order they run."""
     if not assignment.size:
-        return Seat(key, size, "", (rank,))
+        return Membership(key, size, "", (rank,))
     _, row = group_of(assignment, rank)
-    return Seat((key, *row), len(row), "", (row.index(rank),))
+    return Membership((key, *row), len(row), "", (row.index(rank),))
 
 
 def instances(ordered: Iterable[Node]) -> list[Instance]:
@@ -82,10 +74,10 @@ def instances(ordered: Iterable[Node]) -> list[Instance]:
     uses: Counter[Hashable] = Counter()
     for node in ordered:
         if isinstance(node.op, Collective):
-            group, size, key, ranks[node] = _seat(node, node.op)
+            group, size, key, ranks[node] = _membership(node, node.op)
             uses[group, key, ranks[node]] += 1
-            meeting = group, key, uses[group, key, ranks[node]]
-            instance = found.get(meeting) or found.setdefault(meeting, Instance(group, key))
+            rendezvous = group, key, uses[group, key, ranks[node]]
+            instance = found.get(rendezvous) or found.setdefault(rendezvous, Instance(group, key))
             instance.members.append(node)
             instance.sizes.add(size)
     for instance in found.values():
@@ -93,22 +85,21 @@ def instances(ordered: Iterable[Node]) -> list[Instance]:
     return list(found.values())
 
 
-def _seat(node: Node, op: Collective) -> Seat:
+def _membership(node: Node, op: Collective) -> Membership:
     handle = op.setting("communicator", node.inputs)
     if handle is None:
         names = "group_key", "group_size", "instance_key"
         group, size, key = (_key(op.setting(name, node.inputs)) for name in names)
-        return Seat(group, size if type(size) is int else None, key, device_rank(node.device))
-    while handle.node.op.name == "Identity":
-        handle = handle.node.inputs[0]
+        return Membership(group, size if type(size) is int else None, key, device_rank(node.device))
+    handle = skip_identities(handle)
     if isinstance(handle.node.op, Communicator):
         *numbers, assignment = map(_constant, (*handle.node.inputs, node.inputs[2]))
         try:
             key, rank, size = (int(np.asarray(number).item()) for number in numbers)
-            return seat_by_communicator(key, rank, size, np.asarray(assignment, int))
+            return communicator_membership(key, rank, size, np.asarray(assignment, int))
         except (TypeError, ValueError):
             pass
-    return Seat(handle, None, "", ())
+    return Membership(handle, None, "", ())
 
 
 def _key(given: int | Value) -> Hashable:
@@ -159,9 +150,18 @@ def faults(ordered: Sequence[Node]) -> Iterator[str]:
         for instance in group:
             if fault := _absence(instance, devices) or _disagreement(instance):
                 yield f"{instance} {fault}"
-    waiting = Contracted(ordered, found).waiting
-    if stuck := next((instance for instance in found if waiting[instance.members[0]]), None):
-        yield f"{stuck} can never run: its members reach their collectives in different orders"
+    contracted = Contracted(ordered, found)
+    if contracted.has_cycle:
+        leaders = {instance.members[0]: instance for instance in found}
+        first, *others = (leaders[n] for n in find_cycle(contracted.edges) if n in leaders)
+        cause = "its members reach their collectives in different orders"
+        yield f"{first} can never run: {cause}" + "".join(f"; see {x}" for x in others[:1])
+
+
+def require_no_deadlock(ordered: Sequence[Node]) -> None:
+    """Raise an `InputError` for the first of the `faults`."""
+    if fault := next(faults(ordered), None):
+        raise InputError(f"the run could never end: {fault}")
 
 
 def _absence(instance: Instance, devices: dict[Any, str]) -> str | None:
@@ -195,23 +195,24 @@ def _disagreement(instance: Instance) -> str | None:
 
 
 class Contracted:
-    """No member ends before all have started, so an instance counts as one node: its first."""
+    """The graph with each instance contracted into its first member.
+
+    No member ends before all have started, so a cycle in this graph is a deadlock.
+    """
 
     def __init__(self, ordered: Sequence[Node], found: Iterable[Instance]) -> None:
-        unit = {node: node for node in ordered}
-        unit.update((node, instance.members[0]) for instance in found for node in instance.members)
-        self.control_successors: dict[Node, list[Node]] = defaultdict(list)
-        self.waiting: Counter[Node] = Counter()
-        """Above zero for what can never run."""
-        for node in ordered:
-            for source in node.predecessors():
-                if source in unit and not is_back_edge(source, node):
-                    self.waiting[unit[node]] += 1
-                    self.control_successors[unit[source]].append(unit[node])
-        self.order = [node for node in ordered if unit[node] is node and not self.waiting[node]]
-        """Breadth first, which is roughly the order in which they become ready."""
-        for node in self.order:
-            for follower in self.control_successors[node]:
-                self.waiting[follower] -= 1
-                if not self.waiting[follower]:
-                    self.order.append(follower)
+        leader = {node: node for node in ordered}
+        leader |= {node: instance.members[0] for instance in found for node in instance.members}
+        self.edges = [
+            (leader[source], leader[node])
+            for node in ordered
+            for source in node.predecessors()
+            if source in leader and not is_back_edge(source, node)
+        ]
+        self.successors: dict[Node, list[Node]] = defaultdict(list)
+        for source, target in self.edges:
+            self.successors[source].append(target)
+        nodes = [node for node in ordered if leader[node] is node]
+        self.order = topological_sort(nodes, self.edges)
+        """Breadth first, which is roughly the order in which the nodes become ready."""
+        self.has_cycle = len(self.order) < len(nodes)

@@ -70,7 +70,7 @@ def _is_too_large(value: Value, estimate: _Estimate, readers: list[Node]) -> boo
         return True
     if not (readers or value.node.role):
         return False
-    size = np.abs(_widened(estimate.value))
+    size = np.abs(as_double(estimate.value))
     if not value.node.role and all(map(_adds, readers)):
         size = size.max(initial=0, where=np.isfinite(size))
     tolerated = _TOLERATED_ULPS[estimate.value.real.itemsize] * _epsilon(estimate.value.dtype)
@@ -149,7 +149,7 @@ def _changes(
     if costs.is_product(op):  # Errors of one sign could cancel in it.
         arrays = [np.abs(x).astype(x.dtype) for x in arrays]
         arrays[position] = error.astype(value.dtype)
-        yield [np.abs(_widened(bound)) for bound in op.outputs_for(*arrays)]
+        yield [np.abs(as_double(bound)) for bound in op.outputs_for(*arrays)]
         return
     is_smooth = conditioning.conditioning(op).at(position) in (SMOOTH, SUM)
     for sign in (1,) if is_smooth else (1, -1):
@@ -160,7 +160,7 @@ def _changes(
 def _own_error(result: Array, ulps: float) -> Array:
     if not conditioning.is_inexact(dtypes.from_numpy(result.dtype)):
         return np.zeros(result.shape)
-    size = np.abs(_widened(result))
+    size = np.abs(as_double(result))
     return np.where(np.isfinite(size), size * (ulps * _epsilon(result.dtype)), 0)
 
 
@@ -168,7 +168,7 @@ def _distance(a: Array, b: Array) -> Array:
     """Infinite where just one of the two is NaN."""
     if a.shape != b.shape:
         raise Unsupported("the shape depends on the last bit")
-    a, b = _widened(a), _widened(b)
+    a, b = as_double(a), as_double(b)
     distance = np.abs(a - b)
     if np.isnan(distance).any():
         is_same = (a == b) | (np.isnan(a) & np.isnan(b))
@@ -176,7 +176,8 @@ def _distance(a: Array, b: Array) -> Array:
     return np.asarray(distance)
 
 
-def _widened(x: Array) -> Array:
+def as_double(x: Array) -> Array:
+    """Convert to float64, or to complex128."""
     return x.astype(np.complex128 if x.dtype.kind == "c" else np.float64)
 
 

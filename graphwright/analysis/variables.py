@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections import Counter
 
 from graphwright.analysis.inference import Inference
+from graphwright.analysis.traversal import skip_identities
 from graphwright.ir import Graph, Module, Node, Role, TensorType, Value, dtypes, shapes
+from graphwright.ops.resource_keys import resource_key
 from graphwright.ops.state import Variable
 
 
@@ -35,19 +37,17 @@ def _candidates(module: Module, graph: Graph) -> dict[Node, TensorType]:
     )
     indirect = any(f.body is None for f in module.functions.values()) or any(
         node.op.name == "AssignVariableOp"
-        and node.op.signature is not None
         and not isinstance(node.inputs[0].node.op, Variable)
         and not _is_restored(node.inputs[1])
         for node in nodes
     )
-    handles = (node for node in nodes if isinstance(node.op, Variable))
-    sharing = Counter(node.op.attr("shared_name") or node.name for node in handles)
+    sharing = Counter(resource_key(node) for node in nodes if isinstance(node.op, Variable))
     believed = {}
     for node in variables:
         op = node.op
         assert isinstance(op, Variable)
         declared = TensorType(op.dtype, op.shape.dims)
-        if node.role & Role.FED or sharing[op.attr("shared_name") or node.name] > 1:
+        if node.role & Role.FED or sharing[resource_key(node)] > 1:
             continue
         if op.name != "VarHandleOp":
             if declared.shape and not unchecked:  # Old files write "unknown" as an empty shape.
@@ -70,9 +70,7 @@ def _escapes_through(user: Node, indirect_assignments: bool) -> bool:
 
 
 def _is_restored(value: Value) -> bool:
-    while value.node.op.name == "Identity" and value.node.inputs:
-        value = value.node.inputs[0]
-    return value.node.op.name in ("Restore", "RestoreV2", "RestoreSlice")
+    return skip_identities(value).node.op.name in ("Restore", "RestoreV2", "RestoreSlice")
 
 
 def _may_be_resized(variable: Node) -> bool:

@@ -43,11 +43,11 @@ class Choice:
                 startup.check_signature(signature, offered)
         request = Request([], {}) if signature is None else offered[signature]
         if not fetches and not request.fetches:
-            ends = requests.ends(program)
+            ends = requests.sinks(program)
             fetches = [
                 name
                 for name in ends
-                if name not in initializers and not requests.sets_up(program, name)
+                if name not in initializers and not requests.initializer_kind(program, name)
             ]
         return cls(model, program, request._replace(fetches=list(fetches or request.fetches)))
 
@@ -62,5 +62,5 @@ class Choice:
             for name, dims in (*self.request.feeds.items(), *shapes.items())
         }
         found = dict(entry for value, entry in stated.items() if value not in taken)
-        unfed = requests.unfed(program, [*given, *found], self.request.fetches)
+        unfed = program.subgraph([*given, *found], self.request.fetches).unfed()
         return found | dict.fromkeys(node.name for node in unfed)

@@ -9,8 +9,7 @@ import click
 
 from graphwright.commands._choice import Choice
 from graphwright.errors import InputError
-from graphwright.executors import requests
-from graphwright.executors.interface import host_array
+from graphwright.executors.host_arrays import host_array
 from graphwright.formats import arrays, saving
 from graphwright.ir import Array
 from graphwright.report import terminal
@@ -54,7 +53,7 @@ def run(
             raise InputError(f"{output}: the output must be an .npz file")
     fetches, engine = choice.request.fetches, Runtime(**runtime)
     engine._require(choice.program, feeds, fetches)
-    if unfed := requests.unfed(choice.program, feeds, fetches):
+    if unfed := choice.program.subgraph(feeds, fetches).unfed():
         raise InputError(f"--inputs must hold {', '.join(node.name for node in unfed)}")
     with engine._start(choice.program) as session:
         for _ in range(steps):

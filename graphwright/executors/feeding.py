@@ -1,4 +1,4 @@
-"""From the names and arrays that users give to what a session takes."""
+"""Checks the names and converts the arrays that users feed."""
 
 from __future__ import annotations
 
@@ -8,33 +8,40 @@ from typing import Any
 import numpy as np
 
 from graphwright.analysis.inference import Inference
+from graphwright.analysis.subgraph import Subgraph
 from graphwright.errors import InputError, concerning
-from graphwright.executors.interface import host_array
+from graphwright.executors.host_arrays import host_array
 from graphwright.executors.program import Program
 from graphwright.formats import linking
-from graphwright.formats.references import node_name
 from graphwright.ir import DType, Value, dtypes
 from graphwright.ops.strings import as_bytes
 
 
 def check_names(program: Program, names: Iterable[str], purpose: str) -> None:
+    """Raise an `InputError` that mentions `purpose` for a name that the graph lacks."""
     with concerning(program.origin):
         for name in names:
             linking.find_named(program.module.main, name, purpose)
 
 
 def fed_value(program: Program, name: str) -> Value:
-    check_names(program, [name], "feed")
-    if name.startswith("^") or not program.module.main.nodes[node_name(name)].outputs:
-        raise InputError(f"cannot feed {name!r}: it is not a tensor")
-    value = linking.find_value(program.module.main, name)
+    """Resolve a feed's name to a tensor whose dtype is known, if it can be."""
+    (value,) = program.subgraph([name], ()).feeds
     if value.dtype is dtypes.UNKNOWN:  # The readers of an unknown op say what it gives.
         Inference(program.module).refresh(value.node)
     return value
 
 
+def require_feeds(subgraph: Subgraph) -> None:
+    """Raise unless each placeholder is fed, and no tensor twice."""
+    if len(set(subgraph.feeds)) < len(subgraph.feeds):
+        raise InputError("a tensor is fed twice, under different names")
+    if unfed := subgraph.unfed():
+        raise InputError(f"these placeholders need a value: {', '.join(n.name for n in unfed)}")
+
+
 def converted(program: Program, feeds: Mapping[str, Any]) -> dict[str, Any]:
-    """An array that has its tensor's type already is passed on as it is."""
+    """Convert each feed to its tensor's dtype. An array that has it already is not copied."""
     return {name: _converted(name, x, fed_value(program, name).dtype) for name, x in feeds.items()}
 
 

@@ -1,32 +1,38 @@
-"""What every executor offers."""
+"""The base classes of all executors.
+
+An executor says which ops it lacks, and compiles a `Subgraph`. Resolving names, pruning, caching
+what is compiled, running the initializers and joining sharded variables are done here.
+"""
 
 from __future__ import annotations
 
 import abc
 import contextlib
-import dataclasses
 import os
 import platform
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 
-import numpy as np
-
+from graphwright.analysis.subgraph import Subgraph
 from graphwright.errors import InputError, RunError, check_choice
 from graphwright.executors.hosts import Hosts
 from graphwright.executors.program import Program
 from graphwright.formats import replicas
-from graphwright.ir import Array
+from graphwright.ir import Array, Value
 
 DEVICE_KINDS = ("cpu", "gpu", "tpu")
 POLICIES = ("error", "warn", "silent")
 MAX_COUNT = 1024
+_POLL_SECONDS = 0.05
+
+Executable: TypeAlias = Callable[[list[Any], threading.Event | None], list[Any]]
+"""Computes a subgraph's results from its feeds. Setting the event cancels it."""
 
 
 class MissingOpsError(InputError):
-    """Raised before anything runs."""
+    """The executor cannot run some ops. It is raised before anything runs."""
 
     def __init__(self, executor: str, ops: Iterable[str]) -> None:
         self.ops = sorted(set(ops))
@@ -34,11 +40,15 @@ class MissingOpsError(InputError):
 
 
 class CancelledError(RunError):
+    """A run was cancelled before it finished."""
+
     def __init__(self, message: str = "the run was cancelled") -> None:
         super().__init__(message)
 
 
 class Device(NamedTuple):
+    """A device that an executor can run nodes on."""
+
     kind: str
     """cpu, gpu or tpu."""
     number: int
@@ -51,29 +61,24 @@ class Device(NamedTuple):
 
 
 def logical_cpus(count: int) -> list[Device]:
-    """They share the machine's cores and memory."""
+    """Split the CPU into logical devices, which share its cores and memory."""
     import psutil
 
     description = f"{platform.machine()}, {os.cpu_count()} threads"
     return [Device("cpu", n, description, psutil.virtual_memory().total) for n in range(count)]
 
 
-def host_array(value: Any) -> Array:
-    """An array of any library as NumPy's. One in the host's memory is not copied."""
-    if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
-        # NumPy takes neither bfloat16 nor another device's memory through DLPack.
-        with contextlib.suppress(BufferError, RuntimeError, TypeError, ValueError):
-            return np.from_dlpack(value)
-    return np.asarray(value)
-
-
 class MemoryStats(NamedTuple):
+    """The memory that a session uses, as its executor counts it."""
+
     current_bytes: int
     peak_bytes: int
 
 
 @dataclass(frozen=True)
 class Setup:
+    """How a session uses the machine."""
+
     device: str = "cpu"
     """The kind of device that unplaced nodes run on."""
     cpu_devices: int = 1
@@ -83,12 +88,11 @@ class Setup:
     absent_device: str = "warn"
     """What placing a node on a device that is not there leads to: error, warn or silent."""
     log_placement: Callable[[str, str], None] | None = None
-    """Told the name of each node and of the device that runs it."""
+    """Called with the name of each node and of the device that runs it."""
     engine_optimizes: bool = True
     """Whether TensorFlow may run Grappler on the graph, as it does in production."""
     track_memory: bool = True
     """Whether `Session.memory` will be asked for the peak. Following it may slow a run."""
-
     hosts: Hosts | None = None
 
     def __post_init__(self) -> None:
@@ -103,32 +107,85 @@ class Setup:
                 raise InputError(f"the number of {what} must be 1 to {MAX_COUNT}, not {count!r}")
 
 
-class Session(abc.ABC):
-    """A program with its variables restored and its initializers run. State lasts between runs."""
+class ExecutorSession(abc.ABC):
+    """A loaded program, whose variables and tables last from run to run."""
+
+    is_thread_safe: ClassVar[bool] = False
+    """Whether runs may overlap. If not, each waits for the one before."""
+
+    def __init__(self, executor: Executor, program: Program) -> None:
+        self.executor, self.program = executor, program
+        self._compiled: dict[tuple[tuple[str, ...], ...], tuple[Subgraph, Executable]] = {}
+        self._lock = threading.Lock()
 
     @abc.abstractmethod
+    def restore(self) -> None:
+        """Give the variables their values from `program.saved`, now or when first read."""
+
+    @abc.abstractmethod
+    def compile(self, subgraph: Subgraph) -> Executable:
+        """Prepare a subgraph that has only supported ops. It is called once for each."""
+
+    @abc.abstractmethod
+    def read_variables(self) -> dict[str, Array]:
+        """Copy the initialized variables of the main graph, by node name."""
+
+    @abc.abstractmethod
+    def memory(self) -> MemoryStats:
+        """Report the current and the peak memory use."""
+
+    def close(self) -> None:
+        """Release what the session holds."""
+        self._compiled.clear()
+
+    def initialize(self) -> Self:
+        """Restore the variables and run the initializers. A failure closes the session."""
+        try:
+            self.restore()
+            for target in self.program.initializer_targets:
+                self.run(self.program.assets, [target])
+        except BaseException:
+            self.close()
+            raise
+        return self
+
     def run(
         self,
         feeds: Mapping[str, Any],
         fetches: Sequence[str],
         cancelled: threading.Event | None = None,
     ) -> list[Any]:
-        """Names are `node` or `node:0`. Fetching `^node`, or a node without outputs, gives None.
+        """Compute each fetch, or None for `^node` and for a node without outputs.
 
         Feeds are arrays of the right dtype, from any library that has DLPack. Results are the
         engine's own arrays, and are ready; strings are NumPy arrays of bytes objects.
         Raises `MissingOpsError`, `CancelledError`, or a `RunError` that names the node.
         """
+        with self._exclusive(cancelled):
+            if (key := (tuple(feeds), tuple(fetches))) not in self._compiled:
+                subgraph = self.program.subgraph(*key)
+                if missing := self.executor.unsupported(self.program, subgraph):
+                    raise MissingOpsError(self.executor.name, missing)
+                self._compiled[key] = subgraph, self.compile(subgraph)
+            subgraph, executable = self._compiled[key]
+            results = iter(executable(list(feeds.values()), cancelled))
+        return [next(results) if isinstance(fetch, Value) else None for fetch in subgraph.fetches]
 
-    @abc.abstractmethod
     def variables(self) -> dict[str, Array]:
-        """The initialized variables of the main graph, by node name."""
+        """Copy the initialized variables. Those of a lowered graph are joined into the original."""
+        with self._exclusive(None):
+            return replicas.joined(self.read_variables(), replicas.copies(self.program.module.main))
 
-    @abc.abstractmethod
-    def memory(self) -> MemoryStats: ...
-
-    def close(self) -> None:  # noqa: B027 (most sessions hold only memory)
-        pass
+    @contextlib.contextmanager
+    def _exclusive(self, cancelled: threading.Event | None) -> Iterator[None]:
+        lock = threading.Lock() if self.is_thread_safe else self._lock
+        while not lock.acquire(timeout=_POLL_SECONDS):
+            if cancelled is not None and cancelled.is_set():
+                raise CancelledError
+        try:
+            yield
+        finally:
+            lock.release()
 
     def __enter__(self) -> Self:
         return self
@@ -137,48 +194,40 @@ class Session(abc.ABC):
         self.close()
 
 
-class _Joined(Session):
-    def __init__(self, session: Session, copies: Mapping[str, replicas.Copy]) -> None:
-        self._session, self._copies = session, copies
-
-    def run(
-        self,
-        feeds: Mapping[str, Any],
-        fetches: Sequence[str],
-        cancelled: threading.Event | None = None,
-    ) -> list[Any]:
-        return self._session.run(feeds, fetches, cancelled)
-
-    def variables(self) -> dict[str, Array]:
-        return replicas.joined(self._session.variables(), self._copies)
-
-    def memory(self) -> MemoryStats:
-        return self._session.memory()
-
-    def close(self) -> None:
-        self._session.close()
-
-
 class Executor(abc.ABC):
+    """An engine that runs programs."""
+
     name: str
 
     @abc.abstractmethod
-    def devices(self, setup: Setup) -> list[Device]: ...
+    def devices(self, setup: Setup) -> list[Device]:
+        """List the devices that a session with this setup could use."""
 
     @abc.abstractmethod
+    def unsupported(self, program: Program, subgraph: Subgraph) -> set[str]:
+        """Name the ops that the engine lacks, in the subgraph and the functions that it calls."""
+
+    @abc.abstractmethod
+    def open(self, program: Program, setup: Setup) -> ExecutorSession:
+        """Create a session that is not yet initialized."""
+
     def missing_ops(
-        self, program: Program, feeds: Iterable[str], fetches: Iterable[str]
+        self, program: Program, feeds: Iterable[str] = (), fetches: Iterable[str] = ()
     ) -> set[str]:
-        """Among all that these fetches and the initializers need, in functions too."""
+        """Name the unsupported ops that these fetches or the program's initializers need."""
+        runs = program.subgraph(feeds, fetches), program.initialization()
+        return {name for subgraph in runs for name in self.unsupported(program, subgraph)}
 
-    def start(self, program: Program, setup: Setup) -> Session:
-        """The copies of a variable in a lowered graph are restored, and shown, as the original."""
-        copies = replicas.copies(program.module.main)
-        if not copies:
-            return self.open(program, setup)
-        spread = dataclasses.replace(program, saved=replicas.Spread(program.saved, copies))
-        spread.module = program.module
-        return _Joined(self.open(spread, setup), copies)
+    def require_ops(
+        self, program: Program, feeds: Iterable[str] = (), fetches: Iterable[str] = ()
+    ) -> None:
+        """Raise `MissingOpsError` if `missing_ops` finds any."""
+        if missing := self.missing_ops(program, feeds, fetches):
+            raise MissingOpsError(self.name, missing)
 
-    @abc.abstractmethod
-    def open(self, program: Program, setup: Setup) -> Session: ...
+    def start(self, program: Program, setup: Setup) -> ExecutorSession:
+        """Open and initialize a session. A lowered graph's variables get their shards."""
+        self.require_ops(program)
+        if copies := replicas.copies(program.module.main):
+            program = program.replace(saved=replicas.ShardedValues(program.saved, copies))
+        return self.open(program, setup).initialize()

@@ -3,21 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
-import re
 import warnings
 from collections.abc import Sequence
 
-from graphwright.analysis.collectives import device_rank
+from graphwright.analysis.devices import device_rank, parse_device
 from graphwright.errors import InputError
 from graphwright.executors.interface import MAX_COUNT, Device, Setup
 from graphwright.executors.program import Program
 from graphwright.ir import Module, Node
 from graphwright.ops.collectives import Collective
 from graphwright.ops.traits.kernels import kind_of
-
-_DEVICE = re.compile(r"(?:device:)?(\w+?)(?::(\d{1,9}|\*))?")
-_THIS_PROCESS = re.compile(r"job:(localhost|\*)|(replica|task):(0|\*)")
-_PROCESS = re.compile(r"(job|replica|task):.*")
 
 
 class PlacementWarning(UserWarning):
@@ -97,19 +92,14 @@ class Placement:
         return self._found[text]
 
     def _search(self, text: str) -> Device | None:
-        found: Device | None = self.default
         if self._setup.hosts and self._setup.hosts.cluster and "/job:" in text:
             full = {(kind_of(d.description), device_rank(d.description)): d for d in self._devices}
             return full.get((kind_of(text) or "cpu", device_rank(text)))
         if "TPU_REPLICATED_CORE" in text or "TPU_SYSTEM" in text:  # Roles, not devices.
-            return found
-        for part in filter(None, text.split("/")):
-            if _THIS_PROCESS.fullmatch(part):
-                continue
-            match = _DEVICE.fullmatch(part)
-            if match is None or _PROCESS.fullmatch(part):
-                return None
-            kind = match[1].lower().removeprefix("xla_")
-            number = 0 if match[2] in (None, "*") else int(match[2])
-            found = next((d for d in self._devices if (d.kind, d.number) == (kind, number)), None)
-        return found
+            return self.default
+        spec, (*process, number) = parse_device(text), device_rank(text)
+        if spec is None or process != ["localhost", 0, 0]:
+            return None
+        wanted = spec.kind.lower().removeprefix("xla_"), number
+        found = (device for device in self._devices if (device.kind, device.number) == wanted)
+        return next(found, None) if spec.kind else self.default

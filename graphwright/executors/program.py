@@ -2,25 +2,29 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from graphwright.analysis.calls import CallGraph
+from graphwright.analysis.subgraph import FunctionBodies, Subgraph, find_feed, find_fetch
 from graphwright.errors import concerning
 from graphwright.formats import checkpoints, gradients, graph_def, restoring, startup
 from graphwright.formats.model import Model, Part
 from graphwright.formats.references import node_name
-from graphwright.ir import Array, Module, Tensor
+from graphwright.ir import Array, Module, Node, Tensor
 from graphwright.ops import OpTable
 
 
 @dataclass(eq=False)
 class Program:
-    """A session first sets the `saved` variables, then runs `initializers` with `assets` fed."""
+    """A graph to run. A session sets its `saved` variables, then runs its `initializers`."""
 
     part: Part
     origin: str = "the model"
@@ -29,14 +33,14 @@ class Program:
     initializers: Sequence[str] = ()
     """Nodes to run once, in this order: they fill tables, and variables that are not saved."""
     assets: Mapping[str, Array] = field(default_factory=dict)
-    """From a tensor's name to the path to feed it."""
+    """The file paths to feed to the initializers, by tensor name."""
     ops: OpTable = field(default_factory=OpTable)
 
     @classmethod
     def of(
         cls, model: Model, tags: Sequence[str] = (), initializers: Sequence[str] = ()
     ) -> Program:
-        """`initializers` run after the model's own."""
+        """Load the graph with these tags. `initializers` run after the model's own."""
         part = startup.tagged(model, tags)
         own = startup.initializers(part.header)
         program = cls(part, model.origin)
@@ -57,7 +61,7 @@ class Program:
         return program
 
     def _refill_tables(self, saved: checkpoints.Saved) -> None:
-        """A session sets variables only, so the saved contents of tables join the graph."""
+        """Add the saved contents of tables to the graph, as a session sets only variables."""
         graph, setters = self.module.main, []
         for name, sources in saved.restored.tables.items():
             contents = [Tensor.of(saved.read(source, name)) for source in sources]
@@ -67,15 +71,58 @@ class Program:
 
     @functools.cached_property
     def custom_gradients(self) -> dict[str, gradients.StoredGradient]:
-        """Those that a SavedModel stores, by `_gradient_op_type`."""
+        """The custom gradients that a SavedModel stores, by `_gradient_op_type`."""
         saved = self.saved.restored.variables if isinstance(self.saved, checkpoints.Saved) else {}
         variables = {source.key: name for name, source in saved.items()}
         return gradients.registered(self.module, self.part.header.object_graph_def, variables)
 
     @functools.cached_property
     def module(self) -> Module:
-        """Shared by all sessions, so none may edit it."""
+        """The graph's IR. All sessions share it, so none may edit it."""
         return graph_def.read(self.part.graph_bytes, self.ops)
+
+    @functools.cached_property
+    def calls(self) -> CallGraph:
+        """The module's call graph."""
+        return CallGraph(self.module)
+
+    @functools.cached_property
+    def bodies(self) -> FunctionBodies:
+        """The module's functions, pruned to what each call runs."""
+        return FunctionBodies(self.module, self.ops)
+
+    @property
+    def initializer_targets(self) -> list[str]:
+        """The initializers as `^node`."""
+        return [f"^{node_name(name)}" for name in self.initializers]
+
+    def subgraph(self, feeds: Iterable[str], fetches: Iterable[str]) -> Subgraph:
+        """Prune the main graph to what these fetches need, given these feeds."""
+        main = self.module.main
+        with concerning(self.origin):
+            fed = [find_feed(main, name) for name in feeds]
+            return Subgraph(main, fed, [find_fetch(main, name) for name in fetches])
+
+    def initialization(self) -> Subgraph:
+        """Prune the main graph to what the initializers need."""
+        return self.subgraph(self.assets, self.initializer_targets)
+
+    def reachable_nodes(self, subgraph: Subgraph) -> list[Node]:
+        """List a subgraph's nodes, and all those of the functions that it may call."""
+        return self.calls.with_inner_nodes(subgraph.nodes, companions=False)
+
+    def replace(self, **changes: Any) -> Program:
+        """Copy the program with other variables or initializers, and the same IR."""
+        program = dataclasses.replace(self, **changes)
+        program.module = self.module
+        return program
+
+    def edited(self, edit: Callable[[Module, OpTable], None]) -> Program:
+        """Copy the program, with a graph that `edit` has changed."""
+        ops = OpTable()
+        edit(module := graph_def.read(self.part.graph_bytes, ops), ops)
+        part = Part(graph_def.write(module), self.part.header)
+        return dataclasses.replace(self, part=part, ops=OpTable())
 
 
 def _text(path: Path) -> Array:

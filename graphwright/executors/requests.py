@@ -1,28 +1,28 @@
-"""What to run of a model when the user does not say: its signatures, or else its ends."""
+"""What to run of a model when the user does not say: its signatures, or else its sinks."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from typing import NamedTuple
 
 from graphwright.analysis.reachability import ancestors
-from graphwright.executors.dependence import Dependence
 from graphwright.executors.program import Program
 from graphwright.formats import references, startup
-from graphwright.ir import Effect, Node, Shape
-from graphwright.ops.sources import Placeholder
+from graphwright.ir import Effect, Shape
 
 _SETTING_UP = ("Assign", "AssignVariableOp")
 _FILLING = ("InitializeTable", "LookupTableImport")
 
 
 class Request(NamedTuple):
+    """The fetches and feeds of one run."""
+
     fetches: list[str]
     feeds: dict[str, Shape | None]
-    """Those that must be fed even if they are no placeholders, with the shapes that are stated."""
+    """The tensors to feed even if they are not placeholders, with their stated shapes."""
 
 
 def signatures(program: Program) -> dict[str, Request]:
+    """Make a request of each signature that has outputs."""
     found = {}
     for key, signature in sorted(program.part.header.signature_def.items()):
         inputs, outputs = (
@@ -35,8 +35,8 @@ def signatures(program: Program) -> dict[str, Request]:
     return found
 
 
-def ends(program: Program) -> list[str]:
-    """The nodes that nothing uses, savers aside."""
+def sinks(program: Program) -> list[str]:
+    """Name the nodes that nothing uses, apart from those of the saver."""
     saver = program.part.header.saver_def
     own = {references.node_name(name) for name in (saver.save_tensor_name, saver.restore_op_name)}
     return [
@@ -47,24 +47,13 @@ def ends(program: Program) -> list[str]:
     ]
 
 
-def unfed(program: Program, feeds: Iterable[str], fetches: Iterable[str]) -> list[Node]:
-    """The placeholders that these fetches still need."""
-    needed = Dependence(program.module, feeds).needed(fetches)
-    found = [node for node in needed if isinstance(node.op, Placeholder) and not node.inputs]
-    return sorted(found, key=lambda node: node.name)
-
-
-def sets_up(program: Program, fetch: str) -> str | None:
-    """For an initializer, what it gives first values to: `variables` or `tables`."""
-    dependence = Dependence(program.module)
-    node = dependence.source(fetch)
-    if (
-        node is None
-        or (node.outputs and node.op.name not in _SETTING_UP)
-        or unfed(program, (), [fetch])
-    ):
+def initializer_kind(program: Program, fetch: str) -> str | None:
+    """Say whether a fetch initializes `variables` or `tables`, or return None if neither."""
+    subgraph = program.subgraph((), [fetch])
+    root = subgraph.nodes[0].op
+    if (root.output_dtypes and root.name not in _SETTING_UP) or subgraph.unfed():
         return None
-    nodes = dependence.running([fetch])
+    nodes = program.reachable_nodes(subgraph)
     names = {node.op.name for node in nodes}
     if any(name.startswith("Restore") for name in names):
         return None

@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from graphwright import hardware, limits
+from graphwright.analysis.call_sites import first_argument
+from graphwright.analysis.calls import callees
 from graphwright.analysis.cost import CostModel
 from graphwright.executors.feeding import fed_value
 from graphwright.executors.program import Program
 from graphwright.ir import Array, DType, Graph, Node, Shape, TensorType, Value, dtypes
 from graphwright.ir.shapes import Dim, all_ints
-from graphwright.ops.control_flow import Call, Conditional, While
 from graphwright.ops.sources import Placeholder
 from graphwright.ops.traits.costs import MEASURING
 
@@ -194,8 +195,8 @@ class _Bounds:
     def _walk_functions(
         self, node: Node, known: list[TensorType], operands: list[set[str]], depth: int
     ) -> None:
-        first = isinstance(node.op, Conditional)
-        for name in node.op.functions if isinstance(node.op, Call | Conditional | While) else ():
+        first = first_argument(node.op)
+        for name in (callee.name for callee in callees(node.op)):
             function = self._program.module.functions.get(name)
             key = (name, frozenset().union(*operands))
             if function is None or function.body is None or key in self._walked:

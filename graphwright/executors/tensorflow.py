@@ -1,4 +1,4 @@
-"""Runs graphs in stock TensorFlow, which makes it the independent judge."""
+"""Runs graphs in stock TensorFlow, which is the independent reference for all other results."""
 
 from __future__ import annotations
 
@@ -7,30 +7,30 @@ import functools
 import itertools
 import re
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from graphwright.analysis import collectives
+from graphwright.analysis.subgraph import Fetch, Subgraph
 from graphwright.errors import InputError, PeerError, RunError
 from graphwright.executors import tensorflow_cluster, tensorflow_graph
-from graphwright.executors.dependence import Dependence
+from graphwright.executors.host_arrays import host_array
 from graphwright.executors.interface import (
     CancelledError,
     Device,
+    Executable,
     Executor,
+    ExecutorSession,
     MemoryStats,
-    MissingOpsError,
-    Session,
     Setup,
-    host_array,
     logical_cpus,
 )
 from graphwright.executors.placement import Placement, with_enough_cpus
 from graphwright.executors.program import Program
-from graphwright.formats.linking import split_port
-from graphwright.ir import Array
+from graphwright.ir import Array, Value
 from graphwright.ops.sources import Const
 from graphwright.ops.state import Variable
 
@@ -41,6 +41,8 @@ _OURS = "graphwright"
 
 
 class TensorFlowExecutor(Executor):
+    """Runs a program in a `tf.compat.v1.Session`."""
+
     name = "tensorflow"
 
     def devices(self, setup: Setup) -> list[Device]:
@@ -54,17 +56,11 @@ class TensorFlowExecutor(Executor):
         found = (Device("gpu", n, gpu.get("device_name", "")) for n, gpu in enumerate(gpus))
         return [*logical_cpus(setup.cpu_devices), *found]
 
-    def missing_ops(
-        self, program: Program, feeds: Iterable[str], fetches: Iterable[str]
-    ) -> set[str]:
-        module = program.module
-        nodes = Dependence(module, feeds).running(fetches)
-        nodes += Dependence(module, program.assets).running(program.initializers)
-        return {node.op.written_name for node in nodes if tensorflow_graph.is_lacking(module, node)}
+    def unsupported(self, program: Program, subgraph: Subgraph) -> set[str]:
+        nodes = program.reachable_nodes(subgraph)
+        return {n.op.written_name for n in nodes if tensorflow_graph.is_missing(program.module, n)}
 
-    def open(self, program: Program, setup: Setup) -> Session:
-        if missing := self.missing_ops(program, (), ()):
-            raise MissingOpsError(self.name, missing)
+    def open(self, program: Program, setup: Setup) -> ExecutorSession:
         setup = with_enough_cpus(setup, program)
         return _Session(program, setup, Placement(setup, self.devices(setup)))
 
@@ -72,11 +68,12 @@ class TensorFlowExecutor(Executor):
 EXECUTOR = TensorFlowExecutor()
 
 
-class _Session(Session):
+class _Session(ExecutorSession):
+    is_thread_safe = True
+
     def __init__(self, program: Program, setup: Setup, placement: Placement) -> None:
-        self._program, self._setup, self._placement = program, setup, placement
-        self._targets: dict[tuple[Any, ...], list[Any]] = {}
-        self._tripwires: dict[tuple[Any, ...], _Tripwire] = {}
+        super().__init__(EXECUTOR, program)
+        self._setup, self._placement = setup, placement
         self._peak_bytes = 0
         nodes = program.module.main.nodes.values()
         self._variables = [n for n in nodes if isinstance(n.op, Variable) and n.op.dtype.numpy]
@@ -89,21 +86,14 @@ class _Session(Session):
                 if hosts
                 else v1.Session(config=config)
             )
-        try:
-            self._restore()
-            for name in program.initializers:
-                self.run(program.assets, ["^" + split_port(name.removeprefix("^"))[0]])
-        except BaseException:
-            self.close()
-            raise
 
-    def _restore(self) -> None:
-        saved, feeds, assignments = self._program.saved, {}, []
+    def restore(self) -> None:
+        saved, feeds, assignments = self.program.saved, {}, []
         with _explained(), self._extending():
             for node in self._variables:
                 if node.name not in saved:
                     continue
-                variable = self._tensor(node.name)
+                variable = self._find(node.outputs[0])
                 value = v1.placeholder(node.op.attr("dtype").code)
                 feeds[value] = saved[node.name]
                 if node.op.name == "VarHandleOp":
@@ -118,57 +108,46 @@ class _Session(Session):
         with self._graph.as_default(), self._graph.name_scope(_OURS):
             yield
 
-    def _tensor(self, name: str) -> Any:
-        return self._graph.get_tensor_by_name("{}:{}".format(*split_port(name)))
+    def _find(self, fetch: Fetch) -> Any:
+        """Find a tensor or an operation. Only TensorFlow knows if a custom op has outputs."""
+        node = fetch.node if isinstance(fetch, Value) else fetch
+        operation = self._graph.get_operation_by_name(node.name)
+        has_value = isinstance(fetch, Value) and operation.outputs
+        return self._graph.get_tensor_by_name(repr(fetch)) if has_value else operation
 
-    def run(
-        self,
-        feeds: Mapping[str, Any],
-        fetches: Sequence[str],
-        cancelled: threading.Event | None = None,
-    ) -> list[Any]:
-        request = tuple(feeds), tuple(fetches)
-        is_first = request not in self._targets
+    def compile(self, subgraph: Subgraph) -> Executable:
+        for node in self.program.reachable_nodes(subgraph):
+            tensorflow_graph.require_runnable(node, self._placement.check(node), self._placement)
+        collectives.require_no_deadlock(subgraph.ordered())
         with _explained():
-            targets = self._resolve(*request) if is_first else self._targets[request]
-            given = {self._tensor(name): host_array(value) for name, value in feeds.items()}
-            options = self._options(is_first, cancelled is not None)
-            trace = v1.RunMetadata() if is_first else None
+            feeds, fetches = (list(map(self._find, x)) for x in (subgraph.feeds, subgraph.fetches))
+        computed = [self._find(fetch) for fetch in subgraph.fetches if not subgraph.is_fed(fetch)]
+        is_first, canceller = True, None
+
+        def execute(arrays: list[Any], cancelled: threading.Event | None) -> list[Any]:
+            nonlocal is_first, canceller
             run = functools.partial(
-                self._session.run, feed_dict=given, options=options, run_metadata=trace
+                self._session.run,
+                feed_dict=dict(zip(feeds, map(host_array, arrays), strict=True)),
+                options=self._options(is_first, cancelled is not None),
+                run_metadata=(trace := v1.RunMetadata() if is_first else None),
             )
-            if cancelled is None:
-                results = run(targets)
-            else:
-                with self._tripwire(request, targets).armed(self._session, cancelled) as wire:
-                    results = run([targets, wire])[0]
-        self._targets[request] = targets
-        if is_first:
-            self._read_trace(trace)
-        return [None if result is None else _as_array(result) for result in results]
+            with _explained():
+                if cancelled is None:
+                    results = run(fetches)
+                else:
+                    if canceller is None or canceller.is_spent:
+                        with self._extending():
+                            canceller = _Canceller(computed)
+                    with canceller.armed(self._session, cancelled) as targets:
+                        results = run([fetches, targets])[0]
+            if trace is not None:
+                is_first = False
+                self._read_trace(trace)
+            pairs = zip(subgraph.fetches, results, strict=True)
+            return [x if x is None else _as_array(x) for f, x in pairs if isinstance(f, Value)]
 
-    def _resolve(self, feeds: Sequence[str], fetches: Sequence[str]) -> list[Any]:
-        if missing := EXECUTOR.missing_ops(self._program, feeds, fetches):
-            raise MissingOpsError(EXECUTOR.name, missing)
-        dependence = Dependence(self._program.module, feeds)
-        for node in dependence.running(fetches):
-            tensorflow_graph.require_ending(node, self._placement.check(node), self._placement)
-        dependence.require_no_deadlock(fetches)
-        targets = []
-        for name in fetches:
-            operation = self._graph.get_operation_by_name(split_port(name.removeprefix("^"))[0])
-            has_value = operation.outputs and not name.startswith("^")
-            targets.append(self._tensor(name) if has_value else operation)
-        return targets
-
-    def _tripwire(self, request: tuple[Any, ...], targets: list[Any]) -> _Tripwire:
-        if request not in self._tripwires or self._tripwires[request].is_spent:
-            dependence = Dependence(self._program.module, request[0])
-            pairs = zip(request[1], targets, strict=True)
-            computed = [target for name, target in pairs if dependence.source(name)]
-            with self._extending():
-                self._tripwires[request] = _Tripwire(computed)
-        return self._tripwires[request]
+        return execute
 
     def _options(self, is_first: bool, is_cancellable: bool) -> Any:
         """Tracing slows a run, so only the first of each kind is traced."""
@@ -183,7 +162,7 @@ class _Session(Session):
         return options
 
     def _read_trace(self, trace: Any) -> None:
-        nodes = self._program.module.main.nodes
+        nodes = self.program.module.main.nodes
         for node in (node for graph in trace.partition_graphs for node in graph.node):
             if node.name in nodes and (device := self._placement.find(node.device)):
                 self._placement.log(node.name, device)
@@ -194,11 +173,11 @@ class _Session(Session):
 
     @functools.cached_property
     def _readers(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        """For each variable, whether it is initialized, and its value."""
+        """The tensors that say whether each variable is initialized, and those of its value."""
         tests, reads = {}, {}
         with self._extending():
             for node in self._variables:
-                name, variable = node.name, self._tensor(node.name)
+                name, variable = node.name, self._find(node.outputs[0])
                 if node.op.name == "VarHandleOp":
                     dtype = node.op.attr("dtype").code
                     tests[name] = tf.raw_ops.VarIsInitializedOp(resource=variable)
@@ -208,7 +187,7 @@ class _Session(Session):
                     reads[name] = variable
         return tests, reads
 
-    def variables(self) -> dict[str, Array]:
+    def read_variables(self) -> dict[str, Array]:
         with _explained():
             tests, reads = self._readers
             ready = self._session.run(tests)
@@ -216,16 +195,16 @@ class _Session(Session):
         return {name: _as_array(value).copy() for name, value in values.items()}
 
     def memory(self) -> MemoryStats:
-        ops = {node.op for node in self._program.module.main.nodes.values()}
+        ops = {node.op for node in self.program.module.main.nodes.values()}
         held = sum(op.value.stored_bytes for op in ops if isinstance(op, Const))
-        held += sum(value.nbytes for value in self.variables().values())
+        held += sum(value.nbytes for value in self.read_variables().values())
         return MemoryStats(held, held + self._peak_bytes)
 
     def close(self) -> None:
         self._session.close()
 
 
-class _Tripwire:
+class _Canceller:
     """Cancels a step and keeps the session, for which TensorFlow has no call.
 
     The step also waits on a queue that it fills when it is done. Closing the queue fails the step.
@@ -286,7 +265,7 @@ def _explained(prefix: str = "") -> Iterator[None]:
 
 
 def _cause(error: Any) -> str:
-    """TensorFlow's message, without the Python stack that made each node."""
+    """Return TensorFlow's message, without the Python stack that made each node."""
     message = str(error.message)
     named = re.search(r"\[\[(?:\{\{)?node ([^\s}\]]+)", message)
     node = named[1] if named else getattr(error.node_def, "name", "")

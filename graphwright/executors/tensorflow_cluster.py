@@ -13,7 +13,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from graphwright.analysis.collectives import device_rank
+from graphwright.analysis.devices import device_rank
 from graphwright.errors import PeerError, RunError
 from graphwright.executors.hosts import Hosts
 from graphwright.executors.interface import Device

@@ -1,4 +1,4 @@
-"""The GraphDef that TensorFlow is handed: the program's own, less what would stop it loading."""
+"""Prepares the GraphDef and the config for a TensorFlow session."""
 
 from __future__ import annotations
 
@@ -11,11 +11,10 @@ from tensorflow.python.framework import kernels, op_def_registry
 
 from graphwright.analysis.inference import Inference
 from graphwright.errors import InputError
-from graphwright.executors.dependence import Dependence
 from graphwright.executors.interface import Device, Setup
 from graphwright.executors.placement import Placement
 from graphwright.executors.program import Program
-from graphwright.ir import Module, Node, dtypes
+from graphwright.ir import Module, Node, Op, dtypes
 from graphwright.ops.collectives import Collective, Kind
 
 v1 = tf.compat.v1
@@ -26,6 +25,7 @@ _REWRITTEN_BEFORE_PLACEMENT = ("AccumulateNV2",)
 
 
 def session_config(setup: Setup) -> Any:
+    """Make the `ConfigProto` for a setup."""
     config = v1.ConfigProto(allow_soft_placement=True, device_count={"CPU": setup.cpu_devices})
     config.gpu_options.allow_growth = True
     threads = config.intra_op_parallelism_threads = (setup.threads or 0) * setup.cpu_devices
@@ -44,8 +44,8 @@ def _switch_off_grappler(config: Any) -> Any:
     return config
 
 
-def require_ending(node: Node, device: Device, placement: Placement) -> None:
-    """Refuses the collectives that TensorFlow would hang or crash on."""
+def require_runnable(node: Node, device: Device, placement: Placement) -> None:
+    """Refuse the collectives that TensorFlow would hang or crash on."""
     if not isinstance(node.op, Collective):
         return
     if placement.find(node.device) is None:
@@ -58,8 +58,11 @@ def require_ending(node: Node, device: Device, placement: Placement) -> None:
         )
 
 
-def is_lacking(module: Module, node: Node) -> bool:
-    """In a function, an op needs no kernel: it may be for another device's branch, or for XLA."""
+def is_missing(module: Module, node: Node) -> bool:
+    """Whether TensorFlow lacks the node's op, or a kernel for it.
+
+    In a function, an op needs no kernel: it may be for another device's branch, or for XLA.
+    """
     name = node.op.written_name
     if name in module.functions:
         return False
@@ -84,8 +87,9 @@ def _kernel_devices(name: str) -> set[str]:
 
 
 def loadable(program: Program, setup: Setup, placement: Placement) -> Any:
+    """Make the program's GraphDef, without the ops and devices that would stop it loading."""
     graph = v1.GraphDef.FromString(bytes(program.part.graph_bytes))
-    _stand_in_for_lacking(graph, program.module)
+    _stub_missing_ops(graph, program)
     call_config = _switch_off_grappler(v1.ConfigProto()).SerializeToString()
     for nodes in graph.node, *(function.node_def for function in graph.library.function):
         for node in nodes:
@@ -102,20 +106,22 @@ def loadable(program: Program, setup: Setup, placement: Placement) -> Any:
     return graph
 
 
-def _stand_in_for_lacking(graph: Any, module: Module) -> None:
+def _stub_missing_ops(graph: Any, program: Program) -> None:
     """One unknown op makes TensorFlow refuse a whole graph, even to runs that do not need it."""
-    lacks = functools.cache(lambda node: is_lacking(module, node))
-    lacking = Dependence(module).holders(lacks)
-    if not lacking:
-        return
-    inference, added = Inference(module), []
+    module, added = program.module, []
+    inference = Inference(module)
+
+    @functools.cache
+    def calls_missing(op: Op) -> bool:
+        return any(is_missing(module, n) for n in program.calls.inner_nodes(op, companions=False))
+
     for definition in graph.node:
         node = module.main.nodes[definition.name]
-        if node not in lacking:
+        if not (is_missing(module, node) or calls_missing(node.op)):
             continue
         inference.refresh(node)
         types = [v.dtype if v.dtype is not dtypes.UNKNOWN else dtypes.FLOAT32 for v in node.outputs]
-        sources = [module.main.unique_name(f"{node.name}/lacking{i}") for i in range(len(types))]
+        sources = [module.main.unique_name(f"{node.name}/missing{i}") for i in range(len(types))]
         op = "IdentityN" if types else "NoOp"
         definition.CopyFrom(v1.NodeDef(name=node.name, op=op, input=sources))
         for name, dtype in zip(sources, types, strict=True):

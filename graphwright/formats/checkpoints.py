@@ -20,6 +20,7 @@ from graphwright.formats.model import Kind, Model, Part
 from graphwright.formats.references import node_name
 from graphwright.formats.restoring import Restored, Source
 from graphwright.ir import Array, Module, Node, shapes
+from graphwright.ops.resource_keys import resource_key
 from graphwright.ops.state import VARIABLE_OPS, Variable
 from graphwright.protos.object_graph_pb2 import TrackableObjectGraph
 
@@ -84,12 +85,6 @@ def _restores_variables(part: Part) -> bool:
     )
 
 
-def identity(variable: Node) -> tuple[bool, str, str]:
-    """Equal for nodes that stand for one and the same variable."""
-    op = variable.op
-    return op.name == "VarHandleOp", op.attr("container"), op.attr("shared_name") or variable.name
-
-
 class Saved(Mapping[str, Array]):
     """By the name of the variable's node in the main graph. Values are read when asked for."""
 
@@ -112,10 +107,9 @@ class Saved(Mapping[str, Array]):
         if model.folder is None or model.checkpoint is not None:
             self._match_names(variables)
         sources = self.restored.variables
-        shared = {identity(node): sources[node.name] for node in variables if node.name in sources}
-        self.restored.variables = {
-            node.name: shared[identity(node)] for node in variables if identity(node) in shared
-        }
+        keys = {node.name: resource_key(node) for node in variables}
+        shared = {key: sources[name] for name, key in keys.items() if name in sources}
+        self.restored.variables = {name: shared[key] for name, key in keys.items() if key in shared}
 
     @functools.cached_property
     def bundle(self) -> Bundle:

@@ -46,7 +46,7 @@ def whole_dims(node: Node) -> tuple[int | None, ...] | None:
     )
 
 
-class Spread(Mapping[str, Array]):
+class ShardedValues(Mapping[str, Array]):
     """The values of all copies, from those of the original variables."""
 
     def __init__(self, whole: Mapping[str, Array], copies: Mapping[str, Copy]) -> None:
@@ -70,7 +70,7 @@ class Spread(Mapping[str, Array]):
 
 
 def joined(values: Mapping[str, Array], copies: Mapping[str, Copy]) -> dict[str, Array]:
-    """The inverse of `Spread`. A variable of which some block is not at hand is left out."""
+    """The inverse of `ShardedValues`. A variable of which some block is not at hand is left out."""
     blocks: dict[Copy, dict[int, Array]] = defaultdict(dict)
     for name, value in values.items():
         copy = copies.get(name, Copy(name))

@@ -12,6 +12,7 @@ from graphwright.ir import DType, Graph, Module, Node, Op, ShapeAttr, Tensor, Va
 from graphwright.ir.graph import topological_order
 from graphwright.ops import OpTable
 from graphwright.ops.control_flow import Call
+from graphwright.ops.resource_keys import is_anonymous, shared_name
 from graphwright.ops.sources import Const
 from graphwright.ops.state import Variable, makes_resource
 
@@ -64,13 +65,12 @@ def set_to(graph: Graph, resource: Node, contents: Sequence[Tensor], ops: OpTabl
             "PlaceholderWithDefault", {"dtype": held[0].dtype, "shape": ShapeAttr(None)}
         )
         held[0] = graph.add(f"{resource.name}/keys", shapeless, held[:1]).outputs[0]
-    if resource.controls:  # They may need a feed, so an initializer takes a handle of its own.
-        attrs = {
-            **resource.op.attrs,
-            "shared_name": resource.op.attr("shared_name") or resource.name,
-        }
-        twin = ops.with_attrs(resource.op, attrs)
-        resource = graph.add(f"{resource.name}/handle", twin, resource.inputs, (), resource.device)
+    # Its control inputs may need a feed, so an initializer takes a handle of its own.
+    if resource.controls and not is_anonymous(resource.op):
+        alias = ops.with_attrs(
+            resource.op, {**resource.op.attrs, "shared_name": shared_name(resource)}
+        )
+        resource = graph.add(f"{resource.name}/handle", alias, resource.inputs, (), resource.device)
     op = setter(resource, [x.dtype for x in contents], ops)
     return graph.add(
         f"{resource.name}/restore", op, [resource.outputs[0], *held], device=resource.device

@@ -7,7 +7,7 @@ import json
 import re
 from dataclasses import dataclass
 
-from graphwright.analysis import ends
+from graphwright.analysis.outputs import likely_outputs
 from graphwright.analysis.reachability import ancestors
 from graphwright.errors import concerning
 from graphwright.formats import linking, references, startup, wire
@@ -142,7 +142,7 @@ def _usage(
     graph = module.main
     referred = references.references(header, graph.nodes)
     if not (options.fetches or referred.outputs):
-        likely = tuple(node.name for node in ends.likely_outputs(graph))
+        likely = tuple(node.name for node in likely_outputs(graph))
         options = dataclasses.replace(options, fetches=likely)
     resolved = interface.resolve(module, ops, referred, options, trust=True)
     reading.infer_types(module)

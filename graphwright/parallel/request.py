@@ -6,10 +6,10 @@ import fnmatch
 from collections.abc import Iterable, Mapping
 
 from graphwright.errors import InputError, suggestion
-from graphwright.formats.checkpoints import identity
 from graphwright.formats.linking import split_port
 from graphwright.ir import Dim, Effect, Graph, Node, Role, Symbolic, Value, dtypes
 from graphwright.ops import training
+from graphwright.ops.resource_keys import resource_key
 from graphwright.ops.state import Variable
 from graphwright.ops.traits.costs import elements
 from graphwright.parallel.forms import AS_IT_IS, Split
@@ -139,7 +139,7 @@ def _families(graph: Graph) -> dict[Node, list[Node]]:
     variables = [node for node in graph.nodes.values() if isinstance(node.op, Variable)]
     families = {node: [node] for node in variables}
     first: dict[object, Node] = {}
-    pairs = [(first.setdefault(identity(node), node), node) for node in variables]
+    pairs = [(first.setdefault(resource_key(node), node), node) for node in variables]
     for node in graph.nodes.values():
         if node.op.name in training.FORMULAS:
             taken = zip(node.inputs, node.op.input_dtypes, strict=False)

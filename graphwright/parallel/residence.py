@@ -9,10 +9,10 @@ from collections.abc import Iterator
 
 from graphwright.analysis.calls import CallGraph
 from graphwright.analysis.conditions import ALWAYS, conditions
-from graphwright.formats.checkpoints import identity
 from graphwright.ir import Effect, Module, Node, Op, dtypes
 from graphwright.ops.control_flow import Functional
 from graphwright.ops.random import Sample
+from graphwright.ops.resource_keys import resource_key
 from graphwright.ops.sources import Const
 from graphwright.ops.state import Variable
 from graphwright.ops.traits.kernels import has_kernel
@@ -48,10 +48,10 @@ def on_host(module: Module, fed: set[Node], target: Target) -> dict[Node, str]:
     twins: dict[object, list[Node]] = defaultdict(list)
     for node in order:
         if isinstance(node.op, Variable):
-            twins[identity(node)].append(node)
+            twins[resource_key(node)].append(node)
     pending = list(found)
     for node in pending:
-        others = twins[identity(node)] if isinstance(node.op, Variable) else ()
+        others = twins[resource_key(node)] if isinstance(node.op, Variable) else ()
         for other in (*_sharing_state(node), *others):
             if other not in found:
                 found[other] = "its variable or resource is used by a node on the host"

@@ -70,7 +70,7 @@ def _similar_sets(context: Context, enabled: set[str]) -> list[list[Instance]]:
     contracted, fetches, when = Contracted(order, found), needed_by(order), conditions(order)
     heights: dict[Node, int] = {}
     for node in reversed(contracted.order):
-        after = (heights.get(follower, 0) for follower in contracted.control_successors[node])
+        after = (heights.get(follower, 0) for follower in contracted.successors[node])
         heights[node] = max(after, default=0) + isinstance(node.op, Communication)
     uses = Counter((instance.group, instance.key) for instance in found)
     leaders = {instance.members[0]: instance for instance in found}

@@ -6,7 +6,7 @@ import copy
 import dataclasses
 from typing import NamedTuple
 
-from graphwright.analysis import ends
+from graphwright.analysis import outputs
 from graphwright.errors import InputError, concerning
 from graphwright.formats import graph_def, startup
 from graphwright.formats.model import Model, Part
@@ -54,7 +54,7 @@ def _with_signatures(part: Part, options: Options) -> Part:
 
 
 def _likely_outputs(part: Part) -> tuple[str, ...]:
-    found = ends.likely_outputs(graph_def.read(part.graph_bytes, OpTable()).main)
+    found = outputs.likely_outputs(graph_def.read(part.graph_bytes, OpTable()).main)
     if not found:
         raise InputError("it has no signature, and no node looks like an output; give --fetch")
     return tuple(node.name for node in found)

@@ -24,7 +24,7 @@ from graphwright.target import Target
 from graphwright.tuning import timing
 from graphwright.tuning.choices import choices
 from graphwright.verification import Check, Verdict
-from graphwright.verification.judge import Judge
+from graphwright.verification.comparator import Comparator
 
 _MEASUREMENTS = 24
 """Each timing gets this share of the budget, which leaves room for loading and verifying."""
@@ -94,13 +94,13 @@ def tune_model(
     )
     progress("the untuned graph")
     untuned = api.optimize_model(model, options)
-    judge = Judge(model, untuned._model, options, check)
-    untuned.verdict = baseline = _require_runnable(judge.verdict(untuned._model))
+    comparator = Comparator(model, untuned._model, options, check)
+    untuned.verdict = baseline = _require_runnable(comparator.verdict(untuned._model))
     best = Tuned(untuned, options)
 
     @contextlib.contextmanager
     def running(result: api.Result) -> Iterator[Callable[[], object]]:
-        session, feeds, fetches = judge.opened(result._model, setup)
+        session, feeds, fetches = comparator.opened(result._model, setup)
         with session:
             yield functools.partial(session.run, feeds, fetches)
 
@@ -115,7 +115,7 @@ def tune_model(
             continue
         try:
             candidate = api.optimize_model(model, chosen := apply(best._options))
-            candidate.verdict = verdict = judge.verdict(candidate._model)
+            candidate.verdict = verdict = comparator.verdict(candidate._model)
             if (
                 doubts := verdict.mismatches
                 or verdict.uncompared.keys() - baseline.uncompared.keys()

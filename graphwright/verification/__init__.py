@@ -1,7 +1,7 @@
 """Runs two models on the same inputs, and says whether they agree.
 
-`reference` runs the original, and `judge` holds other models to it: `tolerances` says how near is
-near enough, and `comparison` on what scale. `bisection` finds the rewrite behind a difference.
+`reference` runs the original, and `comparator` checks other models against it. `tolerances` gives
+the bounds, and `comparison` the scale. `bisection` finds the rewrite behind a difference.
 They load only when something is verified.
 """
 

@@ -18,7 +18,7 @@ from graphwright.protos.rewriter_config_pb2 import RewriterConfig
 from graphwright.rewrite.context import Context
 from graphwright.rewrite.observing import HaltError, Observer
 from graphwright.verification import Check, Verdict
-from graphwright.verification.judge import Judge
+from graphwright.verification.comparator import Comparator
 
 
 class _Counter(Observer):
@@ -50,14 +50,16 @@ class _Counter(Observer):
 def verify_optimization(
     original: Model, optimized: Model, options: Options, check: Check
 ) -> Verdict:
-    judge = Judge(original, optimized, options, check)
-    verdict = judge.verdict(optimized)
+    comparator = Comparator(original, optimized, options, check)
+    verdict = comparator.verdict(optimized)
     if verdict.mismatches:
-        raise OptimizationError(". ".join([*verdict.lines(), _culprit(original, options, judge)]))
+        raise OptimizationError(
+            ". ".join([*verdict.lines(), _first_bad_rewrite(original, options, comparator)])
+        )
     return verdict
 
 
-def _culprit(original: Model, options: Options, judge: Judge) -> str:
+def _first_bad_rewrite(original: Model, options: Options, comparator: Comparator) -> str:
     config = RewriterConfig()
     config.CopyFrom(options.config)
     config.meta_optimizer_timeout_ms, config.fail_on_optimizer_errors = 0, False
@@ -65,7 +67,7 @@ def _culprit(original: Model, options: Options, judge: Judge) -> str:
 
     def differs_after(count: int) -> bool:
         partly = meta.optimize(original, options, observer=_Counter(options, count)).model
-        return bool(judge.verdict(partly).mismatches)
+        return bool(comparator.verdict(partly).mismatches)
 
     try:
         meta.optimize(original, options, observer=(whole := _Counter(options, math.inf)))

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from graphwright.analysis.error_bounds import as_double
 from graphwright.ir import Array, dtypes
 from graphwright.verification.lineage import real_type
 from graphwright.verification.tolerances import PRECISIONS, Precision
@@ -29,21 +30,16 @@ def is_inexact(x: Array) -> bool:
     return x.dtype.kind in "fc" or x.dtype.name == "bfloat16"
 
 
-def widened(x: Array) -> Array:
-    """Floats in 64 bits."""
-    return x.astype(np.complex128 if x.dtype.kind == "c" else np.float64)
-
-
 def is_alike(a: Array, b: Array) -> bool:
     """Whether they have one shape and type."""
     return (a.shape, a.dtype) == (b.shape, b.dtype)
 
 
-def gaps(a: Array, b: Array) -> Array:
+def distances(a: Array, b: Array) -> Array:
     """How far each element is from its counterpart. Infinite where no rounding leads there."""
     if not is_inexact(a):
         return np.where(a == b, 0, math.inf)
-    a, b = widened(a), widened(b)
+    a, b = as_double(a), as_double(b)
     with np.errstate(all="ignore"):
         apart = np.nan_to_num(np.abs(a - b), nan=math.inf, posinf=math.inf)
     return np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0, apart)
@@ -51,7 +47,7 @@ def gaps(a: Array, b: Array) -> Array:
 
 def responding(a: Array, b: Array) -> Array:
     """Which elements differ by more than their last bits."""
-    return np.asarray(gaps(a, b) > (2 * last_bits(a) if is_inexact(a) else 0))
+    return np.asarray(distances(a, b) > (2 * last_bits(a) if is_inexact(a) else 0))
 
 
 def responds_clearly(a: Array, b: Array) -> bool:
@@ -59,19 +55,21 @@ def responds_clearly(a: Array, b: Array) -> bool:
     moves = responding(a, b)
     if not moves.any() or not is_inexact(a):
         return bool(moves.any())
-    return bool(gaps(a, b)[moves].max() > _CLEAR * np.median(_finite(np.abs(widened(a)))[moves]))
+    return bool(
+        distances(a, b)[moves].max() > _CLEAR * np.median(_finite(np.abs(as_double(a)))[moves])
+    )
 
 
 def last_bits(x: Array) -> Array:
     """What a few roundings in its own type may do to each element."""
     precision = PRECISIONS[real_type(dtypes.from_numpy(x.dtype))]
-    return np.asarray(precision.last_bits * precision.epsilon * _finite(np.abs(widened(x))))
+    return np.asarray(precision.last_bits * precision.epsilon * _finite(np.abs(as_double(x))))
 
 
 def _is_on_subnormal_grid(x: Array, precision: Precision) -> Array:
     """Which elements may have underflowed in that precision, as opposed to being scaled later."""
     with np.errstate(all="ignore"):
-        steps = np.abs(widened(x)) / precision.tiny / precision.epsilon
+        steps = np.abs(as_double(x)) / precision.tiny / precision.epsilon
     return np.asarray(steps == np.rint(steps))
 
 
@@ -80,7 +78,7 @@ def _finite(x: Array) -> Array:
 
 
 @dataclass
-class Expected:
+class ExpectedOutput:
     """One result of the original, with what is known of its scale."""
 
     value: Array
@@ -96,27 +94,27 @@ class Expected:
         """Where the change of a variable is what the step computed, rather than its new value."""
         if self.start is None or not is_inexact(self.value):
             return np.zeros(self.value.shape, bool)
-        return np.asarray(gaps(self.value, self.start) < np.abs(widened(self.value)))
+        return np.asarray(distances(self.value, self.start) < np.abs(as_double(self.value)))
 
     def _computed(self, value: Array, start: Array | None) -> Array:
         if start is None or not self._is_update.any():
             return value
-        return np.where(self._is_update, widened(value) - widened(start), widened(value))
+        return np.where(self._is_update, as_double(value) - as_double(start), as_double(value))
 
     @functools.cached_property
     def sizes(self) -> Array:
         """The magnitude of each element, or of its update."""
-        return _finite(np.abs(widened(self._computed(self.value, self.start))))
+        return _finite(np.abs(as_double(self._computed(self.value, self.start))))
 
     def movement(self, value: Array, start: Array | None) -> Array:
         """How far each element is from that of a perturbed run, which had this start."""
-        return gaps(self._computed(self.value, self.start), self._computed(value, start))
+        return distances(self._computed(self.value, self.start), self._computed(value, start))
 
     @functools.cached_property
     def _signal(self) -> Array | float:
         """How much each element varies, which leaves out an offset that it always has."""
         if self.neighbor is not None and (moves := responding(self.value, self.neighbor)).any():
-            changes = _finite(gaps(self.value, self.neighbor))
+            changes = _finite(distances(self.value, self.neighbor))
             # In one pair of runs, an element may stay put by chance.
             return np.asarray(np.maximum(changes, np.quantile(changes[moves], 0.9)))
         return self._spread or math.inf
@@ -132,7 +130,7 @@ class Expected:
 
         `moved` is how far the probes have moved each element, if there were any.
         """
-        apart = gaps(self.value, got)
+        apart = distances(self.value, got)
         if not is_inexact(self.value):
             return apart
         sizes, moved, step = self.sizes, _finite(moved), precision.perturbation
@@ -151,7 +149,7 @@ class Expected:
 
     def least_errors(self, got: Array, precision: Precision) -> Array:
         """What `errors` would be if every element had the largest scale."""
-        apart = gaps(self.value, got)
+        apart = distances(self.value, got)
         if not is_inexact(self.value):
             return apart
         return self._relative(apart, np.array(self.largest), precision)
@@ -170,7 +168,7 @@ class Expected:
         """Which elements are off by little more than rounding errors move them."""
         own = precision.last_bits * precision.epsilon * self.sizes if is_inexact(self.value) else 0
         bound = 2 * _NOISE_SLACK * np.maximum(moved, own) + precision.tiny
-        return np.asarray(gaps(self.value, got) <= bound)
+        return np.asarray(distances(self.value, got) <= bound)
 
     def shows_response(self, got: Array, share: float) -> bool | None:
         """Whether most elements that respond to the inputs agree within this share of what
@@ -178,8 +176,8 @@ class Expected:
         if self.neighbor is None or not (moves := responding(self.value, self.neighbor)).any():
             return None
         # The response of a deep network may fade, and leave a pattern that its weights make.
-        signal = np.maximum(gaps(self.value, self.neighbor)[moves], self._spread)
-        agrees = gaps(self.value, got)[moves] <= share * signal
+        signal = np.maximum(distances(self.value, self.neighbor)[moves], self._spread)
+        agrees = distances(self.value, got)[moves] <= share * signal
         return bool(agrees.mean() >= 0.5)
 
 
@@ -187,7 +185,7 @@ def zeros_differ(want: Array, got: Array) -> bool:
     """Whether a zero has changed its sign."""
     if not is_inexact(want) or want.dtype.kind == "c":
         return False
-    return bool(((np.signbit(widened(want)) != np.signbit(widened(got))) & (want == 0)).any())
+    return bool(((np.signbit(as_double(want)) != np.signbit(as_double(got))) & (want == 0)).any())
 
 
 def description(want: Array, got: Array, errors: Array, allowed: float) -> str:

@@ -8,9 +8,10 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from graphwright.executors.dependence import Dependence
-from graphwright.formats import linking
-from graphwright.ir import DType, Effect, Module, Node, Value, dtypes
+from graphwright.analysis.call_sites import Summaries
+from graphwright.analysis.calls import CallGraph
+from graphwright.analysis.subgraph import Subgraph
+from graphwright.ir import DType, Effect, Function, Node, Value, dtypes
 from graphwright.ops.control_flow import Call, Conditional, Switch, While
 from graphwright.ops.sources import Const, Identity, constant
 from graphwright.ops.traits.costs import MEASURING
@@ -19,7 +20,6 @@ _REAL_PARTS = {dtypes.COMPLEX64: dtypes.FLOAT32, dtypes.COMPLEX128: dtypes.FLOAT
 _CONTAINERS = dtypes.RESOURCE, dtypes.VARIANT, dtypes.UNKNOWN
 _SELECTING = ("Where", "Unique", "NonMaxSuppression", "DynamicPartition", "ListDiff", "StringSplit")
 """How the names of ops start whose results' sizes follow from their operands' elements."""
-_MAX_DEPTH = 64
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,7 +36,7 @@ class Lineage:
     """The float types whose rounding reaches it."""
     stored: frozenset[DType] = frozenset()
     """The types of the constants, feeds and variables whose digits reach it."""
-    behind_steps: frozenset[DType] = frozenset()
+    discretized: frozenset[DType] = frozenset()
     """The types that reach it only through an integer or a flag, which rounding may flip."""
 
     def __or__(self, other: Lineage) -> Lineage:
@@ -48,11 +48,13 @@ class Lineage:
             self.unordered_sum or other.unordered_sum,
             self.computed | other.computed,
             self.stored | other.stored,
-            self.behind_steps | other.behind_steps,
+            self.discretized | other.discretized,
         )
 
 
 CONSTANT = Lineage()
+_Transfer = tuple[list[Lineage], list[Lineage]]
+"""The lineage of each result of a node, and of what it may write to each operand."""
 
 
 def real_type(dtype: DType) -> DType:
@@ -60,22 +62,13 @@ def real_type(dtype: DType) -> DType:
     return _REAL_PARTS.get(dtype, dtype)
 
 
-def trace(
-    module: Module, feeds: Collection[str], inputs: Collection[str], fetches: Iterable[str]
-) -> dict[Value, Lineage]:
-    """The lineage of the main graph's values in one run. `inputs` are the feeds that may vary.
+def trace(calls: CallGraph, run: Subgraph, inputs: Collection[Value]) -> dict[Value, Lineage]:
+    """Find the lineage of the main graph's values in one run. `inputs` are the feeds that vary.
 
     A variable's handle has the lineage of all that the run writes to the variable.
     """
-    dependence = Dependence(module, feeds)
-    varying = {linking.find_value(module.main, name) for name in inputs}
-    fed = {
-        value: Lineage(value in varying, stored=frozenset([real_type(value.dtype)]))
-        for value in dependence.fed
-    }
-    needed = set(dependence.needed(fetches))
-    nodes = [node for node in module.main.ordered() if node in needed]
-    return _Tracer(module, dependence).propagate(nodes, fed, dependence.fed)
+    fed = {x: Lineage(x in inputs, stored=frozenset([real_type(x.dtype)])) for x in run.feeds}
+    return _Tracer(calls).propagate(run.ordered(), fed, fed)
 
 
 def _union(lineages: Iterable[Lineage]) -> Lineage:
@@ -94,9 +87,8 @@ def _is_handle(value: Value) -> bool:
 class _Tracer:
     """A forward data-flow analysis. Each function is traced once for each set of arguments."""
 
-    def __init__(self, module: Module, dependence: Dependence) -> None:
-        self._module, self._dependence, self._depth = module, dependence, 0
-        self._calls: dict[tuple[object, ...], tuple[list[Lineage], list[Lineage]] | None] = {}
+    def __init__(self, calls: CallGraph) -> None:
+        self._calls, self._summaries = calls, Summaries(calls.module, self._summarize)
 
     def propagate(
         self, nodes: Sequence[Node], given: dict[Value, Lineage], fed: Collection[Value] = ()
@@ -127,16 +119,13 @@ class _Tracer:
                 if _is_handle(value):
                     known[value] |= lineage
 
-    def _transfer(
-        self, node: Node, known: dict[Value, Lineage]
-    ) -> tuple[list[Lineage], list[Lineage]]:
-        """The lineage of each result, and of what the node may write to each operand."""
+    def _transfer(self, node: Node, known: dict[Value, Lineage]) -> _Transfer:
         operands = [known[value] for value in node.inputs]
         if node.op.name == "_Arg":
             return [], []
         if through := self._through_functions(node, operands):
             return through
-        called = (v for inner in self._dependence.called(node.op) for v in inner.outputs)
+        called = (v for n in self._calls.inner_nodes(node.op, companions=False) for v in n.outputs)
         whole = _union([*operands, *(_result(value, CONSTANT) for value in called)])
         if any(_is_live_by_inputs(control, known) for control in node.controls):
             whole |= Lineage(inputs=True)
@@ -147,17 +136,15 @@ class _Tracer:
         written = _union([whole, *aliases] if node.op.effect is Effect.WRITES else aliases)
         return results, [written] * len(operands)
 
-    def _through_functions(
-        self, node: Node, operands: list[Lineage]
-    ) -> tuple[list[Lineage], list[Lineage]] | None:
+    def _through_functions(self, node: Node, operands: list[Lineage]) -> _Transfer | None:
         op = node.op
         if isinstance(op, Call):
-            return self._call(op.callee.name, operands)
+            return self._summaries.of(op.callee.name, *operands)
         if isinstance(op, Conditional):
             fixed = constant(node.inputs[0]) if not operands[0].inputs else None
             selector = fixed.type.ints if fixed and not fixed.shape else None
             possible = [op.chosen(selector[0])] if selector else op.alternatives
-            branches = [self._call(branch.name, operands[1:]) for branch in possible]
+            branches = [self._summaries.of(branch.name, *operands[1:]) for branch in possible]
             if not branches or None in branches:
                 return None
             results, written = map(list, zip(*filter(None, branches), strict=True))
@@ -168,8 +155,8 @@ class _Tracer:
                 writes = [replace(w, inputs=all(x.inputs for x in each)) for w, *each in columns]
             return chosen, [CONSTANT, *writes]
         if isinstance(op, While):
-            while (body := self._call(op.body.name, operands)) and (
-                cond := self._call(op.cond.name, operands)
+            while (body := self._summaries.of(op.body.name, *operands)) and (
+                cond := self._summaries.of(op.cond.name, *operands)
             ):
                 trips = [_union(cond[0])] * len(operands)
                 if (grown := _joined(operands, trips, *body, cond[1])) == operands:
@@ -177,24 +164,12 @@ class _Tracer:
                 operands = grown
         return None
 
-    def _call(
-        self, name: str, arguments: list[Lineage]
-    ) -> tuple[list[Lineage], list[Lineage]] | None:
-        """None for a function that is opaque, recursive or too deep to follow."""
-        function, key = self._module.functions.get(name), (name, *arguments)
-        if function is None or function.body is None or len(function.arguments) != len(arguments):
+    def _summarize(self, function: Function, *arguments: Lineage) -> _Transfer | None:
+        if function.body is None or len(function.arguments) != len(arguments):
             return None
-        if key not in self._calls and self._depth < _MAX_DEPTH:
-            self._calls[key] = None
-            self._depth += 1
-            values = [argument.outputs[0] for argument in function.arguments]
-            known = self.propagate(
-                function.body.ordered(), dict(zip(values, arguments, strict=True))
-            )
-            self._depth -= 1
-            results = [known[result.inputs[0]] for result in function.results]
-            self._calls[key] = results, [known[value] for value in values]
-        return self._calls.get(key)
+        values = [argument.outputs[0] for argument in function.arguments]
+        known = self.propagate(function.body.ordered(), dict(zip(values, arguments, strict=True)))
+        return [known[result.inputs[0]] for result in function.results], [known[x] for x in values]
 
 
 def _is_live_by_inputs(control: Node, known: dict[Value, Lineage]) -> bool:
@@ -218,8 +193,8 @@ def _result(value: Value, operands: Lineage) -> Lineage:
     if op.moves_data or op.effect is Effect.FLOW or isinstance(op, Identity) or is_mask:
         return operands
     if not dtype.is_float:
-        steps = operands.behind_steps | operands.computed
-        return replace(operands, computed=frozenset(), stored=frozenset(), behind_steps=steps)
+        steps = operands.discretized | operands.computed
+        return replace(operands, computed=frozenset(), stored=frozenset(), discretized=steps)
     is_unordered = op.name == "AddN" and len(node.inputs) > 2
     return operands | Lineage(unordered_sum=is_unordered, computed=frozenset([dtype]))
 

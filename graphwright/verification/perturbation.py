@@ -6,15 +6,11 @@ small in its own right, such as a probability, moves little. Nothing else tells 
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Mapping
 
 import numpy as np
 
-from graphwright.executors.program import Program
-from graphwright.formats import graph_def
-from graphwright.formats.model import Part
-from graphwright.ir import Array, Graph, Node, Tensor
+from graphwright.ir import Array, Graph, Module, Node, Tensor
 from graphwright.ops import OpTable
 from graphwright.ops.sources import Const
 from graphwright.verification.comparison import is_inexact
@@ -36,18 +32,14 @@ class Perturbation:
         """Feeds or variables, perturbed."""
         return {name: self._array(x) for name, x in arrays.items()}
 
-    def program(self, program: Program) -> Program:
-        """A copy with perturbed constants, in its functions too."""
-        ops = OpTable()
-        module = graph_def.read(program.part.graph_bytes, ops)
+    def constants(self, module: Module, ops: OpTable) -> None:
+        """Perturb a module's constants, in its functions too."""
         for graph in module.graphs():
             for node in list(graph.nodes.values()):
                 if isinstance(node.op, Const):
                     self._constant(graph, node, node.op.value, ops)
                 elif self._scales_results and _rounds_beside_a_constant(node):
                     self._result(graph, node, ops)
-        part = Part(graph_def.write(module), program.part.header)
-        return dataclasses.replace(program, part=part, ops=OpTable())
 
     def _array(self, x: Array) -> Array:
         # Whole numbers are exact, and may be masks, exponents, sizes or indices.

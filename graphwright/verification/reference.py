@@ -12,37 +12,36 @@ import numpy as np
 
 from graphwright.errors import InputError, RunError
 from graphwright.executors import feeding, requests, samples
-from graphwright.executors.dependence import Dependence
-from graphwright.executors.interface import host_array
+from graphwright.executors.host_arrays import host_array
 from graphwright.executors.program import Program
 from graphwright.executors.requests import Request
 from graphwright.executors.samples import Guess
 from graphwright.formats import arrays
 from graphwright.formats.references import node_name
-from graphwright.ir import Array, Effect, Shape
+from graphwright.ir import Array, Effect, Node, Shape
 from graphwright.ops.random import Sample
 from graphwright.ops.state import Variable, updates_variable
 from graphwright.options import Options
 from graphwright.surgery import binding
-from graphwright.verification import Check, obstacles, responses
-from graphwright.verification.comparison import gaps, is_alike, is_inexact
+from graphwright.verification import Check, responsiveness, skip_reasons
+from graphwright.verification.comparison import distances, is_alike, is_inexact
 from graphwright.verification.lineage import Lineage
-from graphwright.verification.trials import VARIABLE, Run, Runner, Trial
+from graphwright.verification.trials import VARIABLE, ReferenceRun, Runner, Trial
 
-_OPENINGS = Guess(batch=2), Guess(batch=1, is_positive=True)
+_FIRST_GUESSES = Guess(batch=2), Guess(batch=1, is_positive=True)
 _SIZES_AND_RANKS = (32, 2), (4, 2), (96, 4), (256, 1), (1, 0)
 _SPREADS = (0.01, False), (30, False), (255, True), (1000, False)
 """Factors for the numbers, and whether they are positive, to draw out a response."""
 _MOST_FETCHES_TRIED_ALONE = 16
 
 
-class Reference:
+class ReferenceRuns:
     """The runs of the original that other models are compared with."""
 
     def __init__(self, runner: Runner, options: Options, check: Check, replicas: int) -> None:
         self._runner, self._options, self._check, self._replicas = runner, options, check, replicas
         self.program = program = runner.program
-        self.runs: list[Run] = []
+        self.runs: list[ReferenceRun] = []
         self.uncompared: dict[str, str] = {}
         given = check.inputs
         given = arrays.read(Path(given)) if isinstance(given, str | os.PathLike) else given
@@ -55,21 +54,21 @@ class Reference:
         feeding.check_names(program, options.fetches, "fetch")
         feeding.check_names(program, (*options.feeds, *options.shapes), "feed")
         wanted = list(requests.signatures(program).values())
-        fetches = list(options.fetches) or ([] if wanted else requests.ends(program))
-        kinds = {name: requests.sets_up(program, name) for name in fetches}
+        fetches = list(options.fetches) or ([] if wanted else requests.sinks(program))
+        kinds = {name: requests.initializer_kind(program, name) for name in fetches}
         self._tables = self._runnable([], [name for name in fetches if kinds[name] == "tables"])
         self._variables = self._first_values([n for n in fetches if kinds[n] == "variables"])
         for request in (*wanted, Request([name for name in fetches if not kinds[name]], {})):
             self._gather(request)
 
     def _runnable(self, feeds: list[str], fetches: list[str]) -> list[str]:
-        refusal = self._runner.refusal
-        is_refused = fetches and refusal(feeds, fetches)
-        reasons = {name: refusal(feeds, [name]) for name in fetches} if is_refused else {}
+        skip_reason = self._runner.skip_reason
+        is_refused = fetches and skip_reason(feeds, fetches)
+        reasons = {name: skip_reason(feeds, [name]) for name in fetches} if is_refused else {}
         self.uncompared |= {name: reason for name, reason in reasons.items() if reason}
         kept = (name for name in fetches if not reasons.get(name))
         return [
-            name if obstacles.is_tensor(self.program, name) else f"^{node_name(name)}"
+            name if skip_reasons.is_tensor(self.program, name) else f"^{node_name(name)}"
             for name in kept
         ]
 
@@ -107,22 +106,22 @@ class Reference:
     def _try(self, request: Request, fed: list[str], fetches: list[str]) -> str | None:
         """Why the original cannot be run, or None once it has been."""
         program, count = self.program, len(self.runs)
-        unfed = [node.name for node in requests.unfed(program, fed, fetches)]
+        unfed = [node.name for node in program.subgraph(fed, fetches).unfed()]
         stated = {node_name(name): dims for name, dims in self._options.shapes.items()}
         open_feeds: dict[str, Shape | None] = {
             name: stated.get(node_name(name), request.feeds.get(name))
             for name in (*fed, *unfed)
             if name not in self._given
         }
-        nodes = Dependence(program.module, [*fed, *unfed]).running(fetches)
+        nodes = program.reachable_nodes(program.subgraph([*fed, *unfed], fetches))
         writes = any(
             node.op.effect is Effect.WRITES and updates_variable(node.op.name) for node in nodes
         )
         trial = Trial(self._given, fetches, self._variables, self._tables, writes)
         lineages = trial.lineages(program, [*fed, *unfed], self._bound)
         guesses, failures = [], []
-        for opening in _OPENINGS if open_feeds else _OPENINGS[:1]:
-            for guess in self._guesses(open_feeds, opening):
+        for first_guess in _FIRST_GUESSES if open_feeds else _FIRST_GUESSES[:1]:
+            for guess in self._guesses(open_feeds, first_guess):
                 try:
                     first = self._seeded(trial, lineages, open_feeds, guess, 0)
                 except (RunError, InputError) as error:
@@ -137,27 +136,33 @@ class Reference:
         if not guesses:
             inputs = "seeded inputs, so give --inputs" if open_feeds else "these inputs"
             return f"the original fails on {inputs}: {str(failures[0])[:300]}"
-        stuck = responses.stuck(self.runs[count:])
+        unresponsive = responsiveness.unresponsive(self.runs[count:])
         if varied := [name for name in self._given if name not in self._bound]:
-            stuck = self._vary_given(self.runs[count], varied, stuck)
-        doubtful = stuck | responses.faint(self.runs[count:]) if open_feeds else set()
+            unresponsive = self._vary_given(self.runs[count], varied, unresponsive)
+        doubtful = (
+            unresponsive | responsiveness.weakly_responsive(self.runs[count:])
+            if open_feeds
+            else set()
+        )
         for draw, (spread, is_positive) in enumerate(_SPREADS if doubtful else (), 2):
             guess = guesses[0]._replace(spread=spread, is_positive=is_positive)
             with contextlib.suppress(RunError, InputError):
                 run = self._seeded(trial, lineages, open_feeds, guess, draw)
                 run.results = {name: x for name, x in run.results.items() if name in doubtful}
                 run.is_unusual = True
-        stuck = responses.stuck(self.runs[count:], stuck)
-        self.uncompared = responses.reasons(self.runs[count:], stuck) | self.uncompared
+        unresponsive = responsiveness.unresponsive(self.runs[count:], unresponsive)
+        self.uncompared = responsiveness.reasons(self.runs[count:], unresponsive) | self.uncompared
         return None
 
-    def _guesses(self, open_feeds: Mapping[str, Shape | None], opening: Guess) -> Iterator[Guess]:
+    def _guesses(
+        self, open_feeds: Mapping[str, Shape | None], first_guess: Guess
+    ) -> Iterator[Guess]:
         """Each guess at the unknown sizes that gives the feeds other shapes."""
         sizes_given = (len(x) for x in self._given.values() if x.ndim)
-        batch = next(sizes_given, opening.batch * self._replicas)
+        batch = next(sizes_given, first_guess.batch * self._replicas)
         tried = []
         for size, rank in _SIZES_AND_RANKS:
-            guess = opening._replace(batch=batch, size=size, rank=rank)
+            guess = first_guess._replace(batch=batch, size=size, rank=rank)
             sizes = [samples.sizes(self.program, *feed, guess) for feed in open_feeds.items()]
             if sizes not in tried:
                 tried.append(sizes)
@@ -170,13 +175,13 @@ class Reference:
         open_feeds: Mapping[str, Shape | None],
         guess: Guess,
         draw: int,
-    ) -> Run:
+    ) -> ReferenceRun:
         """Runs the trial with numbers drawn for its open feeds, and keeps the run."""
         drawn = samples.sample(self.program, open_feeds, guess, self._check.seed + (draw << 32))
         trial = dataclasses.replace(trial, feeds={**trial.feeds, **drawn})
         return self._keep(trial, self._runner.run(trial), lineages, list(trial.fetches))
 
-    def _vary_given(self, run: Run, names: list[str], stuck: set[str]) -> set[str]:
+    def _vary_given(self, run: ReferenceRun, names: list[str], unresponsive: set[str]) -> set[str]:
         """Which results stay stuck when the user's inputs change. Those runs are not compared,
         as the user may have given inputs because others are not valid."""
         given = {name: self._given[name] for name in names}
@@ -193,9 +198,9 @@ class Reference:
         seed = self._check.seed
         near = results_for(samples.near(given, seed))
         run.neighbor = run.neighbor or near or {}
-        return responses.stuck_on_given(
+        return responsiveness.unresponsive_on_given(
             run,
-            stuck,
+            unresponsive,
             near,
             lambda: results_for(samples.sample(self.program, shapes, Guess(), seed)),
         )
@@ -206,16 +211,19 @@ class Reference:
         results: dict[str, Array],
         lineages: Mapping[str, Lineage],
         roots: list[str],
-    ) -> Run:
+    ) -> ReferenceRun:
         """Less the results that come out differently each time."""
-        dependence = Dependence(self.program.module, trial.feeds)
-        if culprit := next(filter(obstacles.is_unseeded, dependence.running(roots)), None):
-            reason = f"it depends on {culprit.name} ({culprit.op.name}), which has no seed"
+
+        def cone(fetches: list[str]) -> list[Node]:
+            return self.program.reachable_nodes(self.program.subgraph(trial.feeds, fetches))
+
+        if cause := next(filter(skip_reasons.is_unseeded, cone(roots)), None):
+            reason = f"it depends on {cause.name} ({cause.op.name}), which has no seed"
             repeats = [self._runner.run(trial) for _ in range(2)]
             for name, x in list(results.items()):
                 # A coarse result may repeat by chance, so only a float's doing so proves anything.
-                cone = dependence.running([name]) if name in roots else []
-                is_coarse = not is_inexact(x) and any(map(obstacles.is_unseeded, cone))
+                nodes = cone([name]) if name in roots else []
+                is_coarse = not is_inexact(x) and any(map(skip_reasons.is_unseeded, nodes))
                 if is_coarse or any(_differ(x, again[name]) for again in repeats):
                     del results[name]
                     self.uncompared[name if trial.fetches else f"the first value of {name}"] = (
@@ -223,16 +231,16 @@ class Reference:
                     )
         if self._replicas > 1 and trial.feeds:
             for name in list(results):
-                cone = dependence.running([name] if name in roots else roots)
-                if culprit := next((node for node in cone if isinstance(node.op, Sample)), None):
+                nodes = cone([name] if name in roots else roots)
+                if cause := next((node for node in nodes if isinstance(node.op, Sample)), None):
                     del results[name]
-                    self.uncompared[name] = f"each replica draws its own numbers for {culprit.name}"
-        self.runs.append(Run(trial, results, lineages))
+                    self.uncompared[name] = f"each replica draws its own numbers for {cause.name}"
+        self.runs.append(ReferenceRun(trial, results, lineages))
         return self.runs[-1]
 
 
 def _differ(a: Array, b: Array) -> bool:
-    return not is_alike(a, b) or bool(gaps(a, b).any())
+    return not is_alike(a, b) or bool(distances(a, b).any())
 
 
 def _distinct(program: Program, names: list[str]) -> list[str]:

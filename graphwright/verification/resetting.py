@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import dataclasses
 from typing import NamedTuple
 
 from graphwright.executors.program import Program
-from graphwright.formats import graph_def
-from graphwright.formats.model import Part
-from graphwright.ir import ShapeAttr
+from graphwright.formats import restoring
+from graphwright.ir import Module, ShapeAttr
 from graphwright.ops import OpTable
 from graphwright.ops.state import Variable
+
+_SCOPE = "graphwright_reset"
 
 
 class Resettable(NamedTuple):
@@ -23,20 +23,19 @@ class Resettable(NamedTuple):
 
 
 def resettable(program: Program) -> Resettable:
-    """A copy of the program, with the nodes that reset it."""
-    ops = OpTable()
-    module = graph_def.read(program.part.graph_bytes, ops)
-    graph, feeds, assignments = module.main, {}, []
-    for node in [node for node in graph.nodes.values() if isinstance(node.op, Variable)]:
-        dtype, name = node.op.attr("dtype"), f"graphwright_reset/{node.name}"
-        value = graph.add(name, ops.get("Placeholder", {"dtype": dtype, "shape": ShapeAttr(None)}))
-        if node.op.name == "VarHandleOp":
-            assign = ops.get("AssignVariableOp", {"dtype": dtype})
-        else:
-            assign = ops.get("Assign", {"T": dtype, "validate_shape": False})
-        operands = [*node.outputs, *value.outputs]
-        assignments.append(graph.add(f"{name}/assign", assign, operands, (), node.device))
-        feeds[node.name] = value.name
-    target = graph.add("graphwright_reset", ops.get("NoOp", {}), (), assignments)
-    part = Part(graph_def.write(module), program.part.header)
-    return Resettable(dataclasses.replace(program, part=part, ops=OpTable()), target.name, feeds)
+    """Copy the program, and add the nodes that reset it."""
+    feeds, targets = {}, []
+
+    def add_assignments(module: Module, ops: OpTable) -> None:
+        graph, assignments = module.main, []
+        for node in [node for node in graph.nodes.values() if isinstance(node.op, Variable)]:
+            attrs = {"dtype": node.op.attr("dtype"), "shape": ShapeAttr(None)}
+            value = graph.add(f"{_SCOPE}/{node.name}", ops.get("Placeholder", attrs))
+            assign = restoring.setter(node, [node.op.attr("dtype")], ops)
+            assign = ops.with_attrs(assign, {**assign.attrs, "validate_shape": False})
+            operands = [*node.outputs, *value.outputs]
+            assignments.append(graph.add(f"{value.name}/assign", assign, operands, (), node.device))
+            feeds[node.name] = value.name
+        targets.append(graph.add(_SCOPE, ops.get("NoOp", {}), (), assignments).name)
+
+    return Resettable(program.edited(add_assignments), targets[0], feeds)

@@ -39,7 +39,7 @@ PRECISIONS = {
 """From the narrowest."""
 
 
-class Allowance(NamedTuple):
+class Tolerance(NamedTuple):
     """What one result of two models is held to."""
 
     tolerance: float
@@ -49,14 +49,14 @@ class Allowance(NamedTuple):
     """With the types that reach the result only through a step, such as an ArgMax."""
 
 
-class Policy:
+class TolerancePolicy:
     """Gives each result its allowance under these options, or under a tolerance that is stated."""
 
     def __init__(self, options: Options, stated: float | None) -> None:
         self._options, self._stated = options, stated
         self._is_unsafe = any(step.aggressive for step in make_plan(options).steps)
 
-    def allowance(self, dtype: DType | None, original: Lineage, other: Lineage) -> Allowance:
+    def allowance(self, dtype: DType | None, original: Lineage, other: Lineage) -> Tolerance:
         """For a result of this float type, if any, with these lineages in the two models."""
         options = self._options
         # A number is exact, however few its bits, unless only the second model stores it so.
@@ -66,7 +66,7 @@ class Policy:
         own = original.computed | ({real_type(dtype)} if dtype else set())
         used = own | other.computed | narrowed
         precision = _narrowest(used)
-        coarsest = _narrowest(used | original.behind_steps | other.behind_steps)
+        coarsest = _narrowest(used | original.discretized | other.discretized)
         tolerance = precision.tolerance
         if self._stated is not None:
             tolerance = self._stated
@@ -75,7 +75,7 @@ class Policy:
             tolerance = 0 if keeps_types and not original.unordered_sum else tolerance
         elif self._is_unsafe:
             tolerance = max(tolerance, min(tolerance * _UNSAFE_FACTOR, _MOST_WHEN_UNSAFE))
-        return Allowance(tolerance, precision, coarsest)
+        return Tolerance(tolerance, precision, coarsest)
 
 
 def _narrowest(types: Collection[DType]) -> Precision:

@@ -11,15 +11,14 @@ from typing import Self
 import numpy as np
 
 from graphwright.errors import RunError
-from graphwright.executors.dependence import Dependence
-from graphwright.executors.interface import Executor, Session, Setup
+from graphwright.executors.interface import Executor, ExecutorSession, Setup
 from graphwright.executors.program import Program
-from graphwright.formats import linking, replicas
+from graphwright.formats import replicas
 from graphwright.formats.references import node_name
-from graphwright.ir import Array, Effect
+from graphwright.ir import Array, Effect, Value
 from graphwright.ops.control_flow import Functional
 from graphwright.ops.state import Variable, updates_variable
-from graphwright.verification import lineage, obstacles
+from graphwright.verification import lineage, skip_reasons
 from graphwright.verification.lineage import Lineage
 from graphwright.verification.resetting import resettable
 
@@ -27,7 +26,7 @@ VARIABLE = "variable "
 _SETUP = Setup(absent_device="silent", engine_optimizes=False, track_memory=False, threads=1)
 
 
-class RefusedError(RunError):
+class SkippedError(RunError):
     """The trial needs an op that must not run, or that the executor lacks. Nothing has run."""
 
 
@@ -64,21 +63,18 @@ class Trial:
         self, program: Program, feeds: Collection[str], fixed: Collection[str] = ()
     ) -> dict[str, Lineage]:
         """Of each result, by its name. The `fixed` feeds count as constants."""
-        main = program.module.main
-        inputs = [name for name in feeds if name not in fixed]
-        known = lineage.trace(program.module, feeds, inputs, self.fetches)
-        values = {
-            name: linking.find_value(main, name)
-            for name in self.fetches
-            if not name.startswith("^") and main.nodes[node_name(name)].outputs
-        }
-        variables = (node for node in main.nodes.values() if isinstance(node.op, Variable))
+        run = program.subgraph(feeds, self.fetches)
+        inputs = {value for name, value in zip(feeds, run.feeds, strict=True) if name not in fixed}
+        known = lineage.trace(program.calls, run, inputs)
+        pairs = zip(self.fetches, run.fetches, strict=True)
+        values = {name: fetch for name, fetch in pairs if isinstance(fetch, Value)}
+        variables = (node for node in run.graph.nodes.values() if isinstance(node.op, Variable))
         values |= {VARIABLE + node.name: node.outputs[0] for node in variables}
         return {name: known.get(value, lineage.CONSTANT) for name, value in values.items()}
 
 
 @dataclass(eq=False)
-class Run:
+class ReferenceRun:
     """A trial, and what the original gave in it."""
 
     trial: Trial
@@ -98,7 +94,7 @@ class Runner:
 
     def __init__(self, program: Program, executor: Executor, allow_side_effects: bool) -> None:
         self.program, self._executor, self._allow = program, executor, allow_side_effects
-        self._session: Session | None = None
+        self._session: ExecutorSession | None = None
         self._last: Trial | None = None
         self._reset: Callable[[], object] | None = None
         """Makes the session as good as new, if anything can."""
@@ -114,29 +110,27 @@ class Runner:
             self._session.close()
         self._session = self._last = self._reset = None
 
-    def refusal(self, feeds: Sequence[str], fetches: Sequence[str]) -> str | None:
+    def skip_reason(self, feeds: Sequence[str], fetches: Sequence[str]) -> str | None:
         """Why these fetches are not run, if they are not."""
-        return obstacles.refusal(self.program, self._executor, feeds, fetches, self._allow)
+        return skip_reasons.skip_reason(self.program, self._executor, feeds, fetches, self._allow)
 
-    def open(self, trial: Trial, setup: Setup) -> Session:
+    def open(self, trial: Trial, setup: Setup) -> ExecutorSession:
         """A session of the caller's own, which is ready for the trial."""
         return self._open(self.program, trial, setup)
 
-    def _open(self, program: Program, trial: Trial, setup: Setup) -> Session:
+    def _open(self, program: Program, trial: Trial, setup: Setup) -> ExecutorSession:
         nodes = program.module.main.nodes
         runs = (list(trial.feeds_of(program)), trial.fetches), (program.assets, trial.initializers)
         for feeds, fetches in runs:
-            if fetches and (reason := self.refusal(list(feeds), fetches)):
-                raise RefusedError(reason)
+            if fetches and (reason := self.skip_reason(list(feeds), fetches)):
+                raise SkippedError(reason)
         saved = {
             name: trial.variables[name] if name in trial.variables else program.saved[name]
             for name in {*program.saved, *trial.variables}
             if name in nodes and isinstance(nodes[name].op, Variable)
         }
         initializers = *program.initializers, *trial.initializers
-        prepared = dataclasses.replace(program, saved=saved, initializers=initializers)
-        prepared.module = program.module
-        return self._executor.start(prepared, setup)
+        return self._executor.start(program.replace(saved=saved, initializers=initializers), setup)
 
     def run(self, trial: Trial) -> dict[str, Array]:
         """The fetches by their names, and the variables if the trial writes them."""
@@ -148,14 +142,13 @@ class Runner:
             variables = session.variables() if trial.writes else {}
         return results | {VARIABLE + name: np.array(x) for name, x in variables.items()}
 
-    def _fresh_session(self, trial: Trial) -> Session:
+    def _fresh_session(self, trial: Trial) -> ExecutorSession:
         if self._session and self._reset and self._last and trial.is_like(self._last):
             self._reset()
             return self._session
         self.close()
-        for name in trial.fetches:
-            linking.find_named(self.program.module.main, name, "fetch")
-        nodes = Dependence(self.program.module, trial.feeds_of(self.program)).running(trial.fetches)
+        run = self.program.subgraph(trial.feeds_of(self.program), trial.fetches)
+        nodes = self.program.reachable_nodes(run)
         ops = {node.op for node in nodes if node.op.effect is Effect.WRITES}
         writes = {op.name for op in ops if not isinstance(op, Functional)} - {"_Retval", "Assert"}
         if not writes or not all(map(updates_variable, writes)):

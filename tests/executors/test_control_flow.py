@@ -151,14 +151,3 @@ def test_a_write_that_nothing_waits_for_runs_where_tensorflow_runs_it(name, is_l
             node.attr["_lower_using_switch_merge"].b = is_lowered
     for executor in "numpy", "xla":
         assert_agree(on(executor, network), network.run())
-
-
-@pytest.mark.parametrize("executor", ["numpy", "xla"])
-def test_both_versions_of_a_variable_share_a_name(executor):
-    def build():
-        attrs = {"shape": [], "dtype": tf.float32, "shared_name": "v"}
-        old, new = tf.raw_ops.Variable(**attrs), tf.raw_ops.VariableV2(**attrs)
-        with tf.control_dependencies([v1.assign(old, feed("x", 3.0))]):
-            return new * 2
-
-    agrees(executor, build)

@@ -6,14 +6,14 @@ the frame's Enter nodes and gives the values of its Exit nodes.
 
 from __future__ import annotations
 
-import heapq
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
+from graphwright.analysis.traversal import find_cycle, topological_sort
 from graphwright.errors import InputError
+from graphwright.executors.numpy.interpreter import DEAD, Block
 from graphwright.executors.numpy.state import Suspendable
-from graphwright.executors.numpy.steps import DEAD, Block
 from graphwright.ir import Node
 from graphwright.ir.graph import is_back_edge
 from graphwright.ops.control_flow import Enter, Exit, Merge
@@ -29,12 +29,17 @@ class Frame:
     """Its own nodes and inner frames, each after those that it reads."""
     enters: list[Node] = field(default_factory=list)
     exits: list[Node] = field(default_factory=list)
-    carriers: list[Node] = field(default_factory=list)
+    next_iterations: list[Node] = field(default_factory=list)
     """The NextIteration nodes."""
 
 
-def is_carrier(node: Node) -> bool:
+def is_next_iteration(node: Node) -> bool:
     return node.op.name in ("NextIteration", "RefNextIteration")
+
+
+def crosses_frames(node: Node) -> bool:
+    """Whether the node passes its value to another frame or to the next iteration."""
+    return isinstance(node.op, Enter | Exit) or is_next_iteration(node)
 
 
 def nest(
@@ -44,55 +49,43 @@ def nest(
     frames: dict[tuple[Frame, str], Frame] = {}
     seen_in: dict[Node, Frame] = {}
     left_by: dict[Node, Unit] = {}
-    waits: dict[Unit, list[Unit]] = {}
+    predecessors: dict[Unit, list[Unit]] = {}
     for node in nodes:
         before = [source for source in sources(node) if not is_back_edge(source, node)]
         frame = seen_in[node] = seen_in[before[0]] if before else root
         if any(seen_in[source] is not frame for source in before):
             raise InputError(f"node {node.name!r} has inputs from different loops")
         frame.units.append(node)
-        waits[node] = [left_by.get(source, source) for source in before]
+        predecessors[node] = [left_by.get(source, source) for source in before]
         if isinstance(node.op, Enter):
             key = frame, node.op.frame_name
             inner = seen_in[node] = frames.setdefault(key, Frame(node.op.frame_name, frame))
             if not inner.enters:
                 frame.units.append(inner)
             inner.enters.append(node)
-            waits.setdefault(inner, []).append(node)
-        elif isinstance(node.op, Exit) or is_carrier(node):
+            predecessors.setdefault(inner, []).append(node)
+        elif isinstance(node.op, Exit) or is_next_iteration(node):
             if frame.parent is None:
                 raise InputError(f"node {node.name!r} ({node.op.name}) is outside any loop")
-            if is_carrier(node):
-                frame.carriers.append(node)
+            if is_next_iteration(node):
+                frame.next_iterations.append(node)
             else:
                 frame.exits.append(node)
                 seen_in[node], left_by[node] = frame.parent, frame
     for frame in (root, *frames.values()):
-        frame.units = _sorted(frame, waits)
+        frame.units = _sorted(frame, predecessors)
     return seen_in
 
 
-def _sorted(frame: Frame, waits: dict[Unit, list[Unit]]) -> list[Unit]:
-    """As close to the present order as the waits allow."""
+def _sorted(frame: Frame, predecessors: dict[Unit, list[Unit]]) -> list[Unit]:
+    """Sort a frame's units topologically, as close to their present order as possible."""
     position = {unit: i for i, unit in enumerate(frame.units)}
-    followers: list[list[int]] = [[] for _ in frame.units]
-    counts = [0] * len(frame.units)
-    for unit, i in position.items():
-        for source in waits[unit]:
-            if source in position:
-                followers[position[source]].append(i)
-                counts[i] += 1
-    ready, order = [i for i, count in enumerate(counts) if not count], []
-    while ready:
-        order.append(i := heapq.heappop(ready))
-        for follower in followers[i]:
-            counts[follower] -= 1
-            if not counts[follower]:
-                heapq.heappush(ready, follower)
-    if len(order) < len(counts):
-        stuck = next(u for u, i in position.items() if counts[i] and isinstance(u, Frame))
-        raise InputError(f"the loop {stuck.name!r} needs its own result in order to start")
-    return [frame.units[i] for i in order]
+    edges = [(source, unit) for unit in frame.units for source in predecessors[unit]]
+    order = topological_sort(frame.units, edges, position.get)
+    if len(order) < len(position):
+        loop = next(unit for unit in find_cycle(edges) if isinstance(unit, Frame))
+        raise InputError(f"the loop {loop.name!r} needs its own result in order to start")
+    return order
 
 
 def iterate(frame: Frame, body: Block, entered: list[Any]) -> Suspendable:
@@ -101,7 +94,7 @@ def iterate(frame: Frame, body: Block, entered: list[Any]) -> Suspendable:
         value if enter.op.attr("is_constant") else DEAD
         for enter, value in zip(frame.enters, entered, strict=True)
     ]
-    count, exits = len(frame.carriers), [DEAD] * len(frame.exits)
+    count, exits = len(frame.next_iterations), [DEAD] * len(frame.exits)
     entered += [DEAD] * count
     while True:
         results = yield from body.run(entered)

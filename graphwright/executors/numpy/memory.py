@@ -34,13 +34,7 @@ def is_exclusive(items: list[Any], index: int) -> bool:
     return base_holders == _BASE_ALONE and type(x.base) is np.ndarray and x.base.flags.owndata
 
 
-def read_only(x: Any) -> Any:
-    view = x.view()
-    view.flags.writeable = False
-    return view
-
-
-class Ledger:
+class MemoryTracker:
     """Counts each buffer that a kernel allocates until its last view is gone.
 
     Constants and feeds are read-only, and are not counted; nor is a kernel's scratch space.

@@ -1,117 +1,109 @@
-"""Feeds in, fetches out, and the variables in between."""
+"""The numpy executor and its sessions."""
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
+from graphwright.analysis.subgraph import Subgraph
 from graphwright.errors import InputError, RunError
+from graphwright.executors import feeding, host_arrays
 from graphwright.executors.interface import (
-    CancelledError,
     Device,
+    Executable,
+    Executor,
+    ExecutorSession,
     MemoryStats,
-    MissingOpsError,
-    Session,
     Setup,
+    logical_cpus,
 )
 from graphwright.executors.numpy import kernels
-from graphwright.executors.numpy.kernels.variables import VARIABLE_OPS, variable_of
+from graphwright.executors.numpy.interpreter import DEAD
+from graphwright.executors.numpy.kernels.variables import variable_of
 from graphwright.executors.numpy.memory import is_exclusive
 from graphwright.executors.numpy.planning import Planner
-from graphwright.executors.numpy.state import State, Variable
-from graphwright.executors.numpy.steps import DEAD, Block
-from graphwright.executors.placement import Placement
+from graphwright.executors.numpy.state import SessionState, VariableBuffer
+from graphwright.executors.placement import Placement, with_enough_cpus
 from graphwright.executors.program import Program
 from graphwright.ir import Array, Node, Value, dtypes
+from graphwright.ops.state import Variable
+from graphwright.ops.strings import as_bytes
 
-_POLL_SECONDS = 0.05
+
+class NumpyExecutor(Executor):
+    """Interprets a program one node at a time."""
+
+    name = "numpy"
+
+    def devices(self, setup: Setup) -> list[Device]:
+        return logical_cpus(setup.cpu_devices)
+
+    def unsupported(self, program: Program, subgraph: Subgraph) -> set[str]:
+        return program.bodies.unsupported(subgraph, lambda node: kernels.has_kernel(node.op))
+
+    def open(self, program: Program, setup: Setup) -> ExecutorSession:
+        if setup.hosts is not None:
+            raise InputError("the numpy executor runs in one process: use xla or tensorflow")
+        return _Session(self, program, with_enough_cpus(setup, program))
 
 
-class NumpySession(Session):
-    """Runs take turns."""
-
-    def __init__(self, program: Program, setup: Setup, devices: list[Device]) -> None:
-        self._placement, self._devices = Placement(setup, devices), devices
-        self._state = State()
-        self._planner = Planner(program.module, program.ops, self._state, self._place)
-        self._plans: dict[tuple[tuple[str, ...], ...], tuple[Block, list[Value | Node]]] = {}
-        self._turn = threading.Lock()
-        if missing := self._planner.missing_ops(program.assets, program.initializers):
-            raise MissingOpsError("numpy", missing)
+class _Session(ExecutorSession):
+    def __init__(self, executor: Executor, program: Program, setup: Setup) -> None:
+        super().__init__(executor, program)
+        self._devices, self._state = executor.devices(setup), SessionState()
+        self._placement = Placement(setup, self._devices)
+        self._planner = Planner(program.bodies, self._state, self._place)
         self._variables = {
             name: variable_of(node, self._state)
             for name, node in program.module.main.nodes.items()
-            if node.op.name in VARIABLE_OPS and node.op.signature is not None
+            if isinstance(node.op, Variable)
         }
-        for name, value in program.saved.items():
-            self._variables[name].assign(np.array(value, order="C"))
-        for name in program.initializers:
-            self.run(program.assets, [f"^{name.removeprefix('^')}"])
 
-    def _place(self, node: Node, callers: int) -> int:
-        device = self._placement.check(node) if node.device else self._devices[callers]
+    def _place(self, node: Node, callers_device: int) -> int:
+        device = self._placement.check(node) if node.device else self._devices[callers_device]
         self._placement.log(node.name, device)
         return device.number
 
-    def run(
-        self,
-        feeds: Mapping[str, Any],
-        fetches: Sequence[str],
-        cancelled: threading.Event | None = None,
-    ) -> list[Any]:
-        with self._running(cancelled or threading.Event()):
-            block, wanted = self._plan(tuple(feeds), tuple(fetches))
-            given = [self._feed(name, value) for name, value in feeds.items()]
-            results = self._state.finish(block.run(given.copy()))
-            names = [str(key) for key in wanted if isinstance(key, Value)]
-            fetched = iter([_fetched(name, results, i, given) for i, name in enumerate(names)])
-            return [next(fetched) if isinstance(key, Value) else None for key in wanted]
+    def restore(self) -> None:
+        for name, value in self.program.saved.items():
+            self._variables[name].assign(np.array(value, order="C"))
 
-    @contextmanager
-    def _running(self, cancelled: threading.Event) -> Iterator[None]:
-        while not self._turn.acquire(timeout=_POLL_SECONDS):
-            if cancelled.is_set():
-                raise CancelledError
-        try:
-            self._state.cancelled = cancelled
-            yield
-        finally:
-            self._turn.release()
+    def compile(self, subgraph: Subgraph) -> Executable:
+        feeding.require_feeds(subgraph)
+        block = self._planner.plan(subgraph, 0)
 
-    def _plan(
-        self, feeds: tuple[str, ...], fetches: tuple[str, ...]
-    ) -> tuple[Block, list[Value | Node]]:
-        if (feeds, fetches) not in self._plans:
-            if missing := self._planner.missing_ops(feeds, fetches):
-                raise MissingOpsError("numpy", missing)
-            self._plans[feeds, fetches] = self._planner.main(feeds, fetches)
-        return self._plans[feeds, fetches]
+        def execute(feeds: list[Any], cancelled: threading.Event | None) -> list[Any]:
+            self._state.cancelled = cancelled or threading.Event()
+            feeds = list(map(_as_operand, subgraph.feeds, feeds))
+            results = self._state.finish(block.run(feeds.copy()))
+            return [_fetched(value, results, i, feeds) for i, value in enumerate(subgraph.results)]
 
-    def _feed(self, name: str, value: Any) -> Array:
-        array, dtype = kernels.as_operand(value), self._planner.fed(name).dtype
-        if dtype is not dtypes.UNKNOWN and array.dtype != kernels.storage(dtype):
-            raise InputError(f"the feed {name!r} must be {dtype}, not {array.dtype}")
-        return array
+        return execute
 
-    def variables(self) -> dict[str, Array]:
-        with self._turn:
-            return {
-                name: v.read().copy() for name, v in self._variables.items() if v.is_initialized
-            }
+    def read_variables(self) -> dict[str, Array]:
+        return {name: v.read().copy() for name, v in self._variables.items() if v.is_initialized}
 
     def memory(self) -> MemoryStats:
-        return self._state.ledger.stats()
+        return self._state.tracker.stats()
 
 
-def _fetched(name: str, results: list[Any], index: int, feeds: list[Array]) -> Array:
-    """An array through which the caller cannot change the session."""
+def _as_operand(feed: Value, given: Any) -> Array:
+    """Make a read-only view of the caller's array."""
+    array = as_bytes(given) if feed.dtype is dtypes.STRING else host_arrays.host_array(given)
+    if array.dtype == object and not all(isinstance(item, bytes) for item in array.flat):
+        raise InputError(f"the feed {feed} must hold strings")
+    if feed.dtype is not dtypes.UNKNOWN and array.dtype != host_arrays.storage(feed.dtype):
+        raise InputError(f"the feed {feed} must be {feed.dtype}, not {array.dtype}")
+    return host_arrays.read_only(array)
+
+
+def _fetched(name: Value, results: list[Any], index: int, feeds: list[Array]) -> Array:
+    """Return a result as an array through which the caller cannot change the session."""
     if results[index] is DEAD:
         raise RunError(f"{name} is in a branch that was not taken")
-    if type(results[index]) is Variable:
+    if type(results[index]) is VariableBuffer:
         try:
             results[index] = results[index].read()
         except ValueError as error:

@@ -10,9 +10,10 @@ from typing import Any, TypeAlias, TypeVar, cast
 import numpy as np
 
 from graphwright.errors import RunError
-from graphwright.executors.numpy.memory import Ledger, is_exclusive
+from graphwright.executors.numpy.memory import MemoryTracker, is_exclusive
 from graphwright.ir import Array, FunctionRef, Node
 from graphwright.ops.strict import relaxed
+from graphwright.ops.resource_keys import is_anonymous, resource_key
 
 T = TypeVar("T")
 
@@ -22,12 +23,12 @@ Callee: TypeAlias = Callable[[list[Any]], Suspendable]
 """Takes its arguments out of the list, so that it can free them early."""
 
 
-class Variable:
+class VariableBuffer:
     """Stands for a resource handle or a reference. A value that was read never changes."""
 
-    def __init__(self, name: str, ledger: Ledger) -> None:
+    def __init__(self, name: str, tracker: MemoryTracker) -> None:
         self.name = name
-        self._ledger = ledger
+        self._tracker = tracker
         self._held: list[Array] = []
 
     @property
@@ -41,7 +42,7 @@ class Variable:
 
     def assign(self, value: Any) -> None:
         self._held = [np.asarray(value)]
-        self._ledger.enter(self._held[0])
+        self._tracker.enter(self._held[0])
 
     def clear(self) -> None:
         self._held = []
@@ -54,8 +55,8 @@ class Variable:
 
 
 @dataclass(eq=False)
-class State:
-    ledger: Ledger = field(default_factory=Ledger)
+class SessionState:
+    tracker: MemoryTracker = field(default_factory=MemoryTracker)
     resources: dict[Hashable, Any] = field(default_factory=dict)
     scratch: dict[Hashable, Any] = field(default_factory=dict)
     """Emptied after each run. Nodes that wait for each other meet here."""
@@ -63,9 +64,12 @@ class State:
     progress: int = 0
     """Grows whenever a step that may suspend starts or ends."""
 
-    def kept(self, key: Hashable | None, make: Callable[[], T]) -> T:
-        if key is None:
-            return make()
+    def resource(self, node: Node, make: Callable[[], T]) -> T:
+        """Find the resource that a node refers to, or create it."""
+        return make() if is_anonymous(node.op) else self.kept(resource_key(node), make)
+
+    def kept(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Find what the session keeps under this key, or create it."""
         if key not in self.resources:
             self.resources[key] = make()
         return cast("T", self.resources[key])
@@ -87,13 +91,13 @@ class State:
 
 
 @dataclass(eq=False)
-class Site:
+class KernelContext:
     """A node as one session runs it."""
 
     node: Node
     device: int
     """The number of its logical CPU."""
-    state: State
+    state: SessionState
     callee: Callable[[FunctionRef], Callee]
 
     def attr(self, name: str) -> Any:

@@ -12,14 +12,14 @@ import numpy as np
 from jax.experimental import io_callback
 
 from graphwright.errors import RunError
-from graphwright.executors.xla import derivatives, staging, wide
+from graphwright.executors.xla import derivatives, staging, x64
 from graphwright.executors.xla.host import GATHERS, TABLE_READS
 from graphwright.executors.xla.table import Site
 from graphwright.executors.xla.values import (
     Composite,
+    LazyString,
     NeedsValueError,
     Operand,
-    Pending,
     Traced,
     is_known,
     is_static,
@@ -27,14 +27,14 @@ from graphwright.executors.xla.values import (
 from graphwright.ir import Array, Effect, Tensor, TensorType, dtypes, shapes
 
 if TYPE_CHECKING:
-    from graphwright.executors.xla.tracing import Context
+    from graphwright.executors.xla.tracing import TraceContext
 
 _SIZED_BY_CONTENT = re.compile(
     r"Where|Unique|Range|ListDiff|Partition|Bincount|Suppr|Segment|Sparse|Ragged"
 )
 
 
-class _Parcel:
+class _HostOperands:
     """Operands on their way to the host. JAX would narrow 64-bit ones, so those go as pairs."""
 
     def __init__(self, operands: Sequence[Operand]) -> None:
@@ -42,7 +42,7 @@ class _Parcel:
         self._template = staging.template_of(whole)
         arrays = staging.carried(self._template, staging.mapped(derivatives.constant, whole))
         self._dtypes = [x.dtype for x in arrays]
-        self.arrays = [wide.as_words(x) if wide.is_wide(x.dtype) else x for x in arrays]
+        self.arrays = [x64.as_words(x) if x64.is_64_bit(x.dtype) else x for x in arrays]
 
     def opener(self) -> Callable[[Sequence[Any]], tuple[Operand, ...]]:
         """A callback must not hold on to the traced arrays."""
@@ -50,7 +50,7 @@ class _Parcel:
 
         def opened(arrays: Sequence[Any]) -> tuple[Operand, ...]:
             pairs = zip(map(np.array, arrays), types, strict=True)
-            whole = (wide.from_words(x, dtype) if wide.is_wide(dtype) else x for x, dtype in pairs)
+            whole = (x64.from_words(x, dtype) if x64.is_64_bit(dtype) else x for x, dtype in pairs)
             parts: tuple[Operand, ...] = staging.filled(template, whole).parts
             return parts
 
@@ -59,18 +59,18 @@ class _Parcel:
 
 def observe(at: Site, action: Callable[..., None], operands: Sequence[Operand]) -> None:
     """Have `action` called with the operands' values whenever the node runs."""
-    host, parcel = at.trace.context.host, _Parcel([at.trace.is_active(), *operands])
-    opened = parcel.opener()
+    host, sent = at.trace.context.host, _HostOperands([at.trace.is_active(), *operands])
+    opened = sent.opener()
 
     def callback(*arrays: Any) -> None:
         is_active, *values = opened(arrays)
         if is_active:
             action(*map(host.force, values))
 
-    jax.debug.callback(callback, *parcel.arrays, ordered=at.trace.context.policy.orders_effects)
+    jax.debug.callback(callback, *sent.arrays, ordered=at.trace.context.options.orders_effects)
 
 
-def raise_failure(context: Context, number: Operand) -> None:
+def raise_failure(context: TraceContext, number: Operand) -> None:
     """Raises the error of the check with this number, unless it is 0; under `jit`, when it runs."""
 
     def report(number: Operand) -> None:
@@ -80,7 +80,7 @@ def raise_failure(context: Context, number: Operand) -> None:
     if is_known(number):
         report(number)
     else:
-        is_ordered = context.policy.orders_effects
+        is_ordered = context.options.orders_effects
         jax.lax.cond(
             number != 0,
             lambda: jax.debug.callback(report, number, ordered=is_ordered),
@@ -101,10 +101,10 @@ def on_host(at: Site, operands: Sequence[Operand]) -> list[Operand]:
             raise ValueError(str(error)) from None
     strings = [value.dtype is dtypes.STRING for value in node.outputs]
     if is_pure and all(strings):
-        return [Pending(tuple(operands), node, port) for port in range(len(strings))]
-    if not context.policy.calls_back:
+        return [LazyString(tuple(operands), node, port) for port in range(len(strings))]
+    if not context.options.calls_back:
         raise NeedsValueError(*traced, why="it runs on the host, but needs computed values")
-    pending = [Pending(tuple(operands), node, port) for port in range(len(strings))]
+    pending = [LazyString(tuple(operands), node, port) for port in range(len(strings))]
     results = iter(_call_back(at, operands, [i for i, s in enumerate(strings) if not s], is_pure))
     return [
         text if is_string else next(results)
@@ -118,8 +118,8 @@ def _call_back(
     host, node = at.trace.context.host, at.node
     every = _declared(at) or _inferred(at, operands) or _sampled(at, operands, is_pure)
     slots = [every[port] for port in ports]
-    parcel, prefix = _Parcel([at.trace.is_active(), *operands]), at.trace.blame(node, "")
-    opened = parcel.opener()
+    sent, prefix = _HostOperands([at.trace.is_active(), *operands]), at.trace.describe(node, "")
+    opened = sent.opener()
 
     def callback(*arrays: Any) -> list[Array]:
         is_active, *values = opened(arrays)
@@ -133,21 +133,21 @@ def _call_back(
                     f"{prefix}output {port} is {x.dtype}{list(x.shape)}, but "
                     f"{slot.dtype}{list(slot.shape)} was declared or inferred"
                 )
-        return [wide.as_words(x.copy()) if wide.is_wide(x.dtype) else x for x in results]
+        return [x64.as_words(x.copy()) if x64.is_64_bit(x.dtype) else x for x in results]
 
     packed = [
         jax.ShapeDtypeStruct((*slot.shape, slot.dtype.itemsize // 4), np.uint32)
-        if wide.is_wide(slot.dtype)
+        if x64.is_64_bit(slot.dtype)
         else jax.ShapeDtypeStruct(slot.shape, slot.dtype)
         for slot in slots
     ]
     if is_pure:
-        arrays = jax.pure_callback(callback, packed, *parcel.arrays, vmap_method="sequential")
+        arrays = jax.pure_callback(callback, packed, *sent.arrays, vmap_method="sequential")
     else:
-        is_ordered = at.trace.context.policy.orders_effects
-        arrays = io_callback(callback, packed, *parcel.arrays, ordered=is_ordered)
+        is_ordered = at.trace.context.options.orders_effects
+        arrays = io_callback(callback, packed, *sent.arrays, ordered=is_ordered)
     results = [
-        wide.from_words(x, slot.dtype) if wide.is_wide(slot.dtype) else x
+        x64.from_words(x, slot.dtype) if x64.is_64_bit(slot.dtype) else x
         for x, slot in zip(arrays, slots, strict=True)
     ]
     reason = f"{prefix}it runs on the host, so it has no gradient"
@@ -155,7 +155,7 @@ def _call_back(
 
 
 def _declared(at: Site) -> list[staging.Slot] | None:
-    declared = at.trace.context.policy.host_results.get(at.node.name)
+    declared = at.trace.context.options.host_results.get(at.node.name)
     if declared is None:
         return None
     each = declared if isinstance(declared, list | tuple) else [declared]
@@ -185,7 +185,7 @@ def _sampled(at: Site, operands: Sequence[Operand], is_pure: bool) -> list[stagi
         template = staging.template_of(Composite(tuple(operands)))
         slots = [x for x in staging.leaves(template) if isinstance(x, staging.Slot)]
         try:
-            sample = staging.filled(template, map(_harmless, slots)).parts
+            sample = staging.filled(template, map(_benign_operand, slots)).parts
             results = at.trace.context.host.compute(at.node, sample)
             return [staging.Slot(x.shape, x.dtype) for x in results]
         except (RunError, ValueError):
@@ -193,7 +193,7 @@ def _sampled(at: Site, operands: Sequence[Operand], is_pure: bool) -> list[stagi
     raise NeedsValueError(why="the shapes of its results are not known: give `host_results`")
 
 
-def _harmless(slot: staging.Slot) -> Array:
+def _benign_operand(slot: staging.Slot) -> Array:
     """Zeros are valid indices, and an identity matrix can be inverted and factored."""
     if len(slot.shape) < 2 or not jnp.issubdtype(slot.dtype, jnp.inexact):
         return np.zeros(slot.shape, slot.dtype)

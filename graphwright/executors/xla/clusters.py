@@ -15,8 +15,8 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from graphwright.executors.xla import staging
-from graphwright.executors.xla.joints import Cluster
-from graphwright.executors.xla.schedule import Plan
+from graphwright.executors.xla.op_groups import TpuCluster
+from graphwright.executors.xla.schedule import Schedule
 from graphwright.executors.xla.values import (
     FAILURE,
     REPLICAS,
@@ -40,16 +40,16 @@ _APART = np.array([0, 1 << 20], np.uint32)
 """From one replica's position in a stream of random numbers to the next's."""
 
 
-def run(trace: Trace, cluster: Cluster, operands: Sequence[Operand]) -> list[Operand]:
+def run(trace: Trace, cluster: TpuCluster, operands: Sequence[Operand]) -> list[Operand]:
     count, context = cluster.replicas, trace.context
     if not count:
         raise ValueError("its cluster has no TPUReplicateMetadata with a number of replicas")
     each = [x.parts if isinstance(x, PerReplica) else (x,) * count for x in operands]
     if any(len(parts) != count for parts in each):
         raise ValueError(f"an input of its cluster does not have {count} values")
-    plan = Plan.of_cluster(cluster)
-    called = context.plans.reachable(plan)
-    counters = [context.names[node] for node in called if isinstance(node.op, Sample)]
+    schedule = Schedule.of_cluster(cluster)
+    called = context.schedules.reachable(schedule)
+    counters = [context.schedules.names[node] for node in called if isinstance(node.op, Sample)]
     # Inside, the variables of the first replica stand for each replica's own.
     handles = {x[0].name: [h.name for h in x] for x in each if isinstance(x[0], Handle)}
     starts = []
@@ -63,9 +63,9 @@ def run(trace: Trace, cluster: Cluster, operands: Sequence[Operand]) -> list[Ope
     is_ragged = any(node.op.name == "XlaSetDynamicDimensionSize" for node in cluster.nodes)
     is_one = _are_alike(starts) and not (is_ragged or is_op_by_op)
     try:
-        ends = (_as_one if is_one else _side_by_side)(trace, plan, starts)
+        ends = (_as_one if is_one else _side_by_side)(trace, schedule, starts)
     except NeedsValueError:  # Each replica's own values may be known.
-        ends = _side_by_side(trace, plan, starts)
+        ends = _side_by_side(trace, schedule, starts)
     for i, (_, changes) in reversed(list(enumerate(ends))):  # A shared variable gets the first's.
         for name, value in changes.items():
             if name == FAILURE:
@@ -103,7 +103,7 @@ def _changes(inner: Trace, before: dict[str, Operand]) -> dict[str, Operand]:
     return {name: x for name, x in inner.state.items() if x is not before.get(name)}
 
 
-def _as_one(trace: Trace, plan: Plan, starts: Sequence[_Start]) -> list[_End]:
+def _as_one(trace: Trace, schedule: Schedule, starts: Sequence[_Start]) -> list[_End]:
     packed = [start.packed() for start in starts]
     template = packed[0]
     for other in packed[1:]:
@@ -115,7 +115,7 @@ def _as_one(trace: Trace, plan: Plan, starts: Sequence[_Start]) -> list[_End]:
         arguments, state = staging.filled(template, arrays).parts
         inner = _forked(trace, dict(zip(starts[0].state, state.parts, strict=True)), number)
         before = dict(inner.state)
-        results = inner.run(plan, arguments.parts)
+        results = inner.run(schedule, arguments.parts)
         changes = _changes(inner, before)
         whole = Composite((Composite(tuple(results)), Composite(tuple(changes.values()))))
         found[:] = staging.template_of(whole), list(changes)
@@ -132,7 +132,7 @@ def _as_one(trace: Trace, plan: Plan, starts: Sequence[_Start]) -> list[_End]:
 
 def _over_replicas(trace: Trace, count: int, body: Callable[..., Any]) -> Any:
     """`body` over the first axis of its arguments and results."""
-    mesh = trace.context.policy.mesh
+    mesh = trace.context.options.mesh
     if mesh is None or mesh.size != count:
         return jax.vmap(body, axis_name=REPLICAS)
 
@@ -147,23 +147,23 @@ def _over_replicas(trace: Trace, count: int, body: Callable[..., Any]) -> Any:
     return on_mesh
 
 
-def _side_by_side(trace: Trace, plan: Plan, starts: Sequence[_Start]) -> list[_End]:
+def _side_by_side(trace: Trace, schedule: Schedule, starts: Sequence[_Start]) -> list[_End]:
     inners = [_forked(trace, start.state, np.int32(i)) for i, start in enumerate(starts)]
     befores = [dict(inner.state) for inner in inners]
     values: list[dict[Value, Operand]] = [
-        dict(zip(plan.parameters, start.arguments, strict=True)) for start in starts
+        dict(zip(schedule.parameters, start.arguments, strict=True)) for start in starts
     ]
-    for node in plan.order:
+    for node in schedule.order:
         operands = [[own[value] for value in node.inputs] for own in values]
         if isinstance(node.op, CrossReplica) and is_known(operands[0][1]):
             sent = [jnp.asarray(x) for x, _ in operands]
             results = [[x] for x in node.op.exchange(sent, known(operands[0][1]))]
         else:
-            alone = Plan(tuple(node.inputs), tuple(node.outputs), [node])
+            alone = Schedule(tuple(node.inputs), tuple(node.outputs), [node])
             results = [inner.run(alone, own) for inner, own in zip(inners, operands, strict=True)]
         for own, outputs in zip(values, results, strict=True):
             own.update(zip(node.outputs, outputs, strict=True))
     return [
-        ([own[value] for value in plan.results], _changes(inner, before))
+        ([own[value] for value in schedule.results], _changes(inner, before))
         for own, inner, before in zip(values, inners, befores, strict=True)
     ]

@@ -14,9 +14,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from graphwright.analysis.subgraph import Subgraph
 from graphwright.errors import RunError
 from graphwright.executors.xla import callbacks, derivatives, staging
-from graphwright.executors.xla.schedule import Plan
+from graphwright.executors.xla.schedule import Schedule
 from graphwright.executors.xla.values import (
     FAILURE,
     Composite,
@@ -49,7 +50,7 @@ def attached(
     trace: Trace, node: Node, operands: Sequence[Operand], results: list[Operand]
 ) -> list[Operand]:
     """The node's results, with its custom gradient if it has one."""
-    op, module = node.op, trace.context.plans.module
+    op, module = node.op, trace.context.schedules.module
     name, known = override(op), trace.context.gradients or {}
     library = module.gradients.get(op.callee.name) if isinstance(op, Call) else None
     if not (name or library):
@@ -70,7 +71,7 @@ def attached(
         return _Backward(trace, node, known[name], (), known[name].captures).of(inputs, results)
     except _UnusableError as error:
         sources = staging.leaves(Composite(tuple(inputs)))
-        return derivatives.refusing(trace.blame(node, error), results, list(sources))
+        return derivatives.refusing(trace.describe(node, error), results, list(sources))
 
 
 def _passed_through(x: Operand, y: Operand) -> list[Operand]:
@@ -95,21 +96,22 @@ class _Backward:
         self._node, self._stored, self._context = node, stored, trace.context
         self._new_trace = functools.partial(type(trace), trace.context)
         self._returns = stored.returns or (Returned.TENSOR,) * len(node.inputs)
-        plans = trace.context.plans
-        function = plans.module.functions[stored.function] if plans.has(stored.function) else None
+        function = trace.context.schedules.module.functions.get(stored.function)
         takes = len(leading) + len(node.outputs) + len(captures)
-        if function is None or (takes, sum(self._returns), len(self._returns)) != (
-            len(function.arguments),
-            len(function.results),
-            len(node.inputs),
-        ):
+        needed = takes, sum(self._returns), len(self._returns)
+        has = (
+            function
+            and function.body
+            and (len(function.arguments), len(function.results), len(node.inputs))
+        )
+        if has != needed:
             raise _UnusableError(f"its gradient function {stored.function!r} does not fit it")
         sources = [_source(trace, value) for value in captures]
-        self._plans = [plan for plan, _ in sources]
+        self._schedules = [schedule for schedule, _ in sources]
         self._names = list(trace.state), list(trace.weights)
-        groups = leading, trace.state.values(), trace.weights.values(), *(x for _, x in sources)
+        bundles = leading, trace.state.values(), trace.weights.values(), *(x for _, x in sources)
         active = Composite((trace.is_active(),))
-        saved = Composite((active, *(Composite(tuple(group)) for group in groups)))
+        saved = Composite((active, *(Composite(tuple(bundle)) for bundle in bundles)))
         self._template = staging.template_of(saved)
         self._residuals = staging.carried(self._template, saved)
 
@@ -138,21 +140,23 @@ class _Backward:
 
     def _run(self, residuals: list[Traced], arriving: list[Operand]) -> Iterator[list[Operand]]:
         """The tensors that the function gives for each operand of the node."""
-        groups = [group.parts for group in staging.filled(self._template, residuals).parts]
-        (is_active,), leading, *groups = groups
+        bundles = [bundle.parts for bundle in staging.filled(self._template, residuals).parts]
+        (is_active,), leading, *bundles = bundles
         state, weights = (
-            dict(zip(k, x, strict=True)) for k, x in zip(self._names, groups, strict=False)
+            dict(zip(k, x, strict=True)) for k, x in zip(self._names, bundles, strict=False)
         )
         trace = self._new_trace(state | {FAILURE: np.int32(0)}, weights)
         if not isinstance(is_active, np.generic):
             trace.enclosing = (is_active,)
         try:
-            captured = [trace.run(*call)[0] for call in zip(self._plans, groups[2:], strict=True)]
+            captured = [
+                trace.run(*call)[0] for call in zip(self._schedules, bundles[2:], strict=True)
+            ]
             arguments = [*leading, *arriving, *captured]
             results = iter(trace.call(self._node.op, FunctionRef(self._stored.function), arguments))
         except NeedsValueError as error:
             raise self._error(f"cannot be traced: {error}") from None
-        variables = (handle.name for handle in self._context.handles.values())
+        variables = (handle.name for handle in self._context.schedules.handles.values())
         if written := [k for k in variables if trace.state.get(k) is not state.get(k)]:
             raise self._error(f"writes the variable {written[0]!r}, but a JAX function is pure")
         callbacks.raise_failure(self._context, trace.state[FAILURE])
@@ -167,7 +171,7 @@ class _Backward:
         return slot.fit(gradient)
 
     def _error(self, reason: str) -> RunError:
-        name = self._context.names[self._node]
+        name = self._context.schedules.names[self._node]
         return RunError(f"the custom gradient of node {name!r} {reason}")
 
 
@@ -175,15 +179,15 @@ def _no_gradient(y: Operand) -> Operand:
     return y if isinstance(y, Handle) or y.dtype == object else np.zeros(y.shape, y.dtype)
 
 
-def _source(trace: Trace, value: Value) -> tuple[Plan, list[Operand]]:
+def _source(trace: Trace, value: Value) -> tuple[Schedule, list[Operand]]:
     """How to get a captured value from those that are there. It may serve only the gradient."""
     for graph, values in reversed(trace.frames):
         if graph is not None and graph.nodes.get(value.node.name) is value.node:
             there = {v: x for v, x in values.items() if x is not None}
-            plan = Plan.of(graph, there, [value])
-            read = dict.fromkeys((value, *(v for node in plan.order for v in node.inputs)))
+            schedule = Schedule.of(Subgraph(graph, there, [value]))
+            read = dict.fromkeys((value, *(v for node in schedule.order for v in node.inputs)))
             given = tuple(v for v in read if v in there)
-            return plan._replace(parameters=given), [there[v] for v in given]
+            return schedule._replace(parameters=given), [there[v] for v in given]
     raise _UnusableError(f"its custom gradient reads {value!r} of a function that is not running")
 
 

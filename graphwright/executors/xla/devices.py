@@ -17,10 +17,10 @@ from graphwright.errors import InputError
 from graphwright.executors.interface import Device, Setup
 from graphwright.executors.placement import Placement, cluster_size, with_enough_cpus
 from graphwright.executors.program import Program
-from graphwright.executors.xla import links, processes
-from graphwright.executors.xla.joints import Meeting
-from graphwright.executors.xla.links import Home
-from graphwright.executors.xla.step import Step
+from graphwright.executors.xla import processes, transfers
+from graphwright.executors.xla.op_groups import Rendezvous
+from graphwright.executors.xla.step import TracedStep
+from graphwright.executors.xla.transfers import Location
 from graphwright.executors.xla.values import REPLICAS
 from graphwright.ir import Array, Effect, Module, Node, dtypes
 
@@ -49,7 +49,7 @@ def _split_cpu(count: int) -> None:
 
 
 def memory_limit(device: Any) -> int | None:
-    stats = device.memory_stats() if links.is_local(device) else None
+    stats = device.memory_stats() if transfers.is_local(device) else None
     return (stats or {}).get("bytes_limit")
 
 
@@ -67,7 +67,7 @@ def started(setup: Setup, program: Program) -> Setup:
     return dataclasses.replace(setup, cpu_devices=max(setup.cpu_devices, present))
 
 
-class Layout:
+class DeviceAssignment:
     def __init__(
         self, module: Module, setup: Setup, present: Sequence[Device], placement: Placement
     ) -> None:
@@ -75,7 +75,7 @@ class Layout:
         kinds = {kind: of_kind(kind, setup) for kind in {device.kind for device in present}}
         self._devices = {device: kinds[device.kind][device.number] for device in present}
         own, count = kinds[setup.device], cluster_size(module)
-        self.here = next(filter(links.is_local, own))
+        self.here = next(filter(transfers.is_local, own))
         """Runs what is not placed."""
         self.mesh = Mesh(np.array(own[:count]), (REPLICAS,)) if 1 < count <= len(own) else None
         self.everywhere = NamedSharding(self.mesh, PartitionSpec()) if self.mesh else self.here
@@ -86,38 +86,42 @@ class Layout:
         words = np.frombuffer(secrets.token_bytes(16), np.uint32)
         return multihost_utils.process_allgather(words)[0] if self._is_distributed else words
 
-    def home(self, node: Node) -> Home:
+    def location(self, node: Node) -> Location:
         found = self._placement.find(node.device) if node.device and not self.mesh else None
         return self._devices.get(found) if found else None
 
-    def spread(self, step: Step) -> dict[Node, Home] | None:
+    def split(self, step: TracedStep) -> dict[Node, Location] | None:
         """The home of each node, or None if the step is to be one program on one device."""
-        homes: dict[Node, Home] = {}
-        for node in step.plan.order:
+        locations: dict[Node, Location] = {}
+        for node in step.schedule.order:
             handles = (x.node for x in node.inputs if x.dtype is dtypes.RESOURCE)
-            homes[node] = self.home(node) or next(filter(None, map(homes.get, handles)), None)
-        is_spread = self._is_distributed or bool(set(homes.values()) - {None, self.here})
-        obstacle = _obstacle(step, homes) if is_spread else None
-        if obstacle and self._is_distributed and not self.mesh:
-            raise InputError(f"the step cannot be spread over processes: {obstacle}")
-        is_spread = is_spread and not obstacle and not self.mesh
+            locations[node] = self.location(node) or next(
+                filter(None, map(locations.get, handles)), None
+            )
+        is_split = self._is_distributed or bool(set(locations.values()) - {None, self.here})
+        reason = _why_one_device(step, locations) if is_split else None
+        if reason and self._is_distributed and not self.mesh:
+            raise InputError(f"the step cannot be spread over processes: {reason}")
+        is_split = is_split and not reason and not self.mesh
         named = {jax_device: device for device, jax_device in self._devices.items()}
         for node, name in step.names.items():
             if node.device and not node.device.startswith("/device:TPU:"):
                 self._placement.check(node)
-            self._placement.log(name, named[(homes.get(node) if is_spread else None) or self.here])
-        return homes if is_spread else None
+            self._placement.log(
+                name, named[(locations.get(node) if is_split else None) or self.here]
+            )
+        return locations if is_split else None
 
 
-def _obstacle(step: Step, homes: dict[Node, Home]) -> str | None:
-    for node in step.plan.order:
-        joint = step.plan.joints.get(node)
+def _why_one_device(step: TracedStep, locations: dict[Node, Location]) -> str | None:
+    for node in step.schedule.order:
+        group = step.schedule.groups.get(node)
         if node.op.effect is Effect.FLOW:
             return f"{node.name!r} is part of Switch/Merge control flow"
-        if joint is None or node is not joint.nodes[0]:
+        if group is None or node is not group.nodes[0]:
             continue
-        if not isinstance(joint, Meeting):
+        if not isinstance(group, Rendezvous):
             return "there are fewer devices than its TPU cluster has replicas"
-        if len({homes[member] for member in joint.nodes} - {None}) < len(joint.nodes):
-            return f"the members of {joint.instance} do not have a device each"
+        if len({locations[member] for member in group.nodes} - {None}) < len(group.nodes):
+            return f"the members of {group.instance} do not have a device each"
     return None

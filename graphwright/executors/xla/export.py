@@ -14,15 +14,16 @@ from graphwright.errors import InputError
 from graphwright.executors.placement import cluster_size
 from graphwright.executors.program import Program
 from graphwright.executors.xla.function import starting_state
-from graphwright.executors.xla.step import Step
-from graphwright.executors.xla.tracing import Policy
+from graphwright.executors.xla.session import XlaExecutor
+from graphwright.executors.xla.step import TracedStep
+from graphwright.executors.xla.tracing import TraceOptions
 from graphwright.executors.xla.values import (
     ENTROPY,
     REPLICAS,
     START,
     NeedsValueError,
     Operand,
-    wide_types,
+    enable_64_bit,
 )
 
 
@@ -31,13 +32,13 @@ def stablehlo(
 ) -> tuple[str, list[str]]:
     """The module, and the names of the state that it takes after the feeds and gives after the
     fetches. Variables that it only reads are constants in it."""
+    XlaExecutor().require_ops(program, shapes, fetches)
     session = starting_state(program, "numpy")
     count = cluster_size(program.module)
     mesh = AbstractMesh((count,), (REPLICAS,)) if count > 1 else None
-    policy = Policy(checks_operands=False, keeps_effects=False, mesh=mesh)
-    step = Step(session.plans, shapes, fetches, session.host, policy)
-    step.require_runnable()
-    for value in (*step.plan.parameters, *step.plan.results):
+    options = TraceOptions(checks_operands=False, keeps_effects=False, mesh=mesh)
+    step = TracedStep(session.schedules, program.subgraph(shapes, fetches), session.host, options)
+    for value in (*step.schedule.parameters, *step.schedule.results):
         if value.dtype.kind in ("string", "opaque", "quantized"):
             raise InputError(f"{value!r} is a {value.dtype}, which StableHLO does not have")
     values = {name: session.value(name) for name in step.variables}
@@ -49,13 +50,13 @@ def stablehlo(
         return list(map(jnp.asarray, results)), {k: jnp.asarray(x) for k, x in changes.items()}
 
     everywhere = NamedSharding(mesh, PartitionSpec()) if mesh else None
-    pairs = zip(shapes.values(), step.plan.parameters, strict=True)
+    pairs = zip(shapes.values(), step.schedule.parameters, strict=True)
     feeds = [
         jax.ShapeDtypeStruct(shape, value.dtype.numpy, sharding=everywhere)
         for shape, value in pairs
     ]
     try:
-        with wide_types():
+        with enable_64_bit():
             has_state = step.counters or step.variables
             state = jax.eval_shape(run, feeds, {})[1] if has_state else {}
             exported = jax.export.export(jax.jit(run, keep_unused=True), platforms=[platform])(

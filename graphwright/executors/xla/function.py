@@ -14,10 +14,10 @@ import numpy as np
 from graphwright.errors import InputError, RunError, suggestion
 from graphwright.executors.interface import Device, Setup
 from graphwright.executors.program import Program
-from graphwright.executors.xla import callbacks, wide
-from graphwright.executors.xla.session import XlaSession
-from graphwright.executors.xla.step import Outcome, Step
-from graphwright.executors.xla.tracing import Policy
+from graphwright.executors.xla import callbacks, x64
+from graphwright.executors.xla.session import XlaExecutor, XlaSession
+from graphwright.executors.xla.step import StepResult, TracedStep
+from graphwright.executors.xla.tracing import TraceOptions
 from graphwright.executors.xla.values import (
     ENTROPY,
     FAILURE,
@@ -31,8 +31,9 @@ from graphwright.ops.strings import as_bytes
 
 
 def starting_state(program: Program, host: str) -> XlaSession:
-    """A session that has restored the variables and filled the tables."""
-    return XlaSession(program, Setup(absent_device="silent"), [Device("cpu", 0)], host)
+    """Open a session that has restored the variables and filled the tables."""
+    setup = Setup(absent_device="silent")
+    return XlaSession(XlaExecutor(host), program, setup, [Device("cpu", 0)]).initialize()
 
 
 class JaxFunction:
@@ -46,15 +47,17 @@ class JaxFunction:
         host_results: Mapping[str, Any],
         check_indices: bool,
     ) -> None:
+        XlaExecutor(host, calls_back=True).require_ops(program, feeds, fetches)
         session = starting_state(program, host)
-        policy = Policy(
+        options = TraceOptions(
             check_indices, orders_effects=ordered, calls_back=True, host_results=host_results
         )
-        self._step = step = Step(
-            session.plans, feeds, fetches, session.host, policy, program.custom_gradients
+        subgraph = program.subgraph(feeds, fetches)
+        step = TracedStep(
+            session.schedules, subgraph, session.host, options, program.custom_gradients
         )
-        step.require_runnable()
-        self._has_wide_types = _has_wide_types(program.module)
+        self._step, self._fetches = step, subgraph.fetches
+        self._has_64_bit_types = _has_64_bit_types(program.module)
         known = {node.name for node in step.names}
         for name in host_results.keys() - known:
             raise InputError(
@@ -75,24 +78,24 @@ class JaxFunction:
     ) -> tuple[Any, ...]:
         """`weights` replace some or all of the model's own. `key` seeds its random ops."""
         step, given = self._step, dict(weights or {})
-        if len(feeds) != len(step.plan.parameters):
-            expected = ", ".join(map(repr, step.plan.parameters))
+        if len(feeds) != len(step.schedule.parameters):
+            expected = ", ".join(map(repr, step.schedule.parameters))
             raise TypeError(f"expected one argument for each of [{expected}], but got {len(feeds)}")
         self._check_weights(given)
-        arrays = list(map(_as_feed, step.plan.parameters, feeds))
+        arrays = list(map(_as_feed, step.schedule.parameters, feeds))
         state = {name: given.get(name, x) for name, x in self._variables.items()}
         state[ENTROPY] = None if key is None else jax.random.bits(key, (4,), np.uint32)
         constants = {name: given.get(name, x) for name, x in self._constants.items()}
         evaluate = functools.partial(self._evaluate, not isinstance(jnp.zeros(()), jax.core.Tracer))
-        if self._has_wide_types and not jax.config.jax_enable_x64:
+        if self._has_64_bit_types and not jax.config.jax_enable_x64:
             narrow = functools.partial(_with_narrow_results, evaluate)
-            fetched, failure = wide.call(narrow, arrays, state, constants)
+            fetched, failure = x64.call(narrow, arrays, state, constants)
         else:
             fetched, failure = evaluate(arrays, state, constants)
         callbacks.raise_failure(step.context, failure)
         results = iter(fetched)
         return tuple(
-            _as_result(next(results)) if isinstance(item, Value) else None for item in step.fetched
+            _as_result(next(results)) if isinstance(item, Value) else None for item in self._fetches
         )
 
     def _check_weights(self, given: Mapping[str, Any]) -> None:
@@ -114,7 +117,7 @@ class JaxFunction:
     ) -> tuple[list[Operand], Operand]:
         """The fetched values, and the number of the check that failed."""
         step = self._step
-        feeds = list(map(_in_own_type, step.plan.parameters, feeds))
+        feeds = list(map(_in_own_type, step.schedule.parameters, feeds))
         state, constants = (
             {k: self._weight(k, x) for k, x in xs.items()} for xs in (state, constants)
         )
@@ -139,25 +142,25 @@ class JaxFunction:
 
     def _compiled(
         self, feeds: list[Operand], state: dict[str, Operand], constants: dict[str, Operand]
-    ) -> Outcome | None:
+    ) -> StepResult | None:
         step, operands = self._step, (*feeds, *state.values())
         has_strings = any(getattr(x, "dtype", None) == np.dtype(object) for x in operands)
-        if has_strings or any(value.dtype.kind == "string" for value in step.plan.results):
+        if has_strings or any(value.dtype.kind == "string" for value in step.schedule.results):
             return None
         try:
-            outcome: Outcome = step.specialized(step.jitted, feeds, state, constants)
+            outcome: StepResult = step.specialized(step.jitted, feeds, state, constants)
         except NeedsValueError:
             return None
         return outcome
 
 
-def _has_wide_types(module: Module) -> bool:
+def _has_64_bit_types(module: Module) -> bool:
     ops = {node.op for graph in module.graphs() for node in graph.nodes.values()}
-    return any(wide.is_wide(dtype.base.numpy) for op in ops for dtype in op.output_dtypes)
+    return any(x64.is_64_bit(dtype.base.numpy) for op in ops for dtype in op.output_dtypes)
 
 
 def _with_narrow_results(evaluate: Callable[..., Any], *arguments: Any) -> Any:
-    return jax.tree.map(wide.narrowed, evaluate(*arguments))
+    return jax.tree.map(x64.narrowed, evaluate(*arguments))
 
 
 def _as_feed(value: Value, x: Any) -> Operand:

@@ -10,12 +10,10 @@ from typing import Any
 import numpy as np
 
 from graphwright import executors
-from graphwright.executors.interface import Session, Setup
-from graphwright.executors.numpy.kernels.table import KERNELS
-from graphwright.executors.numpy.memory import Ledger
-from graphwright.executors.numpy.state import Variable
+from graphwright.executors import host_arrays
+from graphwright.executors.interface import ExecutorSession, Setup
 from graphwright.executors.program import Program
-from graphwright.executors.xla.values import Handle, Operand, Pending, known
+from graphwright.executors.xla.values import Handle, LazyString, Operand, known
 from graphwright.formats import attributes
 from graphwright.formats.model import Part
 from graphwright.ir import Array, DType, Effect, Node, Op, Unsupported, dtypes
@@ -33,7 +31,7 @@ class Host:
         self.tables: dict[str, list[tuple[Node, Sequence[Operand]]]] = {}
         """For each lookup table, the node that makes it and those that have filled it."""
         self._producer = producer
-        self._sessions: dict[Any, Session] = {}
+        self._sessions: dict[Any, ExecutorSession] = {}
         self._lock = threading.Lock()
 
     def lacks(self, node: Node, allow_effects: bool) -> bool:
@@ -50,14 +48,14 @@ class Host:
         return bool(executors.load(self.executor).missing_ops(_program(graph), feeds, ["^op"]))
 
     def force(self, x: Operand) -> Operand:
-        if isinstance(x, Pending):
+        if isinstance(x, LazyString):
             return self.compute(x.node, x.parts)[x.port]
         return x if isinstance(x, Handle) else known(x)
 
     def compute(self, node: Node, operands: Sequence[Operand]) -> list[Array]:
         operands = list(map(self.force, operands))
         if node.op.name in GATHERS:
-            return [np.asarray(self.on_variable(node, *operands)[0], object)]
+            return [host_arrays.gather_variable(node.op, *operands)]
         if node.op.has_kernel:
             with contextlib.suppress(Unsupported), relaxed():
                 return node.op.outputs_for(*operands)
@@ -71,17 +69,10 @@ class Host:
         results = self._sessions[key].run(feeds, [*fetches, "^op"])
         return list(map(np.asarray, results[:-1]))
 
-    def on_variable(self, node: Node, value: Array, *operands: Operand) -> tuple[Any, Array]:
-        """What an op gives for a variable of this value, and the variable's value afterwards."""
-        variable = Variable(node.inputs[0].node.name, Ledger())
-        variable.assign(value)
-        result = KERNELS[node.op.name].function(node.op, variable, *map(self.force, operands))
-        return result, variable.read()
-
     def _graph(self) -> GraphDef:
         return GraphDef(versions=VersionDef(producer=self._producer))
 
-    def _start(self, graph: GraphDef, operands: Sequence[Operand]) -> Session:
+    def _start(self, graph: GraphDef, operands: Sequence[Operand]) -> ExecutorSession:
         setup = []
         for table in (x.name for x in operands if isinstance(x, Handle)):
             for index, (node, inputs) in enumerate(self.tables[table]):

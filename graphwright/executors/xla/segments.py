@@ -6,51 +6,54 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from graphwright.executors.xla.joints import Meeting
-from graphwright.executors.xla.links import Home
-from graphwright.executors.xla.schedule import Plan
+from graphwright.executors.xla.op_groups import Rendezvous
+from graphwright.executors.xla.schedule import Schedule
+from graphwright.executors.xla.transfers import Location
 from graphwright.ir import Node
 
 
 class Segment(NamedTuple):
-    home: Home
-    plan: Plan
+    location: Location
+    schedule: Schedule
 
 
-def cut(plan: Plan, homes: Mapping[Node, Home]) -> list[Segment | Meeting]:
+def cut(schedule: Schedule, locations: Mapping[Node, Location]) -> list[Segment | Rendezvous]:
     """In an order in which they can run. A segment ends where it needs another device's work."""
     levels: dict[Node, int] = {}
-    reached: dict[Home, int] = defaultdict(int)
-    groups: dict[tuple[int, Home], list[Node]] = defaultdict(list)
-    meetings: dict[int, list[Meeting]] = defaultdict(list)
+    reached: dict[Location, int] = defaultdict(int)
+    members_at: dict[tuple[int, Location], list[Node]] = defaultdict(list)
+    all_rendezvous: dict[int, list[Rendezvous]] = defaultdict(list)
     # Segments have even levels, and the collectives between them odd ones.
-    for node in plan.order:
-        joint = plan.joints.get(node)
-        if joint is not None and node is not joint.nodes[0]:
+    for node in schedule.order:
+        group = schedule.groups.get(node)
+        if group is not None and node is not group.nodes[0]:
             continue
-        members, home = joint.nodes if joint else [node], homes[node]
+        members, location = group.nodes if group else [node], locations[node]
         sources = [s for member in members for s in member.predecessors() if s in levels]
-        if isinstance(joint, Meeting):
+        if isinstance(group, Rendezvous):
             level = max((levels[source] + 1 for source in sources), default=0) | 1
-            meetings[level].append(joint)
+            all_rendezvous[level].append(group)
             levels.update(dict.fromkeys(members, level))
             continue
-        after = (levels[s] + (1 if s in plan.joints else 2 * (homes[s] != home)) for s in sources)
+        after = (
+            levels[s] + (1 if s in schedule.groups else 2 * (locations[s] != location))
+            for s in sources
+        )
         # A device keeps the plan's order, in which reads come before the writes that they race.
-        reached[home] = levels[node] = max([reached[home], *after])
-        groups[levels[node], home].append(node)
-    units: list[tuple[int, Segment | Meeting]] = [
-        (level, meeting) for level, each in meetings.items() for meeting in each
+        reached[location] = levels[node] = max([reached[location], *after])
+        members_at[levels[node], location].append(node)
+    units: list[tuple[int, Segment | Rendezvous]] = [
+        (level, rendezvous) for level, each in all_rendezvous.items() for rendezvous in each
     ]
-    results = set(plan.results)
-    for (level, home), nodes in groups.items():
-        inside, given = set(nodes), set(plan.parameters)
+    results = set(schedule.results)
+    for (level, location), nodes in members_at.items():
+        inside, given = set(nodes), set(schedule.parameters)
         taken = (x for node in nodes for x in node.inputs if x.node not in inside or x in given)
         made = (x for node in nodes for x in node.outputs if x not in given)
         passed = (
             x for x in made if x in results or any(u in levels and u not in inside for u in x.users)
         )
         units.append(
-            (level, Segment(home, Plan(tuple(dict.fromkeys(taken)), tuple(passed), nodes)))
+            (level, Segment(location, Schedule(tuple(dict.fromkeys(taken)), tuple(passed), nodes)))
         )
     return [unit for _, unit in sorted(units, key=lambda entry: entry[0])]

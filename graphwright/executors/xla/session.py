@@ -2,49 +2,58 @@
 
 from __future__ import annotations
 
+import functools
 import threading
-from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
+from graphwright.analysis.subgraph import Subgraph
 from graphwright.errors import InputError, PeerError, RunError
 from graphwright.executors.interface import (
     CancelledError,
     Device,
+    Executable,
     Executor,
+    ExecutorSession,
     MemoryStats,
-    Session,
     Setup,
 )
 from graphwright.executors.placement import Placement
 from graphwright.executors.program import Program
-from graphwright.executors.xla import devices, links, processes
+from graphwright.executors.xla import devices, processes, transfers
 from graphwright.executors.xla.host import Host
-from graphwright.executors.xla.schedule import Plans
-from graphwright.executors.xla.spread import Spread
-from graphwright.executors.xla.step import Outcome, Step
-from graphwright.executors.xla.tracing import Policy
+from graphwright.executors.xla.multi_device import MultiDeviceStep
+from graphwright.executors.xla.schedule import Schedules, with_whole_clusters
+from graphwright.executors.xla.step import StepResult, TracedStep
+from graphwright.executors.xla.tracing import TraceOptions, lowering_of
 from graphwright.executors.xla.values import (
     ENTROPY,
     FAILURE,
     START,
     NeedsValueError,
     Operand,
+    enable_64_bit,
     is_known,
     is_static,
-    wide_types,
 )
-from graphwright.ir import Array, Value
+from graphwright.ir import Array, Node, Value
+from graphwright.ops.collectives import Collective
 from graphwright.ops.random import Sample
+from graphwright.ops.resource_keys import is_anonymous
 
 _MAX_COMPILED_IN_ELEMENTS = 1024
 """Larger constants are arguments: XLA takes long over them, and would keep a copy."""
 
 
 class XlaExecutor(Executor):
+    """Compiles a program with JAX. Ops without a lowering run on the executor named `host`."""
+
     name = "xla"
+
+    def __init__(self, host: str = "numpy", calls_back: bool = False) -> None:
+        self.host, self._calls_back = host, calls_back
 
     def devices(self, setup: Setup) -> list[Device]:
         if setup.hosts is not None:
@@ -55,61 +64,84 @@ class XlaExecutor(Executor):
             for number, device in enumerate(devices.of_kind(kind, setup))
         ]
 
-    def missing_ops(
-        self, program: Program, feeds: Iterable[str], fetches: Iterable[str]
-    ) -> set[str]:
-        plans, host = Plans(program.module), Host("numpy", program.module.producer)
-        runs = (feeds, fetches), (program.assets, [_target(n) for n in program.initializers])
-        return {op for run in runs for op in Step(plans, *run, host, Policy()).missing_ops()}
+    def unsupported(self, program: Program, subgraph: Subgraph) -> set[str]:
+        host, lists = Host(self.host, program.module.producer), set[str]()
+
+        def supports(node: Node) -> bool:
+            op = node.op
+            if (element := op.attr("element_dtype")) and element.kind in ("string", "opaque", "quantized"):
+                lists.add(f"{op.name} of {element}")
+                return True
+            is_lowered = isinstance(op, Collective) or lowering_of(op) is not None
+            return is_lowered or not host.lacks(node, self._calls_back)
+
+        return program.bodies.unsupported(with_whole_clusters(subgraph), supports) | lists
 
     def open(self, program: Program, setup: Setup) -> XlaSession:
         setup = devices.started(setup, program)
-        return XlaSession(program, setup, self.devices(setup))
+        return XlaSession(self, program, setup, self.devices(setup))
 
 
-def _target(name: str) -> str:
-    return "^" + name.removeprefix("^")
+class XlaSession(ExecutorSession):
+    """Holds the variables on the devices, and the compiled steps."""
 
-
-class XlaSession(Session):
     def __init__(
-        self, program: Program, setup: Setup, present: list[Device], host: str = "numpy"
+        self, executor: XlaExecutor, program: Program, setup: Setup, present: list[Device]
     ) -> None:
+        super().__init__(executor, program)
         self._placement, self._setup = Placement(setup, present), setup
-        self._layout = devices.Layout(program.module, setup, present, self._placement)
-        self.device = self._layout.here
-        self._spreads: dict[Step, Spread] = {}
-        self.plans = Plans(program.module)
-        self.host = Host(host, program.module.producer)
-        self._op_by_op: set[Step] = set()
+        self._assignment = devices.DeviceAssignment(program.module, setup, present, self._placement)
+        self.device = self._assignment.here
+        self._multi_device: dict[TracedStep, MultiDeviceStep] = {}
+        self.schedules = Schedules(program.bodies)
+        self.host = Host(executor.host, program.module.producer)
+        self._op_by_op: set[TracedStep] = set()
         main = program.module.main.nodes
-        self._handles = {n: h for n, h in self.plans.handles.items() if main.get(n.name) is n}
-        self._saved = {h.name: n.name for n, h in self._handles.items() if n.name in program.saved}
-        self._program = program
-        self._homes = {h.name: self._layout.home(n) for n, h in reversed(self._handles.items())}
+        self._handles = {n: h for n, h in self.schedules.handles.items() if main.get(n.name) is n}
+        self._saved: dict[str, str] = {}
+        self._locations = {
+            h.name: self._assignment.location(n) for n, h in reversed(self._handles.items())
+        }
         """Of the entries of the state."""
-        self._state: dict[str, Operand] = {ENTROPY: self._layout.entropy()}
+        self._state: dict[str, Operand] = {ENTROPY: self._assignment.entropy()}
         self._weights: dict[str, Operand] = {}
-        self._steps: dict[Any, tuple[Step, dict[str, Operand]]] = {}
         self._programs: dict[Any, tuple[Any, int]] = {}
         self._cancelled: threading.Event | None = None
-        self._lock = threading.Lock()
         self._peak = 0
-        targets = list(map(_target, program.initializers))
-        self._step(tuple(program.assets), tuple(targets), weights=False)
-        for target in targets:
-            self.run(program.assets, [target])
 
-    def run(
+    def restore(self) -> None:
+        saved = self.program.saved
+        self._saved = {h.name: n.name for n, h in self._handles.items() if n.name in saved}
+
+    def compile(self, subgraph: Subgraph) -> Executable:
+        options = TraceOptions(is_cancelled=self._is_cancelled, mesh=self._assignment.mesh)
+        step = TracedStep(self.schedules, subgraph, self.host, options)
+        if locations := self._assignment.split(step):
+            self._locations |= {
+                step.names[n]: locations[n] for n in locations if isinstance(n.op, Sample)
+            }
+            self._multi_device[step] = MultiDeviceStep(
+                step, locations, self._locations, self.device
+            )
+        large = step.constants(lambda t: t.size > _MAX_COMPILED_IN_ELEMENTS and not t.is_compact)
+        with enable_64_bit():
+            self._weights |= {k: self._placed(large[k]) for k in large if k not in self._weights}
+        kinds = [value.dtype for value in (*subgraph.feeds, *subgraph.results)]
+        kinds += (node.op.attr("dtype") for node in step.variables.values())
+        if any(dtype.kind in ("string", "opaque", "quantized") for dtype in kinds):
+            self._op_by_op.add(step)
+        return functools.partial(self._run, step, {name: self._weights[name] for name in large})
+
+    def _run(
         self,
-        feeds: Mapping[str, Any],
-        fetches: Sequence[str],
-        cancelled: threading.Event | None = None,
+        step: TracedStep,
+        weights: dict[str, Operand],
+        feeds: list[Any],
+        cancelled: threading.Event | None,
     ) -> list[Any]:
-        with self._lock, wide_types(), jax.default_device(self.device):
+        with enable_64_bit(), jax.default_device(self.device):
             self._cancelled = cancelled
-            step, weights = self._step(tuple(feeds), tuple(fetches))
-            arrays = list(map(self._fed, step.plan.parameters, feeds.values()))
+            arrays = list(map(self._fed, step.schedule.parameters, feeds))
             state = {name: x for name in step.variables if (x := self.value(name)) is not None}
             state |= {k: self._state.get(k, START) for k in (*step.counters, ENTROPY)}
             try:
@@ -127,49 +159,23 @@ class XlaSession(Session):
                 raise CancelledError
             if number := int(outcome.changes.pop(FAILURE, 0)):
                 raise step.context.failure(number)
+            for name in (name for name, node in step.variables.items() if is_anonymous(node.op)):
+                outcome.changes.pop(name, None)
             self._state |= {k: self._kept(k, x) for k, x in outcome.changes.items()}
-            fed = dict(zip(step.plan.parameters, arrays, strict=True))  # XLA would copy these.
-            results = map(self._placed, map(fed.get, step.plan.results, outcome.results))
-            return [next(results) if isinstance(item, Value) else None for item in step.fetched]
+            fed = dict(zip(step.schedule.parameters, arrays, strict=True))  # XLA would copy these.
+            return list(map(self._placed, map(fed.get, step.schedule.results, outcome.results)))
 
     def _is_cancelled(self) -> bool:
         return self._cancelled is not None and self._cancelled.is_set()
 
-    def _step(
-        self, feeds: tuple[str, ...], fetches: tuple[str, ...], weights: bool = True
-    ) -> tuple[Step, dict[str, Operand]]:
-        if (feeds, fetches) in self._steps:
-            return self._steps[feeds, fetches]
-        step = Step(
-            self.plans,
-            feeds,
-            fetches,
-            self.host,
-            Policy(is_cancelled=self._is_cancelled, mesh=self._layout.mesh),
-        )
-        step.require_runnable()
-        if homes := self._layout.spread(step):
-            self._homes |= {step.names[n]: homes[n] for n in homes if isinstance(n.op, Sample)}
-            self._spreads[step] = Spread(step, homes, self._homes, self.device)
-        if not weights:
-            return step, {}
-        large = step.constants(lambda t: t.size > _MAX_COMPILED_IN_ELEMENTS and not t.is_compact)
-        self._weights |= {k: self._placed(x) for k, x in large.items() if k not in self._weights}
-        ends = (*step.plan.parameters, *step.plan.results)
-        kinds = [*(v.dtype for v in ends), *(n.op.attr("dtype") for n in step.variables.values())]
-        if any(dtype.kind in ("string", "opaque", "quantized") for dtype in kinds):
-            self._op_by_op.add(step)
-        self._steps[feeds, fetches] = step, {name: self._weights[name] for name in large}
-        return self._steps[feeds, fetches]
-
     def _execute(
         self,
-        step: Step,
+        step: TracedStep,
         feeds: list[Operand],
         state: dict[str, Operand],
         weights: dict[str, Operand],
-    ) -> Outcome:
-        def compiled(*arguments: Any) -> Outcome:
+    ) -> StepResult:
+        def compiled(*arguments: Any) -> StepResult:
             fixed, free = arguments[:2], arguments[2:]
             arrays, structure = jax.tree.flatten(free)
             key = step, fixed, structure, *((x.shape, x.dtype) for x in arrays)
@@ -180,19 +186,19 @@ class XlaSession(Session):
                 self._programs[key] = program, needs
             program, needs = self._programs[key]
             self._peak = max(self._peak, self._held() + needs + sum(x.nbytes for x in feeds))
-            outcome: Outcome = program(*free)
+            outcome: StepResult = program(*free)
             return outcome
 
-        if step in self._spreads and step not in self._op_by_op:
+        if step in self._multi_device and step not in self._op_by_op:
             try:
                 kept = {k: self._kept(k, x) if x is START else x for k, x in state.items()}
-                return self._spreads[step].run(feeds, kept, weights)
+                return self._multi_device[step].run(feeds, kept, weights)
             except NeedsValueError:
-                del self._spreads[step]
-        if self._setup.hosts is not None and self._layout.mesh is None:
+                del self._multi_device[step]
+        if self._setup.hosts is not None and self._assignment.mesh is None:
             raise RunError("in many processes, no shape may depend on values, and none be a string")
         state = {
-            name: x if self._homes.get(name) is None else self._placed(x)
+            name: x if self._locations.get(name) is None else self._placed(x)
             for name, x in state.items()
         }
         if step not in self._op_by_op:
@@ -208,19 +214,19 @@ class XlaSession(Session):
     def _placed(self, x: Operand) -> Operand:
         if is_static(x) and (x.dtype == object or x.dtype.names):
             return np.asarray(x)
-        return jax.device_put(x, self._layout.everywhere)
+        return jax.device_put(x, self._assignment.everywhere)
 
     def _kept(self, name: str, x: Operand) -> Operand:
         """An entry of the state, on its own device. Of another process's, just the shape."""
-        home = self._homes.get(name)
-        if home is None or x.dtype == object:
+        location = self._locations.get(name)
+        if location is None or x.dtype == object:
             return self._placed(x)
-        if not links.is_local(home):
+        if not transfers.is_local(location):
             return jax.ShapeDtypeStruct(x.shape, x.dtype)
         return (
             x
-            if isinstance(x, jax.Array) and x.committed and x.device == home
-            else jax.device_put(x, home)
+            if isinstance(x, jax.Array) and x.committed and x.device == location
+            else jax.device_put(x, location)
         )
 
     def _fed(self, value: Value, x: Any) -> Operand:
@@ -235,13 +241,13 @@ class XlaSession(Session):
     def value(self, variable: str) -> Operand:
         """None if it is not initialized. The checkpoint is read only when it is needed."""
         if variable not in self._state and variable in self._saved:
-            with wide_types():
+            with enable_64_bit():
                 self._state[variable] = self._kept(
-                    variable, self._program.saved[self._saved[variable]]
+                    variable, self.program.saved[self._saved[variable]]
                 )
         return self._state.get(variable)
 
-    def variables(self) -> dict[str, Array]:
+    def read_variables(self) -> dict[str, Array]:
         values = {node.name: self.value(handle.name) for node, handle in self._handles.items()}
         return {name: np.asarray(x) for name, x in values.items() if is_known(x)}
 
@@ -257,6 +263,7 @@ class XlaSession(Session):
         return MemoryStats(self._held(), max(self._peak, self._held()))
 
     def close(self) -> None:
+        super().close()
         self.host.close()
-        for held in self._state, self._weights, self._steps, self._programs, self._spreads:
+        for held in self._state, self._weights, self._programs, self._multi_device:
             held.clear()

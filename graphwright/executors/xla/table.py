@@ -17,7 +17,7 @@ from graphwright.ops.strict import relaxed
 if TYPE_CHECKING:
     from graphwright.executors.xla.tracing import Trace
 
-Form = TypeVar("Form", bound=Callable[..., Any])
+LoweringFunction = TypeVar("LoweringFunction", bound=Callable[..., Any])
 
 PRECISION = "highest"
 """By default a GPU or TPU would round the operands of a float32 product to fewer bits."""
@@ -61,7 +61,7 @@ class Site:
 
     def require(self, holds: Operand, otherwise: str) -> None:
         """Fail when the graph runs, as TensorFlow's kernel would, unless all of `holds` is true."""
-        if self.trace.context.policy.checks_operands:
+        if self.trace.context.options.checks_operands:
             self.trace.check(self.node, holds, otherwise)
 
     def within(self, indices: Operand, size: Any) -> Traced:
@@ -77,7 +77,7 @@ class Site:
 
 
 class Lowering(NamedTuple):
-    form: Callable[..., Any]
+    function: Callable[..., Any]
     conversions: list[Callable[[Operand], Any] | None]
     """For each parameter. The last also serves the operands after it."""
 
@@ -87,7 +87,7 @@ class Lowering(NamedTuple):
             operands = [opaque(x) if i in merges else x for i, x in enumerate(operands)]
         spare = self.conversions[-1:] * len(operands)
         pairs = zip(self.conversions + spare, operands, strict=False)
-        result = self.form(at, *(x if convert is None else convert(x) for convert, x in pairs))
+        result = self.function(at, *(x if convert is None else convert(x) for convert, x in pairs))
         if result is None:
             return []
         return list(result) if isinstance(result, list | tuple) else [result]
@@ -96,20 +96,20 @@ class Lowering(NamedTuple):
 LOWERINGS: dict[str, Lowering] = {}
 
 
-def lowers(*names: str) -> Callable[[Form], Form]:
+def lowers(*names: str) -> Callable[[LoweringFunction], LoweringFunction]:
     """Register a function of a `Site` and the operands, whose annotations say how they arrive.
 
     `Traced`, or no annotation, is a JAX array. `Array`, `Ints` and `int` must be known at compile
     time. Any other operand comes as it is.
     """
 
-    def register(form: Form) -> Form:
-        parameters = list(inspect.signature(form).parameters.values())[1:]
-        lowering = Lowering(form, [_CONVERSIONS.get(p.annotation) for p in parameters])
+    def register(function: LoweringFunction) -> LoweringFunction:
+        parameters = list(inspect.signature(function).parameters.values())[1:]
+        lowering = Lowering(function, [_CONVERSIONS.get(p.annotation) for p in parameters])
         for name in names:
             assert name not in LOWERINGS, f"{name} is lowered twice"
             LOWERINGS[name] = lowering
-        return form
+        return function
 
     return register
 
@@ -123,14 +123,14 @@ def define(**functions: Callable[..., Any]) -> None:
 def share(*names: str, static: Container[int] = ()) -> None:
     """Register ops whose own `run` takes JAX's arrays, but for the operands at these positions."""
 
-    def form(at: Site, *operands: Operand) -> Any:
+    def function(at: Site, *operands: Operand) -> Any:
         arrays = (known(x) if i in static else as_traced(x) for i, x in enumerate(operands))
         with relaxed(), jax.default_matmul_precision(PRECISION):
             result = at.op.run(*arrays)
         listed = result if isinstance(result, list) else [result]
         return [jnp.asarray(x, at.dtype(output)) for output, x in enumerate(listed)]
 
-    lowers(*names)(form)
+    lowers(*names)(function)
 
 
 def _without_site(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -17,8 +17,8 @@ from graphwright.errors import RunError
 from graphwright.executors.interface import CancelledError
 from graphwright.executors.xla import callbacks, clusters, custom_gradients, derivatives, staging
 from graphwright.executors.xla.host import Host
-from graphwright.executors.xla.joints import Cluster, Joint, Meeting
-from graphwright.executors.xla.schedule import Plan, Plans
+from graphwright.executors.xla.op_groups import OpGroup, Rendezvous, TpuCluster
+from graphwright.executors.xla.schedule import Schedule, Schedules
 from graphwright.executors.xla.table import LOWERINGS, Lowering, Site
 from graphwright.executors.xla.values import (
     FAILURE,
@@ -44,7 +44,7 @@ and one of its outputs. A value that is dead for certain has None for a conditio
 
 
 @dataclass(frozen=True)
-class Policy:
+class TraceOptions:
     checks_operands: bool = True
     """Whether to fail where TensorFlow's CPU does: at a bad index, or an integer divided by 0."""
     keeps_effects: bool = True
@@ -60,15 +60,13 @@ class Policy:
 
 
 @dataclass
-class Context:
+class TraceContext:
     """What all traces of one step share."""
 
-    plans: Plans
-    names: Mapping[Node, str]
-    handles: Mapping[Node, Handle]
+    schedules: Schedules
     fetched: Container[Value]
     host: Host
-    policy: Policy
+    options: TraceOptions
     gradients: Mapping[str, StoredGradient] | None = None
     """The model's custom gradients. None if JAX will not differentiate the step."""
     failures: dict[str, int] = field(default_factory=dict)
@@ -80,7 +78,7 @@ class Context:
 
 
 @dataclass(frozen=True)
-class Guarded:
+class Predicated:
     """What Switch and Merge give: a value with its own condition."""
 
     value: Operand
@@ -98,7 +96,7 @@ def all_of(predicates: Sequence[Operand]) -> Operand:
 
 class Trace:
     def __init__(
-        self, context: Context, state: Mapping[str, Operand], weights: Mapping[str, Operand]
+        self, context: TraceContext, state: Mapping[str, Operand], weights: Mapping[str, Operand]
     ) -> None:
         self.context = context
         self.state = dict(state)
@@ -146,44 +144,44 @@ class Trace:
         if is_known(holds) and not (self.condition or self.enclosing):
             raise ValueError(otherwise)
         failures = self.context.failures
-        number = failures.setdefault(self.blame(node, otherwise), len(failures) + 1)
+        number = failures.setdefault(self.describe(node, otherwise), len(failures) + 1)
         first = ~holds & self.is_active()
         self.state[FAILURE] = jnp.where(first, np.int32(number), self.state[FAILURE])
 
-    def blame(self, node: Node, reason: object) -> str:
-        return f"node {self.context.names[node]!r} ({node.op.name}): {reason}"
+    def describe(self, node: Node, reason: object) -> str:
+        return f"node {self.context.schedules.names[node]!r} ({node.op.name}): {reason}"
 
     def call(
         self, caller: Op, function: FunctionRef, arguments: Sequence[Operand]
     ) -> list[Operand]:
         if len(self.frames) > _MAX_CALL_DEPTH:
             raise NeedsValueError(why="functions call each other too deeply")
-        return self.run(self.context.plans[caller, function.name], arguments)
+        return self.run(self.context.schedules.of_call(caller, function), arguments)
 
     def run(
-        self, plan: Plan, arguments: Sequence[Operand], dereferences: bool = True
+        self, schedule: Schedule, arguments: Sequence[Operand], dereferences: bool = True
     ) -> list[Operand]:
-        values = dict(zip(plan.parameters, arguments, strict=True))
+        values = dict(zip(schedule.parameters, arguments, strict=True))
         conditions: dict[Value | Node, Condition | None] = {}
-        outer, is_cancelled = self.condition, self.context.policy.is_cancelled
-        self.frames += ((plan.graph, values),)
+        outer, is_cancelled = self.condition, self.context.options.is_cancelled
+        self.frames += ((schedule.graph, values),)
         try:
-            for node in plan.order:
+            for node in schedule.order:
                 if is_cancelled and is_cancelled():
                     raise CancelledError
-                if (joint := plan.joints.get(node)) is None:
+                if (group := schedule.groups.get(node)) is None:
                     self._visit(node, values, conditions, outer)
-                elif node is joint.nodes[0]:
-                    self._visit_joint(joint, values, conditions, outer)
+                elif node is group.nodes[0]:
+                    self._visit_group(group, values, conditions, outer)
         except NeedsValueError as error:
             error.node = error.node or node
-            error.culprits = _sources(node, error.culprits, values, plan)
+            error.needed = _sources(node, error.needed, values, schedule)
             raise
         finally:
             self.condition, self.frames = outer, self.frames[:-1]
         if not dereferences:
-            return [values[value] for value in plan.results]
-        return [self._result(v, values[v], conditions.get(v, outer)) for v in plan.results]
+            return [values[value] for value in schedule.results]
+        return [self._result(v, values[v], conditions.get(v, outer)) for v in schedule.results]
 
     def _result(self, value: Value, result: Operand, condition: Condition | None) -> Operand:
         dead = "it lies on a branch that was not taken"
@@ -206,7 +204,7 @@ class Trace:
         operands = [values[value] for value in node.inputs]
         condition: Condition | None = outer
         if node.op.name in ("Merge", "RefMerge"):
-            operands = [Guarded(values[v], conditions.get(v, outer)) for v in node.inputs]
+            operands = [Predicated(values[v], conditions.get(v, outer)) for v in node.inputs]
         elif conditions:
             condition = _condition_of([node], conditions, outer)
         results: list[Operand] = [None] * len(node.outputs)
@@ -215,7 +213,7 @@ class Trace:
             results = self._evaluate(node, operands)
         for value, result in zip(node.outputs, results, strict=False):
             own = condition
-            if type(result) is Guarded:
+            if type(result) is Predicated:
                 result, own = result.value, result.condition
             if value not in values:
                 values[value] = result
@@ -226,33 +224,33 @@ class Trace:
         if condition is None or condition.keys() != outer.keys():
             conditions[node] = condition
 
-    def _visit_joint(
+    def _visit_group(
         self,
-        joint: Joint,
+        group: OpGroup,
         values: dict[Value, Operand],
         conditions: dict[Value | Node, Condition | None],
         outer: Condition,
     ) -> None:
-        condition = _condition_of(joint.nodes, conditions, outer)
-        results: list[Operand] = [None] * len(joint.outputs)
+        condition = _condition_of(group.nodes, conditions, outer)
+        results: list[Operand] = [None] * len(group.outputs)
         if condition is not None:
-            self.condition, operands = condition, [values[value] for value in joint.inputs]
+            self.condition, operands = condition, [values[value] for value in group.inputs]
             try:
-                if isinstance(joint, Cluster):
-                    results = clusters.run(self, joint, operands)
-                elif isinstance(joint, Meeting):
-                    results = self._exchanged(joint, operands)
+                if isinstance(group, TpuCluster):
+                    results = clusters.run(self, group, operands)
+                elif isinstance(group, Rendezvous):
+                    results = self._exchanged(group, operands)
             except _BAD_OPERANDS as error:
-                raise RunError(self.blame(joint.nodes[0], error)) from error
-        values.update(zip(joint.outputs, results, strict=True))
+                raise RunError(self.describe(group.nodes[0], error)) from error
+        values.update(zip(group.outputs, results, strict=True))
         if condition is None or condition.keys() != outer.keys():
-            conditions.update(dict.fromkeys((*joint.nodes, *joint.outputs), condition))
+            conditions.update(dict.fromkeys((*group.nodes, *group.outputs), condition))
 
-    def _exchanged(self, meeting: Meeting, operands: list[Operand]) -> list[Operand]:
+    def _exchanged(self, rendezvous: Rendezvous, operands: list[Operand]) -> list[Operand]:
         """With all members on one device, a collective is plain arithmetic."""
         sent = iter(self.read(x) if isinstance(x, Handle) else x for x in operands)
-        each = [None if "Recv" in n.op.name else jnp.asarray(next(sent)) for n in meeting.nodes]
-        return meeting.instance.op.exchange(each)
+        each = [None if "Recv" in n.op.name else jnp.asarray(next(sent)) for n in rendezvous.nodes]
+        return rendezvous.instance.op.exchange(each)
 
     def _evaluate(self, node: Node, operands: list[Operand]) -> list[Operand]:
         try:
@@ -270,7 +268,7 @@ class Trace:
         except (Unsupported, *_BAD_OPERANDS) as error:
             if self.condition or self.enclosing:  # The branch may never be taken.
                 raise NeedsValueError(*self.condition.values(), why=str(error)) from None
-            raise RunError(self.blame(node, error)) from error
+            raise RunError(self.describe(node, error)) from error
 
     def _gated(self, x: Operand) -> Operand:
         """The side of a Switch that is not taken must give no gradient, not even NaN."""
@@ -322,10 +320,10 @@ def _folded(op: Op, operands: list[Operand]) -> list[Operand] | None:
 
 
 def _sources(
-    node: Node, culprits: list[Operand], values: Mapping[Value, Operand], plan: Plan
+    node: Node, needed: list[Operand], values: Mapping[Value, Operand], schedule: Schedule
 ) -> list[Operand]:
     """The parameters and weights that the culprits, or else all operands, were computed from."""
-    ids, parameters = set(map(id, culprits)), set(plan.parameters)
+    ids, parameters = set(map(id, needed)), set(schedule.parameters)
     pending = [value for value in node.inputs if id(values.get(value)) in ids] or list(node.inputs)
     seen, found = set[Value](), list[Operand]()
     for value in pending:

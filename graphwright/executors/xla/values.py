@@ -34,9 +34,9 @@ START = np.zeros(2, np.uint32)
 class NeedsValueError(Exception):
     """XLA needs to know something at compile time that depends on these traced operands."""
 
-    def __init__(self, *culprits: Operand, why: str = "a shape depends on computed values") -> None:
+    def __init__(self, *needed: Operand, why: str = "a shape depends on computed values") -> None:
         super().__init__(why)
-        self.culprits = list(culprits)
+        self.needed = list(needed)
         self.node: Node | None = None
 
 
@@ -56,7 +56,7 @@ class Composite:
 
 
 @dataclass(frozen=True, eq=False)
-class Pending(Composite):
+class LazyString(Composite):
     """A string that `node` computes from `parts`. XLA has none, so its reader does that work."""
 
     node: Node
@@ -106,6 +106,6 @@ def as_traced(x: Operand) -> Traced:
     return opaque(x) if is_static(x) and is_inexact(x) else jax.numpy.asarray(x)
 
 
-def wide_types() -> Any:
+def enable_64_bit() -> Any:
     """A context in which int64 and float64 keep their width. It affects only this thread."""
     return jax.enable_x64(True)

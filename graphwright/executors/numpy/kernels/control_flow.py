@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from graphwright.executors.numpy.kernels.table import kernel, sited
-from graphwright.executors.numpy.state import Site, Suspendable
-from graphwright.executors.numpy.steps import DEAD
+from graphwright.executors.numpy.interpreter import DEAD
+from graphwright.executors.numpy.kernels.table import kernel, stateful_kernel
+from graphwright.executors.numpy.state import KernelContext, Suspendable
 from graphwright.ir import Array, Op
 from graphwright.ops import indices
 from graphwright.ops.control_flow import Call, Conditional, If
@@ -20,25 +20,25 @@ def _truth(x: Array) -> bool:
     return bool(x.size if x.ndim else x.item())
 
 
-@sited("PartitionedCall", "StatefulPartitionedCall")
-def call(site: Site, operands: list[Any]) -> Suspendable:
-    op = site.node.op
+@stateful_kernel("PartitionedCall", "StatefulPartitionedCall")
+def call(context: KernelContext, operands: list[Any]) -> Suspendable:
+    op = context.node.op
     assert isinstance(op, Call)
-    return (yield from site.callee(op.callee)(operands))
+    return (yield from context.callee(op.callee)(operands))
 
 
-@sited("If", "StatelessIf", "Case", "StatelessCase")
-def branch(site: Site, operands: list[Any]) -> Suspendable:
-    op = site.node.op
+@stateful_kernel("If", "StatelessIf", "Case", "StatelessCase")
+def branch(context: KernelContext, operands: list[Any]) -> Suspendable:
+    op = context.node.op
     assert isinstance(op, Conditional)
     selector = operands.pop(0)
     chosen = op.chosen(_truth(selector) if isinstance(op, If) else int(indices.scalar(selector)))
-    return (yield from site.callee(chosen)(operands))
+    return (yield from context.callee(chosen)(operands))
 
 
-@sited("While", "StatelessWhile")
-def loop(site: Site, operands: list[Any]) -> Suspendable:
-    cond, body = site.callee(site.attr("cond")), site.callee(site.attr("body"))
+@stateful_kernel("While", "StatelessWhile")
+def loop(context: KernelContext, operands: list[Any]) -> Suspendable:
+    cond, body = context.callee(context.attr("cond")), context.callee(context.attr("body"))
     while _truth((yield from cond(operands.copy()))[0]):
         operands = yield from body(operands)
     return operands

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from graphwright.executors.host_arrays import partial_shape
 from graphwright.executors.numpy.kernels.table import kernel
 from graphwright.ir import Array, Op, Shape, ShapeError, dtypes, shapes
 from graphwright.ops import indices
@@ -65,10 +66,6 @@ def zeros(shape: Shape | None, dtype: dtypes.DType) -> Array:
     if (static := shapes.all_ints(shape)) is None:
         raise ShapeError("an element was never written, and its shape is not fully known")
     return np.full(static, b"" if dtype is dtypes.STRING else 0, dtype.numpy)
-
-
-def partial_shape(stated: Array) -> Shape | None:
-    return tuple(None if size < 0 else size for size in stated.tolist()) if stated.ndim else None
 
 
 def rows(x: Array) -> list[Array]:

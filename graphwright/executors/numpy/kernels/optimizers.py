@@ -8,7 +8,7 @@ import numpy as np
 
 from graphwright.executors.numpy.kernels.table import kernel
 from graphwright.executors.numpy.kernels.variables import updated
-from graphwright.executors.numpy.state import Variable
+from graphwright.executors.numpy.state import VariableBuffer
 from graphwright.ir import Array, Op, shapes
 from graphwright.ops import indices, training
 
@@ -22,9 +22,9 @@ def _rounds(rows: Array) -> list[Any]:
 
 
 @kernel(*training.FORMULAS)
-def apply(op: Op, *operands: Any) -> Variable | None:
+def apply(op: Op, *operands: Any) -> VariableBuffer | None:
     formula, named = training.FORMULAS[op.name], training.named_operands(op, operands)
-    variables = {name: x for name, x in named.items() if type(x) is Variable}
+    variables = {name: x for name, x in named.items() if type(x) is VariableBuffer}
     if (rows := named.pop("indices", None)) is None:
         named |= {name: variable.read() for name, variable in variables.items()}
         for name in variables:

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from graphwright.executors.numpy.kernels.table import sited
-from graphwright.executors.numpy.state import Site
+from graphwright.executors.numpy.kernels.table import stateful_kernel
+from graphwright.executors.numpy.state import KernelContext
 from graphwright.ir import Array
 from graphwright.ops import random
 
@@ -19,9 +19,9 @@ def _start() -> list[Any]:
     ]
 
 
-@sited(*random.STATEFUL)
-def sample(site: Site, shape: Array, *bounds: Array) -> Array:
-    op, held = site.node.op, site.own(_start)
+@stateful_kernel(*random.STATEFUL)
+def sample(context: KernelContext, shape: Array, *bounds: Array) -> Array:
+    op, held = context.node.op, context.own(_start)
     assert isinstance(op, random.Sample)
     if bounds and bounds[0] >= bounds[1] and shape.all():
         raise ValueError("the lower bound must be below the upper one")

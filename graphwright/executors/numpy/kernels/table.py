@@ -17,7 +17,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 class Kernel(NamedTuple):
     function: Callable[..., Any]
-    takes_site: bool
+    takes_context: bool
     applies: Callable[[Op], bool]
 
     @property
@@ -29,12 +29,12 @@ KERNELS: dict[str, Kernel] = {}
 
 
 def _registering(
-    names: tuple[str, ...], takes_site: bool, only: DType | None
+    names: tuple[str, ...], takes_context: bool, only: DType | None
 ) -> Callable[[Function], Function]:
     def decorate(function: Function) -> Function:
         for name in names:
             assert name not in KERNELS, f"{name} has two kernels"
-            KERNELS[name] = Kernel(function, takes_site, lambda op: only in (None, op.attr("T")))
+            KERNELS[name] = Kernel(function, takes_context, lambda op: only in (None, op.attr("T")))
         return function
 
     return decorate
@@ -45,7 +45,7 @@ def kernel(*names: str, only: DType | None = None) -> Callable[[Function], Funct
     return _registering(names, False, only)
 
 
-def sited(*names: str) -> Callable[[Function], Function]:
+def stateful_kernel(*names: str) -> Callable[[Function], Function]:
     """Registers `function(site, *operands)`, which may use the session's state.
 
     A generator is called as `function(site, operands)`, and is a `Suspendable`: while it waits,

@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from graphwright.executors.numpy.kernels.table import kernel, sited
-from graphwright.executors.numpy.state import Site
-from graphwright.executors.semantics import resource_key
+from graphwright.executors.numpy.kernels.table import kernel, stateful_kernel
+from graphwright.executors.numpy.state import KernelContext
 from graphwright.ir import Array, DType, Op, dtypes
 from graphwright.ops.strings import encoded
 
@@ -35,9 +34,9 @@ def _both(*names: str) -> list[str]:
     return [name + version for name in names for version in ("", "V2")]
 
 
-@sited(*_both("HashTable", "MutableHashTable"))
-def table(site: Site) -> Table:
-    return site.state.kept(resource_key(site.node), lambda: Table(site.node.op))
+@stateful_kernel(*_both("HashTable", "MutableHashTable"))
+def table(context: KernelContext) -> Table:
+    return context.state.resource(context.node, lambda: Table(context.node.op))
 
 
 @kernel(*_both("InitializeTable", "LookupTableImport", "LookupTableInsert"))

@@ -12,7 +12,7 @@ import numpy as np
 
 from graphwright.executors.xla import derivatives, staging
 from graphwright.executors.xla.table import Site, lowers
-from graphwright.executors.xla.tracing import Guarded, all_of
+from graphwright.executors.xla.tracing import Predicated, all_of
 from graphwright.executors.xla.values import Composite, Operand, Traced, is_known
 from graphwright.ir import Array
 from graphwright.ops.control_flow import If
@@ -32,7 +32,7 @@ def stop_gradient(_: Site, x: Operand) -> Operand:
 
 @lowers("PreventGradient")
 def prevent_gradient(at: Site, x: Traced) -> Traced:
-    reason = at.trace.blame(at.node, f"it has no gradient. {at['message']}")
+    reason = at.trace.describe(at.node, f"it has no gradient. {at['message']}")
     return derivatives.refusing(reason, [x], [x])
 
 
@@ -90,22 +90,23 @@ def branch(at: Site, selector: Operand, *operands: Operand) -> list[Operand]:
 
 
 @lowers("Switch", "RefSwitch")
-def switch(at: Site, x: Operand, predicate: Operand) -> list[Guarded]:
+def switch(at: Site, x: Operand, predicate: Operand) -> list[Predicated]:
     """Unless the predicate is known, both sides are computed, and a Merge selects."""
     outer = at.trace.condition
     if is_known(predicate):
         return [
-            Guarded(x, outer) if bool(predicate) == side else Guarded(None, None) for side in (0, 1)
+            Predicated(x, outer) if bool(predicate) == side else Predicated(None, None)
+            for side in (0, 1)
         ]
     sides = enumerate((~predicate, predicate))
-    return [Guarded(x, {**outer, (id(predicate), side): holds}) for side, holds in sides]
+    return [Predicated(x, {**outer, (id(predicate), side): holds}) for side, holds in sides]
 
 
 @lowers("Merge", "RefMerge")
-def merge(_: Site, *inputs: Guarded) -> list[Guarded]:
+def merge(_: Site, *inputs: Predicated) -> list[Predicated]:
     live = [(i, x.value, x.condition) for i, x in enumerate(inputs) if x.condition is not None]
     if not live:
-        return [Guarded(None, None)] * 2
+        return [Predicated(None, None)] * 2
     (index, value, first), *others = live
     position: Operand = np.array(index, np.int32)
     common = {key: p for key, p in first.items() if all(key in other for _, _, other in others)}
@@ -122,4 +123,4 @@ def merge(_: Site, *inputs: Guarded) -> list[Guarded]:
     if others and all(own) and not any((selector, 1 - side) in keys for selector, side in keys):
         either = functools.reduce(operator.or_, alive)
         common[id(either), 1] = either
-    return [Guarded(value, common), Guarded(position, common)]
+    return [Predicated(value, common), Predicated(position, common)]

@@ -21,11 +21,11 @@ from graphwright.ops.activations import SELU_SCALE, SELU_SCALED_ALPHA
 
 
 def _unless_zero(function: Callable[..., Traced], position: int) -> Callable[..., Traced]:
-    def form(x: Traced, y: Traced) -> Traced:
+    def guarded(x: Traced, y: Traced) -> Traced:
         is_zero = (x, y)[position] == 0
         return jnp.where(is_zero, 0 if position else x, function(x, jnp.where(is_zero, 1, y)))
 
-    return form
+    return guarded
 
 
 def _quotient(x: Traced, y: Traced) -> Traced:

@@ -134,8 +134,8 @@ def _sum_of_largest(at: Site, x: Traced, y: Traced) -> Traced:
 
 @lowers("AvgPool", "AvgPool3D")
 def average_pool(at: Site, x: Traced) -> Traced:
-    wide = at.op.channels_last(x).astype(jnp.promote_types(x.dtype, np.float32))
-    mean = _pooled(at, wide, 0, lax.add) / at.op.population(wide.shape, wide.dtype)
+    promoted = at.op.channels_last(x).astype(jnp.promote_types(x.dtype, np.float32))
+    mean = _pooled(at, promoted, 0, lax.add) / at.op.population(promoted.shape, promoted.dtype)
     return at.op.in_own_format(mean).astype(x.dtype)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from graphwright.executors.numpy.kernels.lists import partial_shape
+from graphwright.executors.host_arrays import partial_shape
 from graphwright.executors.xla.lowerings.indexing import combined, picked
 from graphwright.executors.xla.table import Site, lowers
 from graphwright.executors.xla.values import (

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import io_callback
 
-from graphwright.executors.xla import counting, staging
+from graphwright.executors.xla import staging, trip_counts
 from graphwright.executors.xla.lowerings.branches import truth
 from graphwright.executors.xla.lowerings.lists import TensorList
 from graphwright.executors.xla.table import Site, lowers
@@ -26,7 +26,7 @@ def loop(at: Site, *operands: Operand) -> list[Operand]:
     trace, values = at.trace, list(operands)
     leaves = staging.leaves(Composite((*values, *trace.state.values())))
     if any(isinstance(x, jax.core.Tracer) for x in leaves):
-        counted = counting.count(trace.context.plans, at.op, values)
+        counted = trip_counts.count(trace.context.schedules, at.op, values)
         try:
             return (
                 _scanned(at, values, counted)
@@ -47,7 +47,7 @@ def _test(at: Site, trace: Trace, values: Sequence[Operand]) -> Operand:
     return truth(trace.call(at.op, at["cond"], values)[0])
 
 
-def _settled(iterate: Callable[[Composite], Composite], start: Composite) -> Operand:
+def _fixed_point(iterate: Callable[[Composite], Composite], start: Composite) -> Operand:
     """The template that the values before and after every iteration fit."""
     template = start
     while not staging.alike(
@@ -62,7 +62,7 @@ def _finished(trace: Trace, parts: Sequence[Operand], count: int) -> list[Operan
     return list(parts[:count])
 
 
-def _scanned(at: Site, values: list[Operand], counted: counting.Counted) -> list[Operand]:
+def _scanned(at: Site, values: list[Operand], counted: trip_counts.TripCount) -> list[Operand]:
     trace, count = at.trace, len(values)
     if not counted.iterations:
         return values
@@ -80,7 +80,7 @@ def _scanned(at: Site, values: list[Operand], counted: counting.Counted) -> list
         )
 
     start = Composite((*roomy, *trace.state.values()))
-    template = _settled(iterate, start)
+    template = _fixed_point(iterate, start)
 
     def step(arrays: list[Traced], _: None) -> Any:
         return staging.carried(template, iterate(staging.filled(template, arrays))), None
@@ -91,7 +91,7 @@ def _scanned(at: Site, values: list[Operand], counted: counting.Counted) -> list
 
 
 def _repeated(at: Site, values: list[Operand], goes_on: Operand) -> list[Operand]:
-    trace, count, is_cancelled = at.trace, len(values), at.trace.context.policy.is_cancelled
+    trace, count, is_cancelled = at.trace, len(values), at.trace.context.options.is_cancelled
 
     def iterate(carry: Composite) -> Composite:
         inner = trace.fork(carry.parts[count:-1], carry.parts[-1])
@@ -100,7 +100,7 @@ def _repeated(at: Site, values: list[Operand], goes_on: Operand) -> list[Operand
         return Composite((*following, *inner.state.values(), jnp.asarray(again)))
 
     start = Composite((*values, *trace.state.values(), jnp.asarray(goes_on & trace.is_active())))
-    template = _settled(iterate, start)
+    template = _fixed_point(iterate, start)
 
     def is_wanted(number: Traced) -> Any:
         """XLA cannot be interrupted, so a loop that may never end asks now and then."""

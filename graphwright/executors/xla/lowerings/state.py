@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from graphwright.errors import InputError
-from graphwright.executors.numpy import kernels as numpy_kernels
+from graphwright.executors import host_arrays
 from graphwright.executors.xla import callbacks
 from graphwright.executors.xla.host import GATHERS
 from graphwright.executors.xla.lowerings import indexing, shaping
@@ -34,9 +34,9 @@ _SCATTERS = ("Update", "Add", "Sub", "Mul", "Div", "Min", "Max", "NdUpdate", "Nd
 
 @lowers("Const")
 def constant(at: Site) -> Operand:
-    if (weight := at.trace.weights.get(at.trace.context.names[at.node])) is not None:
+    if (weight := at.trace.weights.get(at.trace.context.schedules.names[at.node])) is not None:
         return weight
-    tensor, array = at["value"], numpy_kernels.constant(at.op)
+    tensor, array = at["value"], host_arrays.constant(at.op)
     if tensor.is_compact and tensor.size > _MAX_LITERAL_ELEMENTS and array.dtype != object:
         return jnp.full(tensor.shape, as_traced(tensor.stored[0]), at.dtype())
     return array
@@ -44,7 +44,7 @@ def constant(at: Site) -> Operand:
 
 @lowers("VarHandleOp", "Variable", "VariableV2")
 def handle(at: Site) -> Handle:
-    return at.trace.context.handles[at.node]
+    return at.trace.context.schedules.handles[at.node]
 
 
 def _updated(at: Site, variable: Handle, value: Operand) -> list[Handle]:
@@ -96,7 +96,8 @@ def gather(at: Site, variable: Handle, where: Operand) -> Operand:
 
 
 def _strings_updated(at: Site, variable: Handle, *operands: Operand) -> list[Handle]:
-    _, value = at.trace.context.host.on_variable(at.node, at.trace.read(variable), *operands)
+    value = np.array(at.trace.read(variable))
+    host_arrays.update_variable(at.op, value, *map(at.trace.context.host.force, operands))
     return _updated(at, variable, value)
 
 
@@ -165,11 +166,11 @@ def fill_table(at: Site, held: Handle, *operands: Array) -> None:
 
 @lowers(*random.STATEFUL)
 def sample(at: Site, shape: Array, *bounds: Traced) -> Traced:
-    name, state = at.trace.context.names[at.node], at.trace.state
+    name, state = at.trace.context.schedules.names[at.node], at.trace.state
     entropy = []
     if not (at["seed"] or at["seed2"]):
         if state[ENTROPY] is None:
-            raise InputError(at.trace.blame(at.node, "it draws random numbers, so pass a `key`"))
+            raise InputError(at.trace.describe(at.node, "it draws random numbers, so pass a `key`"))
         own = np.uint32(zlib.crc32(name.encode()))
         entropy = list(jnp.asarray(state[ENTROPY]).reshape(4, 1) ^ own)
     drawn, position = at.op.draw_next(jnp.asarray(state.get(name, START)), entropy, shape, *bounds)

@@ -10,20 +10,20 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 
 import numpy as np
 
+from graphwright.analysis.error_bounds import as_double
 from graphwright.ir import Array
 from graphwright.verification.comparison import (
     is_alike,
     is_inexact,
     responding,
     responds_clearly,
-    widened,
 )
-from graphwright.verification.trials import VARIABLE, Run
+from graphwright.verification.trials import VARIABLE, ReferenceRun
 
 Results = Mapping[str, Array]
 
 
-def stuck(runs: Sequence[Run], among: Collection[str] | None = None) -> set[str]:
+def unresponsive(runs: Sequence[ReferenceRun], among: Collection[str] | None = None) -> set[str]:
     """The results that depend on the inputs, and are the same in all these runs."""
     if among is None:
         among = {name for run in runs for name in run.results if _should_respond(run, name)}
@@ -34,8 +34,8 @@ def stuck(runs: Sequence[Run], among: Collection[str] | None = None) -> set[str]
     return found
 
 
-def stuck_on_given(
-    run: Run, names: set[str], near: Results | None, far: Callable[[], Results | None]
+def unresponsive_on_given(
+    run: ReferenceRun, names: set[str], near: Results | None, far: Callable[[], Results | None]
 ) -> set[str]:
     """Which of these results are stuck on the user's inputs, judged by runs on others.
 
@@ -49,7 +49,7 @@ def stuck_on_given(
     return void | (_unmoved(names - void, results, others) if others else set())
 
 
-def faint(runs: Sequence[Run]) -> set[str]:
+def weakly_responsive(runs: Sequence[ReferenceRun]) -> set[str]:
     """The fetches that depend on the inputs, but change little from a run to its neighbor."""
     names = {name for run in runs for name in run.results if run.lineages[name].inputs}
     pairs = ((name, x, run.neighbor.get(name)) for run in runs for name, x in run.results.items())
@@ -61,12 +61,12 @@ def faint(runs: Sequence[Run]) -> set[str]:
     return {name for name in names - clear if not name.startswith(VARIABLE)}
 
 
-def reasons(runs: Sequence[Run], names: Collection[str]) -> dict[str, str]:
+def reasons(runs: Sequence[ReferenceRun], names: Collection[str]) -> dict[str, str]:
     """Why each result that is stuck, or never a number, does not count as compared."""
     found = {}
     for name in dict.fromkeys(name for run in runs for name in run.results):
         values = [run.results[name] for run in runs if name in run.results]
-        if all(x.size and is_inexact(x) and np.isnan(widened(x)).all() for x in values):
+        if all(x.size and is_inexact(x) and np.isnan(as_double(x)).all() for x in values):
             found[name] = "it is all NaN in the original, so give --inputs"
         elif name in names:
             state = "the same"
@@ -78,7 +78,7 @@ def reasons(runs: Sequence[Run], names: Collection[str]) -> dict[str, str]:
     return found
 
 
-def _should_respond(run: Run, name: str) -> bool:
+def _should_respond(run: ReferenceRun, name: str) -> bool:
     """A size behind a selection is often just that of the batch, so only a zero is in doubt."""
     lineage = run.lineages[name]
     return lineage.inputs or (lineage.selected and not run.results[name].astype(bool).any())

@@ -11,7 +11,7 @@ import numpy as np
 from graphwright.errors import GraphwrightError, RunError
 from graphwright.executors.interface import CancelledError
 from graphwright.executors.numpy.memory import is_exclusive
-from graphwright.executors.numpy.state import State, Suspendable, Variable
+from graphwright.executors.numpy.state import SessionState, Suspendable, VariableBuffer
 
 DEAD: Any = type("Dead", (), {})()
 """What a branch that is not taken computes."""
@@ -20,14 +20,14 @@ _WORTH_REUSING_BYTES = 2**14
 
 
 @dataclass(slots=True, eq=False)
-class Step:
+class Instruction:
     label: str
     kernel: Callable[..., Any]
     dtypes: Sequence[np.dtype[Any] | None] = ()
     """Of the outputs; None for one that may be other than an array."""
     suspends: bool = False
     """The kernel is a generator: see `Suspendable`."""
-    overwrites: bool = False
+    in_place: bool = False
     """The kernel is element-wise, and takes `out=`."""
     dereferences: Sequence[int] = ()
     """The operands that may be references, of which the kernel wants the values."""
@@ -53,26 +53,26 @@ class Step:
                     slots[output] = DEAD
             return None
         for i in self.dereferences:
-            if type(operands[i]) is Variable:
+            if type(operands[i]) is VariableBuffer:
                 operands[i] = operands[i].read()
         return operands
 
-    def store(self, result: Any, slots: list[Any], state: State) -> None:
+    def store(self, result: Any, slots: list[Any], state: SessionState) -> None:
         results = result if type(result) is list else () if result is None else (result,)
         for value, dtype, slot in zip(results, self.dtypes, self.outputs, strict=True):
             if slot is not None:
                 slots[slot] = value = value if dtype is None else np.asarray(value, dtype)
                 if type(value) is np.ndarray:
-                    state.ledger.enter(value)
+                    state.tracker.enter(value)
         if self.done is not None:
             slots[self.done] = True
 
-    def execute(self, slots: list[Any], frees: Sequence[int], state: State) -> None:
+    def execute(self, slots: list[Any], frees: Sequence[int], state: SessionState) -> None:
         try:
             if (operands := self.operands(slots, frees)) is None:
                 return
-            if self.overwrites:
-                self.store(self.kernel(out=_spare(operands), *operands), slots, state)  # noqa: B026
+            if self.in_place:
+                self.store(self.kernel(out=_reusable(operands), *operands), slots, state)  # noqa: B026
             else:
                 self.store(self.kernel(*operands), slots, state)
         except GraphwrightError:
@@ -81,7 +81,7 @@ class Step:
             raise self._failure(error) from error
 
     def start(
-        self, slots: list[Any], frees: Sequence[int], state: State
+        self, slots: list[Any], frees: Sequence[int], state: SessionState
     ) -> Generator[str, None, None]:
         state.progress += 1
         try:
@@ -98,7 +98,7 @@ class Step:
         return RunError(f"{self.label} failed: {reason or type(error).__name__}")
 
 
-def _spare(operands: list[Any]) -> Any:
+def _reusable(operands: list[Any]) -> Any:
     """An operand that nothing will read again, and that has the result's shape."""
     for i in range(len(operands)):
         if operands[i].nbytes >= _WORTH_REUSING_BYTES and is_exclusive(operands, i):
@@ -112,63 +112,72 @@ def _spare(operands: list[Any]) -> Any:
 class Block:
     """A graph, a function's body or one iteration of a loop. The arguments take the first slots."""
 
-    steps: list[Step]
+    instructions: list[Instruction]
     constants: list[Any]
     """What each slot starts with."""
     results: list[int]
-    state: State
+    state: SessionState
 
     def run(self, arguments: list[Any]) -> Suspendable:
         state, slots = self.state, self.constants.copy()
         slots[: len(arguments)] = arguments
         arguments.clear()
-        self._require_wanted()
+        self._check_cancelled()
         is_cancelled = state.cancelled.is_set
-        for position, step in enumerate(self.steps):
+        for position, instruction in enumerate(self.instructions):
             if is_cancelled():
-                self._require_wanted()
-            if not step.suspends:
-                step.execute(slots, step.frees, state)
-            elif (reason := next(work := step.start(slots, step.frees, state), None)) is not None:
-                yield from self._run_around({step: work}, self.steps[position:], slots, reason)
+                self._check_cancelled()
+            if not instruction.suspends:
+                instruction.execute(slots, instruction.frees, state)
+            elif (
+                reason := next(work := instruction.start(slots, instruction.frees, state), None)
+            ) is not None:
+                yield from self._run_around(
+                    {instruction: work}, self.instructions[position:], slots, reason
+                )
                 break
         return [slots[i] for i in self.results]
 
-    def _require_wanted(self) -> None:
+    def _check_cancelled(self) -> None:
         if self.state.cancelled.is_set():
             raise CancelledError
 
     def _run_around(
         self,
-        started: dict[Step, Generator[str, None, None]],
-        left: list[Step],
+        started: dict[Instruction, Generator[str, None, None]],
+        left: list[Instruction],
         slots: list[Any],
         reason: str,
     ) -> Generator[str, None, None]:
         """Once a step has suspended: sweep over the rest, running whatever does not wait for it."""
-        finished: set[Step] = set()
+        finished: set[Instruction] = set()
         while True:
             unknown: set[int | None] = set()
-            for step in left:
-                if step in finished:
+            for instruction in left:
+                if instruction in finished:
                     continue
-                self._require_wanted()
-                if not (unknown.isdisjoint(step.inputs) and unknown.isdisjoint(step.controls)):
+                self._check_cancelled()
+                if not (
+                    unknown.isdisjoint(instruction.inputs)
+                    and unknown.isdisjoint(instruction.controls)
+                ):
                     pass
-                elif not step.suspends:
-                    step.execute(slots, (), self.state)
-                    finished.add(step)
+                elif not instruction.suspends:
+                    instruction.execute(slots, (), self.state)
+                    finished.add(instruction)
                 else:
-                    work = started.setdefault(step, step.start(slots, (), self.state))
-                    if (waits_for := next(work, None)) is None:
-                        finished.add(step)
-                    reason = waits_for or reason
-                if step not in finished:
-                    unknown.update((*step.outputs, step.done))
+                    work = started.setdefault(instruction, instruction.start(slots, (), self.state))
+                    if (blocked_on := next(work, None)) is None:
+                        finished.add(instruction)
+                    reason = blocked_on or reason
+                if instruction not in finished:
+                    unknown.update((*instruction.outputs, instruction.done))
             # A slot's last reader is last only among steps that finish in order.
-            count = next((i for i, step in enumerate(left) if step not in finished), len(left))
-            for step in left[:count]:
-                for slot in step.frees:
+            count = next(
+                (i for i, instruction in enumerate(left) if instruction not in finished), len(left)
+            )
+            for instruction in left[:count]:
+                for slot in instruction.frees:
                     slots[slot] = None
             if not (left := left[count:]):
                 return

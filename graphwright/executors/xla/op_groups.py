@@ -3,59 +3,60 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection
 from dataclasses import dataclass
 
 from graphwright.analysis import collectives
 from graphwright.analysis.collectives import Instance
+from graphwright.analysis.subgraph import Subgraph
 from graphwright.ir import Graph, Node, Value
 from graphwright.ops.collectives import CLUSTER, Collective
 
 
 @dataclass(eq=False)
-class Joint:
+class OpGroup:
     nodes: list[Node]
     inputs: list[Value]
     outputs: list[Value]
 
 
 @dataclass(eq=False)
-class Meeting(Joint):
+class Rendezvous(OpGroup):
     """Its inputs are the tensors of the members that send one."""
 
     instance: Instance
 
 
 @dataclass(eq=False)
-class Cluster(Joint):
+class TpuCluster(OpGroup):
     """Its inputs and outputs are the values that cross its border."""
 
     replicas: int | None
 
 
-def clusters(graph: Graph) -> dict[Node, Cluster]:
+def find_clusters(graph: Graph) -> dict[Node, TpuCluster]:
     named: dict[str, list[Node]] = defaultdict(list)
     if any(CLUSTER in node.op.attrs for node in graph.nodes.values()):
         for node in graph.ordered():
             if name := node.op.attrs.get(CLUSTER):
                 named[name].append(node)
-    found: dict[Node, Cluster] = {}
+    found: dict[Node, TpuCluster] = {}
     for nodes in named.values():
         inside = set(nodes)
         inputs = dict.fromkeys(x for node in nodes for x in node.inputs if x.node not in inside)
         outputs = [x for node in nodes for x in node.outputs if not inside.issuperset(x.users)]
         stated = (n.op.attr("num_replicas") for n in nodes if n.op.name == "TPUReplicateMetadata")
-        found |= dict.fromkeys(nodes, Cluster(nodes, list(inputs), outputs, next(stated, None)))
+        found |= dict.fromkeys(nodes, TpuCluster(nodes, list(inputs), outputs, next(stated, None)))
     return found
 
 
-def meetings(graph: Graph, needed: Collection[Node]) -> dict[Node, Meeting]:
-    if not any(isinstance(node.op, Collective) for node in needed):
+def find_rendezvous(subgraph: Subgraph) -> dict[Node, Rendezvous]:
+    """Find the rendezvous of each collective node in a subgraph."""
+    if not any(isinstance(node.op, Collective) for node in subgraph.nodes):
         return {}
-    found: dict[Node, Meeting] = {}
-    for instance in collectives.instances(node for node in graph.ordered() if node in needed):
+    found: dict[Node, Rendezvous] = {}
+    for instance in collectives.instances(subgraph.ordered()):
         members = instance.members
         sent = [node.inputs[0] for node in members if "Recv" not in node.op.name]
-        meeting = Meeting(members, sent, [node.outputs[0] for node in members], instance)
-        found |= dict.fromkeys(members, meeting)
+        rendezvous = Rendezvous(members, sent, [node.outputs[0] for node in members], instance)
+        found |= dict.fromkeys(members, rendezvous)
     return found

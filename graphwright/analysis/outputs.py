@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 
+from graphwright.analysis.traversal import closure
 from graphwright.ir import Effect, Graph, Node
 from graphwright.ops.sources import Placeholder
 from graphwright.ops.traits import costs
@@ -40,18 +41,9 @@ def likely_outputs(graph: Graph) -> list[Node]:
         if aside.issuperset(node.readers()) and not _is_stray(node)
     ]
     for is_telling in _is_input, lambda node: costs.is_product(node.op):
-        reached = _descendants([node for node in order if is_telling(node)], aside)
+        roots = (node for node in order if is_telling(node) and node not in aside)
+        reached = set(closure(roots, lambda node: set(node.readers()) - aside))
         found = [node for node in found if node in reached] or found
-    return found
-
-
-def _descendants(roots: list[Node], barred: set[Node]) -> set[Node]:
-    pending = [node for node in roots if node not in barred]
-    found = set(pending)
-    for node in pending:
-        fresh = set(node.readers()) - found - barred
-        found |= fresh
-        pending += fresh
     return found
 
 

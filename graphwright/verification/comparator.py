@@ -8,40 +8,41 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from graphwright import executors
+from graphwright.analysis.error_bounds import as_double
 from graphwright.errors import InputError, RunError
 from graphwright.executors import placement
-from graphwright.executors.interface import Executor, Session, Setup
+from graphwright.executors.interface import Executor, ExecutorSession, Setup
 from graphwright.executors.program import Program
 from graphwright.formats.model import Model
 from graphwright.ir import Array, Unsupported, dtypes
 from graphwright.options import Options
 from graphwright.surgery import renaming, selection
-from graphwright.verification import Check, Verdict, comparison, obstacles
+from graphwright.verification import Check, Verdict, comparison, skip_reasons
 from graphwright.verification.lineage import CONSTANT, Lineage
-from graphwright.verification.probes import Probes
-from graphwright.verification.reference import Reference
-from graphwright.verification.tolerances import PRECISIONS, Allowance, Policy
-from graphwright.verification.trials import VARIABLE, RefusedError, Run, Runner, Trial
+from graphwright.verification.noise import NoiseEstimator
+from graphwright.verification.reference import ReferenceRuns
+from graphwright.verification.tolerances import PRECISIONS, Tolerance, TolerancePolicy
+from graphwright.verification.trials import VARIABLE, ReferenceRun, Runner, SkippedError, Trial
 
 _LEAST_SHARE = 0.03
 """Of its response to the inputs, the part by which a result may always be off."""
 
 
-class Judge:
+class Comparator:
     """Runs the original once, and gives a verdict on any number of other models."""
 
     def __init__(self, original: Model, other: Model, options: Options, check: Check) -> None:
         original, options, _ = selection.select(original, options)
         self._original, self._check, self._renames = original, check, options.renames
-        self._policy = Policy(options, check.tolerance)
+        self._policy = TolerancePolicy(options, check.tolerance)
         firsts, seconds = self._programs(original), self._programs(other)
         self._executor = _choose_executor(check, [*firsts, *seconds])
         replicas = max(map(placement.replicas_of, seconds))
-        self._probes: dict[Reference, Probes] = {}
+        self._noise: dict[ReferenceRuns, NoiseEstimator] = {}
         for program in firsts:
             with self._runner(program) as runner:
-                reference = Reference(runner, options, check, replicas)
-            self._probes[reference] = Probes(reference, self._runner)
+                reference = ReferenceRuns(runner, options, check, replicas)
+            self._noise[reference] = NoiseEstimator(reference, self._runner)
 
     def _programs(self, model: Model) -> list[Program]:
         """One for each graph of the original."""
@@ -54,11 +55,11 @@ class Judge:
 
     def verdict(self, other: Model) -> Verdict:
         verdict = Verdict(self._executor.name, self._check.tolerance or 0)
-        for (reference, probes), program in zip(
-            self._probes.items(), self._programs(other), strict=True
+        for (reference, noise), program in zip(
+            self._noise.items(), self._programs(other), strict=True
         ):
             verdict.uncompared |= reference.uncompared
-            findings = _Findings(probes, verdict, self._policy, self._check.tolerance is None)
+            findings = _Findings(noise, verdict, self._policy, self._check.tolerance is None)
             with self._runner(program) as runner:
                 for run in reference.runs:
                     findings.add(run, runner, self._translation(reference))
@@ -67,9 +68,11 @@ class Judge:
             verdict.errors.pop(name, None)
         return verdict
 
-    def opened(self, other: Model, setup: Setup) -> tuple[Session, dict[str, Array], Sequence[str]]:
+    def opened(
+        self, other: Model, setup: Setup
+    ) -> tuple[ExecutorSession, dict[str, Array], Sequence[str]]:
         """A session, feeds and fetches for timing: the given inputs, else a batch of one."""
-        reference, program = next(iter(self._probes)), self._programs(other)[0]
+        reference, program = next(iter(self._noise)), self._programs(other)[0]
         trials = [run.trial for run in reference.runs if run.trial.fetches]
         if not trials:
             raise RunError("the model has no fetch that can be run")
@@ -78,30 +81,32 @@ class Judge:
         trial = trial.renamed(self._translation(reference))
         return self._runner(program).open(trial, setup), trial.feeds_of(program), trial.fetches
 
-    def _translation(self, reference: Reference) -> Callable[[str], str]:
+    def _translation(self, reference: ReferenceRuns) -> Callable[[str], str]:
         return renaming.translation(reference.program.part.header, self._renames)
 
 
 class _Findings:
     """Enters in a verdict how one other program does in the runs of a reference."""
 
-    def __init__(self, probes: Probes, verdict: Verdict, policy: Policy, is_lenient: bool) -> None:
-        self._probes, self._verdict, self._policy = probes, verdict, policy
+    def __init__(
+        self, noise: NoiseEstimator, verdict: Verdict, policy: TolerancePolicy, is_lenient: bool
+    ) -> None:
+        self._noise, self._verdict, self._policy = noise, verdict, policy
         self._is_lenient = is_lenient
         """Whether a difference that is near the rounding noise is no mismatch."""
-        self._shows_response: dict[str, dict[Run, bool]] = defaultdict(dict)
+        self._shows_response: dict[str, dict[ReferenceRun, bool]] = defaultdict(dict)
         """For each result, the runs in which it agreed and was seen to respond."""
-        self._noisy: dict[str, list[Run]] = defaultdict(list)
+        self._noisy: dict[str, list[ReferenceRun]] = defaultdict(list)
         self._traced: Trial | None = None
         self._lineages: dict[str, Lineage] = {}
 
-    def add(self, run: Run, runner: Runner, renamed: Callable[[str], str]) -> None:
+    def add(self, run: ReferenceRun, runner: Runner, renamed: Callable[[str], str]) -> None:
         verdict, trial = self._verdict, run.trial.renamed(renamed)
         names = list(run.results) or list(run.trial.fetches)
         try:
             found = runner.run(trial)
-        except RefusedError as refusal:
-            verdict.uncompared |= dict.fromkeys(names, f"in the second model, {refusal}")
+        except SkippedError as skip_reason:
+            verdict.uncompared |= dict.fromkeys(names, f"in the second model, {skip_reason}")
             return
         except (RunError, InputError) as failure:
             is_beyond_us = isinstance(failure.__cause__, Unsupported)
@@ -111,11 +116,11 @@ class _Findings:
         if self._traced is None or not trial.is_like(self._traced):
             self._traced = trial
             self._lineages = trial.lineages(runner.program, trial.feeds_of(runner.program))
-        for name, expected in self._probes.expected[run].items():
+        for name, expected in self._noise.expected[run].items():
             want, start = expected.value, expected.start
             if (got := found.get(renamed(name))) is None:
                 # A variable that the step leaves alone may have been frozen, or be of no use.
-                is_changed = start is not None and comparison.gaps(want, start).any()
+                is_changed = start is not None and comparison.distances(want, start).any()
                 if is_changed or not name.startswith(VARIABLE):
                     verdict.mismatches[name] = "the second model does not give it"
             elif not comparison.is_alike(want, got):
@@ -127,13 +132,13 @@ class _Findings:
                 allowance = self._policy.allowance(dtype, *both)
                 self._compare(run, name, got, allowance)
 
-    def _compare(self, run: Run, name: str, got: Array, allowance: Allowance) -> None:
-        verdict, expected = self._verdict, self._probes.expected[run][name]
+    def _compare(self, run: ReferenceRun, name: str, got: Array, allowance: Tolerance) -> None:
+        verdict, expected = self._verdict, self._noise.expected[run][name]
         want, (allowed, precision, _) = expected.value, allowance
         is_float = comparison.is_inexact(want)
         errors = expected.least_errors(got, precision)
         if allowed and errors.any() and errors.max() <= allowed:
-            for moved in self._probes.movements(run, name, precision):
+            for moved in self._noise.movements(run, name, precision):
                 if (errors := expected.errors(got, precision, moved)).max() <= allowed:
                     break
         error = float(errors.max(initial=0))
@@ -155,12 +160,12 @@ class _Findings:
             verdict.mismatches[name] = comparison.description(want, got, errors, allowed)
 
     def _is_noise(
-        self, run: Run, name: str, got: Array, allowance: Allowance, errors: Array
+        self, run: ReferenceRun, name: str, got: Array, allowance: Tolerance, errors: Array
     ) -> bool:
-        expected, precision = self._probes.expected[run][name], allowance.coarsest
+        expected, precision = self._noise.expected[run][name], allowance.coarsest
         return any(
             expected.is_near_noise(got, precision, moved)[errors > allowance.tolerance].all()
-            for moved in self._probes.movements(run, name, precision)
+            for moved in self._noise.movements(run, name, precision)
         )
 
     def conclude(self) -> None:
@@ -180,7 +185,7 @@ class _Findings:
 
 
 def _overflows(x: Array) -> bool:
-    return comparison.is_inexact(x) and not np.isfinite(comparison.widened(x)).all()
+    return comparison.is_inexact(x) and not np.isfinite(as_double(x)).all()
 
 
 def _choose_executor(check: Check, programs: Sequence[Program]) -> Executor:
@@ -192,6 +197,6 @@ def _choose_executor(check: Check, programs: Sequence[Program]) -> Executor:
     if executors.is_installed("tensorflow"):
         tensorflow = executors.load("tensorflow")
         has_gpu = any(device.kind == "gpu" for device in tensorflow.devices(Setup()))
-        if has_gpu or not any(obstacles.needs_gpu(program.module) for program in programs):
+        if has_gpu or not any(skip_reasons.needs_gpu(program.module) for program in programs):
             return tensorflow
     return executors.load("numpy")

@@ -16,15 +16,15 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from graphwright.executors.xla.values import REPLICAS, Traced
 from graphwright.ops.collectives import AllReduce, Collective, Kind
 
-Home: TypeAlias = Any
+Location: TypeAlias = Any
 """A JAX device, or None for what each process has for itself, on its own first device."""
 
 
-def is_local(home: Home) -> bool:
-    return home is None or home.process_index == jax.process_index()
+def is_local(location: Location) -> bool:
+    return location is None or location.process_index == jax.process_index()
 
 
-def moved(x: Traced, like: Any, source: Home, target: Home, here: Any) -> Traced:
+def moved(x: Traced, like: Any, source: Location, target: Location, here: Any) -> Traced:
     """Every process calls this. One that does not hold the array gives or gets None."""
     if jax.process_count() > 1 and source is not None:
         is_within = target is not None and target.process_index == source.process_index

@@ -5,15 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from graphwright.executors.xla.schedule import Plan, Plans
+from graphwright.analysis.traversal import closure
+from graphwright.executors.xla.schedule import Schedule, Schedules
 from graphwright.executors.xla.values import Operand, is_static
-from graphwright.ir import Array, Effect, Node, Unsupported, Value
+from graphwright.ir import Array, Effect, Unsupported, Value
 from graphwright.ops.control_flow import While
 
 _MAX_ITERATIONS = 20_000
 
 
-class Counted(NamedTuple):
+class TripCount(NamedTuple):
     iterations: int
     final: dict[int, Array]
     """The counters after the loop, by position."""
@@ -22,29 +23,25 @@ class Counted(NamedTuple):
 class _Slice:
     """What some results of a function are computed from."""
 
-    def __init__(self, plan: Plan, wanted: Iterable[int]) -> None:
-        self._plan, self._wanted = plan, list(wanted)
-        needed, pending = set[Node](), [plan.results[position] for position in self._wanted]
-        self.arguments: set[int] = set()
-        for value in pending:
-            if value in plan.parameters:
-                self.arguments.add(plan.parameters.index(value))
-            elif value.node not in needed:
-                needed.add(value.node)
-                pending += value.node.inputs
-        self._nodes = [node for node in plan.order if node in needed]
+    def __init__(self, schedule: Schedule, wanted: Iterable[int]) -> None:
+        self._schedule, self._wanted = schedule, list(wanted)
+        results = (schedule.results[position] for position in self._wanted)
+        values = set(closure(results, lambda value: value.node.inputs))
+        self.arguments = {i for i, value in enumerate(schedule.parameters) if value in values}
+        needed = {value.node for value in values.difference(schedule.parameters)}
+        self._nodes = [node for node in schedule.order if node in needed]
 
     def run(self, arguments: Mapping[int, Array]) -> dict[int, Array]:
-        values: dict[Value, Array] = {self._plan.parameters[i]: x for i, x in arguments.items()}
+        values: dict[Value, Array] = {self._schedule.parameters[i]: x for i, x in arguments.items()}
         for node in self._nodes:
             op, operands = node.op, (values[value] for value in node.inputs)
             results = [op.attr("value").array] if op.name == "Const" else op.outputs_for(*operands)
             values.update(zip(node.outputs, results, strict=True))
-        return {position: values[self._plan.results[position]] for position in self._wanted}
+        return {position: values[self._schedule.results[position]] for position in self._wanted}
 
 
-def count(plans: Plans, op: While, operands: Sequence[Operand]) -> Counted | None:
-    cond, body = plans[op, op.cond.name], plans[op, op.body.name]
+def count(schedules: Schedules, op: While, operands: Sequence[Operand]) -> TripCount | None:
+    cond, body = schedules.of_call(op, op.cond), schedules.of_call(op, op.body)
     if any(node.op.effect is Effect.WRITES for node in cond.order):
         return None
     test = _Slice(cond, [0])
@@ -57,7 +54,7 @@ def count(plans: Plans, op: While, operands: Sequence[Operand]) -> Counted | Non
     try:
         for iterations in range(_MAX_ITERATIONS):
             if not test.run(values)[0].item():
-                return Counted(iterations, values)
+                return TripCount(iterations, values)
             values = advance.run(values)
     except (Unsupported, ValueError, IndexError, ArithmeticError):
         pass

@@ -16,25 +16,25 @@ import numpy as np
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
-from graphwright.executors.xla.values import Operand, Traced, wide_types
+from graphwright.executors.xla.values import Operand, Traced, enable_64_bit
 
 _NARROW = {
-    np.dtype(wide): np.dtype(narrow)
-    for wide, narrow in (("i8", "i4"), ("u8", "u4"), ("f8", "f4"), ("c16", "c8"))
+    np.dtype(long): np.dtype(short)
+    for long, short in (("i8", "i4"), ("u8", "u4"), ("f8", "f4"), ("c16", "c8"))
 }
 
 _call_p = core.Primitive("wide_call")
 _call_p.multiple_results = True
 
 
-def is_wide(dtype: np.dtype[Any] | None) -> bool:
+def is_64_bit(dtype: np.dtype[Any] | None) -> bool:
     """Whether JAX narrows this type by default."""
     return dtype in _NARROW
 
 
 def narrowed(x: Operand) -> Operand:
     """An array in the type that JAX has for it by default."""
-    return x.astype(_NARROW[x.dtype]) if is_wide(x.dtype) else x
+    return x.astype(_NARROW[x.dtype]) if is_64_bit(x.dtype) else x
 
 
 def as_words(x: Traced) -> Traced:
@@ -57,7 +57,7 @@ def call(function: Callable[..., Any], *arguments: Any) -> Any:
         returned.append(rest)
         return results
 
-    with wide_types():
+    with enable_64_bit():
         jaxpr = jax.make_jaxpr(flat)(*traced)
     return returned[0].joined(_call_p.bind(*traced, jaxpr=jaxpr))
 
@@ -101,7 +101,7 @@ class _Residual(NamedTuple):
 
 
 def _packed(x: Operand) -> Any:
-    if not isinstance(x, jax.core.Tracer) or not is_wide(x.dtype):
+    if not isinstance(x, jax.core.Tracer) or not is_64_bit(x.dtype):
         return x
     return _Residual(as_words(jax.lax.stop_gradient(x)), narrowed(x), x.dtype)
 
@@ -118,12 +118,12 @@ def _unpacked(x: Any) -> Operand:
 
 
 def _run(*arrays: Traced, jaxpr: core.ClosedJaxpr) -> Any:
-    with wide_types():
+    with enable_64_bit():
         return core.jaxpr_as_fun(jaxpr)(*arrays)
 
 
 def _lower(context: Any, *operands: Any, jaxpr: core.ClosedJaxpr) -> Any:
-    with wide_types():
+    with enable_64_bit():
         return mlir.lower_fun(core.jaxpr_as_fun(jaxpr), multiple_results=True)(context, *operands)
 
 

@@ -11,26 +11,26 @@ import numpy as np
 from graphwright.errors import RunError
 from graphwright.executors.program import Program
 from graphwright.ir import Array
-from graphwright.verification.comparison import Expected, is_alike, is_inexact
+from graphwright.verification.comparison import ExpectedOutput, is_alike, is_inexact
 from graphwright.verification.perturbation import Perturbation
-from graphwright.verification.reference import Reference
+from graphwright.verification.reference import ReferenceRuns
 from graphwright.verification.tolerances import Precision
-from graphwright.verification.trials import VARIABLE, Run, Runner
+from graphwright.verification.trials import VARIABLE, ReferenceRun, Runner
 
-_MOST_PROBES = 12
+_MAX_PERTURBED_RUNS = 12
 
 
-class Probes:
+class NoiseEstimator:
     """What is expected of each result of a reference, and how far rounding moves its elements."""
 
-    def __init__(self, reference: Reference, runner_of: Callable[[Program], Runner]) -> None:
+    def __init__(self, reference: ReferenceRuns, runner_of: Callable[[Program], Runner]) -> None:
         self._reference, self._runner_of = reference, runner_of
         self._saved = reference.program.saved
         self.expected = {run: self._expected(run) for run in reference.runs}
-        self._moved: dict[Precision, dict[tuple[Run, str], Array]] = defaultdict(dict)
+        self._moved: dict[Precision, dict[tuple[ReferenceRun, str], Array]] = defaultdict(dict)
         self._counts: dict[tuple[Precision, bool], int] = defaultdict(int)
 
-    def _expected(self, run: Run) -> dict[str, Expected]:
+    def _expected(self, run: ReferenceRun) -> dict[str, ExpectedOutput]:
         def like(x: Array, other: Array | None) -> Array | None:
             return other if other is not None and is_alike(x, other) else None
 
@@ -41,7 +41,7 @@ class Probes:
             return run.trial.variables.get(bare, self._saved.get(bare))
 
         found = {
-            name: Expected(x, like(x, run.neighbor.get(name)), like(x, start(name)))
+            name: ExpectedOutput(x, like(x, run.neighbor.get(name)), like(x, start(name)))
             for name, x in run.results.items()
         }
         floats = [each for each in found.values() if is_inexact(each.value)]
@@ -54,21 +54,23 @@ class Probes:
             each.largest = step
         return found
 
-    def movements(self, run: Run, name: str, precision: Precision) -> Iterator[Array]:
+    def movements(self, run: ReferenceRun, name: str, precision: Precision) -> Iterator[Array]:
         """The furthest that each element has moved so far, and then after each further probe."""
         while True:
             series = precision, bool(run.trial.fetches)
             yield self._moved[precision].get((run, name), np.zeros(()))
-            if self._counts[series] == _MOST_PROBES:
+            if self._counts[series] == _MAX_PERTURBED_RUNS:
                 return
             self._counts[series] += 1
-            self._probe(*series, Perturbation(precision, self._counts[series]))
+            self._run_perturbed(*series, Perturbation(precision, self._counts[series]))
 
-    def _probe(self, precision: Precision, is_step: bool, perturbation: Perturbation) -> None:
+    def _run_perturbed(
+        self, precision: Precision, is_step: bool, perturbation: Perturbation
+    ) -> None:
         reference, moved = self._reference, self._moved[precision]
         # The initializers are run apart, and only if it is one of their results that is in doubt.
         runs = [run for run in reference.runs if bool(run.trial.fetches) == is_step]
-        with self._runner_of(perturbation.program(reference.program)) as runner:
+        with self._runner_of(reference.program.edited(perturbation.constants)) as runner:
             starts = perturbation.arrays({**self._saved, **runs[0].trial.variables})
             for run in runs:
                 feeds = perturbation.arrays(run.trial.feeds)

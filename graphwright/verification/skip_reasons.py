@@ -6,8 +6,6 @@ import os
 import re
 from collections.abc import Sequence
 
-from graphwright.analysis.calls import CallGraph
-from graphwright.executors.dependence import Dependence
 from graphwright.executors.interface import Executor
 from graphwright.executors.program import Program
 from graphwright.ir import Effect, Module, Node, Op, dtypes
@@ -30,7 +28,7 @@ def is_unseeded(node: Node) -> bool:
     return is_random and not (op.attr("seed") or op.attr("seed2"))
 
 
-def refusal(
+def skip_reason(
     program: Program, executor: Executor, feeds: Sequence[str], fetches: Sequence[str], allow: bool
 ) -> str | None:
     """Why these fetches are not run. What opening a session runs counts too."""
@@ -51,30 +49,24 @@ def _ops_that_may_run(program: Program, feeds: Sequence[str], fetches: Sequence[
     module = program.module
     # Setting or reading a variable runs its control inputs, and nothing is fed then.
     variables = [f"^{n.name}" for n in module.main.nodes.values() if isinstance(n.op, Variable)]
-    runs = (feeds, fetches), (program.assets, program.initializers), ((), variables)
-    ops = {node.op for fed, roots in runs for node in Dependence(module, fed).needed(roots)}
+    runs = (
+        program.subgraph(feeds, fetches),
+        program.initialization(),
+        program.subgraph((), variables),
+    )
     # TensorFlow may also call a function's gradient, or another implementation of it.
-    for name in CallGraph(module).reachable(
-        n for op in ops for n in (op.written_name, *op.functions)
-    ):
-        function = module.functions[name]
-        if function.body is None:
-            ops.update(Op(used, {}) for used in function.opaque_references)
-        else:
-            ops.update(node.op for node in function.body.nodes.values())
+    nodes = program.calls.with_inner_nodes([node for run in runs for node in run.nodes])
     return {
         op
-        for op in ops
+        for op in {node.op for node in nodes}
         if op.written_name not in module.functions or signatures.signature(op.written_name)
     }
 
 
 def is_tensor(program: Program, fetch: str) -> bool:
-    """False for a handle or a list, which cannot be fetched."""
-    node = Dependence(program.module).source(fetch)
-    _, _, port = fetch.partition(":")
-    outputs = node.outputs[int(port or 0) :][:1] if node else ()
-    return all(value.dtype not in (dtypes.RESOURCE, dtypes.VARIANT) for value in outputs)
+    """Whether a fetch has a value to compare, which a handle or a list has not."""
+    results = program.subgraph((), [fetch]).results
+    return all(value.dtype not in (dtypes.RESOURCE, dtypes.VARIANT) for value in results)
 
 
 def needs_gpu(module: Module) -> bool:

@@ -53,7 +53,7 @@ _KERNELS: dict[str, Callable[..., Any]] = {
 }
 
 
-def overwriting(op: Op) -> Callable[..., Any] | None:
+def in_place_kernel(op: Op) -> Callable[..., Any] | None:
     """Takes the operands, and as `out` one of them that has the result's shape, or None."""
     if op.attr("T") not in FULL_FLOAT:
         return None
