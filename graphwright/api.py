@@ -17,7 +17,7 @@ from graphwright.report.files import SideFiles
 from graphwright.rewrite.observing import Observer
 from graphwright.settings.arguments import Arguments, options_of
 from graphwright.support.paths import Claims
-from graphwright.surgery import twins
+from graphwright.surgery.duplicate_signatures import without_duplicates
 from graphwright.verification import Check, Verdict
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ class Result:
         self._optimized = replace(optimized, model=saving.anchored(optimized.model))
         self._in_use = saving.sources(self._model, options.files)
         is_chosen = options.signatures or options.fetches or options.feeds
-        self._may_drop_twins = options.freeze and not is_chosen
+        self._may_drop_duplicates = options.freeze and not is_chosen
         self.verdict: Verdict | None = None
         """What verifying found, if it was asked for."""
 
@@ -63,16 +63,16 @@ class Result:
                 model = self._servable()
             except InputError as error:
                 raise InputError(f"{path}: cannot write a SavedModel: {error}") from None
-        elif kind is Kind.GRAPH_DEF and self._may_drop_twins:
-            model = self._without_twins()
+        elif kind is Kind.GRAPH_DEF and self._may_drop_duplicates:
+            model = self._without_duplicates()
         saving.save(model, path, kind, self.report.warnings.append)
 
     def _servable(self) -> Model:
         return serving.as_saved_model(self._model, self._optimized.endpoints)
 
-    def _without_twins(self) -> Model:
+    def _without_duplicates(self) -> Model:
         """A GraphDef has no signatures, and converters would take the copy for a second input."""
-        part, dropped = twins.without_twins(self._model.parts[0])
+        part, dropped = without_duplicates(self._model.parts[0])
         notes = (
             f"A GraphDef leaves out the signature {k}, which repeats {v}"
             for k, v in dropped.items()

@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Hashable, Iterable
 from typing import TypeAlias
 
+from graphwright.analysis.traversal import skip_identities
 from graphwright.ir import Node, Taint, Value
 from graphwright.ir.graph import is_back_edge
 from graphwright.ops.control_flow import Enter, Exit, Merge, Switch
@@ -22,7 +23,7 @@ def conditions(order: Iterable[Node]) -> dict[Node, Condition]:
     def of(value: Value) -> Condition:
         node = value.node
         if isinstance(node.op, Switch):
-            return _and(found[node], (_origin(node.inputs[1]), value.index))
+            return _and(found[node], (skip_identities(node.inputs[1]), value.index))
         return found[node]
 
     for node in order:
@@ -49,12 +50,6 @@ def conditions(order: Iterable[Node]) -> dict[Node, Condition]:
 
 def _and(condition: Condition, fact: Hashable) -> Condition:
     return (*condition[:-1], condition[-1] | {fact})
-
-
-def _origin(predicate: Value) -> Value:
-    while predicate.node.op.name == "Identity" and not predicate.node.role:
-        predicate = predicate.node.inputs[0]
-    return predicate
 
 
 def _either(operands: list[Condition], merge: Node) -> Condition:

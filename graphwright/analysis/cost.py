@@ -14,6 +14,7 @@ from graphwright import limits
 from graphwright.analysis import guesses, trip_counts
 from graphwright.analysis.inference import Inference
 from graphwright.analysis.liveness import Liveness
+from graphwright.analysis.traversal import closure
 from graphwright.ir import Effect, Graph, Module, Node, Op, TensorType, Value, shapes
 from graphwright.ir.shapes import UNKNOWN_TYPE
 from graphwright.ops.control_flow import Call, Conditional, Enter, Functional, While
@@ -124,7 +125,7 @@ class CostModel:
                 node for node in order if not node.control_successors and not node.has_readers
             ]
         else:
-            needed = _needed(results, inputs)
+            needed = set(closure(results, lambda n: () if n in inputs else n.predecessors()))
             order = [node for node in order if node in needed]
         found = Estimate()
         for node in order:
@@ -245,17 +246,6 @@ class CostModel:
 
 def _result(types: Types, work: Work) -> _Applied:
     return _Applied(types, list(map(costs.nbytes, types)), work, all(map(costs.is_sized, types)))
-
-
-def _needed(results: Iterable[Node], inputs: Mapping[Node, Types]) -> set[Node]:
-    pending = list(results)
-    found = set(pending)
-    for node in pending:
-        if node not in inputs:
-            fresh = set(node.predecessors()) - found
-            found |= fresh
-            pending += fresh
-    return found
 
 
 def _is_weight(constant: Node, known: TensorType) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 
+from graphwright.analysis.traversal import skip_identities
 from graphwright.ir import Node, TensorType, Value
 from graphwright.ops.control_flow import Enter, Exit, Merge
 
@@ -33,9 +34,8 @@ def trip_count(
 
 
 def _source(value: Value) -> Node:
-    while value.node.op.name in ("Identity", "LoopCond") and value.node.inputs:
-        value = value.node.inputs[0]
-    return value.node
+    node = skip_identities(value).node
+    return _source(node.inputs[0]) if node.op.name == "LoopCond" else node
 
 
 def frame_counts(order: list[Node], types: Types) -> dict[Node, list[int | None]]:

@@ -35,7 +35,7 @@ from graphwright.options import Options
 from graphwright.protos.graph_pb2 import GraphDef
 from graphwright.rewrite import Context, Workspace
 from graphwright.rewrite.observing import HaltError, Observer
-from graphwright.surgery.draft import Draft
+from graphwright.surgery.context import EditContext
 from graphwright.target import Feature, Target
 
 _DEAD_CODE_PASSES = ("pruning", "function", "constfold", "loop", "dependency")
@@ -97,7 +97,7 @@ class Attempt:
         header = copy.deepcopy(part.header) if self._edits else part.header
         self.main = Context(self._workspace(module, ops, job.options), module.main)
         self._requirements = versioning.requirements(self.workspace)
-        self.draft = Draft(job.model, header, job.options, self.main, job.is_for_one_file)
+        self.draft = EditContext(job.model, header, job.options, self.main, job.is_for_one_file)
 
     @property
     def workspace(self) -> Workspace:

@@ -8,8 +8,9 @@ from graphwright.formats import replicas
 from graphwright.ir import Graph, Node, Op, Role, Tensor, Value, dtypes, shapes
 from graphwright.ir.graph import is_back_edge
 from graphwright.ops.random import Sample
+from graphwright.ops.resource_keys import is_anonymous, shared_name
 from graphwright.ops.sources import Const
-from graphwright.ops.state import ANONYMOUS, Variable
+from graphwright.ops.state import Variable
 from graphwright.parallel.partition import INSIDE
 from graphwright.parallel.replica import Program
 from graphwright.rewrite import Context, edits
@@ -25,8 +26,8 @@ def variable_copy(context: Context, node: Node, number: int) -> tuple[str, Op]:
     if not number:
         return node.name, node.op
     attrs = {**node.op.attrs}
-    if attrs.get("shared_name") != ANONYMOUS:  # Each node of that name is a variable of its own.
-        attrs["shared_name"] = f"replica_{number}/{attrs.get('shared_name') or node.name}"
+    if not is_anonymous(node.op):
+        attrs["shared_name"] = f"replica_{number}/{shared_name(node)}"
     if shard := attrs.get(replicas.SHARD):
         attrs[replicas.SHARD] = shard[0], number, shard[2]
     return f"replica_{number}/{node.name}", context.workspace.ops.get(node.op.name, attrs)

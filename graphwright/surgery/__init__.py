@@ -10,22 +10,25 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from graphwright.options import Options
-from graphwright.surgery import binding, devices, freezing, renaming, slicing
-from graphwright.surgery.draft import Draft
+from graphwright.surgery import binding, devices, extraction, freezing, renaming
+from graphwright.surgery.context import EditContext
 
 
 class Edit(NamedTuple):
+    """One change that the user asked for."""
+
     name: str
-    """In the report."""
-    make: Callable[[Draft], None]
+    """As the report lists it."""
+    make: Callable[[EditContext], None]
     needs_dead_code_gone: bool = False
 
 
 def edits(options: Options) -> list[Edit]:
+    """List the edits that the options ask for, in the order in which to make them."""
     wanted = {
         Edit("bind", binding.bind): options.bindings,
-        Edit("slice", slicing.keep_what_serves): options.freeze,
-        # A branch that a binding has killed may be all that writes a variable.
+        Edit("slice", extraction.extract): options.freeze,
+        # A branch that a binding has made dead may be all that writes a variable.
         Edit("freeze", freezing.freeze, bool(options.bindings)): options.freeze,
         Edit("devices", devices.replace): options.clear_devices or options.devices,
         Edit("rename", renaming.rename): options.renames,

@@ -1,4 +1,4 @@
-"""Gives placeholders a value for good, so that the passes can remove what it rules out."""
+"""Binds placeholders to constants, so that the passes can remove the branches that die."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from graphwright.options import Options
 from graphwright.protos.saved_model_pb2 import MetaGraphDef
 from graphwright.rewrite import EXACT, declare
 from graphwright.surgery import names
-from graphwright.surgery.draft import Draft
+from graphwright.surgery.context import EditContext
 
 BIND_PLACEHOLDER = declare(
     "bind_placeholder", EXACT, "A placeholder becomes the constant that was asked for."
@@ -25,6 +25,7 @@ BIND_PLACEHOLDER = declare(
 
 
 def values(module: Module, header: MetaGraphDef, options: Options) -> dict[Node, Array]:
+    """Parse the value of each placeholder that the options bind."""
     found = {}
     wanted = options.bindings
     for name, tensor in ((key, x) for key in wanted for x in names.tensors_named(header, key)):
@@ -39,25 +40,25 @@ def values(module: Module, header: MetaGraphDef, options: Options) -> dict[Node,
     return found
 
 
-def bind(draft: Draft) -> None:
-    draft.require_no_object_graph("bind an input")
-    graph, options = draft.graph, draft.options
-    bound = values(draft.module, draft.header, options)
+def bind(edit: EditContext) -> None:
+    """Replace the bound placeholders by constants, and take them out of the signatures."""
+    edit.require_no_object_graph("bind an input")
+    graph, options = edit.graph, edit.options
+    bound = values(edit.module, edit.header, options)
     for node, value in bound.items():
         defaults = [source.node for source in node.inputs]
-        graph.set_op(node, draft.ops.constant(Tensor.of(value, node.outputs[0].dtype)))
+        graph.set_op(node, edit.ops.constant(Tensor.of(value, node.outputs[0].dtype)))
         graph.set_inputs(node, ())
         for default in defaults:  # Left unread, it would be taken for an output.
-            if default.op.name == "Const" and not (
-                default.has_readers or default.control_successors
-            ):
+            is_used = default.has_readers or default.control_successors
+            if default.op.name == "Const" and not is_used:
                 graph.remove(default)
-        draft.context.record(BIND_PLACEHOLDER, node)
+        edit.context.record(BIND_PLACEHOLDER, node)
     gone = {node.name for node in bound}
     if both := gone & set(map(node_name, (*options.feeds, *options.shapes))):
         raise InputError(f"{min(both)!r} is bound, so it can be neither fed nor given a shape")
-    _forget_inputs(draft.header, gone)
-    draft.options = dataclasses.replace(options, bindings={})
+    _forget_inputs(edit.header, gone)
+    edit.options = dataclasses.replace(options, bindings={})
 
 
 def _forget_inputs(header: MetaGraphDef, gone: set[str]) -> None:

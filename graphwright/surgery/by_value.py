@@ -1,9 +1,11 @@
-"""Hands a variable's value to its readers in place of its handle, in functions too."""
+"""Passes frozen variables by value instead of by handle, in functions too."""
 
 from __future__ import annotations
 
 from typing import Any, TypeAlias
 
+from graphwright.analysis.call_sites import first_argument
+from graphwright.analysis.calls import callees
 from graphwright.ir import (
     DType,
     Function,
@@ -27,13 +29,15 @@ _STALE_ATTRS = ("_read_only_resource_inputs", "_handle_dtypes", "_handle_shapes"
 _OF_INTERCHANGEABLE_FUNCTIONS = ("api_implements", "api_preferred_device")
 
 
-class Converter:
-    def __init__(self, workspace: Workspace, flows: handles.Handles) -> None:
-        self._workspace, self._ops, self._flows = workspace, workspace.ops, flows
+class ByValueConverter:
+    """Rewrites the ops that take a frozen variable's handle, so that they take its value."""
+
+    def __init__(self, workspace: Workspace, tracker: handles.HandleTracker) -> None:
+        self._workspace, self._ops, self._tracker = workspace, workspace.ops, tracker
         self._copies: dict[tuple[str, tuple[tuple[int, DType], ...]], Function] = {}
 
     def convert(self, graph: Graph, held: Held) -> list[Node]:
-        """Returns the nodes that changed."""
+        """Convert the readers of the `held` values, and return the nodes that changed."""
         changed = []
         for node in list(graph.ordered()):
             positions = [i for i, value in enumerate(node.inputs) if value in held]
@@ -41,7 +45,7 @@ class Converter:
             if not positions:
                 continue
             given = {i: held[node.inputs[i]] for i in positions}
-            passed = {o: given[i] for i in positions for o in self._flows.passed_on(node, i)}
+            passed = {o: given[i] for i in positions for o in self._tracker.passed_on(node, i)}
             held.update((node.outputs[index], known) for index, known in passed.items())
             if node.op.name in handles.READS:
                 self._read(graph, node, given[0][0])
@@ -75,7 +79,7 @@ class Converter:
         graph.set_inputs(node, inputs)
 
     def _constant(self, graph: Graph, reader: Node, tensor: Tensor) -> Value:
-        """In the reader's branch and loop frame, where the handle came through one."""
+        """Add a constant in the reader's branch and loop frame."""
         handle, controls = reader.inputs[0], []
         if handle.node.inputs:
             identity = self._ops.identity((handle.dtype,))
@@ -93,13 +97,13 @@ class Converter:
         op = node.op
         attrs = {key: value for key, value in op.attrs.items() if key not in _STALE_ATTRS}
         inputs = tuple(given[i][0] if i in given else t for i, t in enumerate(op.input_dtypes))
-        names, first = handles.callees(op)
+        first = first_argument(op)
         arguments = {position - first: known for position, known in given.items()}
-        copies = {name: self._copy(name, arguments) for name in names}
+        copies = {f.name: self._copy(f.name, arguments) for f in callees(op)}
         if isinstance(op, Call):
             graph.set_op(node, resolution.call_of(self._workspace, op, copies[op.callee.name]))
             return
-        attrs = {key: _pointed_at(value, copies) for key, value in attrs.items()}
+        attrs = {key: _retargeted(value, copies) for key, value in attrs.items()}
         if "Tin" in attrs:
             outputs = (passed[i][0] if i in passed else t for i, t in enumerate(op.output_dtypes))
             attrs |= {"Tin": inputs[first:], "Tout": tuple(outputs)}
@@ -112,7 +116,7 @@ class Converter:
         graph.set_op(node, self._ops.get(op.name.removeprefix("Ref"), attrs))
 
     def _copy(self, name: str, arguments: dict[int, tuple[DType, ShapeAttr]]) -> Function:
-        """The original stays as it is, for calls with variables that are written."""
+        """Clone a function to take values. Calls with written variables keep the original."""
         key = name, tuple((index, dtype) for index, (dtype, _) in arguments.items())
         if key in self._copies:
             return self._copies[key]
@@ -134,7 +138,7 @@ class Converter:
         return copy
 
 
-def _pointed_at(value: Any, copies: dict[str, Function]) -> Any:
+def _retargeted(value: Any, copies: dict[str, Function]) -> Any:
     if type(value) is FunctionRef and value.name in copies:
         return FunctionRef(copies[value.name].name, value.attrs)
-    return tuple(_pointed_at(item, copies) for item in value) if type(value) is tuple else value
+    return tuple(_retargeted(item, copies) for item in value) if type(value) is tuple else value

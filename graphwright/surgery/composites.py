@@ -14,7 +14,7 @@ from google.protobuf.message import Message
 from graphwright.formats import startup
 from graphwright.protos.object_graph_pb2 import TypeSpecProto
 from graphwright.protos.saved_model_pb2 import SignatureDef
-from graphwright.surgery.draft import Draft
+from graphwright.surgery.context import EditContext
 
 _FLAT = (
     TypeSpecProto.SPARSE_TENSOR_SPEC,
@@ -25,23 +25,23 @@ _FLAT = (
 )
 
 
-def make_loadable(draft: Draft) -> None:
-    """Call it before the object graph is dropped."""
-    if not draft.header.HasField("object_graph_def"):
+def make_loadable(edit: EditContext) -> None:
+    """Rewrite the outputs that the loader would fail on. The object graph must still be there."""
+    if not edit.header.HasField("object_graph_def"):
         return
-    for name, signature in sorted(startup.signatures(draft.header).items()):
+    for name, signature in sorted(startup.signatures(edit.header).items()):
         for key in sorted(signature.outputs):
             if not signature.outputs[key].HasField("composite_tensor"):
                 continue
             spec = signature.outputs[key].composite_tensor.type_spec
             if spec.type_spec_class not in _FLAT or any(_nested_specs(spec)):
                 keys = _split(signature, key)
-                draft.context.workspace.warn(
+                edit.context.workspace.warn(
                     f"the signature {name!r} gives {key!r} as its components {', '.join(keys)}: "
                     "TensorFlow cannot load that type from a frozen model"
                 )
             elif spec.type_spec_class == TypeSpecProto.RAGGED_TENSOR_SPEC and _forget_sizes(spec):
-                draft.note(
+                edit.note(
                     f"The signature {name!r} no longer states that the rows of {key!r} have one "
                     "length, as TensorFlow could not load that"
                 )
@@ -57,7 +57,7 @@ def _nested_specs(message: Message) -> Iterator[Message]:
 
 
 def _forget_sizes(ragged: TypeSpecProto) -> bool:
-    """Makes the sizes of the partitioned axes unknown. Returns whether any was known."""
+    """Make the sizes of the partitioned axes unknown, and return whether any was known."""
     state = ragged.type_state.tuple_value.values  # Shape, element type, ragged rank, index type.
     if len(state) < 3:
         return False
@@ -69,7 +69,7 @@ def _forget_sizes(ragged: TypeSpecProto) -> bool:
 
 
 def _split(signature: SignatureDef, key: str) -> list[str]:
-    """Gives each component a key of its own, named as the loader names those of an input."""
+    """Give each component a key of its own, named as the loader names those of an input."""
     components, keys = copy.deepcopy(signature.outputs[key]).composite_tensor.components, []
     del signature.outputs[key]
     for index, component in enumerate(components):

@@ -1,10 +1,11 @@
-"""Cuts a graph at the inner tensors that the user will feed, so that what computed them can go."""
+"""Cuts a graph at the inner tensors that the user will feed, so that their producers can go."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 
 from graphwright.analysis.reachability import ancestors
+from graphwright.analysis.subgraph import find_fetch
 from graphwright.formats import linking
 from graphwright.ir import Graph, Node, Op, ShapeAttr, Value
 from graphwright.ops import OpTable
@@ -14,46 +15,40 @@ from graphwright.options import Options
 
 
 def cut(graph: Graph, ops: OpTable, options: Options, promised: Iterable[str]) -> list[Node]:
-    """`promised` are the nodes that signatures give. Returns the fed nodes that had to stay."""
+    """Replace the fed inner nodes by placeholders, and return those that had to stay.
+
+    `promised` names the outputs of the signatures, which must still run without those feeds.
+    """
     nodes = dict.fromkeys(linking.find_named(graph, name, "feed") for name in options.feeds)
     inner = [node for node in nodes if not isinstance(node.op, Placeholder | Variable)]
     if not inner:
         return []
-    fed, fetched = _values(graph, options.feeds), _values(graph, options.fetches)
+    fed, fetched = (
+        {find_fetch(graph, name.removeprefix("^")) for name in names}
+        for names in (options.feeds, options.fetches)
+    )
     whole = ancestors(graph.nodes[name] for name in promised if name in graph.nodes)
     staying = []
     for node in inner:
         dtypes = node.op.output_dtypes
         is_needed = any(v not in fed and (v.users or v in fetched) for v in node.outputs)
-        if (
-            is_needed
-            or not dtypes
-            or any(t.is_ref for t in dtypes)
-            or node.control_successors
-            or node in whole
-        ):
+        is_needed = is_needed or node in whole or bool(node.control_successors)
+        if is_needed or not dtypes or any(t.is_ref for t in dtypes):
             staying.append(node)
         elif not stand_ins(node):
             _replace(
-                graph, ops, node, node.outputs[: max(v.index for v in fed if v.node is node) + 1]
+                graph, ops, node, node.outputs[: max(v.index for v in node.outputs if v in fed) + 1]
             )
     return staying
 
 
 def stand_ins(node: Node) -> list[Node]:
-    """The placeholders behind a node that was cut at several outputs. Feeding it replaces them."""
+    """List the placeholders behind a node that was cut at several outputs."""
     sources = [value.node for value in node.inputs if value.node.op.name == "Placeholder"]
     is_cut = node.op.name == "IdentityN" and all(
         source.name.startswith(f"{node.name}/output_") for source in sources
     )
     return sources if is_cut and len(sources) == len(node.inputs) else []
-
-
-def _values(graph: Graph, names: Iterable[str]) -> set[Value]:
-    tensors = [name.removeprefix("^") for name in names]
-    nodes = [linking.find_named(graph, name, "fetch") for name in tensors]
-    pairs = zip(tensors, nodes, strict=True)
-    return {linking.find_value(graph, name) for name, node in pairs if node.outputs}
 
 
 def _replace(graph: Graph, ops: OpTable, node: Node, outputs: list[Value]) -> None:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from graphwright import limits
+from graphwright.analysis.call_sites import Summaries, first_argument
+from graphwright.analysis.calls import callees
 from graphwright.ir import Function, Module, Node, Op, Value, dtypes
-from graphwright.ops.control_flow import Call, Conditional, While
+from graphwright.ops.control_flow import While
 
 READS = (
     "ReadVariableOp",
@@ -20,88 +21,72 @@ READS = (
 PASSES_ON = ("Identity", "StopGradient", "Enter", "Switch", "RefIdentity", "RefEnter", "RefSwitch")
 
 
-class Flow(NamedTuple):
+class Uses(NamedTuple):
+    """Where a variable goes."""
+
     aliases: list[Value]
-    """The values of the same graph that stand for the variable."""
-    obstacle: Node | None = None
+    """The values of the same graph that alias the variable."""
+    escape: Node | None = None
     """A node, perhaps of a function, that does more than read it."""
 
 
-class _BlockedError(Exception):
+class _EscapeError(Exception):
     def __init__(self, node: Node) -> None:
         self.node = node
 
 
 def takes_variable(op: Op, position: int) -> bool:
-    """Any other op gets the value of a reference variable."""
+    """Whether an operand is the variable itself, and not the value of a reference variable."""
     expected = op.input_dtypes
     return not expected or expected[position].is_ref or expected[position] is dtypes.RESOURCE
 
 
-def callees(op: Op) -> tuple[list[str], int]:
-    """The functions that get the op's operands, and the position of the first that they get."""
-    if isinstance(op, Call):
-        return [op.callee.name], 0
-    if isinstance(op, Conditional):
-        return [branch.name for branch in op.alternatives], 1
-    return ([op.cond.name, op.body.name], 0) if isinstance(op, While) else ([], 0)
+class HandleTracker:
+    """Follows handles and references through calls, branches and loops."""
 
-
-class Handles:
     def __init__(self, module: Module) -> None:
-        self._module = module
-        self._returned: dict[tuple[str, int], list[int] | Node] = {}
-        self._depth = 0
+        self._summaries = Summaries(module, self._summarize)
 
-    def follow(self, variable: Value) -> Flow:
+    def follow(self, variable: Value) -> Uses:
+        """Find a variable's aliases, up to the first node that does more than read it."""
         aliases = [variable]
         try:
             for value in aliases:
                 for user in value.users:
                     for position in (i for i, each in enumerate(user.inputs) if each is value):
                         aliases += (user.outputs[i] for i in self.passed_on(user, position))
-        except _BlockedError as blocked:
-            return Flow(aliases, blocked.node)
-        return Flow(aliases)
+        except _EscapeError as error:
+            return Uses(aliases, error.node)
+        return Uses(aliases)
 
     def passed_on(self, node: Node, position: int) -> list[int]:
-        """The outputs that stand for the variable at this operand."""
+        """List the outputs that alias the variable at this operand."""
         op = node.op
         if op.signature is None:
-            raise _BlockedError(node)
+            raise _EscapeError(node)
         if not takes_variable(op, position) or op.name in (*READS, "_Retval"):
             return []
         if op.name in PASSES_ON:
             return list(range(len(node.outputs)))
         if op.name == "IdentityN":
             return [position]
-        names, first = callees(op)
-        each = [self._results(node, name, position - first) for name in names]
+        each = [self._results(node, f.name, position - first_argument(op)) for f in callees(op)]
         # An output must be this variable whichever branch runs, and however often a loop does.
         if isinstance(op, While) and each == [[], [position]]:
             return [position]
         if each and not isinstance(op, While) and each.count(each[0]) == len(each):
             return each[0]
-        raise _BlockedError(node)
+        raise _EscapeError(node)
 
     def _results(self, caller: Node, name: str, index: int) -> list[int]:
-        if (name, index) not in self._returned:
-            self._returned[name, index] = caller  # What a recursive call sees.
-            function = self._module.functions.get(name)
-            is_open = (
-                function and index < len(function.arguments) and self._depth < limits.MAX_CALL_DEPTH
-            )
-            if function and is_open:
-                self._returned[name, index] = self._within(function, index)
-        known = self._returned[name, index]
-        if isinstance(known, Node):
-            raise _BlockedError(known)
-        return known
+        summary = self._summaries.of(name, index)
+        if not isinstance(summary, list):
+            raise _EscapeError(summary or caller)
+        return summary
 
-    def _within(self, function: Function, index: int) -> list[int] | Node:
-        self._depth += 1
-        flow = self.follow(function.arguments[index].outputs[0])
-        self._depth -= 1
-        aliases = set(flow.aliases)
-        returned = [i for i, result in enumerate(function.results) if result.inputs[0] in aliases]
-        return flow.obstacle or returned
+    def _summarize(self, function: Function, index: int) -> list[int] | Node | None:
+        """Find which results alias an argument, or else the node through which it escapes."""
+        if index >= len(function.arguments):
+            return None
+        aliases, escape = self.follow(function.arguments[index].outputs[0])
+        return escape or [i for i, node in enumerate(function.results) if node.inputs[0] in aliases]

@@ -1,4 +1,4 @@
-"""The places where a header names tensors."""
+"""Finds and rewrites the tensor names in a header's signatures."""
 
 from __future__ import annotations
 
@@ -10,14 +10,14 @@ from graphwright.protos.saved_model_pb2 import MetaGraphDef, TensorInfo
 
 
 def keyed(header: MetaGraphDef) -> Iterator[tuple[str, TensorInfo]]:
-    """Each input and output of each signature."""
+    """Yield the key and the tensor of each input and output of each signature."""
     for signature in startup.signatures(header).values():
         for side in signature.inputs, signature.outputs:
             yield from sorted(side.items())
 
 
 def tensors_named(header: MetaGraphDef, name: str) -> list[str]:
-    """What a user means by a name: the signatures' tensors of that key, else that very one."""
+    """Resolve a signature key to its tensors. Any other name is a tensor's own."""
     found = sorted({info.name for key, info in keyed(header) if key == name})
     if "" in found:
         raise InputError(f"{name!r} is made of several tensors; name them one by one")
@@ -25,7 +25,7 @@ def tensors_named(header: MetaGraphDef, name: str) -> list[str]:
 
 
 def tensor_named(header: MetaGraphDef, name: str) -> str:
-    """Where signatures disagree, the default one decides."""
+    """Resolve a name to one tensor. Where signatures disagree, the default one decides."""
     found = tensors_named(header, name)
     if len(found) > 1 and (default := header.signature_def.get(startup.DEFAULT_SIGNATURE)):
         found = [
@@ -40,6 +40,7 @@ def tensor_named(header: MetaGraphDef, name: str) -> str:
 
 
 def respell(info: TensorInfo, spelling: Callable[[str], str]) -> None:
+    """Rename a signature's tensor, or all components of a composite one."""
     if info.name:
         info.name = spelling(info.name)
     for field, name in info.coo_sparse.ListFields():

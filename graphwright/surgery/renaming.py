@@ -15,14 +15,14 @@ from graphwright.ops.state import Variable
 from graphwright.protos.saved_model_pb2 import MetaGraphDef
 from graphwright.rewrite import EXACT, declare
 from graphwright.surgery import names
-from graphwright.surgery.draft import Draft
+from graphwright.surgery.context import EditContext
 
 RENAME = declare("rename", EXACT, "A node gets the name that was asked for.")
 _NODE_NAME = re.compile(r"[A-Za-z0-9.][A-Za-z0-9_./>-]*")
 
 
 def translation(header: MetaGraphDef, renames: Mapping[str, str]) -> Callable[[str], str]:
-    """From a name in the original, in any spelling, to the same spelling of it in the result."""
+    """Map each name in the original to its name in the result, keeping its `^` or `:0`."""
     table = {linking.split_port(names.tensor_named(header, old)): renames[old] for old in renames}
 
     def translate(name: str) -> str:
@@ -34,21 +34,22 @@ def translation(header: MetaGraphDef, renames: Mapping[str, str]) -> Callable[[s
     return translate
 
 
-def rename(draft: Draft) -> None:
-    graph, options = draft.graph, draft.options
-    referred = references.references(draft.header, graph.nodes)
-    ends = {*referred.inputs, *referred.outputs}
-    ends |= set(map(node_name, (*options.fetches, *options.feeds)))
+def rename(edit: EditContext) -> None:
+    """Rename nodes, and update the header and the options that refer to them."""
+    graph, options = edit.graph, edit.options
+    referred = references.references(edit.header, graph.nodes)
+    interface = {*referred.inputs, *referred.outputs}
+    interface |= set(map(node_name, (*options.fetches, *options.feeds)))
     wanted: dict[str, Node | Value] = {}
     for old, new in options.renames.items():
-        subject = _subject(draft, old, ends, set(referred.structural))
+        subject = _subject(edit, old, interface, set(referred.structural))
         if not _NODE_NAME.fullmatch(new):
             raise InputError(f"cannot rename {old!r}: TensorFlow refuses the name {new!r}")
         if new in wanted or subject in wanted.values():
             raise InputError(f"cannot rename {old!r} to {new!r}: one of them is named twice")
         wanted[new] = subject
-    nodes = {new: _node_for(draft, subject) for new, subject in wanted.items()}
-    taken = ends | {*referred.structural, *referred.feedable}
+    nodes = {new: _node_for(edit, subject) for new, subject in wanted.items()}
+    taken = interface | {*referred.structural, *referred.feedable}
     for new in nodes.keys() & graph.nodes.keys():
         other = graph.nodes[new]
         if other not in nodes.values() and (new in taken or _is_source(other)):
@@ -59,46 +60,48 @@ def rename(draft: Draft) -> None:
         if (other := graph.nodes.get(new, node)) is not node:
             graph.rename(other, graph.unique_name(new))
         graph.rename(node, new)
-    draft.context.record(RENAME, *nodes.values())
-    _update_names(draft)
+    edit.context.record(RENAME, *nodes.values())
+    _update_names(edit)
 
 
 def _is_source(node: Node) -> bool:
     return isinstance(node.op, Placeholder | Variable)
 
 
-def _subject(draft: Draft, old: str, ends: set[str], structural: set[str]) -> Node | Value:
-    """The node to rename, or one of its several outputs."""
-    tensor = names.tensor_named(draft.header, old)
-    node = linking.find_named(draft.graph, tensor, "rename")
+def _subject(
+    edit: EditContext, old: str, interface: set[str], structural: set[str]
+) -> Node | Value:
+    """Find the node to rename, or one of its several outputs."""
+    tensor = names.tensor_named(edit.header, old)
+    node = linking.find_named(edit.graph, tensor, "rename")
     if tensor != old:
-        draft.require_no_object_graph(f"rename {old!r} in a signature")
+        edit.require_no_object_graph(f"rename {old!r} in a signature")
     if isinstance(node.op, Variable) or node.name in structural:
         raise InputError(
             f"cannot rename {old!r}: a checkpoint, a saver or a collection knows it by that name"
         )
-    is_unused = not (node.has_readers or node.control_successors or draft.options.fetches)
-    if not (node.name in ends or _is_source(node) or is_unused):
+    is_unused = not (node.has_readers or node.control_successors or edit.options.fetches)
+    if not (node.name in interface or _is_source(node) or is_unused):
         raise InputError(f"cannot rename {old!r}: it is no input or output; --fetch or --feed it")
     is_whole = len(node.outputs) <= 1 and not linking.split_port(tensor)[1]
-    return node if is_whole else linking.find_value(draft.graph, tensor)
+    return node if is_whole else linking.find_value(edit.graph, tensor)
 
 
-def _node_for(draft: Draft, subject: Node | Value) -> Node:
+def _node_for(edit: EditContext, subject: Node | Value) -> Node:
     if isinstance(subject, Node):
         return subject
     if subject.node.op.signature is None:
         raise InputError(f"cannot rename {subject!r}: its op is unknown, and so is its type")
-    graph, readers = draft.graph, list(subject.users)
-    op = draft.ops.identity((subject.dtype,))
+    graph, readers = edit.graph, list(subject.users)
+    op = edit.ops.identity((subject.dtype,))
     node = graph.add(f"{subject.node.name}/output", op, [subject], device=subject.node.device)
-    for reader in readers:  # They follow if it is fed.
+    for reader in readers:  # So that feeding the new name reaches them.
         graph.replace_input(reader, subject, node.outputs[0])
     return node
 
 
-def _update_names(draft: Draft) -> None:
-    header, options = draft.header, draft.options
+def _update_names(edit: EditContext) -> None:
+    header, options = edit.header, edit.options
     translate = translation(header, options.renames)
     for _, info in names.keyed(header):
         names.respell(info, translate)
@@ -109,7 +112,7 @@ def _update_names(draft: Draft) -> None:
             collection.node_list.value[:] = list(map(translate, collection.node_list.value))
     if not header.HasField("object_graph_def"):
         _rename_keys(header, options.renames)
-    draft.options = dataclasses.replace(
+    edit.options = dataclasses.replace(
         options,
         fetches=tuple(map(translate, options.fetches)),
         feeds=tuple(map(translate, options.feeds)),

@@ -1,4 +1,4 @@
-"""A saver for the variables and tables whose contents stay in a checkpoint."""
+"""Builds a saver for the variables and tables whose contents stay in a checkpoint."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ from graphwright.formats.restoring import Source
 from graphwright.ir import DType, Node, ShapeAttr, Tensor, dtypes
 from graphwright.ops.state import Variable
 from graphwright.protos.saved_model_pb2 import SaverDef
-from graphwright.surgery.draft import Draft
+from graphwright.surgery.context import EditContext
 
 
-class State(NamedTuple):
+class SavedResource(NamedTuple):
     """A variable and its value, or a mutable table and its keys and values."""
 
     node: Node
@@ -24,34 +24,32 @@ class State(NamedTuple):
     size: int
 
 
-def add_saver(draft: Draft, states: Sequence[State]) -> None:
-    """Of these alone, under the keys that they had."""
-    default = _strings(draft, "save/filename", b"model")
-    path = draft.add(
+def add_saver(edit: EditContext, states: Sequence[SavedResource]) -> None:
+    """Add the nodes that save and restore just these resources, under their old keys."""
+    default = _strings(edit, "save/filename", b"model")
+    path = edit.add(
         "save/Const", "PlaceholderWithDefault", default, dtype=dtypes.STRING, shape=ShapeAttr(())
     )
     setters = []
     for state in states:
-        where = _keys_and_slices(draft, state.sources)
-        restore = draft.add("save/RestoreV2", "RestoreV2", path, *where, dtypes=state.dtypes)
-        op, inputs = (
-            restoring.setter(state.node, state.dtypes, draft.ops),
-            [*state.node.outputs, *restore.outputs],
-        )
+        where = _keys_and_slices(edit, state.sources)
+        restore = edit.add("save/RestoreV2", "RestoreV2", path, *where, dtypes=state.dtypes)
+        op = restoring.setter(state.node, state.dtypes, edit.ops)
+        inputs = [*state.node.outputs, *restore.outputs]
         setters.append(
-            draft.graph.add(f"{state.node.name}/restore", op, inputs, (), state.node.device)
+            edit.graph.add(f"{state.node.name}/restore", op, inputs, (), state.node.device)
         )
-    restore_all = draft.add("save/restore_all", "NoOp")
-    draft.graph.set_controls(restore_all, setters)
+    restore_all = edit.add("save/restore_all", "NoOp")
+    edit.graph.set_controls(restore_all, setters)
 
     sources = [source for state in states for source in state.sources]
-    contents = [_getter(draft, state) for state in states]
+    contents = [_getter(edit, state) for state in states]
     types = tuple(dtype for state in states for dtype in state.dtypes)
-    where = _keys_and_slices(draft, sources)
-    save = draft.add("save/SaveV2", "SaveV2", path, *where, *contents, dtypes=types)
-    saved = draft.add("save/control_dependency", "Identity", path, T=dtypes.STRING)
-    draft.graph.set_controls(saved, [save])
-    draft.header.saver_def.CopyFrom(
+    where = _keys_and_slices(edit, sources)
+    save = edit.add("save/SaveV2", "SaveV2", path, *where, *contents, dtypes=types)
+    saved = edit.add("save/control_dependency", "Identity", path, T=dtypes.STRING)
+    edit.graph.set_controls(saved, [save])
+    edit.header.saver_def.CopyFrom(
         SaverDef(
             filename_tensor_name=f"{path.name}:0",
             save_tensor_name=f"{saved.name}:0",
@@ -59,28 +57,28 @@ def add_saver(draft: Draft, states: Sequence[State]) -> None:
             version=SaverDef.V2,
         )
     )
-    draft.kept_keys = sorted({source.key for source in sources})
+    edit.kept_keys = sorted({source.key for source in sources})
 
 
-def _strings(draft: Draft, name: str, texts: bytes | list[bytes]) -> Node:
+def _strings(edit: EditContext, name: str, texts: bytes | list[bytes]) -> Node:
     tensor = Tensor.of(np.array(texts, object), dtypes.STRING)
-    return draft.graph.add(name, draft.ops.constant(tensor))
+    return edit.graph.add(name, edit.ops.constant(tensor))
 
 
-def _keys_and_slices(draft: Draft, sources: Sequence[Source]) -> list[Node]:
+def _keys_and_slices(edit: EditContext, sources: Sequence[Source]) -> list[Node]:
     columns = zip(
         ("save/tensor_names", "save/shape_and_slices"), zip(*sources, strict=True), strict=True
     )
     return [
-        _strings(draft, name, [text.encode(errors="surrogateescape") for text in texts])
+        _strings(edit, name, [text.encode(errors="surrogateescape") for text in texts])
         for name, texts in columns
     ]
 
 
-def _getter(draft: Draft, state: State) -> Node:
+def _getter(edit: EditContext, state: SavedResource) -> Node:
     node, first, last = state.node, state.dtypes[0], state.dtypes[-1]
     name, is_handle = f"{node.name}/contents", node.op.output_dtypes == (dtypes.RESOURCE,)
     if not isinstance(node.op, Variable):
         op = "LookupTableExport" + "V2" * is_handle
-        return draft.add(name, op, node, Tkeys=first, Tvalues=last)
-    return draft.add(name, "ReadVariableOp", node, dtype=first) if is_handle else node
+        return edit.add(name, op, node, Tkeys=first, Tvalues=last)
+    return edit.add(name, "ReadVariableOp", node, dtype=first) if is_handle else node

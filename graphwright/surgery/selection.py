@@ -16,13 +16,15 @@ from graphwright.phrases import listing
 
 
 class Selection(NamedTuple):
+    """A narrowed model, the options to go with it, and notes for the report."""
+
     model: Model
     options: Options
     notes: list[str]
 
 
 def select(model: Model, options: Options, is_looking: bool = False) -> Selection:
-    """With `is_looking`, the result will not be written, so it need not load."""
+    """Keep the chosen graph and signatures. With `is_looking`, the result need not be loadable."""
     if not (options.freeze or options.tags or options.signatures):
         return Selection(model, options, [])
     part, notes = startup.tagged(model, options.tags), []

@@ -6,8 +6,10 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from graphwright.ir import DType, dtypes
+from graphwright.optimizer import rule_index
 from graphwright.optimizer.plan import make_plan
 from graphwright.options import Options
+from graphwright.rewrite import LOSSY
 from graphwright.verification.lineage import Lineage, real_type
 
 _UNSAFE_FACTOR = 10
@@ -53,15 +55,17 @@ class TolerancePolicy:
     """Gives each result its allowance under these options, or under a tolerance that is stated."""
 
     def __init__(self, options: Options, stated: float | None) -> None:
-        self._options, self._stated = options, stated
-        self._is_unsafe = any(step.aggressive for step in make_plan(options).steps)
+        steps = make_plan(options).steps
+        self._is_exact, self._stated = options.exact, stated
+        self._is_unsafe = any(step.aggressive for step in steps)
+        lossy = {entry.owner for entry in rule_index.entries() if entry.rule.numerics is LOSSY}
+        self._is_lossy = any(s.builtin and lossy & {s.name, s.builtin.module} for s in steps)
 
     def allowance(self, dtype: DType | None, original: Lineage, other: Lineage) -> Tolerance:
         """For a result of this float type, if any, with these lineages in the two models."""
-        options = self._options
         # A number is exact, however few its bits, unless only the second model stores it so.
         narrowed = other.stored - original.stored
-        if options.store_weights != "int8":
+        if not self._is_lossy:
             narrowed -= {dtypes.INT8}
         own = original.computed | ({real_type(dtype)} if dtype else set())
         used = own | other.computed | narrowed
@@ -70,8 +74,9 @@ class TolerancePolicy:
         tolerance = precision.tolerance
         if self._stated is not None:
             tolerance = self._stated
-        elif options.exact:
-            keeps_types = not options.to_float32 and precision is _narrowest(own)
+        elif self._is_exact:
+            is_narrow = precision.epsilon > PRECISIONS[dtypes.FLOAT32].epsilon
+            keeps_types = precision is _narrowest(own) and not (self._is_lossy and is_narrow)
             tolerance = 0 if keeps_types and not original.unordered_sum else tolerance
         elif self._is_unsafe:
             tolerance = max(tolerance, min(tolerance * _UNSAFE_FACTOR, _MOST_WHEN_UNSAFE))

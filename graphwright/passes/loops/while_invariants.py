@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from graphwright.analysis.effects import reads_mutable
 from graphwright.analysis.reachability import ancestors
+from graphwright.analysis.traversal import skip_identities
 from graphwright.ir import Function, FunctionRef, Node, Op, Role, ShapeAttr, TensorType, Value
 from graphwright.ops.control_flow import While
 from graphwright.passes.functions import copying, placement, resolution
@@ -73,9 +74,7 @@ def _invariants(context: Context, loop: Node, body: Function) -> dict[Node, None
 def _unchanging_variables(loop: Node, body: Function) -> dict[Value, TensorType]:
     types = {}
     for argument, result, initial in zip(body.arguments, body.results, loop.inputs, strict=True):
-        value = result.inputs[0]
-        while value.node.op.name == "Identity" and not value.node.op.effect:
-            value = value.node.inputs[0]
+        value = skip_identities(result.inputs[0])
         if value.node is argument:
             types[value] = initial.type
     return types

@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from graphwright.analysis.traversal import skip_identities
 from graphwright.ir import Array, Tensor, Value
 from graphwright.ops.slicing import StridedSlice
-from graphwright.passes.loops.recurrent.loop import Loop, operands, plain
+from graphwright.passes.loops.recurrent.loop import Loop, operands
 
 _ADDITIONS = ("Add", "AddV2", "BiasAdd")
 _MAX_DEPTH = 12
@@ -46,7 +47,7 @@ class Gru(NamedTuple):
 
 
 def _linear(loop: Loop, value: Value, depth: int = 0) -> Linear | None:
-    node = (value := plain(value)).node
+    node = (value := skip_identities(value)).node
     if depth > _MAX_DEPTH or node.op.signature is None or node.op.attr("data_format") == "NCHW":
         return None
     if node.op.name == "MatMul":
@@ -61,7 +62,7 @@ def _linear(loop: Loop, value: Value, depth: int = 0) -> Linear | None:
 
 
 def _product(loop: Loop, value: Value) -> Linear | None:
-    op, (x, weights) = value.node.op, map(plain, value.node.inputs)
+    op, (x, weights) = value.node.op, map(skip_identities, value.node.inputs)
     matrix = loop.known(weights)
     if matrix is None or matrix.ndim != 2 or op.attr("transpose_a"):
         return None

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from graphwright.analysis.reachability import ancestors
+from graphwright.analysis.traversal import skip_identities
 from graphwright.ir import Array, Effect, Function, FunctionRef, Node, Unsupported, Value
 from graphwright.ops.control_flow import While
 from graphwright.passes.functions import copying, resolution
@@ -16,16 +17,13 @@ from graphwright.rewrite import Context, constant, edits
 _MAX_DEPTH = 8
 
 
-def plain(value: Value) -> Value:
-    """The value without the Identity nodes that an unoptimized body is full of."""
-    while value.node.op.name == "Identity" and value.node.inputs:
-        value = value.node.inputs[0]
-    return value
-
-
 def operands(value: Value, *names: str) -> list[Value] | None:
-    node = plain(value).node
-    return list(map(plain, node.inputs)) if node.op.name in names and node.op.signature else None
+    node = skip_identities(value).node
+    return (
+        list(map(skip_identities, node.inputs))
+        if node.op.name in names and node.op.signature
+        else None
+    )
 
 
 class Element(NamedTuple):
@@ -39,7 +37,7 @@ class Element(NamedTuple):
 class Loop:
     def __init__(self, context: Context, node: Node, cond: Function, body: Function) -> None:
         self.context, self.node, self.cond, self.body = context, node, cond, body
-        self.following = [plain(result.inputs[0]) for result in body.results]
+        self.following = [skip_identities(result.inputs[0]) for result in body.results]
         """What each variable is in the next step."""
         self._positions = {
             argument.outputs[0]: i
@@ -49,7 +47,7 @@ class Loop:
         self.known = functools.cache(self._known)
 
     def variable(self, value: Value) -> int | None:
-        return self._positions.get(plain(value))
+        return self._positions.get(skip_identities(value))
 
     def initial(self, value: Value) -> Value | None:
         return None if (i := self.variable(value)) is None else self.node.inputs[i]
@@ -59,7 +57,7 @@ class Loop:
 
     def _known(self, value: Value, depth: int = 0) -> Array | None:
         """The array that a value of the body or the test is in every step."""
-        value = plain(value)
+        value = skip_identities(value)
         op, variable = value.node.op, self.variable(value)
         if variable is not None and not self.is_unchanging(variable):
             return None

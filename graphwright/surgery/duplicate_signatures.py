@@ -1,4 +1,4 @@
-"""Finds signatures that repeat another, as the two of every model that Keras exports do."""
+"""Finds signatures that duplicate another, as the two of every model that Keras exports do."""
 
 from __future__ import annotations
 
@@ -16,31 +16,31 @@ from graphwright.ops.state import makes_resource
 from graphwright.protos.saved_model_pb2 import SignatureDef
 
 
-def without_twins(part: Part) -> tuple[Part, dict[str, str]]:
-    """Also from each signature that went to the one that it repeated."""
+def without_duplicates(part: Part) -> tuple[Part, dict[str, str]]:
+    """Remove the duplicate signatures' nodes. Also map each duplicate to the one that stays."""
     signatures = startup.signatures(part.header)
     keys = [(*sorted(each.inputs), "", *sorted(each.outputs)) for each in signatures.values()]
     if len(set(keys)) == len(keys):
         return part, {}
     module = graph_def.read(part.graph_bytes, OpTable())
-    forms, firsts, twins = _Forms(module), dict[Hashable, str](), {}
+    numbers, firsts, duplicates = _ValueNumbering(module), dict[Hashable, str](), {}
     for name in sorted(signatures, key=lambda name: name != startup.DEFAULT_SIGNATURE):
-        if (first := firsts.setdefault(forms.of_signature(signatures[name]), name)) != name:
-            twins[name] = first
-    if not twins:
+        if (first := firsts.setdefault(numbers.of_signature(signatures[name]), name)) != name:
+            duplicates[name] = first
+    if not duplicates:
         return part, {}
     graph = module.main
 
-    def ends(names: set[str]) -> set[Node]:
+    def interface(names: set[str]) -> set[Node]:
         sides = (side for k in names for side in (signatures[k].inputs, signatures[k].outputs))
         return {value.node for side in sides for _, value in _values(graph, side)}
 
-    unneeded = ancestors(ends(set(twins)))
+    unneeded = ancestors(interface(set(duplicates)))
     others = [node for node in graph.nodes.values() if node not in unneeded]
-    for node in unneeded - ancestors([*others, *ends(signatures.keys() - twins)]):
+    for node in unneeded - ancestors([*others, *interface(signatures.keys() - duplicates)]):
         graph.remove(node)
     calls.drop_unneeded(module)
-    return Part(graph_def.write(module), part.header), twins
+    return Part(graph_def.write(module), part.header), duplicates
 
 
 def _values(graph: Graph, side: Mapping[str, Any]) -> list[tuple[str, Value]]:
@@ -51,7 +51,7 @@ def _values(graph: Graph, side: Mapping[str, Any]) -> list[tuple[str, Value]]:
     ]
 
 
-class _Forms:
+class _ValueNumbering:
     """Numbers computations, so that two have one number only if they differ in names alone."""
 
     def __init__(self, module: Module) -> None:
@@ -64,33 +64,33 @@ class _Forms:
         graph = self._module.main
         inputs, outputs = _values(graph, signature.inputs), _values(graph, signature.outputs)
         fed = {value.node: (key, i, value.index) for i, (key, value) in enumerate(inputs)}
-        forms = self._of_nodes(graph, fed)
-        return tuple((key, forms[value.node], value.index) for key, value in outputs)
+        numbers = self._of_nodes(graph, fed)
+        return tuple((key, numbers[value.node], value.index) for key, value in outputs)
 
     def _function(self, name: str) -> Hashable:
         function = self._module.functions.get(name)
         if function is None or function.body is None or name in self._recursive:
             return name
-        forms = self._of_nodes(function.body, {n: i for i, n in enumerate(function.arguments)})
-        results = tuple(forms[node] for node in function.results)
-        return results, frozenset(forms[node] for node in function.control_results)
+        numbers = self._of_nodes(function.body, {n: i for i, n in enumerate(function.arguments)})
+        results = tuple(numbers[node] for node in function.results)
+        return results, frozenset(numbers[node] for node in function.control_results)
 
     def _of_nodes(self, graph: Graph, given: Mapping[Node, Hashable]) -> dict[Node, int]:
-        forms: dict[Node, int] = {}
+        numbers: dict[Node, int] = {}
         for node in graph.ordered():
             op = node.op
             attrs = tuple((key, self._attribute(op.attrs[key])) for key in sorted(op.attrs))
             form: Hashable = op.name, attrs if op.functions else op, node.device
-            is_itself = op.effect is Effect.FLOW or makes_resource(op) or op.name == "Placeholder"
+            is_unique = op.effect is Effect.FLOW or makes_resource(op) or op.name == "Placeholder"
             if node in given:
                 form = form, given[node]
-            elif is_itself:
+            elif is_unique:
                 form = node
             else:
-                inputs = tuple((forms[value.node], value.index) for value in node.inputs)
-                form = form, inputs, frozenset(forms[control] for control in node.controls)
-            forms[node] = self._numbers.setdefault(form, len(self._numbers))
-        return forms
+                inputs = tuple((numbers[value.node], value.index) for value in node.inputs)
+                form = form, inputs, frozenset(numbers[control] for control in node.controls)
+            numbers[node] = self._numbers.setdefault(form, len(self._numbers))
+        return numbers
 
     def _attribute(self, value: Any) -> Any:
         if type(value) is FunctionRef:
