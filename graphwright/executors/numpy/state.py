@@ -12,8 +12,8 @@ import numpy as np
 from graphwright.errors import RunError
 from graphwright.executors.numpy.memory import MemoryTracker, is_exclusive
 from graphwright.ir import Array, FunctionRef, Node
-from graphwright.ops.strict import relaxed
 from graphwright.ops.resource_keys import is_anonymous, resource_key
+from graphwright.ops.strict import relaxed
 
 T = TypeVar("T")
 

@@ -69,7 +69,11 @@ class XlaExecutor(Executor):
 
         def supports(node: Node) -> bool:
             op = node.op
-            if (element := op.attr("element_dtype")) and element.kind in ("string", "opaque", "quantized"):
+            if (element := op.attr("element_dtype")) and element.kind in (
+                "string",
+                "opaque",
+                "quantized",
+            ):
                 lists.add(f"{op.name} of {element}")
                 return True
             is_lowered = isinstance(op, Collective) or lowering_of(op) is not None
