@@ -8,23 +8,10 @@ from graphwright.analysis.calls import CallGraph
 from graphwright.analysis.reachability import ancestors
 from graphwright.ir import Effect, Function, Graph, Module, Node, Op, Role, Taint, dtypes
 from graphwright.ir.graph import is_back_edge
-from graphwright.ops.control_flow import Enter, Functional
+from graphwright.ops.control_flow import Enter, Functional, Recv
+from graphwright.ops.sources import FunctionBoundary
 from graphwright.ops.state import InPlace
-from graphwright.ops.traits.layouts import CONVOLUTIONS, NORMS
 
-_ALWAYS_ALLOCATE = frozenset(
-    (
-        "MatMul",
-        "BatchMatMul",
-        "BatchMatMulV2",
-        "BiasAdd",
-        "Shape",
-        "GatherV2",
-        "Gather",
-        *CONVOLUTIONS,
-        *NORMS,
-    )
-)
 _OWN_TAINTS = {
     Effect.NONE: 0,
     Effect.SOURCE: 0,
@@ -49,9 +36,12 @@ class FunctionEffects:
                 self.annotate(op)
 
     def add(self, function: Function) -> None:
+        """Work out the effect of a function whose callees are known."""
         if function.body is not None:
             ops = {node.op for node in function.body.nodes.values()}
-            effects = (self.annotate(op).effect for op in ops if op.name not in ("_Arg", "_Retval"))
+            effects = (
+                self.annotate(op).effect for op in ops if not isinstance(op, FunctionBoundary)
+            )
             # A source inside a function, such as a variable, may be a new one at each call.
             worst = (e if e in (Effect.NONE, Effect.READS) else Effect.WRITES for e in effects)
             self._effects[function.name] = max(worst, default=Effect.NONE)
@@ -63,9 +53,11 @@ class FunctionEffects:
         return isinstance(op, InPlace) or not self._overwriting.isdisjoint(op.functions)
 
     def of(self, function: str) -> Effect:
+        """The effect of calling the function of this name."""
         return self._effects.get(function, Effect.WRITES)
 
     def annotate(self, op: Op) -> Op:
+        """Give an op that holds functions their effect. Until then it counts as writing."""
         if isinstance(op, Functional):
             op.effect = max(map(self.of, op.functions), default=Effect.WRITES)
         elif op.functions:
@@ -83,13 +75,12 @@ def taints_of(node: Node) -> int:
     taints = (operands | controls) & Taint.INHERITED
     if operands & Taint.MUTABLE:
         # When it runs decides what it sees. Many kernels pass their operand's buffer on.
-        allocates = (op.elementwise and op.name != "Cast") or op.name in _ALWAYS_ALLOCATE
-        taints |= Taint.ORDER if allocates else Taint.ORDER | Taint.MUTABLE
+        taints |= Taint.ORDER | Taint.MUTABLE if op.may_alias_operand else Taint.ORDER
     if op.effect:
         taints |= _OWN_TAINTS[op.effect]
         if isinstance(op, Enter):
             taints |= Taint.FRAME
-        elif op.written_name in ("_Recv", "_HostRecv"):
+        elif op.is_written_as(Recv):
             taints |= Taint.BRANCH
         if isinstance(op, InPlace) or _may_give_reference(node):
             taints |= Taint.MUTABLE
@@ -107,8 +98,9 @@ def _may_give_reference(node: Node) -> bool:
 
 
 def mark_taints(graph: Graph, effects: FunctionEffects, arguments: Sequence[Node] = ()) -> None:
+    """Work out every node's taints, and pin those whose buffers get overwritten."""
     order = graph.ordered()
-    overwritten, awaited = _overwritten(order, effects), _awaited_by_effects(order, arguments)
+    overwritten, ordering = _overwritten(order, effects), _needed_by_effects(order, arguments)
     while True:
         mutable = []
         for node in order:
@@ -116,7 +108,7 @@ def mark_taints(graph: Graph, effects: FunctionEffects, arguments: Sequence[Node
             if node in overwritten:
                 taints |= Taint.MUTABLE
                 node.role |= Role.PINNED | Role.FED
-            if node in awaited:
+            if node in ordering:
                 taints |= Taint.ORDER
             if taints & Taint.MUTABLE:
                 mutable.append(node)
@@ -127,14 +119,12 @@ def mark_taints(graph: Graph, effects: FunctionEffects, arguments: Sequence[Node
             return
 
 
-def _awaited_by_effects(nodes: list[Node], arguments: Sequence[Node]) -> set[Node]:
-    """TensorFlow may inline a function. Waiting for an argument then orders an effect after
+def _needed_by_effects(nodes: list[Node], arguments: Sequence[Node]) -> set[Node]:
+    """TensorFlow may inline a function. A dependency on an argument then orders an effect after
     whatever the caller did to compute it."""
     if not arguments:
         return set()
-    upstream = ancestors(
-        [n for n in nodes if n.op.effect >= Effect.READS and n.op.name != "_Retval"]
-    )
+    upstream = ancestors([node for node in nodes if node.op.effect >= Effect.READS])
     return {a for a in arguments if a in upstream and a.outputs[0].dtype is not dtypes.RESOURCE}
 
 
@@ -148,15 +138,16 @@ def _overwritten(nodes: list[Node], effects: FunctionEffects) -> set[Node]:
         node = pending.pop()
         if node not in found:
             found.add(node)
-            if not node.op.elementwise or node.op.name == "Cast":
+            if node.op.may_alias_operand or not node.op.elementwise:
                 pending += [value.node for value in node.inputs]
     return found
 
 
 def reads_mutable(node: Node) -> bool:
+    """Whether an operand may alias a buffer that some op overwrites."""
     return any(value.node.taints & Taint.MUTABLE for value in node.inputs)
 
 
 def is_transparent(node: Node) -> bool:
-    """Whether waiting for this node means no more than waiting for what it waits for."""
+    """Whether a dependency on this node means no more than one on each of its inputs."""
     return not (node.op.effect or node.role & Role.FED or reads_mutable(node))

@@ -13,9 +13,11 @@ from typing import NamedTuple
 import numpy as np
 
 from graphwright.ir import Array, Node, Op, Role, Unsupported, Value, dtypes
+from graphwright.ir.traits import NONE, SMOOTH, STEP, SUM
+from graphwright.ops.binary import Equality
+from graphwright.ops.families import Contraction, Summation
+from graphwright.ops.shaping import Rearrangement
 from graphwright.ops.sources import constant
-from graphwright.ops.traits import conditioning, costs
-from graphwright.ops.traits.conditioning import NONE, SMOOTH, STEP, SUM
 
 _KERNEL_ULPS = 2
 """By how much TensorFlow's kernel for a function may differ from the correctly rounded result."""
@@ -23,17 +25,24 @@ _TOLERATED_ULPS = {2: 4, 4: 2**7, 8: 2**16}
 """By the bytes of a real number."""
 _MAX_ELEMENTS, _MAX_OPERANDS = 2**16, 128
 """Past these, the structure of the graph decides."""
-_ADDITIONS = ("Add", "AddV2", "AddN", "Sub", "BiasAdd")
 _FAILURES = (Unsupported, ValueError, IndexError, TypeError, ArithmeticError)
 
 
 class _Estimate(NamedTuple):
     value: Array
-    error: Array | None = None
-    """A bound for each element, or None if the value is TensorFlow's to the bit."""
+    error: Array | float | None = None
+    """A bound for each element, or one relative bound for all, which is far cheaper to follow.
+    None if the value is TensorFlow's to the bit."""
+
+    @property
+    def absolute_error(self) -> Array:
+        assert self.error is not None
+        return _share_of(self.value, self.error) if isinstance(self.error, float) else self.error
 
 
 class Trial(NamedTuple):
+    """What becomes of one node's rounding error."""
+
     is_magnified: bool
     uses: list[tuple[Value, Node]]
     """Where an inexact constant meets something that is not known before the graph runs."""
@@ -41,7 +50,7 @@ class Trial(NamedTuple):
 
 
 def trial(root: Node) -> Trial | None:
-    """What becomes of a rounding error in the root, or None if it is no inexact op on constants."""
+    """Follow the root's rounding error. None if it is not an inexact op on constants."""
     if root.op.exact or not all(constant(value) is not None for value in root.inputs):
         return None
     with np.errstate(all="ignore"):
@@ -53,32 +62,36 @@ def trial(root: Node) -> Trial | None:
             for value, estimate in zip(node.outputs, evaluator.outputs(node) or (), strict=True):
                 if estimate.error is None:
                     continue
-                others = [user for user in value.users if evaluator.outputs(user) is None]
+                known = {user: evaluator.outputs(user) for user in value.users}
+                others = [user for user, outputs in known.items() if outputs is None]
                 if _is_too_large(value, estimate, others):
                     return Trial(True, [], [])
                 uses += ((value, user) for user in others)
-                later = [u for u in value.users if evaluator.outputs(u) and u not in reached]
+                later = [user for user, outputs in known.items() if outputs and user not in reached]
                 reached.update(dict.fromkeys(later))
                 pending += later
     return Trial(False, uses, pending[1:])
 
 
 def _is_too_large(value: Value, estimate: _Estimate, readers: list[Node]) -> bool:
-    """Where it leaves the constants. A term of a sum may have an error on the largest's scale."""
-    assert estimate.error is not None
-    if not conditioning.is_inexact(value.dtype):
+    """Judge an error where it leaves the constants. A term of a sum may be off by a share of the
+    largest term."""
+    if not value.dtype.is_inexact:
         return True
     if not (readers or value.node.role):
+        return False
+    tolerated = _TOLERATED_ULPS[estimate.value.real.itemsize] * _epsilon(estimate.value.dtype)
+    if isinstance(estimate.error, float) and estimate.error <= tolerated:
         return False
     size = np.abs(as_double(estimate.value))
     if not value.node.role and all(map(_adds, readers)):
         size = size.max(initial=0, where=np.isfinite(size))
-    tolerated = _TOLERATED_ULPS[estimate.value.real.itemsize] * _epsilon(estimate.value.dtype)
-    return bool((estimate.error > tolerated * size).any())
+    return bool((estimate.absolute_error > tolerated * size).any())
 
 
 def _adds(reader: Node) -> bool:
-    return reader.op.name in _ADDITIONS or conditioning.conditioning(reader.op).response is SUM
+    op = reader.op
+    return isinstance(op, Summation) or op.name == "Sub" or op.conditioning is SUM
 
 
 class _Evaluator:
@@ -126,13 +139,16 @@ def _apply(op: Op, operands: list[_Estimate]) -> list[_Estimate]:
     inexact = [i for i, operand in enumerate(operands) if operand.error is not None]
     if op.exact and not inexact:
         return list(map(_Estimate, results))
-    response = conditioning.conditioning(op).response
-    finds_ties = op.name in ("Equal", "NotEqual") or not (
-        op.elementwise or response in (NONE, SMOOTH, SUM)
-    )
+    response = op.conditioning
+    finds_ties = isinstance(op, Equality) or not (op.elementwise or response in (NONE, SMOOTH, SUM))
     if inexact and finds_ties:
         raise Unsupported("moving each operand by its error would step over a tie")
     ulps = _KERNEL_ULPS if not op.exact else 0 if op.moves_data or response is STEP else 0.5
+    is_one_float = len(results) == 1 and op.output_dtypes[0].is_float
+    relative = [x.error for x in operands if isinstance(x.error, float)]
+    keeps_relative = not inexact or op.name == "Mul" or isinstance(op, Rearrangement)
+    if keeps_relative and len(relative) == len(inexact) and is_one_float:
+        return [_Estimate(results[0], sum(relative, ulps * _epsilon(results[0].dtype)))]
     errors = [_own_error(result, ulps) for result in results]
     for position in inexact:
         for changes in _changes(op, operands, position, results):
@@ -144,24 +160,28 @@ def _changes(
     op: Op, operands: list[_Estimate], position: int, results: list[Array]
 ) -> Iterator[list[Array]]:
     """By how much one operand's error can move each result."""
-    arrays, (value, error) = [operand.value for operand in operands], operands[position]
-    assert error is not None
-    if costs.is_product(op):  # Errors of one sign could cancel in it.
+    arrays = [operand.value for operand in operands]
+    value, error = arrays[position], operands[position].absolute_error
+    if isinstance(op, Contraction):  # Errors of one sign could cancel in it.
         arrays = [np.abs(x).astype(x.dtype) for x in arrays]
         arrays[position] = error.astype(value.dtype)
         yield [np.abs(as_double(bound)) for bound in op.outputs_for(*arrays)]
         return
-    is_smooth = conditioning.conditioning(op).at(position) in (SMOOTH, SUM)
+    is_smooth = op.conditioning_at(position) in (SMOOTH, SUM)
     for sign in (1,) if is_smooth else (1, -1):
         arrays[position] = np.asarray(value + sign * error).astype(value.dtype)
         yield list(map(_distance, results, op.outputs_for(*arrays)))
 
 
 def _own_error(result: Array, ulps: float) -> Array:
-    if not conditioning.is_inexact(dtypes.from_numpy(result.dtype)):
+    if not dtypes.from_numpy(result.dtype).is_inexact:
         return np.zeros(result.shape)
-    size = np.abs(as_double(result))
-    return np.where(np.isfinite(size), size * (ulps * _epsilon(result.dtype)), 0)
+    return _share_of(result, ulps * _epsilon(result.dtype))
+
+
+def _share_of(x: Array, share: float) -> Array:
+    size = np.abs(as_double(x))
+    return np.where(np.isfinite(size), size * share, 0)
 
 
 def _distance(a: Array, b: Array) -> Array:

@@ -16,20 +16,23 @@ import numpy as np
 from graphwright.analysis.call_sites import CallSites
 from graphwright.ir import Effect, Node, Role, Tensor, Value, dtypes
 from graphwright.ir.graph import is_back_edge
+from graphwright.ir.traits import STEP
 from graphwright.ops.control_flow import Functional
+from graphwright.ops.families import Contraction
+from graphwright.ops.indexing import Gathering
 from graphwright.ops.sources import Const, FunctionArgument
 from graphwright.ops.state import ReadVariableOp, ResourceGather, Variable
-from graphwright.ops.traits import conditioning, costs
 
 _FEWEST_WEIGHTS = 10
 """A colour matrix and a rotation have nine."""
 _SAMPLE_SIZE, _ENOUGH_MAGNITUDES = 256, 32
 _ROUND_NUMBERS = 256 * 625
 """What people write by hand is a multiple of its reciprocal: four decimals, or eight bits."""
-_LOOKUPS = ("Gather", "GatherV2", "GatherNd")
 
 
 class Origin(enum.IntEnum):
+    """Where a value's digits come from."""
+
     CONSTANT = 0
     WEIGHTS = 1
     """Trained constants and variables, and what is computed from those and constants alone."""
@@ -53,10 +56,11 @@ def looks_trained(tensor: Tensor) -> bool:
         return True
     if not (tensor.dtype.is_float or tensor.dtype in (dtypes.INT8, dtypes.UINT8)):
         return False
-    first, last = np.abs(stored[:_SAMPLE_SIZE]), np.abs(stored[::-1][:_SAMPLE_SIZE])
-    if first.any() and np.array_equal(first, last):  # It is symmetric, as a Gaussian is.
-        return False
-    sample = np.abs(stored[:: len(stored) // _SAMPLE_SIZE | 1].astype(np.float64))
+    if abs(stored[0]) == abs(stored[-1]):
+        first, last = np.abs(stored[:_SAMPLE_SIZE]), np.abs(stored[::-1][:_SAMPLE_SIZE])
+        if first.any() and np.array_equal(first, last):  # It is symmetric, as a Gaussian is.
+            return False
+    sample = np.abs(stored[:: len(stored) // _SAMPLE_SIZE | 1], dtype=np.float64)
     sample = sample[(sample > 0) & (sample < np.inf)]
     wanted = min(_ENOUGH_MAGNITUDES, max(0.75 * len(sample), _FEWEST_WEIGHTS - 2))
     if tensor.dtype.is_float:
@@ -73,6 +77,7 @@ class Origins:
         self._known: dict[Value, Origin] = {}
 
     def of(self, value: Value) -> Origin:
+        """The origin of a value."""
         known, stack, wanted = self._known, list[tuple[Value, _Derivation]](), value
         while stack or wanted not in known:
             answer = known.get(wanted)
@@ -87,10 +92,14 @@ class Origins:
         return known[value]
 
     def is_activation(self, value: Value) -> bool:
+        """Whether a trained layer computes the value, or what it is computed from."""
         return self.of(value) is ACTIVATION
 
     def is_trained_layer(self, node: Node) -> bool:
-        return costs.is_product(node.op) and any(self.of(x) is WEIGHTS for x in _factors(node))
+        """Whether the node is a product or a convolution with trained weights."""
+        return isinstance(node.op, Contraction) and any(
+            self.of(x) is WEIGHTS for x in _factors(node)
+        )
 
     def follows_trained_layer(self, node: Node) -> bool:
         """Whether the node computes with an activation."""
@@ -110,24 +119,23 @@ class Origins:
         if isinstance(op, FunctionArgument | Functional):
             # It may be a loop variable, which only starts as a constant.
             return (yield from _shared(self._calls.sources(value))) or INPUT
-        if costs.is_product(op):
+        if isinstance(op, Contraction):
             return (yield from _of_product(node))
-        if op.name in _LOOKUPS and (yield node.inputs[0]) is WEIGHTS:
+        if isinstance(op, Gathering) and (yield node.inputs[0]) is WEIGHTS:
             return ACTIVATION
-        if op.moves_data or op.effect or conditioning.is_container(value.dtype):
+        if op.moves_data or op.effect or value.dtype.is_container:
             return (yield from _shared(_moved(node)))
         found = CONSTANT if node.inputs else INPUT
         for operand in node.inputs:
             if (found := max(found, (yield operand))) is ACTIVATION:
-                response = conditioning.conditioning(op).response
-                is_discrete = not conditioning.is_inexact(value.dtype) or op.name == "Sign"
-                return INPUT if is_discrete or response is conditioning.STEP else ACTIVATION
+                is_discrete = not value.dtype.is_inexact or op.name == "Sign"
+                return INPUT if is_discrete or op.conditioning is STEP else ACTIVATION
         return found
 
 
 def _factors(product: Node) -> list[Value]:
     """The weights usually come last."""
-    return [x for x in product.inputs[::-1] if conditioning.is_inexact(x.dtype)]
+    return [x for x in product.inputs[::-1] if x.dtype.is_inexact]
 
 
 def _of_product(node: Node) -> _Derivation:
@@ -143,7 +151,7 @@ def _of_product(node: Node) -> _Derivation:
 def _moved(node: Node) -> list[Value]:
     """The operands whose elements the node passes on, as opposed to sizes and indices."""
     operands = [x for x in node.inputs if not is_back_edge(x.node, node)]
-    data = [x for x in operands if conditioning.is_inexact(x.dtype) or x.dtype is dtypes.VARIANT]
+    data = [x for x in operands if x.dtype.is_inexact or x.dtype is dtypes.VARIANT]
     return data or (operands if node.op.effect in (Effect.NONE, Effect.FLOW) else [])
 
 

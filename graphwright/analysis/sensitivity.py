@@ -9,15 +9,15 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from graphwright.analysis import error_bounds, signs
 from graphwright.analysis.call_sites import CallSites
 from graphwright.analysis.origins import Origins
-from graphwright.ir import DType, Graph, Module, Node, Op, Value, dtypes
+from graphwright.ir import DType, Graph, Module, Node, Op, Value
+from graphwright.ir.traits import DIVISOR, EDGE, NONE, SMOOTH, STEP, SUM, THRESHOLD, Conditioning
 from graphwright.ops.control_flow import Functional
 from graphwright.ops.sources import FunctionArgument, FunctionResult, constant
-from graphwright.ops.traits import conditioning
-from graphwright.ops.traits.conditioning import DIVISOR, EDGE, NONE, SMOOTH, STEP, SUM, THRESHOLD
 
 _WEAK = 1
 """The last bit matters where it is the same on every machine, so not behind a trained layer."""
@@ -25,14 +25,31 @@ _STRONG = 2
 _PLAIN_POWERS = range(9)
 
 
+class _Traits(NamedTuple):
+    """What the analysis asks of an op again and again."""
+
+    conditioning: Conditioning
+    is_seed: bool
+    """Whether sensitivity starts at it, or may come from its functions."""
+    handles: list[int]
+    """The positions of the operands that are variables."""
+
+    @staticmethod
+    def of(op: Op) -> _Traits:
+        conditioning, types = op.conditioning, op.input_dtypes
+        amplifies = conditioning not in (NONE, SMOOTH, SUM) and any(t.is_inexact for t in types)
+        handles = [position for position, dtype in enumerate(types) if dtype.is_handle]
+        return _Traits(conditioning, amplifies or not op.signature or bool(op.functions), handles)
+
+
 class Sensitivity:
+    """Answers for the nodes of one module, and does no work before it is first asked."""
+
     def __init__(self, module: Module) -> None:
         self._module = module
         self._calls = CallSites(module)
         self._origins = Origins(self._calls)
-        self._conditioning = functools.cache(conditioning.conditioning)
-        self._is_seed = functools.cache(self._starts_sensitivity)
-        self._handle_positions = functools.cache(_handle_positions)
+        self._traits = functools.cache(_Traits.of)
         self._levels: dict[Value, int] = {}
         self._followed: dict[Graph, int] = {}
         """How much of each graph's log has been read."""
@@ -47,7 +64,7 @@ class Sensitivity:
             self._outdated.add(graph)
 
     def origins(self, graph: Graph) -> Origins:
-        """For asking about the values of this graph."""
+        """The analysis of origins, made ready for the values of this graph."""
         if graph not in self._followed and self._module.functions:
             self._update(graph)
         return self._origins
@@ -70,10 +87,8 @@ class Sensitivity:
         """Whether this reader makes a difference of a constant's small relative error."""
         if reader.op.functions or isinstance(reader.op, FunctionResult):
             return value in self._levels
-        kind = self._conditioning(reader.op)
-        responses = [kind.response]
-        if kind.operands is not None:
-            responses = [kind.at(i) for i, operand in enumerate(reader.inputs) if operand is value]
+        positions = (i for i, operand in enumerate(reader.inputs) if operand is value)
+        responses = map(reader.op.conditioning_at, positions)
         return any(self._level_at(reader, value, SMOOTH if r is DIVISOR else r) for r in responses)
 
     def _update(self, graph: Graph) -> None:
@@ -100,52 +115,47 @@ class Sensitivity:
 
     def _follow(self, graphs: list[Graph]) -> None:
         """Queue what is new in these graphs, and in the functions that they newly call."""
-        levels, is_seed = self._levels.keys(), self._is_seed
+        levels, traits = self._levels.keys(), self._traits
         for graph in graphs:
             start, self._followed[graph] = self._followed.get(graph), len(graph.log)
-            for node in graph.nodes.values() if start is None else graph.log[start:]:
-                if not (node.inputs or node.op.functions) or not node.alive:
+            for node in graph.nodes.values() if start is None else dict.fromkeys(graph.log[start:]):
+                if not node.alive or not (node.inputs or node.op.functions):
                     continue
                 if node.op.functions:
                     bodies = (function.body for function in self._calls.add(node))
                     graphs += (body for body in bodies if body and body not in self._followed)
-                if is_seed(node.op) or (levels and not levels.isdisjoint(self._written(node))):
+                own = traits(node.op)
+                written = _written(node, own) if own.handles else node.outputs
+                if own.is_seed or not levels.isdisjoint(written):
                     self._pending[node] = None
-
-    def _starts_sensitivity(self, op: Op) -> bool:
-        """Or may take it from its functions."""
-        if op.signature is None or op.functions:
-            return True
-        has_floats = any(map(conditioning.is_inexact, op.input_dtypes))
-        return has_floats and self._conditioning(op).response not in (NONE, SMOOTH, SUM)
-
-    def _written(self, node: Node) -> list[Value]:
-        """The node's outputs, and the variables that it may change."""
-        positions = self._handle_positions(node.op)
-        return node.outputs + [node.inputs[i] for i in positions] if positions else node.outputs
 
     def _visit(self, node: Node) -> None:
         if not node.alive:
             return
         for source, target in self._calls.copies(node) if node.op.functions else ():
             self._raise([source], self._levels.get(target, 0))
-            if _is_handle(source.dtype):
+            if source.dtype.is_handle:
                 self._raise([target], self._levels.get(source, 0))
         if isinstance(node.op, Functional):
             return
-        kind, level = self._conditioning(node.op), self._level_after(node)
-        if level and self._handle_positions(node.op):
-            self._raise((value for value in node.outputs if _is_handle(_declared(value))), level)
-        if kind.operands is None and kind.response is not EDGE:
-            self._raise(node.inputs, self._level_at(node, None, kind.response))
+        traits = self._traits(node.op)
+        if traits.handles:
+            handles = (value for value in node.outputs if _declared(value).is_handle)
+            self._raise(handles, self._level_after(node))
+        if node.op.critical_operands is None and traits.conditioning is not EDGE:
+            self._raise(node.inputs, self._level_at(node, None, traits.conditioning))
         else:
-            for position, operand in enumerate(node.inputs):
-                self._raise([operand], self._level_at(node, operand, kind.at(position)))
+            for i, operand in enumerate(node.inputs):
+                self._raise([operand], self._level_at(node, operand, node.op.conditioning_at(i)))
 
     def _level_after(self, node: Node) -> int:
-        return max([self._levels.get(value, 0) for value in self._written(node)], default=0)
+        levels, level = self._levels, 0
+        for value in _written(node, self._traits(node.op)):
+            if value in levels:
+                level = max(level, levels[value])
+        return level
 
-    def _level_at(self, node: Node, operand: Value | None, response: conditioning.Response) -> int:
+    def _level_at(self, node: Node, operand: Value | None, response: Conditioning) -> int:
         level = self._level_after(node)
         if response is NONE or (response is SUM and not level):
             return 0
@@ -166,7 +176,7 @@ class Sensitivity:
             if level == _STRONG or not self._origins.is_activation(value):
                 self._levels[value] = level
                 self._pending[value.node] = None
-                if _is_handle(_declared(value)):
+                if _declared(value).is_handle:
                     self._pending.update(dict.fromkeys(value.users))
                 if isinstance(value.node.op, FunctionArgument):
                     self._pending.update(dict.fromkeys(self._calls.suppliers(value.node)))
@@ -176,8 +186,8 @@ def _level_at_edge(node: Node, operand: Value) -> int:
     if node.op.name == "Pow" and _is_plain_power(node.inputs[1]):
         return 0
     # An epsilon keeps the operand off the edge, although a tiny one leaves the function steep.
-    is_guarded = node.op.name in conditioning.DEFINED_FOR_POSITIVES and signs.is_positive(operand)
-    return _WEAK if is_guarded else _STRONG
+    is_positive = node.op.defined_for_positives and signs.is_positive(operand)
+    return _WEAK if is_positive else _STRONG
 
 
 def _is_plain_power(exponent: Value) -> bool:
@@ -191,13 +201,13 @@ def _declared(value: Value) -> DType:
     return declared[value.index] if declared else value.dtype
 
 
-def _is_handle(dtype: DType) -> bool:
-    return dtype is dtypes.RESOURCE or dtype.is_ref
-
-
-def _handle_positions(op: Op) -> list[int]:
-    return [position for position, dtype in enumerate(op.input_dtypes) if _is_handle(dtype)]
+def _written(node: Node, traits: _Traits) -> list[Value]:
+    """The node's outputs, and the variables that it may change."""
+    return (
+        node.outputs + [node.inputs[i] for i in traits.handles] if traits.handles else node.outputs
+    )
 
 
 def _can_round(value: Value) -> bool:
-    return conditioning.is_inexact(value.dtype) or conditioning.is_container(value.dtype)
+    dtype = value.dtype
+    return dtype.is_inexact or dtype.is_container

@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 
 from graphwright.ir import Role, Value
+from graphwright.ir.traits import ResultSign
 from graphwright.ops.sources import constant
 
 _MAX_DEPTH = 6
@@ -17,14 +18,6 @@ class _Sign(enum.IntEnum):
 
 
 _ANY, _NOT_NEGATIVE, _POSITIVE = _Sign
-_ALWAYS = {
-    **dict.fromkeys(("Exp", "Sigmoid", "Softmax", "Softplus", "Cosh"), _POSITIVE),
-    **dict.fromkeys(("Square", "SquaredDifference", "Abs", "Relu", "Relu6"), _NOT_NEGATIVE),
-}
-_AS_FIRST_OPERAND = (
-    *("Identity", "StopGradient", "Reshape", "ExpandDims", "Squeeze", "Transpose", "Cast"),
-    *("Sqrt", "Rsqrt", "Reciprocal", "Sum", "Mean", "Max", "Min"),
-)
 
 
 def is_positive(value: Value) -> bool:
@@ -33,20 +26,26 @@ def is_positive(value: Value) -> bool:
 
 
 def _sign(value: Value, depth: int) -> _Sign:
-    node, name = value.node, value.node.op.name
+    node = value.node
     if (tensor := constant(value)) is not None and tensor.dtype.kind in ("float", "int", "uint"):
-        return _Sign(tensor.all(lambda x: x >= 0) + tensor.all(lambda x: x > 0))
-    if not depth or node.role & Role.FED or node.op.signature is None:
+        return _POSITIVE if tensor.all(lambda x: x > 0) else _Sign(tensor.all(lambda x: x >= 0))
+    if not depth or node.role & Role.FED:
         return _ANY
     signs = (_sign(operand, depth - 1) for operand in node.inputs)
-    match name:
-        case "Maximum":
+    match node.op.sign:
+        case ResultSign.POSITIVE:
+            return _POSITIVE
+        case ResultSign.NOT_NEGATIVE:
+            return _NOT_NEGATIVE
+        case ResultSign.INHERITED:
+            return next(signs)
+        case ResultSign.OF_ANY:
             return max(signs)
-        case "Mul" | "RealDiv" | "Minimum":
+        case ResultSign.OF_ALL:
             return min(signs)
-        case "Add" | "AddV2":
+        case ResultSign.OF_SUM:
             smaller, larger = sorted(signs)
             return smaller and larger
-        case "ClipByValue":
+        case ResultSign.OF_LOWER_BOUND:
             return _sign(node.inputs[1], depth - 1)
-    return next(signs) if name in _AS_FIRST_OPERAND else _ALWAYS.get(name, _ANY)
+    return _ANY

@@ -57,9 +57,14 @@ class DType:
         return self.kind in ("float", "complex")
 
     @property
+    def is_handle(self) -> bool:
+        """Whether its values refer to state: a resource, or a reference variable."""
+        return self is RESOURCE or self.is_ref
+
+    @property
     def is_container(self) -> bool:
         """Whether its values hold tensors, as variables, queues and tensor lists do."""
-        return self is RESOURCE or self is VARIANT or self.is_ref
+        return self is VARIANT or self.is_handle
 
     @property
     def is_float(self) -> bool:

@@ -350,8 +350,8 @@ class Graph:
 
 
 def is_back_edge(source: Node, target: Node) -> bool:
-    is_merge = target.op.written_name in ("Merge", "RefMerge")
-    return is_merge and source.op.written_name.endswith("NextIteration")
+    """Whether an edge between these nodes closes a loop."""
+    return target.op.takes_back_edge and source.op.gives_back_edge
 
 
 def topological_order(nodes: Iterable[Node]) -> list[Node]:

@@ -131,6 +131,12 @@ class Op:
     """One output, each element of which depends on the broadcast inputs at that position only."""
     commutative: bool = False
     """Swapping the two operands keeps every bit, for real and integer types."""
+    is_involution: ClassVar[bool] = False
+    """Applied twice, it gives its operand back."""
+    is_idempotent: ClassVar[bool] = False
+    """Applied twice, it gives what it gives once."""
+    is_increasing: ClassVar[bool] = False
+    """An element-wise function that never decreases, and is defined for all real numbers."""
     bounded: ClassVar[bool] = False
     """`infer` may not know the output's size, but `compute` is safe to call: the output is at most
     a small multiple of the inputs, or the kernel refuses."""
@@ -190,8 +196,8 @@ class Op:
         self.effect = Effect.WRITES
         self.functions = _function_names(attrs)
         """The names of all functions that it refers to."""
-        self.equivalent: Op = self
-        """Shared by ops that differ only in whether defaults are spelled out."""
+        self.canonical: Op | None = None
+        """An earlier op that differs only in whether defaults are spelled out."""
         if signature is None:
             return
         complete = {**signature.defaults, **attrs}
@@ -206,6 +212,11 @@ class Op:
 
     def __repr__(self) -> str:
         return self.name
+
+    @property
+    def equivalent(self) -> Op:
+        """The one op that stands for all ways to spell this one."""
+        return self.canonical or self
 
     def attr(self, name: str) -> Any:
         """An attribute's value, else its default, else None."""
@@ -262,6 +273,11 @@ class Op:
     def forwarded_operands(self, output: int = 0) -> Sequence[int]:
         """The positions of the operands of which this output is one, unchanged."""
         return ()
+
+    @property
+    def is_row_wise(self) -> bool:
+        """Whether it treats each vector along the last axis alone, and keeps the shape."""
+        return self.elementwise
 
     @property
     def may_alias_operand(self) -> bool:

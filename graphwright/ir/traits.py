@@ -52,9 +52,17 @@ class ResultSign(enum.Enum):
     POSITIVE = enum.auto()
     INHERITED = enum.auto()
     """Positive, or not negative, if all of the first operand is."""
+    OF_ALL = enum.auto()
+    """The same, if all operands are."""
+    OF_ANY = enum.auto()
+    """The same, if any operand is."""
+    OF_SUM = enum.auto()
+    """Not negative if no operand is, and then positive if one is."""
+    OF_LOWER_BOUND = enum.auto()
+    """As the second operand."""
 
 
-ANY, NOT_NEGATIVE, POSITIVE, INHERITED = ResultSign
+ANY, NOT_NEGATIVE, POSITIVE, INHERITED, OF_ALL, OF_ANY, OF_SUM, OF_LOWER_BOUND = ResultSign
 
 
 class Outputs(enum.Enum):

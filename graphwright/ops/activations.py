@@ -49,15 +49,33 @@ def _selu_grad(dy: Array, y: Array) -> Any:
 
 
 Unary.define(
-    Relu=Row(_relu, REAL, REAL, precision=CLEAR, sign=NOT_NEGATIVE),
-    Relu6=Row(_relu6, REAL, REAL, precision=CLEAR, sign=NOT_NEGATIVE),
+    Relu=Row(
+        _relu,
+        REAL,
+        REAL,
+        precision=CLEAR,
+        sign=NOT_NEGATIVE,
+        is_idempotent=True,
+        is_increasing=True,
+    ),
+    Relu6=Row(
+        _relu6,
+        REAL,
+        REAL,
+        precision=CLEAR,
+        sign=NOT_NEGATIVE,
+        is_idempotent=True,
+        is_increasing=True,
+    ),
     Elu=Row(lambda x: np.where(x < 0, np.expm1(x), x), FLOAT, precision=INFER),
     Selu=Row(
         lambda x: np.where(x < 0, SELU_SCALED_ALPHA * np.expm1(x), SELU_SCALE * x),
         FLOAT,
         precision=INFER,
     ),
-    Softplus=Row(lambda x: np.logaddexp(x, 0), FLOAT, precision=INFER, sign=POSITIVE),
+    Softplus=Row(
+        lambda x: np.logaddexp(x, 0), FLOAT, precision=INFER, sign=POSITIVE, is_increasing=True
+    ),
     Softsign=Row(lambda x: x / (np.abs(x) + 1), FLOAT, precision=INFER),
 )
 
@@ -142,7 +160,7 @@ class Normalizing(OverClasses):
     """Softmax or its logarithm."""
 
     conditioning = SMOOTH
-    may_overwrite_operand = True
+    may_overwrite_operand = is_row_wise = True
 
     def infer(self, logits: TensorType) -> Inferred:
         return logits.with_shape(logits.shape)

@@ -42,6 +42,10 @@ class BiasAddition(Summation, AlongChannels):
     conditioning = SMOOTH
     may_alias_operand, may_overwrite_operand = False, True
 
+    @property
+    def is_row_wise(self) -> bool:
+        return not self.is_channels_first
+
     def infer(self, x: TensorType, bias: TensorType) -> Inferred:
         if x.shape is None:
             return None

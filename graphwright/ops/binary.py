@@ -31,6 +31,9 @@ from graphwright.ir.traits import (
     EDGE,
     INFER,
     NOT_NEGATIVE,
+    OF_ALL,
+    OF_ANY,
+    OF_SUM,
     SMOOTH,
     STEP,
     THRESHOLD,
@@ -204,11 +207,25 @@ Binary.define(
         precision=INFER,
         conditioning=THRESHOLD,
     ),
-    Mul=Row(np.multiply, NUMBER, REAL, commutative=True, follow=_size_product, precision=INFER),
-    Maximum=Row(
-        _extreme(np.maximum), REAL, REAL, follow=_size_maximum, precision=CLEAR, clamps=True
+    Mul=Row(
+        np.multiply,
+        NUMBER,
+        REAL,
+        commutative=True,
+        follow=_size_product,
+        precision=INFER,
+        sign=OF_ALL,
     ),
-    Minimum=Row(_extreme(np.minimum), REAL, REAL, precision=CLEAR, clamps=True),
+    Maximum=Row(
+        _extreme(np.maximum),
+        REAL,
+        REAL,
+        follow=_size_maximum,
+        precision=CLEAR,
+        clamps=True,
+        sign=OF_ANY,
+    ),
+    Minimum=Row(_extreme(np.minimum), REAL, REAL, precision=CLEAR, clamps=True, sign=OF_ALL),
     Pow=Row(_power, FLOAT | SIGNED, SIGNED, precision=DENY, critical_operands=(0,), **POLE),
     SquaredDifference=Row(
         _squared_difference,
@@ -255,7 +272,7 @@ class _WholeDivision(Division):
 
 
 _Quotient.define(
-    RealDiv=Row(np.divide, FLOAT | COMPLEX, FLOAT, precision=INFER),
+    RealDiv=Row(np.divide, FLOAT | COMPLEX, FLOAT, precision=INFER, sign=OF_ALL),
     Div=Row(_divide, NUMBER, REAL, follow=_size_quotient),
     DivNoNan=Row(_zero_where_right_is(np.divide), FLOAT, FLOAT),
     Xdivy=Row(_zero_where_left_is(np.divide), FLOAT, FLOAT),
@@ -273,6 +290,7 @@ class Add(Summation, Binary):
     """The sum of two broadcast operands. The first version also joins strings."""
 
     commutative = True
+    sign = OF_SUM
 
     def __init__(self, name: str, attrs: Attrs, signature: Signature | None = None) -> None:
         super().__init__(name, attrs, signature)
@@ -347,7 +365,7 @@ Equality.define(
 class AddN(Summation, Numeric):
     accepts = NUMBER
     conditioning = SMOOTH
-    may_overwrite_operand = True
+    may_overwrite_operand = is_row_wise = True
     ports = Ports(None)
 
     def __init__(self, name: str, attrs: Attrs, signature: Signature | None = None) -> None:

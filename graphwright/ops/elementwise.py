@@ -128,7 +128,7 @@ class Binary(Tabled):
 class Gradient(Tabled):
     """Two operands of one shape. It is not marked element-wise, because it does not broadcast."""
 
-    is_backward = may_overwrite_operand = True
+    is_backward = may_overwrite_operand = is_row_wise = True
     conditioning = SMOOTH
     precision = INFER
     ports = Ports(None, exact=False)

@@ -51,7 +51,7 @@ class Fill(Splat):
 
 
 class _SplatLike(Splat):
-    reads_only_shape = stops_gradient = True
+    reads_only_shape = stops_gradient = is_row_wise = True
     conditioning = NONE
     ports = Ports()
 

@@ -225,7 +225,8 @@ class OpTable:
             op = self._exact[key] = make(name, attrs, self.functions.get(name))
             if op.signature is not None and (defaults := op.signature.defaults):
                 stated = [e for e in entries if e[1] != _comparable(defaults.get(e[0]))]
-                op.equivalent = self._equivalent.setdefault((name, frozenset(stated)), op)
+                first = self._equivalent.setdefault((name, frozenset(stated)), op)
+                op.canonical = None if first is op else first  # A cycle would outlive the run.
         return op
 
     def with_attrs(self, op: Op, attrs: Attrs) -> Op:
@@ -246,8 +247,17 @@ class OpTable:
     def constant(self, tensor: Tensor) -> Op:
         op = self._constants.get(tensor)
         if op is None:
-            op = self._constants[tensor] = make("Const", {"dtype": tensor.dtype, "value": tensor})
+            # Half of a frozen model's nodes are constants, so they skip the checks of `make`.
+            template = _constant_template(tensor.dtype)
+            op = self._constants[tensor] = object.__new__(type(template))
+            attrs = {"dtype": tensor.dtype, "value": tensor}
+            vars(op).update(vars(template), attrs=attrs, value=tensor)
         return op
+
+
+@functools.lru_cache(maxsize=64)
+def _constant_template(dtype: DType) -> Op:
+    return make("Const", {"dtype": dtype, "value": Tensor(dtype, (), None)})
 
 
 def _comparable(value: Any) -> Any:

@@ -15,7 +15,7 @@ from graphwright.ir import (
     TensorType,
     shapes,
 )
-from graphwright.ir.traits import CLEAR, SMOOTH, Ports
+from graphwright.ir.traits import CLEAR, OF_LOWER_BOUND, SMOOTH, Ports
 from graphwright.ops.elementwise import require_broadcastable
 from graphwright.ops.numeric import LONG_UNSIGNED, REAL, Numeric, require_total_order
 from graphwright.ops.registry import register
@@ -64,7 +64,7 @@ class ClipByValue(Numeric):
 
     accepts = REAL - LONG_UNSIGNED
     exact_for = REAL
-    precision, conditioning, clamps = CLEAR, SMOOTH, True
+    precision, conditioning, clamps, sign = CLEAR, SMOOTH, True, OF_LOWER_BOUND
     ports = Ports(None)
 
     def infer(self, x: TensorType, *_: TensorType) -> Inferred:

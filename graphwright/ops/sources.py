@@ -104,7 +104,7 @@ class NoOp(Op):
 
 @register()
 class Identity(Forwarding):
-    moves_data = True
+    moves_data = is_row_wise = True
     is_view = True
     precision, sign = CLEAR, INHERITED
     ports = Ports()
@@ -120,10 +120,10 @@ class Identity(Forwarding):
 class StopGradient(Identity):
     """An identity through which no gradient passes."""
 
-    stops_gradient = True
+    stops_gradient = is_idempotent = True
 
 
-derive(Identity, "Snapshot", is_view=False)
+derive(Identity, "Snapshot", is_view=False, is_idempotent=True)
 derive(Forwarding, "RefIdentity", is_view=True, declared_harmless=True)
 derive(Forwarding, "GuaranteeConst DeepCopy", declared_harmless=True)
 derive(Op, "_ListToArray _ArrayToList", conditioning=SMOOTH)

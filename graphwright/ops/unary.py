@@ -107,21 +107,26 @@ def _sqrt_grad(y: Array, dy: Array) -> Any:
 # and reciprocal refine an estimate, so they are not correctly rounded.
 # Sin and Cos are thresholds because a large angle has few digits after the point.
 Unary.define(
-    Neg=Row(np.negative, FLOAT | COMPLEX | SIGNED, REAL, precision=CLEAR),
-    Abs=Row(np.abs, FLOAT | SIGNED, REAL, precision=CLEAR, sign=NOT_NEGATIVE),
-    Sign=Row(_sign, FLOAT | SIGNED, REAL, conditioning=EDGE),
+    Neg=Row(np.negative, FLOAT | COMPLEX | SIGNED, REAL, precision=CLEAR, is_involution=True),
+    Abs=Row(np.abs, FLOAT | SIGNED, REAL, precision=CLEAR, sign=NOT_NEGATIVE, is_idempotent=True),
+    Sign=Row(_sign, FLOAT | SIGNED, REAL, conditioning=EDGE, is_idempotent=True),
     Square=Row(np.square, NUMBER, REAL, precision=DENY, sign=NOT_NEGATIVE),
     Reciprocal=Row(np.reciprocal, FLOAT | COMPLEX, precision=DENY, sign=INHERITED, **POLE),
     Inv=Row(np.reciprocal, FLOAT | COMPLEX, precision=DENY, sign=INHERITED, **POLE),
     Sqrt=Row(np.sqrt, FLOAT, precision=INFER, sign=INHERITED, **POLE),
     Rsqrt=Row(lambda x: 1 / np.sqrt(x), FLOAT, precision=DENY, sign=INHERITED, **POLE),
-    Expm1=Row(np.expm1, FLOAT, precision=DENY),
+    Expm1=Row(np.expm1, FLOAT, precision=DENY, is_increasing=True),
     Log=Row(np.log, FLOAT, precision=DENY, **POLE),
     Log1p=Row(np.log1p, FLOAT, precision=DENY, **POLE),
     Sigmoid=Row(
-        lambda x: 1 / (1 + np.exp(-x)), FLOAT, precision=INFER, sign=POSITIVE, saturates=True
+        lambda x: 1 / (1 + np.exp(-x)),
+        FLOAT,
+        precision=INFER,
+        sign=POSITIVE,
+        saturates=True,
+        is_increasing=True,
     ),
-    Erf=Row(_error_function(math.erf), FLOAT, precision=INFER, saturates=True),
+    Erf=Row(_error_function(math.erf), FLOAT, precision=INFER, saturates=True, is_increasing=True),
     Erfc=Row(_error_function(math.erfc), FLOAT, precision=INFER),
     Sin=Row(np.sin, FLOAT, conditioning=THRESHOLD),
     Cos=Row(np.cos, FLOAT, conditioning=THRESHOLD, saturates=True),
@@ -131,22 +136,22 @@ Unary.define(
     Atan=Row(np.arctan, FLOAT),
     Sinh=Row(np.sinh, FLOAT, precision=DENY),
     Cosh=Row(np.cosh, FLOAT, precision=DENY, sign=POSITIVE),
-    Tanh=Row(np.tanh, FLOAT, precision=INFER, saturates=True),
+    Tanh=Row(np.tanh, FLOAT, precision=INFER, saturates=True, is_increasing=True),
     Asinh=Row(np.arcsinh, FLOAT),
     Acosh=Row(np.arccosh, FLOAT, conditioning=EDGE),
     Atanh=Row(np.arctanh, FLOAT, conditioning=EDGE),
-    Floor=Row(np.floor, FLOAT, FLOAT, **ROUNDS),
-    Ceil=Row(np.ceil, FLOAT, FLOAT, **ROUNDS),
-    Rint=Row(np.rint, FULL_FLOAT, FLOAT, **ROUNDS),
+    Floor=Row(np.floor, FLOAT, FLOAT, **ROUNDS, is_idempotent=True, is_increasing=True),
+    Ceil=Row(np.ceil, FLOAT, FLOAT, **ROUNDS, is_idempotent=True, is_increasing=True),
+    Rint=Row(np.rint, FULL_FLOAT, FLOAT, **ROUNDS, is_idempotent=True),
     Round=Row(_round, FLOAT | INDEX, REAL, **ROUNDS),
     IsNan=Row(np.isnan, FLOAT, FLOAT, conditioning=NONE),
     IsInf=Row(np.isinf, FLOAT, FLOAT, conditioning=NONE),
     IsFinite=Row(np.isfinite, FLOAT, FLOAT, conditioning=NONE),
-    LogicalNot=Row(np.logical_not, BOOL, BOOL),
-    Invert=Row(np.invert, INTEGER, INTEGER),
+    LogicalNot=Row(np.logical_not, BOOL, BOOL, is_involution=True),
+    Invert=Row(np.invert, INTEGER, INTEGER, is_involution=True),
     Real=Row(np.real, COMPLEX, COMPLEX),
     Imag=Row(np.imag, COMPLEX, COMPLEX),
-    Conj=Row(np.conj, COMPLEX, COMPLEX),
+    Conj=Row(np.conj, COMPLEX, COMPLEX, is_involution=True),
     ComplexAbs=Row(np.abs, COMPLEX),
     Angle=Row(np.angle, COMPLEX, conditioning=EDGE),
 )
@@ -158,7 +163,8 @@ derive(Op, "Erfinv Ndtri Lgamma Digamma", conditioning=EDGE)
 class Exp(Unary):
     row = Row(np.exp, FLOAT | COMPLEX)
     accepts, exact_for = FLOAT | COMPLEX, NO_TYPE
-    precision, sign, saturates = DENY, POSITIVE, True
+    precision, sign = DENY, POSITIVE
+    saturates = is_increasing = True
 
     @property
     def conditioning(self) -> Conditioning:

@@ -12,7 +12,6 @@ from graphwright.phrases import listing, scaled
 from graphwright.rewrite.rules import LOSSY, REGISTERED
 
 _MOST_REASONS = 5
-_SHAPE_READERS = frozenset(("Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"))
 
 
 def notes(attempt: Attempt) -> list[str]:
@@ -76,8 +75,9 @@ def _opaque_ops(module: Module) -> list[str]:
 def _helped_by_trust(attempt: Attempt) -> int:
     """How many nodes ask for a shape, or change one, that the declared shapes would reveal."""
     graph, inference = attempt.main.graph, attempt.workspace.inference
-    names = _SHAPE_READERS | {"Reshape"}
-    candidates = [n for n in graph.nodes.values() if n.op.name in names]
+    candidates = [
+        n for n in graph.nodes.values() if n.op.reads_only_shape or n.op.name == "Reshape"
+    ]
     if not attempt.interface.untrusted or not candidates:
         return 0
     supposed = {graph.nodes[name]: types for name, types in attempt.interface.untrusted.items()}

@@ -18,9 +18,6 @@ from graphwright.rewrite import Workspace
 ArgumentTypes = list[TensorType] | None
 """None where a function may be called with anything."""
 
-_LEFT_TO_TENSORFLOW = ("SymbolicGradient", "XlaLaunch", "TPUPartitionedCall", "TPUCompile")
-"""Ops whose functions are compiled or differentiated as they stand."""
-
 
 def callers_first(
     workspace: Workspace, concrete: Collection[str]
@@ -75,7 +72,7 @@ def _note_placement(workspace: Workspace, calls: CallGraph, function: Function |
 
 def _left_to_tensorflow(module: Module) -> list[str]:
     ops = {node.op for graph in module.graphs() for node in graph.nodes.values()}
-    names = [name for op in ops if op.written_name in _LEFT_TO_TENSORFLOW for name in op.functions]
+    names = [name for op in ops if op.keeps_functions for name in op.functions]
     return names + [f.name for f in module.functions.values() if f.attrs.get("_tf_data_function")]
 
 

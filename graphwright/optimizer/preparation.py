@@ -15,15 +15,11 @@ from graphwright.ops.state import Variable
 from graphwright.optimizer.interface import Interface
 from graphwright.rewrite import Context, Workspace
 
-_BACKWARD_OPS = frozenset(("BroadcastGradientArgs", "SymbolicGradient", "Conv2DBackpropFilter"))
-_UPDATE_PREFIXES = ("Apply", "ResourceApply", "SparseApply", "ResourceSparseApply")
-
 
 def fetches_backward_pass(interface: Interface, graph: Graph) -> bool:
     """Whether a fetch that the user or a signature names needs a gradient or an update."""
     needed = ancestors(graph.nodes[name] for name in interface.requested)
-    names = {op.written_name for op in {node.op for node in needed}}
-    return any(name in _BACKWARD_OPS or name.startswith(_UPDATE_PREFIXES) for name in names)
+    return any(node.op.is_backward for node in needed)
 
 
 def has_variables(module: Module) -> bool:

@@ -106,7 +106,7 @@ def _toggle_remark(
         if (builtin.name, setting) == ("constfold", "AGGRESSIVE") and config.optimizers:
             return f"{name} is {setting}, but as in TensorFlow a listed constfold pass never is"
         return None
-    if name.endswith("_mkl") and _BFLOAT16 in running:
+    if name == "auto_mixed_precision_mkl" and _BFLOAT16 in running:
         return f"{name} has no effect: it is another name for {_BFLOAT16}"
     if config.optimizers:
         return f"{name} has no effect: optimizers does not list {builtin.name}"

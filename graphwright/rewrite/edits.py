@@ -12,7 +12,8 @@ from typing import Any
 from graphwright.analysis.effects import is_transparent, taints_of
 from graphwright.analysis.reachability import nearby_ancestors
 from graphwright.ir import Effect, Extras, Node, Op, Role, Taint, Value
-from graphwright.ops.control_flow import Functional, Merge, Switch
+from graphwright.ops.control_flow import Functional, Merge, Recv, Switch
+from graphwright.ops.sources import FunctionArgument, FunctionResult, RequiredInput
 from graphwright.rewrite.context import Context
 
 _SEARCH_BUDGET = 12
@@ -99,7 +100,7 @@ def needs_anchor(node: Node) -> bool:
     inlines a call, If or While, one from it depends only on the functions' control results.
     """
     if node.role & Role.FED:
-        return node.op.written_name not in ("Placeholder", "PlaceholderV2")
+        return not node.op.is_written_as(RequiredInput)
     return isinstance(node.op, Switch) or bool(node.op.functions and node.taints)
 
 
@@ -182,14 +183,14 @@ def control_matters(control: Node) -> bool:
     """Whether a control edge from here can matter: for meaning, or to schedule real work."""
     if control.taints:
         is_bare_source = control.op.effect is Effect.SOURCE and not control.predecessors()
-        return not is_bare_source or control.op.name == "_Arg"
+        return not is_bare_source or isinstance(control.op, FunctionArgument)
     return bool(control.inputs or control.controls) and control.op.effect is not Effect.SOURCE
 
 
 def accepts_controls(node: Node) -> bool:
     """Whether a control input holds the node back: a Merge ignores a dead one, and a function's
     result cannot have any."""
-    return not isinstance(node.op, Merge) and node.op.name != "_Retval"
+    return not isinstance(node.op, Merge | FunctionResult)
 
 
 def _is_cheap_to_forward(sources: int, targets: int) -> bool:
@@ -229,7 +230,7 @@ def _may_read_directly(node: Node, value: Value) -> bool:
     source = value.node
     declared = source.op.output_dtypes
     may_be_ref = declared[value.index].is_ref if declared else source.taints & Taint.MUTABLE
-    if may_be_ref or source.op.written_name in ("_Recv", "_HostRecv"):
+    if may_be_ref or source.op.is_written_as(Recv):
         return False
     if not node.device or node.device == source.device:
         return True

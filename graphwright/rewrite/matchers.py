@@ -21,6 +21,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
+from graphwright import ops
 from graphwright.ir import Node, Role, Value
 from graphwright.ops.sources import constant
 
@@ -30,8 +31,6 @@ OpNames: TypeAlias = frozenset[str] | None
 _Bound: TypeAlias = dict[str, str]
 """From each name that has been captured so far to the expression that holds it."""
 
-PRODUCTS = frozenset(("Mul", "RealDiv", "Square", "Neg"))
-"""The ops that `product` looks through."""
 _MOST_FACTORS = 16
 _ROOT = "root.outputs[0]"
 
@@ -49,7 +48,7 @@ def alternatives(tree: ast.expr) -> list[ast.expr]:
 def op_names(func: ast.expr) -> OpNames:
     """The ops that `Sum` or `(Sum | Mean)` stands for."""
     names = [each.id for each in alternatives(func) if isinstance(each, ast.Name)]
-    return None if "_" in names else frozenset(names)
+    return None if "_" in names else frozenset().union(*map(ops.versions, names))
 
 
 def first_operand(tree: ast.expr) -> ast.expr:
@@ -178,19 +177,23 @@ def _factorizations(product: Value, root: Node, count: int) -> list[tuple[Any, .
     """
     coefficient, leaves, pending = 1.0, list[Value](), [product]
     for value in pending:
-        node, name = value.node, value.node.op.name
-        is_inner = name in PRODUCTS and (node is root or value.has_one_use)
+        node = value.node
         if (number := _number(value)) is not None:
             coefficient *= number
-        elif not (is_inner and len(pending) <= _MOST_FACTORS and may_look_through(node, root)):
-            leaves.append(value)
-        elif name != "RealDiv":
-            coefficient *= -1 if name == "Neg" else 1
-            pending += node.inputs * (2 if name == "Square" else 1)
-        elif divisor := _number(node.inputs[1]):
-            coefficient /= divisor
-            pending.append(node.inputs[0])
-        else:
-            leaves.append(value)
+            continue
+        is_inner = (node is root or value.has_one_use) and len(pending) <= _MOST_FACTORS
+        match node.op.name if is_inner and may_look_through(node, root) else None:
+            case "Mul":
+                pending += node.inputs
+            case "Square":
+                pending += node.inputs * 2
+            case "Neg":
+                coefficient = -coefficient
+                pending += node.inputs
+            case "RealDiv" if divisor := _number(node.inputs[1]):
+                coefficient /= divisor
+                pending.append(node.inputs[0])
+            case _:
+                leaves.append(value)
     orders = itertools.permutations(leaves) if len(leaves) == count else ()
     return [(coefficient, *order) for order in orders]

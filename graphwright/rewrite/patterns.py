@@ -27,7 +27,9 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from graphwright.ir import Node
+from graphwright import ops
+from graphwright.ir import Node, Op
+from graphwright.ops.registry import CLASSES
 from graphwright.rewrite import matchers
 from graphwright.rewrite.matchers import Captures, OpNames
 
@@ -48,7 +50,7 @@ class Pattern:
 
     def __init__(self, text: str) -> None:
         self._tree = ast.parse(f"({text})", mode="eval").body
-        self._heads = _heads(self._tree)
+        self._heads = _heads(self._tree, True)
         self.roots = _union(self._heads)
 
     @property
@@ -70,24 +72,32 @@ class Pattern:
         return matchers.compile_pattern(self._tree)
 
 
+def one_of(*families: type[Op], having: str = "") -> str:
+    """The ops of these families, or those that have a trait, as a pattern spells a choice."""
+    names = ops.names_of(*families) + [k for k, c in CLASSES.items() if getattr(c, having, False)]
+    return f"({' | '.join(names)})"
+
+
 def _union(heads: list[_Head]) -> OpNames:
     each = [head.ops for head in heads]
     return None if None in each else frozenset().union(*filter(None, each))
 
 
-def _heads(tree: ast.expr) -> list[_Head]:
+def _heads(tree: ast.expr, is_root: bool) -> list[_Head]:
     match tree:
         case ast.NamedExpr(value=inner) | ast.Call(func=ast.Name(id="once"), args=[inner]):
-            return _heads(inner)
+            return _heads(inner, is_root)
         case ast.BinOp(left=left, right=right):
-            return _heads(left) + _heads(right)
+            return _heads(left, is_root) + _heads(right, is_root)
         case ast.Call(func=ast.Name(id="maybe"), args=[inner]):
-            return _heads(inner) + _heads(matchers.first_operand(inner))
+            return _heads(inner, is_root) + _heads(matchers.first_operand(inner), is_root)
         case ast.Constant() | ast.Call(func=ast.Name(id="const")):
             return [_Head(frozenset(("Const",)))]
-        case ast.Call(func=ast.Name(id="product"), args=[_, *factors]):
-            return [_Head(matchers.PRODUCTS), *(_heads(factors[0]) if len(factors) == 1 else ())]
+        case ast.Call(func=ast.Name(id="product")):
+            return [_Head(frozenset(("Mul",)) if is_root else None)]
         case ast.Call(func=func, args=operands):
             leading = itertools.takewhile(lambda x: not isinstance(x, ast.Starred), operands)
-            return [_Head(matchers.op_names(func), tuple(_union(_heads(x)) for x in leading))]
+            return [
+                _Head(matchers.op_names(func), tuple(_union(_heads(x, False)) for x in leading))
+            ]
     return [_Head(None)]

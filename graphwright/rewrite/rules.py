@@ -128,7 +128,8 @@ def rule(
 
 
 def _element_kind(op: Op) -> str | None:
-    return getattr(op.attr("T"), "kind", None)
+    is_uniform = op.attr("Ta") is op.attr("Tb") is op.attr("Tout")  # As BatchMatMulV3 may be.
+    return getattr(op.attr("T") or (is_uniform and op.attr("Tout")), "kind", None)
 
 
 algebra = functools.partial(rule, where=lambda op: _element_kind(op) in ("float", "int", "uint"))
