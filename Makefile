@@ -33,7 +33,8 @@ lint: .venv/.installed ## Check style, types and the order of imports
 bench: .venv/.installed ## Measure graphwright beside Grappler; ARGS go to benchmarks.run
 	.venv/bin/python -m benchmarks.run $(ARGS)
 
-protos: .venv-protos/.installed ## Regenerate graphwright/protos from protos/
+protos: .venv/.installed .venv-protos/.installed ## Regenerate all that follows from the options and protos/
+	.venv/bin/python -m scripts.generate_options
 	$(call generate,.)
 
 check-protos: .venv-protos/.installed ## Fail if graphwright/protos is out of date

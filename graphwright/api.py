@@ -15,7 +15,8 @@ from graphwright.optimizer.outcome import Report
 from graphwright.options import Options
 from graphwright.report.files import SideFiles
 from graphwright.rewrite.observing import Observer
-from graphwright.settings.arguments import Arguments, options_of
+from graphwright.settings.arguments import options_of
+from graphwright.settings.keywords import Arguments
 from graphwright.support.paths import Claims
 from graphwright.surgery.duplicate_signatures import without_duplicates
 from graphwright.verification import Check, Verdict

@@ -1,12 +1,20 @@
-"""Presets for common devices. GPU and TPU figures are their makers' peaks, without sparsity."""
+"""Describes a device: presets, and files that override them.
+
+GPU and TPU figures are their makers' peaks, without sparsity.
+"""
 
 from __future__ import annotations
 
 import math
+import os
 import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
 
 from graphwright.errors import InputError, check_choice
 from graphwright.protos.hardware_pb2 import Hardware
+from graphwright.support import fields, text
 
 # kind, compute capability, GiB, TFLOP/s in float32 and in 16 bits, GB/s to its memory and the host
 _FIGURES = {
@@ -26,6 +34,7 @@ _AMOUNTS = ("memory_bytes", "flops", "half_flops", "bandwidth", "host_bandwidth"
 
 
 def preset(name: str) -> Hardware:
+    """Returns the full description of a preset."""
     check_choice("hardware", name, PRESETS)
     kind, capability, memory, flops, half_flops, bandwidth, host_bandwidth = _FIGURES[name]
     return Hardware(
@@ -41,7 +50,7 @@ def preset(name: str) -> Hardware:
 
 
 def complete(stated: Hardware | None, target: str) -> Hardware:
-    """What is left out comes from the named preset, else from a typical device of that kind."""
+    """Fills in the missing fields from the named preset, else from a typical device."""
     if stated is None:
         return preset(_TYPICAL[target])
     if stated.kind not in ("", "cpu", "gpu", "tpu"):
@@ -62,5 +71,26 @@ def complete(stated: Hardware | None, target: str) -> Hardware:
 
 
 def capability(device: Hardware) -> tuple[int, int]:
+    """Returns a GPU's compute capability as (major, minor); (0, 0) for other devices."""
     major, _, minor = (device.compute_capability or "0.0").partition(".")
     return int(major), int(minor)
+
+
+def read_hardware(source: Any) -> Hardware:
+    """Reads a description from a preset's name, a text or JSON file, a dict or a message."""
+    if isinstance(source, Hardware):
+        return Hardware.FromString(source.SerializeToString())
+    if isinstance(source, Mapping):
+        return fields.merge(source, Hardware(), "the hardware")
+    if not isinstance(source, str | os.PathLike):
+        raise InputError(f"the hardware must be a name, a path or a dict, not {source!r}")
+    is_name = isinstance(source, str) and re.fullmatch(r"[\w-]{1,40}", source)
+    if is_name and (source in PRESETS or not Path(source).exists()):
+        return Hardware(name=str(source))
+    origin = str(source)
+    content = text.decode(text.read_settings(Path(source), "hardware file"))
+    if content is None or not content.strip():
+        raise InputError(f"{origin}: is not a description of hardware in text format or JSON")
+    if text.is_json(content):
+        return fields.merge(fields.load_json(content, origin), Hardware(), origin)
+    return text.parse(content, Hardware(), origin)

@@ -10,7 +10,7 @@ from graphwright import executors
 from graphwright.executors import feeding
 from graphwright.executors.program import Program
 from graphwright.formats import loading
-from graphwright.settings.arguments import names
+from graphwright.option_forms import names
 
 if TYPE_CHECKING:
     from graphwright.executors.xla.function import JaxFunction

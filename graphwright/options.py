@@ -1,15 +1,23 @@
-"""The one options model behind the command line, the Python API, the service and job files."""
+"""The options of one optimization, each declared once.
+
+The flags, the keyword arguments and the conversion to and from messages follow from the fields of
+`Options` at run time. `make protos` generates the rest: the message and job-file fields, the
+keywords' types and the table in docs/usage.md.
+"""
 
 from __future__ import annotations
 
+import functools
 import os
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from graphwright import hardware as hardware_presets
 from graphwright.errors import InputError, check_choice
+from graphwright.option_forms import Axes, Choice, Device, Form, Names, Pairs, Shapes, Size, Switch
 from graphwright.protos.hardware_pb2 import Hardware
 from graphwright.protos.rewriter_config_pb2 import RewriterConfig
 
@@ -17,69 +25,139 @@ if TYPE_CHECKING:
     from graphwright.protos.session_config_pb2 import OptimizerOptions
 
 TARGETS = ("portable", "cpu", "gpu", "tpu")
-XLA_SCOPES = ("off", "regions", "graph")
-WEIGHT_FORMS = ("unchanged", "float16", "int8")
-PRECISION_CLASSES = ("allow", "infer", "clear", "deny")
+_PRECISION_CLASSES = ("allow", "infer", "clear", "deny")
 _MAX_REPLICAS = 1024
+
+
+class Option(NamedTuple):
+    """The declaration of an option."""
+
+    group: str
+    """The heading of its flag in the command's help."""
+    number: int
+    """Its field number in messages, which must never change."""
+    field: str
+    """Its name in messages and job files."""
+    form: Form
+    markdown: str
+    """What it means, with links relative to docs/."""
+
+    @property
+    def flag(self) -> str:
+        """The command-line flag."""
+        return "--" + self.field.replace("_", "-")
+
+    @property
+    def documentation(self) -> str:
+        """The meaning and the default, as Markdown."""
+        default = self.form.default_text
+        return self.markdown + (f" Default: `{default}`." if default else "")
+
+    @property
+    def help(self) -> str:
+        """The meaning and the default, as plain text."""
+        return re.sub(r"\[(.*?)\]\(.*?\)|`", r"\1", self.documentation)
+
+
+def _option(group: str, number: int, name: str, form: Form, markdown: str) -> Any:
+    declaration = Option(group, number, name, form, markdown)
+    return field(default_factory=form.default, metadata={"option": declaration})
+
+
+_interface = functools.partial(_option, "Inputs and outputs")
+_surgery = functools.partial(_option, "Freezing and surgery")
+_rules = functools.partial(_option, "Rules")
+_device = functools.partial(_option, "Device")
+_parallel = functools.partial(_option, "Many devices (auto_parallel.num_replicas says how many)")
 
 
 @dataclass(frozen=True)
 class Options:
-    """`graphwright.settings` describes each field, and how users spell it."""
+    """The settings of one optimization. A field's name is also its keyword argument."""
 
     config: RewriterConfig = field(default_factory=RewriterConfig)
     optimizer_options: OptimizerOptions | None = None
     """From a config that was given as a ConfigProto."""
-    fetches: tuple[str, ...] = ()
-    feeds: tuple[str, ...] = ()
-    shapes: Mapping[str, tuple[int | None, ...]] = field(default_factory=dict)
-    trust_shapes: bool = False
-    target: str = "portable"
-    exact: bool = False
-    fold_limit: int = 100 * 1024
-    disabled_rules: tuple[str, ...] = ()
-    inference_only: bool = False
 
-    freeze: bool = False
-    signatures: tuple[str, ...] = ()
-    tags: tuple[str, ...] = ()
-    bindings: Mapping[str, str] = field(default_factory=dict)
-    renames: Mapping[str, str] = field(default_factory=dict)
-    clear_devices: bool = False
-    devices: Mapping[str, str] = field(default_factory=dict)
-    store_weights: str = "unchanged"
+    # fmt: off
+    fetches: tuple[str, ...] = _interface(2, "fetch", Names(),
+        "An output to keep, as `node` or `node:0`. "
+        "Default: the signatures' outputs, else every node that nothing uses.")
+    feeds: tuple[str, ...] = _interface(3, "feed", Names(),
+        "An input. The graph is [cut](surgery.md#cutting) there.")
+    shapes: Mapping[str, tuple[int | None, ...]] = _interface(4, "shape", Shapes(),
+        "State a feed's shape, and write it into the placeholder.")
+    trust_shapes: bool = _interface(5, "trust_shapes", Switch(),
+        "The declared shapes of placeholders always hold.")
 
-    hardware: Hardware | None = None
-    memory_limit: int | None = None
-    precision_classes: Mapping[str, str] = field(default_factory=dict)
-    to_float32: bool = False
-    onednn: bool = False
-    xla: str = "off"
-    shards: Mapping[str, int] = field(default_factory=dict)
-    shard_optimizer: bool = False
-    bucket_size: int = 16 * 2**20
+    freeze: bool = _surgery(11, "freeze", Switch(),
+        "[Turn variables into constants](freezing.md), and drop all that only training needs.")
+    signatures: tuple[str, ...] = _surgery(12, "signature", Names("KEY"),
+        "A signature to keep. With an object graph, it needs `--freeze`. Default: all.")
+    tags: tuple[str, ...] = _surgery(13, "tags", Names("A,B"),
+        "The one graph to keep, of a SavedModel with several.")
+    bindings: Mapping[str, str] = _surgery(14, "bind", Pairs("NAME=VALUE", "Any"),
+        "[Fix a placeholder's value](surgery.md#binding), as in `is_training=false`.")
+    renames: Mapping[str, str] = _surgery(15, "rename", Pairs("OLD=NEW"),
+        "[Rename](surgery.md#renaming) an input or an output.")
+    clear_devices: bool = _surgery(16, "clear_devices", Switch(),
+        "Remove the device of every node.")
+    devices: Mapping[str, str] = _surgery(17, "replace_device", Pairs("OLD=NEW"),
+        "[Move the nodes](surgery.md#devices) of one device to another. `*` stands for all nodes.")
+    store_weights: str = _surgery(18, "store_weights",
+        Choice("form of weights", "unchanged", "float16", "int8"),
+        "[Round the weights](surgery.md#smaller-weights) for a smaller file. "
+        "The graph still computes in float32.")
+
+    exact: bool = _rules(7, "exact", Switch(),
+        "Apply only rules that keep every bit.")
+    fold_limit: int = _rules(8, "fold_limit", Size("100KiB"),
+        "Fold no constant this large, unless as much is freed.")
+    disabled_rules: tuple[str, ...] = _rules(9, "disable_rule", Names(),
+        "A rule not to apply, by its name in the report.")
+    inference_only: bool = _rules(10, "inference_only", Switch(),
+        "Nobody will take gradients of the result, so StopGradient and custom gradients may go.")
+
+    target: str = _device(6, "target", Choice("target", *TARGETS),
+        "Where the result will run. It decides the [layout](layout.md) and kernels of unplaced "
+        "nodes. `cpu` and `gpu` get [fused](passes.md#remap) and [block](passes.md#loop) kernels, "
+        "which only TensorFlow runs.")
+    hardware: Hardware | None = _device(20, "hardware", Device(),
+        "A [description of the device](memory.md#hardware), or one of "
+        f"{', '.join(hardware_presets.PRESETS)}.")
+    memory_limit: int | None = _device(21, "memory_limit", Size(),
+        "The peak that the [memory pass](memory.md#the-memory-pass) aims for.")
+    precision_classes: Mapping[str, str] = _device(22, "precision_class",
+        Pairs("OP=CLASS", check=lambda c: check_choice("precision class", c, _PRECISION_CLASSES)),
+        "Move an op to another [class of mixed precision](precision.md#classes): "
+        f"{', '.join(_PRECISION_CLASSES)}.")
+    to_float32: bool = _device(23, "to_float32", Switch(),
+        "Turn float16 and bfloat16 into float32.")
+    onednn: bool = _device(24, "onednn", Switch(),
+        "With `--target cpu`, also use the [fused kernels](passes.md#remap) that fail unless "
+        "`TF_ENABLE_ONEDNN_OPTS` is 1.")
+    xla: str = _device(25, "xla", Choice("xla scope", "off", "regions", "graph"),
+        "Have TensorFlow [compile](passes.md#xla) the whole graph, or its regions between layers.")
+
+    shards: Mapping[str, int] = _parallel(30, "shard", Axes(),
+        "[Shard a tensor](parallel.md#sharding-by-annotation) across the replicas. "
+        "The name may hold `*`.")
+    shard_optimizer: bool = _parallel(31, "shard_optimizer", Switch(),
+        "Shard the trained variables, their optimizer's state and their updates.")
+    bucket_size: int = _parallel(32, "bucket_size", Size("16MiB"),
+        "The size up to which [all-reduces are fused](parallel.md#buckets).")
+    # fmt: on
 
     files: Mapping[str, Path] = field(default_factory=dict, compare=False)
-    """Those that the run uses besides the model, by their role. No output may overlap them."""
+    """The files that the run reads besides the model, by role. No output may overlap them."""
 
     def __post_init__(self) -> None:
-        check_choice("target", self.target, TARGETS)
-        check_choice("xla scope", self.xla, XLA_SCOPES)
-        check_choice("form of weights", self.store_weights, WEIGHT_FORMS)
+        for name, option in OPTIONS.items():
+            option.form.check(name, getattr(self, name))
         if self.exact and self.store_weights != "unchanged":
             raise InputError("--exact cannot hold with --store-weights, which rounds them")
         if self.onednn and self.target != "cpu":
             raise InputError(f"--onednn is for --target cpu, but the target is {self.target}")
-        for name in self.precision_classes.values():
-            check_choice("precision class", name, PRECISION_CLASSES)
-        for name in ("fold_limit", "memory_limit", "bucket_size"):
-            if (size := getattr(self, name) or 0) < 0:
-                raise InputError(
-                    f"the {name.replace('_', ' ')} must not be negative, but is {size}"
-                )
-        for name, dims in self.shapes.items():
-            if not all(dim is None or (type(dim) is int and 0 <= dim < 2**63) for dim in dims):
-                raise InputError(f"the shape of {name!r} must hold sizes or None, not {dims}")
         if not 1 <= self.replicas <= _MAX_REPLICAS:
             raise InputError(
                 f"set auto_parallel.num_replicas to the number of devices, 1 to {_MAX_REPLICAS}: "
@@ -93,7 +171,7 @@ class Options:
                 raise InputError(f"the hardware is a {kind}, but the target is {self.target}")
 
     def using(self, **sources: object) -> Options:
-        """These options with more `files`. A source that is not the name of a file is ignored."""
+        """Returns a copy with more `files`, ignoring any source that does not name a file."""
         found = {
             f"the {role.replace('_', ' ')}": Path(source).resolve()
             for role, source in sources.items()
@@ -103,7 +181,7 @@ class Options:
 
     @property
     def replicas(self) -> int:
-        """For how many devices the result is."""
+        """The number of devices that the result is for."""
         config = self.config
         listed = [*config.optimizers, *(entry.name for entry in config.custom_optimizers)]
         is_asked = (config.auto_parallel.enable or self.shards) and not config.optimizers
@@ -119,3 +197,7 @@ class Options:
     def device(self) -> Hardware:
         """The stated hardware with every field filled in, or a typical device of the target."""
         return hardware_presets.complete(self.hardware, self.target)
+
+
+OPTIONS: dict[str, Option] = {f.name: f.metadata["option"] for f in fields(Options) if f.metadata}
+"""Every option but the config, by its keyword argument."""

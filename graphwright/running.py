@@ -22,7 +22,7 @@ from graphwright.executors.interface import (
 from graphwright.executors.program import Program
 from graphwright.formats import loading
 from graphwright.ir import Array
-from graphwright.settings.arguments import names
+from graphwright.option_forms import names
 
 
 class Runtime:

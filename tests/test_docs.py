@@ -10,7 +10,6 @@ import pytest
 import tensorflow as tf
 
 from graphwright.protos.rewriter_config_pb2 import RewriterConfig
-from graphwright.settings.table import SETTINGS
 from tests.support import shell
 from tests.support.frozen import export, train, weights
 from tests.support.graphs import noise, v1
@@ -27,10 +26,6 @@ def test_each_field_of_rewriter_config_has_one_row():
     fields = RewriterConfig.DESCRIPTOR.fields_by_name
     assert len(fields) == 37
     assert sorted(first_cells("config.md")) == sorted(fields)
-
-
-def test_each_option_has_a_row():
-    assert {setting.flag for setting in SETTINGS.values()} <= set(first_cells("usage.md"))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -6,7 +6,7 @@ import pytest
 
 import graphwright
 from graphwright import hardware
-from graphwright.formats.hardware import read_hardware
+from graphwright.hardware import read_hardware
 from graphwright.options import Options
 from tests.support import shell
 from tests.support.plain import SAMPLE
@@ -51,7 +51,7 @@ def test_a_device_of_ones_own_starts_from_its_kind():
     ("source", "cause"),
     [
         ("a10O", "Did you mean 'a100'"),
-        ("missing/file.json", "cannot be read"),
+        ("missing/file.json", "no such hardware file"),
         ({"kind": "npu"}, "must be cpu, gpu or tpu"),
         ({"name": "t4", "kind": "cpu"}, "t4 is a gpu"),
         ({"flops": -1}, "must be positive"),

@@ -32,6 +32,14 @@ node { name: "sum" op: "AddV2" input: ["two", "three"] attr { key: "T" value { t
 node { name: "y" op: "Mul" input: ["x", "sum"] attr { key: "T" value { type: DT_FLOAT } } }
 """
 
+# Protobuf's versions differ in how they read this.
+READS_TEXT = r"""
+from graphwright.protos.tensor_pb2 import TensorProto
+from graphwright.support import text
+tensor = text.parse(r'float_val: -3.4028235e+38 string_val: "\u4e2d"', TensorProto(), "")
+print(text.render(tensor), end="")
+"""
+
 
 def run(*command, cwd):
     # Neither this checkout's modules nor, under a Git hook, its repository may leak in.
@@ -67,6 +75,10 @@ def install(folder, *requirements):
 def assert_folds_without_tensorflow(programs, folder):
     probe = "import importlib.util; print(importlib.util.find_spec('tensorflow'))"
     assert run(programs / "python", "-c", probe, cwd=folder) == "None\n"
+    assert run(programs / "python", "-c", READS_TEXT, cwd=folder).splitlines() == [
+        "float_val: -3.4028234663852886e+38",
+        r'string_val: "\344\270\255"',
+    ]
 
     (folder / "model.pbtxt").write_text(MODEL)
     flags = "-o", "out.pb", "--freeze", "--report", "report.html"

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from graphwright.batch.job_file import Entry
-from graphwright.formats import config_fields
-from graphwright.formats.config import read_config
 from graphwright.options import Options
 from graphwright.protos import options_pb2
+from graphwright.settings.config import read_config
 from graphwright.settings.messages import options_from_proto
+from graphwright.support import fields
 
 _FIELDS = frozenset(options_pb2.Options.DESCRIPTOR.fields_by_name) - {"config"}
 
@@ -31,7 +31,7 @@ class Settings:
 
     def _apply(self, entry: Entry, options: options_pb2.Options) -> None:
         job = entry.message
-        config_fields.check_enums(job.config, "config")
+        fields.check_enums(job.config, "config")
         if job.config_file:
             config, optimizer_options = self._config_file(job.config_file)
             if optimizer_options is not None:

@@ -19,10 +19,10 @@ from graphwright.batch.planning import Job
 from graphwright.batch.state import State
 from graphwright.batch.views import Views
 from graphwright.batch.work import Outcome, Status, Task
+from graphwright.commands import _flags as flags
 from graphwright.errors import GraphwrightError, InputError
 from graphwright.formats import saving
 from graphwright.report.terminal import printable
-from graphwright.settings import flags
 from graphwright.support import output
 from graphwright.support.paths import Claims
 

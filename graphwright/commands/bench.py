@@ -13,6 +13,8 @@ from typing import Any
 
 import click
 
+from graphwright.commands import _flags as flags
+from graphwright.commands import _running_flags as running_flags
 from graphwright.commands._choice import Choice
 from graphwright.executors import samples
 from graphwright.formats import arrays
@@ -20,7 +22,6 @@ from graphwright.formats.references import node_name
 from graphwright.phrases import scaled
 from graphwright.report import terminal
 from graphwright.running import Runtime
-from graphwright.settings import flags, running_flags
 
 _LEAST_RUNS = 3
 
@@ -31,7 +32,7 @@ _LEAST_RUNS = 3
 @click.option(
     "--inputs", type=flags.PATH, metavar="FILE.npz", help="The feeds. Any that it lacks are seeded."
 )
-@flags.setting_flags("shapes")
+@flags.option_flags("shapes")
 @click.option(
     "--seconds", type=click.FloatRange(0, 86400), default=3, help="How long to measure. Default: 3."
 )
@@ -41,7 +42,7 @@ def bench(
     source: Path,
     other: Path | None,
     inputs: Path | None,
-    shapes: tuple[tuple[str, Any], ...],
+    shapes: dict[str, Any],
     seconds: float,
     runtime: dict[str, Any],
     **wanted: Any,
@@ -50,9 +51,7 @@ def bench(
     gc.enable()
     first, engine = Choice.of(source, **wanted), Runtime(**runtime)
     fetches, given = first.request.fetches, arrays.read(inputs) if inputs else {}
-    feeds = given | samples.sample(
-        first.program, first.open_feeds(given, dict(shapes)), samples.Guess()
-    )
+    feeds = given | samples.sample(first.program, first.open_feeds(given, shapes), samples.Guess())
     wanted["fetches"] = fetches
     choices = [first, Choice.of(other, **wanted)] if other else [first]
     with contextlib.ExitStack() as stack:

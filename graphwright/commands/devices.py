@@ -5,10 +5,10 @@ from __future__ import annotations
 import click
 
 from graphwright import executors
+from graphwright.commands import _running_flags as running_flags
 from graphwright.phrases import scaled
 from graphwright.report import terminal
 from graphwright.running import Runtime
-from graphwright.settings import running_flags
 
 
 @click.command()

@@ -8,8 +8,8 @@ from pathlib import Path
 import click
 
 from graphwright import api
+from graphwright.commands import _flags as flags
 from graphwright.report import summaries
-from graphwright.settings import flags
 
 _MOST_OF_A_KIND = 20
 
@@ -19,7 +19,7 @@ _MOST_OF_A_KIND = 20
 @click.argument("second", metavar="B", type=flags.PATH)
 @click.option("--all", "everything", is_flag=True, help="List every change, not just the first.")
 @click.option("--json", "as_json", is_flag=True, help="Print every change as JSON.")
-@flags.setting_flags("tags")
+@flags.option_flags("tags")
 def diff(first: Path, second: Path, everything: bool, as_json: bool, tags: tuple[str, ...]) -> None:
     """List how two models differ. The status is 0 if they do not, and 1 if they do."""
     found = api.diff(first, second, tags=tags)

@@ -7,27 +7,23 @@ from typing import Any
 
 import click
 
+from graphwright.commands import _flags as flags
 from graphwright.formats import ir_text, loading, startup
 from graphwright.inspection import reading, summary
 from graphwright.report import summaries, terminal
-from graphwright.settings import arguments, flags
+from graphwright.settings.arguments import options_of
 
 
 @click.command(cls=flags.GroupedCommand)
 @click.argument("source", metavar="MODEL", type=flags.PATH)
 @click.option("--json", "as_json", is_flag=True, help="Print the summary as JSON.")
 @click.option("--ir", is_flag=True, help="Print every node instead, with its inferred type.")
-@flags.setting_flags("fetches", "feeds", "shapes", "signatures", "tags", "hardware")
-def inspect(
-    source: Path, as_json: bool, ir: bool, shapes: tuple[tuple[str, Any], ...], **others: Any
-) -> None:
+@flags.option_flags("fetches", "feeds", "shapes", "signatures", "tags", "hardware")
+def inspect(source: Path, as_json: bool, ir: bool, **others: Any) -> None:
     """Show a model's signatures, inputs, outputs, ops and costs."""
-    if ir and (as_json or shapes or any(value for key, value in others.items() if key != "tags")):
+    if ir and (as_json or any(value for key, value in others.items() if key != "tags")):
         raise click.UsageError("--ir prints the whole graph, and takes no other flag but --tags")
-    options, model = (
-        arguments.options_of(None, {**others, "shapes": dict(shapes)}),
-        loading.load(source),
-    )
+    options, model = options_of(None, others), loading.load(source)
     if ir:
         module = reading.module_of(model, startup.tagged(model, options.tags))
         reading.infer_types(module)

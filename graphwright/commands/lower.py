@@ -8,12 +8,13 @@ from typing import Any
 import click
 
 from graphwright import executors
+from graphwright.commands import _flags as flags
+from graphwright.commands import _running_flags as running_flags
 from graphwright.commands._choice import Choice
 from graphwright.executors import samples
 from graphwright.formats import saving
 from graphwright.phrases import listing
 from graphwright.report import terminal
-from graphwright.settings import flags, running_flags
 from graphwright.support import output as safe_output
 
 
@@ -28,14 +29,14 @@ from graphwright.support import output as safe_output
     default="cpu",
     help="It need not be present. Default: cpu.",
 )
-@flags.setting_flags("feeds", "shapes")
+@flags.option_flags("feeds", "shapes")
 @running_flags.request_options
 def lower(
     source: Path,
     output: str,
     platform: str,
     feeds: tuple[str, ...],
-    shapes: tuple[tuple[str, Any], ...],
+    shapes: dict[str, Any],
     **wanted: Any,
 ) -> None:
     """Write a model as StableHLO."""
@@ -45,7 +46,7 @@ def lower(
     choice = Choice.of(source, **wanted)
     saving.claim_file(saving.claims_of(choice.model, flags.files_read()), output, "the output")
     program, fetches = choice.program, choice.request.fetches
-    stated = choice.open_feeds((), dict.fromkeys(feeds) | dict(shapes))
+    stated = choice.open_feeds((), dict.fromkeys(feeds) | shapes)
     sizes = {
         name: samples.sizes(program, name, dims, samples.Guess(size=1))
         for name, dims in stated.items()

@@ -8,12 +8,13 @@ from typing import Any
 import click
 
 from graphwright import api
+from graphwright.commands import _flags as flags
+from graphwright.commands import _running_flags as running_flags
 from graphwright.formats import loading, saving
 from graphwright.formats.model import Kind
 from graphwright.options import Options
 from graphwright.report import terminal
 from graphwright.report.files import SideFiles
-from graphwright.settings import flags, running_flags
 from graphwright.verification import Check
 
 

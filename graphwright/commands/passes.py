@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import click
 
+from graphwright.commands import _flags as flags
 from graphwright.optimizer.plan import make_plan
 from graphwright.options import Options
 from graphwright.report import terminal
-from graphwright.settings import flags
 
 
 @click.command(cls=flags.GroupedCommand)

@@ -7,6 +7,8 @@ from typing import Any
 
 import click
 
+from graphwright.commands import _flags as flags
+from graphwright.commands import _running_flags as running_flags
 from graphwright.commands._choice import Choice
 from graphwright.errors import InputError
 from graphwright.executors.host_arrays import host_array
@@ -14,7 +16,6 @@ from graphwright.formats import arrays, saving
 from graphwright.ir import Array
 from graphwright.report import terminal
 from graphwright.running import Runtime
-from graphwright.settings import flags, running_flags
 from graphwright.support import streams
 
 

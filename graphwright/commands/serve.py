@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from graphwright.settings import flags
+from graphwright.commands import _flags as flags
 
 _SECONDS = click.FloatRange(0, 10**8, min_open=True)
 

@@ -10,11 +10,12 @@ from pathlib import Path
 import click
 from google.protobuf import text_format
 
+from graphwright.commands import _flags as flags
+from graphwright.commands import _running_flags as running_flags
 from graphwright.formats import loading, saving
 from graphwright.options import Options
 from graphwright.protos.jobs_pb2 import Job, JobFile
 from graphwright.report import terminal
-from graphwright.settings import flags, running_flags
 from graphwright.settings.messages import options_to_proto
 from graphwright.support import output as safe_output
 from graphwright.support import paths

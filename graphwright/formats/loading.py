@@ -11,12 +11,12 @@ from typing import Any
 
 from graphwright import limits
 from graphwright.errors import InputError, concerning
-from graphwright.formats import text, wire
+from graphwright.formats import wire
 from graphwright.formats.graph_def import explaining_damage
 from graphwright.formats.model import Kind, Model
 from graphwright.protos.graph_pb2 import GraphDef
 from graphwright.protos.saved_model_pb2 import MetaGraphDef, SavedModel
-from graphwright.support import staging
+from graphwright.support import staging, text
 
 MESSAGES: dict[Kind, Any] = {
     Kind.GRAPH_DEF: GraphDef,
@@ -35,8 +35,6 @@ _BINARY_IMPOSTORS = {
     b"\x1f\x8b": "it is compressed with gzip; unpack it first",
 }
 _TEXT_IMPOSTORS = {
-    r"\s*<": "it is an HTML or XML page, not a model; the download probably failed",
-    r"version https://git-lfs": "it is a Git LFS pointer; run `git lfs pull` to fetch the model",
     r"\s*model_checkpoint_path": _CHECKPOINT,
     r"\s*[{\[]": f"{_NOT_A_MODEL}, but JSON",
     r"\s*\Z": "it is empty",
@@ -138,6 +136,7 @@ def _decode(data: bytes | memoryview, origin: str, kind: Kind | None = None) -> 
 
 
 def _kind_of_text(content: str, origin: str) -> Kind:
+    text.check_not_failed_download(content, origin, "a model")
     for pattern, reason in _TEXT_IMPOSTORS.items():
         if re.match(pattern, content):
             raise InputError(f"{origin}: {reason}")

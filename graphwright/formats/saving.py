@@ -8,11 +8,11 @@ from pathlib import Path
 
 from graphwright import limits
 from graphwright.errors import InputError, OptimizationError, concerning
-from graphwright.formats import checkpoints, folders, loading, text, warmup, wire
+from graphwright.formats import checkpoints, folders, loading, warmup, wire
 from graphwright.formats.graph_def import explaining_damage
 from graphwright.formats.loading import MESSAGES, SAVED_MODEL_FILES
 from graphwright.formats.model import Kind, Model
-from graphwright.support import output, paths
+from graphwright.support import output, paths, schema, text
 from graphwright.support.paths import Claims, Name
 
 _TEXT_SUFFIXES = (".pbtxt", ".prototxt", ".txtpb", ".textproto")
@@ -139,9 +139,7 @@ def save(model: Model, name: Name, kind: Kind, warn: Callable[[str], None]) -> N
 def _as_text(chunks: wire.Chunks, kind: Kind, refusal: str) -> bytes:
     with concerning(refusal), explaining_damage():
         message = MESSAGES[kind].FromString(b"".join(chunks))
-    size = len(message.SerializeToString())
-    message.DiscardUnknownFields()
-    if len(message.SerializeToString()) != size:
+    if schema.discard_unknown_fields(message):
         raise InputError(
             f"{refusal}: it has fields that graphwright has no name for, perhaps from a newer "
             "TensorFlow, and they would be lost. Write a binary file instead"

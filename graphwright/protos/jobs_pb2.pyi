@@ -57,11 +57,6 @@ class Job(google.protobuf.message.Message):
     FEED_FIELD_NUMBER: builtins.int
     SHAPE_FIELD_NUMBER: builtins.int
     TRUST_SHAPES_FIELD_NUMBER: builtins.int
-    TARGET_FIELD_NUMBER: builtins.int
-    EXACT_FIELD_NUMBER: builtins.int
-    FOLD_LIMIT_FIELD_NUMBER: builtins.int
-    DISABLE_RULE_FIELD_NUMBER: builtins.int
-    INFERENCE_ONLY_FIELD_NUMBER: builtins.int
     FREEZE_FIELD_NUMBER: builtins.int
     SIGNATURE_FIELD_NUMBER: builtins.int
     TAGS_FIELD_NUMBER: builtins.int
@@ -70,6 +65,11 @@ class Job(google.protobuf.message.Message):
     CLEAR_DEVICES_FIELD_NUMBER: builtins.int
     REPLACE_DEVICE_FIELD_NUMBER: builtins.int
     STORE_WEIGHTS_FIELD_NUMBER: builtins.int
+    EXACT_FIELD_NUMBER: builtins.int
+    FOLD_LIMIT_FIELD_NUMBER: builtins.int
+    DISABLE_RULE_FIELD_NUMBER: builtins.int
+    INFERENCE_ONLY_FIELD_NUMBER: builtins.int
+    TARGET_FIELD_NUMBER: builtins.int
     HARDWARE_FIELD_NUMBER: builtins.int
     MEMORY_LIMIT_FIELD_NUMBER: builtins.int
     PRECISION_CLASS_FIELD_NUMBER: builtins.int
@@ -88,64 +88,100 @@ class Job(google.protobuf.message.Message):
     checkpoint: builtins.str
     """What `freeze` reads for a .meta file or GraphDef. It may hold the same parts as `output`."""
     trust_shapes: builtins.bool
-    target: builtins.str
-    """portable (the default), cpu, gpu or tpu."""
-    exact: builtins.bool
-    fold_limit: builtins.int
-    """In bytes, like the other sizes."""
-    inference_only: builtins.bool
+    """The declared shapes of placeholders always hold."""
     freeze: builtins.bool
+    """Turn variables into constants, and drop all that only training needs."""
     clear_devices: builtins.bool
+    """Remove the device of every node."""
     store_weights: builtins.str
-    """unchanged (the default), float16 or int8."""
+    """unchanged|float16|int8: Round the weights for a smaller file. The graph still computes in
+    float32. Default: unchanged.
+    """
+    exact: builtins.bool
+    """Apply only rules that keep every bit."""
+    fold_limit: builtins.int
+    """Fold no constant this large, unless as much is freed. Default: 100KiB."""
+    inference_only: builtins.bool
+    """Nobody will take gradients of the result, so StopGradient and custom gradients may go."""
+    target: builtins.str
+    """portable|cpu|gpu|tpu: Where the result will run. It decides the layout and kernels of unplaced
+    nodes. cpu and gpu get fused and block kernels, which only TensorFlow runs. Default: portable.
+    """
     memory_limit: builtins.int
+    """The peak that the memory pass aims for."""
     to_float32: builtins.bool
+    """Turn float16 and bfloat16 into float32."""
     onednn: builtins.bool
+    """With --target cpu, also use the fused kernels that fail unless TF_ENABLE_ONEDNN_OPTS is 1."""
     xla: builtins.str
-    """off (the default), regions or graph."""
+    """off|regions|graph: Have TensorFlow compile the whole graph, or its regions between layers.
+    Default: off.
+    """
     shard_optimizer: builtins.bool
+    """Shard the trained variables, their optimizer's state and their updates."""
     bucket_size: builtins.int
+    """The size up to which all-reduces are fused. Default: 16MiB.
+    End of the generated part.
+    """
     @property
     def config(self) -> graphwright.protos.rewriter_config_pb2.RewriterConfig:
-        """The fields of Options, under the same numbers."""
+        """The fields of Options, under the same numbers.
+        Generated from graphwright/options.py by `make protos`.
+        """
 
     @property
     def optimizer_options(self) -> graphwright.protos.session_config_pb2.OptimizerOptions:
         """What a ConfigProto holds beside the RewriterConfig. It has no flag of its own."""
 
     @property
-    def fetch(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
-    @property
-    def feed(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
-    @property
-    def shape(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """Each as NAME=1,?,?,3."""
+    def fetch(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """An output to keep, as node or node:0. Default: the signatures' outputs, else every node that
+        nothing uses.
+        """
 
     @property
-    def disable_rule(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    def feed(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """An input. The graph is cut there."""
+
     @property
-    def signature(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    def shape(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """NAME=1,?,?,3: State a feed's shape, and write it into the placeholder."""
+
     @property
-    def tags(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    def signature(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """A signature to keep. With an object graph, it needs --freeze. Default: all."""
+
+    @property
+    def tags(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The one graph to keep, of a SavedModel with several."""
+
     @property
     def bind(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """Each as NAME=VALUE."""
+        """NAME=VALUE: Fix a placeholder's value, as in is_training=false."""
 
     @property
     def rename(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """Each as OLD=NEW, like replace_device."""
+        """OLD=NEW: Rename an input or an output."""
 
     @property
-    def replace_device(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    def replace_device(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """OLD=NEW: Move the nodes of one device to another. * stands for all nodes."""
+
     @property
-    def hardware(self) -> graphwright.protos.hardware_pb2.Hardware: ...
+    def disable_rule(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """A rule not to apply, by its name in the report."""
+
+    @property
+    def hardware(self) -> graphwright.protos.hardware_pb2.Hardware:
+        """A description of the device, or one of cpu, p100, v100, t4, a100, l4, h100, tpu-v4, tpu-v5e."""
+
     @property
     def precision_class(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """Each as OP=CLASS."""
+        """OP=CLASS: Move an op to another class of mixed precision: allow, infer, clear, deny."""
 
     @property
     def shard(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """Each as NAME=AXIS."""
+        """NAME=AXIS: Shard a tensor across the replicas. The name may hold *."""
 
     def __init__(
         self,
@@ -160,11 +196,6 @@ class Job(google.protobuf.message.Message):
         feed: collections.abc.Iterable[builtins.str] | None = ...,
         shape: collections.abc.Iterable[builtins.str] | None = ...,
         trust_shapes: builtins.bool | None = ...,
-        target: builtins.str | None = ...,
-        exact: builtins.bool | None = ...,
-        fold_limit: builtins.int | None = ...,
-        disable_rule: collections.abc.Iterable[builtins.str] | None = ...,
-        inference_only: builtins.bool | None = ...,
         freeze: builtins.bool | None = ...,
         signature: collections.abc.Iterable[builtins.str] | None = ...,
         tags: collections.abc.Iterable[builtins.str] | None = ...,
@@ -173,6 +204,11 @@ class Job(google.protobuf.message.Message):
         clear_devices: builtins.bool | None = ...,
         replace_device: collections.abc.Iterable[builtins.str] | None = ...,
         store_weights: builtins.str | None = ...,
+        exact: builtins.bool | None = ...,
+        fold_limit: builtins.int | None = ...,
+        disable_rule: collections.abc.Iterable[builtins.str] | None = ...,
+        inference_only: builtins.bool | None = ...,
+        target: builtins.str | None = ...,
         hardware: graphwright.protos.hardware_pb2.Hardware | None = ...,
         memory_limit: builtins.int | None = ...,
         precision_class: collections.abc.Iterable[builtins.str] | None = ...,

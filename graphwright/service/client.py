@@ -24,7 +24,8 @@ from graphwright.report.files import SideFiles
 from graphwright.service import messages, transfer
 from graphwright.service.security import Address, Credentials, File
 from graphwright.service.transfer import UNNAMED, ChunkSizes
-from graphwright.settings.arguments import Arguments, options_of
+from graphwright.settings.arguments import options_of
+from graphwright.settings.keywords import Arguments
 from graphwright.settings.messages import options_to_proto
 from graphwright.surgery import selection
 from graphwright.verification import Check

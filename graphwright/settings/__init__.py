@@ -1,1 +1,1 @@
-"""How users spell the options: as flags, as keyword arguments and as message fields."""
+"""Reads configs, and converts `Options` from keyword arguments and to and from messages."""

@@ -14,10 +14,10 @@ from graphwright.ir import Effect, Node, Tensor, Value, dtypes
 from graphwright.ops.collectives import CLUSTER, CrossReplica
 from graphwright.ops.sources import Placeholder
 from graphwright.ops.state import Variable
+from graphwright.option_forms import names
 from graphwright.parallel.clusters import Cluster
 from graphwright.protos.graph_pb2 import GraphDef
 from graphwright.rewrite import constant
-from graphwright.settings.arguments import names
 from graphwright.tpu.editing import Draft
 
 

@@ -10,11 +10,11 @@ from graphwright.formats import graph_def, linking, loading
 from graphwright.formats.model import Kind
 from graphwright.ir import Graph, Module, Node, Op, Value
 from graphwright.ops import OpTable
+from graphwright.option_forms import names
 from graphwright.options import Options
 from graphwright.parallel import request
 from graphwright.protos.graph_pb2 import GraphDef
 from graphwright.rewrite import Builder, Context, Workspace
-from graphwright.settings.arguments import names
 
 
 class Draft:

@@ -12,9 +12,9 @@ from graphwright.errors import InputError, check_choice
 from graphwright.ir import Effect, Node, Value, dtypes
 from graphwright.ops import training
 from graphwright.ops.traits.kernels import has_kernel
+from graphwright.option_forms import names
 from graphwright.protos.graph_pb2 import GraphDef
 from graphwright.rewrite import Builder, edits
-from graphwright.settings.arguments import names
 from graphwright.tpu.editing import Draft
 
 Groups = Sequence[Sequence[int]] | None

@@ -16,10 +16,10 @@ from graphwright.errors import GraphwrightError, InputError, OptimizationError, 
 from graphwright.executors.interface import Setup
 from graphwright.formats import loading
 from graphwright.formats.model import Model
-from graphwright.options import Options
+from graphwright.options import OPTIONS, Options
 from graphwright.protos.session_config_pb2 import GraphOptions
-from graphwright.settings.arguments import Arguments, options_of
-from graphwright.settings.table import SETTINGS
+from graphwright.settings.arguments import options_of
+from graphwright.settings.keywords import Arguments
 from graphwright.target import Target
 from graphwright.tuning import timing
 from graphwright.tuning.choices import choices
@@ -55,7 +55,7 @@ class Tuned:
             config = GraphOptions(
                 rewrite_options=config, optimizer_options=options.optimizer_options
             )
-        return {"config": config} | {name: getattr(options, name) for name in SETTINGS}
+        return {"config": config} | {name: getattr(options, name) for name in OPTIONS}
 
 
 def tune(

@@ -7,10 +7,10 @@ from tensorflow.core.protobuf import config_pb2
 
 from graphwright import limits
 from graphwright.errors import InputError
-from graphwright.formats.config import read_config
 from graphwright.protos.graph_pb2 import GraphDef
 from graphwright.protos.rewriter_config_pb2 import RewriterConfig
 from graphwright.protos.saved_model_pb2 import MetaGraphDef, SavedModel
+from graphwright.settings.config import read_config
 
 SETTINGS = """
 constant_folding: OFF
@@ -191,7 +191,7 @@ def test_size_is_limited(tmp_path):
 def test_a_plain_config_imports_nothing_it_does_not_need():
     program = """
 import sys
-from graphwright.formats.config import read_config
+from graphwright.settings.config import read_config
 read_config("constant_folding: OFF", ["remapping=OFF"])
 print([m for m in sys.modules if m.endswith(("json_format", "session_config_pb2", "tensorflow"))])
 """

@@ -1,5 +1,6 @@
 import math
 import struct
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -9,10 +10,10 @@ from tensorflow.core.protobuf import meta_graph_pb2
 
 from graphwright import limits
 from graphwright.errors import InputError
-from graphwright.formats import text
 from graphwright.protos.graph_pb2 import AttrValue, FullTypeDef, GraphDef, NodeDef
 from graphwright.protos.saved_model_pb2 import AssetFileDef, CollectionDef, MetaGraphDef
 from graphwright.protos.tensor_pb2 import TensorProto
+from graphwright.support import text
 
 CLEAN = '# café\nnode {\n  name: "a"\n  op: "NoOp"\n}\n'
 
@@ -44,7 +45,7 @@ def test_windows_1252_is_harmless_in_a_comment_and_kept_in_a_literal():
     [
         GraphDef(node=[NodeDef(name="a", op="NoOp")]).SerializeToString(),
         GraphDef(node=[NodeDef(name="a" * 32, op="Placeholder")]).SerializeToString(),
-        GraphDef(versions={}).SerializeToString(),
+        MetaGraphDef(meta_info_def={}, graph_def={"node": [{"op": "NoOp"}]}).SerializeToString(),
         bytes(100),
         bytes(range(256)),
         CLEAN.encode("utf-16")[:-1],
@@ -100,25 +101,27 @@ def test_parse_agrees_with_protobuf(source):
         ('node {\n  nme: "a"\n}', "line 2, column 3: NodeDef has no field 'nme'"),
         ('node { nme: "a" }', "Did you mean 'name'?"),
         ("node { attr { value { type: DT_FLAOT } } }", "Did you mean 'DT_FLOAT'?"),
-        ('node { attr { value { type: "DT_FLOAT" } } }', "expected a name without quotes"),
-        ("node { attr { value { b: yes } } }", "expected true or false"),
-        ("node { attr { value { f: one } } }", "expected a number, but found 'one'"),
-        ("node { attr { value { f: 1 i: 1 } } }", "'i' excludes 'f'"),
-        ('node { op: "A" op: "B" }', "column 16: the field 'op' is given twice"),
-        ('node { name: "a }\nnode {}', "line 1, column 14: the string has no closing quote"),
+        ('node { attr { value { type: "DT_FLOAT" } } }', "Expected a name without quotes"),
+        ("node { attr { value { b: yes } } }", 'Expected "true" or "false"'),
+        ("node { attr { value { f: one } } }", "Couldn't parse float: one"),
+        ("node { attr { value { f: 1 i: 1 } } }", '"i" is specified along with field "f"'),
+        ('node { op: "A" op: "B" }', 'should not have multiple "op" fields'),
+        ('node { name: "a }\nnode {}', "line 1, column 14: String missing ending quote"),
         (r'node { name: "\q" }', "invalid escape"),
         (r'node { name: "\777" }', "invalid escape"),
-        (r'node { name: "\377" }', "not valid UTF-8"),
-        ("node { name: a }", "expected a quoted string"),
-        ('node { name "a" }', "expected ':'"),
-        ('node { input: ["a" }', "expected ',' or ']'"),
-        ('node {\n name: "a"', "line 2, column 11: expected a field name or '}'"),
-        ("node {", "but found the end of the text"),
-        ("node {} }", "expected a field name, but found '}'"),
-        ("node { >", "but found '>'"),
-        ("node: 1", "expected '{'"),
-        ("version: 1.5", "expected an integer"),
+        (r'node { name: "\377" }', "can't decode byte 0xff"),
+        ("node { name: a }", "Expected string"),
+        ('node { name "a" }', 'Expected ":"'),
+        ('node { input: ["a" }', 'Expected ","'),
+        ('node {\n name: "a"', 'line 2, column 8: Expected "}"'),
+        ("node {", 'Expected "}"'),
+        ("node {} }", "got }"),
+        ("node { >", "got >"),
+        ("node: 1", 'Expected "{"'),
+        ("version: 1.5", "Couldn't parse integer"),
         ("version: 2147483648", "out of range"),
+        ("\nnode { attr { value { type: 99999999999 } } }", "line 2"),
+        (r'node { name: "\ud800" }', "invalid escape"),
     ],
 )
 def test_errors_say_where_and_why(source, expected):
@@ -144,6 +147,36 @@ def test_nesting_is_limited():
     assert text.render(deepest).count("args") == limits.MAX_NESTING
     for depth in limits.MAX_NESTING + 1, 100_000:
         assert "nested deeper than the limit of 100" in refusal(nested(depth), FullTypeDef)
+
+
+def test_nesting_through_maps_is_limited():
+    for depth in 50, 100, 10_000:
+        source = 'func { attr { key: "a" value { ' * depth + "} } }" * depth
+        assert "nested deeper than the limit of 100" in refusal(source, AttrValue)
+
+
+def test_weights_are_read_in_little_memory():
+    tensor = TensorProto(tensor_content=np.random.default_rng(0).bytes(100_000) + b"\\" * 3000)
+    source = text.render(tensor)
+    tracemalloc.start()
+    try:
+        assert text.parse(source, TensorProto(), "a") == tensor
+        assert tracemalloc.get_traced_memory()[1] < 10 * len(source)
+    finally:
+        tracemalloc.stop()
+
+
+def test_only_the_largest_float32_is_respelled():
+    source = 'float_val: 3.4028235e+38 double_val: [1, 3.4028235e+38] string_val: "3.4028235e+38"'
+    assert text.parse(source, TensorProto(), "a") == TensorProto(
+        float_val=[np.finfo(np.float32).max],
+        double_val=[1, 3.4028235e38],
+        string_val=[b"3.4028235e+38"],
+    )
+
+
+def test_escapes_mean_what_they_do_in_c():
+    assert text.parse(r's: "\?\X41\u4e2d\U0001F600"', AttrValue(), "a").s == "?A中😀".encode()
 
 
 def test_size_is_limited():

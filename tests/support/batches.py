@@ -9,8 +9,8 @@ import sys
 import psutil
 
 import graphwright
-from graphwright.formats import text
 from graphwright.protos.graph_pb2 import GraphDef
+from graphwright.support import text
 from tests.support.server import ROOT
 
 COMMAND = [sys.executable, "-m", "graphwright"]

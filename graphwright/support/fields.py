@@ -1,16 +1,20 @@
-"""Sets a config's fields from `FIELD=VALUE` overrides and from dicts."""
+"""Sets a message's fields from `FIELD=VALUE` overrides, dicts and JSON."""
 
 from __future__ import annotations
 
+import json
 import re
+from collections import Counter
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import Message
 
 from graphwright.errors import InputError
-from graphwright.formats import schema, text
+from graphwright.support import schema, text
+
+M = TypeVar("M", bound=Message)
 
 _BOOLS = dict.fromkeys(("true", "on", "yes", "1"), True) | dict.fromkeys(
     ("false", "off", "no", "0"), False
@@ -18,12 +22,12 @@ _BOOLS = dict.fromkeys(("true", "on", "yes", "1"), True) | dict.fromkeys(
 
 
 def snake_case(key: object) -> str:
-    """JSON may spell `min_graph_nodes` as `minGraphNodes`."""
+    """Converts a JSON name such as `minGraphNodes` to its field name, `min_graph_nodes`."""
     return re.sub(r"(?<=[a-z0-9])[A-Z]", lambda capital: "_" + capital[0].lower(), str(key))
 
 
 def override(config: Message, setting: str) -> None:
-    """Replace one field. A list is comma-separated, and a message is text in braces."""
+    """Replaces one field. A list is comma-separated, and a message is text in braces."""
     origin = f"--set {schema.brief(setting)}"
     path, equals, value = (part.strip() for part in setting.partition("="))
     if not equals:
@@ -55,19 +59,40 @@ def override(config: Message, setting: str) -> None:
 
 
 def check_enums(message: object, origin: str) -> None:
-    """Protobuf lets an enum hold any number; a config may not."""
+    """Raises if an enum field holds a number without a name, which protobuf allows."""
     for field, value in message.ListFields() if isinstance(message, Message) else ():
         if field.enum_type is not None and value not in field.enum_type.values_by_number:
-            raise InputError(f"{origin}: {schema.no_such_value(field, str(value))}")
+            raise _no_such_value(field, str(value), origin)
         check_enums(value, origin)
 
 
-def merge(settings: Mapping[str, Any], message: Message, origin: str) -> None:
-    """Merge a dict in protobuf's JSON form into the message."""
+def load_json(content: str, origin: str) -> dict[str, Any]:
+    """Parses a JSON object, and refuses a repeated key."""
+
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        for key, count in Counter(key for key, _ in pairs).items():
+            if count > 1:
+                raise InputError(f"{origin}: the key {key!r} is given twice in one object")
+        return dict(pairs)
+
+    try:
+        loaded = json.loads(content, object_pairs_hook=without_repeats)
+    except json.JSONDecodeError as error:
+        place = f"line {error.lineno}, column {error.colno}"
+        raise InputError(f"{origin}: {place}: invalid JSON: {error.msg}") from None
+    except (RecursionError, ValueError):
+        raise InputError(f"{origin}: the JSON nests too deeply or has a huge number") from None
+    if not isinstance(loaded, dict):
+        raise InputError(f"{origin}: the JSON must be an object, not a list")
+    return loaded
+
+
+def merge(settings: Mapping[str, Any], message: M, origin: str) -> M:
+    """Merges a dict in protobuf's JSON form into the message."""
     from google.protobuf import json_format
 
     try:
-        json_format.ParseDict(_canonical(settings, message.DESCRIPTOR, origin), message)
+        return json_format.ParseDict(_canonical(settings, message.DESCRIPTOR, origin), message)
     except (json_format.ParseError, TypeError, ValueError, OverflowError) as error:
         raise InputError(f"{origin}: {str(error).splitlines()[0][:300]}") from None
     except RecursionError:
@@ -75,7 +100,7 @@ def merge(settings: Mapping[str, Any], message: Message, origin: str) -> None:
 
 
 def _canonical(settings: Any, message: Any, origin: str) -> dict[str, Any]:
-    """The dict with its names checked, since protobuf's own errors suggest nothing."""
+    """Checks and normalizes the dict's names, since protobuf's own errors suggest nothing."""
     if not isinstance(settings, Mapping):
         raise InputError(f"{origin}: expected the fields of {message.name} as a mapping")
     canonical = {}
@@ -122,4 +147,8 @@ def _enum_number(field: Any, word: str, origin: str) -> int:
     for value in field.enum_type.values:
         if name in (value.name, str(value.number)):
             return int(value.number)
-    raise InputError(f"{origin}: {schema.no_such_value(field, word)}")
+    raise _no_such_value(field, word, origin)
+
+
+def _no_such_value(field: Any, word: str, origin: str) -> InputError:
+    return InputError(f"{origin}: {schema.no_such_value(field.enum_type, word, field.name)}")

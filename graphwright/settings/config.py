@@ -12,8 +12,8 @@ from google.protobuf.message import DecodeError, Message
 
 from graphwright import limits
 from graphwright.errors import InputError
-from graphwright.formats import config_fields, text
 from graphwright.protos.rewriter_config_pb2 import RewriterConfig
+from graphwright.support import fields, schema, text
 
 if TYPE_CHECKING:
     from graphwright.protos.session_config_pb2 import OptimizerOptions
@@ -46,10 +46,10 @@ _NOT_IN_A_PATH = re.compile(r"[\n{<#]|:(?![\\/])|^\s*$")
 
 
 def read_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Config:
-    """New messages with the source's settings, then each `FIELD=VALUE` override applied."""
+    """Copies the source's settings into new messages, and applies `FIELD=VALUE` overrides."""
     config = _read(source)
     for override in overrides:
-        config_fields.override(config.rewriter, override)
+        fields.override(config.rewriter, override)
     return config
 
 
@@ -58,7 +58,8 @@ def _read(source: Any) -> Config:
         return Config(RewriterConfig())
     if isinstance(source, Config):
         return _checked(*source, _INLINE)
-    if isinstance(source, str) and _NOT_IN_A_PATH.search(source) and not _is_file(source):
+    # Unlike pathlib, os.path does not raise on a name that is too long.
+    if isinstance(source, str) and _NOT_IN_A_PATH.search(source) and not os.path.isfile(source):  # noqa: PTH113
         return _from_text(source.removeprefix("\ufeff"), _INLINE)
     if isinstance(source, str | os.PathLike):
         return _from_file(Path(source))
@@ -75,87 +76,45 @@ def _read(source: Any) -> Config:
     )
 
 
-def _is_file(name: str) -> bool:
-    # Unlike pathlib's, this does not raise on a name that is too long.
-    return os.path.isfile(name)  # noqa: PTH113
-
-
 def _from_file(path: Path) -> Config:
-    try:
-        with path.open("rb") as file:
-            data = file.read(limits.MAX_CONFIG_BYTES + 1)
-    except FileNotFoundError:
-        hint = " Give FIELD=VALUE to --set, or write FIELD: VALUE." if "=" in path.name else ""
-        raise InputError(f"{path}: no such config file.{hint}") from None
-    except IsADirectoryError:
-        raise InputError(f"{path}: is a folder, not a config file") from None
-    except (OSError, ValueError) as error:
-        cause = getattr(error, "strerror", error)
-        raise InputError(f"{str(path)[:200]}: cannot be read: {cause}") from None
-    return _from_bytes(data, str(path))
-
-
-def _check_size(size: int, origin: str) -> None:
-    if size > limits.MAX_CONFIG_BYTES:
-        raise InputError(
-            f"{origin}: is larger than the limit of {limits.MAX_CONFIG_BYTES // 2**20} MiB "
-            "for a config. Is it a model?"
-        )
+    if "=" in path.name and not os.path.exists(path):  # noqa: PTH110
+        hint = "Give FIELD=VALUE to --set, or write FIELD: VALUE."
+        raise InputError(f"{str(path)[:200]}: no such config file. {hint}")
+    return _from_bytes(text.read_settings(path, "config file"), str(path))
 
 
 def _from_bytes(data: bytes, origin: str) -> Config:
-    _check_size(len(data), origin)
     content = text.decode(data)
-    # A binary config that only sets the name scope can be all printable. "2" is that field's tag.
-    if content is not None and not (data[:1] == b"2" and _exactly(RewriterConfig, data)):
-        return _from_text(content, origin)
-    if _is_binary_model(data):
-        raise _model_error(origin)
-    # Binary holds no names. Where both readings fit, the RewriterConfig is the likelier.
-    message = _exactly(RewriterConfig, data)
-    if message is None:
-        message = _exactly(_session_types()[0], data)
-    if message is None:
+    # A short binary config can pass for UTF-16. One that only sets the name scope can be all
+    # printable; "2" is that field's tag.
+    if content is None or b"\0" in data or data[:1] == b"2":
+        if _is_binary_model(data):
+            raise _model_error(origin)
+        # Binary holds no names. Where both readings fit, the RewriterConfig is the likelier.
+        for kind in RewriterConfig, _session_types()[0]:
+            if (message := _exactly(kind, data)) is not None:
+                return _extract(message, origin)
+    if content is None:
         raise InputError(f"{origin}: is not a RewriterConfig or a ConfigProto, or is damaged")
-    return _extract(message, origin)
+    return _from_text(content, origin)
 
 
 def _from_text(content: str, origin: str) -> Config:
-    _check_size(len(content), origin)
-    start = content.lstrip()
-    if start.startswith("<"):
-        raise InputError(f"{origin}: is an HTML or XML page, not a config")
-    if re.match(r"version \S*git-lfs", start):
-        raise InputError(f"{origin}: is a Git LFS pointer, not a config. Run `git lfs pull`.")
-    if start.startswith(("{", "[")):
-        return _from_mapping(_load_json(content, origin), origin)
+    text.check_size(len(content), limits.MAX_CONFIG_BYTES, origin, "a config. Is it a model?")
+    text.check_not_failed_download(content, origin, "a config")
+    if text.is_json(content):
+        return _from_mapping(fields.load_json(content, origin), origin)
     message = _blank_message(text.first_fields(content), origin)
     return _extract(text.parse(content, message, origin), origin)
 
 
-def _load_json(content: str, origin: str) -> Mapping[str, Any]:
-    import json
-
-    try:
-        loaded = json.loads(content)
-    except json.JSONDecodeError as error:
-        place = f"line {error.lineno}, column {error.colno}"
-        raise InputError(f"{origin}: {place}: invalid JSON: {error.msg}") from None
-    except (RecursionError, ValueError):
-        raise InputError(f"{origin}: the JSON nests too deeply or has a huge number") from None
-    if not isinstance(loaded, dict):
-        raise InputError(f"{origin}: a JSON config must be an object, not a list")
-    return loaded
-
-
 def _from_mapping(settings: Mapping[str, Any], origin: str) -> Config:
-    message = _blank_message([config_fields.snake_case(key) for key in settings], origin)
-    config_fields.merge(settings, message, origin)
-    return _extract(message, origin)
+    message = _blank_message([fields.snake_case(key) for key in settings], origin)
+    return _extract(fields.merge(settings, message, origin), origin)
 
 
 def _blank_message(names: Sequence[str], origin: str) -> Message:
-    """Of the type that these top-level fields belong to."""
+    """Makes an empty message of the type that has these top-level fields."""
     if names and not any(name in RewriterConfig.DESCRIPTOR.fields_by_name for name in names):
         if _MODEL_FIELDS.intersection(names):
             raise _model_error(origin)
@@ -172,7 +131,7 @@ def _session_types() -> tuple[type[Message], type[Message]]:
 
 
 def _extract(message: Any, origin: str) -> Config:
-    """A checked copy of the settings within a message, ours or TensorFlow's."""
+    """Checks and copies the settings within a message, ours or TensorFlow's."""
     if message.DESCRIPTOR.name == "ConfigProto":
         message = message.graph_options
     if message.DESCRIPTOR.name == "GraphOptions":
@@ -194,7 +153,7 @@ def _copy(kind: type[Message], message: Message, origin: str) -> Any:
     if copy is None:
         name = kind.DESCRIPTOR.name
         raise InputError(f"{origin}: sets a field that graphwright's {name} does not have")
-    config_fields.check_enums(copy, origin)
+    fields.check_enums(copy, origin)
     return copy
 
 
@@ -206,13 +165,9 @@ def _parsed(kind: type[Message], data: bytes) -> Any:
 
 
 def _exactly(kind: type[Message], data: bytes) -> Any:
-    """The message if the type accounts for every byte, else None."""
+    """Parses the bytes, or returns None unless the type accounts for all of them."""
     message = _parsed(kind, data)
-    if message is None:
-        return None
-    size = len(message.SerializeToString())
-    message.DiscardUnknownFields()
-    return message if len(message.SerializeToString()) == size else None
+    return None if message is None or schema.discard_unknown_fields(message) else message
 
 
 def _is_binary_model(data: bytes) -> bool:

@@ -4,42 +4,29 @@ from __future__ import annotations
 
 import functools
 import json
-from pathlib import Path
 from typing import Any
 
 import click
 
+from graphwright.commands import _flags as flags
+from graphwright.commands._flags import Command
 from graphwright.errors import InputError
 from graphwright.executors.hosts import Hosts
 from graphwright.report import terminal
-from graphwright.settings import flags
-from graphwright.settings.flags import Command
 from graphwright.verification import Check
 
 EXECUTORS = click.Choice(("numpy", "tensorflow", "xla"))
 _HOSTS = ("coordinator", "num_processes", "process_id", "cluster", "timeout")
+_CHECK = ("inputs", "executor", "tolerance", "seed", "allow_side_effects")
 _GROUP = "Verification"
 
 
 def check_options(command: Command) -> Command:
-    """Gives the command one argument, `check`."""
+    """Adds the flags of verification, and passes them to the command as `check`."""
 
     @functools.wraps(command)
-    def gathering(
-        inputs: Path | None,
-        executor: str | None,
-        tolerance: float | None,
-        seed: int,
-        allow_side_effects: bool,
-        **others: Any,
-    ) -> None:
-        check = Check(
-            inputs=inputs,
-            executor=executor,
-            tolerance=tolerance,
-            seed=seed,
-            allow_side_effects=allow_side_effects,
-        )
+    def gathering(**others: Any) -> None:
+        check = Check(**{name: others.pop(name) for name in _CHECK})
         command(check=check, **others)
 
     return flags.with_options(
@@ -70,7 +57,7 @@ def check_options(command: Command) -> Command:
 
 
 def request_options(command: Command) -> Command:
-    """What to run of a model: `checkpoint`, `tags`, `signature`, `fetches` and `initializers`."""
+    """Adds the flags that select what to run of a model."""
     return flags.with_options(
         command,
         click.option(
@@ -96,7 +83,7 @@ def request_options(command: Command) -> Command:
 
 
 def runtime_options(command: Command) -> Command:
-    """Gives the command one argument, `runtime`: the arguments of a `Runtime`."""
+    """Adds the flags of a `Runtime`, and passes its arguments to the command as `runtime`."""
 
     @functools.wraps(command)
     def gathering(log_placement: bool, **others: Any) -> None:

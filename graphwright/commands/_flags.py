@@ -10,15 +10,16 @@ from typing import Any, TypeAlias
 import click
 
 from graphwright.errors import InputError
-from graphwright.formats.config import read_config
-from graphwright.settings import arguments, notation
-from graphwright.settings.table import GROUPS, SETTINGS, Form, Setting
+from graphwright.option_forms import Choice, Names, Pairs, Size, Switch, parse_size
+from graphwright.options import OPTIONS
+from graphwright.settings.arguments import options_of
+from graphwright.settings.config import read_config
 
 Command: TypeAlias = Callable[..., None]
 
 
-class Parsed(click.ParamType):  # type: ignore[type-arg]  # Not generic in click 8.1.
-    """A flag's value in one of the forms of `notation`."""
+class _Parsed(click.ParamType):  # type: ignore[type-arg]  # Not generic in click 8.1.
+    """A flag's type, given by a function that parses its text."""
 
     name = "text"
 
@@ -34,18 +35,18 @@ class Parsed(click.ParamType):  # type: ignore[type-arg]  # Not generic in click
 
 PATH = click.Path(path_type=Path, readable=False)
 OUTPUT = click.Path(readable=False)
-"""It stays text, in which a trailing slash means a folder."""
-SIZE = Parsed(notation.size)
+"""An output path, kept as text because a trailing slash means a folder."""
+SIZE = _Parsed(parse_size)
 
 
-class GroupedOption(click.Option):
+class _GroupedOption(click.Option):
     def __init__(self, *names: Any, group: str, **settings: Any) -> None:
         super().__init__(*names, **settings)
         self.group = group
 
 
 class GroupedCommand(click.Command):
-    """Its help has a heading for each group of flags."""
+    """A command whose help has a heading for each group of flags."""
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         groups: dict[str, list[tuple[str, str]]] = {}
@@ -58,24 +59,24 @@ class GroupedCommand(click.Command):
 
 
 def grouped(group: str, *names: str, **settings: Any) -> Callable[[Command], Command]:
-    return click.option(*names, cls=GroupedOption, group=group, **settings)
+    """Declares a flag that the help lists under the heading `group`."""
+    return click.option(*names, cls=_GroupedOption, group=group, **settings)
 
 
 def with_options(command: Command, *options: Callable[[Command], Command]) -> Command:
+    """Adds flags to a command, in the order given."""
     for option in reversed(options):
         command = option(command)
     return command
 
 
 def optimization_options(command: Command) -> Command:
-    """Gives the command one argument, `options`."""
+    """Adds every flag of `Options`, and passes them to the command as `options`."""
 
     @functools.wraps(command)
     def gathering(config: Path | None, overrides: tuple[str, ...], **others: Any) -> None:
-        given = {name: others.pop(name) for name in SETTINGS}
-        given |= {s.name: dict(given[s.name]) for s in SETTINGS.values() if s.form is Form.PAIRS}
-        options = arguments.options_of(read_config(config, overrides), given)
-        command(options=options, **others)
+        given = {name: others.pop(name) for name in OPTIONS}
+        command(options=options_of(read_config(config, overrides), given), **others)
 
     return with_options(
         gathering,
@@ -87,29 +88,31 @@ def optimization_options(command: Command) -> Command:
             metavar="FIELD=VALUE",
             help="Override a config field.",
         ),
-        *(_flag(title, setting) for title, group in GROUPS.items() for setting in group),
+        *(_flag(name, option.group) for name, option in OPTIONS.items()),
     )
 
 
-def setting_flags(*names: str) -> Callable[[Command], Command]:
-    """Some of the options of `optimize`, for another command."""
-    return lambda command: with_options(command, *(_flag("Options", SETTINGS[n]) for n in names))
+def option_flags(*names: str) -> Callable[[Command], Command]:
+    """Adds some of the flags of `optimize` to another command."""
+    return lambda command: with_options(command, *(_flag(name, "Options") for name in names))
 
 
-def _flag(group: str, setting: Setting) -> Callable[[Command], Command]:
-    by_form: dict[Form, dict[str, Any]] = {
-        Form.SWITCH: {"is_flag": True},
-        Form.CHOICE: {"type": click.Choice(setting.choices)},
-        Form.SIZE: {"type": SIZE, "metavar": "SIZE"},
-        Form.NAMES: {"multiple": True, "metavar": setting.metavar or "NAME"},
-        Form.PAIRS: {
-            "multiple": True,
-            "type": Parsed(setting.parse_pair),
-            "metavar": setting.metavar,
-        },
-        Form.HARDWARE: {"metavar": setting.metavar},
-    }
-    return grouped(group, setting.flag, setting.name, help=setting.help, **by_form[setting.form])
+def _flag(name: str, group: str) -> Callable[[Command], Command]:
+    option = OPTIONS[name]
+    settings: dict[str, Any] = {"metavar": option.form.metavar}
+    match form := option.form:
+        case Switch():
+            settings = {"is_flag": True}
+        case Choice():
+            settings = {"type": click.Choice(form.choices)}
+        case Size():
+            settings |= {"type": SIZE}
+        case Names():
+            settings |= {"multiple": True}
+        case Pairs():
+            settings |= {"multiple": True, "type": _Parsed(form.parse)}
+            settings |= {"callback": lambda _context, _parameter, pairs: dict(pairs)}
+    return grouped(group, option.flag, name, help=option.help, **settings)
 
 
 output_option = click.option(
@@ -121,7 +124,7 @@ checkpoint_option = click.option(
 
 
 def files_read() -> dict[str, Path]:
-    """The files that the running command's flags name, by their role. An `OUTPUT` is none."""
+    """Finds the input files that the running command's flags name, by role."""
     given = click.get_current_context().params
     return {
         f"the {name.replace('_', ' ')}": path
@@ -133,11 +136,12 @@ def files_read() -> dict[str, Path]:
 def file_option(
     name: str, description: str, group: str = "Options"
 ) -> Callable[[Command], Command]:
+    """Declares a flag that names an input file."""
     return grouped(group, name, type=PATH, metavar="FILE", help=description)
 
 
 def server_options(command: Command) -> Command:
-    """Gives the command one argument, `server`: the keyword arguments of a `Client`, or None."""
+    """Adds the flags of a `Client`, and passes its arguments, or None, as `server`."""
     names, group = ("tls", "tls_ca", "tls_cert", "tls_key", "token_file", "timeout"), "Server"
 
     @functools.wraps(command)
