@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from graphwright.api import Result, diff, inspect, optimize, verify
+from graphwright.api import Result, diff, inspect, optimize, to_networkx, verify
 from graphwright.errors import GraphwrightError, InputError, OptimizationError, RunError
 from graphwright.optimizer.custom import CustomPass, PassContext, register_pass
 from graphwright.optimizer.outcome import Cost, PassReport, Report
@@ -62,6 +62,7 @@ __all__ = [
     "optimize",
     "register_pass",
     "to_jax",
+    "to_networkx",
     "tune",
     "verify",
 ]

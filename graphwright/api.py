@@ -12,6 +12,7 @@ from graphwright.formats import loading, saving, serving
 from graphwright.formats.model import Kind, Model
 from graphwright.optimizer import meta
 from graphwright.optimizer.outcome import Report
+from graphwright.option_forms import names
 from graphwright.options import Options
 from graphwright.report.files import SideFiles
 from graphwright.rewrite.observing import Observer
@@ -22,6 +23,8 @@ from graphwright.surgery.duplicate_signatures import without_duplicates
 from graphwright.verification import Check, Verdict
 
 if TYPE_CHECKING:
+    import networkx
+
     from graphwright.inspection.difference import Difference
     from graphwright.inspection.summary import Summary
 
@@ -172,8 +175,8 @@ def inspect(
     """A model's signatures, likely inputs and outputs, ops and costs. See docs/looking.md."""
     from graphwright.inspection import summary
 
-    names = {"fetches": fetches, "feeds": feeds, "signatures": signatures, "tags": tags}
-    options = options_of(None, {**names, "shapes": shapes, "hardware": hardware})
+    given = {"fetches": fetches, "feeds": feeds, "signatures": signatures, "tags": tags}
+    options = options_of(None, {**given, "shapes": shapes, "hardware": hardware})
     return summary.summarize(loading.load(source), options)
 
 
@@ -181,9 +184,16 @@ def diff(first: Any, second: Any, *, tags: Iterable[str] = ()) -> Difference:
     """How two models differ, by the names of their nodes. The result is false if they do not."""
     from graphwright.inspection import difference
 
-    return difference.compare(
-        loading.load(first), loading.load(second), options_of(None, {"tags": tags}).tags
-    )
+    return difference.compare(loading.load(first), loading.load(second), names(tags, "tags"))
+
+
+def to_networkx(
+    source: Any, function: str | None = None, *, tags: Iterable[str] = ()
+) -> networkx.MultiDiGraph[str]:
+    """Convert a model's main graph, or the body of a function, to networkx. See docs/looking.md."""
+    from graphwright.inspection import export
+
+    return export.to_networkx(loading.load(source), function, names(tags, "tags"))
 
 
 def optimize_model(

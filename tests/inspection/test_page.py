@@ -159,6 +159,25 @@ HOSTILE = [
 ]
 
 
+def test_boxes_follow_their_producers_and_do_not_overlap(report):
+    with report(layers()) as page:
+        page.fill("#search", "shared/scaled")
+        boxes = [box.bounding_box() for box in page.locator("#before .box").all()]
+        tops = dict(zip(labels(page, "before"), (box["y"] for box in boxes), strict=False))
+        assert tops["product"] < tops["scaled"] < tops["relu"]
+        for a, b in itertools.permutations(boxes, 2):
+            assert not (a["y"] == b["y"] and a["x"] <= b["x"] < a["x"] + a["width"])
+
+
+def test_without_webassembly_only_the_drawing_is_missing(browser, tmp_path):
+    graphwright.optimize(layers(), report=tmp_path / "report.html")
+    with browser.new_page() as page:
+        page.add_init_script("delete globalThis.WebAssembly")
+        page.goto((tmp_path / "report.html").as_uri())
+        page.wait_for_selector("#before :text('This browser cannot draw the graph')")
+        assert "MatMul" in answer(page, "plain/scaled")
+
+
 def test_names_are_text(browser, tmp_path):
     graph, source = GraphDef(), tmp_path / "<b>{data}.pb"
     graph.node.add(name="x", op="Placeholder").attr["dtype"].type = 1
@@ -177,7 +196,7 @@ def test_names_are_text(browser, tmp_path):
         for name in HOSTILE:
             page.fill("#search", name)
             assert page.locator("#details b").text_content() == name
-        assert page.locator("script").count() == 2 and page.locator("img").count() == 0
+        assert page.locator("script").count() == 3 and page.locator("img").count() == 0
 
 
 def test_a_servers_result_has_a_page_without_history(browser, tmp_path):

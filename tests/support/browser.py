@@ -30,5 +30,6 @@ def opened(browser, path):
             page.on(event, lambda fault: faults.append(str(fault)))
         page.on("request", lambda request: requests.append(request.url))
         page.goto(path.as_uri())
+        page.wait_for_selector("[aria-busy]", state="detached")
         yield page
         assert (faults, requests) == ([], [path.as_uri()])

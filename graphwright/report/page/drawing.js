@@ -1,5 +1,6 @@
 const MARGIN = 12;
 const shown = { graph: graphs[0], before: 0, after: 0, chosen: null, zoom: { before: 0, after: 0 } };
+let withoutGraphviz = "Drawing…";
 
 // Opens a view on one side, and on the other the nearest scope to it.
 function unfold(side, number) {
@@ -29,8 +30,8 @@ function drawPanes() {
 function drawPane(side) {
   const picture = shown.graph[side], pane = byId(side), canvas = html("div", { class: "canvas" });
   const title = html("b", {}, side === "before" ? "Before" : "After");
-  if (!picture) {
-    const reason = side === "before" ? "A pass made this function." : "This function was inlined, replaced by a copy, or not needed.";
+  if (!picture || !graphviz) {
+    const reason = picture ? withoutGraphviz : side === "before" ? "A pass made this function." : "This function was inlined, replaced by a copy, or not needed.";
     fill(pane, html("nav", {}, title), canvas);
     return fill(canvas, html("p", { class: "quiet" }, reason));
   }
@@ -38,13 +39,15 @@ function drawPane(side) {
   for (let at = shown[side]; at !== null; at = picture.views[at].parent) {
     path.unshift(button(picture.views[at].label || "top", () => unfold(side, at)));
   }
-  const view = picture.views[shown[side]], [width, height] = view.layout.size.map((n) => n + 2 * MARGIN);
+  const view = picture.views[shown[side]];
+  view.layout ??= layOut(view.items.map((item) => item[2]), view.edges);
+  const [width, height] = view.layout.size.map((n) => n + 2 * MARGIN);
   const zoom = (by) => () => { shown.zoom[side] += by; drawPane(side); };
   fill(pane, html("nav", {}, title, html("span", { class: "path" }, joined(path, " / ")),
     button("zoom out", zoom(-1)), button("zoom in", zoom(1))), canvas);
   const scale = Math.max(0.7, Math.min(1, (canvas.clientWidth - 16) / width)) * 1.4 ** shown.zoom[side];
   fill(canvas, svg("svg", { viewBox: `${-MARGIN} ${-MARGIN} ${width} ${height}`, width: width * scale, height: height * scale },
-    view.layout.edges.map((edge, i) => drawEdge(view, edge, view.controls.has(i))),
+    view.edges.map((edge, i) => drawEdge(view, edge, view.layout.curves[i])),
     view.items.map((item, i) => drawBox(side, view, item, i))));
   const boxes = [...canvas.querySelectorAll(".box")];
   const chosen = boxes.findIndex((box) => box.classList.contains("chosen"));
@@ -53,14 +56,14 @@ function drawPane(side) {
   canvas.scrollTo(x * scale - canvas.clientWidth / 2, y * scale - canvas.clientHeight / 2);
 }
 
-function drawEdge(view, [tail, head, ...points], isControl) {
-  const [from, to] = [view.layout.boxes[tail], view.layout.boxes[head]], half = data.boxHeight / 2;
-  const d = points.length ? `M${points.slice(0, 2)}C${points.slice(2)}` : `M${from[0]},${from[1] + half}L${to[0]},${to[1] - half}`;
-  return svg("path", { class: isControl ? "edge control" : "edge", d });
+function drawEdge(view, [tail, head, isData], points) {
+  const [from, to] = [view.layout.boxes[tail], view.layout.boxes[head]], half = BOX_HEIGHT / 2;
+  const d = points ? `M${points.slice(0, 2)}C${points.slice(2)}` : `M${from[0]},${from[1] + half}L${to[0]},${to[1] - half}`;
+  return svg("path", { class: isData ? "edge" : "edge control", d });
 }
 
 function drawBox(side, view, [number, label], place) {
-  const picture = shown.graph[side], [x, y, width] = view.layout.boxes[place], height = data.boxHeight;
+  const picture = shown.graph[side], [x, y, width] = view.layout.boxes[place], height = BOX_HEIGHT;
   const node = picture.nodes[number], inner = picture.views[~number];
   const kinds = ["box", node ? "node" : "scope", place >= view.inside && "outside", node && node.name === shown.chosen && "chosen"];
   const act = () => (node ? choose(shown.graph, node.name) : unfold(side, ~number));
@@ -89,7 +92,7 @@ function drawShares(picture, view, width) {
   let x = 8;
   return ["removed", "changed", "added"].map((kind) => {
     const share = ((width - 16) * counts[kind]) / view.size;
-    return svg("rect", { class: `share ${kind}`, x: (x += share) - share, y: data.boxHeight - 5, width: share, height: 3 });
+    return svg("rect", { class: `share ${kind}`, x: (x += share) - share, y: BOX_HEIGHT - 5, width: share, height: 3 });
   });
 }
 

@@ -17,3 +17,7 @@ byId("graphs").hidden = graphs.length === 1;
 byId("graphs").addEventListener("change", (event) => openGraph(graphs[event.target.value]));
 byId("search").addEventListener("input", search);
 openGraph(graphs[0]);
+loadGraphviz().catch((error) => { withoutGraphviz = `This browser cannot draw the graph: ${error.message}`; }).then(() => {
+  drawPanes();
+  byId("explorer").removeAttribute("aria-busy");
+});

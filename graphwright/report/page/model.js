@@ -11,8 +11,8 @@ function unpackSide(side) {
     view, inputs, controls, functions, number, readers: [],
   }));
   for (const node of nodes) for (const input of new Set(node.inputs)) nodes[input].readers.push(node.number);
-  const views = side.views.map(([label, scope, size, parent, items, inside, layout, controls]) => ({
-    label, scope, size, parent, items, inside, layout: data.layouts[layout], controls: new Set(controls),
+  const views = side.views.map(([label, scope, size, parent, items, inside, edges]) => ({
+    label, scope, size, parent, items, inside, edges,
   }));
   return { nodes, views, byName: new Map(nodes.map((node) => [node.name, node])) };
 }
