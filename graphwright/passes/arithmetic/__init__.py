@@ -28,10 +28,11 @@ RULES = RuleSet(
     *(matrices, forward, convolutions, normalization, cpu_forms, broadcasts, horizontal),
 )
 ACTIVATION_RULES = RuleSet(activations)
-"""These look at the next layer's bias, so they wait until it has one."""
+"""These look at the next layer's bias, so they come after it has one."""
 
 
 def run(context: Context) -> None:
+    """Simplify the graph."""
     apply_rules(context, RULES)
     rows.flatten(context)
     apply_rules(context, RULES)

@@ -7,17 +7,20 @@ the negative tail. They are used only where the next layer's bias would round th
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 
-from graphwright.ir import Node, Tensor, Value
-from graphwright.ops.fused import Fused
-from graphwright.passes import gelu
-from graphwright.passes.arithmetic import layers
+from graphwright.ir import Node, Tensor, Value, dtypes
+from graphwright.ops.families import Layer
+from graphwright.ops.fused import FusedProduct
+from graphwright.ops.shaping import Reshaping
+from graphwright.ops.sources import Identity
+from graphwright.passes.arithmetic import gelu, layers
 from graphwright.rewrite import ROUNDING, Builder, Feature, Replacement, algebra, constant
 
-_NOT_MAGNIFYING = ("Mean", "AvgPool", "Pad", "Reshape", "Identity")
-_MAX_DEPTH = 3
+_BIASED = f"BiasAdd(layer := once({layers.ANY}(*_)), const(_))"
+_MAX_DEPTH, _LONGEST_FORMULA = 3, 12
 _TYPICAL_BIAS, _LEAST_BIAS = 2.0**-6, 2.0**-20
 """Of most channels and of all, relative to the norm of their weights."""
 
@@ -28,10 +31,14 @@ def is_tail_hidden(value: Value, depth: int = 0) -> bool:
         return False
     return all(
         is_tail_hidden(user.outputs[0], depth + 1)
-        if user.op.name in _NOT_MAGNIFYING or _is_gating(user)
+        if user.op.is_average or _passes_on(user) or _is_gating(user)
         else _has_large_bias(user)
         for user in value.users
     )
+
+
+def _passes_on(node: Node) -> bool:
+    return node.op.name == "Pad" or isinstance(node.op, Reshaping | Identity)
 
 
 def _is_gating(node: Node) -> bool:
@@ -40,7 +47,7 @@ def _is_gating(node: Node) -> bool:
 
 def _has_large_bias(layer: Node) -> bool:
     op = layer.op
-    if op.name.removeprefix("_Fused") not in layers.FORWARD or op.signature is None:
+    if not isinstance(op, Layer | FusedProduct):
         return False
     if op.attr("transpose_b") or not (weights := constant(layer.inputs[1])) or not weights.size:
         return False
@@ -56,52 +63,53 @@ def _has_large_bias(layer: Node) -> bool:
 
 
 def _bias_of(layer: Node) -> Tensor | None:
-    if isinstance(layer.op, Fused):
+    if isinstance(layer.op, FusedProduct):
         return constant(layer.inputs[2]) if layer.op.attr("fused_ops")[:1] == ("BiasAdd",) else None
-    result = layer.outputs[0]
-    reader = next(iter(result.users)) if result.has_one_use else None
-    return constant(reader.inputs[1]) if reader and reader.op.name == "BiasAdd" else None
+    reader = layers.bias_add_of(layer)
+    return constant(reader.inputs[1]) if reader else None
 
 
-def _is_wanted(b: Builder, x: Value, readers: int) -> bool:
-    """With `--onednn` the usual forms are fused instead, as they are by a GPU or a converter."""
-    if b.context.target.has(Feature.ONEDNN) or x.dtype is not layers.FLOATS[0]:
-        return False
-    if x.node.op.name != "BiasAdd" or x.node.role or sum(x.users.values()) != readers:
-        return False
-    product, bias = x.node.inputs
-    is_layer = product.node.op.name in layers.LAYERS and product.has_one_use
+def only_feeds(x: Value, root: Node) -> bool:
+    """Whether nothing but the expression that ends at the root can observe x."""
+
+    def ends_at_root(node: Node | None, steps: int) -> bool:
+        if node is root or node is None or not (steps and node.outputs):
+            return node is root
+        return ends_at_root(node.outputs[0].sole_user, steps - 1)
+
+    return not x.node.role and all(ends_at_root(user, _LONGEST_FORMULA) for user in x.users)
+
+
+def _is_wanted(b: Builder, x: Value, layer: Value) -> bool:
+    """With oneDNN the usual forms are fused instead, as they are by a GPU or a converter."""
     return (
-        is_layer
-        and constant(bias) is not None
-        and layers.trained_weights(b, product.node) is not None
+        not b.context.target.has(Feature.ONEDNN)
+        and x.dtype is dtypes.FLOAT32
+        and only_feeds(x, b.root)
+        and layers.trained_weights(b, layer.node) is not None
+        and is_tail_hidden(b.root.outputs[0])
     )
 
 
-@algebra("Mul(x, once(Sigmoid(x)))", ROUNDING, needs=Feature.CPU_KERNELS)
-def swish_by_tanh(b: Builder, x: Value) -> Replacement:
-    """Tanh takes half the time of Sigmoid."""
-    if not _is_wanted(b, x, 2) or not is_tail_hidden(b.root.outputs[0]):
+@algebra(f"Mul(x := {_BIASED}, once(Sigmoid(x)))", ROUNDING, needs=Feature.CPU_KERNELS)
+def swish_by_tanh(b: Builder, x: Value, layer: Value) -> Replacement:
+    """Swish between layers is computed with Tanh, which takes half the time of Sigmoid."""
+    if not _is_wanted(b, x, layer):
         return None
     half = b.Mul(x, b.const(0.5))
     return b.Mul(b.AddV2(b.Tanh(half), b.const(1)), half)
 
 
-@algebra("Mul(_, _)", ROUNDING, needs=Feature.CPU_KERNELS)
-def cheaper_gelu(b: Builder) -> Replacement:
-    """Erfc takes four times as long as Erf, and each multiplication by a number is a pass.
+@algebra(gelu.pattern(_BIASED), ROUNDING, needs=Feature.CPU_KERNELS)
+def cheaper_gelu(b: Builder, x: Value, layer: Value, **numbers: Any) -> Replacement:
+    """GELU between layers is computed with Erf or Tanh, and its numbers go into their weights.
 
-    The numbers that are left end up in the weights around it.
+    Erfc takes four times as long as Erf, and each multiplication by a number is a pass.
     """
-    if (found := gelu.match(b.root)) is None:
+    found = gelu.Gelu.of(**numbers)
+    if found is None or (found.slope, found.cubic) == (1, 0) or not _is_wanted(b, x, layer):
         return None
-    x, factor, slope, cubic, readers, _ = found
-    if (
-        (slope, cubic) == (1, 0)
-        or not _is_wanted(b, x, readers)
-        or not is_tail_hidden(b.root.outputs[0])
-    ):
-        return None
+    factor, slope, cubic, _ = found
     scale = math.cbrt(slope * cubic) if cubic else slope
     u = b.Mul(x, b.const(scale))
     inner = b.Tanh(b.Mul(b.AddV2(b.Square(u), b.const(slope / scale)), u)) if cubic else b.Erf(u)

@@ -13,13 +13,23 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphwright.ir import Array, Node, Tensor, Value, dtypes
+from graphwright.ir import Array, Node, Tensor, Value
+from graphwright.ops.convolution import TransposedConvolution
+from graphwright.ops.numeric import FULL_FLOAT
 from graphwright.passes.arithmetic import layers
-from graphwright.rewrite import ROUNDING, Builder, Replacement, algebra, constant, may_look_through
+from graphwright.rewrite import (
+    ROUNDING,
+    Builder,
+    Pattern,
+    Replacement,
+    algebra,
+    constant,
+    may_look_through,
+)
 
-BATCH_NORMS = ("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3")
-_BINARY = ("Mul", "RealDiv", "Add", "AddV2", "Sub")
-STEP = f"({' | '.join((*_BINARY, 'BiasAdd', *BATCH_NORMS))})"
+STEP = "(Mul | RealDiv | Add | Sub | BiasAdd | FusedBatchNorm)(_, const(_), *_)"
+"""The pattern of a node that may be a scale, a shift or both."""
+_STEP_OPS = Pattern(STEP).roots or ()
 _LARGEST = 1e30
 _LARGEST_SHIFT = 2**8
 """Scaled like the result. The product and the merged shift cancel by about this much."""
@@ -29,7 +39,7 @@ _EPSILON_SHARE = 2.0**-12
 _MAX_CHANNELS = 2**20
 
 
-class Step(NamedTuple):
+class AffineStep(NamedTuple):
     """operand * scale + shift. Each is a number, or a vector along `axis`, counted from the end."""
 
     operand: Value
@@ -38,12 +48,13 @@ class Step(NamedTuple):
     axis: int | None
 
 
-def step_of(node: Node) -> Step | None:
+def step_of(node: Node) -> AffineStep | None:
+    """The scale and shift that the node applies, if that is all that it does."""
     name = node.op.name
-    if name in _BINARY:
-        return _binary_step(node)
-    if name != "BiasAdd" and name not in BATCH_NORMS:
+    if name not in _STEP_OPS:
         return None
+    if node.op.elementwise:
+        return _binary_step(node)
     x, *parameters = node.inputs
     rank = x.type.rank or node.outputs[0].type.rank
     tensors = [t for t in map(constant, parameters) if t and 0 < t.size < _MAX_CHANNELS]
@@ -52,17 +63,17 @@ def step_of(node: Node) -> Step | None:
         return None
     if any(v.ndim != 1 or v.shape != vectors[0].shape for v in vectors):
         return None
-    axis = 1 - rank if node.op.attr("data_format").startswith("NC") else -1
+    axis = 1 - rank if node.op.is_channels_first else -1
     if name == "BiasAdd":
-        return Step(x, None, vectors[0], axis)
+        return AffineStep(x, None, vectors[0], axis)
     if node.op.attr("is_training") or node.role or any(v.users for v in node.outputs[1:]):
         return None
     gain, offset, mean, variance = vectors
     scale = gain / np.sqrt(variance + node.op.attr("epsilon"))
-    return Step(x, scale, offset - mean * scale, axis)
+    return AffineStep(x, scale, offset - mean * scale, axis)
 
 
-def _binary_step(node: Node) -> Step | None:
+def _binary_step(node: Node) -> AffineStep | None:
     name = node.op.name
     x, other = node.inputs
     c = constant(other)
@@ -76,17 +87,17 @@ def _binary_step(node: Node) -> Step | None:
         return None
     vector, axis = c.array.reshape(-1).astype(np.float64), axes[0] if axes else None
     if name == "Mul":
-        return Step(x, vector, None, axis)
+        return AffineStep(x, vector, None, axis)
     if name == "RealDiv":
         # Only a normalization, (x - mean) / deviation, may have its reciprocal rounded.
-        return Step(x, 1 / vector, None, axis) if axis and x.node.op.name == "Sub" else None
+        return AffineStep(x, 1 / vector, None, axis) if axis and x.node.op.name == "Sub" else None
     # Adding a number is the user's own arithmetic, unless there is just one channel.
     if axis is None and not (c.shape and x.type.shape and x.type.shape[-1] == 1):
         return None
-    return Step(x, None, -vector if name == "Sub" else vector, axis or -1)
+    return AffineStep(x, None, -vector if name == "Sub" else vector, axis or -1)
 
 
-def chain(root: Node, first: Step) -> list[Step]:
+def chain(root: Node, first: AffineStep) -> list[AffineStep]:
     """The steps that end at the root, in order; nothing else reads their inner results."""
     steps, axis = [first], first.axis
     while (value := steps[-1].operand).has_one_use and may_look_through(value.node, root):
@@ -98,11 +109,10 @@ def chain(root: Node, first: Step) -> list[Step]:
     return steps[::-1]
 
 
-def _is_continued(root: Node, step: Step) -> bool:
+def _is_continued(root: Node, step: AffineStep) -> bool:
     result = root.outputs[0]
-    if not result.has_one_use:
+    if (reader := result.sole_user) is None:
         return False
-    (reader,) = result.users
     later = (
         step_of(reader)
         if may_look_through(reader, reader) and may_look_through(root, reader)
@@ -115,10 +125,11 @@ def _is_continued(root: Node, step: Step) -> bool:
     )
 
 
-@algebra(f"{STEP}(*_)", ROUNDING)
+@algebra(STEP, ROUNDING)
 def fold_scale_and_shift(b: Builder) -> Replacement:
+    """Scales and shifts by channel, such as a batch norm, go into the layer before them."""
     root = b.root
-    if b.type.dtype not in (dtypes.FLOAT32, dtypes.FLOAT64):
+    if b.type.dtype not in FULL_FLOAT:
         return None
     with np.errstate(all="ignore"):
         last = step_of(root)
@@ -126,7 +137,7 @@ def fold_scale_and_shift(b: Builder) -> Replacement:
             return None
         steps = chain(root, last)
         source = steps[0].operand
-        if len(steps) == 1 and (last.scale is None or source.node.op.name not in layers.LAYERS):
+        if len(steps) == 1 and (last.scale is None or not layers.is_layer(source.node)):
             return None
     if (combined := combine(steps)) is None or _has_large_mean(steps):
         return None
@@ -134,7 +145,7 @@ def fold_scale_and_shift(b: Builder) -> Replacement:
     return _into_layer(b, steps, *combined, axis) or _as_two_ops(b, steps, *combined, axis)
 
 
-def combine(steps: list[Step]) -> tuple[Array, Array] | None:
+def combine(steps: list[AffineStep]) -> tuple[Array, Array] | None:
     """The one scale and shift that do the same as the steps, unless that would lose digits."""
     vectors = (v for step in steps for v in (step.scale, step.shift) if v is not None)
     if len({vector.size for vector in vectors} - {1}) > 1:
@@ -160,10 +171,10 @@ def _is_epsilon(shift: Array, earlier: Array) -> bool:
 
 
 def _into_layer(
-    b: Builder, steps: list[Step], scale: Array, shift: Array, axis: int | None
+    b: Builder, steps: list[AffineStep], scale: Array, shift: Array, axis: int | None
 ) -> Value | None:
     result, layer = steps[0].operand, steps[0].operand.node
-    if layer.op.name not in layers.LAYERS or not may_look_through(layer, b.root):
+    if not layers.is_layer(layer) or not may_look_through(layer, b.root):
         return None
     shape = result.type.shape
     channels = shape[layers.channel_axis(layer)] if shape else None
@@ -173,24 +184,20 @@ def _into_layer(
         return None
     if not b.context.origins.is_trained_layer(layer):
         return None
+    scale, shift = (v if len(v) == channels else v.repeat(channels) for v in (scale, shift))
     if any(step.scale is not None for step in steps):
-        weights = _scaled_weights(b, layer, *(np.broadcast_to(v, channels) for v in (scale, shift)))
-        if weights is None:
+        if (weights := _scaled_weights(b, layer, scale, shift)) is None:
             return None
-        result = layers.with_weights(b, layer, weights)
+        result = b.apply(layer.op, layer.inputs[0], b.const(weights), *layer.inputs[2:])
     if not any(step.shift is not None for step in steps):
         return result
-    bias = b.const(np.broadcast_to(shift, channels).copy())
-    return b.BiasAdd(
-        result, bias, data_format="NHWC" if layers.channel_axis(layer) == -1 else "NCHW"
-    )
+    return b.BiasAdd(result, b.const(shift), data_format=layers.bias_format(layer))
 
 
-def _has_large_mean(steps: list[Step]) -> bool:
+def _has_large_mean(steps: list[AffineStep]) -> bool:
     """Whether a shift before the scales tells of a layer with large inputs that lie close."""
     layer = steps[0].operand.node
-    is_layer = layer.op.signature and layer.op.name in layers.LAYERS
-    weights = constant(layer.inputs[1]) if is_layer else None
+    weights = constant(layer.inputs[1]) if layers.is_layer(layer) else None
     if weights is None or weights.stored is None or steps[0].scale is not None:
         return False
     leading = itertools.takewhile(lambda step: step.scale is None, steps)
@@ -202,9 +209,9 @@ def _scaled_weights(b: Builder, layer: Node, scale: Array, shift: Array) -> Tens
     weights = layers.own_weights(b, layer) if layer.outputs[0].has_one_use else None
     if weights is None:
         return None
-    if layer.op.name == "DepthwiseConv2dNative":
+    if layers.is_depthwise(layer):
         scale, shift = scale.reshape(weights.shape[2:]), shift.reshape(weights.shape[2:])
-    elif layer.op.attr("transpose_b") or layer.op.name in layers.TRANSPOSED:
+    elif layer.op.attr("transpose_b") or isinstance(layer.op, TransposedConvolution):
         if weights.shape[-2] != len(scale):  # The channels are in groups.
             return None
         scale, shift = scale[:, None], shift[:, None]
@@ -212,7 +219,7 @@ def _scaled_weights(b: Builder, layer: Node, scale: Array, shift: Array) -> Tens
 
 
 def _as_two_ops(
-    b: Builder, steps: list[Step], scale: Array, shift: Array, axis: int | None
+    b: Builder, steps: list[AffineStep], scale: Array, shift: Array, axis: int | None
 ) -> Value | None:
     """If the layer cannot take it, a normalization still needs only one Mul and one Add."""
     scales = any(step.scale is not None for step in steps)

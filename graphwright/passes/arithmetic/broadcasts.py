@@ -3,12 +3,22 @@
 from __future__ import annotations
 
 from graphwright.ir import Tensor, Value, shapes
-from graphwright.passes.arithmetic import layers, sums
-from graphwright.rewrite import EXACT, ROUNDING, Builder, Replacement, algebra, constant, rule
+from graphwright.ops.numeric import FULL_FLOAT
+from graphwright.passes.arithmetic import sums
+from graphwright.rewrite import (
+    EXACT,
+    ROUNDING,
+    Builder,
+    Replacement,
+    algebra,
+    constant,
+    rule,
+)
 
 
 @algebra("(Mul | RealDiv)(once(BroadcastTo(x, shape)), const(number))", EXACT)
 def scale_before_broadcast(b: Builder, x: Value, shape: Value, number: Tensor) -> Replacement:
+    """A scalar factor is applied before a BroadcastTo."""
     return None if number.shape else b.BroadcastTo(b.apply(b.root.op, x, b.const(number)), shape)
 
 
@@ -26,20 +36,24 @@ def _keeps_shape(b: Builder, x: Value, y: Value) -> bool:
     return shapes.same(shape, b.type.shape) and len(shape or ()) <= 5
 
 
-@algebra("(Mul | Add | AddV2 | Sub | RealDiv)(x, y)", EXACT)
+@algebra(
+    "(Mul | Add | Sub | RealDiv)(BroadcastTo(x, _), y) | (Sub | RealDiv)(x, BroadcastTo(y, _))",
+    EXACT,
+)
 def broadcast_implicitly(b: Builder, x: Value, y: Value) -> Replacement:
-    if (small := _compact(b, x)) and _keeps_shape(b, small, y):
-        return b.apply(b.root.op, small, y)
-    if (small := _compact(b, y)) and _keeps_shape(b, x, small):
-        return b.apply(b.root.op, x, small)
-    return None
+    """A BroadcastTo goes where its reader would broadcast anyway."""
+    is_swapped = b.root.inputs[0] is y and b.root.op.commutative
+    return (
+        b.apply(b.root.op, *((y, x) if is_swapped else (x, y))) if _keeps_shape(b, x, y) else None
+    )
 
 
 @algebra("AddN(*terms)", EXACT, floats=ROUNDING)
 def add_compact_terms(b: Builder, terms: list[Value]) -> Replacement:
+    """The broadcast terms of an AddN are added while they are small."""
     small = [x for term in terms if (x := _compact(b, term))]
     full = [term for term in terms if _compact(b, term) is None]
-    if not (small and full) or b.type.dtype not in layers.FLOATS or any(map(constant, small)):
+    if not (small and full) or b.type.dtype not in FULL_FLOAT or any(map(constant, small)):
         return None
     if not all(shapes.same(x.type.shape, small[0].type.shape) for x in small[1:]):
         return None
@@ -50,18 +64,20 @@ def add_compact_terms(b: Builder, terms: list[Value]) -> Replacement:
 
 @algebra("Sum(once(Neg(x)), axes)", EXACT, floats=ROUNDING)
 def negate_after_sum(b: Builder, x: Value, axes: Value) -> Replacement:
+    """Sum(-x)  ->  -Sum(x)"""
     return b.Neg(b.apply(b.root.op, x, axes)) if axes.type.ints else None
 
 
 @rule("SelectV2(condition, x, once(ZerosLike(x)))", EXACT)
 def select_one_zero(b: Builder, condition: Value, x: Value) -> Replacement:
-    return b.SelectV2(condition, x, b.const(0)) if x.dtype in layers.FLOATS else None
+    """A SelectV2 takes a scalar 0 for a ZerosLike."""
+    return b.SelectV2(condition, x, b.const(0)) if x.dtype in FULL_FLOAT else None
 
 
 @algebra("Reshape(total := once((Sum | Mean)(x, const(axes))), _)", EXACT)
 def reduce_to_shape(b: Builder, total: Value, x: Value, axes: Tensor) -> Replacement:
-    """A Reshape that drops, or puts back, the axes that were reduced."""
-    op, attrs = total.node.op, {"keep_dims": not total.node.op.attr("keep_dims")}
-    other = b.context.workspace.ops.get(op.name, {**op.attrs, **attrs})
+    """A Reshape that drops or restores the reduced axes becomes the reduction's `keep_dims`."""
+    op = total.node.op
+    other = b.context.workspace.op_like(op, keep_dims=not op.attr("keep_dims"))
     (result,) = b.context.workspace.inference.output_types(other, (x.type, axes.type))
     return b.apply(other, *total.node.inputs) if shapes.same(result.shape, b.type.shape) else None

@@ -15,6 +15,7 @@ def _width(dtype: DType) -> int:
 
 
 def is_lossless(source: DType, target: DType) -> bool:
+    """Whether the target type is a wider one that holds every value of the source."""
     if source is dtypes.BOOL:
         return target.is_integer or target.is_float
     if source.is_integer and target.is_float:
@@ -26,17 +27,22 @@ def is_lossless(source: DType, target: DType) -> bool:
 
 @rule("(Cast | Bitcast)(x)", EXACT)
 def cast_to_same_type(b: Builder, x: Value) -> Replacement:
+    """A cast to the operand's own type goes."""
     return x if x.dtype is b.type.dtype else None
 
 
 @rule("Cast(wide := Cast(x))", EXACT)
 def cast_there_and_back(b: Builder, wide: Value, x: Value) -> Replacement:
+    """A lossless cast and its inverse cancel."""
     return x if x.dtype is b.type.dtype and is_lossless(x.dtype, wide.dtype) else None
 
 
 @rule("Bitcast(inner := Bitcast(x))", EXACT)
 def merge_bitcasts(b: Builder, inner: Value, x: Value) -> Replacement:
-    """A change of width adds or removes an axis, so all three must agree."""
+    """Two bitcasts become one.
+
+    A change of width adds or removes an axis, so all three must agree.
+    """
     if not _width(x.dtype) == _width(inner.dtype) == _width(b.type.dtype) != 0:
         return None
     return b.Bitcast(x, type=b.type.dtype)
@@ -44,7 +50,7 @@ def merge_bitcasts(b: Builder, inner: Value, x: Value) -> Replacement:
 
 @rule("(Transpose | ReverseV2)(wide := once(Cast(x)), axes)", EXACT)
 def move_before_widening(b: Builder, wide: Value, x: Value, axes: Value) -> Replacement:
-    """Moves fewer bytes."""
+    """A Transpose or a reversal comes before a widening cast, and so moves fewer bytes."""
     if x.dtype not in _MOVABLE or not is_lossless(x.dtype, wide.dtype):
         return None
     return b.apply(wide.node.op, b.like(b.root.op, x, axes))
@@ -54,6 +60,8 @@ def move_before_widening(b: Builder, wide: Value, x: Value, axes: Value) -> Repl
 def segment_indices_of_any_width(
     b: Builder, data: Value, indices: Value, segments: Value
 ) -> Replacement:
+    """A sparse segment reduction takes int32 indices without their casts."""
+
     def uncast(value: Value) -> Value:
         node = value.node
         widens = node.op.name == "Cast" and node.op.attr("SrcT") is dtypes.INT32
@@ -69,7 +77,7 @@ def segment_indices_of_any_width(
 def reduce_embeddings_in_place(
     b: Builder, rows: Value, lookup: list[Value], positions: Value, segments: Value
 ) -> Replacement:
-    """Reducing table[unique(ids)] by position is reducing the table by the ids themselves."""
+    """A sparse segment reduction of table[unique(ids)] reads the table by the ids themselves."""
     table, distinct, *axis = lookup
     unique = distinct.node
     if unique.op.name != "Unique" or unique.outputs != [distinct, positions]:

@@ -6,6 +6,8 @@ from graphwright.ir import Value
 from graphwright.passes.arithmetic.layout import permutation
 from graphwright.rewrite import EXACT, ROUNDING, Builder, Replacement, algebra, constant
 
+_PRODUCT = "(MatMul | BatchMatMul)"
+
 
 def _untransposed(b: Builder, value: Value) -> Value | None:
     """x, if the value is x with its last two axes swapped."""
@@ -19,8 +21,11 @@ def _untransposed(b: Builder, value: Value) -> Value | None:
     return node.inputs[0]
 
 
-@algebra("(MatMul | BatchMatMul | BatchMatMulV2)(x, y)", EXACT, floats=ROUNDING)
+@algebra(
+    f"{_PRODUCT}(x := Transpose(*_), y) | {_PRODUCT}(x, y := Transpose(*_))", EXACT, floats=ROUNDING
+)
 def transpose_into_matmul(b: Builder, x: Value, y: Value) -> Replacement:
+    """A Transpose of an operand's last two axes becomes the product's flag."""
     left, right = _untransposed(b, x), _untransposed(b, y)
     if left is None and right is None:
         return None

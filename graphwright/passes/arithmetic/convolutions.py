@@ -2,48 +2,99 @@
 
 from __future__ import annotations
 
-from graphwright.ir import Node, Op, Tensor, Value, shapes
+import functools
+from typing import TypeAlias
+
+from graphwright.ir import Node, Op, Tensor, Value, dtypes, shapes
+from graphwright.ops.convolution import Conv, ForwardConvolution
+from graphwright.ops.numeric import FULL_FLOAT
+from graphwright.ops.registry import disallowed_type
 from graphwright.passes.arithmetic import layers
-from graphwright.rewrite import ROUNDING, Builder, Feature, Replacement, algebra, constant
+from graphwright.rewrite import ROUNDING, Builder, Feature, Replacement, algebra, constant, one_of
 
 _MAX_DEPTH = 8
+_Pads: TypeAlias = list[tuple[int, int]]
+"""The padding before and after each axis."""
 
 
-def _pairs(margins: Tensor) -> list[tuple[int, int]] | None:
-    sizes = margins.type.ints
-    if sizes is None or margins.shape[1:] != (2,) or min(sizes, default=0) < 0:
+def _pairs(paddings: Tensor) -> _Pads | None:
+    sizes = paddings.type.ints
+    if sizes is None or paddings.shape[1:] != (2,) or min(sizes, default=0) < 0:
         return None
     return list(zip(sizes[::2], sizes[1::2], strict=True))
 
 
-def _window(op: Op, weights: Value) -> tuple[int, ...] | None:
-    shape = shapes.all_ints(weights.type.shape)
-    return shape[:-2] if shape and len(shape) == len(op.attr("data_format")) else None
+def _convolution(op: Op) -> ForwardConvolution:
+    assert isinstance(op, ForwardConvolution)
+    return op
 
 
-@algebra("(Conv2D | Conv3D | DepthwiseConv2dNative)(Pad(x, const(paddings)), weights)", ROUNDING)
-def pad_into_convolution(b: Builder, x: Value, paddings: Tensor, weights: Value) -> Replacement:
-    op, pairs = b.root.op, _pairs(paddings)
-    window = _window(op, weights)
-    if (
-        op.attr("padding") != "VALID"
-        or window is None
-        or pairs is None
-        or len(pairs) != len(window) + 2
-    ):
+def _known_pads(op: Op, x: Value, weights: Value) -> _Pads | None:
+    """The convolution's padding along each spatial axis, if the operands' shapes tell it."""
+    conv, filters = _convolution(op), shapes.all_ints(weights.type.shape)
+    if filters is None or len(filters) != conv.rank or x.type.rank not in (None, conv.rank):
         return None
-    margins = [pairs[axis] for axis in layers.spatial_axes(op)]
+    return conv.known_pads(x.type.shape, filters[:-2])
+
+
+def _on_all_axes(op: Op, pads: _Pads) -> _Pads:
+    conv = _convolution(op)
+    given = dict(zip(conv.spatial_axes, pads, strict=True))
+    return [given.get(axis, (0, 0)) for axis in range(conv.rank)]
+
+
+def _padded(b: Builder, op: Op, x: Value, weights: Value, pads: _Pads) -> Op | None:
+    """The convolution with this padding, if the target has a way to say so."""
+    like = functools.partial(b.context.workspace.op_like, op, explicit_paddings=None)
+    if not any(map(any, pads)):
+        return like(padding="VALID")
+    if pads == _known_pads(same := like(padding="SAME"), x, weights):
+        return same
+    # oneDNN does not take EXPLICIT for a depthwise convolution.
+    is_possible = b.context.target.has(Feature.EXPLICIT_PADDING) and op.name == "Conv2D"
+    if not (is_possible and layers.has_positions(_convolution(op), x)):
+        return None
+    return like(padding="EXPLICIT", explicit_paddings=sum(_on_all_axes(op, pads), ()))
+
+
+def _convolve(b: Builder, op: Op, x: Value, weights: Value, pads: _Pads) -> Value:
+    """Convolve with this padding, which takes a Pad where the op cannot state it."""
+    if direct := _padded(b, op, x, weights, pads):
+        return b.apply(direct, x, weights)
+    valid = b.context.workspace.op_like(op, padding="VALID", explicit_paddings=None)
+    return b.apply(valid, b.Pad(x, b.indices(_on_all_axes(op, pads))), weights)
+
+
+@algebra("Conv(x, weights)", ROUNDING)
+def conv_of_fixed_rank(b: Builder, x: Value, weights: Value) -> Replacement:
+    """Conv becomes Conv2D or Conv3D, which have fused kernels and which converters read."""
+    assert isinstance(b.root.op, Conv)
+    op = b.root.op.fixed_rank_form
+    return b.like(op, x, weights) if op.signature and not disallowed_type(op) else None
+
+
+@algebra(
+    f"{one_of(ForwardConvolution)}(Pad(x, const(paddings)), weights, padding='VALID')", ROUNDING
+)
+def pad_into_convolution(b: Builder, x: Value, paddings: Tensor, weights: Value) -> Replacement:
+    """A Pad becomes the convolution's own padding: SAME, or explicit for a device."""
+    op, pairs = _convolution(b.root.op), _pairs(paddings)
+    if pairs is None or len(pairs) != op.rank or _known_pads(op, x, weights) is None:
+        return None
     # Without a row of its own, an image would give no result at all.
     is_empty = x.type.shape is not None and 0 in x.type.shape[1:]
-    if is_empty or layers.for_each_axis(op, margins) != pairs:
+    if is_empty or _on_all_axes(op, pairs[op.spatial]) != pairs:
         return None
-    direct = layers.padded(b, op, x, window, margins)
+    direct = _padded(b, op, x, weights, pairs[op.spatial])
     return None if direct is None else b.apply(direct, x, weights)
 
 
 @algebra(
-    "BatchToSpaceND(conv := once(Conv2D(SpaceToBatchND(x, const(block), const(paddings)),"
-    " weights)), const(again), const(crops))",
+    """BatchToSpaceND(
+        conv := once(Conv2D(
+            SpaceToBatchND(x, const(block), const(paddings)), weights,
+            padding="VALID", data_format="NHWC", strides=(1, 1, 1, 1), dilations=(1, 1, 1, 1))),
+        const(again), const(crops))""",
     ROUNDING,
     needs=Feature.TENSORFLOW_SEMANTICS,
 )
@@ -57,26 +108,20 @@ def dilate_convolution(
     again: Tensor,
     crops: Tensor,
 ) -> Replacement:
-    """A CPU has the gradient of a dilated convolution only in this spelled-out form."""
+    """SpaceToBatchND, a convolution and BatchToSpaceND become one dilated convolution.
+
+    A CPU has its gradient only in the spelled-out form.
+    """
     op, rates, added, cut = conv.node.op, block.type.ints, _pairs(paddings), _pairs(crops)
-    window = _window(op, weights)
-    if b.context.may_be_differentiated or window is None or added is None or cut is None:
+    if b.context.may_be_differentiated or not (rates and added and cut):
         return None
-    is_plain = op.attr("padding") == "VALID" and op.attr("data_format") == "NHWC"
-    if not is_plain or {*op.attr("strides"), *op.attr("dilations")} != {1}:
+    if rates != again.type.ints or {len(rates), len(added), len(cut)} != {2} or min(rates) < 1:
         return None
-    if (
-        rates is None
-        or rates != again.type.ints
-        or {len(rates), len(added), len(cut)} != {2}
-        or min(rates) < 1
-    ):
+    pads = [(a[0] - c[0], a[1] - c[1]) for a, c in zip(added, cut, strict=True)]
+    if min(map(min, pads)) < 0 or _known_pads(op, x, weights) is None:
         return None
-    margins = [(a[0] - c[0], a[1] - c[1]) for a, c in zip(added, cut, strict=True)]
-    if min(map(min, margins)) < 0:
-        return None
-    dilated = b.context.workspace.ops.get(op.name, {**op.attrs, "dilations": (1, *rates, 1)})
-    return layers.convolve(b, dilated, x, weights, window, margins)
+    dilated = b.context.workspace.op_like(op, dilations=(1, *rates, 1))
+    return _convolve(b, dilated, x, weights, pads)
 
 
 def _maps_positions(b: Builder, layer: Node, pool: Op) -> bool:
@@ -86,7 +131,7 @@ def _maps_positions(b: Builder, layer: Node, pool: Op) -> bool:
     """
     is_alike = layer.op.attr("data_format") == pool.attr("data_format")
     weights = constant(layer.inputs[1])
-    is_known = weights is not None and weights.dtype in layers.FLOATS
+    is_known = weights is not None and weights.dtype in FULL_FLOAT
     return (
         is_alike
         and is_known
@@ -96,27 +141,26 @@ def _maps_positions(b: Builder, layer: Node, pool: Op) -> bool:
     )
 
 
-@algebra("AvgPool(result := once((Conv2D | BiasAdd)(*_)))", ROUNDING)
-def pool_before_convolution(b: Builder, result: Value) -> Replacement:
-    """Both are linear, and the convolution then has fewer positions to work on."""
-    pool, bias = b.root.op, result.node if result.node.op.name == "BiasAdd" else None
-    product = bias.inputs[0] if bias else result
-    layer = product.node
-    if max(pool.attr("strides"), default=1) < 2 or not (
-        product.has_one_use and b.may_look_through(layer)
-    ):
+@algebra(
+    """AvgPool(
+        maybe(biased := once(BiasAdd(conv := once(Conv2D(x, weights)), bias, data_format=layout))),
+        data_format=layout)""",
+    ROUNDING,
+)
+def pool_before_convolution(
+    b: Builder, biased: Value | None, conv: Value, x: Value, weights: Value, bias: Value, **_: str
+) -> Replacement:
+    """A strided average pool moves before a 1x1 convolution, which then has fewer positions."""
+    pool = b.root.op
+    if max(pool.attr("strides"), default=1) < 2 or not _maps_positions(b, conv.node, pool):
         return None
-    if layer.op.name != "Conv2D" or not _maps_positions(b, layer, pool):
-        return None
-    if bias and bias.op.attr("data_format") != pool.attr("data_format"):
-        return None
-    moved = b.apply(layer.op, b.apply(pool, layer.inputs[0]), layer.inputs[1])
-    return b.apply(bias.op, moved, bias.inputs[1]) if bias else moved
+    moved = b.apply(conv.node.op, b.apply(pool, x), weights)
+    return b.apply(biased.node.op, moved, bias) if biased else moved
 
 
 @algebra("Conv2D(pooled := once(AvgPool(x)), const(weights))", ROUNDING)
 def pool_after_convolution(b: Builder, pooled: Value, x: Value, weights: Tensor) -> Replacement:
-    """Where the pool keeps all positions, it may as well run on fewer channels."""
+    """An average pool that keeps all positions moves after a 1x1 convolution to fewer channels."""
     pool = pooled.node.op
     if set(pool.attr("strides")) != {1} or not _maps_positions(b, b.root, pool):
         return None
@@ -151,15 +195,10 @@ def _is_positional(node: Node) -> bool:
 
 def _takes_strides(node: Node) -> bool:
     op = node.op
-    if op.name not in ("Conv2D", "DepthwiseConv2dNative") or op.attr("data_format") != "NHWC":
+    if not isinstance(op, ForwardConvolution) or op.data_format != "NHWC":
         return False
-    window = _window(op, node.inputs[1])
-    is_dense = {*op.attr("strides"), *op.attr("dilations")} == {1}
-    return (
-        is_dense
-        and window is not None
-        and layers.margins_of(op, node.inputs[0], window) is not None
-    )
+    is_dense = {*op.strides, *op.attr("dilations")} == {1}
+    return is_dense and _known_pads(op, *node.inputs) is not None
 
 
 def _reaches_convolution(b: Builder, value: Value, depth: int = 0) -> bool:
@@ -176,8 +215,8 @@ def _reaches_convolution(b: Builder, value: Value, depth: int = 0) -> bool:
     return _takes_strides(node)
 
 
-def _every(b: Builder, x: Value, strides: tuple[int, ...]) -> Value:
-    """Of the ops that can skip positions, this is by far the fastest on a CPU."""
+def _subsampled(b: Builder, x: Value, strides: tuple[int, ...]) -> Value:
+    """Subsample x. Of the ops that can, AvgPool is by far the fastest on a CPU."""
     pools = (u for u in x.users if u.op.name == "AvgPool" and _skipping(u, x) == strides)
     if pool := next(
         (u for u in pools if not u.controls and b.may_look_through(u) and u is not b.root), None
@@ -186,30 +225,29 @@ def _every(b: Builder, x: Value, strides: tuple[int, ...]) -> Value:
     return b.AvgPool(x, ksize=(1, 1, 1, 1), strides=strides, padding="VALID")
 
 
-@algebra("Conv2D(x, weights)", ROUNDING)
+@algebra("Conv2D(x, weights)", ROUNDING, where=lambda op: max(op.attr("strides")) > 1)
 def skip_positions_once(b: Builder, x: Value, weights: Value) -> Replacement:
-    """If all readers skip the same positions, nothing need compute those."""
+    """Where all readers of an image skip the same positions, it is subsampled once."""
     strides = _skipping(b.root, x)
-    if strides is None or strides[1] != strides[2] or x.dtype is not layers.FLOATS[0]:
+    if strides is None or strides[1] != strides[2] or x.dtype is not dtypes.FLOAT32:
         return None
     if any(
         _skipping(user, x) != strides or user.role for user in x.users
     ) or not _reaches_convolution(b, x):
         return None
-    return b.like(b.root.op, _every(b, x, strides), weights, strides=(1, 1, 1, 1))
+    return b.like(b.root.op, _subsampled(b, x, strides), weights, strides=(1, 1, 1, 1))
 
 
 @algebra("AvgPool(once(x))", ROUNDING)
 def skip_positions_earlier(b: Builder, x: Value) -> Replacement:
+    """Subsampling moves back, until it is the stride of a convolution."""
     strides, node = _skipping(b.root, x), x.node
     if strides is None or strides[1] != strides[2] or not _reaches_convolution(b, x):
         return None
     if _is_positional(node):
         return b.apply(
-            node.op, *(_every(b, v, strides) if v.type.rank == 4 else v for v in node.inputs)
+            node.op, *(_subsampled(b, v, strides) if v.type.rank == 4 else v for v in node.inputs)
         )
     image, weights = node.inputs
-    window = _window(node.op, weights) or ()
-    margins = layers.margins_of(node.op, image, window) or ()
-    strided = b.context.workspace.ops.get(node.op.name, {**node.op.attrs, "strides": strides})
-    return layers.convolve(b, strided, image, weights, window, margins)
+    strided = b.context.workspace.op_like(node.op, strides=strides)
+    return _convolve(b, strided, image, weights, _known_pads(node.op, image, weights) or [])

@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
-from graphwright.ir import Value
-from graphwright.ops.traits import costs
-from graphwright.passes.arithmetic import layers
-from graphwright.rewrite import EXACT, ROUNDING, Builder, Feature, Replacement, algebra, rule
+from graphwright.ir import Value, dtypes
+from graphwright.rewrite import (
+    EXACT,
+    ROUNDING,
+    Builder,
+    Feature,
+    Replacement,
+    algebra,
+    rule,
+)
 
 _MANY_CLASSES = 128
 _MAX_PARTS = 64
@@ -13,8 +19,11 @@ _MAX_PARTS = 64
 
 @algebra("SparseSoftmaxCrossEntropyWithLogits(logits, labels)", ROUNDING, needs=Feature.CPU_KERNELS)
 def cross_entropy_by_softmax(b: Builder, logits: Value, labels: Value) -> Replacement:
-    """Its kernel takes one element at a time. A bad label fails in the lookups instead."""
-    if logits.dtype is not layers.FLOATS[0]:
+    """Sparse cross-entropy over many classes is computed with LogSoftmax.
+
+    Its kernel takes one element at a time. A bad label fails in the lookups instead.
+    """
+    if logits.dtype is not dtypes.FLOAT32:
         return None
     count = (logits.type.shape or (None,))[-1]
     if logits.type.rank != 2 or not isinstance(count, int) or not _MANY_CLASSES <= count < 2**20:
@@ -29,12 +38,13 @@ def cross_entropy_by_softmax(b: Builder, logits: Value, labels: Value) -> Replac
 def concat_from_parts(
     b: Builder, inner: Value, parts: list[Value], first: Value, others: list[Value], axis: Value
 ) -> Replacement:
-    """As in a dense block: the inner result's other reader may then overwrite it in place."""
+    """A concat that extends another is made from the parts, as in a dense block.
+
+    As in a dense block: the inner result's other reader may then overwrite it in place.
+    """
     readers = [user for user in inner.users if user is not b.root]
     is_alike = first.type.ints is not None and first.type.ints == axis.type.ints
     if not is_alike or inner.node.role or len(parts) > _MAX_PARTS:
         return None
-    is_helped = (
-        len(readers) == 1 and costs.may_overwrite_operand(readers[0].op) and inner not in others
-    )
+    is_helped = len(readers) == 1 and readers[0].op.may_overwrite_operand and inner not in others
     return b.ConcatV2([*parts, *others], axis) if is_helped else None

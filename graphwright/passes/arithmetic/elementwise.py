@@ -3,50 +3,50 @@
 from __future__ import annotations
 
 from graphwright.ir import Node, Tensor, Value, dtypes
+from graphwright.ops.binary import Comparison, Equality
 from graphwright.passes.constant_folding.neutral import keeps_shape
-from graphwright.rewrite import EXACT, ROUNDING, UNSAFE, Builder, Replacement, algebra, rule
+from graphwright.rewrite import EXACT, ROUNDING, UNSAFE, Builder, Replacement, algebra, one_of, rule
 
 _SQUARABLE = (dtypes.FLOAT16, dtypes.FLOAT32, dtypes.FLOAT64, dtypes.INT32, dtypes.INT64)
-_OPPOSITES = {
-    "Equal": "NotEqual",
-    "NotEqual": "Equal",
-    "Less": "GreaterEqual",
-    "LessEqual": "Greater",
-    "Greater": "LessEqual",
-    "GreaterEqual": "Less",
-}
-_INVOLUTIONS = "(Neg | LogicalNot | Conj | Invert)"
-_IDEMPOTENT = "(Abs | Relu | Relu6 | Floor | Ceil | Rint | Sign | Snapshot | StopGradient)"
+_INVOLUTIONS, _IDEMPOTENT = one_of(having="is_involution"), one_of(having="is_idempotent")
 
 
 @rule(f"{_INVOLUTIONS}(inner := {_INVOLUTIONS}(x))", EXACT)
 def cancel_involution(b: Builder, inner: Value, x: Value) -> Replacement:
+    """f(f(x))  ->  x, for Neg, LogicalNot and the like."""
     return x if inner.node.op.name == b.root.op.name else None
 
 
 @rule(f"{_IDEMPOTENT}(inner := {_IDEMPOTENT}(_))", EXACT)
 def apply_once(b: Builder, inner: Value) -> Replacement:
+    """f(f(x))  ->  f(x), for Relu, Abs and the like."""
     return inner if inner.node.op.name == b.root.op.name else None
 
 
-@algebra("(Add | AddV2)(x, Neg(y))", EXACT)
+@algebra("Add(x, Neg(y))", EXACT)
 def add_negation(b: Builder, x: Value, y: Value) -> Replacement:
+    """x + -y  ->  x - y"""
     return b.Sub(x, y) if x.dtype in _SQUARABLE else None
 
 
 @algebra("Sub(x, Neg(y))", EXACT)
 def subtract_negation(b: Builder, x: Value, y: Value) -> Replacement:
+    """x - -y  ->  x + y"""
     return b.AddV2(x, y) if x.dtype in _SQUARABLE else None
 
 
 @algebra("Mul(x, x)", EXACT)
 def multiply_by_itself(b: Builder, x: Value) -> Replacement:
+    """x * x  ->  Square(x)"""
     return b.Square(x) if x.dtype in _SQUARABLE else None
 
 
 @algebra("Square(once(Sub(x, y)))", EXACT)
 def square_of_difference(b: Builder, x: Value, y: Value) -> Replacement:
-    """In half precision the fused kernel may skip the rounding in between."""
+    """Square(x - y)  ->  SquaredDifference(x, y)
+
+    In half precision the fused kernel may skip the rounding in between.
+    """
     is_exact = x.dtype in _SQUARABLE and x.dtype is not dtypes.FLOAT16
     return b.SquaredDifference(x, y) if is_exact else None
 
@@ -61,6 +61,7 @@ def _feeds_tanh(node: Node, depth: int = 0) -> bool:
 
 @algebra("Pow(x, const(exponent))", EXACT, floats=ROUNDING)
 def small_power(b: Builder, x: Value, exponent: Tensor) -> Replacement:
+    """A power of 0 to 3 becomes products."""
     if not keeps_shape(x, exponent) or x.dtype not in _SQUARABLE:
         return None
     if exponent.is_all(0):
@@ -70,19 +71,20 @@ def small_power(b: Builder, x: Value, exponent: Tensor) -> Replacement:
     return x if exponent.is_all(1) else b.Square(x) if exponent.is_all(2) else None
 
 
-@rule(f"LogicalNot(test := once(({' | '.join(_OPPOSITES)})(x, y)))", EXACT)
+@rule(f"LogicalNot(test := once({one_of(Comparison)}(x, y)))", EXACT)
 def negate_comparison(b: Builder, test: Value, x: Value, y: Value) -> Replacement:
-    """With NaN, "not less" is not "greater or equal"."""
+    """A negated equality, or comparison of integers, becomes the opposite test."""
     op = test.node.op
-    if not (x.dtype.is_integer or op.name in ("Equal", "NotEqual")):
-        return None
-    return None if op.attr("incompatible_shape_error") is False else _opposite(b, test, x, y)
+    is_total = x.dtype.is_integer or isinstance(op, Equality)
+    return _opposite(b, test, x, y) if is_total and op.elementwise else None
 
 
-@rule("LogicalNot(test := once((Less | LessEqual | Greater | GreaterEqual)(x, y)))", UNSAFE)
+@rule(f"LogicalNot(test := once({one_of(Comparison)}(x, y)))", UNSAFE)
 def negate_float_comparison(b: Builder, test: Value, x: Value, y: Value) -> Replacement:
-    return _opposite(b, test, x, y)
+    """The same for floats, although with NaN "not less" is not "greater or equal"."""
+    return None if isinstance(test.node.op, Equality) else _opposite(b, test, x, y)
 
 
 def _opposite(b: Builder, test: Value, x: Value, y: Value) -> Value:
-    return b.build(_OPPOSITES[test.node.op.name], x, y)
+    assert isinstance(test.node.op, Comparison)
+    return b.build(test.node.op.negation, x, y)

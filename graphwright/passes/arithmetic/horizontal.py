@@ -3,24 +3,19 @@
 from __future__ import annotations
 
 import itertools
-import re
 from collections.abc import Hashable, Sequence
 
 import numpy as np
 
 from graphwright.ir import Shape, Tensor, Value, shapes
+from graphwright.ops.shaping import Reshaping
 from graphwright.ops.slicing import StridedSlice
 from graphwright.passes.arithmetic import layers
 from graphwright.passes.shapes import static_target
-from graphwright.rewrite import EXACT, Builder, Replacement, constant, rule
+from graphwright.rewrite import EXACT, ROUNDING, Builder, Replacement, constant, rule
 
 _FEWEST = 4
-_VIEWS = ("Reshape", "Squeeze", "ExpandDims")
 _MAX_DEPTH = 8
-_KEEPS_BITS = re.compile(
-    r"Add(V2)?|Sub|Mul|Neg|Abs|(Less|Greater|Not)?(Equal)?|SelectV2|Logical\w+|Cast"
-)
-"""Other functions may treat the last few elements of a tensor apart."""
 
 
 class _Stacker:
@@ -51,8 +46,8 @@ class _Stacker:
         are_numbers = (all(map(_is_number, column)) for column in columns)
         if not any(are_full) or not all(a or b for a, b in zip(are_full, are_numbers, strict=True)):
             return False
-        keeps_bits = _KEEPS_BITS.fullmatch(op.name) or values[0].dtype.is_integer
-        return bool(keeps_bits) or b.context.may_round(*nodes)
+        # An inexact kernel may treat the last few elements of a tensor apart.
+        return op.exact or b.context.may_round(*nodes)
 
     def _is_full(self, value: Value) -> bool:
         """Sizes that differ in name must be equal all the same, or the join would have failed."""
@@ -141,7 +136,9 @@ def _column(b: Builder, value: Value, axis: int) -> tuple[Value, int] | None:
 def _lookup(b: Builder, part: Value, axis: int) -> tuple[Tensor, Value] | None:
     """The table and the indices, if the part is their rows, perhaps reshaped past the axis."""
     rows, shape = part, part.type.shape
-    while rows.node.op.name in _VIEWS and rows.has_one_use and b.may_look_through(rows.node):
+    while (
+        isinstance(rows.node.op, Reshaping) and rows.has_one_use and b.may_look_through(rows.node)
+    ):
         rows = rows.node.inputs[0]
     node = rows.node
     if (
@@ -200,15 +197,23 @@ def _looked_up(b: Builder, lookups: list[tuple[Tensor, Value]], axis: int) -> Va
     )
 
 
-@rule("(ConcatV2 | Pack)(*operands)", EXACT)
-def merge_lookups(b: Builder, operands: list[Value]) -> Replacement:
+def _join(b: Builder, operands: list[Value]) -> tuple[list[Value], int, bool] | None:
+    """The root's parts, its axis, and whether it is a Pack; None if it has too few parts."""
     is_pack, rank = b.root.op.name == "Pack", b.type.rank
     parts, stated = (
         (operands, (b.attr("axis"),)) if is_pack else (operands[:-1], operands[-1].type.ints)
     )
     if len(parts) < _FEWEST or not rank or not stated or not -rank <= stated[0] < rank:
         return None
-    axis, joined = stated[0] % rank, []
+    return parts, stated[0] % rank, is_pack
+
+
+@rule("(ConcatV2 | Pack)(*operands)", EXACT)
+def merge_lookups(b: Builder, operands: list[Value]) -> Replacement:
+    """Four or more embedding lookups whose results are joined become one."""
+    if (join := _join(b, operands)) is None:
+        return None
+    (parts, axis, is_pack), joined = join, []
     pairs = [(part, _lookup(b, part, axis)) for part in parts]
     for _, group in itertools.groupby(pairs, lambda pair: _likeness(pair[0], pair[1], axis)):
         run = list(group)
@@ -232,16 +237,13 @@ def merge_lookups(b: Builder, operands: list[Value]) -> Replacement:
     return joined[0] if len(joined) == 1 else b.ConcatV2(joined, operands[-1])
 
 
-@rule("(ConcatV2 | Pack)(*operands)", EXACT)
+@rule("(ConcatV2 | Pack)(*operands)", EXACT, floats=ROUNDING)
 def merge_chains(b: Builder, operands: list[Value]) -> Replacement:
-    """The same element-wise steps on each part, each with numbers of its own."""
-    is_pack, rank = b.root.op.name == "Pack", b.type.rank
-    parts, stated = (
-        (operands, (b.attr("axis"),)) if is_pack else (operands[:-1], operands[-1].type.ints)
-    )
-    if len(parts) < _FEWEST or not rank or not stated or not -rank <= stated[0] < rank:
+    """Four or more like element-wise chains whose results are joined become one."""
+    if (join := _join(b, operands)) is None:
         return None
-    axis, shape, target = stated[0] % rank, parts[0].type.shape, static_target(b.type.shape)
+    parts, axis, is_pack = join
+    shape, target = parts[0].type.shape, static_target(b.type.shape)
     # Inference follows the elements of a shape better while they stay apart.
     if (
         shape is None

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from graphwright.ir import Tensor, TensorType, Value, dtypes, shapes
+from graphwright.ops.shaping import Reshaping
 from graphwright.passes.shapes import static_target
-from graphwright.rewrite import EXACT, Builder, Replacement, algebra, rule
+from graphwright.rewrite import EXACT, Builder, Replacement, algebra, one_of, rule
 
 _TILEABLE = (dtypes.FLOAT16, dtypes.FLOAT32, dtypes.FLOAT64, dtypes.INT32, dtypes.INT64)
 _MAX_TILE_RANK = 7
+_RESHAPING = one_of(Reshaping)
 
 
 def permutation(order: Tensor) -> tuple[int, ...] | None:
+    """The axes that a Transpose's second operand lists, if it lists each once."""
     axes = order.type.ints
     valid = axes is not None and len(order.shape) == 1 and sorted(axes) == list(range(len(axes)))
     return axes if valid else None
@@ -20,6 +23,7 @@ def permutation(order: Tensor) -> tuple[int, ...] | None:
 def merge_transposes(
     b: Builder, inner: Value, x: Value, first: Tensor, second: Tensor
 ) -> Replacement:
+    """Two transposes become one, or none."""
     earlier, later = permutation(first), permutation(second)
     if earlier is None or later is None or len(earlier) != len(later):
         return None
@@ -31,17 +35,20 @@ def merge_transposes(
 
 @rule("Conj(once(Transpose(x, order)))", EXACT)
 def conjugate_after_transpose(b: Builder, x: Value, order: Value) -> Replacement:
+    """Conj(Transpose(x))  ->  ConjugateTranspose(x)"""
     return b.ConjugateTranspose(x, order) if x.dtype.is_complex else None
 
 
 @rule("(Transpose | ConjugateTranspose)(once(Conj(x)), order)", EXACT)
 def transpose_after_conjugate(b: Builder, x: Value, order: Value) -> Replacement:
+    """A transpose absorbs the Conj before it."""
     name = "ConjugateTranspose" if b.root.op.name == "Transpose" else "Transpose"
     return b.build(name, x, order) if x.dtype.is_complex else None
 
 
-@rule("Reshape(inner := (Reshape | Squeeze | ExpandDims)(x, *_), shape)", EXACT)
+@rule(f"Reshape(inner := {_RESHAPING}(x, *_), shape)", EXACT)
 def reshape_once(b: Builder, inner: Value, x: Value, shape: Value) -> Replacement:
+    """Two reshapes become one, or none."""
     if shapes.same(x.type.shape, b.type.shape):
         return x
     if inner.node.op.name == "Reshape" and _may_depend_on_operand_shape(shape.type):
@@ -57,8 +64,9 @@ def _may_depend_on_operand_shape(target: TensorType) -> bool:
     return (None in items or -1 in items) and (target.ints is None or 0 in items)
 
 
-@rule("(Squeeze | ExpandDims)(inner := (Reshape | Squeeze | ExpandDims)(x, *_), *_)", EXACT)
+@rule(f"(Squeeze | ExpandDims)(inner := {_RESHAPING}(x, *_), *_)", EXACT)
 def squeeze_reshaped(b: Builder, inner: Value, x: Value) -> Replacement:
+    """A Squeeze or ExpandDims after a reshape becomes one Reshape, or none."""
     if shapes.same(x.type.shape, b.type.shape):
         return x
     target = static_target(b.type.shape) if inner.has_one_use else None
@@ -67,6 +75,7 @@ def squeeze_reshaped(b: Builder, inner: Value, x: Value) -> Replacement:
 
 @rule("Pack(x, *others)", EXACT)
 def pack_of_copies(b: Builder, x: Value, others: list[Value]) -> Replacement:
+    """A Pack of one value becomes a Tile."""
     rank = b.type.rank
     if len(others) < 2 or any(other is not x for other in others):
         return None
@@ -80,6 +89,7 @@ def pack_of_copies(b: Builder, x: Value, others: list[Value]) -> Replacement:
 
 @algebra("Mul(x, const(ones))", EXACT)
 def broadcast_by_ones(b: Builder, x: Value, ones: Tensor) -> Replacement:
+    """A product with ones that only broadcasts becomes a Tile."""
     before, after = x.type.shape, b.type.shape
     if not before or not after or len(before) != len(after) or len(after) > _MAX_TILE_RANK:
         return None
@@ -97,7 +107,7 @@ def broadcast_by_ones(b: Builder, x: Value, ones: Tensor) -> Replacement:
 def tile_fewer_axes(
     b: Builder, spread: Value, x: Value, counts: Tensor, shape: Value
 ) -> Replacement:
-    """Upsampling tiles a six-axis view; neighbouring axes that are not repeated can be one."""
+    """A Tile, as in upsampling, merges the neighbouring axes that it does not repeat."""
     dims, multiples, target = spread.type.shape, counts.type.ints, shape.type.ints
     if not dims or not multiples or not target or len(dims) != len(multiples) or 0 in target:
         return None

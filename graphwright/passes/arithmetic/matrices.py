@@ -7,6 +7,7 @@ import math
 import numpy as np
 
 from graphwright.ir import Tensor, Value, shapes
+from graphwright.ops.numeric import FULL_FLOAT
 from graphwright.passes.arithmetic import layers
 from graphwright.passes.arithmetic.layout import permutation
 from graphwright.passes.shapes import static_target
@@ -16,15 +17,16 @@ from graphwright.rewrite import EXACT, ROUNDING, Builder, Replacement, algebra, 
 def _as_matrix_product(b: Builder, x: Value, matrix: Value, **flags: bool) -> Value | None:
     """x is contracted over its last axes, which hold as many elements as the matrix takes."""
     target, sizes = static_target(b.type.shape), shapes.all_ints(matrix.type.shape)
-    if target is None or not sizes or 0 in sizes or x.dtype not in layers.FLOATS:
+    if target is None or not sizes or 0 in sizes or x.dtype not in FULL_FLOAT:
         return None
     rows = b.Reshape(x, b.indices([-1, sizes[bool(flags.get("transpose_b"))]]))
     return b.Reshape(b.MatMul(rows, matrix, **flags), b.indices(target))
 
 
-@algebra("BatchMatMulV2(x, matrix)", ROUNDING)
+@algebra("BatchMatMul(x, matrix, adj_x=False)", ROUNDING)
 def batch_of_rows(b: Builder, x: Value, matrix: Value) -> Replacement:
-    if matrix.type.rank != 2 or (x.type.rank or 0) < 3 or b.attr("adj_x"):
+    """A BatchMatMul with one matrix becomes a MatMul."""
+    if matrix.type.rank != 2 or (x.type.rank or 0) < 3:
         return None
     if x.type.dims(x.type.rank or 0)[-1] != matrix.type.dims(2)[b.attr("adj_y")]:
         return None
@@ -33,7 +35,10 @@ def batch_of_rows(b: Builder, x: Value, matrix: Value) -> Replacement:
 
 @algebra("Einsum(x, once(const(weights)))", ROUNDING)
 def einsum_to_matmul(b: Builder, x: Value, weights: Tensor) -> Replacement:
-    """As in "abc,cde->abde": the last axes of x meet some of the weights', in any order."""
+    """An Einsum with constant weights becomes a MatMul.
+
+    As in "abc,cde->abde": the last axes of x meet some of the weights', in any order.
+    """
     terms, _, result = b.attr("equation").partition("->")
     left, _, right = terms.partition(",")
     kept = left.rstrip(right)
@@ -56,31 +61,33 @@ def einsum_to_matmul(b: Builder, x: Value, weights: Tensor) -> Replacement:
     return _as_matrix_product(b, x, b.const(ordered.reshape(rows, -1))) if weights.size else None
 
 
-@algebra("MatMul(x, const(_))", ROUNDING)
+@algebra("MatMul(x, const(_), transpose_b=True)", ROUNDING)
 def transpose_weights(b: Builder, x: Value) -> Replacement:
-    """A CPU reads a transposed right operand up to twice as slowly."""
-    weights = layers.own_weights(b, b.root) if b.attr("transpose_b") else None
+    """A MatMul's constant weights are stored as they are read.
+
+    A CPU reads a transposed right operand up to twice as slowly.
+    """
+    weights = layers.own_weights(b, b.root)
     if weights is None:
         return None
     return b.like(b.root.op, x, b.const(np.ascontiguousarray(weights.array.T)), transpose_b=False)
 
 
-@algebra("(Add | AddV2)(product := once((MatMul | Conv2D)(*_)), bias)", EXACT)
+@algebra("Add(product := once((MatMul | Conv2D)(*_)), bias)", EXACT)
 def add_as_bias(b: Builder, product: Value, bias: Value) -> Replacement:
-    """Only a BiasAdd is fused with the layer before it."""
+    """A vector added to a layer becomes a BiasAdd.
+
+    Only a BiasAdd is fused with the layer before it.
+    """
     shape = product.type.shape
     is_fitting = shape and isinstance(shape[-1], int) and bias.type.shape == shape[-1:]
     is_last = layers.channel_axis(product.node) == -1
-    return (
-        b.BiasAdd(product, bias) if is_fitting and is_last and bias.dtype in layers.FLOATS else None
-    )
+    return b.BiasAdd(product, bias) if is_fitting and is_last and bias.dtype in FULL_FLOAT else None
 
 
-@algebra(
-    "(Add | AddV2 | Mul)(once(Reshape(product := once(MatMul(*_)), shape)), const(each))", EXACT
-)
+@algebra("(Add | Mul)(once(Reshape(product := once(MatMul(*_)), shape)), const(each))", EXACT)
 def before_splitting_heads(b: Builder, product: Value, shape: Value, each: Tensor) -> Replacement:
-    """A bias for each head is one for each column of the product."""
+    """A bias or a gain for each attention head is applied before the heads are split."""
     result, rank = b.root.inputs[constant(b.root.inputs[0]) is not None].type.shape, len(each.shape)
     if (
         rank < 2
@@ -97,7 +104,7 @@ def _swapped(order: tuple[int, ...]) -> list[int]:
 
 
 @algebra(
-    "Transpose(product := once(BatchMatMulV2(once(Transpose(x, const(first))),"
+    "Transpose(product := once(BatchMatMul(once(Transpose(x, const(first))),"
     " once(Transpose(y, const(second))))), const(last))",
     EXACT,
     floats=ROUNDING,
@@ -105,11 +112,11 @@ def _swapped(order: tuple[int, ...]) -> list[int]:
 def transpose_of_product(
     b: Builder, product: Value, x: Value, first: Tensor, y: Value, second: Tensor, last: Tensor
 ) -> Replacement:
-    """(A B)' = B' A', and both operands are being transposed anyway."""
+    """(A B)'  ->  B' A', where both operands are being transposed anyway."""
     op, (left, right, order) = product.node.op, map(permutation, (first, second, last))
     if not (left and right and order) or min(len(left), len(right), len(order)) < 2:
         return None
-    if _swapped(order) != sorted(order):
+    if _swapped(order) != sorted(order) or not x.dtype is y.dtype is product.dtype:
         return None
     operands = b.Transpose(y, b.indices(_swapped(right))), b.Transpose(x, b.indices(_swapped(left)))
     return b.like(op, *operands, adj_x=op.attr("adj_y"), adj_y=op.attr("adj_x"))

@@ -3,112 +3,105 @@
 from __future__ import annotations
 
 from graphwright.ir import Tensor, Value, shapes
-from graphwright.passes.arithmetic import layers
-from graphwright.rewrite import EXACT, ROUNDING, UNSAFE, Builder, Replacement, algebra, constant
+from graphwright.ops.families import Summation
+from graphwright.ops.numeric import FULL_FLOAT
+from graphwright.ops.shaping import Reshaping
+from graphwright.ops.sources import Identity
+from graphwright.rewrite import (
+    EXACT,
+    ROUNDING,
+    UNSAFE,
+    Builder,
+    Replacement,
+    algebra,
+    constant,
+)
 
-_ADDING = ("Add", "AddV2", "BiasAdd", "Reshape", "Identity")
+_MEAN = "mean := Mean(x, own_axes, keep_dims=True)"
 _MOST_TERMS, _LARGEST_BIAS = 12, 32
 
 
-def _mean_of(b: Builder, value: Value, x: Value, like: Value) -> Value | None:
-    """The mean of x over the axes that `like` reduces, if the value is that, stopped or not."""
-    if value.node.op.name == "StopGradient" and b.may_look_through(value.node):
-        value = value.node.inputs[0]
-    mean, axes = value.node, like.node.inputs[1].type.ints
-    if mean.op.name != "Mean" or not b.may_look_through(mean) or not mean.op.attr("keep_dims"):
+def _are_same(*axes: Value) -> bool:
+    listed = {each.type.ints for each in axes}
+    return len(listed) == 1 and bool(listed.pop())
+
+
+@algebra(f"Mean(once(SquaredDifference(x, StopGradient({_MEAN}))), axes)", EXACT)
+def variance_without_stop(
+    b: Builder, x: Value, mean: Value, own_axes: Value, axes: Value
+) -> Replacement:
+    """A variance loses the StopGradient on its mean, as it has no gradient there to stop."""
+    if not _are_same(axes, own_axes):
         return None
-    return value if mean.inputs[0] is x and axes and mean.inputs[1].type.ints == axes else None
+    return b.apply(b.root.op, b.SquaredDifference(x, mean), axes)
 
 
-@algebra("Mean(once(SquaredDifference(x, stopped := StopGradient(_))), axes)", EXACT)
-def variance_without_stop(b: Builder, x: Value, stopped: Value, axes: Value) -> Replacement:
-    """A variance has no gradient with respect to its mean, so there is none to stop."""
-    mean = _mean_of(b, stopped, x, b.root.outputs[0])
-    return None if mean is None else b.apply(b.root.op, b.SquaredDifference(x, mean), axes)
+def _corrected_variance(center: str) -> str:
+    """The pattern of `tf.nn.moments`, which subtracts the square of mean(x - mean(x))."""
+    return f"""Sub(
+        squares := once(Mean(once(Square(deviation := Sub(x, {center}))), axes, keep_dims=keeps)),
+        once(Square(once(Mean(deviation, drift_axes, keep_dims=keeps)))))"""
 
 
-@algebra(
-    "Sub(squares := once(Mean(once(Square(deviation := Sub(x, stopped := StopGradient(_)))),"
-    " axes)), once(Square(drift := once(Mean(deviation, _)))))",
-    EXACT,
-)
+@algebra(_corrected_variance(f"StopGradient({_MEAN})"), EXACT)
 def corrected_variance_without_stop(
-    b: Builder,
-    squares: Value,
-    deviation: Value,
-    x: Value,
-    stopped: Value,
-    axes: Value,
-    drift: Value,
+    b: Builder, squares: Value, deviation: Value, x: Value, mean: Value, keeps: bool, **axes: Value
 ) -> Replacement:
     """The same for `tf.nn.moments`, whose x - mean a normalization can then share."""
-    mean = _mean_of(b, stopped, x, squares)
-    if mean is None or not _reduce_alike(squares, drift) or len(deviation.users) > 2:
+    if not _are_same(*axes.values()) or len(deviation.users) > 2:
         return None
-    centered = b.Sub(x, mean)
-    second, first = (b.apply(squares.node.op, y, axes) for y in (b.Square(centered), centered))
+    centered, op = b.Sub(x, mean), squares.node.op
+    second, first = (b.apply(op, y, axes["axes"]) for y in (b.Square(centered), centered))
     return b.Sub(second, b.Square(first))
 
 
-def _reduce_alike(a: Value, b: Value) -> bool:
-    is_same_op = a.node.op.equivalent is b.node.op.equivalent
-    return is_same_op and a.node.inputs[1].type.ints == b.node.inputs[1].type.ints
+_VARIANCE = _corrected_variance(f"maybe(StopGradient({_MEAN}))")
 
 
-@algebra(
-    "Rsqrt(once((Add | AddV2)(once(Maximum(once(Sub(squares := once(Mean(Square(deviation), axes)),"
-    " once(Square(drift := once(Mean(deviation, _)))))), const(floor))), const(epsilon))))",
-    UNSAFE,
-)
+@algebra(f"Rsqrt(once(Add(once(Maximum(once({_VARIANCE}), 0)), const(epsilon))))", UNSAFE)
 def variance_without_drift(
     b: Builder,
     squares: Value,
     deviation: Value,
-    axes: Value,
-    drift: Value,
-    floor: Tensor,
+    x: Value,
+    mean: Value,
     epsilon: Tensor,
+    keeps: bool,
+    **axes: Value,
 ) -> Replacement:
-    """`tf.nn.moments` subtracts mean(x - mean(x)) squared: the mean's rounding error, which
-    matters in a row of nearly equal values."""
-    node = deviation.node
-    if (
-        node.op.name != "Sub"
-        or not b.may_look_through(node)
-        or deviation.dtype not in layers.FLOATS
-    ):
+    """A variance drops the correction that `tf.nn.moments` makes for the rounding of its mean.
+
+    That matters in a row of nearly equal values.
+    """
+    is_plain = deviation.dtype in FULL_FLOAT and epsilon.all(lambda e: e > 0)
+    if not (is_plain and _are_same(*axes.values())):
         return None
-    x, center = node.inputs
-    mean = _mean_of(b, center, x, squares)
-    if (
-        mean is None
-        or not _reduce_alike(squares, drift)
-        or floor.shape
-        or not floor.is_all(0)
-        or not epsilon.all(lambda e: e > 0)
-    ):
-        return None
-    variance = b.apply(squares.node.op, b.SquaredDifference(x, mean), axes)
+    variance = b.apply(squares.node.op, b.SquaredDifference(x, mean), axes["axes"])
     return b.Rsqrt(b.AddV2(variance, b.const(epsilon)))
 
 
 @algebra("Mul(centered := Sub(_, Mean(*_)), once(Mul(inverse := Rsqrt(_), const(gain))))", ROUNDING)
 def gain_last(b: Builder, centered: Value, inverse: Value, gain: Tensor) -> Replacement:
-    """This saves a tensor of products of the two, and lets a layer after it take the gain."""
+    """A layer norm applies its gain last.
+
+    This saves a tensor of products of the two, and lets a layer after it take the gain.
+    """
     if not _is_per_row(inverse, gain):
         return None
     return b.Mul(b.Mul(centered, inverse), b.const(gain))
 
 
 @algebra(
-    "(Add | AddV2)(once(Mul(x, factor := Mul(inverse := Rsqrt(_), const(gain)))),"
+    "Add(once(Mul(x, factor := Mul(inverse := Rsqrt(_), const(gain)))),"
     " once(Sub(const(offset), once(Mul(mean := Mean(x, _), factor)))))",
     ROUNDING,
 )
 def center_first(
     b: Builder, x: Value, factor: Value, inverse: Value, gain: Tensor, offset: Tensor, mean: Value
 ) -> Replacement:
-    """`tf.nn.batch_normalization` suits a mean for each channel, and is dear with one per row.
+    """A layer norm that is spelled as a batch norm subtracts its mean first.
+
+    `tf.nn.batch_normalization` suits a mean for each channel, and is dear with one per row.
 
     Its two products cancel where the mean is large, which gives other digits than this form does.
     """
@@ -127,7 +120,9 @@ def _is_spread_out(b: Builder, x: Value) -> bool:
     and the others are activations or small biases that differ by channel."""
     origins, terms, sums = b.context.origins, list[Value](), [x]
     for value in sums:
-        is_sum = value.node.op.name in _ADDING and len(sums) < _MOST_TERMS
+        is_sum = (
+            isinstance(value.node.op, Summation | Reshaping | Identity) and len(sums) < _MOST_TERMS
+        )
         if is_sum and b.may_look_through(value.node):
             sums += (operand for operand in value.node.inputs if operand.dtype.is_float)
         else:
@@ -145,5 +140,5 @@ def _is_mild(bias: Tensor) -> bool:
 
 def _is_per_row(inverse: Value, gain: Tensor) -> bool:
     shape = inverse.type.shape
-    is_vector = gain.size > 1 and gain.shape[-1] == gain.size and gain.dtype in layers.FLOATS
+    is_vector = gain.size > 1 and gain.shape[-1] == gain.size and gain.dtype in FULL_FLOAT
     return is_vector and shape is not None and shape[-1:] == (1,)

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from graphwright.analysis.effects import reads_mutable
 from graphwright.ir import Node, Value
+from graphwright.ops.bias import BiasAdd
+from graphwright.ops.joining import Splitting
+from graphwright.ops.normalization import FusedBatchNorm
 from graphwright.rewrite import (
     ROUNDING,
     Builder,
@@ -19,7 +22,6 @@ from graphwright.rewrite import (
 FUNCTION_BEFORE_SPLIT = declare(
     "function_before_split", ROUNDING, "One function of all parts of a Split is applied before it."
 )
-_FUSES_WITH_ACTIVATION = ("BiasAdd", "FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3")
 
 
 def _share_a_function(nodes: list[Node], root: Node) -> bool:
@@ -44,17 +46,18 @@ def function_after_concat(b: Builder, parts: list[Value], axis: Value) -> Replac
         return None
     operands = [node.inputs[0] for node in nodes]
     fuses = b.context.target.has(Feature.FUSED_KERNELS)
-    if fuses and any(operand.node.op.name in _FUSES_WITH_ACTIVATION for operand in operands):
+    if fuses and any(isinstance(x.node.op, BiasAdd | FusedBatchNorm) for x in operands):
         return None
     return b.apply(nodes[0].op, b.ConcatV2(operands, axis))
 
 
 def apply_functions_before_splits(context: Context) -> None:
-    """f(a), f(b) for a, b in Split(x)  ->  Split(f(x)). It edits many nodes, so it is no rule."""
+    """f(a), f(b) for a, b in Split(x)  ->  Split(f(x)). It has many roots, so it has no pattern."""
     graph = context.graph
-    for split in [node for node in graph.nodes.values() if node.op.name in ("Split", "SplitV")]:
+    for split in [node for node in graph.nodes.values() if isinstance(node.op, Splitting)]:
         while _is_followed_by_one_function(split):
-            readers, data = split.readers(), int(split.op.name == "Split")
+            assert isinstance(split.op, Splitting)
+            readers, data = split.readers(), split.op.data_operand
             # Vectorized kernels treat the last few elements apart.
             if not context.allows(FUNCTION_BEFORE_SPLIT, readers):
                 break

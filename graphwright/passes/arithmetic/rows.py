@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from graphwright.ir import Node, Shape, Taint, Tensor, TensorType, Value, shapes
-from graphwright.ops.elementwise import Gradient
+from graphwright.ops.reductions import Reduction
 from graphwright.passes.shapes import static_target
 from graphwright.rewrite import (
     ROUNDING,
@@ -22,11 +22,10 @@ from graphwright.rewrite import (
 KEEP_ROWS_FLAT = declare(
     "keep_rows_flat", ROUNDING, "Activations stay two-dimensional from one MatMul to the next."
 )
-_ROW_WISE = ("AddN", "BiasAdd", "Softmax", "LogSoftmax", "ZerosLike", "StopGradient", "Identity")
-_REDUCTIONS = ("Mean", "Sum", "Max", "Min")
 
 
 def flatten(context: Context) -> None:
+    """Run each region on matrices where that saves Reshapes."""
     starts = [
         n for n in context.graph.nodes.values() if n.op.name == "Reshape" and _is_unflattening(n)
     ]
@@ -47,7 +46,7 @@ def flatten(context: Context) -> None:
 
 
 def _is_unflattening(reshape: Node) -> bool:
-    if reshape.op.name != "Reshape" or reshape.op.signature is None:
+    if reshape.op.name != "Reshape":
         return False
     before, after = reshape.inputs[0].type.shape, reshape.outputs[0].type.shape
     return bool(before and after and len(before) == 2 < len(after) and before[-1] == after[-1])
@@ -81,19 +80,14 @@ class _Region:
             or any(x.node.taints & Taint.MUTABLE for x in node.inputs)
         ):
             return False
-        if op.name in _REDUCTIONS:
+        if isinstance(op, Reduction):
             return self._is_full(node.inputs[0]) and self._reduced_axis(node) is not None
-        is_row_wise = op.elementwise or isinstance(op, Gradient) or op.name in _ROW_WISE
-        if (
-            not is_row_wise
-            or op.attr("data_format") == "NCHW"
-            or not self._is_full(node.outputs[0])
-        ):
+        if not op.is_row_wise or not self._is_full(node.outputs[0]):
             return False
         return all(self._is_full(x) or x.type.rank in (0, 1) for x in node.inputs)
 
     def _reduced_axis(self, node: Node) -> int | None:
-        """Of the matrix."""
+        """The axis of the matrix that a reduction would go along."""
         count, keeps = len(self._leading), node.op.attr("keep_dims")
         axes = sorted(axis + (count + 1) * (axis < 0) for axis in node.inputs[1].type.ints or ())
         return (
@@ -124,7 +118,7 @@ class _Region:
         return target is not None and 0 not in target and reader.inputs[0] is value
 
     def saving(self) -> float:
-        """In Reshapes. On a tie, it is better to follow a MatMul directly."""
+        """How many Reshapes it saves. On a tie, it is better to follow a MatMul directly."""
         saved = 0.0
         for value in self._entries():
             if _is_plain(value.node) and _is_unflattening(value.node):
@@ -152,7 +146,7 @@ class _Region:
                 value, b.indices(static_target((None, self._flat(value.type).dims(2)[1])) or ())
             )
         axes = {
-            node: self._reduced_axis(node) for node in self.nodes if node.op.name in _REDUCTIONS
+            node: self._reduced_axis(node) for node in self.nodes if isinstance(node.op, Reduction)
         }
         originals = {
             value: value.type

@@ -29,6 +29,7 @@ MERGE_SIBLING_LAYERS = declare(
 
 
 def merge(context: Context) -> None:
+    """Merge each group of sibling layers."""
     options = context.workspace.options
     # All siblings' results are then in memory at once.
     if (
@@ -36,14 +37,19 @@ def merge(context: Context) -> None:
         or options.config.memory_optimization > RewriterConfig.MANUAL
     ):
         return
-    # On a CPU, cutting a convolution's result apart costs what the merge saves.
-    names = ("MatMul", "Conv2D") if context.target.has(Feature.WIDE_CONVOLUTIONS) else ("MatMul",)
+    is_wide = context.target.has(Feature.WIDE_CONVOLUTIONS)
     groups: dict[Hashable, list[Node]] = defaultdict(list)
     for node in context.graph.nodes.values():
-        if node.op.name in names and node.op.signature and len(node.inputs[0].users) > 1:
+        name = node.op.name
+        if (name == "MatMul" or (is_wide and name == "Conv2D")) and len(node.inputs[0].users) > 1:
             weights = constant(node.inputs[1])
             if weights is not None and _is_free(node) and not node.op.attr("transpose_b"):
-                kind = node.op.equivalent, node.device, weights.shape[:-1], _bias_of(node) is None
+                kind = (
+                    node.op.equivalent,
+                    node.device,
+                    weights.shape[:-1],
+                    _fitting_bias(node) is None,
+                )
                 groups[node.inputs[0], kind].append(node)
     for nodes in groups.values():
         if len(nodes) > 1 and context.allows(MERGE_SIBLING_LAYERS, nodes):
@@ -59,23 +65,12 @@ def _is_free(node: Node) -> bool:
     )
 
 
-def _bias_of(layer: Node) -> Node | None:
-    result = layer.outputs[0]
-    reader = next(iter(result.users)) if result.has_one_use else None
-    if reader is None or reader.op.name != "BiasAdd" or reader.inputs[0] is not result:
+def _fitting_bias(layer: Node) -> Node | None:
+    reader, shape = layers.bias_add_of(layer), layer.outputs[0].type.shape
+    if reader is None or not shape or not (_is_free(reader) and may_look_through(reader, layer)):
         return None
-    bias, layout = constant(reader.inputs[1]), layer.op.attr("data_format") or "NHWC"
-    is_fitting = (
-        bias is not None
-        and result.type.shape
-        and bias.shape == (result.type.shape[layers.channel_axis(layer)],)
-    )
-    is_open_too = (
-        _is_free(reader)
-        and may_look_through(reader, layer)
-        and reader.op.attr("data_format") == layout
-    )
-    return reader if is_fitting and is_open_too else None
+    fits = reader.inputs[1].type.shape == (shape[layers.channel_axis(layer)],)
+    return reader if fits and reader.op.attr("data_format") == layers.bias_format(layer) else None
 
 
 def _merge(context: Context, nodes: list[Node]) -> None:
@@ -93,7 +88,7 @@ def _merge(context: Context, nodes: list[Node]) -> None:
     ):
         return
     merged = b.apply(nodes[0].op, x, b.const(np.concatenate(weights, -1)))
-    biases = [bias for bias in map(_bias_of, nodes) if bias]
+    biases = [bias for bias in map(_fitting_bias, nodes) if bias]
     if biases:
         merged = b.apply(
             biases[0].op, merged, b.const(np.concatenate([_array(n.inputs[1]) for n in biases]))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from graphwright.ir import Tensor, Value
+from graphwright.ir import DType, Tensor, Value
 from graphwright.ops.slicing import StridedSlice
 from graphwright.rewrite import EXACT, Builder, Replacement, rule
 
@@ -19,6 +19,7 @@ def _stacked_axis(stack: Value) -> int:
 def index_into_stack(
     b: Builder, stack: Value, parts: list[Value], begin: Tensor, end: Tensor, strides: Tensor
 ) -> Replacement:
+    """An index into a Pack is that part."""
     op, axis = b.root.op, _stacked_axis(stack)
     assert isinstance(op, StridedSlice)
     try:
@@ -42,6 +43,7 @@ def index_into_stack(
 
 @rule("Slice(stack := Pack(*parts), const(begin), _)", EXACT)
 def slice_of_stack(b: Builder, stack: Value, parts: list[Value], begin: Tensor) -> Replacement:
+    """A Slice of one part of a Pack is that part."""
     axis, whole, corner = _stacked_axis(stack), stack.type.shape, begin.type.ints
     if whole is None or corner is None or len(corner) != len(whole):
         return None
@@ -50,8 +52,11 @@ def slice_of_stack(b: Builder, stack: Value, parts: list[Value], begin: Tensor) 
     return b.ExpandDims(parts[corner[axis]], b.indices(axis))
 
 
-@rule("TensorListStack(made := TensorListFromTensor(x, _), _)", EXACT)
-def stack_of_unstacked(b: Builder, made: Value, x: Value) -> Replacement:
+@rule(
+    "TensorListStack(TensorListFromTensor(x, _, element_dtype=dtype), _, element_dtype=dtype)",
+    EXACT,
+)
+def stack_of_unstacked(b: Builder, x: Value, dtype: DType) -> Replacement:
+    """Stacking the list that was made from a tensor gives the tensor."""
     length, shape = b.attr("num_elements"), x.type.shape
-    is_alike = made.node.op.attr("element_dtype") is b.attr("element_dtype")
-    return x if is_alike and shape and length in (-1, shape[0]) else None
+    return x if shape and length in (-1, shape[0]) else None

@@ -3,21 +3,33 @@
 from __future__ import annotations
 
 from graphwright.ir import Node, Value, dtypes, shapes
+from graphwright.ops import versions
+from graphwright.ops.binary import Add, AddN
 from graphwright.passes.constant_folding.trees import leaves
-from graphwright.rewrite import EXACT, ROUNDING, UNSAFE, Builder, Replacement, algebra, constant
+from graphwright.rewrite import (
+    EXACT,
+    ROUNDING,
+    UNSAFE,
+    Builder,
+    Replacement,
+    algebra,
+    constant,
+)
 
 _SUMMABLE = (dtypes.FLOAT32, dtypes.FLOAT64, dtypes.INT32, dtypes.INT64)
-_ADDITIONS = ("Add", "AddV2", "AddN")
 
 
 def may_reorder_sum(b: Builder) -> bool:
-    """Exact terms may cancel exactly in the order that they have."""
+    """Whether the root's terms may be regrouped. Exact ones may cancel in the order they have."""
     return not b.type.dtype.is_float or b.context.origins.is_activation(b.root.outputs[0])
 
 
 @algebra("AddN(*_)", EXACT, floats=ROUNDING)
 def flatten_sums(b: Builder) -> Replacement:
-    """AddN promises no order. But a float constant may be an epsilon, placed with care."""
+    """Nested AddNs become one.
+
+    AddN promises no order. But a float constant may be an epsilon, placed with care.
+    """
 
     def terms_of(node: Node) -> list[Value] | None:
         if node.op.name != "AddN" or (b.type.dtype.is_float and any(map(constant, node.inputs))):
@@ -30,16 +42,19 @@ def flatten_sums(b: Builder) -> Replacement:
 
 @algebra("AddN(x, *others)", EXACT, floats=ROUNDING)
 def repeated_addend(b: Builder, x: Value, others: list[Value]) -> Replacement:
+    """AddN(x, x, x)  ->  3 * x"""
     if len(others) < 2 or any(other is not x for other in others) or x.dtype not in _SUMMABLE:
         return None
     return b.Mul(x, b.const(len(others) + 1))
 
 
-@algebra("(Add | AddV2 | AddN)(*_)", EXACT, floats=UNSAFE)
+@algebra("(Add | AddN)(*_)", EXACT, floats=UNSAFE)
 def additions_to_sum(b: Builder) -> Replacement:
+    """A tree of additions becomes one AddN."""
+
     def terms_of(node: Node) -> list[Value] | None:
         """AddN does not broadcast."""
-        fits = node.op.name in _ADDITIONS and all(
+        fits = isinstance(node.op, Add | AddN) and all(
             shapes.same(term.type.shape, b.type.shape) for term in node.inputs
         )
         return node.inputs if fits else None
@@ -51,7 +66,7 @@ def additions_to_sum(b: Builder) -> Replacement:
     return None if terms is None else b.AddN(terms)
 
 
-@algebra("(Add | AddV2)(left := once(Mul(_, _)), right := once(Mul(_, _)))", EXACT, floats=UNSAFE)
+@algebra("Add(left := once(Mul(_, _)), right := once(Mul(_, _)))", EXACT, floats=UNSAFE)
 def common_factor(b: Builder, left: Value, right: Value) -> Replacement:
     """a * x + a * y  ->  a * (x + y)"""
     for factor, x in (left.node.inputs, left.node.inputs[::-1]):
@@ -61,13 +76,11 @@ def common_factor(b: Builder, left: Value, right: Value) -> Replacement:
     return None
 
 
-@algebra(
-    "(Add | AddV2 | Mul)(inner := once((Add | AddV2 | Mul)(_, _)), late)", EXACT, floats=UNSAFE
-)
+@algebra("(Add | Mul)(inner := once((Add | Mul)(_, _)), late)", EXACT, floats=UNSAFE)
 def scalars_first(b: Builder, inner: Value, late: Value) -> Replacement:
     """(x * s) * t  ->  x * (s * t), so that x is gone over once."""
     op = b.root.op
-    if inner.node.op.name != op.name or late.type.shape != ():
+    if inner.node.op.name not in versions(op.name) or late.type.shape != ():
         return None
     for x, early in (inner.node.inputs, inner.node.inputs[::-1]):
         if early.type.shape == () and x.type.shape:

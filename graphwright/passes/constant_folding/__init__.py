@@ -8,6 +8,7 @@ RULES = RuleSet(evaluation, no_ops, neutral, gathering)
 
 
 def run(context: Context) -> None:
+    """Fold the graph's constants."""
     apply_rules(context, RULES)
     if effectful.simplify(context):
         apply_rules(context, RULES)

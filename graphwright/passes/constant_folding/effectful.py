@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 
 from graphwright.analysis.effects import reads_mutable
-from graphwright.ir import Node, Role
+from graphwright.ir import Node, Op, Role
+from graphwright.ops.families import UPDATE
+from graphwright.ops.state import Assignment
 from graphwright.passes.constant_folding.neutral import is_signed_zero
 from graphwright.rewrite import EXACT, Context, Rule, constant, declare, edits
 
@@ -49,21 +52,24 @@ def _update_by_zero(context: Context, update: Node) -> bool:
     return True
 
 
-_BY_ROOT: dict[str, tuple[Rule, Callable[[Context, Node], bool]]] = {
-    "Enter": (MOVE_CONSTANT_INTO_LOOP, _move_constant_into_loop),
-    "RandomShuffle": (SHUFFLE_ONE_ROW, _shuffle_one_row),
-    "AssignAddVariableOp": (UPDATE_BY_ZERO, _update_by_zero),
-    "AssignSubVariableOp": (UPDATE_BY_ZERO, _update_by_zero),
-}
+def _rewrite_for(op: Op) -> tuple[Rule, Callable[[Context, Node], bool]] | None:
+    if op.name == "Enter":
+        return MOVE_CONSTANT_INTO_LOOP, _move_constant_into_loop
+    if op.name == "RandomShuffle":
+        return SHUFFLE_ONE_ROW, _shuffle_one_row
+    is_step = isinstance(op, Assignment) and op.combiner is not UPDATE and not op.output_dtypes
+    return (UPDATE_BY_ZERO, _update_by_zero) if is_step else None
 
 
 def simplify(context: Context) -> bool:
     """Apply these rules once, and return whether anything changed."""
     changed = False
-    for node in [node for node in context.graph.nodes.values() if node.op.name in _BY_ROOT]:
-        if not node.alive or node.role & Role.OPAQUE or reads_mutable(node):
+    rewrite_for = functools.cache(_rewrite_for)
+    for node in [n for n in context.graph.nodes.values() if n.op.effect and rewrite_for(n.op)]:
+        found = rewrite_for(node.op)
+        if not (found and node.alive) or node.role & Role.OPAQUE or reads_mutable(node):
             continue
-        rule, rewrite = _BY_ROOT[node.op.name]
+        rule, rewrite = found
         if context.allows(rule) and rewrite(context, node):
             context.record(rule, node)
             changed = True

@@ -8,6 +8,10 @@ import numpy as np
 
 from graphwright.ir import Array, Op, Tensor, Unsupported, Value, dtypes, shapes
 from graphwright.ir.shapes import ITEM_KINDS
+from graphwright.ops.families import Contraction
+from graphwright.ops.generators import Splat
+from graphwright.ops.quantization import QuantizationEmulation
+from graphwright.ops.sources import StopGradient
 from graphwright.rewrite import EXACT, ROUNDING, Builder, Replacement, constant, edits, rule
 
 _MAX_UNIFORM_BYTES = 2**24
@@ -17,23 +21,7 @@ _GROWTH_IN_LIMITS = 5
 """All folding together may add this many times the fold limit."""
 _MAX_CONTRACTION_ELEMENTS = 2**22
 
-_UNIFORM = ("Fill", "ZerosLike", "OnesLike")
-_VIEWS = frozenset(
-    (
-        "BroadcastTo",
-        "ExpandDims",
-        "Reshape",
-        "Slice",
-        "Squeeze",
-        "StridedSlice",
-        "Tile",
-        "Transpose",
-    )
-)
-"""Their kernels keep a uniform operand a view of one element."""
-_CONTRACTIONS = ("Conv", "Depthwise", "Einsum", "MatMul", "BatchMatMul")
 _FILLABLE = (dtypes.BOOL, dtypes.INT32, dtypes.INT64, dtypes.FLOAT32, dtypes.FLOAT64)
-_GRADIENT_MARKS = ("StopGradient", "PreventGradient")
 
 
 def _may_compress(b: Builder) -> bool:
@@ -42,21 +30,21 @@ def _may_compress(b: Builder) -> bool:
 
 
 def _is_wanted_as_it_is(b: Builder) -> bool:
-    workspace, name = b.context.workspace, b.root.op.name
-    if name in _UNIFORM:
+    workspace, op, name = b.context.workspace, b.root.op, b.root.op.name
+    if isinstance(op, Splat):
         return not _may_compress(b)
-    if name.startswith(("FakeQuant", "QuantizeAndDequantize")):
+    if isinstance(op, QuantizationEmulation):
         return workspace.options.config.experimental_disable_folding_quantization_emulation
     if name == "Identity":  # Control edges that pick a branch have to come from it.
         return edits.needs_anchor(b.root.inputs[0].node)
     if name == "IdentityN":  # It is what a folded node leaves behind if its name must stay.
         return all(map(constant, b.root.inputs))
-    return name in _GRADIENT_MARKS and workspace.keep_gradients
+    return isinstance(op, StopGradient) and workspace.keep_gradients
 
 
 @rule("_(*_)", EXACT, where=lambda op: all(x.kind in ITEM_KINDS for x in op.output_dtypes))
 def use_inferred_values(b: Builder) -> Replacement:
-    """Shapes, sizes and whatever else inference has followed to the last element."""
+    """Shapes, sizes and other integers that inference knows become constants."""
     tensors = []
     for value in b.root.outputs:
         known = value.type
@@ -69,6 +57,7 @@ def use_inferred_values(b: Builder) -> Replacement:
 
 @rule("ShapeN(*operands)", EXACT)
 def split_partly_known_shapes(b: Builder, operands: list[Value]) -> Replacement:
+    """A ShapeN with some known results becomes single Shapes."""
     if all(value.type.ints is None for value in b.root.outputs):
         return None
     return [b.Shape(x, out_type=b.attr("out_type")) for x in operands]
@@ -76,6 +65,7 @@ def split_partly_known_shapes(b: Builder, operands: list[Value]) -> Replacement:
 
 @rule("(ZerosLike | OnesLike)(x)", EXACT)
 def fill_known_shape(b: Builder, x: Value) -> Replacement:
+    """ZerosLike or OnesLike of a known shape becomes a constant."""
     shape, dtype = shapes.all_ints(x.type.shape), b.type.dtype
     if shape is None or dtype.numpy is None or dtype is dtypes.STRING or _is_wanted_as_it_is(b):
         return None
@@ -100,7 +90,7 @@ def evaluate_with_rounding(b: Builder) -> Replacement:
 
 @rule("Tile(const(tile), _)", EXACT)
 def tile_of_one_value(b: Builder, tile: Tensor) -> Replacement:
-    """What is left of these after folding is too large for a constant."""
+    """A Tile of one repeated element that is too large to fold becomes a Fill."""
     shape = shapes.all_ints(b.type.shape)
     if shape is None or not tile.is_compact or tile.dtype not in _FILLABLE:
         return None
@@ -152,16 +142,16 @@ def _compute_within(b: Builder, operands: list[Tensor], room: int) -> list[Tenso
 
     shape = shapes.all_ints(node.outputs[0].type.shape)
     if needed <= _MAX_UNIFORM_BYTES and shape and all(shape) and _may_compress(b):
-        if op.elementwise and op.name != "Select" and all(t.is_compact for t in operands):
+        if op.elementwise and all(t.is_compact for t in operands):
             element = _compute(op, [cast("Array", tensor.stored) for tensor in operands])
             return element and [Tensor.full(shape, element[0].array, element[0].dtype)]
-        if op.name == "Fill" or (op.name in _VIEWS and operands[0].is_compact):
+        if op.name == "Fill" or (op.keeps_splats and operands[0].is_compact):
             room = _MAX_UNIFORM_BYTES
     if needed > room:
         return None
     for tensor in operands:
         expanded = tensor.size - len(cast("Array", tensor.stored))
-        too_slow = tensor.size > _MAX_CONTRACTION_ELEMENTS and op.name.startswith(_CONTRACTIONS)
+        too_slow = tensor.size > _MAX_CONTRACTION_ELEMENTS and isinstance(op, Contraction)
         if too_slow or expanded > max(room, 2**16):
             return None
     return _compute(op, [tensor.array for tensor in operands])
@@ -191,6 +181,6 @@ def _has_denormals(array: Array) -> bool:
     if array.size == 1:
         return 0 < abs(float(array.item())) < smallest
     magnitude = np.abs(array)
-    if not array.size or magnitude.min() >= smallest:
+    if not array.size or np.minimum.reduce(magnitude, None) >= smallest:
         return False
     return bool(magnitude[magnitude < smallest].any())

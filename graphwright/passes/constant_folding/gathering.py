@@ -25,18 +25,21 @@ def _regroup(b: Builder, x: Value, c: Tensor, d: Tensor) -> Replacement:
     return b.apply(b.root.op, x, b.apply(b.root.op, b.const(c), b.const(d)))
 
 
-@algebra("(Add | AddV2)(once((Add | AddV2)(x, const(c))), const(d))", EXACT, floats=UNSAFE)
+@algebra("Add(once(Add(x, const(c))), const(d))", EXACT, floats=UNSAFE)
 def gather_addends(b: Builder, x: Value, c: Tensor, d: Tensor) -> Replacement:
+    """(x + c) + d  ->  x + (c + d), for constants."""
     return _regroup(b, x, c, d)
 
 
 @algebra("Mul(once(Mul(x, const(c))), const(d))", EXACT, floats=UNSAFE)
 def gather_factors(b: Builder, x: Value, c: Tensor, d: Tensor) -> Replacement:
+    """(x * c) * d  ->  x * (c * d), for constants."""
     return _regroup(b, x, c, d)
 
 
 @algebra("BiasAdd(inner := once(BiasAdd(x, const(c))), const(d))", EXACT, floats=UNSAFE)
 def gather_biases(b: Builder, inner: Value, x: Value, c: Tensor, d: Tensor) -> Replacement:
+    """Two constant BiasAdds become one."""
     if inner.node.op.attr("data_format") != b.attr("data_format") or c.shape != d.shape:
         return None
     return b.apply(b.root.op, x, b.AddV2(b.const(c), b.const(d))) if c.size <= _SMALL else None
@@ -44,6 +47,7 @@ def gather_biases(b: Builder, inner: Value, x: Value, c: Tensor, d: Tensor) -> R
 
 @algebra("AddN(*terms)", EXACT, floats=UNSAFE)
 def gather_summands(b: Builder, terms: list[Value]) -> Replacement:
+    """The constant terms of an AddN are summed apart."""
     known = list(filter(_is_small, terms))
     if not 1 < len(known) < len(terms):
         return None
@@ -52,6 +56,8 @@ def gather_summands(b: Builder, terms: list[Value]) -> Replacement:
 
 @rule("ConcatV2(*_, axis := const(_))", EXACT)
 def flatten_concat(b: Builder, axis: Value) -> Replacement:
+    """Nested concats along one axis become one."""
+
     def parts_of(node: Node) -> list[Value] | None:
         if node.op.name != "ConcatV2":
             return None
@@ -65,6 +71,7 @@ def flatten_concat(b: Builder, axis: Value) -> Replacement:
 
 @rule("ConcatV2(*parts, const(_))", EXACT)
 def join_adjacent_constants(b: Builder, parts: list[Value]) -> Replacement:
+    """Neighbouring constants in a concat are joined apart."""
     if b.type.dtype is dtypes.STRING:  # Strings are never folded.
         return None
     runs = [(small, list(run)) for small, run in itertools.groupby(parts, _is_small)]

@@ -7,7 +7,8 @@ import math
 import numpy as np
 
 from graphwright.ir import Tensor, Value, dtypes, shapes
-from graphwright.rewrite import EXACT, UNSAFE, Builder, Replacement, algebra, rule
+from graphwright.ops.generators import Splat
+from graphwright.rewrite import EXACT, UNSAFE, Builder, Replacement, algebra, one_of, rule
 
 _MAX_UNIFORM_ELEMENTS = 2**22
 
@@ -29,32 +30,37 @@ def is_signed_zero(c: Tensor, *, negative: bool) -> bool:
 
 @algebra("(Mul | RealDiv | Div)(x, const(c))", EXACT)
 def times_one(b: Builder, x: Value, c: Tensor) -> Replacement:
+    """x * 1 and x / 1  ->  x"""
     return x if c.is_all(1) and keeps_shape(x, c) else None
 
 
-@algebra("(Add | AddV2)(x, const(c))", EXACT)
+@algebra("Add(x, const(c))", EXACT)
 def plus_nothing(b: Builder, x: Value, c: Tensor) -> Replacement:
-    """Among floats only -0.0 adds nothing: -0.0 + 0.0 is 0.0."""
+    """x + -0.0  ->  x. Among floats only that adds nothing, as -0.0 + 0.0 is 0.0."""
     return x if is_signed_zero(c, negative=True) and keeps_shape(x, c) else None
 
 
 @algebra("Sub(x, const(c))", EXACT)
 def minus_zero(b: Builder, x: Value, c: Tensor) -> Replacement:
+    """x - 0  ->  x"""
     return x if is_signed_zero(c, negative=False) and keeps_shape(x, c) else None
 
 
-@algebra("(Add | AddV2 | Sub | BiasAdd)(x, const(c))", EXACT, floats=UNSAFE)
+@algebra("(Add | Sub | BiasAdd)(x, const(c))", EXACT, floats=UNSAFE)
 def plus_zero(b: Builder, x: Value, c: Tensor) -> Replacement:
+    """x + 0  ->  x, for a zero of either sign."""
     return x if c.is_all(0) and (b.root.op.name == "BiasAdd" or keeps_shape(x, c)) else None
 
 
 @algebra("Sub(const(c), x)", EXACT, floats=UNSAFE)
 def zero_minus(b: Builder, x: Value, c: Tensor) -> Replacement:
+    """0 - x  ->  -x"""
     return b.Neg(x) if c.is_all(0) and keeps_shape(x, c) and c.dtype.kind != "uint" else None
 
 
 @algebra("Mul(_, const(c))", EXACT, floats=UNSAFE)
 def times_zero(b: Builder, c: Tensor) -> Replacement:
+    """x * 0  ->  0"""
     return _uniform_result(b, 0) if c.is_all(0) else None
 
 
@@ -66,11 +72,11 @@ def _uniform_result(b: Builder, element: int) -> Tensor | None:
 
 
 @algebra(
-    "(Add | AddV2 | Sub | Mul | RealDiv)(x, filled := (Fill | ZerosLike | OnesLike)(*operands))",
+    f"(Add | Sub | Mul | RealDiv)(x, filled := {one_of(Splat)}(*operands))",
     EXACT,
 )
 def scalar_for_filled(b: Builder, x: Value, filled: Value, operands: list[Value]) -> Replacement:
-    """x . Fill(Shape(x), c)  ->  x . c, which the other rules take further."""
+    """A Fill, ZerosLike or OnesLike in arithmetic gives way to its scalar."""
     name = filled.node.op.name
     is_like_x = name != "Fill" and operands[0] is x
     if not (is_like_x or shapes.same(x.type.shape, b.type.shape)):
@@ -91,6 +97,7 @@ def divide_by_power_of_two(b: Builder, x: Value, c: Tensor) -> Replacement:
 
 @algebra("(RealDiv | Div)(x, const(c))", UNSAFE)
 def divide_by_constant(b: Builder, x: Value, c: Tensor) -> Replacement:
+    """x / c  ->  x * (1 / c)"""
     moderate = c.dtype.is_float and c.all(lambda v: (np.abs(v) > 1e-4) & (np.abs(v) < 1e4))
     return _times_reciprocal(b, x, c) if moderate else None
 
@@ -105,10 +112,12 @@ def _times_reciprocal(b: Builder, x: Value, c: Tensor) -> Replacement:
 
 @rule("(LogicalAnd | LogicalOr)(x, const(c))", EXACT)
 def neutral_truth_value(b: Builder, x: Value, c: Tensor) -> Replacement:
+    """x and True, x or False  ->  x"""
     return x if c.is_all(b.root.op.name == "LogicalAnd") and keeps_shape(x, c) else None
 
 
 @rule("(LogicalAnd | LogicalOr)(_, const(c))", EXACT)
 def deciding_truth_value(b: Builder, c: Tensor) -> Replacement:
+    """x and False, x or True  ->  that constant"""
     deciding = b.root.op.name == "LogicalOr"
     return _uniform_result(b, deciding) if c.is_all(deciding) else None

@@ -13,7 +13,7 @@ Operands: TypeAlias = Callable[[Node], list[Value] | None]
 
 
 def leaves(root: Node, operands_of: Operands) -> list[Value] | None:
-    """None if nothing is nested, or if the root's reader will take the whole tree.
+    """The tree's leaves; None if nothing is nested, or the root's reader will take it all.
 
     Flattening level by level would copy the operands once for each level.
     """
@@ -21,8 +21,7 @@ def leaves(root: Node, operands_of: Operands) -> list[Value] | None:
     if own is None or not any(_nested(value, root, operands_of) for value in own):
         return None
     result = root.outputs[0]
-    if result.has_one_use:
-        (reader,) = result.users
+    if reader := result.sole_user:
         is_continued = may_look_through(reader, reader) and result in (operands_of(reader) or ())
         if is_continued and may_look_through(root, reader):
             return None

@@ -1,16 +1,19 @@
 """TensorFlow's fused kernels: emitted for a CPU or GPU, and taken apart for any other target."""
 
-from graphwright.passes.remap import fusion, placement, widths
+from graphwright.passes.remap import cache_padding, fusion, placement
 from graphwright.passes.remap.unfusing import unfuse
-from graphwright.rewrite import Context
+from graphwright.rewrite import Context, RuleSet, apply_rules
 
 __all__ = ["run", "unfuse"]
 
+FUSION_RULES, PADDING_RULES = RuleSet(fusion), RuleSet(cache_padding)
+
 
 def run(context: Context) -> None:
+    """Fuse and pad the layers for the target's kernels."""
     if not context.workspace.uses_device_kernels:
         return
     if not context.may_be_differentiated:
-        fusion.fuse(context)
-    widths.stagger(context)
+        apply_rules(context, FUSION_RULES, readers_first=True)
+    apply_rules(context, PADDING_RULES)
     placement.place_on_cpu(context)

@@ -2,179 +2,106 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
-from graphwright.analysis.effects import reads_mutable
-from graphwright.ir import Node, Op, Role, Value, dtypes, shapes
+from graphwright.ir import Node, Op, Value, dtypes, shapes
 from graphwright.ops import signatures
 from graphwright.ops.traits import releases
-from graphwright.ops.traits.layouts import NORMS
-from graphwright.passes import gelu
-from graphwright.passes.arithmetic import activations, layers
+from graphwright.passes.arithmetic import activations, gelu, layers
 from graphwright.passes.remap import kernels, placement
-from graphwright.rewrite import (
+from graphwright.rewrite import ROUNDING, Builder, Feature, Replacement, edits, rule
+
+_BIASED = f"BiasAdd(once({layers.FORWARD}(_, _)), _)"
+_NORM_TYPES = {"gpu": (dtypes.FLOAT32, dtypes.FLOAT16), "onednn": (dtypes.FLOAT32,)}
+
+
+@rule(
+    f"maybe(activation := _(once(maybe(Add(x := once({_BIASED}), residual)))))",
     ROUNDING,
-    Context,
-    Rule,
-    declare,
-    edits,
-    may_look_through,
+    needs=Feature.FUSED_KERNELS,
 )
-
-FUSE_LAYER = declare("fuse_layer", ROUNDING, "x")
-FUSE_BATCH_NORM = declare("fuse_batch_norm", ROUNDING, "x")
-_GELU_NODES = 12
-
-
-class _Tail(NamedTuple):
-    """What follows the bias."""
-
-    last: Node
-    steps: tuple[str, ...] = ()
-    operands: tuple[Value, ...] = ()
+def fuse_layer(
+    b: Builder, activation: Value | None, x: Value, residual: Value | None
+) -> Replacement:
+    """A layer, its bias, and a residual Add or an activation become one fused kernel."""
+    steps = (activation.node.op.name,) if activation else ()
+    if residual is None:
+        return _fused_layer(b, x, steps)
+    is_alike = shapes.same(residual.type.shape, x.type.shape)
+    return _fused_layer(b, x, ("Add", *steps), residual) if is_alike else None
 
 
-def fuse(context: Context) -> None:
-    bound = placement.bound_by_colocation(context)
-
-    def is_on_target(node: Node) -> bool:
-        return node not in bound and kernels.engine(context, node) is not None
-
-    for node in list(context.graph.nodes.values()):
-        if not node.alive or node.op.signature is None or node.role or reads_mutable(node):
-            continue
-        if node.op.name in layers.FORWARD and context.allows(FUSE_LAYER, [node]):
-            _fuse_layer(context, node, is_on_target)
-        elif (
-            node.op.name in NORMS
-            and "Grad" not in node.op.name
-            and context.allows(FUSE_BATCH_NORM, [node])
-        ):
-            _fuse_batch_norm(context, node, is_on_target)
+@fuse_layer.also(f"Mul(x := {_BIASED}, once(Sigmoid(x)))")
+def fuse_swish(b: Builder, x: Value) -> Replacement:
+    """The same for swish."""
+    return _fused_layer(b, x, ("_MklSwish",)) if activations.only_feeds(x, b.root) else None
 
 
-def _sole_reader(value: Value) -> Node | None:
-    reader = (
-        next(iter(value.users)) if value.has_one_use and not value.node.control_successors else None
+@fuse_layer.also(gelu.pattern(_BIASED))
+def fuse_gelu(b: Builder, x: Value, **numbers: Any) -> Replacement:
+    """The same for GELU. The kernels lose its negative tail, as the forms without Erfc do."""
+    found = gelu.Gelu.of(**numbers)
+    if found is None or not (found.is_standard and activations.only_feeds(x, b.root)):
+        return None
+    if found.keeps_tail and not activations.is_tail_hidden(b.root.outputs[0]):
+        return None
+    return _fused_layer(b, x, ("GeluApproximate" if found.cubic else "GeluExact",))
+
+
+@rule(
+    "Relu(x := once(FusedBatchNorm(*operands, is_training=False)))",
+    ROUNDING,
+    needs=Feature.FUSED_KERNELS,
+)
+def fuse_batch_norm(b: Builder, x: Value, operands: list[Value]) -> Replacement:
+    """An inference batch norm and its Relu become one kernel, on a GPU or with oneDNN."""
+    norm = x.node
+    if x.dtype not in _NORM_TYPES.get(kernels.engine(b.context, norm) or "", ()):
+        return None
+    is_read_whole = b.root.role or any(value.users for value in norm.outputs[1:])
+    if is_read_whole or len(norm.op.attr("data_format")) != 4 or not _may_merge(b, norm):
+        return None
+    op = _fused(b, "_FusedBatchNormEx", norm, activation_mode="Relu", U=dtypes.FLOAT32)
+    return b.apply(op, *operands).node.outputs
+
+
+def _may_merge(b: Builder, *inner: Node) -> bool:
+    """Whether these nodes may become part of the root, and that runs on the target."""
+    root, context = b.root, b.context
+    if any(n.device != root.device or (n.control_successors and n is not root) for n in inner):
+        return False
+    return bool(kernels.engine(context, root)) and root not in placement.bound_by_colocation(
+        context
     )
-    return reader if reader and _is_replaceable(reader, value.node) else None
 
 
-def _is_replaceable(node: Node, before: Node) -> bool:
-    return (
-        may_look_through(node, before) and node.device == before.device and not reads_mutable(node)
-    )
+def _fused_layer(b: Builder, biased: Value, steps: tuple[str, ...], *others: Value) -> Replacement:
+    (product, bias), workspace = biased.node.inputs, b.context.workspace
+    layer = product.node
+    if steps not in kernels.accepted(b.context, layer) or not _may_merge(b, layer, biased.node):
+        return None
+    if biased.node.op.attr("data_format") != layers.bias_format(layer):
+        return None
+    op, plainest = _layer_op(b, layer, steps, len(others)), _layer_op(b, layer, (), 0)
+    own, least = (releases.first_version(x, b.context.target.likely_device) for x in (op, plainest))
+    # Fusing an activation saves too little to ask for a newer TensorFlow than the input's.
+    if own > max(least, workspace.module.producer) and not b.context.target.has(Feature.ONEDNN):
+        return None
+    return b.apply(op, *layer.inputs, bias, *others)
 
 
-def _tails(biased: Value) -> Iterator[_Tail]:
-    """The longest first."""
-    if reader := _sole_reader(biased):
-        name, others = reader.op.name, tuple(x for x in reader.inputs if x is not biased)
-        if name not in ("Add", "AddV2"):
-            yield _Tail(reader, (name,))
-        elif shapes.same(others[0].type.shape, biased.type.shape):
-            if after := _sole_reader(reader.outputs[0]):
-                yield _Tail(after, ("Add", after.op.name), others)
-            yield _Tail(reader, ("Add",), others)
-    elif not biased.node.role and not biased.node.control_successors:
-        yield from _composite_tails(biased)
-    yield _Tail(biased.node)
-
-
-def _composite_tails(x: Value) -> Iterator[_Tail]:
-    nearby = list(x.users)
-    for node in nearby:
-        if node.op.name == "Mul" and _is_replaceable(node, x.node):
-            gate = next(
-                (v for v in node.inputs if v.node.op.name == "Sigmoid" and v.has_one_use), None
-            )
-            if gate and x in node.inputs and gate.node.inputs == [x] and len(x.users) == 2:
-                yield _Tail(node, ("_MklSwish",))
-            found = gelu.match(node)
-            if (
-                found
-                and found.x is x
-                and found.is_standard
-                and (not found.keeps_tail or activations.is_tail_hidden(node.outputs[0]))
-                and found.readers == sum(x.users.values())
-            ):
-                yield _Tail(node, ("GeluApproximate" if found.cubic else "GeluExact",))
-        if len(nearby) < _GELU_NODES and node.outputs and node.outputs[0].has_one_use:
-            nearby += node.outputs[0].users
-
-
-def _fuse_layer(context: Context, layer: Node, is_on_target: Callable[[Node], bool]) -> None:
-    accepted, bias = kernels.accepted(context, layer), _sole_reader(layer.outputs[0])
-    if (
-        not accepted
-        or bias is None
-        or bias.op.name != "BiasAdd"
-        or bias.inputs[0].node is not layer
-    ):
-        return
-    if (bias.op.attr("data_format") == "NCHW") != (layers.channel_axis(layer) != -1):
-        return
-    for tail in _tails(bias.outputs[0]):
-        if tail.steps in accepted and is_on_target(tail.last):
-            op = _fused_layer(context, layer, bias, tail)
-            if not _needs_newer_release(
-                context, op, _fused_layer(context, layer, bias, _Tail(bias))
-            ):
-                operands = [*layer.inputs, bias.inputs[1], *tail.operands]
-                _replace(context, tail.last, op, operands, FUSE_LAYER)
-                return
-
-
-def _needs_newer_release(context: Context, fused: Op, with_bias_alone: Op) -> bool:
-    """Fusing an activation saves too little to ask for a newer TensorFlow than the input's."""
-    workspace = context.workspace
-    own, least = (
-        releases.first_version(op, context.target.likely_device) for op in (fused, with_bias_alone)
-    )
-    return not workspace.options.onednn and own > max(least, workspace.module.producer)
-
-
-def _fused_layer(context: Context, layer: Node, bias: Node, tail: _Tail) -> Op:
-    name, extra = f"_Fused{layer.op.name}", [bias.inputs[1], *tail.operands]
-    attrs = {"fused_ops": ("BiasAdd", *tail.steps), "num_args": len(extra), "epsilon": 0.0}
+def _layer_op(b: Builder, layer: Node, steps: tuple[str, ...], addends: int) -> Op:
+    name = f"_Fused{layer.op.name}"
+    attrs = {"fused_ops": ("BiasAdd", *steps), "num_args": 1 + addends, "epsilon": 0.0}
     if name == "_FusedConv2D":
-        attrs["TArgs"] = tuple(x.dtype for x in extra)
-    if tail.steps == ("LeakyRelu",):
-        attrs["leakyrelu_alpha"] = tail.last.op.attr("alpha")
-    return _fused(context, name, layer, tail.last, attrs)
+        attrs["TArgs"] = (layer.outputs[0].dtype,) * (1 + addends)
+    if steps == ("LeakyRelu",):
+        attrs["leakyrelu_alpha"] = b.attr("alpha")
+    return _fused(b, name, layer, **attrs)
 
 
-def _fuse_batch_norm(context: Context, norm: Node, is_on_target: Callable[[Node], bool]) -> None:
-    op, relu = norm.op, _sole_reader(norm.outputs[0])
-    engine = kernels.engine(context, norm)
-    types = {"gpu": (dtypes.FLOAT32, dtypes.FLOAT16), "onednn": (dtypes.FLOAT32,)}.get(
-        engine or "", ()
-    )
-    if relu is None or relu.op.name != "Relu" or relu.role or op.attr("T") not in types:
-        return
-    if (
-        op.attr("is_training")
-        or len(op.attr("data_format")) != 4
-        or any(x.users for x in norm.outputs[1:])
-        or not is_on_target(relu)
-    ):
-        return
-    attrs = {"activation_mode": "Relu", "U": dtypes.FLOAT32, "is_training": False}
-    fused = _fused(context, "_FusedBatchNormEx", norm, relu, attrs)
-    _replace(context, relu, fused, norm.inputs, FUSE_BATCH_NORM)
-
-
-def _fused(context: Context, name: str, first: Node, last: Node, attrs: dict[str, Any]) -> Op:
+def _fused(b: Builder, name: str, first: Node, **attrs: Any) -> Op:
     signature = signatures.signature(name)
     assert signature is not None
     own = {key: value for key, value in first.op.attrs.items() if key in signature.attr_kinds}
-    return context.workspace.ops.get(name, edits.inherited_attrs(last.op) | own | attrs)
-
-
-def _replace(context: Context, last: Node, op: Op, operands: list[Value], rule: Rule) -> None:
-    assert not last.role & Role.PINNED
-    edits.replace_op(
-        context, last, op, operands, edits.lost_dependencies(context, last, dict.fromkeys(operands))
-    )
-    context.record(rule, last)
+    return b.context.workspace.ops.get(name, edits.inherited_attrs(b.root.op) | own | attrs)

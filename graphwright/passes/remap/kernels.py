@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from graphwright import hardware
 from graphwright.ir import Node, Op, dtypes
+from graphwright.ops.convolution import Convolution
+from graphwright.ops.fused import FusedProduct
 from graphwright.ops.traits.kernels import kind_of
 from graphwright.passes.arithmetic import layers
 from graphwright.rewrite import Context, Feature
@@ -15,6 +17,7 @@ def _each(*names: str) -> Steps:
     return frozenset(tuple(name.split()) for name in names)
 
 
+_FIRST_STEPS = ("BiasAdd", "FusedBatchNorm")
 _BASIC = _each("", "Relu", "Relu6", "Elu", "LeakyRelu")
 _RESIDUAL = _each("Add", "Add Relu")
 _SQUASHING = _each("Tanh", "Sigmoid")
@@ -39,12 +42,12 @@ _ACCEPTED: dict[tuple[str, str, dtypes.DType], Steps] = {
 
 
 def runs_on_cpu(fused: Op, has_onednn: bool) -> bool:
-    """For an op that is fused already."""
-    if fused.name == "_FusedBatchNormEx":
+    """Whether a CPU has a kernel for an op that is fused already."""
+    if not isinstance(fused, FusedProduct):
         return has_onednn
     first, *steps = fused.attr("fused_ops") or ("",)
-    key = "onednn" if has_onednn else "cpu", fused.name.removeprefix("_Fused"), fused.attr("T")
-    is_known = first in ("BiasAdd", "FusedBatchNorm") and tuple(steps) in _ACCEPTED.get(key, ())
+    key = "onednn" if has_onednn else "cpu", fused.product.name, fused.attr("T")
+    is_known = first in _FIRST_STEPS and tuple(steps) in _ACCEPTED.get(key, ())
     return is_known and (has_onednn or fused.attr("data_format") in (None, "NHWC"))
 
 
@@ -95,15 +98,16 @@ def _for_product(context: Context, layer: Node, kind: str, steps: Steps) -> Step
 
 def _takes_convolution(layer: Node, kind: str) -> bool:
     op, (image, filters) = layer.op, (x.type.shape for x in layer.inputs)
+    assert isinstance(op, Convolution)
     if not filters or len(filters) < 2 or not all(map(_is_positive, filters)):
         return False
     if op.attr("padding") == "EXPLICIT" and not (
         op.name == "Conv2D" and layers.has_positions(op, layer.inputs[0])
     ):
         return False
-    if not op.name.startswith("Conv"):
+    if op.is_depthwise:
         return True
-    is_first = op.attr("data_format").startswith("NC")
+    is_first = op.is_channels_first
     # No fused kernel takes channels in groups.
     if not image or len(image) < 2 or image[1 if is_first else -1] != filters[-2]:
         return False

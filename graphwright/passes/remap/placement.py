@@ -18,6 +18,13 @@ _PLACED = "_placed_for_kernel"
 
 def bound_by_colocation(context: Context) -> set[Node]:
     """The nodes that colocation may take off the target, as it overrides their own device."""
+    if bound_by_colocation not in context.cache:
+        context.cache[bound_by_colocation] = _bound(context)
+    bound: set[Node] = context.cache[bound_by_colocation]
+    return bound
+
+
+def _bound(context: Context) -> set[Node]:
     nodes, groups = context.graph.nodes, defaultdict[str, list[Node]](list)
     for node in nodes.values():
         for entry in node.op.colocation_groups:

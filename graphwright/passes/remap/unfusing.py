@@ -7,7 +7,7 @@ from typing import Any
 from graphwright.ir import Node, Op, Role, Unsupported, Value
 from graphwright.ops.fused import Fused
 from graphwright.passes.remap import kernels, placement
-from graphwright.rewrite import ROUNDING, Builder, Context, declare, edits
+from graphwright.rewrite import ROUNDING, Builder, Context, Feature, declare, edits
 
 UNFUSE = declare(
     "unfuse", ROUNDING, "A fused op of the input becomes the plain ops that it stands for."
@@ -15,13 +15,14 @@ UNFUSE = declare(
 
 
 def unfuse(context: Context) -> None:
-    options = context.workspace.options
+    """Replace each fused op of the input by plain ones."""
+    has_onednn = context.target.has(Feature.ONEDNN)
     is_for_cpu = not context.target.is_accelerator
     for node in [node for node in context.graph.nodes.values() if isinstance(node.op, Fused)]:
-        is_open = not node.role & Role.OPAQUE and node.outputs[0].dtype.is_float
+        is_free = not node.role & Role.OPAQUE and node.outputs[0].dtype.is_float
         # Where the kernel does not run, there are no bits to keep.
-        runs = is_for_cpu and kernels.runs_on_cpu(node.op, options.onednn)
-        if is_open and context.allows(UNFUSE, [node] if runs else []):
+        runs = is_for_cpu and kernels.runs_on_cpu(node.op, has_onednn)
+        if is_free and context.allows(UNFUSE, [node] if runs else []):
             placement.release(context, node)
             _unfuse(context, node)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 
 from graphwright.ir import Function, Node, Taint, Tensor, dtypes
-from graphwright.passes.arithmetic import layers
+from graphwright.ops.numeric import FULL_FLOAT
 from graphwright.passes.loops.recurrent.loop import Element, Loop
 from graphwright.rewrite import (
     ROUNDING,
@@ -62,12 +62,7 @@ def _hoist(loop: Loop, element: Element, read: Node, product: Node) -> bool:
         if op.name == "MatMul" and not op.attr("transpose_a")
         else None
     )
-    if (
-        weights is None
-        or weights.ndim != 2
-        or not weights.size
-        or sequence.dtype not in layers.FLOATS
-    ):
+    if weights is None or weights.ndim != 2 or not weights.size or sequence.dtype not in FULL_FLOAT:
         return False
     weights = weights.T if op.attr("transpose_b") else weights
     if sequence.type.dims(3)[2] != len(weights) or not context.allows(HOIST_PROJECTION, [product]):
