@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Unpack
 
 from graphwright.errors import InputError
-from graphwright.formats import loading, saving, serving
+from graphwright.formats import loading, saving
 from graphwright.formats.model import Kind, Model
 from graphwright.optimizer import meta
 from graphwright.optimizer.outcome import Report
@@ -72,7 +72,7 @@ class Result:
         saving.save(model, path, kind, self.report.warnings.append)
 
     def _servable(self) -> Model:
-        return serving.as_saved_model(self._model, self._optimized.endpoints)
+        return self._optimized.servable()
 
     def _without_duplicates(self) -> Model:
         """A GraphDef has no signatures, and converters would take the copy for a second input."""

@@ -6,29 +6,80 @@ is decoded once and encoded once, which is most of why reading and writing are f
 
 from __future__ import annotations
 
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
 
 from graphwright.errors import InputError
 from graphwright.formats import attributes, wire
 from graphwright.ir import Extras, Node, Op, ShapeAttr, Tensor
 from graphwright.ops import OpTable
+from graphwright.ops.sources import Const
 
 _NAME, _OP, _INPUT, _DEVICE, _ATTR = 1, 2, 3, 4, 5
 _SHAPE_HINT = "_output_shapes"
 _CACHED_BYTES = 1024
 _SHOWN_ELEMENTS = 16
+_VALUE_KEY = wire.delimited(1, b"value")
+_PATH_TO_CONTENT = 2, 8, 4
+"""From an attribute's entry to its value, its tensor, and that tensor's content."""
 
 Unlinked: TypeAlias = tuple[Node, list[str]]
 """A node, and its inputs as the file spells them."""
+_Tail: TypeAlias = tuple[Op, str, Extras | None]
+"""What the remainder of a NodeDef holds: the op with its attributes, the device, and extras."""
+
+
+class _ConstLayout(NamedTuple):
+    """The bytes of a Const's remainder around its tensor's content. Weights of one type and shape
+    differ in that content only, so the rest need not be parsed again."""
+
+    before: bytes
+    after: bytes
+    tensor_start: int
+    example: Tensor
+    device: str
+    extras: Extras | None
+
+    @staticmethod
+    def of(tail: Any, found: list[wire.Field], known: _Tail) -> _ConstLayout | None:
+        """None unless the tensor ends in dense content."""
+        op, device, extras = known
+        if type(op) is not Const or len(op.attrs) != 2 or op.value.dtype.numpy in (None, object):
+            return None
+        path = [f for f in found if f[0] == _ATTR and tail[f[3] : f[3] + 7] == _VALUE_KEY][-1:]
+        for number in _PATH_TO_CONTENT:
+            inner = wire.fields(tail, *path[-1][3:]) if path else []
+            if not inner or inner[-1][:2] != (number, wire.DELIMITED):
+                return None
+            path.append(inner[-1])
+        start, stop = path[-1][3:]
+        before, after = bytes(tail[:start]), bytes(tail[stop:])
+        is_dense = stop > start and stop - start == op.value.stored_bytes
+        return (
+            _ConstLayout(before, after, path[-2][3], op.value, device, extras) if is_dense else None
+        )
+
+    def tensor(self, tail: Any) -> Tensor | None:
+        start, stop = len(self.before), len(tail) - len(self.after)
+        if tail[:start] != self.before or tail[stop:] != self.after:
+            return None
+        dtype = self.example.dtype
+        stored = np.frombuffer(tail[start:stop], dtype.numpy)
+        return Tensor(dtype, self.example.shape, stored, tail[self.tensor_start : stop])
 
 
 class NodeReader:
+    """Reads the NodeDefs of one file."""
+
     def __init__(self, ops: OpTable) -> None:
         self.ops = ops
-        self._tails: dict[tuple[bytes, bytes], tuple[Op, str, Extras | None]] = {}
+        self._tails: dict[tuple[bytes, bytes], _Tail] = {}
+        self._layouts: dict[int, _ConstLayout] = {}
         self._entries: dict[bytes, tuple[str, Any]] = {}
 
     def read(self, view: memoryview) -> Unlinked:
+        """Make a node without edges from an encoded NodeDef."""
         small = len(view) <= _CACHED_BYTES
         data: Any = view.tobytes() if small else view
         name, op_name, inputs = "", b"", []
@@ -48,7 +99,10 @@ class NodeReader:
             raise wire.WireError("a node's field runs past its end")
         tail = data[at:]
         known = self._tails.get((op_name, tail)) if small else None
-        if known is None:
+        layout = self._layouts.get(len(tail)) if known is None and op_name == b"Const" else None
+        if layout and (tensor := layout.tensor(tail)):
+            known = self.ops.constant(tensor), layout.device, layout.extras
+        elif known is None:
             found = wire.fields(tail)
             if any(field[0] <= _INPUT and field[1] == wire.DELIMITED for field in found):
                 return self.read(_in_field_order(view))
@@ -58,11 +112,11 @@ class NodeReader:
                 raise InputError(f"node {name!r}: {error}") from None
             if small:
                 self._tails[op_name, tail] = known
+            if op_name == b"Const" and (layout := _ConstLayout.of(tail, found, known)):
+                self._layouts[len(tail)] = layout
         return Node(name, *known), inputs
 
-    def _read_tail(
-        self, op_name: str, tail: Any, found: list[wire.Field]
-    ) -> tuple[Op, str, Extras | None]:
+    def _read_tail(self, op_name: str, tail: Any, found: list[wire.Field]) -> _Tail:
         device, rest = "", b""
         attrs: dict[str, Any] = {}
         for number, kind, start, at, stop in found:
@@ -100,8 +154,9 @@ def _in_field_order(view: memoryview) -> memoryview:
 
 
 class NodeWriter:
+    """Encodes nodes. `without_weights` is for viewers, which need only the types of constants."""
+
     def __init__(self, without_weights: bool = False) -> None:
-        """A viewer needs only the types of large constants."""
         self._without_weights = without_weights
         self._ops: dict[Op, tuple[bytes, wire.Chunks, int]] = {}
         self._entries: dict[tuple[str, str], wire.Chunks] = {}
@@ -109,6 +164,7 @@ class NodeWriter:
     def write(
         self, out: wire.Chunks, tag: bytes, node: Node, inputs: list[str], keep_hint: bool
     ) -> None:
+        """Append a NodeDef as a field with this tag."""
         op_field, attrs, attrs_size = self._ops.get(node.op) or self._encode_op(node.op)
         varint = wire.varint
         name = node.name.encode()

@@ -17,7 +17,7 @@ from graphwright.protos.saved_model_pb2 import MetaGraphDef, SignatureDef
 
 @dataclass(frozen=True)
 class Endpoints:
-    """What a SavedModel needs to know of a graph, kept for when the graph itself has gone."""
+    """What a SavedModel needs to know of a graph."""
 
     inputs: dict[str, TensorType]
     outputs: dict[str, TensorType]

@@ -343,10 +343,21 @@ class Graph:
         """Make `nodes` iterate in topological order, until the next edit."""
         self.nodes = {node.name: node for node in self.ordered()}
 
+    def forget_history(self) -> None:
+        """Empty the log, and free the removed nodes that only it holds."""
+        _unlink(node for node in set(self.log) if not node.alive)
+        self.log, self._order, self._positions = [], None, {}
+
     def dispose(self) -> None:
-        """Cut the cycles between nodes, which frees them far faster than the collector would."""
-        for node in {*self.nodes.values(), *self.log}:
-            del node.inputs, node.outputs, node.controls, node.control_successors
+        """Free all nodes. The graph cannot be used again."""
+        self.forget_history()
+        _unlink(self.nodes.values())
+
+
+def _unlink(nodes: Iterable[Node]) -> None:
+    """Cut the cycles between nodes, which frees them far faster than the collector would."""
+    for node in nodes:
+        del node.inputs, node.outputs, node.controls, node.control_successors
 
 
 def is_back_edge(source: Node, target: Node) -> bool:

@@ -13,7 +13,6 @@ from typing import Any
 
 from graphwright import surgery
 from graphwright.analysis import calls, verifier
-from graphwright.analysis.gradients import GradientFlow
 from graphwright.errors import InputError, OptimizationError
 from graphwright.formats import graph_def, references
 from graphwright.formats.model import Model, Part
@@ -186,10 +185,10 @@ class Attempt:
             return
         try:
             self._rounds(self.main, steps)
-            concrete, flow = self.referred.concrete_functions, GradientFlow(self.workspace.module)
+            concrete = self.referred.concrete_functions
             for function, arguments in function_order.callers_first(self.workspace, concrete):
                 context = preparation.prepare_function(self.workspace, function, arguments)
-                with zero_gradients.kept(context, flow):
+                with zero_gradients.kept(context):
                     self._rounds(context, steps)
         except HaltError:
             self.timed_out = True

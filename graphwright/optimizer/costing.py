@@ -31,9 +31,12 @@ def usage_of(interface: Interface, options: Options) -> Usage:
 
 
 def defer(report: Report, before: Model, after: Model, options: Options) -> None:
+    """Have the report work out its costs when they are first read."""
+    warnings = report.warnings  # The report itself would make a cycle, which keeps both models.
+
     @functools.cache
     def both() -> tuple[Cost, Cost] | tuple[None, None]:
-        with collector_paused(), safety_net.under("estimating the costs", report.warnings):
+        with collector_paused(), safety_net.under("estimating the costs", warnings):
             pairs = zip(before.parts, after.parts, strict=True)
             old, new = zip(*(_costs(*pair, options) for pair in pairs), strict=True)
             return _total(old), _total(new)

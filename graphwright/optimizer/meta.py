@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import time
+import weakref
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -11,7 +12,8 @@ from dataclasses import dataclass, field, replace
 from graphwright.errors import OptimizationError, concerning
 from graphwright.formats import graph_def, startup, wire
 from graphwright.formats.model import Model, Part
-from graphwright.formats.serving import Endpoints
+from graphwright.formats.serving import Endpoints, as_saved_model
+from graphwright.ir import Module
 from graphwright.ir.module import referenced_names
 from graphwright.optimizer import advice, costing, safety_net
 from graphwright.optimizer.attempt import Attempt, CopiesDifferError, Job, PassError, node_count
@@ -23,12 +25,33 @@ from graphwright.rewrite.observing import Observer
 from graphwright.surgery import selection
 
 
+class TypedModule:
+    """One optimized part with its types, for whatever writes the result.
+
+    The graphs are taken apart when this object goes, so hold on to it and not just to `module`.
+    """
+
+    def __init__(self, module: Module, feeds: list[str], fetches: list[str]) -> None:
+        self.module, self.feeds, self.fetches = module, feeds, fetches
+        for graph in module.graphs():
+            graph.forget_history()
+            weakref.finalize(self, graph.dispose).atexit = False
+
+
 @dataclass
 class Optimized:
+    """The result of a run."""
+
     model: Model
     report: Report
-    endpoints: list[Endpoints] = field(default_factory=list)
-    """Of each part, should it have to become a SavedModel."""
+    typed: list[TypedModule] = field(default_factory=list)
+    """One for each part of the model, unless another process has optimized it."""
+
+    def servable(self) -> Model:
+        """The model with a tag and a default signature, so that it can be a SavedModel."""
+        pairs = zip(self.typed, self.model.parts, strict=True)
+        endpoints = [Endpoints.of(t.module.main, p.header, t.feeds, t.fetches) for t, p in pairs]
+        return as_saved_model(self.model, endpoints)
 
 
 def optimize(
@@ -38,7 +61,10 @@ def optimize(
     observer: Observer | None = None,
     is_for_one_file: bool = False,
 ) -> Optimized:
-    """With `is_for_one_file`, freezing fails at once if its result would need a folder."""
+    """Run the plan over each part of a model.
+
+    With `is_for_one_file`, freezing fails at once if its result would need a folder.
+    """
     start = time.monotonic()
     with collector_paused():
         model, options, notes = selection.select(model, options)
@@ -93,13 +119,9 @@ def _optimize_part(part: Part, job: Job, result: Optimized) -> Part:
         warnings += advice.warnings(attempt)
     report.notes, report.warnings = list(dict.fromkeys(notes)), list(dict.fromkeys(warnings))
 
-    result.endpoints.append(
-        Endpoints.of(module.main, part.header, interface.feeds, interface.fetches)
-    )
     op_names = (name for graph in module.graphs() for name in referenced_names(graph))
     optimized = part.with_graph(graph_def.write(module), op_names)
-    for graph in module.graphs():
-        graph.dispose()
+    result.typed.append(TypedModule(module, interface.feeds, interface.fetches))
     return optimized
 
 

@@ -16,12 +16,14 @@ from graphwright.rewrite.observing import HaltError
 
 
 @contextlib.contextmanager
-def kept(context: Context, flow: GradientFlow) -> Iterator[None]:
+def kept(context: Context) -> Iterator[None]:
     """Around the passes over a function: gradients then reach the arguments that they did."""
     function = context.function
     if function is None or not (context.workspace.reloadable and context.may_be_differentiated):
         yield
         return
+    cache = context.workspace.cache
+    flow = cache[kept] = cache.get(kept) or GradientFlow(context.workspace.module)
     before = flow.gradient_types(function)
     try:
         yield

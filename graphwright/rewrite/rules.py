@@ -74,9 +74,10 @@ class PatternRule(Rule):
         """Parsed when first needed."""
         return Pattern(self.text)
 
-    def also(self, pattern: str) -> Callable[[_Function], PatternRule]:
-        """Give this rule a further pattern, with a function of its own."""
-        return lambda function: replace(self, function=function, text=pattern)
+    def also(self, pattern: str, *, exact: bool = False) -> Callable[[_Function], PatternRule]:
+        """Give this rule a further pattern and function, which may be `exact` where it is not."""
+        base = replace(self, numerics=EXACT, floats=EXACT) if exact else self
+        return lambda function: replace(base, function=function, text=pattern)
 
     def numerics_for(self, op: Op) -> Numerics:
         """Its class when it is applied at this op."""

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from graphwright.errors import InputError
-from graphwright.formats import loading, records, saving, serving, warmup, wire
+from graphwright.formats import loading, records, saving, warmup, wire
 from graphwright.formats.model import Kind
 from graphwright.optimizer import meta
 from graphwright.options import Options
@@ -53,7 +53,7 @@ def produce(order: Order, target: Path) -> None:
     outcome = Outcome(report=messages.report_to_proto(optimized.report))
     outcome.kept_keys.extend(map(os.fsencode, optimized.model.kept_keys or ()))
     try:
-        servable = serving.as_saved_model(optimized.model, optimized.endpoints)
+        servable = optimized.servable()
         if model.kind is not Kind.SAVED_MODEL:
             outcome.serving_header = servable.parts[0].header.SerializeToString(deterministic=True)
     except InputError as error:

@@ -21,8 +21,8 @@ _MAX_DEPTH = 8
 class _Stacker:
     """Builds Pack(values), from operands that are stacked instead wherever all are made alike."""
 
-    def __init__(self, b: Builder, axis: int, shape: Shape) -> None:
-        self._b, self._axis, self._shape = b, axis, shape
+    def __init__(self, b: Builder, axis: int, shape: Shape, rounds: bool = False) -> None:
+        self._b, self._axis, self._shape, self._rounds = b, axis, shape, rounds
         self._done: dict[tuple[Value, ...], Value] = {}
 
     def of(self, values: Sequence[Value], depth: int = 0) -> Value:
@@ -47,7 +47,7 @@ class _Stacker:
         if not any(are_full) or not all(a or b for a, b in zip(are_full, are_numbers, strict=True)):
             return False
         # An inexact kernel may treat the last few elements of a tensor apart.
-        return op.exact or b.context.may_round(*nodes)
+        return op.exact or (self._rounds and b.context.may_round(*nodes))
 
     def _is_full(self, value: Value) -> bool:
         """Sizes that differ in name must be equal all the same, or the join would have failed."""
@@ -240,6 +240,16 @@ def merge_lookups(b: Builder, operands: list[Value]) -> Replacement:
 @rule("(ConcatV2 | Pack)(*operands)", EXACT, floats=ROUNDING)
 def merge_chains(b: Builder, operands: list[Value]) -> Replacement:
     """Four or more like element-wise chains whose results are joined become one."""
+    return _merged_chains(b, operands, rounds=True)
+
+
+@merge_chains.also("(ConcatV2 | Pack)(*operands)", exact=True)
+def merge_exact_chains(b: Builder, operands: list[Value]) -> Replacement:
+    """The same where no bit may change."""
+    return _merged_chains(b, operands, rounds=False)
+
+
+def _merged_chains(b: Builder, operands: list[Value], rounds: bool) -> Replacement:
     if (join := _join(b, operands)) is None:
         return None
     parts, axis, is_pack = join
@@ -254,7 +264,7 @@ def merge_chains(b: Builder, operands: list[Value]) -> Replacement:
         return None
     # Large parts gain nothing, and a lone activation is best left for its layer to take.
     is_narrow = is_pack or all(part.type.shape and part.type.shape[axis:] == (1,) for part in parts)
-    stacker = _Stacker(b, axis, shape)
+    stacker = _Stacker(b, axis, shape, rounds)
     if not is_narrow or not stacker.are_alike(parts):
         return None
     return stacker.of(parts) if is_pack else b.Reshape(stacker.of(parts), b.indices(target))
