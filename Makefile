@@ -13,7 +13,7 @@ PROTOC := PATH="$(CURDIR)/.venv-protos/bin:$$PATH" .venv-protos/bin/python -m gr
 generate = $(PROTOC) --python_out=$(1) --mypy_out=quiet:$(1) protos/*.proto \
 	&& $(PROTOC) --grpc_python_out=$(1) --mypy_grpc_out=quiet:$(1) protos/service.proto
 
-.PHONY: help demo test lint bench protos check-protos ops
+.PHONY: help demo test lint bench protos check-protos docs ops
 
 help: ## List the targets
 	@awk -F':.*## ' '/^[a-z-]+:.*## / { printf "make %-13s %s\n", $$1, $$2 }' Makefile
@@ -42,6 +42,9 @@ check-protos: .venv-protos/.installed ## Fail if graphwright/protos is out of da
 	$(call generate,build/protos)
 	@diff -rq -x __init__.py -x __pycache__ build/protos/graphwright/protos graphwright/protos \
 		|| { echo "The generated code is out of date. Run make protos."; exit 1; }
+
+docs: .venv/.installed ## Regenerate the list of rules
+	.venv/bin/python -m scripts.generate_rule_list
 
 ops: .venv/.installed ## Regenerate the op and kernel tables from TensorFlow's registries
 	.venv/bin/python scripts/generate_op_table.py

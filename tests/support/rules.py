@@ -8,6 +8,7 @@ import pytest
 import tensorflow as tf
 
 from graphwright.rewrite import EXACT, ROUNDING, UNSAFE
+from tests.support.firing import assert_settled, recorded
 from tests.support.graphs import check, feed, noise, switch_merge, v1
 
 raw = tf.raw_ops
@@ -146,7 +147,9 @@ class RuleTests:
             metafunc.parametrize("near_miss", self.declines, ids=lambda c: f"{c.rule}: {c.why}")
 
     def test_fires_in_its_class_and_no_stricter_one(self, firing):
-        after = optimized(firing.build, firing.numerics, **self.options)
+        with recorded() as runs:
+            after = optimized(firing.build, firing.numerics, **self.options)
+        assert_settled(*runs[0])
         assert results(after) == firing.result
         assert firing.rule in after.rules
         if firing.numerics != EXACT:
@@ -163,7 +166,8 @@ class RuleTests:
 
     @pytest.mark.parametrize("setting", [_in_both_branches, _in_loop])
     def test_keeps_results_in_control_flow(self, typical, setting):
-        optimized(setting(typical.build), typical.numerics, **self.options)
+        after = optimized(setting(typical.build), typical.numerics, **self.options)
+        assert typical.rule in after.rules
 
     def test_keeps_inner_nodes_that_are_fetched(self, typical):
         with tf.Graph().as_default() as graph:

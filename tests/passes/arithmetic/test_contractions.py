@@ -20,6 +20,10 @@ def swapped(x):
     return tf.linalg.matrix_transpose(x)
 
 
+def third_version(x, y):
+    return tf.raw_ops.BatchMatMulV3(x=x, y=y, Tout=tf.float32)
+
+
 def complex_matrices(name):
     return given(name, noise(1, 2, 2, 2) + 1j * noise(2, 2, 2, 2), np.complex64)
 
@@ -44,6 +48,12 @@ class TestContractions(RuleTests):
                 swapped(given("x", [[1, 2]], np.int32)) @ swapped(given("y", [[3], [4]], np.int32))
             ),
             "MatMul(x, y)",
+        ),
+        Fires(
+            "transpose_into_matmul",
+            lambda: third_version(swapped(floats("x", 2, 3, 3)), floats("y", 2, 3, 3)),
+            "BatchMatMulV3(x, y)",
+            ROUNDING,
         ),
     ]
     declines: ClassVar = [

@@ -20,6 +20,11 @@ def conv(x, size=3, stride=1, padding="SAME", width=4):
     return tf.nn.conv2d(x, noise(size + width, size, size, x.shape[-1], width), stride, padding)
 
 
+def any_rank(*batches, **attrs):
+    x, weights = batch("x", *batches or (2,), 6, 6, 4), noise(0, 3, 3, 4, 4)
+    return tf.raw_ops.Conv(input=x, filter=weights, strides=[1] * 4, padding="SAME", **attrs)
+
+
 def pad(x, before, after, channels=0, **options):
     return tf.pad(x, [[0, 0], [before, after], [before, after], [0, channels]], **options)
 
@@ -48,6 +53,7 @@ SKIPPED = f"Relu(AddV2(AvgPool(x), BiasAdd(Conv2D(x, const[3, 3, 4, 4]), {noise(
 class TestConvolutions(RuleTests):
     options: ClassVar = {"inference_only": True}
     fires: ClassVar = [
+        Fires("conv_of_fixed_rank", any_rank, "Conv2D(x, const[3, 3, 4, 4])", ROUNDING),
         Fires(
             PAD,
             lambda: conv(pad(image(), 0, 1), 3, 2, "VALID"),
@@ -92,6 +98,7 @@ class TestConvolutions(RuleTests):
         ),
     ]
     declines: ClassVar = [
+        Declines("conv_of_fixed_rank", "two batch axes", lambda: any_rank(2, 1, batch_dims=2)),
         Declines(PAD, "not SAME's margins", lambda: conv(pad(image(), 1, 1), 3, 2, "VALID")),
         Declines(PAD, "ones", lambda: conv(pad(image(), 1, 1, constant_values=1), padding="VALID")),
         Declines(PAD, "channels", lambda: conv(pad(image(), 1, 1, 1), padding="VALID")),
@@ -141,3 +148,16 @@ def test_a_scale_goes_into_a_transposed_convolution():
     assert check(build, bits=False).outputs == [
         "BiasAdd(Conv2DBackpropInput([2, 6, 6, 5], const[2, 2, 5, 4], x), const[5])"
     ]
+
+
+def test_conv_folds_and_fuses_as_conv2d_does():
+    def build():
+        normalized = tf.nn.batch_normalization(any_rank(), *noise(1, 4, 4) + 2, 1e-3)
+        return tf.nn.relu(normalized)
+
+    assert set(check(build, bits=False, target="cpu").ops) == {
+        "Placeholder",
+        "Const",
+        "_FusedConv2D",
+        "Identity",
+    }

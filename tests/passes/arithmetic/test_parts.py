@@ -38,6 +38,12 @@ CONCAT = "function_after_concat"
 
 class TestParts(RuleTests):
     fires: ClassVar = [
+        Fires(
+            CONCAT,
+            lambda: joined(lambda x: tf.tanh(-x), lambda y: tf.tanh(abs(y))),
+            "Tanh(ConcatV2(Neg(x), Abs(y), 0))",
+            ROUNDING,
+        ),
         Fires(CONCAT, lambda: joined(tf.tanh, tf.tanh), "Tanh(ConcatV2(x, y, 0))", ROUNDING),
     ]
     declines: ClassVar = [
