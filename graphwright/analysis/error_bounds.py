@@ -40,7 +40,7 @@ class _Estimate(NamedTuple):
         return _share_of(self.value, self.error) if isinstance(self.error, float) else self.error
 
 
-class Trial(NamedTuple):
+class ErrorGrowth(NamedTuple):
     """What becomes of one node's rounding error."""
 
     is_magnified: bool
@@ -49,7 +49,7 @@ class Trial(NamedTuple):
     later_nodes: list[Node]
 
 
-def trial(root: Node) -> Trial | None:
+def follow(root: Node) -> ErrorGrowth | None:
     """Follow the root's rounding error. None if it is not an inexact op on constants."""
     if root.op.exact or not all(constant(value) is not None for value in root.inputs):
         return None
@@ -65,12 +65,12 @@ def trial(root: Node) -> Trial | None:
                 known = {user: evaluator.outputs(user) for user in value.users}
                 others = [user for user, outputs in known.items() if outputs is None]
                 if _is_too_large(value, estimate, others):
-                    return Trial(True, [], [])
+                    return ErrorGrowth(True, [], [])
                 uses += ((value, user) for user in others)
                 later = [user for user, outputs in known.items() if outputs and user not in reached]
                 reached.update(dict.fromkeys(later))
                 pending += later
-    return Trial(False, uses, pending[1:])
+    return ErrorGrowth(False, uses, pending[1:])
 
 
 def _is_too_large(value: Value, estimate: _Estimate, readers: list[Node]) -> bool:

@@ -36,6 +36,8 @@ _BODY_VISITS_PER_NODE = 30
 
 
 class Inference:
+    """Shape and value inference for one module, memoized on each op and its operand types."""
+
     def __init__(self, module: Module) -> None:
         self.module = module
         self.declared: dict[Node, Sequence[TensorType]] = {}
@@ -76,6 +78,7 @@ class Inference:
         return affected
 
     def output_types(self, op: Op, inputs: Sequence[TensorType]) -> Sequence[TensorType]:
+        """The types that this op gives for operands of these types."""
         key = (op, *inputs)
         return (self._outputs.get(key) or self._apply_rule(key))[0]
 
@@ -113,6 +116,7 @@ class Inference:
     def result_types(
         self, function: FunctionRef, arguments: Sequence[TensorType]
     ) -> list[TensorType] | None:
+        """The types that a function returns for these arguments, if they can be inferred."""
         key = (function.name, *arguments)
         if key in self._results:
             return self._results[key]

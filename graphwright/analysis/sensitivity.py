@@ -76,11 +76,11 @@ class Sensitivity:
             self._cleared.remove(node)
             return False
         # What is computed from constants can be tried out, which also shows cancellation.
-        if (trial := error_bounds.trial(node)) is None:
+        if (growth := error_bounds.follow(node)) is None:
             return self._level_after(node) > 0
-        if trial.is_magnified or any(self._is_exposed(*use) for use in trial.uses):
+        if growth.is_magnified or any(self._is_exposed(*use) for use in growth.uses):
             return True
-        self._cleared.update(trial.later_nodes)
+        self._cleared.update(growth.later_nodes)
         return False
 
     def _is_exposed(self, value: Value, reader: Node) -> bool:

@@ -33,6 +33,7 @@ _FIELDS: dict[type, str] = {
 
 
 def decode(data: Buffer) -> Any:
+    """Decode an AttrValue from its bytes."""
     found = wire.fields(data)
     if len(found) == 1 and found[0][:2] == (_TENSOR, wire.DELIMITED):
         return tensors.decode(data[found[0][3] :])
@@ -45,12 +46,14 @@ def decode(data: Buffer) -> Any:
 
 
 def encode(value: Any) -> wire.Chunks:
+    """Encode a value as an AttrValue."""
     if type(value) is Tensor:
         return wire.framed(_TENSOR, tensors.encode(value))
     return [to_proto(value).SerializeToString(deterministic=True)]
 
 
 def from_proto(proto: AttrValue) -> Any:
+    """Convert a parsed AttrValue."""
     kind = proto.WhichOneof("value")
     if kind is None:
         return RawAttr(proto.SerializeToString())
@@ -80,6 +83,7 @@ def _item(kind: str, item: Any) -> Any:
 
 
 def to_proto(value: Any) -> AttrValue:
+    """Convert a value to an AttrValue message."""
     if type(value) is RawAttr:
         return AttrValue.FromString(value.encoded)
     if type(value) is AttrParameter:

@@ -29,6 +29,8 @@ _NODE_DEF = 3
 
 
 class FunctionSource(NamedTuple):
+    """A FunctionDef, with its nodes still encoded."""
+
     header: FunctionDef
     """The definition without its nodes."""
     nodes: list[memoryview]
@@ -48,11 +50,13 @@ class _UnresolvedError(Exception):
 
 
 def outline(data: memoryview) -> FunctionSource:
+    """Parse all of a FunctionDef but its nodes."""
     nodes, rest = wire.split(data, _NODE_DEF)
     return FunctionSource(FunctionDef.FromString(rest), nodes, data)
 
 
 def read(source: FunctionSource, reader: NodeReader) -> Function:
+    """Build a function. One that cannot be followed gets no body, and passes through."""
     header = source.header
     attrs = {key: attributes.from_proto(header.attr[key]) for key in sorted(header.attr)}
     function = Function(header.signature.name, attrs, None, source=source)
@@ -156,6 +160,7 @@ def _spell(value: Value) -> str:
 
 
 def write(function: Function, writer: NodeWriter) -> wire.Chunks:
+    """Encode a function as a FunctionDef."""
     source: FunctionSource = function.source
     if function.body is None:
         return [source.encoded]
@@ -169,6 +174,7 @@ def write(function: Function, writer: NodeWriter) -> wire.Chunks:
 
 
 def signature(function: Function) -> Signature:
+    """The signature that a direct call of the function has now."""
     return signatures.from_op_def(_header(function).signature)
 
 

@@ -20,6 +20,8 @@ _NODE, _LIBRARY, _FUNCTION = 1, 2, 1
 
 
 class GraphSource(NamedTuple):
+    """What a GraphDef holds besides its nodes and functions."""
+
     rest: bytes
     """Versions, debug information and fields that we do not know."""
     library: FunctionDefLibrary | None
@@ -40,6 +42,7 @@ def explaining_damage() -> Iterator[None]:
 
 
 def read(data: memoryview, ops: OpTable) -> Module:
+    """Build a module from an encoded GraphDef, whose bytes its weights go on sharing."""
     with explaining_damage():
         node_views, libraries, rest = [], [], []
         for number, kind, start, at, stop in wire.fields(data):
@@ -89,6 +92,7 @@ def registered_gradients(module: Module) -> dict[str, str]:
 
 
 def forget_registered_gradients(module: Module) -> None:
+    """Drop the library's gradient functions for ops."""
     source: GraphSource = module.source
     module.exported.clear()
     if source.library is not None:
@@ -110,6 +114,7 @@ def of_body(body: Graph) -> Module:
 
 
 def write(module: Module, without_weights: bool = False) -> wire.Chunks:
+    """Encode a module as a GraphDef."""
     source: GraphSource = module.source
     writer = NodeWriter(without_weights)
     chunks: wire.Chunks = []

@@ -15,6 +15,7 @@ from graphwright.ops.registry import Misfit
 
 
 def add_nodes(graph: Graph, unlinked: list[Unlinked]) -> None:
+    """Put the nodes into the graph. One with the wrong number of operands becomes a misfit."""
     nodes = graph.nodes
     for node, inputs in unlinked:
         if nodes.setdefault(node.name, node) is not node:
@@ -37,6 +38,7 @@ def _operand_count(inputs: list[str]) -> int:
 
 
 def link(graph: Graph, unlinked: list[Unlinked], resolve: Callable[[Graph, str], Value]) -> None:
+    """Create the edges that the nodes name."""
     resolved: dict[str, Value] = {}
     for node, inputs in unlinked:
         controls = None
@@ -79,6 +81,7 @@ def mistyped(graph: Graph) -> dict[Node, Misfit]:
 
 
 def find_node(graph: Graph, name: str) -> Node:
+    """The node of this name."""
     node = graph.nodes.get(name)
     if node is None:
         raise InputError(f"there is no node {name!r}")
@@ -94,6 +97,7 @@ def split_port(text: str) -> tuple[str, int]:
 
 
 def find_value(graph: Graph, text: str) -> Value:
+    """The value that a GraphDef spells as "node" or "node:index"."""
     name, index = split_port(text) if ":" in text else (text, 0)
     node = find_node(graph, name)
     if index < len(node.outputs):

@@ -98,6 +98,7 @@ def _listed_values(proto: TensorProto, dtype: DType) -> Array:
 
 
 def encode(tensor: Tensor) -> wire.Chunks:
+    """Encode a tensor as a TensorProto. One that was read keeps its bytes."""
     if tensor.encoded is not None:
         return [tensor.encoded]
     stored, dtype = tensor.stored, tensor.dtype

@@ -31,6 +31,7 @@ class TruncatedError(WireError):
 
 
 def read_varint(data: Buffer, at: int) -> tuple[int, int]:
+    """The number at this offset, and the offset after it."""
     value = shift = 0
     for position in range(at, min(at + 10, len(data))):
         byte = data[position]
@@ -42,6 +43,7 @@ def read_varint(data: Buffer, at: int) -> tuple[int, int]:
 
 
 def fields(data: Buffer, start: int = 0, end: int | None = None) -> list[Field]:
+    """Locate the fields of a message, without decoding them."""
     end = len(data) if end is None else end
     found = []
     while start < end:
@@ -88,6 +90,7 @@ def merged(payloads: list[memoryview]) -> memoryview:
 
 
 def varint(value: int) -> bytes:
+    """Encode a number."""
     if value < 128:
         return _SMALL[value]
     if value < 16384:
@@ -96,12 +99,15 @@ def varint(value: int) -> bytes:
 
 
 def delimited(number: int, payload: bytes) -> bytes:
+    """Encode a length-delimited field."""
     return varint(number << 3 | DELIMITED) + varint(len(payload)) + payload
 
 
 def size(chunks: Iterable[Buffer]) -> int:
+    """The length of an encoded message."""
     return sum(map(len, chunks))
 
 
 def framed(number: int, chunks: Chunks) -> Chunks:
+    """Make a field of an encoded message, without copying it."""
     return [varint(number << 3 | DELIMITED) + varint(size(chunks)), *chunks]

@@ -15,11 +15,15 @@ Attrs: TypeAlias = Mapping[str, Any]
 
 @dataclass(frozen=True, slots=True)
 class ShapeAttr:
+    """A shape as an attribute states it. None is an unknown size, or an unknown rank."""
+
     dims: tuple[int | None, ...] | None
 
 
 @dataclass(frozen=True, slots=True)
 class FunctionRef:
+    """A function's name, with the attributes that the reference binds."""
+
     name: str
     attrs: tuple[tuple[str, Any], ...] = ()
 

@@ -38,6 +38,8 @@ class Function:
 
 @dataclass(eq=False)
 class Module:
+    """The main graph and the function library of one GraphDef."""
+
     main: Graph
     functions: dict[str, Function] = field(default_factory=dict)
     gradients: dict[str, str] = field(default_factory=dict)
@@ -49,9 +51,11 @@ class Module:
     """What the file said besides nodes and functions; only graphwright.formats looks."""
 
     def graphs(self) -> list[Graph]:
+        """The main graph, and the body of each function that has one."""
         return [self.main, *(f.body for f in self.functions.values() if f.body is not None)]
 
     def unique_function_name(self, wanted: str) -> str:
+        """The name, with a numeric suffix if a function has it."""
         name, suffix = wanted, 0
         while name in self.functions:
             suffix += 1
@@ -60,6 +64,7 @@ class Module:
 
 
 def referenced_names(graph: Graph) -> list[str]:
+    """The names of the graph's ops, and of the functions that they refer to."""
     names: dict[str, None] = {}
     for op in dict.fromkeys([node.op for node in graph.nodes.values()]):
         names.update(dict.fromkeys((op.written_name, *op.functions)))

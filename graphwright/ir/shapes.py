@@ -39,10 +39,12 @@ _symbols = itertools.count()
 
 
 def fresh_dim() -> Symbolic:
+    """A new symbol, for a size that is not known to equal any other."""
     return Symbolic(1, (next(_symbols),))
 
 
 def product(dims: Iterable[Dim]) -> Dim:
+    """The product of these sizes."""
     factor, unknown, wraps = 1, False, False
     symbols: tuple[int, ...] = ()
     for dim in dims:
@@ -62,6 +64,7 @@ def product(dims: Iterable[Dim]) -> Dim:
 
 
 def may_wrap(dim: Dim) -> bool:
+    """Whether the graph computes this size in a way that could overflow."""
     return isinstance(dim, Symbolic) and dim.may_wrap
 
 
@@ -107,6 +110,7 @@ def merge(a: Dim, b: Dim) -> Dim:
 
 
 def merge_shapes(a: Shape | None, b: Shape | None) -> Shape | None:
+    """The better description of two shapes that must be equal."""
     if a is None or b is None:
         return b if a is None else a
     if len(a) != len(b):
@@ -122,6 +126,7 @@ def join_shapes(a: Shape | None, b: Shape | None) -> Shape | None:
 
 
 def broadcast(a: Shape | None, b: Shape | None) -> Shape | None:
+    """The shape that two operands broadcast to."""
     if a is None or b is None:
         return None
     if len(a) < len(b):
@@ -144,6 +149,7 @@ def same(a: Shape | None, b: Shape | None) -> bool:
 
 
 def normalize_axis(axis: int, rank: int) -> int:
+    """An axis that may be negative, counted from the start."""
     if not -rank <= axis < rank:
         raise ShapeError(f"axis {axis} is outside rank {rank}")
     return axis % rank
@@ -156,6 +162,7 @@ def spelled(dims: Shape | None) -> str:
 
 
 def all_ints(dims: Shape | None) -> tuple[int, ...] | None:
+    """The sizes, if all are known numbers."""
     if dims is None:
         return None
     for dim in dims:

@@ -52,6 +52,7 @@ class Tensor:
 
     @classmethod
     def of(cls, value: ArrayLike, dtype: DType | None = None) -> Tensor:
+        """Wrap an array or a number, without copying it if it can."""
         array = np.asarray(value, None if dtype is None else dtype.numpy)
         uniform = 0 in array.strides and array.size > 1 and _repeats_one_element(array)
         stored = array[(slice(1),) * array.ndim].reshape(1) if uniform else array.ravel()
@@ -59,6 +60,7 @@ class Tensor:
 
     @classmethod
     def full(cls, shape: tuple[int, ...], value: ArrayLike, dtype: DType) -> Tensor:
+        """A splat: a tensor of one repeated element."""
         stored = np.asarray(value, dtype.numpy).reshape(1)
         return cls(dtype, shape, stored if all(shape) else stored[:0])
 
@@ -88,10 +90,12 @@ class Tensor:
 
     @property
     def stored_bytes(self) -> int:
+        """How much memory or file its elements take."""
         return len(self.encoded or b"") if self.stored is None else self.stored.nbytes
 
     @property
     def type(self) -> TensorType:
+        """Its type, with the elements of a small integer tensor."""
         if 0 <= self.size <= MAX_ITEMS and self.dtype.kind in ITEM_KINDS:
             items = self.array.ravel().tolist()
             return TensorType(self.dtype, self.shape, tuple(map(int, items)))

@@ -15,6 +15,7 @@ _MOST_REASONS = 5
 
 
 def notes(attempt: Attempt) -> list[str]:
+    """List what was inferred or left alone, and what would help."""
     found = []
     plan, module = attempt.job.plan, attempt.workspace.module
     if plan.steps and attempt.nodes_before < plan.min_nodes:
@@ -47,6 +48,7 @@ def notes(attempt: Attempt) -> list[str]:
 
 
 def warnings(attempt: Attempt) -> list[str]:
+    """List the ways in which the result could deadlock or miss its memory limit."""
     workspace = attempt.workspace
     found, limit = [], workspace.options.memory_limit
     if fault := next(collectives.faults(workspace.module.main.ordered()), None):

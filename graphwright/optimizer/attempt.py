@@ -37,13 +37,14 @@ from graphwright.rewrite.observing import HaltError, Observer
 from graphwright.surgery.context import EditContext
 from graphwright.target import Feature, Target
 
-_DEAD_CODE_PASSES = ("pruning", "function", "constfold", "loop", "dependency")
 _MOST_NESTED_BRANCHES = 8
 _MOST_GROWTH, _SLACK_BYTES = 1.05, 16 * 1024
 
 
 @dataclass(frozen=True)
 class Job:
+    """What all attempts of one run share."""
+
     options: Options
     plan: Plan
     deadline: float
@@ -54,11 +55,14 @@ class Job:
 
     @property
     def pass_names(self) -> list[str]:
+        """The names of the edits and passes, as the report lists them."""
         edits = [edit.name for edit in surgery.edits(self.options)]
         return list(dict.fromkeys(edits + [step.name for step in self.plan.steps]))
 
 
 class PassError(Exception):
+    """A pass has raised an exception."""
+
     def __init__(self, name: str, cause: Exception) -> None:
         super().__init__(f"{type(cause).__name__}: {cause}")
         self.name = name
@@ -69,6 +73,7 @@ class CopiesDifferError(Exception):
 
 
 def node_count(module: Module) -> int:
+    """Count a module's nodes, without its functions' arguments and results."""
     functions = module.functions.values()
     return len(module.main.nodes) + sum(
         len(f.source.nodes)
@@ -79,8 +84,11 @@ def node_count(module: Module) -> int:
 
 
 class Attempt:
-    """A failing pass abandons the attempt, half-edited graph and all. Keeping an undo log would
-    slow every run; starting again without that pass slows only the rare one that needs it."""
+    """One try at optimizing a module. A failing pass abandons it, half-edited graph and all.
+
+    Keeping an undo log would slow every run; starting again without that pass slows only the rare
+    one that needs it.
+    """
 
     def __init__(self, part: Part, job: Job, skipped: set[str], max_weight_uses: int = 1) -> None:
         self.job, self._max_weight_uses = job, max_weight_uses
@@ -96,10 +104,11 @@ class Attempt:
         header = copy.deepcopy(part.header) if self._edits else part.header
         self.main = Context(self._workspace(module, ops, job.options), module.main)
         self._requirements = versioning.requirements(self.workspace)
-        self.draft = EditContext(job.model, header, job.options, self.main, job.is_for_one_file)
+        self.edited = EditContext(job.model, header, job.options, self.main, job.is_for_one_file)
 
     @property
     def workspace(self) -> Workspace:
+        """The workspace of the module as it is now."""
         return self.main.workspace
 
     def _workspace(self, module: Module, ops: OpTable, options: Options, **facts: Any) -> Workspace:
@@ -116,11 +125,11 @@ class Attempt:
 
     def _resolve(self) -> None:
         """Works out what the outside sees of the graph as the edits have left it, and opens it."""
-        module, ops, options = self.workspace.module, self.workspace.ops, self.draft.options
-        self.referred = references.references(self.draft.header, module.main.nodes)
+        module, ops, options = self.workspace.module, self.workspace.ops, self.edited.options
+        self.referred = references.references(self.edited.header, module.main.nodes)
         trust = options.trust_shapes or self.job.plan.trusts_shapes
         self.interface = interface.resolve(module, ops, self.referred, options, trust)
-        self._reloadable = self.draft.header.HasField("object_graph_def")
+        self._reloadable = self.edited.header.HasField("object_graph_def")
         self._keep_gradients = not (options.inference_only or options.freeze) and (
             self._reloadable or not preparation.fetches_backward_pass(self.interface, module.main)
         )
@@ -131,7 +140,7 @@ class Attempt:
 
     def _open(self, module: Module, ops: OpTable) -> Context:
         module.exported |= self.referred.functions & module.functions.keys()
-        options = self.draft.options
+        options = self.edited.options
         target = Target.of(options)
         fuses = target.has(Feature.FUSED_KERNELS) and "remap" in self.passes
         workspace = self._workspace(
@@ -148,12 +157,13 @@ class Attempt:
         return preparation.prepare_main(workspace, self.interface)
 
     def run(self) -> None:
+        """Make the edits, and then run the passes."""
         for edit in self._edits:
             if edit.needs_dead_code_gone:
                 self._remove_dead_code()
-            context = self.draft.context = Context(self.workspace, self.main.graph)
+            context = self.edited.context = Context(self.workspace, self.main.graph)
             with self._accounted(edit.name, context):
-                edit.make(self.draft)
+                edit.make(self.edited)
             self.job.observer.pass_ends(context, edit.name)
         self._resolve()
         before = (
@@ -170,7 +180,7 @@ class Attempt:
         versioning.state_min_consumer(self.workspace, self._requirements)
 
     def _remove_dead_code(self) -> None:
-        steps = [step for step in self.steps if step.name in _DEAD_CODE_PASSES]
+        steps = [step for step in self.steps if step.builtin and step.builtin.prunes]
         for _ in range(_MOST_NESTED_BRANCHES):
             before = sum(entry.changes for entry in self.passes.values())
             self._resolve()
@@ -198,7 +208,7 @@ class Attempt:
         plan = self.job.plan
         steps = [step for step in steps if step.builtin or not context.function]
         if len(context.graph.nodes) < plan.min_nodes:
-            steps = [step for step in steps if step.name in ("autoparallel", "store_weights")]
+            steps = [step for step in steps if step.builtin and step.builtin.always]
         settled: dict[Step, tuple[Graph, int]] = {}
         for number in range(plan.rounds):
             if len(context.graph.nodes) < plan.min_nodes:
@@ -282,6 +292,7 @@ class Attempt:
         return self.main
 
     def tidy(self) -> None:
+        """Make the module fit to be written."""
         for graph in self.workspace.module.graphs():
             preparation.repair_colocation(graph, self.workspace.ops)
 

@@ -17,6 +17,8 @@ CSE = "common_subgraph_elimination"
 
 
 class When(enum.Enum):
+    """In which rounds a pass runs."""
+
     EACH_ROUND = enum.auto()
     FIRST_ROUND = enum.auto()
     LAST = enum.auto()
@@ -56,6 +58,8 @@ def _bfloat16_by_old_name(toggle: int, options: Options) -> bool:
 
 
 class Builtin(NamedTuple):
+    """A built-in pass."""
+
     name: str
     """As `optimizers` takes it. Grappler's name, where it has one."""
     toggle: str
@@ -64,6 +68,12 @@ class Builtin(NamedTuple):
     """`module` or `module:function` within graphwright.passes; the function is `run` by default."""
     when: When = EACH_ROUND
     enabled: Callable[[int, Options], bool] = _unless_off
+    prunes: bool = False
+    """It removes dead code, as freezing needs after a binding."""
+    reads_shapes: bool = False
+    """AGGRESSIVE makes it believe declared shapes."""
+    always: bool = False
+    """It was asked for by an option, so `min_graph_nodes` does not hold it back."""
 
     @property
     def module(self) -> str:
@@ -87,31 +97,34 @@ _MOTION = "conditional_code_motion"
 
 # fmt: off
 BUILTINS = (
-    Builtin("pruning", "disable_model_pruning", "pruning", EACH_ROUND, lambda off, _: not off),
+    Builtin("pruning", "disable_model_pruning", "pruning", EACH_ROUND, lambda off, _: not off,
+            prunes=True),
     Builtin("implementation_selector", "implementation_selector", "implementations"),
-    Builtin("function", "function_optimization", "functions"),
+    Builtin("function", "function_optimization", "functions", prunes=True),
     Builtin("unfuse", "", "remap:unfuse", FIRST_ROUND, _with_remapping),
     Builtin("to_float32", "", "precision:to_float32", FIRST_ROUND, lambda _, o: o.to_float32),
     Builtin(CSE, CSE, "common_subgraphs", EACH_ROUND, _with_arithmetic),
     Builtin("debug_stripper", "debug_stripper", "debug_stripper", EACH_ROUND, _only_on),
-    Builtin("constfold", "constant_folding", "constant_folding"),
-    Builtin("shape", "shape_optimization", "shapes"),
-    Builtin("arithmetic", "arithmetic_optimization", "arithmetic"),
+    Builtin("constfold", "constant_folding", "constant_folding", prunes=True, reads_shapes=True),
+    Builtin("shape", "shape_optimization", "shapes", reads_shapes=True),
+    Builtin("arithmetic", "arithmetic_optimization", "arithmetic", reads_shapes=True),
     Builtin("layout", "layout_optimizer", "layout", FIRST_ROUND),
-    Builtin("loop", "loop_optimization", "loops", FIRST_ROUND),
-    Builtin("dependency", "dependency_optimization", "dependencies"),
+    Builtin("loop", "loop_optimization", "loops", FIRST_ROUND, prunes=True),
+    Builtin("dependency", "dependency_optimization", "dependencies", prunes=True),
     Builtin(_MOTION, f"experimental_{_MOTION}", "code_motion", LAST),
     Builtin(_MIXED, _MIXED, "precision:to_float16", LAST, _if_asked),
     Builtin(_BFLOAT16, _BFLOAT16, "precision:to_bfloat16", LAST, _if_asked),
     Builtin(f"{_MIXED}_mkl", f"{_MIXED}_mkl", "precision:to_bfloat16", LAST, _bfloat16_by_old_name),
     Builtin(f"{_MIXED}_cpu", f"{_MIXED}_cpu", "precision:emulate_float16", LAST, _if_asked),
-    Builtin("autoparallel", "auto_parallel", "auto_parallel", LAST, lambda _, o: o.replicas > 1),
+    Builtin("autoparallel", "auto_parallel", "auto_parallel", LAST, lambda _, o: o.replicas > 1,
+            always=True),
     Builtin("scoped_allocator", "scoped_allocator_optimization", "buckets", LAST, _only_on),
     Builtin("pin_to_host", "pin_to_host_optimization", "pin_to_host", LAST, _only_on),
     Builtin("remap", "remapping", "remap", LAST, _with_fused_kernels),
     Builtin("memory", "memory_optimization", "memory", LAST,
             lambda kind, _: kind != RewriterConfig.NO_MEM_OPT),
-    Builtin("store_weights", "", "storage", LAST, lambda _, o: o.store_weights != "unchanged"),
+    Builtin("store_weights", "", "storage", LAST, lambda _, o: o.store_weights != "unchanged",
+            always=True),
     Builtin("xla", "", "jit", LAST, lambda _, o: o.xla != "off"),
 )
 # fmt: on

@@ -25,6 +25,7 @@ from graphwright.surgery import renaming
 
 
 def usage_of(interface: Interface, options: Options) -> Usage:
+    """What a run of the graph is fed and fetches."""
     fed: dict[str, list[TensorType]] = {references.node_name(name): [] for name in options.feeds}
     results = list(map(references.node_name, interface.fetches))
     return Usage(results, fed | interface.trusted | interface.untrusted)
@@ -105,6 +106,7 @@ def _communication(estimate: Estimate, usage: Usage) -> tuple[int, int]:
 
 
 def cost_of(module: Module, usage: Usage, device: Hardware) -> Cost:
+    """Estimate one run of a module, which cannot be used afterwards."""
     found = CostModel(module, device).estimate_main(usage)
     cost = Cost(
         device=device.name,
@@ -140,6 +142,7 @@ def _total(each: Sequence[Cost]) -> Cost:
 
 
 def assumptions(estimate: Estimate) -> list[str]:
+    """Say what the estimate had to guess."""
     sentences = {
         "Unknown sizes of {} count as 1; --shape states them": estimate.guessed_inputs,
         "Unknown sizes of the results of {} count as 1": estimate.unsized,

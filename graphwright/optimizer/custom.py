@@ -28,6 +28,8 @@ PLUGINS_GROUP = "graphwright.plugins"
 
 @dataclass(frozen=True)
 class PassContext:
+    """What a custom pass is told about the graph."""
+
     preserved: frozenset[str]
     """Nodes that must keep their names and meaning."""
     feeds: frozenset[str]
@@ -73,14 +75,17 @@ def _installed() -> dict[str, dict[str, EntryPoint]]:
 
 
 def plugin_names() -> list[str]:
+    """The installed passes that run without being named."""
     return sorted(_installed()[PLUGINS_GROUP])
 
 
 def names() -> list[str]:
+    """The names of all custom passes."""
     return [*_registered, *sorted(_installed()[PASSES_GROUP]), *plugin_names()]
 
 
 def load(name: str) -> type[CustomPass]:
+    """Import the custom pass of this name."""
     if name in _registered:
         return _registered[name]
     entries = _installed()[PLUGINS_GROUP] | _installed()[PASSES_GROUP]

@@ -1,6 +1,6 @@
 """Hands out the functions that a module still needs, callers first.
 
-By the time a function's turn comes, every call of it has been seen in its final form. So its body
+By the time a function is handed out, every call of it has been seen in its final form. So its body
 can be optimized for the types that it is really called with, without believing any shape hint.
 """
 

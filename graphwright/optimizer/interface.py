@@ -23,7 +23,7 @@ _FEED = Role.KEPT | Role.PINNED | Role.FED
 
 @dataclass
 class Interface:
-    """By name, so that it outlives a custom pass's rebuilding of the graph."""
+    """The nodes that the outside refers to. They go by name, as a custom pass rebuilds the graph."""
 
     roles: dict[str, int] = field(default_factory=dict)
     captured: list[tuple[str, str]] = field(default_factory=list)
@@ -40,6 +40,7 @@ class Interface:
     notes: list[str] = field(default_factory=list)
 
     def mark(self, name: str, role: int) -> None:
+        """Give a node a further `Role`."""
         self.roles[name] = self.roles.get(name, 0) | role
 
     def mark_functions(self, module: Module) -> None:
@@ -53,7 +54,7 @@ class Interface:
 def resolve(
     module: Module, ops: OpTable, referred: References, options: Options, trust: bool
 ) -> Interface:
-    """Also cuts the graph at the user's feeds, and writes stated shapes into placeholders."""
+    """Find the interface. This also cuts the graph at the user's feeds, and states given shapes."""
     graph, interface = module.main, Interface(captured=referred.captured)
     nodes = graph.nodes
     fetched = [linking.find_named(graph, name, "fetch") for name in options.fetches]

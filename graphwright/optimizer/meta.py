@@ -96,9 +96,9 @@ def _optimize_part(part: Part, job: Job, result: Optimized) -> Part:
     attempt.tidy()
     job.observer.graph_done(attempt.workspace)
     module, interface = attempt.workspace.module, attempt.interface
-    part = Part(part.graph, attempt.draft.header)
+    part = Part(part.graph, attempt.edited.header)
     if job.options.freeze:
-        result.model = replace(result.model, kept_keys=tuple(attempt.draft.kept_keys))
+        result.model = replace(result.model, kept_keys=tuple(attempt.edited.kept_keys))
     if errors := attempt.workspace.weight_errors:
         report.weight_error = max(report.weight_error or 0, *errors.values())
     for total in report.passes:

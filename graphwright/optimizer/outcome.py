@@ -26,6 +26,7 @@ class PassReport:
 
     @property
     def changes(self) -> int:
+        """How many rewrites the pass made."""
         return sum(self.rules.values())
 
 
@@ -91,7 +92,7 @@ class Report:
     def defer_costs(
         self, before: Callable[[], Cost | None], after: Callable[[], Cost | None]
     ) -> None:
-        """Whoever only wants the optimized model does not wait for these."""
+        """Have the costs worked out when first read, which callers who want only the model skip."""
         vars(self).update(cost_before=before, cost_after=after)
 
     def settled(self) -> Report:
@@ -103,6 +104,7 @@ class Report:
         return {name: getattr(self, name) for name in vars(self)}
 
     def to_json(self) -> str:
+        """The report in its stored format."""
         content = {"format_version": FORMAT_VERSION, **dataclasses.asdict(self.settled())}
         for entry, source in zip(content["passes"], self.passes, strict=True):
             entry["changes"] = source.changes

@@ -19,6 +19,8 @@ _DEFAULT_MIN_NODES = 4
 
 @dataclass(frozen=True, eq=False)
 class Step:
+    """One pass of a plan."""
+
     name: str
     builtin: Builtin | None = None
     """None for a custom pass."""
@@ -29,6 +31,8 @@ class Step:
 
 @dataclass(frozen=True)
 class Plan:
+    """The passes that will run, in order, and how often."""
+
     steps: list[Step]
     rounds: int
     min_nodes: int
@@ -39,17 +43,19 @@ class Plan:
 
     @property
     def trusts_shapes(self) -> bool:
-        """Lowering needs to know each feed's axes, and makes the graph check them."""
-        readers = ("constfold", "shape", "arithmetic")
+        """Whether some pass believes declared shapes. Lowering makes the graph check them."""
         return any(
-            s.name == "autoparallel" or (s.aggressive and s.name in readers) for s in self.steps
+            s.name == "autoparallel" or (s.aggressive and s.builtin and s.builtin.reads_shapes)
+            for s in self.steps
         )
 
     def runs_of(self, step: Step) -> int:
+        """In how many rounds a step runs."""
         return self.rounds if step.when is When.EACH_ROUND else 1
 
 
 def make_plan(options: Options) -> Plan:
+    """Choose the passes, and check the options that name ops, passes and rules."""
     config, warnings = options.config, list[str]()
     for name in options.precision_classes:
         if signatures.signature(name) is None:

@@ -23,17 +23,20 @@ def fetches_backward_pass(interface: Interface, graph: Graph) -> bool:
 
 
 def has_variables(module: Module) -> bool:
+    """Whether any graph of the module holds a variable."""
     return any(
         isinstance(n.op, Variable) for graph in module.graphs() for n in graph.nodes.values()
     )
 
 
 def constant_bytes(module: Module) -> int:
+    """The size of all the module's constants."""
     ops = (node.op for graph in module.graphs() for node in graph.nodes.values())
     return sum(op.value.stored_bytes for op in ops if type(op) is Const)
 
 
 def prepare_main(workspace: Workspace, interface: Interface) -> Context:
+    """Give the main graph its roles, taints and types."""
     graph = workspace.module.main
     interface.mark_functions(workspace.module)
     for name, role in interface.roles.items():
@@ -51,6 +54,7 @@ def prepare_main(workspace: Workspace, interface: Interface) -> Context:
 def prepare_function(
     workspace: Workspace, function: Function, arguments: Sequence[TensorType] | None
 ) -> Context:
+    """The same for a function that is called with arguments of these types."""
     graph = function.body
     assert graph is not None
     if workspace.reloadable:

@@ -42,6 +42,7 @@ _DEFAULTS = Options()
 
 
 def remarks(options: Options, running: set[str]) -> Iterator[str]:
+    """Warn of each setting that has no effect, given the passes that run."""
     config = options.config
     settings = {descriptor.name: _spelled(descriptor, v) for descriptor, v in config.ListFields()}
     if settings.pop("disable_meta_optimizer", None):

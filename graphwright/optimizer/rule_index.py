@@ -15,7 +15,7 @@ from graphwright.rewrite import Rule
 from graphwright.rewrite.rules import REGISTERED
 
 
-class Entry(NamedTuple):
+class IndexedRule(NamedTuple):
     """A rule, and the name of its pass. Passes that share a package go by its name."""
 
     rule: Rule
@@ -31,7 +31,7 @@ class Entry(NamedTuple):
         return rule.numerics.name if is_uniform else f"{rule.floats.name} for floats"
 
 
-def entries() -> list[Entry]:
+def entries() -> list[IndexedRule]:
     """Every rule of graphwright, in the order of the passes. This imports them all."""
     for module in pkgutil.walk_packages(passes.__path__, f"{passes.__name__}."):
         importlib.import_module(module.name)
@@ -41,7 +41,7 @@ def entries() -> list[Entry]:
     owners = {f"{passes.__name__}.{k}": v[0] if len(v) == 1 else k for k, v in sharing.items()}
     asked_by_name = {surgery.__name__: "surgery", custom.__name__: "custom"}
     return [
-        Entry(rule, owner, module not in asked_by_name)
+        IndexedRule(rule, owner, module not in asked_by_name)
         for module, owner in (owners | asked_by_name).items()
         for rule in sorted(REGISTERED, key=lambda rule: rule.module)
         if f"{rule.module}.".startswith(f"{module}.")

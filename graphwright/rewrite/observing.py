@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 class HaltError(Exception):
-    """Ends the run with the graph as it is. Raised only between two rewrites, so it is whole."""
+    """Ends the run with the graph as it is. Raised only between two rewrites."""
 
 
 class Observer:
@@ -23,15 +23,20 @@ class Observer:
     def graph_read(self, module: Module) -> None:
         """A run starts, or starts again without a pass that failed."""
 
-    def pass_starts(self, context: Context, name: str) -> None: ...
+    def pass_starts(self, context: Context, name: str) -> None:
+        """A pass is about to run on a graph."""
 
-    def rules_applied(self, context: Context, rules: RuleSet) -> None: ...
+    def rules_applied(self, context: Context, rules: RuleSet) -> None:
+        """The driver is about to apply these rules."""
 
-    def rewritten(self, context: Context, rule: str, nodes: Sequence[Node]) -> None: ...
+    def rewritten(self, context: Context, rule: str, nodes: Sequence[Node]) -> None:
+        """A rule has been applied at these nodes."""
 
-    def pass_ends(self, context: Context, name: str) -> None: ...
+    def pass_ends(self, context: Context, name: str) -> None:
+        """A pass has finished with a graph."""
 
-    def graph_done(self, workspace: Workspace) -> None: ...
+    def graph_done(self, workspace: Workspace) -> None:
+        """All passes have run."""
 
 
 @dataclass
