@@ -6,18 +6,10 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from graphwright.analysis.traversal import closure, topological_sort
-from graphwright.ir import Function, FunctionRef, Module, Node, Op
+from graphwright.ir import Function, Module, Node, Op
 from graphwright.ir.module import referenced_names
-from graphwright.ops.control_flow import Call, Conditional, While
-
-
-def callees(op: Op) -> tuple[FunctionRef, ...]:
-    """List the functions to which a call, branch or loop passes its operands."""
-    if isinstance(op, Call):
-        return (op.callee,)
-    if isinstance(op, While):
-        return op.cond, op.body
-    return op.alternatives if isinstance(op, Conditional) else ()
+from graphwright.ops import signatures
+from graphwright.ops.registry import Misfit
 
 
 class CallGraph:
@@ -60,13 +52,13 @@ class CallGraph:
     def inner_nodes(self, op: Op, companions: bool = True) -> list[Node]:
         """List the nodes of all functions that an op may call.
 
-        Of an opaque function only the names of its ops are known, so it gives unknown ops.
+        Of an opaque function only the names of its ops are known, so it gives opaque ops.
         """
         if (op, companions) not in self._inner_nodes:
             nodes = self._inner_nodes[op, companions] = []
             for name in sorted(self.reachable((op.written_name, *op.functions), companions)):
                 if (function := self.module.functions[name]).body is None:
-                    nodes += (Node(name, Op(used, {})) for used in function.opaque_references)
+                    nodes += (Node(name, _by_name(used)) for used in function.opaque_references)
                 else:
                     nodes += function.body.nodes.values()
         return self._inner_nodes[op, companions]
@@ -82,6 +74,12 @@ class CallGraph:
         edges = [(functions[name], f) for f in functions.values() for name in self.callees(f)]
         order = dict.fromkeys(topological_sort(list(functions.values()), edges))
         return list(order), [function for function in functions.values() if function not in order]
+
+
+def _by_name(name: str) -> Op:
+    """Make an opaque op whose attributes are unknown, and so not taken for their defaults."""
+    signature = signatures.signature(name)
+    return Misfit(name, dict.fromkeys(signature.attr_kinds if signature else ()), "is not read")
 
 
 def drop_unneeded(module: Module) -> None:

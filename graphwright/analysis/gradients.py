@@ -5,23 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from graphwright.analysis import call_sites
-from graphwright.analysis.calls import callees
 from graphwright.analysis.traversal import closure
 from graphwright.ir import DType, Function, Module, Node, Value, dtypes
 from graphwright.ops.control_flow import Call, Conditional
-
-_WITHOUT_GRADIENT = frozenset(
-    {"StopGradient", "PreventGradient", "ZerosLike", "OnesLike"}
-    | {"Floor", "Ceil", "Round", "Rint", "FloorDiv"}
-)
-"""Ops from floats to floats whose gradient is None."""
-_READS = ("ReadVariableOp", "ResourceGather", "ResourceGatherNd")
+from graphwright.ops.state import VariableRead
 
 
 def _carries_gradient(value: Value) -> bool:
     """Whether a gradient can flow through a value of this type."""
-    dtype = value.dtype
-    return dtype.is_float or dtype.kind == "complex" or dtype in (dtypes.RESOURCE, dtypes.VARIANT)
+    return value.dtype.is_inexact or value.dtype.is_container
 
 
 class GradientFlow:
@@ -54,7 +46,7 @@ class GradientFlow:
         if value.dtype is not dtypes.RESOURCE:
             return value.dtype
         users = (user for alias in closure([value], self._aliases) for user in alias.users)
-        return next((user.outputs[0].dtype for user in users if user.op.name in _READS), None)
+        return next((user.op.dtype for user in users if isinstance(user.op, VariableRead)), None)
 
     def _aliases(self, handle: Value) -> Iterator[Value]:
         for user in handle.users:
@@ -65,7 +57,7 @@ class GradientFlow:
     def _reached_operands(self, node: Node) -> list[Value]:
         op = node.op
         if not isinstance(op, Call | Conditional):
-            return [] if op.name in _WITHOUT_GRADIENT else node.inputs
-        found = [self._summaries.of(callee.name) for callee in callees(op)]
+            return [] if op.stops_gradient else node.inputs
+        found = [self._summaries.of(callee.name) for callee in op.callees]
         operands = enumerate(node.inputs[call_sites.first_argument(op) :])
         return [x for i, x in operands if any(each is None or i in each for each in found)]

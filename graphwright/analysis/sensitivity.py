@@ -14,7 +14,7 @@ from typing import NamedTuple
 from graphwright.analysis import error_bounds, signs
 from graphwright.analysis.call_sites import CallSites
 from graphwright.analysis.origins import Origins
-from graphwright.ir import DType, Graph, Module, Node, Op, Value
+from graphwright.ir import Graph, Module, Node, Op, Value
 from graphwright.ir.traits import DIVISOR, EDGE, NONE, SMOOTH, STEP, SUM, THRESHOLD, Conditioning
 from graphwright.ops.control_flow import Functional
 from graphwright.ops.sources import FunctionArgument, FunctionResult, constant
@@ -140,7 +140,7 @@ class Sensitivity:
             return
         traits = self._traits(node.op)
         if traits.handles:
-            handles = (value for value in node.outputs if _declared(value).is_handle)
+            handles = (value for value in node.outputs if value.is_handle)
             self._raise(handles, self._level_after(node))
         if node.op.critical_operands is None and traits.conditioning is not EDGE:
             self._raise(node.inputs, self._level_at(node, None, traits.conditioning))
@@ -176,7 +176,7 @@ class Sensitivity:
             if level == _STRONG or not self._origins.is_activation(value):
                 self._levels[value] = level
                 self._pending[value.node] = None
-                if _declared(value).is_handle:
+                if value.is_handle:
                     self._pending.update(dict.fromkeys(value.users))
                 if isinstance(value.node.op, FunctionArgument):
                     self._pending.update(dict.fromkeys(self._calls.suppliers(value.node)))
@@ -193,12 +193,6 @@ def _level_at_edge(node: Node, operand: Value) -> int:
 def _is_plain_power(exponent: Value) -> bool:
     tensor = constant(exponent)
     return tensor is not None and any(map(tensor.is_all, _PLAIN_POWERS))
-
-
-def _declared(value: Value) -> DType:
-    """Unlike `Value.dtype`, this tells a reference from what it refers to."""
-    declared = value.node.op.output_dtypes
-    return declared[value.index] if declared else value.dtype
 
 
 def _written(node: Node, traits: _Traits) -> list[Value]:

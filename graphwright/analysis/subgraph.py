@@ -6,14 +6,13 @@ import functools
 from collections.abc import Callable, Iterable
 from typing import TypeAlias
 
-from graphwright.analysis.calls import callees
 from graphwright.analysis.traversal import closure
 from graphwright.errors import InputError
 from graphwright.formats import functions, linking
 from graphwright.ir import Effect, Function, FunctionRef, Graph, Module, Node, Op, Value
 from graphwright.ops import OpTable
 from graphwright.ops.control_flow import Call, DirectCall
-from graphwright.ops.sources import FunctionArgument, Placeholder
+from graphwright.ops.sources import FunctionArgument, RequiredInput
 
 Fetch: TypeAlias = Value | Node
 """A tensor to compute, or a node to run for its effect (a target)."""
@@ -34,11 +33,6 @@ def find_feed(graph: Graph, name: str) -> Value:
     return value
 
 
-def needs_feed(node: Node) -> bool:
-    """Whether the node only stands for a value from outside, and cannot run itself."""
-    return isinstance(node.op, Placeholder | FunctionArgument) and not node.inputs
-
-
 class Subgraph:
     """The nodes that must run to compute some fetches from some feeds."""
 
@@ -57,9 +51,10 @@ class Subgraph:
         """Nearest to the fetches first."""
 
     def is_fed(self, item: Fetch) -> bool:
-        """Whether a feed replaces it. A control dependency on any other fed node still runs it."""
+        """Whether a feed replaces it. A fed node still runs as a target, unless it cannot."""
         if isinstance(item, Node):
-            return needs_feed(item) and item.outputs[0] in self._fed
+            is_source = isinstance(item.op, RequiredInput | FunctionArgument)
+            return is_source and item.outputs[0] in self._fed
         return item in self._fed
 
     def predecessors(self, node: Node) -> list[Node]:
@@ -76,7 +71,7 @@ class Subgraph:
 
     def unfed(self) -> list[Node]:
         """List the placeholders that still need a feed, by name."""
-        found = (n for n in self.nodes if isinstance(n.op, Placeholder) and needs_feed(n))
+        found = (node for node in self.nodes if isinstance(node.op, RequiredInput))
         return sorted(found, key=lambda node: node.name)
 
 
@@ -133,10 +128,10 @@ class FunctionBodies:
         """Name the ops that `supports` rejects in a run, and the functions that cannot be read."""
         parts = subgraph, *self.called(subgraph.nodes)
         nodes = {node.op: node for part in parts for node in part.nodes}
-        unreadable = {f.name for op in nodes for f in callees(op) if self.of(op, f) is None}
-        runnable = (node for node in nodes.values() if not isinstance(node.op, Placeholder))
+        unreadable = {f.name for op in nodes for f in op.callees if self.of(op, f) is None}
+        runnable = (node for node in nodes.values() if not isinstance(node.op, RequiredInput))
         return unreadable | {node.op.written_name for node in runnable if not supports(node)}
 
     def _direct(self, nodes: Iterable[Node]) -> list[Subgraph]:
         ops = dict.fromkeys(node.op for node in nodes)
-        return [body for op in ops for f in callees(op) if (body := self.of(op, f))]
+        return [body for op in ops for f in op.callees if (body := self.of(op, f))]

@@ -8,6 +8,7 @@ from graphwright.analysis.inference import Inference
 from graphwright.analysis.traversal import skip_identities
 from graphwright.ir import Graph, Module, Node, Role, TensorType, Value, dtypes, shapes
 from graphwright.ops.resource_keys import resource_key
+from graphwright.ops.runtime import Restore
 from graphwright.ops.state import Variable
 
 
@@ -70,7 +71,7 @@ def _escapes_through(user: Node, indirect_assignments: bool) -> bool:
 
 
 def _is_restored(value: Value) -> bool:
-    return skip_identities(value).node.op.name in ("Restore", "RestoreV2", "RestoreSlice")
+    return isinstance(skip_identities(value).node.op, Restore)
 
 
 def _may_be_resized(variable: Node) -> bool:

@@ -7,23 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from graphwright.ir import Array, DType, Op, Shape, ShapeError, Tensor
+from graphwright.ir import Array, Op, Shape, ShapeError, Tensor
 from graphwright.ops.indexing import coordinates, gather
 from graphwright.ops.scattering import combine_at
-from graphwright.ops.slicing import Masked
+from graphwright.ops.state import SliceAssignment, VariableScatter
 from graphwright.protos.tensor_pb2 import TensorProto
-
-_QUANTIZED = {11: np.int8, 12: np.uint8, 13: np.int32, 15: np.int16, 16: np.uint16}
-"""By DataType number."""
-COMBINE: dict[str, np.ufunc | None] = {
-    "Update": None,
-    "Add": np.add,
-    "Sub": np.subtract,
-    "Mul": np.multiply,
-    "Div": np.divide,
-    "Min": np.minimum,
-    "Max": np.maximum,
-}
 
 
 def host_array(value: Any) -> Array:
@@ -33,11 +21,6 @@ def host_array(value: Any) -> Array:
         with contextlib.suppress(BufferError, RuntimeError, TypeError, ValueError):
             return np.from_dlpack(value)
     return np.asarray(value)
-
-
-def storage(dtype: DType) -> np.dtype[Any] | None:
-    """How arrays of this type are held; None for references, handles and variants."""
-    return np.dtype(_QUANTIZED[dtype.code]) if dtype.code in _QUANTIZED else dtype.numpy
 
 
 def read_only(x: Array) -> Array:
@@ -51,7 +34,7 @@ def constant(op: Op) -> Array:
     """Return the value of a Const op, read-only and aligned."""
     tensor: Tensor = op.attr("value")
     if tensor.stored is None:
-        proto, dtype = TensorProto.FromString(bytes(tensor.encoded or b"")), storage(tensor.dtype)
+        proto, dtype = TensorProto.FromString(bytes(tensor.encoded or b"")), tensor.dtype.storage
         values = np.frombuffer(proto.tensor_content, dtype)
         listed = values if len(values) else np.array(proto.int_val or [0], dtype)[: tensor.size]
         tensor = Tensor(tensor.dtype, tensor.shape, listed)
@@ -74,15 +57,16 @@ def gather_variable(op: Op, value: Array, where: Array) -> Array:
 
 def update_variable(op: Op, value: Array, *operands: Array) -> None:
     """Run a scatter or a slice assignment on a variable's value, in place."""
-    if isinstance(op, Masked):
+    if isinstance(op, SliceAssignment):
         op.view(value, *operands[:-1])[...] = operands[-1]
         return
-    (where, updates), how = operands, op.name.partition("Scatter")[2]
-    if not how.startswith("Nd"):
+    assert isinstance(op, VariableScatter)
+    where, updates = operands
+    if not op.is_nd:
         where = where[..., None]
     elif where.ndim < 2:
         where = where.reshape(-1, 1)
     positions = coordinates(where, value.shape)
     if updates.ndim and updates.shape != where.shape[:-1] + value.shape[len(positions) :]:
         raise ShapeError("each position needs one update")
-    combine_at(COMBINE[how.removeprefix("Nd")], value, positions, updates)
+    combine_at(op.combiner.ufunc, value, positions, updates)

@@ -8,9 +8,8 @@ from graphwright.analysis.reachability import ancestors
 from graphwright.executors.program import Program
 from graphwright.formats import references, startup
 from graphwright.ir import Effect, Shape
-
-_SETTING_UP = ("Assign", "AssignVariableOp")
-_FILLING = ("InitializeTable", "LookupTableImport")
+from graphwright.ops.runtime import Restore, TableInitializer
+from graphwright.ops.state import Assign
 
 
 class Request(NamedTuple):
@@ -51,16 +50,14 @@ def initializer_kind(program: Program, fetch: str) -> str | None:
     """Say whether a fetch initializes `variables` or `tables`, or return None if neither."""
     subgraph = program.subgraph((), [fetch])
     root = subgraph.nodes[0].op
-    if (root.output_dtypes and root.name not in _SETTING_UP) or subgraph.unfed():
+    if (root.output_dtypes and not isinstance(root, Assign)) or subgraph.unfed():
         return None
     nodes = program.reachable_nodes(subgraph)
-    names = {node.op.name for node in nodes}
-    if any(name.startswith("Restore") for name in names):
-        return None
+    assignments = [node for node in nodes if isinstance(node.op, Assign)]
     # An update such as `v.assign(v + 1)` is no initializer: its value comes from the variable.
-    assignments = (node for node in nodes if node.op.name in _SETTING_UP)
-    if any(node.inputs[0].node in ancestors([node.inputs[1].node]) for node in assignments):
+    is_update = any(n.inputs[0].node in ancestors([n.inputs[1].node]) for n in assignments)
+    if is_update or any(node.op.is_written_as(Restore) for node in nodes):
         return None
-    if not names.isdisjoint(_SETTING_UP):
+    if assignments:
         return "variables"
-    return "tables" if any(name.startswith(_FILLING) for name in names) else None
+    return "tables" if any(node.op.is_written_as(TableInitializer) for node in nodes) else None

@@ -12,14 +12,17 @@ import numpy as np
 
 from graphwright import hardware, limits
 from graphwright.analysis.call_sites import first_argument
-from graphwright.analysis.calls import callees
 from graphwright.analysis.cost import CostModel
 from graphwright.executors.feeding import fed_value
 from graphwright.executors.program import Program
 from graphwright.ir import Array, DType, Graph, Node, Shape, TensorType, Value, dtypes
 from graphwright.ir.shapes import Dim, all_ints
+from graphwright.ops.families import Layer, Measurement
+from graphwright.ops.fused import FusedProduct
+from graphwright.ops.indexing import Gather, GatherNd, GatherV2
+from graphwright.ops.segments import SparseSegments
 from graphwright.ops.sources import Placeholder
-from graphwright.ops.traits.costs import MEASURING
+from graphwright.ops.state import ResourceGather, VariableGather
 
 _KEEPS_ALL = re.compile(r"keep_?prob", re.I)
 _DROPS_NONE = re.compile(r"drop(out)?_?(rate|prob)", re.I)
@@ -72,11 +75,9 @@ def _inferred(program: Program, value: Value) -> Shape | None:
         return types[value].shape
     for user in value.users:
         weights = types[user.inputs[1]].shape if user.inputs[1:] else None
-        if weights and user.op.name.endswith(("MatMul", "Conv2D", "Conv2dNative")):
-            return (
-                *[None] * (len(weights) - 1),
-                weights[-1 if user.op.attr("transpose_b") else -2],
-            )
+        if weights and weights[1:] and isinstance(user.op, Layer | FusedProduct):
+            channels = weights[-1 if user.op.attr("transpose_b") else -2]
+            return (*[None] * (len(weights) - 1), channels)
     return None
 
 
@@ -174,7 +175,7 @@ class _Bounds:
         types = self._model.estimate(graph, None, inputs).types
         for node in graph.ordered():
             operands = [labels.get(value, set()) for value in node.inputs]
-            if not any(operands) or node.op.name in MEASURING:
+            if not any(operands) or isinstance(node.op, Measurement):
                 continue
             known = [types.get(value, TensorType(value.dtype)) for value in node.inputs]
             position, bound = _indexed(node, known)
@@ -196,7 +197,7 @@ class _Bounds:
         self, node: Node, known: list[TensorType], operands: list[set[str]], depth: int
     ) -> None:
         first = first_argument(node.op)
-        for name in (callee.name for callee in callees(node.op)):
+        for name in (callee.name for callee in node.op.callees):
             function = self._program.module.functions.get(name)
             key = (name, frozenset().union(*operands))
             if function is None or function.body is None or key in self._walked:
@@ -211,15 +212,15 @@ class _Bounds:
 
 def _indexed(node: Node, known: list[TensorType]) -> tuple[int | None, Dim]:
     """Which operand holds indices, and the size that they must stay below."""
-    match node.op.name:
-        case "Gather" | "GatherV2" | "ResourceGather" | "SparseSegmentSum" | "SparseSegmentMean":
-            axis = (known[2].ints or (0,))[0] if node.op.name == "GatherV2" else 0
-            shape = (known[0].held or known[0]).shape or ()
-            return 1, shape[axis] if -len(shape) <= axis < len(shape) else None
-        case "GatherNd" | "ResourceGatherNd":
-            shape, depth = (known[0].held or known[0]).shape or (), (known[1].shape or (1,))[-1]
-            indexed = shape[: depth if isinstance(depth, int) else 1]
-            return 1, min((size for size in indexed if isinstance(size, int)), default=None)
+    op, shape = node.op, (known[0].held or known[0]).shape or ()
+    if isinstance(op, Gather | GatherV2 | ResourceGather | SparseSegments):
+        axis = (known[2].ints or (0,))[0] if isinstance(op, GatherV2) else 0
+        return 1, shape[axis] if -len(shape) <= axis < len(shape) else None
+    if isinstance(op, GatherNd | VariableGather):
+        depth = (known[1].shape or (1,))[-1]
+        indexed = shape[: depth if isinstance(depth, int) else 1]
+        return 1, min((size for size in indexed if isinstance(size, int)), default=None)
+    match op.name:
         case "SparseSoftmaxCrossEntropyWithLogits":
             return 1, (known[0].shape or (None,))[-1]
         case "OneHot":

@@ -16,12 +16,14 @@ from graphwright.executors.placement import Placement
 from graphwright.executors.program import Program
 from graphwright.ir import Module, Node, Op, dtypes
 from graphwright.ops.collectives import Collective, Kind
+from graphwright.ops.control_flow import Call
+from graphwright.ops.registry import class_of
 
 v1 = tf.compat.v1
 
 CANCELLABLE_POOL = 1
 """It has threads to spare, so that a loop cannot keep a step from seeing its cancellation."""
-_REWRITTEN_BEFORE_PLACEMENT = ("AccumulateNV2",)
+_REWRITTEN_BEFORE_PLACEMENT = "AccumulateNV2"
 
 
 def session_config(setup: Setup) -> Any:
@@ -51,7 +53,7 @@ def require_runnable(node: Node, device: Device, placement: Placement) -> None:
     if placement.find(node.device) is None:
         raise InputError(f"the collective {node.name!r} needs {node.device}, which is not there")
     is_direct = node.op.kind in (Kind.REDUCE_SCATTER, Kind.ALL_TO_ALL) and device.kind == "cpu"
-    if is_direct or node.op.name.endswith("V3"):
+    if is_direct or node.op.takes_communicator:
         raise InputError(
             f"a TensorFlow session cannot run {node.name!r} ({node.op.name}) on a {device.kind}: "
             "use the numpy or xla executor"
@@ -73,7 +75,7 @@ def is_missing(module: Module, node: Node) -> bool:
 
 def _has_kernel(name: str) -> bool:
     usable = {"CPU", "DEFAULT", *(device.device_type for device in _physical_devices())}
-    return name in _REWRITTEN_BEFORE_PLACEMENT or not usable.isdisjoint(_kernel_devices(name))
+    return name == _REWRITTEN_BEFORE_PLACEMENT or not usable.isdisjoint(_kernel_devices(name))
 
 
 @functools.cache
@@ -97,7 +99,7 @@ def loadable(program: Program, setup: Setup, placement: Placement) -> Any:
                 node.device = ""
             elif node.device and device and setup.hosts:
                 node.device = device.description
-            if not setup.engine_optimizes and node.op.endswith("PartitionedCall"):
+            if not setup.engine_optimizes and issubclass(class_of(node.op), Call):
                 # A call carries a config of its own, under which its body would be optimized.
                 node.attr["config"].s, node.attr["config_proto"].s = b"", call_config
     if setup.device == "cpu" and len(_physical_devices()) > 1 and not setup.hosts:

@@ -20,8 +20,9 @@ from graphwright.formats.model import Kind, Model, Part
 from graphwright.formats.references import node_name
 from graphwright.formats.restoring import Restored, Source
 from graphwright.ir import Array, Module, Node, shapes
+from graphwright.ops import names_of
 from graphwright.ops.resource_keys import resource_key
-from graphwright.ops.state import VARIABLE_OPS, Variable
+from graphwright.ops.state import Variable
 from graphwright.protos.object_graph_pb2 import TrackableObjectGraph
 
 IN_SAVED_MODEL = Path("variables", "variables")
@@ -29,7 +30,7 @@ IN_SAVED_MODEL = Path("variables", "variables")
 _OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
 _USUAL_RESTORE_OP = "save/restore_all"
 _NODE, _OP = 1, 2
-_VARIABLE_OPS = frozenset(name.encode() for name in VARIABLE_OPS)
+_VARIABLE_OPS = frozenset(name.encode() for name in names_of(Variable))
 _PARTITION = re.compile(r"(.*)/part_(\d+)")
 
 

@@ -8,13 +8,16 @@ from typing import NamedTuple, TypeAlias
 
 from graphwright import limits
 from graphwright.formats import replicas
-from graphwright.ir import DType, Graph, Module, Node, Op, ShapeAttr, Tensor, Value, dtypes
+from graphwright.ir import DType, Effect, Graph, Module, Node, Op, ShapeAttr, Tensor, Value, dtypes
 from graphwright.ir.graph import topological_order
 from graphwright.ops import OpTable
+from graphwright.ops.collectives import Broadcast
 from graphwright.ops.control_flow import Call
+from graphwright.ops.families import Forwarding, Measurement
 from graphwright.ops.resource_keys import is_anonymous, shared_name
+from graphwright.ops.runtime import Restore, TableUpdate
 from graphwright.ops.sources import Const
-from graphwright.ops.state import Variable, makes_resource
+from graphwright.ops.state import Assign, ReadVariableOp, Variable, makes_resource
 
 
 class Source(NamedTuple):
@@ -90,7 +93,7 @@ def _follow(
         outputs: Sequence[_Known] = ()
         if isinstance(op, Const):
             outputs = [op.value]
-        elif op.name in ("Identity", "IdentityN", "EnsureShape", "CollectiveBcastSendV2"):
+        elif _forwards(op):
             outputs = inputs
         elif op.name == "Split" and replicas.BLOCKS in op.attrs:
             outputs = inputs[1:]
@@ -98,11 +101,17 @@ def _follow(
             outputs = [node]
         elif isinstance(op, Call) and depth < limits.MAX_CALL_DEPTH:
             outputs = _follow_call(module, op, inputs, restored, depth + 1)
-        elif op.name in ("Restore", "RestoreSlice", "RestoreV2"):
+        elif isinstance(op, Restore):
             outputs = _sources(inputs[1:])
         else:
-            _note_assignment(op.name, inputs, restored)
+            _note_assignment(op, inputs, restored)
         known.update(zip(node.outputs, outputs, strict=False))
+
+
+def _forwards(op: Op) -> bool:
+    if isinstance(op, Broadcast):
+        return op.sends
+    return isinstance(op, Forwarding) and op.effect is not Effect.FLOW
 
 
 def _is_resource(node: Node) -> bool:
@@ -114,7 +123,7 @@ def _follow_call(
 ) -> list[_Known]:
     callee = module.functions.get(call.callee.name)
     if callee is None or callee.body is None:
-        _note_assignment(call.callee.name, inputs, restored)
+        _note_assignment(call, inputs, restored)
         return []
     known = {node.outputs[0]: item for node, item in zip(callee.arguments, inputs, strict=False)}
     _follow(module, callee.body, list(callee.body.nodes.values()), known, restored, depth)
@@ -131,17 +140,13 @@ def _sources(operands: list[_Known]) -> list[_Known]:
     return [Source(*row[:2]) for row in zip(*columns, strict=False)]
 
 
-def _note_assignment(op_name: str, inputs: list[_Known], restored: Restored) -> None:
-    match op_name, inputs:
-        case "Assign" | "AssignVariableOp", [Node() as target, Source() as source]:
+def _note_assignment(op: Op, inputs: list[_Known], restored: Restored) -> None:
+    match op, inputs:
+        case Assign(), [Node() as target, Source() as source]:
             restored.variables[target.name] = source
-        case "LookupTableImport" | "LookupTableImportV2", [
-            Node() as table,
-            Source() as keys,
-            Source() as values,
-        ]:
+        case TableUpdate(clears=True), [Node() as table, Source() as keys, Source() as values]:
             restored.tables[table.name] = keys, values
-        case "ReadVariableOp" | "VariableShape" | "Shape", _:
+        case ReadVariableOp() | Measurement(), _:
             pass
         case _:
             restored.others.update(item.name for item in inputs if type(item) is Node)

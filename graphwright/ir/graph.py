@@ -80,6 +80,12 @@ class Value:
         return declared[self.index].base if declared else self.type.dtype
 
     @property
+    def is_handle(self) -> bool:
+        """Whether it is a resource handle or a reference; `dtype` does not show the latter."""
+        declared = self.node.op.output_dtypes
+        return (declared[self.index] if declared else self.type.dtype).is_handle
+
+    @property
     def has_one_use(self) -> bool:
         """Whether one operand is all that can observe this value."""
         return len(self.users) == 1 and not self.node.role and sum(self.users.values()) == 1

@@ -195,3 +195,8 @@ class _OtherGradient(Op):
 @register_matching(r"\w*(Gather|Scatter|Segment|Sparse|InTopK|Bincount)\w*")
 class _OtherIndexing(Indexing):
     pass
+
+
+@register_matching(r"Ragged\w+")
+class _Ragged(Op):
+    has_dynamic_size = True

@@ -22,11 +22,6 @@ def makes_resource(op: Op) -> bool:
     return op.attr("shared_name") is not None or (is_new_handle and op.name != "_Arg")
 
 
-def is_anonymous(op: Op) -> bool:
-    """Whether the resource that the op creates is shared with no other node."""
-    return op.attr("shared_name") == ANONYMOUS or op.name.startswith("Anonymous")
-
-
 def updates_variable(op_name: str) -> bool:
     return issubclass(class_of(op_name), VariableUpdate)
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any, TypeAlias
 
 from graphwright.analysis.call_sites import first_argument
-from graphwright.analysis.calls import callees
 from graphwright.ir import (
     DType,
     Function,
@@ -18,6 +17,8 @@ from graphwright.ir import (
     dtypes,
 )
 from graphwright.ops.control_flow import Call
+from graphwright.ops.families import Forwarding
+from graphwright.ops.state import VariableQuery, VariableRead
 from graphwright.passes.functions import copying, resolution
 from graphwright.rewrite import Workspace, edits
 from graphwright.surgery import handles
@@ -47,7 +48,7 @@ class ByValueConverter:
             given = {i: held[node.inputs[i]] for i in positions}
             passed = {o: given[i] for i in positions for o in self._tracker.passed_on(node, i)}
             held.update((node.outputs[index], known) for index, known in passed.items())
-            if node.op.name in handles.READS:
+            if isinstance(node.op, VariableRead | VariableQuery):
                 self._read(graph, node, given[0][0])
             else:
                 self._retype(graph, node, given, passed)
@@ -99,7 +100,7 @@ class ByValueConverter:
         inputs = tuple(given[i][0] if i in given else t for i, t in enumerate(op.input_dtypes))
         first = first_argument(op)
         arguments = {position - first: known for position, known in given.items()}
-        copies = {f.name: self._copy(f.name, arguments) for f in callees(op)}
+        copies = {f.name: self._copy(f.name, arguments) for f in op.callees}
         if isinstance(op, Call):
             graph.set_op(node, resolution.call_of(self._workspace, op, copies[op.callee.name]))
             return
@@ -113,7 +114,8 @@ class ByValueConverter:
             attrs["output_shapes"] = tuple(
                 passed[i][1] if i in passed else shape for i, shape in enumerate(stated)
             )
-        graph.set_op(node, self._ops.get(op.name.removeprefix("Ref"), attrs))
+        name = op.value_form if isinstance(op, Forwarding) else op.name
+        graph.set_op(node, self._ops.get(name, attrs))
 
     def _copy(self, name: str, arguments: dict[int, tuple[DType, ShapeAttr]]) -> Function:
         """Clone a function to take values. Calls with written variables keep the original."""

@@ -7,6 +7,7 @@ import functools
 from graphwright.analysis.devices import DeviceSpec, parse_device
 from graphwright.errors import InputError
 from graphwright.ops.collectives import Collective
+from graphwright.ops.sources import FunctionBoundary
 from graphwright.phrases import listing
 from graphwright.rewrite import EXACT, declare
 from graphwright.surgery.context import EditContext
@@ -26,7 +27,7 @@ def replace(edit: EditContext) -> None:
         lambda device: next((k for k in wanted if _matches(k, device)), None)
     )
     graphs = {node: graph for graph in edit.module.graphs() for node in graph.nodes.values()}
-    nodes = [node for node in graphs if node.op.name not in ("_Arg", "_Retval")]
+    nodes = [node for node in graphs if not isinstance(node.op, FunctionBoundary)]
     present = sorted({node.device for node in nodes} - {""})
     for old in sorted(wanted.keys() - {EVERY_NODE} - set(map(matching, present))):
         raise InputError(f"no node is on {old!r}. Its devices are: {listing(present) or 'none'}")

@@ -10,8 +10,10 @@ from graphwright.analysis import calls
 from graphwright.analysis.reachability import ancestors
 from graphwright.formats import graph_def, linking, references, startup
 from graphwright.formats.model import Part
-from graphwright.ir import Effect, FunctionRef, Graph, Module, Node, Value
+from graphwright.ir import FunctionRef, Graph, Module, Node, Value
 from graphwright.ops import OpTable
+from graphwright.ops.control_flow import Flow
+from graphwright.ops.sources import RequiredInput
 from graphwright.ops.state import makes_resource
 from graphwright.protos.saved_model_pb2 import SignatureDef
 
@@ -81,7 +83,7 @@ class _ValueNumbering:
             op = node.op
             attrs = tuple((key, self._attribute(op.attrs[key])) for key in sorted(op.attrs))
             form: Hashable = op.name, attrs if op.functions else op, node.device
-            is_unique = op.effect is Effect.FLOW or makes_resource(op) or op.name == "Placeholder"
+            is_unique = isinstance(op, Flow | RequiredInput) or makes_resource(op)
             if node in given:
                 form = form, given[node]
             elif is_unique:

@@ -12,6 +12,7 @@ from graphwright.formats.checkpoints import Saved
 from graphwright.formats.model import Part
 from graphwright.formats.references import node_name
 from graphwright.ir import Graph, Node
+from graphwright.ops.state import Assignment
 from graphwright.protos.saved_model_pb2 import MetaGraphDef
 from graphwright.rewrite import EXACT, declare
 from graphwright.surgery import composites, cutting, resources
@@ -80,7 +81,7 @@ def _local_initializers(edit: EditContext) -> list[str]:
         return []
     blobs = edit.header.collection_def[_LOCAL_VARIABLES].bytes_list.value
     named = (name for blob in blobs for name in references.names_within(blob, edit.graph.nodes))
-    return [name for name in named if edit.graph.nodes[name].op.name.startswith("Assign")]
+    return [name for name in named if isinstance(edit.graph.nodes[name].op, Assignment)]
 
 
 def _ungrouped(graph: Graph, names: Iterable[str]) -> list[Node]:

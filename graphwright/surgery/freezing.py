@@ -16,7 +16,7 @@ from graphwright.formats import restoring, startup, wire
 from graphwright.formats.checkpoints import Saved
 from graphwright.ir import Node, ShapeAttr, Tensor
 from graphwright.ops.resource_keys import ResourceKey
-from graphwright.ops.state import Variable, updates_variable
+from graphwright.ops.state import Variable, VariableUpdate
 from graphwright.phrases import listing, scaled
 from graphwright.rewrite import EXACT, declare, edits
 from graphwright.surgery import extraction, resources, saver
@@ -106,7 +106,7 @@ def _reasons_to_stay(
             values, escape = tracker.follow(node.outputs[0])
             is_handle = node.op.name == "VarHandleOp"
             if escape is not None:
-                does = "writes it" if updates_variable(escape.op.name) else "takes it whole"
+                does = "writes it" if escape.op.is_written_as(VariableUpdate) else "takes it whole"
                 reasons[key] = f"{escape.op.name} {does}"
             elif key in named_inside:
                 reasons[key] = "a function refers to it by its name"

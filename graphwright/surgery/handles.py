@@ -5,20 +5,14 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from graphwright.analysis.call_sites import Summaries, first_argument
-from graphwright.analysis.calls import callees
-from graphwright.ir import Function, Module, Node, Op, Value, dtypes
-from graphwright.ops.control_flow import While
+from graphwright.ir import Function, Module, Node, Op, Value
+from graphwright.ops.control_flow import Enter, Switch, While
+from graphwright.ops.families import Forwarding
+from graphwright.ops.registry import class_of
+from graphwright.ops.sources import FunctionResult, Identity, IdentityN
+from graphwright.ops.state import VariableQuery, VariableRead
 
-READS = (
-    "ReadVariableOp",
-    "ResourceGather",
-    "ResourceGatherNd",
-    "VariableShape",
-    "VarIsInitializedOp",
-    "IsVariableInitialized",
-    "DisableCopyOnRead",
-)
-PASSES_ON = ("Identity", "StopGradient", "Enter", "Switch", "RefIdentity", "RefEnter", "RefSwitch")
+_PASS_THROUGH = Identity, IdentityN, Enter, Switch
 
 
 class Uses(NamedTuple):
@@ -38,7 +32,7 @@ class _EscapeError(Exception):
 def takes_variable(op: Op, position: int) -> bool:
     """Whether an operand is the variable itself, and not the value of a reference variable."""
     expected = op.input_dtypes
-    return not expected or expected[position].is_ref or expected[position] is dtypes.RESOURCE
+    return not expected or expected[position].is_handle
 
 
 class HandleTracker:
@@ -64,13 +58,12 @@ class HandleTracker:
         op = node.op
         if op.signature is None:
             raise _EscapeError(node)
-        if not takes_variable(op, position) or op.name in (*READS, "_Retval"):
+        is_read = isinstance(op, VariableRead | VariableQuery | FunctionResult)
+        if is_read or not takes_variable(op, position):
             return []
-        if op.name in PASSES_ON:
-            return list(range(len(node.outputs)))
-        if op.name == "IdentityN":
-            return [position]
-        each = [self._results(node, f.name, position - first_argument(op)) for f in callees(op)]
+        if isinstance(op, Forwarding) and issubclass(class_of(op.value_form), _PASS_THROUGH):
+            return [x.index for x in node.outputs if position in op.forwarded_operands(x.index)]
+        each = [self._results(node, f.name, position - first_argument(op)) for f in op.callees]
         # An output must be this variable whichever branch runs, and however often a loop does.
         if isinstance(op, While) and each == [[], [position]]:
             return [position]

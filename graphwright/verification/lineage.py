@@ -14,12 +14,9 @@ from graphwright.analysis.subgraph import Subgraph
 from graphwright.ir import DType, Effect, Function, Node, Value, dtypes
 from graphwright.ops.control_flow import Call, Conditional, Switch, While
 from graphwright.ops.sources import Const, Identity, constant
-from graphwright.ops.traits.costs import MEASURING
 
 _REAL_PARTS = {dtypes.COMPLEX64: dtypes.FLOAT32, dtypes.COMPLEX128: dtypes.FLOAT64}
 _CONTAINERS = dtypes.RESOURCE, dtypes.VARIANT, dtypes.UNKNOWN
-_SELECTING = ("Where", "Unique", "NonMaxSuppression", "DynamicPartition", "ListDiff", "StringSplit")
-"""How the names of ops start whose results' sizes follow from their operands' elements."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,11 +76,6 @@ def _joined(*rows: Sequence[Lineage]) -> list[Lineage]:
     return [_union(column) for column in zip(*rows, strict=False)]
 
 
-def _is_handle(value: Value) -> bool:
-    declared = value.node.op.output_dtypes
-    return value.dtype is dtypes.RESOURCE or (bool(declared) and declared[value.index].is_ref)
-
-
 class _Tracer:
     """A forward data-flow analysis. Each function is traced once for each set of arguments."""
 
@@ -100,10 +92,10 @@ class _Tracer:
         while known != before:
             before = dict(known)
             self._sweep(nodes, known, fed)
-        if not any(node.op.written_name.endswith("NextIteration") for node in nodes):
+        if not any(node.op.gives_back_edge for node in nodes):
             # Without a loop, a read does not respond to inputs that are written after it.
             for value, lineage in first.items():
-                if known[value].inputs and not lineage.inputs and not _is_handle(value):
+                if known[value].inputs and not lineage.inputs and not value.is_handle:
                     known[value] = replace(known[value], inputs=False)
         return known
 
@@ -116,7 +108,7 @@ class _Tracer:
                 if value not in fed:
                     known[value] |= lineage
             for value, lineage in zip(node.inputs, written, strict=False):
-                if _is_handle(value):
+                if value.is_handle:
                     known[value] |= lineage
 
     def _transfer(self, node: Node, known: dict[Value, Lineage]) -> _Transfer:
@@ -132,7 +124,7 @@ class _Tracer:
         if node.op.name == "IdentityN":
             return operands, [known[value] for value in node.outputs]
         results = [_result(value, whole) for value in node.outputs]
-        aliases = [known[value] for value in node.outputs if _is_handle(value)]
+        aliases = [known[value] for value in node.outputs if value.is_handle]
         written = _union([whole, *aliases] if node.op.effect is Effect.WRITES else aliases)
         return results, [written] * len(operands)
 
@@ -181,9 +173,9 @@ def _is_live_by_inputs(control: Node, known: dict[Value, Lineage]) -> bool:
 def _result(value: Value, operands: Lineage) -> Lineage:
     """The lineage of one output, from the union of its node's operands."""
     node, op, dtype = value.node, value.node.op, real_type(value.dtype)
-    if op.name in MEASURING or op.name in ("ZerosLike", "OnesLike") or _multiplies_by_zero(node):
+    if op.reads_only_shape or _multiplies_by_zero(node):
         return Lineage(selected=operands.selected)
-    if operands.inputs and op.name.startswith(_SELECTING):
+    if operands.inputs and op.has_dynamic_size:
         operands = replace(operands, selected=True)
     if dtype in _CONTAINERS:
         return operands

@@ -12,12 +12,10 @@ import numpy as np
 
 from graphwright.ir import Array, Graph, Module, Node, Tensor
 from graphwright.ops import OpTable
+from graphwright.ops.binary import Add
 from graphwright.ops.sources import Const
 from graphwright.verification.comparison import is_inexact
 from graphwright.verification.tolerances import Precision
-
-_SATURATING = ("Softmax", "Sigmoid", "Tanh", "Erf", "Exp", "Cos")
-_OFFSETTING = ("Add", "AddV2", "Sub")
 
 
 class Perturbation:
@@ -73,7 +71,7 @@ class Perturbation:
 
 def _rounds_beside_a_constant(node: Node) -> bool:
     """As in `1 - sigmoid(x)` and `log(1 + x)`, where a change of `x` does not show the error."""
-    name = node.op.name
-    has_offset = name in _OFFSETTING and sum(isinstance(x.node.op, Const) for x in node.inputs) == 1
+    is_sum = isinstance(node.op, Add) or node.op.name == "Sub"
+    has_offset = is_sum and sum(isinstance(x.node.op, Const) for x in node.inputs) == 1
     is_float = bool(node.op.output_dtypes) and node.outputs[0].dtype.is_float
-    return is_float and (has_offset or name in _SATURATING)
+    return is_float and (has_offset or node.op.saturates)

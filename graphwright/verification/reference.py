@@ -18,9 +18,9 @@ from graphwright.executors.requests import Request
 from graphwright.executors.samples import Guess
 from graphwright.formats import arrays
 from graphwright.formats.references import node_name
-from graphwright.ir import Array, Effect, Node, Shape
+from graphwright.ir import Array, Node, Shape
 from graphwright.ops.random import Sample
-from graphwright.ops.state import Variable, updates_variable
+from graphwright.ops.state import Variable, VariableUpdate
 from graphwright.options import Options
 from graphwright.surgery import binding
 from graphwright.verification import Check, responsiveness, skip_reasons
@@ -114,9 +114,7 @@ class ReferenceRuns:
             if name not in self._given
         }
         nodes = program.reachable_nodes(program.subgraph([*fed, *unfed], fetches))
-        writes = any(
-            node.op.effect is Effect.WRITES and updates_variable(node.op.name) for node in nodes
-        )
+        writes = any(node.op.is_written_as(VariableUpdate) for node in nodes)
         trial = Trial(self._given, fetches, self._variables, self._tables, writes)
         lineages = trial.lineages(program, [*fed, *unfed], self._bound)
         guesses, failures = [], []
@@ -217,13 +215,13 @@ class ReferenceRuns:
         def cone(fetches: list[str]) -> list[Node]:
             return self.program.reachable_nodes(self.program.subgraph(trial.feeds, fetches))
 
-        if cause := next(filter(skip_reasons.is_unseeded, cone(roots)), None):
+        if cause := next((node for node in cone(roots) if node.op.is_nondeterministic), None):
             reason = f"it depends on {cause.name} ({cause.op.name}), which has no seed"
             repeats = [self._runner.run(trial) for _ in range(2)]
             for name, x in list(results.items()):
                 # A coarse result may repeat by chance, so only a float's doing so proves anything.
                 nodes = cone([name]) if name in roots else []
-                is_coarse = not is_inexact(x) and any(map(skip_reasons.is_unseeded, nodes))
+                is_coarse = not is_inexact(x) and any(node.op.is_nondeterministic for node in nodes)
                 if is_coarse or any(_differ(x, again[name]) for again in repeats):
                     del results[name]
                     self.uncompared[name if trial.fetches else f"the first value of {name}"] = (

@@ -3,29 +3,18 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Sequence
 
 from graphwright.executors.interface import Executor
 from graphwright.executors.program import Program
-from graphwright.ir import Effect, Module, Node, Op, dtypes
+from graphwright.ir import Module, Op, dtypes
 from graphwright.ops import signatures
+from graphwright.ops.families import Formatted
 from graphwright.ops.fused import Fused
+from graphwright.ops.sources import SWAP_IN
 from graphwright.ops.state import Variable
-from graphwright.ops.traits import costs, layouts
 from graphwright.passes.remap.kernels import runs_on_cpu
 from graphwright.phrases import listing
-from graphwright.verification.harmless import is_harmless
-
-_RANDOM = re.compile(r"Random|Normal$|Multinomial|Sampler|Sample|Shuffle|^Fractional")
-
-
-def is_unseeded(node: Node) -> bool:
-    op = node.op
-    if op.written_name == "Timestamp":
-        return True
-    is_random = op.effect is not Effect.NONE and bool(_RANDOM.search(op.written_name))
-    return is_random and not (op.attr("seed") or op.attr("seed2"))
 
 
 def skip_reason(
@@ -37,7 +26,7 @@ def skip_reason(
     if allow:
         return None
     ops = _ops_that_may_run(program, feeds, fetches)
-    if doubtful := sorted({op.written_name for op in ops if not is_harmless(op)}):
+    if doubtful := sorted({op.written_name for op in ops if not op.is_harmless}):
         return (
             f"it needs {listing(doubtful, 3)}, which may act outside the session; "
             "--allow-side-effects lets it"
@@ -72,13 +61,11 @@ def is_tensor(program: Program, fetch: str) -> bool:
 def needs_gpu(module: Module) -> bool:
     """Whether TensorFlow's CPU kernels would refuse it."""
     ops = {node.op for graph in module.graphs() for node in graph.nodes.values()}
-    first = (op for op in ops if op.name in layouts.FORMATTED and layouts.is_channels_first(op))
     has_onednn = os.environ.get("TF_ENABLE_ONEDNN_OPTS") == "1"
-    if not all(runs_on_cpu(op, has_onednn) for op in ops if isinstance(op, Fused)):
-        return True
-    is_nccl = any(op.attr("communication_hint") == "nccl" for op in ops)
-    return (
-        is_nccl
-        or any(op.written_name == costs.SWAP_IN for op in ops)
-        or not all(map(layouts.cpu_takes_channels_first, first))
+    return any(
+        (isinstance(op, Fused) and not runs_on_cpu(op, has_onednn))
+        or (isinstance(op, Formatted) and op.is_channels_first and not op.cpu_takes_channels_first)
+        or op.attr("communication_hint") == "nccl"
+        or op.written_name == SWAP_IN
+        for op in ops
     )

@@ -17,7 +17,8 @@ from graphwright.formats import replicas
 from graphwright.formats.references import node_name
 from graphwright.ir import Array, Effect, Value
 from graphwright.ops.control_flow import Functional
-from graphwright.ops.state import Variable, updates_variable
+from graphwright.ops.sources import Check
+from graphwright.ops.state import Variable, VariableUpdate
 from graphwright.verification import lineage, skip_reasons
 from graphwright.verification.lineage import Lineage
 from graphwright.verification.resetting import resettable
@@ -150,8 +151,8 @@ class Runner:
         run = self.program.subgraph(trial.feeds_of(self.program), trial.fetches)
         nodes = self.program.reachable_nodes(run)
         ops = {node.op for node in nodes if node.op.effect is Effect.WRITES}
-        writes = {op.name for op in ops if not isinstance(op, Functional)} - {"_Retval", "Assert"}
-        if not writes or not all(map(updates_variable, writes)):
+        writes = [op for op in ops if not isinstance(op, Functional | Check)]
+        if not writes or not all(isinstance(op, VariableUpdate) for op in writes):
             session = self._session = self._open(self.program, trial, _SETUP)
             # Without fetches, the trial is of the initializers, which run once in a session.
             self._reset = (lambda: None) if trial.fetches and not writes else None

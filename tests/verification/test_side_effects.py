@@ -9,9 +9,7 @@ import tensorflow as tf
 import graphwright
 from graphwright import Check
 from graphwright.errors import RunError
-from graphwright.ir import Op
-from graphwright.ops import signatures
-from graphwright.verification.harmless import is_harmless
+from graphwright.ops import make, signatures
 from tests.support.graphs import feed, v1
 from tests.support.networks import built
 from tests.support.structure import not_inlined
@@ -40,7 +38,7 @@ def allowed_ops():
     return {
         name: signature
         for name in signatures.names()
-        if is_harmless(Op(name, {}, None)) and (signature := signatures.signature(name))
+        if make(name, {}).is_harmless and (signature := signatures.signature(name))
     }
 
 
@@ -58,7 +56,7 @@ def test_the_ops_of_training_and_tables_are_allowed():
     usual = re.compile(r"(Resource)?(Apply|Scatter)|Assign(?!.*Xla)|LookupTable|TensorArray")
     names = {name for name in signatures.names() if usual.match(name)}
     assert len(names) > 80 and names <= allowed_ops().keys()
-    assert not is_harmless(Op("Mystery", {}))
+    assert not make("Mystery", {}).is_harmless
 
 
 def write(path):

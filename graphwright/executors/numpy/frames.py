@@ -16,7 +16,7 @@ from graphwright.executors.numpy.interpreter import DEAD, Block
 from graphwright.executors.numpy.state import Suspendable
 from graphwright.ir import Node
 from graphwright.ir.graph import is_back_edge
-from graphwright.ops.control_flow import Enter, Exit, Merge
+from graphwright.ops.control_flow import Enter, Exit, Merge, NextIteration
 
 Unit: TypeAlias = "Node | Frame"
 
@@ -33,13 +33,9 @@ class Frame:
     """The NextIteration nodes."""
 
 
-def is_next_iteration(node: Node) -> bool:
-    return node.op.name in ("NextIteration", "RefNextIteration")
-
-
 def crosses_frames(node: Node) -> bool:
     """Whether the node passes its value to another frame or to the next iteration."""
-    return isinstance(node.op, Enter | Exit) or is_next_iteration(node)
+    return isinstance(node.op, Enter | Exit | NextIteration)
 
 
 def nest(
@@ -64,10 +60,10 @@ def nest(
                 frame.units.append(inner)
             inner.enters.append(node)
             predecessors.setdefault(inner, []).append(node)
-        elif isinstance(node.op, Exit) or is_next_iteration(node):
+        elif isinstance(node.op, Exit | NextIteration):
             if frame.parent is None:
                 raise InputError(f"node {node.name!r} ({node.op.name}) is outside any loop")
-            if is_next_iteration(node):
+            if isinstance(node.op, NextIteration):
                 frame.next_iterations.append(node)
             else:
                 frame.exits.append(node)
@@ -106,7 +102,7 @@ def iterate(frame: Frame, body: Block, entered: list[Any]) -> Suspendable:
 
 
 def deadness(node: Node) -> Callable[[list[Any], list[Any]], bool] | None:
-    if node.op.name == "ControlTrigger":
+    if node.op.runs_when_dead:
         return None
     return _all_dead if isinstance(node.op, Merge) else _any_dead
 

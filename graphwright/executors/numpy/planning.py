@@ -14,12 +14,15 @@ from graphwright.executors.numpy.frames import Frame
 from graphwright.executors.numpy.interpreter import Block, Instruction
 from graphwright.executors.numpy.state import Callee, KernelContext, SessionState
 from graphwright.ir import Effect, FunctionRef, Node, Op, Value
+from graphwright.ops.control_flow import Enter, Switch
 
 Key: TypeAlias = Hashable
 """What a slot holds: a `Value`, a `Node` for the fact that it has run, or a `_carried` value."""
 
-_ALIASING = frozenset({"Identity", "Switch", "Enter"})
-"""In TensorFlow their outputs share a reference variable's buffer, and so follow its updates."""
+
+def _shares_buffer(op: Op) -> bool:
+    """Whether the op's output shares a reference variable's buffer, and so follows its updates."""
+    return op.name == "Identity" or isinstance(op, Switch | Enter)
 
 
 class _Scope:
@@ -32,7 +35,7 @@ class _Scope:
         self.branches = any(node.op.effect is Effect.FLOW for node in self.nodes)
         self.references: set[Value] = set()
         for node in self.nodes:
-            aliases = node.op.name in _ALIASING and not self.references.isdisjoint(node.inputs[:1])
+            aliases = _shares_buffer(node.op) and not self.references.isdisjoint(node.inputs[:1])
             for value, dtype in zip(node.outputs, node.op.output_dtypes, strict=False):
                 if dtype.is_ref or aliases:
                     self.references.add(value)
@@ -147,7 +150,7 @@ def _reads(unit: frames.Unit, scope: _Scope) -> tuple[list[Key], list[Key]]:
         return [node.outputs[0] for node in unit.enters], []
 
     def seen(value: Value) -> Key:
-        return _carried(value.node) if frames.is_next_iteration(value.node) else value
+        return _carried(value.node) if value.node.op.gives_back_edge else value
 
     controls = [
         seen(node.outputs[0]) if frames.crosses_frames(node) else node
@@ -159,5 +162,5 @@ def _reads(unit: frames.Unit, scope: _Scope) -> tuple[list[Key], list[Key]]:
 
 def _by_value(node: Node, references: Container[Value]) -> list[int]:
     as_is = [dtype.is_ref for dtype in node.op.input_dtypes]
-    as_is[0] |= node.op.name in _ALIASING
+    as_is[0] |= _shares_buffer(node.op)
     return [i for i, value in enumerate(node.inputs) if value in references and not as_is[i]]

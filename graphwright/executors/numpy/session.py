@@ -94,7 +94,7 @@ def _as_operand(feed: Value, given: Any) -> Array:
     array = as_bytes(given) if feed.dtype is dtypes.STRING else host_arrays.host_array(given)
     if array.dtype == object and not all(isinstance(item, bytes) for item in array.flat):
         raise InputError(f"the feed {feed} must hold strings")
-    if feed.dtype is not dtypes.UNKNOWN and array.dtype != host_arrays.storage(feed.dtype):
+    if feed.dtype is not dtypes.UNKNOWN and array.dtype != feed.dtype.storage:
         raise InputError(f"the feed {feed} must be {feed.dtype}, not {array.dtype}")
     return host_arrays.read_only(array)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +12,6 @@ from jax.experimental import io_callback
 
 from graphwright.errors import RunError
 from graphwright.executors.xla import derivatives, staging, x64
-from graphwright.executors.xla.host import GATHERS, TABLE_READS
 from graphwright.executors.xla.table import Site
 from graphwright.executors.xla.values import (
     Composite,
@@ -25,13 +23,13 @@ from graphwright.executors.xla.values import (
     is_static,
 )
 from graphwright.ir import Array, Effect, Tensor, TensorType, dtypes, shapes
+from graphwright.ops.families import Indexing
+from graphwright.ops.generators import Range
+from graphwright.ops.runtime import TableRead
+from graphwright.ops.state import VariableGather
 
 if TYPE_CHECKING:
     from graphwright.executors.xla.tracing import TraceContext
-
-_SIZED_BY_CONTENT = re.compile(
-    r"Where|Unique|Range|ListDiff|Partition|Bincount|Suppr|Segment|Sparse|Ragged"
-)
 
 
 class _HostOperands:
@@ -90,8 +88,7 @@ def raise_failure(context: TraceContext, number: Operand) -> None:
 
 def on_host(at: Site, operands: Sequence[Operand]) -> list[Operand]:
     context, node = at.trace.context, at.node
-    is_pure = node.op.effect is Effect.NONE or node.op.name in (*TABLE_READS, *GATHERS)
-    is_pure |= node.op.name == "Const"
+    is_pure = node.op.effect is Effect.NONE or isinstance(node.op, TableRead | VariableGather)
     leaves = staging.leaves(Composite(tuple(operands)))
     traced = [x for x in leaves if isinstance(x, jax.Array) and not is_known(x)]
     if is_pure and not traced:
@@ -181,7 +178,7 @@ def _sampled(at: Site, operands: Sequence[Operand], is_pure: bool) -> list[stagi
     """Without a shape rule, a run on made-up operands shows the shapes. Each call checks them."""
     if not at.node.outputs:
         return []
-    if is_pure and not _SIZED_BY_CONTENT.search(at.op.name):
+    if is_pure and not (at.op.has_dynamic_size or isinstance(at.op, Indexing | Range)):
         template = staging.template_of(Composite(tuple(operands)))
         slots = [x for x in staging.leaves(template) if isinstance(x, staging.Slot)]
         try:

@@ -24,6 +24,7 @@ from graphwright.executors.xla.values import (
     NeedsValueError,
     Operand,
     enable_64_bit,
+    has_xla_type,
 )
 
 
@@ -39,7 +40,7 @@ def stablehlo(
     options = TraceOptions(checks_operands=False, keeps_effects=False, mesh=mesh)
     step = TracedStep(session.schedules, program.subgraph(shapes, fetches), session.host, options)
     for value in (*step.schedule.parameters, *step.schedule.results):
-        if value.dtype.kind in ("string", "opaque", "quantized"):
+        if not has_xla_type(value.dtype):
             raise InputError(f"{value!r} is a {value.dtype}, which StableHLO does not have")
     values = {name: session.value(name) for name in step.variables}
     fixed = {name: np.asarray(x) for name, x in values.items() if x is not None}

@@ -17,12 +17,10 @@ from graphwright.executors.xla.values import Handle, LazyString, Operand, known
 from graphwright.formats import attributes
 from graphwright.formats.model import Part
 from graphwright.ir import Array, DType, Effect, Node, Op, Unsupported, dtypes
+from graphwright.ops.runtime import TableRead
+from graphwright.ops.state import VariableGather
 from graphwright.ops.strict import relaxed
 from graphwright.protos.graph_pb2 import GraphDef, VersionDef
-
-TABLE_READS = ("LookupTableFindV2", "LookupTableSizeV2", "LookupTableExportV2")
-GATHERS = ("ResourceGather", "ResourceGatherNd")
-"""On the host, they take their variable's value in the place of its handle."""
 
 
 class Host:
@@ -38,7 +36,7 @@ class Host:
         op = node.op
         if op.has_kernel:
             return False
-        if op.name not in TABLE_READS:
+        if not (isinstance(op, TableRead) and op.input_dtypes[0] is dtypes.RESOURCE):
             kinds = {value.dtype for value in (*node.inputs, *node.outputs)}
             is_bound = kinds & {dtypes.RESOURCE, dtypes.VARIANT} or _takes_refs(op) or op.functions
             if is_bound or op.effect is Effect.FLOW or (op.effect and not allow_effects):
@@ -54,7 +52,7 @@ class Host:
 
     def compute(self, node: Node, operands: Sequence[Operand]) -> list[Array]:
         operands = list(map(self.force, operands))
-        if node.op.name in GATHERS:
+        if isinstance(node.op, VariableGather):  # It is given the value, not the handle.
             return [host_arrays.gather_variable(node.op, *operands)]
         if node.op.has_kernel:
             with contextlib.suppress(Unsupported), relaxed():

@@ -171,12 +171,8 @@ class _Compiled:
             rendezvous.instance.op,
             [self._owner.locations[node] for node in rendezvous.nodes],
         )
-        sent = {value: self._values[value] for value in rendezvous.inputs}
-        sent = {v: self._state[x.name] if isinstance(x, Handle) else x for v, x in sent.items()}
-        each = [
-            sent.get(node.inputs[0]) if "Recv" not in node.op.name else None
-            for node in rendezvous.nodes
-        ]
+        sent = (self._values[value] for value in rendezvous.inputs)
+        each = rendezvous.per_member(self._state[x.name] if type(x) is Handle else x for x in sent)
         specs = [None if x is None else jax.ShapeDtypeStruct(x.shape, x.dtype) for x in each]
         try:
             results = jax.eval_shape(op.exchange, specs)

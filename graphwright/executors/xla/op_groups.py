@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 from graphwright.analysis import collectives
 from graphwright.analysis.collectives import Instance
@@ -21,9 +23,18 @@ class OpGroup:
 
 @dataclass(eq=False)
 class Rendezvous(OpGroup):
-    """Its inputs are the tensors of the members that send one."""
+    """The members of one collective. Its inputs are the tensors of those that send one."""
 
     instance: Instance
+
+    def per_member(self, sent: Iterable[Any]) -> list[Any]:
+        """Spread one value for each input over the members, with None for those that receive."""
+        supply = iter(sent)
+        return [next(supply) if _sends(node) else None for node in self.nodes]
+
+
+def _sends(node: Node) -> bool:
+    return isinstance(node.op, Collective) and node.op.sends
 
 
 @dataclass(eq=False)
@@ -56,7 +67,7 @@ def find_rendezvous(subgraph: Subgraph) -> dict[Node, Rendezvous]:
     found: dict[Node, Rendezvous] = {}
     for instance in collectives.instances(subgraph.ordered()):
         members = instance.members
-        sent = [node.inputs[0] for node in members if "Recv" not in node.op.name]
+        sent = [node.inputs[0] for node in members if _sends(node)]
         rendezvous = Rendezvous(members, sent, [node.outputs[0] for node in members], instance)
         found |= dict.fromkeys(members, rendezvous)
     return found

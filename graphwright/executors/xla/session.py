@@ -35,6 +35,7 @@ from graphwright.executors.xla.values import (
     NeedsValueError,
     Operand,
     enable_64_bit,
+    has_xla_type,
     is_known,
     is_static,
 )
@@ -69,11 +70,7 @@ class XlaExecutor(Executor):
 
         def supports(node: Node) -> bool:
             op = node.op
-            if (element := op.attr("element_dtype")) and element.kind in (
-                "string",
-                "opaque",
-                "quantized",
-            ):
+            if (element := op.attr("element_dtype")) and not has_xla_type(element):
                 lists.add(f"{op.name} of {element}")
                 return True
             is_lowered = isinstance(op, Collective) or lowering_of(op) is not None
@@ -132,7 +129,7 @@ class XlaSession(ExecutorSession):
             self._weights |= {k: self._placed(large[k]) for k in large if k not in self._weights}
         kinds = [value.dtype for value in (*subgraph.feeds, *subgraph.results)]
         kinds += (node.op.attr("dtype") for node in step.variables.values())
-        if any(dtype.kind in ("string", "opaque", "quantized") for dtype in kinds):
+        if not all(map(has_xla_type, kinds)):
             self._op_by_op.add(step)
         return functools.partial(self._run, step, {name: self._weights[name] for name in large})
 

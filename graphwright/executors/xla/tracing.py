@@ -32,7 +32,8 @@ from graphwright.executors.xla.values import (
 )
 from graphwright.formats.gradients import StoredGradient
 from graphwright.ir import Effect, FunctionRef, Graph, Node, Op, Unsupported, Value
-from graphwright.ops.control_flow import DirectCall
+from graphwright.ops.control_flow import DirectCall, Merge
+from graphwright.ops.sources import Identity, IdentityN
 
 _MAX_FOLDED_ELEMENTS = 1024
 _MAX_CALL_DEPTH = 64
@@ -203,7 +204,7 @@ class Trace:
     ) -> None:
         operands = [values[value] for value in node.inputs]
         condition: Condition | None = outer
-        if node.op.name in ("Merge", "RefMerge"):
+        if isinstance(node.op, Merge):
             operands = [Predicated(values[v], conditions.get(v, outer)) for v in node.inputs]
         elif conditions:
             condition = _condition_of([node], conditions, outer)
@@ -219,7 +220,7 @@ class Trace:
                 values[value] = result
                 if own is None or own.keys() != outer.keys():
                     conditions[value] = own
-        if node.op.name in ("Merge", "RefMerge"):
+        if isinstance(node.op, Merge):
             condition = results[0].condition
         if condition is None or condition.keys() != outer.keys():
             conditions[node] = condition
@@ -248,9 +249,8 @@ class Trace:
 
     def _exchanged(self, rendezvous: Rendezvous, operands: list[Operand]) -> list[Operand]:
         """With all members on one device, a collective is plain arithmetic."""
-        sent = iter(self.read(x) if isinstance(x, Handle) else x for x in operands)
-        each = [None if "Recv" in n.op.name else jnp.asarray(next(sent)) for n in rendezvous.nodes]
-        return rendezvous.instance.op.exchange(each)
+        sent = (jnp.asarray(self.read(x) if isinstance(x, Handle) else x) for x in operands)
+        return rendezvous.instance.op.exchange(rendezvous.per_member(sent))
 
     def _evaluate(self, node: Node, operands: list[Operand]) -> list[Operand]:
         try:
@@ -302,7 +302,7 @@ def _condition_of(
 
 def _has_strings(node: Node) -> bool:
     """Ops that only move data take strings too, and then run on the host."""
-    if not node.op.has_kernel or node.op.name in ("Identity", "IdentityN"):
+    if not node.op.has_kernel or isinstance(node.op, IdentityN) or type(node.op) is Identity:
         return False
     return any(value.dtype.kind == "string" for value in (*node.inputs, *node.outputs))
 

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 
-from graphwright.ir import Array, Node
+from graphwright.ir import Array, DType, Node, dtypes
 
 Traced: TypeAlias = Any
 """A JAX array."""
@@ -85,6 +85,11 @@ def known(x: Operand) -> Array:
 
 def ints(x: Operand) -> Ints:
     return tuple(known(x).ravel().tolist())
+
+
+def has_xla_type(dtype: DType) -> bool:
+    """Whether XLA has arrays of this type, which it has not of strings and opaque types."""
+    return not (dtype is dtypes.STRING or dtype.is_opaque)
 
 
 def is_float(x: Operand) -> bool:

@@ -72,7 +72,7 @@ UPDATING = {
         lambda x, op: updated(x, op, [x(x.n, 2)], x(x.n, 2)),
     ),
     **each(_both("ScatterAdd ScatterSub ScatterMul ScatterDiv ScatterMin ScatterMax"), _scatter),
-    **each(_both("ScatterNdAdd ScatterNdSub"), _scatter),
+    **each(_both("ScatterNdAdd ScatterNdSub ScatterNdMin ScatterNdMax"), _scatter),
 }
 
 

@@ -6,16 +6,14 @@ import functools
 import importlib
 import pkgutil
 
-from graphwright.executors.host_arrays import constant, storage
+from graphwright.executors.host_arrays import constant
 from graphwright.executors.numpy.interpreter import Instruction
 from graphwright.executors.numpy.kernels.in_place import in_place_kernel
 from graphwright.executors.numpy.kernels.table import KERNELS, Kernel
 from graphwright.executors.numpy.state import KernelContext
 from graphwright.ir import Op
-from graphwright.ops.control_flow import DirectCall
-
-_FORWARDING = ("Identity", "Switch", "_SwitchN", "Merge", "Enter", "Exit", "NextIteration")
-"""Whatever their type says, they may pass on a reference or a dead value."""
+from graphwright.ops.control_flow import DirectCall, Routing
+from graphwright.ops.sources import Identity
 
 
 def _listed(op: Op) -> Kernel | None:
@@ -27,14 +25,17 @@ def has_kernel(op: Op) -> bool:
     if op.signature is None:
         return False
     if op.name == "Const":
-        return storage(op.output_dtypes[0]) is not None
+        return op.output_dtypes[0].storage is not None
     return op.can_run or _listed(op) is not None
 
 
 def bind(context: KernelContext, label: str) -> Instruction:
     """A step that knows its kernel, but no slots yet."""
     op = context.node.op
-    dtypes = [None if op.name in _FORWARDING else storage(dtype) for dtype in op.output_dtypes]
+    # Whatever their type says, these may pass on a reference or a dead value.
+    dtypes = [
+        None if isinstance(op, Routing | Identity) else dtype.storage for dtype in op.output_dtypes
+    ]
     if op.name == "Const":
         value = constant(op)
         return Instruction(label, lambda: value, dtypes)

@@ -10,8 +10,8 @@ from graphwright.analysis.devices import device_rank
 from graphwright.executors.numpy.kernels.table import kernel, stateful_kernel
 from graphwright.executors.numpy.state import KernelContext, Suspendable
 from graphwright.ir import Array, Op
+from graphwright.ops import names_of
 from graphwright.ops.collectives import Collective
-from graphwright.ops.registry import CLASSES
 
 
 @dataclass(eq=False)
@@ -38,7 +38,7 @@ def _membership(context: KernelContext, op: Collective, operands: list[Any]) -> 
     return Membership(group, size, key, device_rank(context.node.device or f"cpu:{context.device}"))
 
 
-@stateful_kernel(*(name for name, cls in CLASSES.items() if issubclass(cls, Collective)))
+@stateful_kernel(*names_of(Collective))
 def exchange(context: KernelContext, operands: list[Any]) -> Suspendable:
     op = context.node.op
     assert isinstance(op, Collective)

@@ -12,7 +12,7 @@ from graphwright.executors.numpy.state import KernelContext, Suspendable
 from graphwright.ir import Array, Op
 from graphwright.ops import indices
 from graphwright.ops.control_flow import Call, Conditional, If
-from graphwright.ops.traits import costs
+from graphwright.ops.sources import SWAP_IN, SWAP_OUT
 
 
 def _truth(x: Array) -> bool:
@@ -63,7 +63,7 @@ def merge(_: Op, *inputs: Any) -> list[Any]:
 
 @kernel("Enter", "Exit", "NextIteration", "RefEnter", "RefExit", "RefNextIteration", "LoopCond")
 @kernel("PlaceholderWithDefault", "RefIdentity", "GuaranteeConst", "DeepCopy", "_Retval")
-@kernel(costs.SWAP_OUT, costs.SWAP_IN)
+@kernel(SWAP_OUT, SWAP_IN)
 def forward(op: Op, x: Any) -> Any:
     return x if op.output_dtypes else None
 

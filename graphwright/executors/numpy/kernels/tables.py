@@ -10,19 +10,20 @@ import numpy as np
 from graphwright.executors.numpy.kernels.table import kernel, stateful_kernel
 from graphwright.executors.numpy.state import KernelContext
 from graphwright.ir import Array, DType, Op, dtypes
+from graphwright.ops.runtime import Table, TableUpdate
 from graphwright.ops.strings import encoded
 
 _WHOLE_LINE, _LINE_NUMBER = -2, -1
 
 
-class Table(dict[Any, Any]):
-    def __init__(self, op: Op) -> None:
+class TableContents(dict[Any, Any]):
+    def __init__(self, op: Table) -> None:
         self.op = op
-        self.is_initialized = op.name.startswith("Mutable")
+        self.is_initialized = op.is_mutable
 
     def fill(self, keys: list[Any], values: list[Any]) -> None:
         for key, value in zip(keys, values, strict=True):
-            if self.op.name.startswith("Mutable"):
+            if self.op.is_mutable:
                 self[key] = value
             elif self.setdefault(key, value) != value:
                 raise ValueError(f"the table has two values for the key {key!r}")
@@ -35,19 +36,21 @@ def _both(*names: str) -> list[str]:
 
 
 @stateful_kernel(*_both("HashTable", "MutableHashTable"))
-def table(context: KernelContext) -> Table:
-    return context.state.resource(context.node, lambda: Table(context.node.op))
+def table(context: KernelContext) -> TableContents:
+    op = context.node.op
+    assert isinstance(op, Table)
+    return context.state.resource(context.node, lambda: TableContents(op))
 
 
 @kernel(*_both("InitializeTable", "LookupTableImport", "LookupTableInsert"))
-def insert(op: Op, held: Table, keys: Array, values: Array) -> None:
-    if "Import" in op.name:
+def insert(op: TableUpdate, held: TableContents, keys: Array, values: Array) -> None:
+    if op.clears:
         held.clear()
     held.fill(keys.ravel().tolist(), values.ravel().tolist())
 
 
 @kernel(*_both("InitializeTableFromTextFile"))
-def read_file(op: Op, held: Table, path: Array) -> None:
+def read_file(op: Op, held: TableContents, path: Array) -> None:
     lines = Path(path.item().decode(errors="surrogateescape")).read_bytes().splitlines()
     size = op.attr("vocab_size")
     if size > len(lines):
@@ -68,7 +71,7 @@ def read_file(op: Op, held: Table, path: Array) -> None:
 
 
 @kernel(*_both("LookupTableFind"))
-def find(_: Op, held: Table, keys: Array, default: Array) -> Array:
+def find(_: Op, held: TableContents, keys: Array, default: Array) -> Array:
     if not held.is_initialized:
         raise ValueError("the table is not initialized")
     defaults = np.broadcast_to(default, keys.shape).ravel().tolist()
@@ -78,10 +81,10 @@ def find(_: Op, held: Table, keys: Array, default: Array) -> Array:
 
 
 @kernel(*_both("LookupTableSize"))
-def size(_: Op, held: Table) -> int:
+def size(_: Op, held: TableContents) -> int:
     return len(held)
 
 
 @kernel(*_both("LookupTableExport"))
-def export(_: Op, held: Table) -> list[Any]:
+def export(_: Op, held: TableContents) -> list[Any]:
     return [list(held), list(held.values())]

@@ -10,9 +10,10 @@ from graphwright.executors import host_arrays
 from graphwright.executors.numpy.kernels.table import kernel, stateful_kernel
 from graphwright.executors.numpy.state import KernelContext, SessionState, VariableBuffer
 from graphwright.ir import Array, Node, Op, shapes
-from graphwright.ops import indices
+from graphwright.ops import indices, names_of
+from graphwright.ops.families import ADD
 from graphwright.ops.scattering import combine_at
-from graphwright.ops.state import VARIABLE_OPS
+from graphwright.ops.state import Assignment, InPlace, SliceAssignment, Variable, VariableScatter
 
 
 def variable_of(node: Node, state: SessionState) -> VariableBuffer:
@@ -25,7 +26,7 @@ def updated(op: Op, variable: VariableBuffer) -> VariableBuffer | None:
     return variable if op.output_dtypes else None
 
 
-@stateful_kernel(*VARIABLE_OPS)
+@stateful_kernel(*names_of(Variable))
 def variable(context: KernelContext) -> VariableBuffer:
     return variable_of(context.node, context.state)
 
@@ -75,9 +76,9 @@ def assign(op: Op, variable: VariableBuffer, value: Array) -> VariableBuffer | N
 
 
 @kernel("AssignAdd", "AssignSub", "AssignAddVariableOp", "AssignSubVariableOp")
-def accumulate(op: Op, variable: VariableBuffer, value: Array) -> VariableBuffer | None:
+def accumulate(op: Assignment, variable: VariableBuffer, value: Array) -> VariableBuffer | None:
     shapes.merge_shapes(variable.read().shape, value.shape)
-    variable.assign((np.add if "Add" in op.name else np.subtract)(variable.read(), value))
+    variable.assign(variable.read() + value if op.combiner is ADD else variable.read() - value)
     return updated(op, variable)
 
 
@@ -94,23 +95,15 @@ def gather(op: Op, variable: VariableBuffer, where: Array) -> Array:
     return host_arrays.gather_variable(op, variable.read(), where)
 
 
-@kernel(*(f"{kind}Scatter{how}" for kind in ("", "Resource") for how in host_arrays.COMBINE))
-@kernel(
-    *(
-        f"{kind}ScatterNd{how}"
-        for kind in ("", "Resource")
-        for how in ("Update", "Add", "Sub", "Min", "Max")
-    )
-)
-@kernel("StridedSliceAssign", "ResourceStridedSliceAssign")
+@kernel(*names_of(VariableScatter, SliceAssignment))
 def update_part(op: Op, variable: VariableBuffer, *operands: Array) -> VariableBuffer | None:
     host_arrays.update_variable(op, variable.writable(), *operands)
     return updated(op, variable)
 
 
 @kernel("InplaceUpdate", "InplaceAdd", "InplaceSub")
-def update_rows(op: Op, x: Array, rows: Array, values: Array) -> Array:
+def update_rows(op: InPlace, x: Array, rows: Array, values: Array) -> Array:
     """Gives a copy, so other readers of `x` do not see the update as they may in TensorFlow."""
     result, where = x.copy(), np.array(indices.vector(rows), np.int64) % len(x)
-    combine_at(host_arrays.COMBINE[op.name.removeprefix("Inplace")], result, (where,), values)
+    combine_at(op.combiner.ufunc, result, (where,), values)
     return result

@@ -16,11 +16,11 @@ from graphwright.executors.xla.tracing import Predicated, all_of
 from graphwright.executors.xla.values import Composite, Operand, Traced, is_known
 from graphwright.ir import Array
 from graphwright.ops.control_flow import If
-from graphwright.ops.traits import costs
+from graphwright.ops.sources import SWAP_IN, SWAP_OUT
 
 
 @lowers("Identity", "IdentityN", "RefIdentity", "Snapshot", "DeepCopy", "GuaranteeConst")
-@lowers("PlaceholderWithDefault", "NoOp", "_Retval", costs.SWAP_OUT, costs.SWAP_IN)
+@lowers("PlaceholderWithDefault", "NoOp", "_Retval", SWAP_OUT, SWAP_IN)
 def forward(_: Site, *operands: Operand) -> list[Operand]:
     return list(operands)
 

@@ -16,7 +16,14 @@ from graphwright.executors.xla.derivatives import (
     with_partials,
 )
 from graphwright.executors.xla.table import Site, define, lowers, share
-from graphwright.executors.xla.values import Operand, Traced, as_traced, is_float, opaque
+from graphwright.executors.xla.values import (
+    Operand,
+    Traced,
+    as_traced,
+    is_float,
+    is_inexact,
+    opaque,
+)
 from graphwright.ops.activations import SELU_SCALE, SELU_SCALED_ALPHA
 
 
@@ -230,20 +237,23 @@ def _whole_power(x: Traced, y: Traced) -> Traced:
     return lax.fori_loop(0, 8 * y.dtype.itemsize, step, (jnp.ones_like(x), x))[0]
 
 
-@lowers("RealDiv", "Div", "TruncateDiv", "FloorDiv", "FloorMod", "Mod", "TruncateMod")
-def divide(at: Site, x: Traced, y: Operand) -> Traced:
-    is_whole = jnp.issubdtype(x.dtype, jnp.integer)
-    if is_whole and x.size:
-        at.require(y != 0, "integer division by zero")
-    y = as_traced(y)
-    if is_float(x) and y.shape != x.shape:  # XLA would multiply by the divisor's reciprocal.
-        y = opaque(jnp.broadcast_arrays(x, y)[1])
-    if at.op.name.endswith("Mod"):
-        return (_floor_mod if at.op.name == "FloorMod" else jnp.fmod)(x, y)
-    if at.op.name == "FloorDiv":
-        return x // y if is_whole else jnp.floor(x / y)
-    quotient = _divide(x, y)
-    return quotient if is_whole or at.op.name != "TruncateDiv" else jnp.trunc(quotient)
+def _division(function: Callable[..., Traced]) -> Callable[..., Traced]:
+    def lowering(at: Site, x: Traced, y: Operand) -> Traced:
+        if not is_inexact(x) and x.size:
+            at.require(y != 0, "integer division by zero")
+        y = as_traced(y)
+        if is_float(x) and y.shape != x.shape:  # XLA would multiply by the divisor's reciprocal.
+            y = opaque(jnp.broadcast_arrays(x, y)[1])
+        return function(x, y)
+
+    return lowering
+
+
+lowers("RealDiv", "Div")(_division(_divide))
+lowers("TruncateDiv")(_division(lambda x, y: jnp.trunc(_divide(x, y))))
+lowers("FloorDiv")(_division(lambda x, y: jnp.floor(x / y) if is_inexact(x) else x // y))
+lowers("FloorMod")(_division(_floor_mod))
+lowers("Mod", "TruncateMod")(_division(jnp.fmod))
 
 
 @lowers("Equal", "NotEqual")

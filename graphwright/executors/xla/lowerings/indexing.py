@@ -21,13 +21,21 @@ from graphwright.executors.xla.values import (
     is_inexact,
     known,
 )
-from graphwright.ops.segments import SPARSE, segment_divisors
+from graphwright.ops import names_of
+from graphwright.ops.families import ADD, DIV, MAX, MIN, MUL, SUB, UPDATE, Combiner
+from graphwright.ops.segments import (
+    SortedSegments,
+    SparseSegments,
+    SparseSegmentsGradient,
+    UnsortedSegments,
+    segment_divisors,
+)
 
-_METHODS = {"Update": "set", "Add": "add", "Sum": "add", "Mean": "add", "Sub": "subtract"}
-_METHODS |= {"Mul": "multiply", "Prod": "multiply", "Div": "divide", "Min": "min", "Max": "max"}
+_METHODS = {UPDATE: "set", ADD: "add", SUB: "subtract", MUL: "multiply", DIV: "divide"}
+_METHODS |= {MIN: "min", MAX: "max"}
 
 
-def combined(x: Traced, where: Any, how: str, updates: Traced) -> Traced:
+def combined(x: Traced, where: Any, how: Combiner, updates: Traced) -> Traced:
     return getattr(x.at[where], _METHODS[how])(updates, mode="drop") if x.size else x
 
 
@@ -66,16 +74,15 @@ def gather_slices(at: Site, x: Traced, where: Operand) -> Traced:
     return jnp.broadcast_to(found, where.shape[:-1] + x.shape[where.shape[-1] :])
 
 
-@lowers(*(f"TensorScatter{how}" for how in ("Update", "Add", "Sub", "Min", "Max")))
+@lowers(*(f"TensorScatter{how.value}" for how in (UPDATE, ADD, SUB, MIN, MAX)))
 def scatter_into(at: Site, x: Traced, where: Operand, updates: Traced) -> Traced:
-    how = at.op.name.partition("Scatter")[2].removeprefix("Nd") or "Add"
+    """Combine updates into slices of an array, in the way of the op."""
+    how = at.op.combiner
     where = where.reshape(-1, 1) if where.ndim < 2 else where
     places = coordinates(at, where, x.shape)
-    if how == "Div" and not is_inexact(x):
+    if how is DIV and not is_inexact(x):
         return _divided(at, x, places[0], updates)
-    return (
-        _overwritten(x, places, updates) if how == "Update" else combined(x, places, how, updates)
-    )
+    return _overwritten(x, places, updates) if how is UPDATE else combined(x, places, how, updates)
 
 
 def _divided(at: Site, x: Traced, rows: Traced, divisors: Traced) -> Traced:
@@ -84,18 +91,18 @@ def _divided(at: Site, x: Traced, rows: Traced, divisors: Traced) -> Traced:
     divisors = jnp.broadcast_to(divisors, rows.shape + x.shape[1:]).reshape(rows.size, *x.shape[1:])
 
     def step(x: Traced, item: tuple[Traced, Traced]) -> Any:
-        return combined(x, item[0], "Update", lax.div(picked(x, item[:1]), item[1])), None
+        return combined(x, item[0], UPDATE, lax.div(picked(x, item[:1]), item[1])), None
 
     return lax.scan(step, x, (rows.ravel(), divisors))[0]
 
 
 def _overwritten(x: Traced, where: Any, updates: Traced) -> Traced:
     """Each update gets the gradient of its position, even if a later one replaces it."""
-    y = combined(constant(x), where, "Update", constant(updates))
+    y = combined(constant(x), where, UPDATE, constant(updates))
     if not is_inexact(x):
         return y
-    cleared = jnp.where(combined(jnp.zeros_like(x, bool), where, "Update", True), 0, x)
-    return passed_through(y, combined(cleared, where, "Add", updates))
+    cleared = jnp.where(combined(jnp.zeros_like(x, bool), where, UPDATE, True), 0, x)
+    return passed_through(y, combined(cleared, where, ADD, updates))
 
 
 @lowers("ScatterNd")
@@ -106,7 +113,7 @@ def scatter(at: Site, where: Operand, updates: Traced, shape: Ints) -> Traced:
 @lowers("SparseToDense")
 def densify(at: Site, where: Operand, shape: Ints, values: Traced, filler: Traced) -> Traced:
     places = coordinates(at, where.reshape(-1, len(shape)), shape)
-    return combined(jnp.full(shape, filler), places, "Update", values)
+    return combined(jnp.full(shape, filler), places, UPDATE, values)
 
 
 @lowers("DynamicStitch", "ParallelDynamicStitch")
@@ -128,18 +135,18 @@ def top_k(at: Site, x: Traced, k: int) -> list[Traced]:
     return [jnp.take_along_axis(x, places, -1) if k else x[..., :0], places.astype(at.dtype(1))]
 
 
-def _reduced(at: Site, x: Traced, ids: Traced, count: int, how: str) -> Traced:
+def _reduced(at: Site, x: Traced, ids: Traced, count: int, how: Combiner) -> Traced:
     """Rows with a negative id are dropped."""
     at.require(ids < count, f"an id is not below {count}")
-    start: Any = how == "Prod"
-    if how in ("Max", "Min"):
+    start: Any = how is MUL
+    if how in (MAX, MIN):
         extremes = jnp.finfo(x.dtype) if is_float(x) else jnp.iinfo(x.dtype)
-        start = extremes.min if how == "Max" else extremes.max
+        start = extremes.min if how is MAX else extremes.max
     blank = jnp.full((count, *x.shape[ids.ndim :]), start, x.dtype)
     ids = jnp.where(ids < 0, count, ids)
-    if how == "Prod" and is_inexact(x):
+    if how is MUL and is_inexact(x):
         return _products(blank, ids, x)
-    if at.op.name in ("SegmentMax", "SegmentMin") and is_float(x):
+    if how in (MAX, MIN) and isinstance(at.op, SortedSegments) and is_float(x):
         blank = blank * np.inf
     return combined(blank, ids, how, x)
 
@@ -147,17 +154,17 @@ def _reduced(at: Site, x: Traced, ids: Traced, count: int, how: str) -> Traced:
 def _products(ones: Traced, ids: Traced, x: Traced) -> Traced:
     """JAX cannot differentiate a scatter that multiplies."""
     fixed = constant(x)
-    y, is_zero = combined(ones, ids, "Prod", fixed), fixed == 0
+    y, is_zero = combined(ones, ids, MUL, fixed), fixed == 0
     nonzero = jnp.where(is_zero, 1, fixed)
-    zeros = combined(jnp.zeros_like(ones, np.int32), ids, "Add", is_zero.astype(np.int32))
-    others = picked(combined(ones, ids, "Prod", nonzero), (ids,)) / nonzero
+    zeros = combined(jnp.zeros_like(ones, np.int32), ids, ADD, is_zero.astype(np.int32))
+    others = picked(combined(ones, ids, MUL, nonzero), (ids,)) / nonzero
     slopes = jnp.where(picked(zeros, (ids,)) > is_zero, 0, others)
-    return passed_through(y, combined(jnp.zeros_like(ones), ids, "Add", slopes * x))
+    return passed_through(y, combined(jnp.zeros_like(ones), ids, ADD, slopes * x))
 
 
-@lowers(*(f"UnsortedSegment{how}" for how in ("Sum", "Prod", "Max", "Min")))
+@lowers(*names_of(UnsortedSegments))
 def unsorted_segments(at: Site, x: Traced, ids: Operand, count: int) -> Traced:
-    return _reduced(at, x, ids, count, at.op.name.removeprefix("UnsortedSegment"))
+    return _reduced(at, x, ids, count, at.op.combiner)
 
 
 def _require_ascending(at: Site, ids: Operand) -> None:
@@ -165,28 +172,28 @@ def _require_ascending(at: Site, ids: Operand) -> None:
     at.require(ids[1:] >= ids[:-1], "the ids do not ascend")
 
 
-@lowers("SegmentSum", "SegmentMean", "SegmentMax", "SegmentMin")
+@lowers(*names_of(SortedSegments))
 def sorted_segments(at: Site, x: Traced, ids: Operand) -> Traced:
     _require_ascending(at, ids)
     count = max(ints(ids), default=-1) + 1
     sizes = jnp.bincount(jnp.asarray(ids), length=count)
-    total = _reduced(at, x, ids, count, at.op.name.removeprefix("Segment"))
-    if at.op.name == "SegmentMean":
+    total = _reduced(at, x, ids, count, at.op.combiner)
+    if at.op.is_average:
         total = (total / segment_divisors(at.op.name, sizes, x.ndim)).astype(x.dtype)
     return jnp.where(sizes.reshape(-1, *[1] * (x.ndim - 1)) > 0, total, 0)
 
 
-@lowers(*SPARSE, *(f"{name}WithNumSegments" for name in SPARSE))
+@lowers(*names_of(SparseSegments))
 def sparse_segments(at: Site, x: Traced, rows: Traced, ids: Operand, count: int = -1) -> Traced:
     _require_ascending(at, ids)
     count = max(ints(ids), default=-1) + 1 if count < 0 else count
-    total = _reduced(at, gathered(at, x, rows, 0), ids, count, "Sum")
+    total = _reduced(at, gathered(at, x, rows, 0), ids, count, ADD)
     divisors = segment_divisors(at.op.name, jnp.bincount(jnp.asarray(ids), length=count), x.ndim)
     return (total / divisors).astype(x.dtype)
 
 
-@lowers(*(f"{name}Grad" for name in SPARSE))
+@lowers(*names_of(SparseSegmentsGradient))
 def sparse_segments_gradient(at: Site, dy: Traced, rows: Traced, ids: Traced, count: int) -> Traced:
     ids, rows = at.within(ids, len(dy)), at.within(rows, count)
     shares = dy / segment_divisors(at.op.name, jnp.bincount(ids, length=len(dy)), dy.ndim)
-    return _reduced(at, picked(shares, (ids,)).astype(dy.dtype), rows, count, "Sum")
+    return _reduced(at, picked(shares, (ids,)).astype(dy.dtype), rows, count, ADD)

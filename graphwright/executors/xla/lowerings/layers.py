@@ -15,17 +15,12 @@ from graphwright.executors.xla.derivatives import constant, passed_through
 from graphwright.executors.xla.table import LOWERINGS, PRECISION, Site, lowers, share
 from graphwright.executors.xla.values import Ints, Traced, is_float
 from graphwright.ir import Array, Node, Op
-from graphwright.ops import signals
+from graphwright.ops import names_of, signals
+from graphwright.ops.fused import Fused
+from graphwright.ops.normalization import FusedBatchNorm, FusedBatchNormGrad
 from graphwright.ops.pooling import MaxPoolGrad
-from graphwright.ops.traits.layouts import FUSED, NORMS
 
-share(
-    *(name for name in NORMS if "Grad" in name),
-    "LRN",
-    "LSTMBlockCell",
-    "GRUBlockCell",
-    "ResizeBilinearGrad",
-)
+share(*names_of(FusedBatchNormGrad), "LRN", "LSTMBlockCell", "GRUBlockCell", "ResizeBilinearGrad")
 share("ResizeBilinear", "ResizeNearestNeighbor", "ResizeNearestNeighborGrad", static=[1])
 share(*signals.TRANSFORMS, static=[1])
 
@@ -38,7 +33,7 @@ def crop(at: Site, images: Traced, boxes: Traced, owners: Traced, size: Array) -
     return passed_through(y, y + at.op.crops(constant(images), boxes, owners, size, "bilinear"))
 
 
-@lowers(*(name for name in NORMS if "Grad" not in name))
+@lowers(*names_of(FusedBatchNorm))
 def batch_norm(at: Site, x: Traced, scale: Traced, offset: Traced, *moving: Traced) -> list[Traced]:
     """No gradient reaches the statistics, or comes from them."""
     y, *statistics = at.op.run(x, scale, offset, *map(constant, moving))
@@ -116,7 +111,7 @@ def max_pool(at: Site, x: Traced) -> Traced:
     lowest = -np.inf if is_float(x) else jnp.iinfo(x.dtype).min
     x = at.op.channels_last(x)
     y = _pooled(at, x, lowest, lax.max)
-    if "3D" in at.op.name:  # JAX would give the gradient to the first of equal elements only.
+    if x.ndim == 5:  # JAX would give the gradient to the first of equal elements only.
         y = passed_through(y, _sum_of_largest(at, x, constant(y)))
     return at.op.in_own_format(y)
 
@@ -149,7 +144,7 @@ def average_pool_gradient(at: Site, sizes: Ints, dy: Traced) -> Traced:
     return _pulled_back(functools.partial(average_pool, at), sizes, dy)
 
 
-@lowers("_FusedMatMul", *FUSED)
+@lowers(*names_of(Fused))
 def unfused(at: Site, *operands: Traced) -> Any:
     def apply(op: Op, *arrays: Traced) -> Any:
         arrays = tuple(jnp.asarray(x, arrays[0].dtype) if type(x) is float else x for x in arrays)

@@ -22,6 +22,7 @@ from graphwright.executors.xla.values import (
     known,
 )
 from graphwright.ir import Array, Shape, shapes
+from graphwright.ops.families import UPDATE
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,7 +97,7 @@ def set_item(at: Site, held: TensorList, index: Operand, item: Traced) -> Tensor
         held = resize(at, held, int(index) + 1)
     rows = held.rows(at, item.shape)
     shapes.merge_shapes(rows.shape[1:], item.shape)
-    return held.holding(combined(rows, at.within(index, held.length), "Update", item))
+    return held.holding(combined(rows, at.within(index, held.length), UPDATE, item))
 
 
 @lowers("TensorListScatterIntoExistingList")
@@ -104,7 +105,7 @@ def scatter_into(at: Site, held: TensorList, items: Traced, where: Operand) -> T
     if is_known(where) and is_known(held.length):
         held = resize(at, held, max((int(held.length) - 1, *ints(where))) + 1)
     rows = held.rows(at, items.shape[1:])
-    return held.holding(combined(rows, at.within(where, held.length), "Update", items))
+    return held.holding(combined(rows, at.within(where, held.length), UPDATE, items))
 
 
 @lowers("TensorListScatter", "TensorListScatterV2")

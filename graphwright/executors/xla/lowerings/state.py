@@ -12,7 +12,6 @@ import numpy as np
 from graphwright.errors import InputError
 from graphwright.executors import host_arrays
 from graphwright.executors.xla import callbacks
-from graphwright.executors.xla.host import GATHERS
 from graphwright.executors.xla.lowerings import indexing, shaping
 from graphwright.executors.xla.table import Site, lowers
 from graphwright.executors.xla.values import (
@@ -26,10 +25,11 @@ from graphwright.executors.xla.values import (
     known,
 )
 from graphwright.ir import Array, shapes
-from graphwright.ops import random, training
+from graphwright.ops import names_of, random, training
+from graphwright.ops.families import ADD
+from graphwright.ops.state import Variable, VariableGather, VariableScatter
 
 _MAX_LITERAL_ELEMENTS = 1024
-_SCATTERS = ("Update", "Add", "Sub", "Mul", "Div", "Min", "Max", "NdUpdate", "NdAdd", "NdSub")
 
 
 @lowers("Const")
@@ -42,7 +42,7 @@ def constant(at: Site) -> Operand:
     return array
 
 
-@lowers("VarHandleOp", "Variable", "VariableV2")
+@lowers(*names_of(Variable))
 def handle(at: Site) -> Handle:
     return at.trace.context.schedules.handles[at.node]
 
@@ -79,10 +79,10 @@ def assign(at: Site, variable: Handle, value: Operand) -> list[Handle]:
 def accumulate(at: Site, variable: Handle, value: Traced) -> list[Handle]:
     old = at.trace.read(variable)
     shapes.merge_shapes(old.shape, value.shape)
-    return _updated(at, variable, old + value if "Add" in at.op.name else old - value)
+    return _updated(at, variable, old + value if at.op.combiner is ADD else old - value)
 
 
-@lowers(*GATHERS)
+@lowers(*names_of(VariableGather))
 def gather(at: Site, variable: Handle, where: Operand) -> Operand:
     table = at.trace.read(variable)
     if table.dtype == object:
@@ -101,13 +101,12 @@ def _strings_updated(at: Site, variable: Handle, *operands: Operand) -> list[Han
     return _updated(at, variable, value)
 
 
-@lowers(*(f"{kind}Scatter{how}" for kind in ("", "Resource") for how in _SCATTERS))
+@lowers(*names_of(VariableScatter))
 def scatter(at: Site, variable: Handle, where: Operand, updates: Operand) -> list[Handle]:
     if (old := at.trace.read(variable)).dtype == object:
         return _strings_updated(at, variable, where, updates)
     old, where, updates = map(jnp.asarray, (old, where, updates))
-    where = where if "Nd" in at.op.name else where[..., None]
-    where = where[None] if where.ndim < 2 and "Nd" not in at.op.name else where
+    where = where if at.op.is_nd else jnp.atleast_2d(where[..., None])
     return _updated(at, variable, indexing.scatter_into(at, old, where, updates))
 
 

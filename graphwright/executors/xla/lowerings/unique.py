@@ -13,10 +13,10 @@ import jax.numpy as jnp
 from graphwright.executors.xla import callbacks
 from graphwright.executors.xla.table import NO_ROW, Site, lowers
 from graphwright.executors.xla.values import Operand, is_known
-from graphwright.ir import Node, Value
+from graphwright.ir import Node, Op, Value
 from graphwright.ops.collectives import Communication
-
-_SCATTERS = [f"{kind}Scatter{how}" for kind in ("", "Resource") for how in ("Add", "Sub")]
+from graphwright.ops.families import ADD, SUB
+from graphwright.ops.state import SparseOptimizerUpdate, VariableScatter
 
 
 @lowers("Unique")
@@ -37,7 +37,7 @@ def _only_updates(unique: Node, fetched: Container[Value]) -> bool:
             return False
         for user in value.users:
             name = user.op.name
-            if "SparseApply" in name or name in _SCATTERS:
+            if _ignores_padding(user.op):
                 continue
             is_sum = (
                 name == "UnsortedSegmentSum" and user.inputs[1] in parts and user.inputs[2] is value
@@ -48,6 +48,12 @@ def _only_updates(unique: Node, fetched: Container[Value]) -> bool:
     readers = (user for part in parts for user in part.users if user.op.name != "Shape")
     are_sums = (user.outputs[0] in (*parts, *padded) for user in readers)
     return rows.dtype.kind == "int" and not any(x in fetched for x in parts) and all(are_sums)
+
+
+def _ignores_padding(op: Op) -> bool:
+    if isinstance(op, VariableScatter):
+        return not op.is_nd and op.combiner in (ADD, SUB)
+    return isinstance(op, SparseOptimizerUpdate)
 
 
 def _passes_padding_on(user: Node, value: Value, rows: Value) -> bool:
