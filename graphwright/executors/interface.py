@@ -119,8 +119,8 @@ class ExecutorSession(abc.ABC):
         self._lock = threading.Lock()
 
     @abc.abstractmethod
-    def restore(self) -> None:
-        """Give the variables their values from `program.saved`, now or when first read."""
+    def write_variables(self, values: Mapping[str, Array]) -> None:
+        """Set variables of the main graph by node name, now or when they are first read."""
 
     @abc.abstractmethod
     def compile(self, subgraph: Subgraph) -> Executable:
@@ -141,7 +141,7 @@ class ExecutorSession(abc.ABC):
     def initialize(self) -> Self:
         """Restore the variables and run the initializers. A failure closes the session."""
         try:
-            self.restore()
+            self.write_variables(self.program.saved)
             for target in self.program.initializer_targets:
                 self.run(self.program.assets, [target])
         except BaseException:

@@ -7,8 +7,8 @@ import functools
 import itertools
 import re
 import threading
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -30,7 +30,7 @@ from graphwright.executors.interface import (
 )
 from graphwright.executors.placement import Placement, with_enough_cpus
 from graphwright.executors.program import Program
-from graphwright.ir import Array, Value
+from graphwright.ir import Array, Node, Value
 from graphwright.ops.sources import Const
 from graphwright.ops.state import Variable
 
@@ -86,22 +86,6 @@ class _Session(ExecutorSession):
                 if hosts
                 else v1.Session(config=config)
             )
-
-    def restore(self) -> None:
-        saved, feeds, assignments = self.program.saved, {}, []
-        with _explained(), self._extending():
-            for node in self._variables:
-                if node.name not in saved:
-                    continue
-                variable = self._find(node.outputs[0])
-                value = v1.placeholder(node.op.attr("dtype").code)
-                feeds[value] = saved[node.name]
-                if node.op.name == "VarHandleOp":
-                    assignments.append(tf.raw_ops.AssignVariableOp(resource=variable, value=value))
-                else:
-                    assignments.append(v1.assign(variable, value, validate_shape=False).op)
-            if assignments:
-                self._session.run(assignments, feeds)
 
     @contextlib.contextmanager
     def _extending(self) -> Iterator[None]:
@@ -172,26 +156,21 @@ class _Session(ExecutorSession):
         self._peak_bytes = max(self._peak_bytes, max(itertools.accumulate(changes), default=0))
 
     @functools.cached_property
-    def _readers(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The tensors that say whether each variable is initialized, and those of its value."""
-        tests, reads = {}, {}
+    def _accessors(self) -> dict[str, _Accessors]:
         with self._extending():
-            for node in self._variables:
-                name, variable = node.name, self._find(node.outputs[0])
-                if node.op.name == "VarHandleOp":
-                    dtype = node.op.attr("dtype").code
-                    tests[name] = tf.raw_ops.VarIsInitializedOp(resource=variable)
-                    reads[name] = tf.raw_ops.ReadVariableOp(resource=variable, dtype=dtype)
-                else:
-                    tests[name] = tf.raw_ops.IsVariableInitialized(ref=variable)
-                    reads[name] = variable
-        return tests, reads
+            return {n.name: _accessors(n, self._find(n.outputs[0])) for n in self._variables}
+
+    def write_variables(self, values: Mapping[str, Array]) -> None:
+        with _explained():
+            chosen = {name: self._accessors[name] for name in values if name in self._accessors}
+            feeds = {each.new_value: values[name] for name, each in chosen.items()}
+            if chosen:
+                self._session.run([each.assign for each in chosen.values()], feeds)
 
     def read_variables(self) -> dict[str, Array]:
         with _explained():
-            tests, reads = self._readers
-            ready = self._session.run(tests)
-            values = self._session.run({name: reads[name] for name in reads if ready[name]})
+            ready = self._session.run({k: x.is_initialized for k, x in self._accessors.items()})
+            values = self._session.run({k: x.read for k, x in self._accessors.items() if ready[k]})
         return {name: _as_array(value).copy() for name, value in values.items()}
 
     def memory(self) -> MemoryStats:
@@ -202,6 +181,24 @@ class _Session(ExecutorSession):
 
     def close(self) -> None:
         self._session.close()
+
+
+class _Accessors(NamedTuple):
+    is_initialized: Any
+    read: Any
+    new_value: Any
+    assign: Any
+
+
+def _accessors(node: Node, variable: Any) -> _Accessors:
+    """Add the ops that test, read and set a variable."""
+    raw, value = tf.raw_ops, v1.placeholder(dtype := node.op.attr("dtype").code)
+    if node.op.output_dtypes[0].is_ref:
+        assign = v1.assign(variable, value, validate_shape=False).op
+        return _Accessors(raw.IsVariableInitialized(ref=variable), variable, value, assign)
+    read = raw.ReadVariableOp(resource=variable, dtype=dtype)
+    assign = raw.AssignVariableOp(resource=variable, value=value)
+    return _Accessors(raw.VarIsInitializedOp(resource=variable), read, value, assign)
 
 
 class _Canceller:

@@ -13,7 +13,6 @@ import numpy as np
 from graphwright.errors import RunError
 from graphwright.executors.interface import Executor, ExecutorSession, Setup
 from graphwright.executors.program import Program
-from graphwright.formats import replicas
 from graphwright.formats.references import node_name
 from graphwright.ir import Array, Effect, Value
 from graphwright.ops.control_flow import Functional
@@ -21,7 +20,6 @@ from graphwright.ops.sources import Check
 from graphwright.ops.state import Variable, VariableUpdate
 from graphwright.verification import lineage, skip_reasons
 from graphwright.verification.lineage import Lineage
-from graphwright.verification.resetting import resettable
 
 VARIABLE = "variable "
 _SETUP = Setup(absent_device="silent", engine_optimizes=False, track_memory=False, threads=1)
@@ -97,8 +95,8 @@ class Runner:
         self.program, self._executor, self._allow = program, executor, allow_side_effects
         self._session: ExecutorSession | None = None
         self._last: Trial | None = None
-        self._reset: Callable[[], object] | None = None
-        """Makes the session as good as new, if anything can."""
+        self._start: dict[str, Array] | None = None
+        """The variables to write to make the session as good as new. None if nothing does."""
 
     def __enter__(self) -> Self:
         return self
@@ -109,17 +107,15 @@ class Runner:
     def close(self) -> None:
         if self._session is not None:
             self._session.close()
-        self._session = self._last = self._reset = None
+        self._session = self._last = self._start = None
 
     def skip_reason(self, feeds: Sequence[str], fetches: Sequence[str]) -> str | None:
         """Why these fetches are not run, if they are not."""
         return skip_reasons.skip_reason(self.program, self._executor, feeds, fetches, self._allow)
 
     def open(self, trial: Trial, setup: Setup) -> ExecutorSession:
-        """A session of the caller's own, which is ready for the trial."""
-        return self._open(self.program, trial, setup)
-
-    def _open(self, program: Program, trial: Trial, setup: Setup) -> ExecutorSession:
+        """Open a session that is ready for the trial. The caller closes it."""
+        program = self.program
         nodes = program.module.main.nodes
         runs = (list(trial.feeds_of(program)), trial.fetches), (program.assets, trial.initializers)
         for feeds, fetches in runs:
@@ -144,25 +140,19 @@ class Runner:
         return results | {VARIABLE + name: np.array(x) for name, x in variables.items()}
 
     def _fresh_session(self, trial: Trial) -> ExecutorSession:
-        if self._session and self._reset and self._last and trial.is_like(self._last):
-            self._reset()
+        """Reset the last session if possible, which is far quicker than opening another."""
+        if self._session and self._start is not None and self._last and trial.is_like(self._last):
+            self._session.write_variables(self._start)
             return self._session
         self.close()
         run = self.program.subgraph(trial.feeds_of(self.program), trial.fetches)
-        nodes = self.program.reachable_nodes(run)
-        ops = {node.op for node in nodes if node.op.effect is Effect.WRITES}
+        ops = {n.op for n in self.program.reachable_nodes(run) if n.op.effect is Effect.WRITES}
         writes = [op for op in ops if not isinstance(op, Functional | Check)]
-        if not writes or not all(isinstance(op, VariableUpdate) for op in writes):
-            session = self._session = self._open(self.program, trial, _SETUP)
-            # Without fetches, the trial is of the initializers, which run once in a session.
-            self._reset = (lambda: None) if trial.fetches and not writes else None
-        else:
-            program, target, placeholders = resettable(self.program)
-            session = self._session = self._open(program, trial, _SETUP)
-            first = {name: np.array(x) for name, x in session.variables().items()}
-            if first.keys() == placeholders.keys() and not replicas.copies(program.module.main):
-                self._reset = lambda: session.run(
-                    {placeholders[name]: x.copy() for name, x in first.items()}, [f"^{target}"]
-                )
+        session = self._session = self.open(trial, _SETUP)
+        # Without fetches, the trial is of the initializers, which run once in a session.
+        if trial.fetches and all(isinstance(op, VariableUpdate) for op in writes):
+            start = session.read_variables() if writes else {}
+            variables = {name for name, n in run.graph.nodes.items() if isinstance(n.op, Variable)}
+            self._start = start if not writes or variables <= start.keys() else None
         self._last = trial
         return session

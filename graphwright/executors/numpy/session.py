@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -66,8 +67,8 @@ class _Session(ExecutorSession):
         self._placement.log(node.name, device)
         return device.number
 
-    def restore(self) -> None:
-        for name, value in self.program.saved.items():
+    def write_variables(self, values: Mapping[str, Array]) -> None:
+        for name, value in values.items():
             self._variables[name].assign(np.array(value, order="C"))
 
     def compile(self, subgraph: Subgraph) -> Executable:

@@ -14,7 +14,6 @@ from graphwright.errors import RunError
 from graphwright.executors.xla import derivatives, staging, x64
 from graphwright.executors.xla.table import Site
 from graphwright.executors.xla.values import (
-    Composite,
     LazyString,
     NeedsValueError,
     Operand,
@@ -36,21 +35,19 @@ class _HostOperands:
     """Operands on their way to the host. JAX would narrow 64-bit ones, so those go as pairs."""
 
     def __init__(self, operands: Sequence[Operand]) -> None:
-        whole = Composite(tuple(operands))
-        self._template = staging.template_of(whole)
-        arrays = staging.carried(self._template, staging.mapped(derivatives.constant, whole))
+        self._template = staging.template_of(operands)
+        arrays = staging.carried(self._template, staging.mapped(derivatives.constant, operands))
         self._dtypes = [x.dtype for x in arrays]
         self.arrays = [x64.as_words(x) if x64.is_64_bit(x.dtype) else x for x in arrays]
 
-    def opener(self) -> Callable[[Sequence[Any]], tuple[Operand, ...]]:
+    def opener(self) -> Callable[[Sequence[Any]], Operand]:
         """A callback must not hold on to the traced arrays."""
         template, types = self._template, self._dtypes
 
-        def opened(arrays: Sequence[Any]) -> tuple[Operand, ...]:
+        def opened(arrays: Sequence[Any]) -> Operand:
             pairs = zip(map(np.array, arrays), types, strict=True)
             whole = (x64.from_words(x, dtype) if x64.is_64_bit(dtype) else x for x, dtype in pairs)
-            parts: tuple[Operand, ...] = staging.filled(template, whole).parts
-            return parts
+            return staging.filled(template, whole)
 
         return opened
 
@@ -89,8 +86,7 @@ def raise_failure(context: TraceContext, number: Operand) -> None:
 def on_host(at: Site, operands: Sequence[Operand]) -> list[Operand]:
     context, node = at.trace.context, at.node
     is_pure = node.op.effect is Effect.NONE or isinstance(node.op, TableRead | VariableGather)
-    leaves = staging.leaves(Composite(tuple(operands)))
-    traced = [x for x in leaves if isinstance(x, jax.Array) and not is_known(x)]
+    traced = [x for x in staging.leaves(operands) if isinstance(x, jax.Array) and not is_known(x)]
     if is_pure and not traced:
         try:
             return context.host.compute(node, operands)
@@ -179,10 +175,10 @@ def _sampled(at: Site, operands: Sequence[Operand], is_pure: bool) -> list[stagi
     if not at.node.outputs:
         return []
     if is_pure and not (at.op.has_dynamic_size or isinstance(at.op, Indexing | Range)):
-        template = staging.template_of(Composite(tuple(operands)))
+        template = staging.template_of(operands)
         slots = [x for x in staging.leaves(template) if isinstance(x, staging.Slot)]
         try:
-            sample = staging.filled(template, map(_benign_operand, slots)).parts
+            sample = staging.filled(template, map(_benign_operand, slots))
             results = at.trace.context.host.compute(at.node, sample)
             return [staging.Slot(x.shape, x.dtype) for x in results]
         except (RunError, ValueError):

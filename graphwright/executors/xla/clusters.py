@@ -6,6 +6,7 @@ Replicas whose inputs differ in shape are traced side by side instead.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -20,7 +21,6 @@ from graphwright.executors.xla.schedule import Schedule
 from graphwright.executors.xla.values import (
     FAILURE,
     REPLICAS,
-    Composite,
     Handle,
     NeedsValueError,
     Operand,
@@ -36,6 +36,8 @@ from graphwright.ops.random import Sample
 if TYPE_CHECKING:
     from graphwright.executors.xla.tracing import Trace
 
+_Replica = tuple[list[Operand], dict[str, Operand]]
+"""One replica's arguments and state, or its results and the entries of the state that it wrote."""
 _APART = np.array([0, 1 << 20], np.uint32)
 """From one replica's position in a stream of random numbers to the next's."""
 
@@ -57,8 +59,8 @@ def run(trace: Trace, cluster: TpuCluster, operands: Sequence[Operand]) -> list[
         state = {name: trace.state.get(names[i]) for name, names in handles.items()}
         state |= {name: trace.state[name] + _APART * np.uint32(i) for name in counters}
         arguments = (parts[0 if isinstance(parts[0], Handle) else i] for parts in each)
-        starts.append(_Start(list(arguments), state))
-    arrays = [x for x in staging.leaves(starts[0].packed()) if isinstance(x, jax.Array)]
+        starts.append((list(arguments), state))
+    arrays = [x for x in staging.leaves(starts[0]) if isinstance(x, jax.Array)]
     is_op_by_op = bool(arrays) and all(map(is_known, arrays))
     is_ragged = any(node.op.name == "XlaSetDynamicDimensionSize" for node in cluster.nodes)
     is_one = _are_alike(starts) and not (is_ragged or is_op_by_op)
@@ -75,26 +77,13 @@ def run(trace: Trace, cluster: TpuCluster, operands: Sequence[Operand]) -> list[
     return [PerReplica(parts) for parts in zip(*(results for results, _ in ends), strict=True)]
 
 
-class _Start:
-    def __init__(self, arguments: list[Operand], state: dict[str, Operand]) -> None:
-        self.arguments, self.state = arguments, state
-
-    def packed(self) -> Composite:
-        return Composite((Composite(tuple(self.arguments)), Composite(tuple(self.state.values()))))
-
-
-_End = tuple[list[Operand], dict[str, Operand]]
-"""A replica's results, and the entries of the state that it wrote."""
-
-
-def _are_alike(starts: Sequence[_Start]) -> bool:
-    columns = zip(*(staging.leaves(start.packed()) for start in starts), strict=True)
+def _are_alike(starts: Sequence[_Replica]) -> bool:
+    columns = zip(*map(staging.leaves, starts), strict=True)
     return all(len({getattr(x, "shape", None) for x in column}) == 1 for column in columns)
 
 
 def _forked(trace: Trace, state: dict[str, Operand], number: Operand) -> Trace:
-    inner = trace.fork(list(trace.state.values()))
-    inner.state |= state
+    inner = trace.fork(trace.state | state)
     inner.replica = number
     return inner
 
@@ -103,31 +92,22 @@ def _changes(inner: Trace, before: dict[str, Operand]) -> dict[str, Operand]:
     return {name: x for name, x in inner.state.items() if x is not before.get(name)}
 
 
-def _as_one(trace: Trace, schedule: Schedule, starts: Sequence[_Start]) -> list[_End]:
-    packed = [start.packed() for start in starts]
-    template = packed[0]
-    for other in packed[1:]:
-        template = staging.joined(template, other)
-    columns = zip(*(staging.carried(template, each) for each in packed), strict=True)
-    found: list[Any] = []
+def _as_one(trace: Trace, schedule: Schedule, starts: Sequence[_Replica]) -> list[_Replica]:
+    template = functools.reduce(staging.joined, starts)
+    columns = zip(*(staging.carried(template, start) for start in starts), strict=True)
+    end_template = None
 
     def body(number: Traced, *arrays: Traced) -> list[Traced]:
-        arguments, state = staging.filled(template, arrays).parts
-        inner = _forked(trace, dict(zip(starts[0].state, state.parts, strict=True)), number)
+        nonlocal end_template
+        arguments, state = staging.filled(template, arrays)
+        inner = _forked(trace, state, number)
         before = dict(inner.state)
-        results = inner.run(schedule, arguments.parts)
-        changes = _changes(inner, before)
-        whole = Composite((Composite(tuple(results)), Composite(tuple(changes.values()))))
-        found[:] = staging.template_of(whole), list(changes)
-        return staging.carried(found[0], whole)
+        end = inner.run(schedule, arguments), _changes(inner, before)
+        return staging.carried(end_template := staging.template_of(end), end)
 
     numbers = jnp.arange(len(starts), dtype=np.int32)
     stacked = _over_replicas(trace, len(starts), body)(numbers, *map(jnp.stack, columns))
-    ends = []
-    for i in range(len(starts)):
-        results, changes = staging.filled(found[0], (x[i] for x in stacked)).parts
-        ends.append((list(results.parts), dict(zip(found[1], changes.parts, strict=True))))
-    return ends
+    return [staging.filled(end_template, (x[i] for x in stacked)) for i in range(len(starts))]
 
 
 def _over_replicas(trace: Trace, count: int, body: Callable[..., Any]) -> Any:
@@ -147,11 +127,11 @@ def _over_replicas(trace: Trace, count: int, body: Callable[..., Any]) -> Any:
     return on_mesh
 
 
-def _side_by_side(trace: Trace, schedule: Schedule, starts: Sequence[_Start]) -> list[_End]:
-    inners = [_forked(trace, start.state, np.int32(i)) for i, start in enumerate(starts)]
+def _side_by_side(trace: Trace, schedule: Schedule, starts: Sequence[_Replica]) -> list[_Replica]:
+    inners = [_forked(trace, state, np.int32(i)) for i, (_, state) in enumerate(starts)]
     befores = [dict(inner.state) for inner in inners]
     values: list[dict[Value, Operand]] = [
-        dict(zip(schedule.parameters, start.arguments, strict=True)) for start in starts
+        dict(zip(schedule.parameters, arguments, strict=True)) for arguments, _ in starts
     ]
     for node in schedule.order:
         operands = [[own[value] for value in node.inputs] for own in values]

@@ -70,8 +70,9 @@ def attached(
             )
         return _Backward(trace, node, known[name], (), known[name].captures).of(inputs, results)
     except _UnusableError as error:
-        sources = staging.leaves(Composite(tuple(inputs)))
-        return derivatives.refusing(trace.describe(node, error), results, list(sources))
+        return derivatives.refusing(
+            trace.describe(node, error), results, list(staging.leaves(inputs))
+        )
 
 
 def _passed_through(x: Operand, y: Operand) -> list[Operand]:
@@ -98,20 +99,12 @@ class _Backward:
         self._returns = stored.returns or (Returned.TENSOR,) * len(node.inputs)
         function = trace.context.schedules.module.functions.get(stored.function)
         takes = len(leading) + len(node.outputs) + len(captures)
-        needed = takes, sum(self._returns), len(self._returns)
-        has = (
-            function
-            and function.body
-            and (len(function.arguments), len(function.results), len(node.inputs))
-        )
-        if has != needed:
+        counts = function and function.body and (len(function.arguments), len(function.results))
+        if counts != (takes, sum(self._returns)) or len(self._returns) != len(node.inputs):
             raise _UnusableError(f"its gradient function {stored.function!r} does not fit it")
         sources = [_source(trace, value) for value in captures]
         self._schedules = [schedule for schedule, _ in sources]
-        self._names = list(trace.state), list(trace.weights)
-        bundles = leading, trace.state.values(), trace.weights.values(), *(x for _, x in sources)
-        active = Composite((trace.is_active(),))
-        saved = Composite((active, *(Composite(tuple(bundle)) for bundle in bundles)))
+        saved = trace.is_active(), leading, trace.state, trace.weights, [x for _, x in sources]
         self._template = staging.template_of(saved)
         self._residuals = staging.carried(self._template, saved)
 
@@ -123,10 +116,10 @@ class _Backward:
         if any(isinstance(x, Composite) for x in results):
             raise _UnusableError("a custom gradient of a list or a string is not supported")
         chosen = [jnp.asarray(x) for x in itertools.compress(inputs, wanted)]
-        slots = staging.template_of(Composite(tuple(chosen))).parts
+        slots = staging.template_of(chosen)
         # JAX calls `backward` when this trace is over, so it must not hold on to tracers.
         residuals, self._residuals = self._residuals, []
-        outputs = staging.template_of(Composite(tuple(results))).parts
+        outputs = staging.template_of(results)
         identity = jax.custom_vjp(lambda floats, inputs, residuals: floats)
 
         def backward(residuals: list[Traced], arriving: list[Traced]) -> Any:
@@ -140,18 +133,12 @@ class _Backward:
 
     def _run(self, residuals: list[Traced], arriving: list[Operand]) -> Iterator[list[Operand]]:
         """The tensors that the function gives for each operand of the node."""
-        bundles = [bundle.parts for bundle in staging.filled(self._template, residuals).parts]
-        (is_active,), leading, *bundles = bundles
-        state, weights = (
-            dict(zip(k, x, strict=True)) for k, x in zip(self._names, bundles, strict=False)
-        )
+        is_active, leading, state, weights, sources = staging.filled(self._template, residuals)
         trace = self._new_trace(state | {FAILURE: np.int32(0)}, weights)
         if not isinstance(is_active, np.generic):
             trace.enclosing = (is_active,)
         try:
-            captured = [
-                trace.run(*call)[0] for call in zip(self._schedules, bundles[2:], strict=True)
-            ]
+            captured = [trace.run(*call)[0] for call in zip(self._schedules, sources, strict=True)]
             arguments = [*leading, *arriving, *captured]
             results = iter(trace.call(self._node.op, FunctionRef(self._stored.function), arguments))
         except NeedsValueError as error:

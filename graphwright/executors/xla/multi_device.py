@@ -25,7 +25,6 @@ from graphwright.executors.xla.transfers import Location
 from graphwright.executors.xla.values import (
     ENTROPY,
     FAILURE,
-    Composite,
     Handle,
     Operand,
     Traced,
@@ -198,31 +197,23 @@ class _Compiled:
         (location, schedule), context = segment, self._step.context
         arguments = [self._values[value] for value in schedule.parameters]
         names = context.schedules.reachable(schedule)
-        handles = [
-            *map(context.schedules.handles.get, names),
-            *staging.leaves(Composite(tuple(arguments))),
-        ]
+        handles = [*map(context.schedules.handles.get, names), *staging.leaves(arguments)]
         keys = [*(x.name for x in handles if isinstance(x, Handle)), *names.values(), ENTROPY]
         state = {
             k: self._state.get(k) for k in keys if k in self._state or k in self._step.variables
         }
         state[FAILURE] = self._failures.get(location, np.int32(0))
         weights = {name: self._weights[name] for name in names.values() if name in self._weights}
-        given = Composite(
-            tuple(Composite(tuple(x)) for x in (arguments, state.values(), weights.values()))
-        )
+        given = arguments, state, weights
         inputs = list(dict.fromkeys(x for x in staging.leaves(given) if type(x) is _Buffer))
         outputs: list[_Buffer] = []
         found: list[Operand] = []
 
         def body(*arrays: Traced) -> list[Traced]:
             traced = dict(zip(inputs, arrays, strict=True))
-            own = staging.mapped(lambda x: traced[x] if type(x) is _Buffer else x, given).parts
-            named = [
-                dict(zip(k, x.parts, strict=True)) for k, x in ((state, own[1]), (weights, own[2]))
-            ]
+            own, *named = staging.mapped(lambda x: traced[x] if type(x) is _Buffer else x, given)
             trace = Trace(context, *named)
-            results = trace.run(schedule, own[0].parts, dereferences=False)
+            results = trace.run(schedule, own, dereferences=False)
             buffers, new = {id(x): buffer for buffer, x in traced.items()}, []
 
             def buffered(x: Operand) -> Operand:
@@ -231,9 +222,7 @@ class _Compiled:
                     new.append(jnp.asarray(x))
                 return buffers[id(x)] if isinstance(x, jax.Array) else x
 
-            found[:] = [
-                staging.mapped(buffered, x) for x in (*results, *map(trace.state.get, state))
-            ]
+            found[:] = staging.mapped(buffered, [results, {k: trace.state.get(k) for k in state}])
             return new
 
         sharding = SingleDeviceSharding(
@@ -241,8 +230,8 @@ class _Compiled:
         )
         specs = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding) for x in inputs]
         program = jax.jit(body, out_shardings=sharding).trace(*specs)
-        self._values.update(zip(schedule.results, found, strict=False))
-        self._state.update(zip(state, found[len(schedule.results) :], strict=True))
+        self._values.update(zip(schedule.results, found[0], strict=True))
+        self._state.update(found[1])
         self._failures[location] = self._state.pop(FAILURE)
         if outputs or program.jaxpr.effects:
             operands = [self._at(location, x) for x in inputs]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -99,7 +100,7 @@ class XlaSession(ExecutorSession):
         self._op_by_op: set[TracedStep] = set()
         main = program.module.main.nodes
         self._handles = {n: h for n, h in self.schedules.handles.items() if main.get(n.name) is n}
-        self._saved: dict[str, str] = {}
+        self._unread: dict[str, Callable[[], Array]] = {}
         self._locations = {
             h.name: self._assignment.location(n) for n, h in reversed(self._handles.items())
         }
@@ -110,9 +111,11 @@ class XlaSession(ExecutorSession):
         self._cancelled: threading.Event | None = None
         self._peak = 0
 
-    def restore(self) -> None:
-        saved = self.program.saved
-        self._saved = {h.name: n.name for n, h in self._handles.items() if n.name in saved}
+    def write_variables(self, values: Mapping[str, Array]) -> None:
+        for node, handle in self._handles.items():
+            if node.name in values:
+                self._state.pop(handle.name, None)
+                self._unread[handle.name] = functools.partial(values.__getitem__, node.name)
 
     def compile(self, subgraph: Subgraph) -> Executable:
         options = TraceOptions(is_cancelled=self._is_cancelled, mesh=self._assignment.mesh)
@@ -224,11 +227,8 @@ class XlaSession(ExecutorSession):
             return self._placed(x)
         if not transfers.is_local(location):
             return jax.ShapeDtypeStruct(x.shape, x.dtype)
-        return (
-            x
-            if isinstance(x, jax.Array) and x.committed and x.device == location
-            else jax.device_put(x, location)
-        )
+        is_there = isinstance(x, jax.Array) and x.committed and x.device == location
+        return x if is_there else jax.device_put(x, location)
 
     def _fed(self, value: Value, x: Any) -> Operand:
         if not isinstance(x, np.ndarray | jax.Array) and hasattr(x, "__dlpack__"):
@@ -241,11 +241,9 @@ class XlaSession(ExecutorSession):
 
     def value(self, variable: str) -> Operand:
         """None if it is not initialized. The checkpoint is read only when it is needed."""
-        if variable not in self._state and variable in self._saved:
+        if variable not in self._state and variable in self._unread:
             with enable_64_bit():
-                self._state[variable] = self._kept(
-                    variable, self.program.saved[self._saved[variable]]
-                )
+                self._state[variable] = self._kept(variable, self._unread[variable]())
         return self._state.get(variable)
 
     def read_variables(self) -> dict[str, Array]:

@@ -1,7 +1,8 @@
 """Carries values into and out of XLA's branches, loops and callbacks, which take only arrays.
 
 A template is a value in which a `Slot` stands for each array that has to be carried. The rest,
-such as a handle or a shape that all branches agree on, stays known at trace time.
+such as a handle or a shape that all branches agree on, stays known at trace time. Like JAX's
+pytrees, values may nest in lists, tuples, dicts and `Composite`s.
 """
 
 from __future__ import annotations
@@ -27,13 +28,15 @@ from graphwright.executors.xla.values import (
 
 @dataclass(frozen=True)
 class Slot:
+    """The type of an array that is carried."""
+
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     varying: frozenset[Any] = frozenset()
     """Under `shard_map`, the axes of the mesh along which the array differs."""
 
     def fit(self, x: Operand) -> Traced:
-        """None stands for a part that does not exist yet."""
+        """Convert a value to this type. None, for a part that does not exist yet, gives zeros."""
         x = jnp.zeros(self.shape, self.dtype) if x is None else jnp.asarray(x)
         lacking = tuple(sorted(self.varying - _varying(x), key=str))
         return jax.lax.pcast(x, lacking, to="varying") if lacking else x
@@ -45,17 +48,34 @@ def _varying(x: Traced) -> frozenset[Any]:
     return frozenset(manual.varying if manual is not None else getattr(aval, "vma", ()))
 
 
+_NESTED = Composite, list, tuple, dict
+
+
+def _parts(value: Operand) -> Iterable[Operand]:
+    if isinstance(value, dict):
+        return value.values()
+    return value.parts if isinstance(value, Composite) else value or ()
+
+
+def _with_parts(value: Operand, parts: Iterable[Operand]) -> Operand:
+    if isinstance(value, dict):
+        return dict(zip(value, parts, strict=True))
+    return replace(value, parts=tuple(parts)) if isinstance(value, Composite) else list(parts)
+
+
 def leaves(value: Operand) -> Iterator[Operand]:
-    if isinstance(value, Composite):
-        for part in value.parts:
+    """Flatten a nested value."""
+    if isinstance(value, _NESTED):
+        for part in _parts(value):
             yield from leaves(part)
     else:
         yield value
 
 
 def mapped(function: Callable[[Operand], Operand], value: Operand) -> Operand:
-    if isinstance(value, Composite):
-        return replace(value, parts=tuple(mapped(function, part) for part in value.parts))
+    """Apply a function to each leaf of a nested value."""
+    if isinstance(value, _NESTED):
+        return _with_parts(value, [mapped(function, part) for part in _parts(value)])
     return function(value)
 
 
@@ -68,7 +88,7 @@ def _slot(x: Operand) -> Slot:
 
 
 def template_of(value: Operand, outer: Collection[int] = ()) -> Operand:
-    """`outer` has the ids of traced arrays that need no carrying."""
+    """Replace each traced array by a slot, unless its id is in `outer`."""
     return mapped(
         lambda x: _slot(x) if isinstance(x, jax.Array) and id(x) not in outer else x, value
     )
@@ -83,25 +103,27 @@ def _same(a: Operand, b: Operand) -> bool:
 
 
 def alike(a: Operand, b: Operand) -> bool:
+    """Whether two templates are equal."""
     return all(itertools.starmap(_same, itertools.zip_longest(leaves(a), leaves(b))))
 
 
 def _settings(value: Composite) -> dict[str, Any]:
-    """What cannot differ between the values that fill one template."""
+    """Return what cannot differ between the values that fill one template."""
     return {field.name: getattr(value, field.name) for field in fields(value)[1:] if field.compare}
 
 
 def joined(a: Operand, b: Operand) -> Operand:
-    """The template that both of these fit."""
+    """Make the template that both values fit."""
     if _same(a, b):
         return a
     if a is None or b is None:
         return mapped(_slot, b if a is None else a)
-    if isinstance(a, Composite) or isinstance(b, Composite):
-        if type(a) is not type(b) or _settings(a) != _settings(b):
-            raise NeedsValueError(why="the kind of a value depends on a branch or a loop")
-        parts = itertools.starmap(joined, itertools.zip_longest(a.parts, b.parts))
-        return replace(a, parts=tuple(parts))
+    is_composite = isinstance(a, Composite) or isinstance(b, Composite)
+    if is_composite and (type(a) is not type(b) or _settings(a) != _settings(b)):
+        raise NeedsValueError(why="the kind of a value depends on a branch or a loop")
+    if isinstance(a, _NESTED):
+        pairs = itertools.zip_longest(_parts(a), _parts(b))
+        return _with_parts(a, itertools.starmap(joined, pairs))
     a, b = _slot(a), _slot(b)
     if a.shape != b.shape:
         raise NeedsValueError(why=f"a shape is {a.shape} or {b.shape}, by the branch or iteration")
@@ -109,20 +131,21 @@ def joined(a: Operand, b: Operand) -> Operand:
 
 
 def carried(template: Operand, value: Operand) -> list[Traced]:
-    """The arrays of `value` that fill the template's slots."""
-    if isinstance(template, Composite):
-        pairs = itertools.zip_longest(template.parts, () if value is None else value.parts)
+    """List the arrays of `value` that fill the template's slots."""
+    if isinstance(template, _NESTED):
+        pairs = itertools.zip_longest(_parts(template), _parts(value))
         return [x for pair in pairs for x in carried(*pair)]
     return [template.fit(value)] if isinstance(template, Slot) else []
 
 
 def filled(template: Operand, arrays: Iterable[Traced]) -> Operand:
+    """Put the arrays into the template's slots."""
     supply = iter(arrays)
     return mapped(lambda x: next(supply) if isinstance(x, Slot) else x, template)
 
 
 def probe(function: Callable[[Operand], Operand], template: Operand) -> Operand:
-    """The template of what the function gives. Nothing that it traces is kept."""
+    """Find the template of a function's result by abstract evaluation."""
     slots = [x for x in leaves(template) if isinstance(x, Slot)]
     outer = set(map(id, leaves(template)))
     found = []

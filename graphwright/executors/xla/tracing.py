@@ -22,7 +22,6 @@ from graphwright.executors.xla.schedule import Schedule, Schedules
 from graphwright.executors.xla.table import LOWERINGS, Lowering, Site
 from graphwright.executors.xla.values import (
     FAILURE,
-    Composite,
     Handle,
     NeedsValueError,
     Operand,
@@ -113,9 +112,9 @@ class Trace:
         self.replica: Operand = None
         """Within a TPU cluster, the number of the replica."""
 
-    def fork(self, state: Sequence[Operand], *predicates: Operand) -> Trace:
-        """For a body that XLA runs, with these values in the place of the state's."""
-        other = Trace(self.context, dict(zip(self.state, state, strict=True)), self.weights)
+    def fork(self, state: Mapping[str, Operand], *predicates: Operand) -> Trace:
+        """Start the trace of a branch or a loop body, which runs where the predicates hold."""
+        other = Trace(self.context, state, self.weights)
         other.condition, other.frames, other.replica = self.condition, self.frames, self.replica
         other.enclosing = (*self.enclosing, *predicates)
         return other
@@ -331,7 +330,7 @@ def _sources(
         if value not in seen and not is_static(x) and x is not None:
             seen.add(value)
             if value in parameters or not value.node.inputs:
-                found += staging.leaves(x) if isinstance(x, Composite) else [x]
+                found += staging.leaves(x)
             else:
                 pending += value.node.inputs
     return found

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +12,7 @@ import numpy as np
 from graphwright.executors.xla import derivatives, staging
 from graphwright.executors.xla.table import Site, lowers
 from graphwright.executors.xla.tracing import Predicated, all_of
-from graphwright.executors.xla.values import Composite, Operand, Traced, is_known
+from graphwright.executors.xla.values import Operand, Traced, is_known
 from graphwright.ir import Array
 from graphwright.ops.control_flow import If
 from graphwright.ops.sources import SWAP_IN, SWAP_OUT
@@ -70,23 +69,17 @@ def branch(at: Site, selector: Operand, *operands: Operand) -> list[Operand]:
         if is_if
         else jnp.where(selector < 0, last, selector.clip(max=last))
     )
-    given = Composite((*operands, *trace.state.values()))
+    given = operands, trace.state
 
-    def taken(number: int, arguments: Composite) -> Composite:
-        inner = trace.fork(arguments.parts[len(operands) :], index == number)
-        results = inner.call(at.op, functions[number], arguments.parts[: len(operands)])
-        return Composite((*results, *inner.state.values()))
+    def taken(number: int, arguments: Operand) -> Operand:
+        inner = trace.fork(arguments[1], index == number)
+        return inner.call(at.op, functions[number], arguments[0]), inner.state
 
     each = [functools.partial(taken, number) for number in range(len(functions))]
     template = functools.reduce(staging.joined, (staging.probe(one, given) for one in each))
-
-    def staged(one: Callable[[Composite], Composite]) -> Callable[[], list[Traced]]:
-        return lambda: staging.carried(template, one(given))
-
-    parts = staging.filled(template, jax.lax.switch(index, list(map(staged, each)))).parts
-    count = len(at.node.outputs)
-    trace.state = dict(zip(trace.state, parts[count:], strict=True))
-    return list(parts[:count])
+    staged = [lambda one=one: staging.carried(template, one(given)) for one in each]
+    results, trace.state = staging.filled(template, jax.lax.switch(index, staged))
+    return list(results)
 
 
 @lowers("Switch", "RefSwitch")

@@ -15,7 +15,7 @@ from graphwright.executors.xla.lowerings.branches import truth
 from graphwright.executors.xla.lowerings.lists import TensorList
 from graphwright.executors.xla.table import Site, lowers
 from graphwright.executors.xla.tracing import Trace
-from graphwright.executors.xla.values import Composite, NeedsValueError, Operand, Traced, is_known
+from graphwright.executors.xla.values import NeedsValueError, Operand, Traced, is_known
 
 _MAX_UNROLLED = 128
 _ITERATIONS_BETWEEN_POLLS = 4096
@@ -24,15 +24,13 @@ _ITERATIONS_BETWEEN_POLLS = 4096
 @lowers("While", "StatelessWhile")
 def loop(at: Site, *operands: Operand) -> list[Operand]:
     trace, values = at.trace, list(operands)
-    leaves = staging.leaves(Composite((*values, *trace.state.values())))
+    leaves = staging.leaves((values, trace.state))
     if any(isinstance(x, jax.core.Tracer) for x in leaves):
         counted = trip_counts.count(trace.context.schedules, at.op, values)
         try:
-            return (
-                _scanned(at, values, counted)
-                if counted
-                else _repeated(at, values, _test(at, trace, values))
-            )
+            if counted:
+                return _scanned(at, values, counted)
+            return _repeated(at, values, _test(at, trace, values))
         except NeedsValueError:  # Its shapes may change from one iteration to the next.
             if counted is None or counted.iterations > _MAX_UNROLLED:
                 raise
@@ -47,7 +45,7 @@ def _test(at: Site, trace: Trace, values: Sequence[Operand]) -> Operand:
     return truth(trace.call(at.op, at["cond"], values)[0])
 
 
-def _fixed_point(iterate: Callable[[Composite], Composite], start: Composite) -> Operand:
+def _fixed_point(iterate: Callable[[Operand], Operand], start: Operand) -> Operand:
     """The template that the values before and after every iteration fit."""
     template = start
     while not staging.alike(
@@ -57,49 +55,39 @@ def _fixed_point(iterate: Callable[[Composite], Composite], start: Composite) ->
     return template
 
 
-def _finished(trace: Trace, parts: Sequence[Operand], count: int) -> list[Operand]:
-    trace.state = dict(zip(trace.state, parts[count : count + len(trace.state)], strict=True))
-    return list(parts[:count])
-
-
 def _scanned(at: Site, values: list[Operand], counted: trip_counts.TripCount) -> list[Operand]:
-    trace, count = at.trace, len(values)
     if not counted.iterations:
         return values
-    roomy = (
-        x.with_capacity(x.capacity + counted.iterations)
-        if isinstance(x, TensorList) and x.grows
-        else x
-        for x in values
-    )
 
-    def iterate(carry: Composite) -> Composite:
-        inner = trace.fork(carry.parts[count:], np.True_)
-        return Composite(
-            (*inner.call(at.op, at["body"], carry.parts[:count]), *inner.state.values())
-        )
+    def with_room(x: Operand) -> Operand:
+        grows = isinstance(x, TensorList) and x.grows
+        return x.with_capacity(x.capacity + counted.iterations) if grows else x
 
-    start = Composite((*roomy, *trace.state.values()))
+    def iterate(carry: Operand) -> Operand:
+        inner = at.trace.fork(carry[1], np.True_)
+        return inner.call(at.op, at["body"], carry[0]), inner.state
+
+    start = list(map(with_room, values)), at.trace.state
     template = _fixed_point(iterate, start)
 
     def step(arrays: list[Traced], _: None) -> Any:
         return staging.carried(template, iterate(staging.filled(template, arrays))), None
 
     arrays, _ = jax.lax.scan(step, staging.carried(template, start), length=counted.iterations)
-    results = _finished(trace, staging.filled(template, arrays).parts, count)
+    results, at.trace.state = staging.filled(template, arrays)
     return [counted.final.get(position, x) for position, x in enumerate(results)]
 
 
 def _repeated(at: Site, values: list[Operand], goes_on: Operand) -> list[Operand]:
-    trace, count, is_cancelled = at.trace, len(values), at.trace.context.options.is_cancelled
+    trace, is_cancelled = at.trace, at.trace.context.options.is_cancelled
 
-    def iterate(carry: Composite) -> Composite:
-        inner = trace.fork(carry.parts[count:-1], carry.parts[-1])
-        following = inner.call(at.op, at["body"], carry.parts[:count])
+    def iterate(carry: Operand) -> Operand:
+        inner = trace.fork(carry[1], carry[2])
+        following = inner.call(at.op, at["body"], carry[0])
         again = _test(at, inner, following) & inner.is_active()
-        return Composite((*following, *inner.state.values(), jnp.asarray(again)))
+        return following, inner.state, jnp.asarray(again)
 
-    start = Composite((*values, *trace.state.values(), jnp.asarray(goes_on & trace.is_active())))
+    start = values, trace.state, jnp.asarray(goes_on & trace.is_active())
     template = _fixed_point(iterate, start)
 
     def is_wanted(number: Traced) -> Any:
@@ -113,13 +101,10 @@ def _repeated(at: Site, values: list[Operand], goes_on: Operand) -> list[Operand
         )
 
     def step(carry: tuple[Traced, Traced, list[Traced]]) -> Any:
-        number, arrays = carry[1] + 1, carry[2]
-        return (
-            is_wanted(number),
-            number,
-            staging.carried(template, iterate(staging.filled(template, arrays))),
-        )
+        following = iterate(staging.filled(template, carry[2]))
+        return is_wanted(carry[1] + 1), carry[1] + 1, staging.carried(template, following)
 
     first = True, np.int32(0), staging.carried(template, start)
     *_, arrays = jax.lax.while_loop(lambda carry: carry[0] & carry[2][-1], step, first)
-    return _finished(trace, staging.filled(template, arrays).parts, count)
+    results, trace.state, _ = staging.filled(template, arrays)
+    return list(results)
