@@ -1,4 +1,4 @@
-"""A TensorFlow model as a JAX function."""
+"""Calls a TensorFlow model as a JAX function."""
 
 from __future__ import annotations
 
@@ -29,9 +29,9 @@ def to_jax(
     host: str = "numpy",
     host_results: Mapping[str, Any] | None = None,
 ) -> JaxFunction:
-    """A function of the feeds that returns a tuple of the fetches. See docs/jax.md.
+    """Make a function of the feeds that returns a tuple of the fetches. See docs/jax.md.
 
-    With `ordered`, prints and assertions keep their order. An op with no JAX form runs on the
+    With `ordered`, prints and assertions keep their order. An op with no lowering runs on the
     executor `host`; `host_results` gives the `jax.ShapeDtypeStruct`s of such a node, by its name.
     Without `check_indices`, a bad index or divisor is not an error, as on TensorFlow's GPU.
     """

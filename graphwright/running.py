@@ -42,6 +42,7 @@ class Runtime:
         self._executor = executors.load(executor)
 
     def devices(self) -> list[Device]:
+        """List the devices that the executor can use."""
         return self._executor.devices(self._setup)
 
     def load(
@@ -52,7 +53,7 @@ class Runtime:
         tags: Iterable[str] = (),
         initializers: Iterable[str] = (),
     ) -> Session:
-        """Restores the variables, and runs the model's own initializers and then these."""
+        """Open a session: restore the variables, and run the model's initializers and these."""
         model = loading.load(source).with_checkpoint(checkpoint)
         return self._start(
             Program.of(model, names(tags, "tags"), names(initializers, "initializers"))
@@ -73,14 +74,15 @@ class Run:
         self._future, self._cancelled = future, cancelled
 
     def done(self) -> bool:
+        """Whether the run has finished, failed or been cancelled."""
         return self._future.done()
 
     def cancel(self) -> None:
-        """Updates of variables that have been made by then may stay."""
+        """Stop the run. Updates of variables that it has made by then may stay."""
         self._cancelled.set()
 
     def result(self, timeout: float | None = None) -> list[Any]:
-        """Raises what the run raised, `CancelledError` or `TimeoutError`."""
+        """Wait for the fetches. Raises the run's error, `CancelledError` or `TimeoutError`."""
         return self._future.result(timeout)
 
 
@@ -94,11 +96,11 @@ class Session:
         self._is_closed = False
 
     def run(self, feeds: Mapping[str, Any], fetches: Iterable[str]) -> list[Any]:
-        """One array for each fetch; None for a node without outputs, or one given as `^node`."""
+        """Compute an array for each fetch, or None for `^node` and a node without outputs."""
         return self._session.run(*self._checked(feeds, fetches))
 
     def start(self, feeds: Mapping[str, Any], fetches: Iterable[str]) -> Run:
-        """Runs take place in the order in which they are started. Leave their feeds unchanged."""
+        """Queue a run in the background. Leave its feeds unchanged until it is done."""
         request, cancelled = self._checked(feeds, fetches), threading.Event()
 
         def work() -> list[Any]:
@@ -122,14 +124,15 @@ class Session:
         return feeding.converted(program, feeds), wanted
 
     def variables(self) -> dict[str, Array]:
-        """The initialized ones, by the names of their nodes."""
+        """Copy the initialized variables, by node name."""
         return self._session.variables()
 
     def memory(self) -> MemoryStats:
+        """Report the current and the peak memory use, as the executor counts it."""
         return self._session.memory()
 
     def close(self) -> None:
-        """Cancels the runs in progress."""
+        """Cancel the runs in progress, and release the session's memory."""
         self._is_closed = True
         for cancelled in list(self._pending):
             cancelled.set()

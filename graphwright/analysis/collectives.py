@@ -1,4 +1,4 @@
-"""Which collective nodes meet each other, and whether they can."""
+"""Groups collective nodes into instances, and finds those that would fail or deadlock."""
 
 from __future__ import annotations
 
@@ -33,12 +33,14 @@ class Instance:
 
     @property
     def op(self) -> Collective:
+        """The op of its first member."""
         op = self.members[0].op
         assert isinstance(op, Collective)
         return op
 
     @property
     def is_complete(self) -> bool:
+        """Whether it has as many members as each of them states."""
         return self.sizes == {len(self.members)}
 
     @property
@@ -51,7 +53,7 @@ class Instance:
 
 
 class Membership(NamedTuple):
-    """Where a node takes part."""
+    """The group and the instance that a node takes part in, and its rank there."""
 
     group: Hashable
     size: int | None
@@ -60,7 +62,7 @@ class Membership(NamedTuple):
 
 
 def communicator_membership(key: int, rank: int, size: int, assignment: Array) -> Membership:
-    """The ops that take a communicator have no instance key: they meet in the order they run."""
+    """Decode a communicator. Its ops have no instance key, and match in the order they run."""
     if not assignment.size:
         return Membership(key, size, "", (rank,))
     _, row = group_of(assignment, rank)
@@ -68,7 +70,7 @@ def communicator_membership(key: int, rank: int, size: int, assignment: Array) -
 
 
 def instances(ordered: Iterable[Node]) -> list[Instance]:
-    """A device may use a key again: its second use meets the others' second."""
+    """Group the collective nodes. If devices reuse a key, their second uses match."""
     found: dict[Hashable, Instance] = {}
     ranks: dict[Node, tuple[Any, ...]] = {}
     uses: Counter[Hashable] = Counter()
@@ -103,7 +105,7 @@ def _membership(node: Node, op: Collective) -> Membership:
 
 
 def _key(given: int | Value) -> Hashable:
-    """A number if it is known. Members whose key is their operand's size meet if they agree."""
+    """Evaluate a key. Members whose key is their operand's size match if their shapes do."""
     if isinstance(given, int):
         return given
     if (known := _constant(given)) is not None and known.size == 1:
@@ -132,7 +134,7 @@ def _constant(value: Value, depth: int = 0) -> Array | None:
 
 
 def faults(ordered: Sequence[Node]) -> Iterator[str]:
-    """Why running just these nodes could fail or never end. Types are used where they are known."""
+    """Say why running just these nodes could fail or never end. Known types are used."""
     found = instances(ordered)
     if not found:
         return

@@ -1,4 +1,4 @@
-"""Which of a function's arguments TensorFlow's gradient reaches."""
+"""Finds the arguments of a function that TensorFlow's gradient reaches."""
 
 from __future__ import annotations
 

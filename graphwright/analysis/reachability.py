@@ -1,4 +1,4 @@
-"""Whether one node certainly runs before another. Linear in the graph, so it may miss a path."""
+"""Finds ancestors. All but `ancestors` and `needed_by` may miss a path, to stay linear in time."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ Span = tuple[int, int]
 
 
 def ancestors(roots: Iterable[Node]) -> set[Node]:
-    """The roots and everything that they depend on."""
+    """Find the roots and everything that they depend on."""
     found = set(roots)
     pending = list(found)
     for node in pending:
@@ -27,7 +27,7 @@ def ancestors(roots: Iterable[Node]) -> set[Node]:
 
 
 def needed_by(order: Sequence[Node]) -> dict[Node, int]:
-    """For each node, a bit for each kept node that depends on it."""
+    """Give each node a bitset of the kept nodes that depend on it."""
     kept = (node for node in order if node.role & Role.KEPT)
     found = dict.fromkeys(order, 0) | {node: 1 << bit for bit, node in enumerate(kept)}
     for node in reversed(order):
@@ -37,7 +37,7 @@ def needed_by(order: Sequence[Node]) -> dict[Node, int]:
 
 
 def waits_for_all_inputs(node: Node) -> bool:
-    """A Merge does not, nor does a fed node, nor a call once TensorFlow has inlined it."""
+    """Whether all inputs run first. Not so for a Merge, a fed node, or a call once inlined."""
     op = node.op
     if op.effect is Effect.FLOW:
         return op.name == "Switch"
@@ -45,7 +45,7 @@ def waits_for_all_inputs(node: Node) -> bool:
 
 
 def nearby_ancestors(nodes: Iterable[Node], budget: int) -> set[Node]:
-    """Some strict ancestors of these nodes, nearest first. Only tainted ones are followed."""
+    """Find some strict ancestors of these nodes, following only tainted ones, nearest first."""
     found: set[Node] = set()
     pending = list(nodes)
     for node in pending:
@@ -89,7 +89,7 @@ class AncestorSpans:
             self._longest[node] = own if end - start > longest[1] - longest[0] else longest
 
     def before(self, node: Node) -> tuple[Span, Span]:
-        """Ranges of positions, ends included, that hold only strict ancestors of the node."""
+        """Give two ranges of positions, ends included, that hold only strict ancestors."""
         start, end = self._own[node]
         low, high = self._longest[node]
         return (start, end - 1), (low, min(high, end - 1))

@@ -1,4 +1,4 @@
-"""Which variables keep their declared shape. TensorFlow does not enforce it when it assigns."""
+"""Finds the variables that keep their declared shape, which TensorFlow does not enforce."""
 
 from __future__ import annotations
 

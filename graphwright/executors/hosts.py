@@ -11,7 +11,7 @@ from graphwright.errors import InputError
 
 @dataclass(frozen=True, kw_only=True)
 class Hosts:
-    """Either a coordinator, for the xla executor, or a cluster, for the tensorflow executor."""
+    """A coordinator for the xla executor, or a cluster for the tensorflow executor."""
 
     coordinator: str | None = None
     """HOST:PORT, on which process 0 listens. All processes make the same calls and feeds."""

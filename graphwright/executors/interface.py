@@ -57,6 +57,7 @@ class Device(NamedTuple):
 
     @property
     def name(self) -> str:
+        """Such as `cpu:0`."""
         return f"{self.kind}:{self.number}"
 
 

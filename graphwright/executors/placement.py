@@ -1,4 +1,4 @@
-"""Which device runs a node, and what happens when the one that it names is not there."""
+"""Places nodes on devices, and applies the policy for devices that are absent."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ class PlacementWarning(UserWarning):
 
 
 def replica_count(program: Program, kind: str = "cpu") -> int:
-    """How many devices of this kind a lowered graph, or one with collective ops, is placed on."""
+    """Count the devices of this kind that a lowered graph, or one with collectives, uses."""
     nodes = [node for graph in program.module.graphs() for node in graph.nodes.values()]
     if not any(isinstance(n.op, Collective) or n.name.startswith("replica_1/") for n in nodes):
         return 1
@@ -29,18 +29,19 @@ def replica_count(program: Program, kind: str = "cpu") -> int:
 
 
 def cluster_size(module: Module) -> int:
-    """The number of replicas, if all TPU clusters agree on one; else 1."""
+    """Count the replicas of the TPU clusters, or return 1 unless they all agree."""
     ops = {node.op for graph in module.graphs() for node in graph.nodes.values()}
     sizes = {op.attr("num_replicas") for op in ops if op.name == "TPUReplicateMetadata"}
     return sizes.pop() or 1 if len(sizes) == 1 else 1
 
 
 def replicas_of(program: Program) -> int:
+    """Count a program's replicas, on whichever kind of device they run."""
     return max(replica_count(program), replica_count(program, "gpu"), cluster_size(program.module))
 
 
 def with_enough_cpus(setup: Setup, program: Program, least: int = 1) -> Setup:
-    """The members of a collective need a device each, so the CPU is split into as many."""
+    """Split the CPU so that each member of a collective has a logical device."""
     each = -(
         -max(least, replica_count(program)) // ((setup.hosts and setup.hosts.num_processes) or 1)
     )
@@ -48,7 +49,7 @@ def with_enough_cpus(setup: Setup, program: Program, least: int = 1) -> Setup:
 
 
 class Placement:
-    """One for each session, so that it warns of each device and logs each node once."""
+    """Places the nodes of one session. It warns of each device and logs each node once."""
 
     def __init__(self, setup: Setup, devices: Sequence[Device]) -> None:
         self._setup, self._devices = setup, devices
@@ -61,14 +62,8 @@ class Placement:
         self._warned: set[str] = set()
         self._logged: set[str] = set()
 
-    def place(self, node: Node) -> Device:
-        """Where the node runs. Applies the policy for absent devices, and logs the outcome."""
-        device = self.check(node)
-        self.log(node.name, device)
-        return device
-
     def check(self, node: Node) -> Device:
-        """As `place`, without logging."""
+        """Find the node's device, applying the policy if that is absent."""
         if device := self.find(node.device):
             return device
         absent = f"node {node.name!r} is placed on {node.device!r}, which is not there"
@@ -81,12 +76,13 @@ class Placement:
         return self.default
 
     def log(self, name: str, device: Device) -> None:
+        """Report where a node runs, if the setup asks for it."""
         if self._setup.log_placement is not None and name not in self._logged:
             self._logged.add(name)
             self._setup.log_placement(name, device.name)
 
     def find(self, text: str) -> Device | None:
-        """The device that a name such as `/gpu:1` or `/job:localhost/device:CPU:0` stands for."""
+        """Find the device that a name such as `/gpu:1` refers to."""
         if text not in self._found:
             self._found[text] = self._search(text)
         return self._found[text]

@@ -1,4 +1,4 @@
-"""What to run of a model when the user does not say: its signatures, or else its sinks."""
+"""Chooses what to run when the user does not say: a model's signatures, or else its sinks."""
 
 from __future__ import annotations
 

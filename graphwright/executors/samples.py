@@ -1,4 +1,4 @@
-"""Seeded inputs for a model: of the shapes that it takes, and with indices that are in range."""
+"""Generates seeded inputs that have a model's shapes, and indices that are in range."""
 
 from __future__ import annotations
 
@@ -31,11 +31,11 @@ _WORDS = b"the of a and to in model 1 2 0.5".split()
 
 
 class Guess(NamedTuple):
-    """What to take for what a model leaves open."""
+    """The sizes and the range of numbers to use where a model states none."""
 
     batch: int = 1
     size: int = 32
-    """Of any other unknown axis."""
+    """The size of any other unknown axis."""
     rank: int = 2
     is_positive: bool = False
     """Whether numbers lie between 0 and 1, and flags are true."""
@@ -44,11 +44,13 @@ class Guess(NamedTuple):
 
 
 def declared_shape(program: Program, name: str) -> Shape | None:
+    """Return the shape that a feed declares, if it is a placeholder."""
     op = fed_value(program, name).node.op
     return op.declared_dims(program.module.producer) if isinstance(op, Placeholder) else None
 
 
 def sizes(program: Program, name: str, stated: Shape | None, guess: Guess) -> tuple[int, ...]:
+    """Choose a feed's shape: as stated, declared or inferred, with guesses for unknown sizes."""
     shape = declared_shape(program, name) if stated is None else stated
     if shape is None:
         value = fed_value(program, name)
@@ -65,7 +67,7 @@ def sizes(program: Program, name: str, stated: Shape | None, guess: Guess) -> tu
 
 
 def _inferred(program: Program, value: Value) -> Shape | None:
-    """The file's hint, an inner tensor's shape, or what weights ask of their operand."""
+    """Take a shape from the file's hint, from inference, or from the weights that follow."""
     hints = getattr(value.node.extras, "hint", None) or ()
     if value.index < len(hints) and hints[value.index].dims is not None:
         hinted: Shape = hints[value.index].dims
@@ -88,6 +90,7 @@ def _cost_model(program: Program) -> CostModel:
 def sample(
     program: Program, shapes: Mapping[str, Shape | None], guess: Guess, seed: int = 0
 ) -> dict[str, Array]:
+    """Draw a value for each of these feeds."""
     values = {name: fed_value(program, name) for name in shapes}
     chosen = {name: sizes(program, name, shapes[name], guess) for name in shapes}
     types = {name: TensorType(value.dtype, chosen[name]) for name, value in values.items()}
@@ -106,7 +109,7 @@ def sample(
 
 
 def near(feeds: Mapping[str, Array], seed: int) -> dict[str, Array]:
-    """Other inputs of the same kind: fractions change by up to a tenth; the rest is shuffled."""
+    """Vary the inputs: fractions change by up to a tenth, and all else is shuffled."""
     draw = np.random.default_rng(seed)
 
     def varied(x: Array) -> Array:
@@ -120,7 +123,7 @@ def near(feeds: Mapping[str, Array], seed: int) -> dict[str, Array]:
 
 
 def variable(node: Node, seed: int) -> Array | None:
-    """A value for one that has none. Small and positive suits weights, variances and sums alike."""
+    """Draw a value for a variable. A small positive one suits weights, variances and sums."""
     dtype, shape = node.op.attr("dtype"), all_ints(node.op.attr("shape").dims)
     if shape is None or dtype.numpy is None:
         return None
@@ -211,7 +214,7 @@ class _Bounds:
 
 
 def _indexed(node: Node, known: list[TensorType]) -> tuple[int | None, Dim]:
-    """Which operand holds indices, and the size that they must stay below."""
+    """Find the operand that holds indices, and the size that they must stay below."""
     op, shape = node.op, (known[0].held or known[0]).shape or ()
     if isinstance(op, Gather | GatherV2 | ResourceGather | SparseSegments):
         axis = (known[2].ints or (0,))[0] if isinstance(op, GatherV2) else 0

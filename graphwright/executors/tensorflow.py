@@ -37,7 +37,7 @@ from graphwright.ops.state import Variable
 v1 = tf.compat.v1
 
 _POLL_SECONDS = 0.01
-_OURS = "graphwright"
+_OWN_SCOPE = "graphwright"
 
 
 class TensorFlowExecutor(Executor):
@@ -89,7 +89,7 @@ class _Session(ExecutorSession):
 
     @contextlib.contextmanager
     def _extending(self) -> Iterator[None]:
-        with self._graph.as_default(), self._graph.name_scope(_OURS):
+        with self._graph.as_default(), self._graph.name_scope(_OWN_SCOPE):
             yield
 
     def _find(self, fetch: Fetch) -> Any:

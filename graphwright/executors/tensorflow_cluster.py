@@ -25,12 +25,12 @@ _abandoned: list[Any] = []
 
 
 def target(cluster: Mapping[str, Sequence[str]]) -> str:
-    """The first task of the first job drives each run."""
+    """Give the address of the first task of the first job, which drives each run."""
     return f"grpc://{cluster[min(cluster)][0]}"
 
 
 def devices(cluster: Mapping[str, Sequence[str]], timeout: float) -> list[Device]:
-    """Numbered through all tasks. Each one's description is its full name."""
+    """List the devices, numbered through all tasks. Each one's description is its full name."""
     deadline = time.monotonic() + timeout
     for address in _addresses(cluster):
         _wait_for(address, deadline)
@@ -48,7 +48,7 @@ def devices(cluster: Mapping[str, Sequence[str]], timeout: float) -> list[Device
 
 
 class WatchedSession:
-    """A step hangs when one of its tasks is gone, so the tasks are tried while it runs."""
+    """A session that polls the tasks while it runs, as a step hangs if one of them is gone."""
 
     def __init__(self, hosts: Hosts, config: Any) -> None:
         assert hosts.cluster is not None
@@ -56,9 +56,11 @@ class WatchedSession:
         self._addresses, self._timeout = _addresses(hosts.cluster), hosts.timeout
 
     def run(self, *arguments: Any, **options: Any) -> Any:
+        """Run a step, or raise `PeerError` if a task stops answering."""
         return self._watched(functools.partial(self._session.run, *arguments, **options))
 
     def close(self) -> None:
+        """Close the session, unless it has lost a task."""
         if self._session not in _abandoned:
             with contextlib.suppress(PeerError, tf.errors.OpError):
                 self._watched(self._session.close)

@@ -1,4 +1,4 @@
-"""The saved values of a graph's variables."""
+"""Finds a model's checkpoint, and reads the saved values of its variables."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ _PARTITION = re.compile(r"(.*)/part_(\d+)")
 
 
 def prefix_of(model: Model) -> Path | None:
-    """The checkpoint that was given, else a SavedModel's own, else the one beside a .meta file."""
+    """Find the checkpoint: as given, else a SavedModel's own, else the one beside a .meta."""
     if model.checkpoint is not None:
         try:
             return bundle.find_prefix(model.checkpoint)
@@ -51,7 +51,7 @@ def prefix_of(model: Model) -> Path | None:
 
 
 def files_apart(model: Model) -> list[Path]:
-    """Those of a checkpoint that does not lie in the model's own folder."""
+    """List the files of a checkpoint that does not lie in the model's own folder."""
     prefix = prefix_of(model) if model.checkpoint or not model.folder else None
     if prefix is None:
         return []
@@ -60,7 +60,7 @@ def files_apart(model: Model) -> list[Path]:
 
 
 def missing_file(model: Model) -> Path | None:
-    """A file of its own checkpoint that a SavedModel lacks, although it restores variables."""
+    """Find a checkpoint file that a SavedModel lacks, although it restores variables."""
     if model.folder is None or model.kept_keys is not None:
         return None
     prefix = model.folder / IN_SAVED_MODEL
@@ -87,7 +87,7 @@ def _restores_variables(part: Part) -> bool:
 
 
 class Saved(Mapping[str, Array]):
-    """By the name of the variable's node in the main graph. Values are read when asked for."""
+    """The saved variables, by node name in the main graph. Values are read on demand."""
 
     def __init__(self, model: Model, part: Part, module: Module) -> None:
         self.prefix = prefix_of(model)
@@ -114,6 +114,7 @@ class Saved(Mapping[str, Array]):
 
     @functools.cached_property
     def bundle(self) -> Bundle:
+        """The checkpoint, opened on first use."""
         assert self.prefix is not None
         return Bundle(self.prefix)
 
@@ -131,21 +132,22 @@ class Saved(Mapping[str, Array]):
         return self.read(self.restored.variables[name], name)
 
     def sources(self, name: str) -> tuple[Source, ...]:
-        """Of a variable or a mutable table; none if it is not restored."""
+        """List the saved tensors of a variable or a mutable table, if it is restored."""
         restored = self.restored
         return (restored.variables[name],) if name in self else restored.tables.get(name, ())
 
     def read(self, source: Source, owner: str) -> Array:
+        """Read a saved tensor. Errors name the resource `owner`."""
         return self.bundle.read(source.key, self._region(source, owner))
 
     def size(self, source: Source, owner: str) -> int:
-        """In bytes, without reading it."""
+        """Measure a saved tensor in bytes, without reading it."""
         count = math.prod(bundle.sizes(self._region(source, owner)))
         key = source.key
         return count and self.bundle.size(key) * count // math.prod(self.bundle.shape(key))
 
     def shape(self, name: str) -> tuple[int, ...]:
-        """Raises unless the checkpoint has a value that fits the variable."""
+        """Return a variable's saved shape, or raise if the value does not fit the variable."""
         source, op = self.restored.variables[name], self._nodes[name].op
         shape = bundle.sizes(self._region(source, name))
         dtype, declared = self.bundle.dtype(source.key), replicas.whole_dims(self._nodes[name])
@@ -180,7 +182,7 @@ class Saved(Mapping[str, Array]):
         return region
 
     def _match_names(self, variables: list[Node]) -> None:
-        """Variables that no saver restores get the tensors that are named after them."""
+        """Give the variables that no saver restores the tensors that are named after them."""
         sources = self.restored.variables
         partitions: dict[str, dict[int, Node]] = defaultdict(dict)
         for node in variables:
@@ -214,7 +216,7 @@ class Saved(Mapping[str, Array]):
 
 
 def _parse_slice(text: str, shape: tuple[int, ...]) -> Region | None:
-    """None unless the text names a part of a tensor of this shape."""
+    """Parse a slice specification, or return None unless it fits a tensor of this shape."""
     *whole, extents = text.split(" ")
     if whole != list(map(str, shape)) or extents.count(":") != len(shape) - 1:
         return None
@@ -230,7 +232,7 @@ def _parse_slice(text: str, shape: tuple[int, ...]) -> Region | None:
 
 
 def _partition(key: str, shape: tuple[int, ...], parts: list[Node]) -> dict[str, Source]:
-    """The slices of variables that lie side by side along one axis; empty if they do not."""
+    """Find the slices of variables that partition a tensor along one axis, if they do."""
     declared = [node.op.attr("shape").dims for node in parts]
     if any(dims is None or None in dims or len(dims) != len(shape) for dims in declared):
         return {}

@@ -1,4 +1,4 @@
-"""The custom gradients that a SavedModel stores, and the tensors that they capture."""
+"""Reads the custom gradients that a SavedModel stores, and the tensors that they capture."""
 
 from __future__ import annotations
 
@@ -33,9 +33,9 @@ class StoredGradient(NamedTuple):
 def registered(
     module: Module, objects: SavedObjectGraph, variables: Mapping[str, str]
 ) -> dict[str, StoredGradient]:
-    """By `_gradient_op_type`. Gradients whose captures the file does not explain are left out.
+    """Read the gradients by `_gradient_op_type`, but for those with unexplained captures.
 
-    `variables` leads from a checkpoint key to the variable's node in the main graph.
+    `variables` maps a checkpoint key to the variable's node in the main graph.
     """
     found, names = {}, graph_def.registered_gradients(module)
     paths = _paths(objects) if names and objects.nodes else {}

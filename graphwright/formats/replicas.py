@@ -1,4 +1,4 @@
-"""How a lowered graph says which variable of the original each of its variables stands for."""
+"""Relates the mirrored and sharded variables of a lowered graph to those of the original."""
 
 from __future__ import annotations
 
@@ -13,19 +13,22 @@ from graphwright.ops.state import Variable
 
 ORIGINAL = "_graphwright_variable"
 SHARD = "_graphwright_shard"
-"""The axis, the number of this block, and how many there are. A mirror does not have it."""
+"""The axis, the number of this shard, and how many there are. A mirror does not have it."""
 BLOCKS = "_graphwright_blocks"
-"""On the Split node that deals a tensor out to the replicas."""
+"""On the Split node that divides a tensor among the replicas."""
 
 
 class Copy(NamedTuple):
+    """Which shard of which variable a node holds. A mirror is the only shard."""
+
     original: str
     axis: int = 0
     number: int = 0
-    blocks: int = 1
+    shards: int = 1
 
 
 def copy_of(node: Node) -> Copy | None:
+    """Read a variable's annotation, if it has one."""
     original, shard = node.op.attrs.get(ORIGINAL), node.op.attrs.get(SHARD, ())
     if not isinstance(node.op, Variable) or type(original) is not str:
         return None
@@ -33,21 +36,22 @@ def copy_of(node: Node) -> Copy | None:
 
 
 def copies(graph: Graph) -> dict[str, Copy]:
+    """Find the annotated variables of a graph, by name."""
     return {name: copy for name, node in graph.nodes.items() if (copy := copy_of(node))}
 
 
 def whole_dims(node: Node) -> tuple[int | None, ...] | None:
-    """The declared shape of a variable, or of the variable that it is a block of."""
+    """Return the declared shape of a variable, or of the variable that it is a shard of."""
     dims, copy = node.op.attr("shape").dims, copy_of(node)
     if dims is None or copy is None:
         return dims  # type: ignore[no-any-return]
     return tuple(
-        size and size * copy.blocks if i == copy.axis else size for i, size in enumerate(dims)
+        size and size * copy.shards if i == copy.axis else size for i, size in enumerate(dims)
     )
 
 
 class ShardedValues(Mapping[str, Array]):
-    """The values of all copies, from those of the original variables."""
+    """The values of all mirrors and shards, cut on demand from those of the originals."""
 
     def __init__(self, whole: Mapping[str, Array], copies: Mapping[str, Copy]) -> None:
         self._whole = whole
@@ -66,19 +70,19 @@ class ShardedValues(Mapping[str, Array]):
     def __getitem__(self, name: str) -> Array:
         copy = self._copies[name]
         value = self._whole[copy.original]
-        return value if copy.blocks == 1 else np.split(value, copy.blocks, copy.axis)[copy.number]
+        return value if copy.shards == 1 else np.split(value, copy.shards, copy.axis)[copy.number]
 
 
 def joined(values: Mapping[str, Array], copies: Mapping[str, Copy]) -> dict[str, Array]:
-    """The inverse of `ShardedValues`. A variable of which some block is not at hand is left out."""
-    blocks: dict[Copy, dict[int, Array]] = defaultdict(dict)
+    """Undo `ShardedValues`. A variable of which some shard is not at hand is left out."""
+    shards: dict[Copy, dict[int, Array]] = defaultdict(dict)
     for name, value in values.items():
         copy = copies.get(name, Copy(name))
-        blocks[copy._replace(number=0)].setdefault(copy.number, value)
+        shards[copy._replace(number=0)].setdefault(copy.number, value)
     return {
         copy.original: np.concatenate([each[i] for i in sorted(each)], copy.axis)
         if len(each) > 1
         else each[0]
-        for copy, each in blocks.items()
-        if len(each) == copy.blocks
+        for copy, each in shards.items()
+        if len(each) == copy.shards
     }

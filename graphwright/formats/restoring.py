@@ -1,4 +1,4 @@
-"""Which tensors of a checkpoint each variable and table gets, by following the restore op."""
+"""Follows the restore op, to find the checkpoint tensors that each variable and table gets."""
 
 from __future__ import annotations
 
@@ -21,6 +21,8 @@ from graphwright.ops.state import Assign, ReadVariableOp, Variable, makes_resour
 
 
 class Source(NamedTuple):
+    """A tensor in a checkpoint, or a slice of one."""
+
     key: str
     slice: str = ""
     """The whole shape, and the part that is meant, as in "10 4 0,5:-". Empty for all of it."""
@@ -28,7 +30,7 @@ class Source(NamedTuple):
 
 @dataclass
 class Restored:
-    """By the name of the node in the main graph."""
+    """What a saver restores, by node name in the main graph."""
 
     variables: dict[str, Source] = field(default_factory=dict)
     tables: dict[str, tuple[Source, Source]] = field(default_factory=dict)
@@ -42,13 +44,14 @@ _Known: TypeAlias = Node | Source | Tensor | None
 
 
 def trace(module: Module, restore: Node) -> Restored:
+    """Follow a restore op through the graph and its functions."""
     restored = Restored()
     _follow(module, module.main, [restore], {}, restored, 0)
     return restored
 
 
 def setter(resource: Node, types: Sequence[DType], ops: OpTable) -> Op:
-    """The op that gives a variable its value, or a table its keys and values."""
+    """Make the op that gives a variable its value, or a table its keys and values."""
     is_handle = resource.op.output_dtypes == (dtypes.RESOURCE,)
     if not isinstance(resource.op, Variable):
         return ops.get("LookupTableImport" + "V2" * is_handle, {"Tin": types[0], "Tout": types[1]})
@@ -60,7 +63,7 @@ def setter(resource: Node, types: Sequence[DType], ops: OpTable) -> Op:
 
 
 def set_to(graph: Graph, resource: Node, contents: Sequence[Tensor], ops: OpTable) -> Node:
-    """Adds the node that gives a resource these contents, from constants."""
+    """Add a node that gives a resource these contents, from constants."""
     held = [graph.add(f"{resource.name}/saved", ops.constant(x)).outputs[0] for x in contents]
     if len(contents) > 1 and len(contents[0].shape) != 1:
         # A dense table needs its keys as a matrix, which TensorFlow refuses if it can see that.
@@ -131,7 +134,7 @@ def _follow_call(
 
 
 def _sources(operands: list[_Known]) -> list[_Known]:
-    """From a restore op's names and, if it has them, its slices."""
+    """Decode a restore op's names and, if it has them, its slices."""
     columns = []
     for operand in operands:
         if not isinstance(operand, Tensor) or operand.dtype is not dtypes.STRING:

@@ -20,7 +20,7 @@ ASSETS = "saved_model_assets"
 
 
 def tagged(model: Model, tags: Sequence[str] = ()) -> Part:
-    """The graph with exactly these tags. Without any: the only graph, or the one for serving."""
+    """Find the graph with exactly these tags; by default the only one, or that for serving."""
     wanted = {tag.strip() for text in tags for tag in text.split(",")} - {""}
     if not wanted and len(model.parts) == 1:
         return model.parts[0]
@@ -33,25 +33,26 @@ def tagged(model: Model, tags: Sequence[str] = ()) -> Part:
 
 
 def signatures(header: MetaGraphDef) -> dict[str, SignatureDef]:
-    """Those that programs call, in order. TensorFlow keeps its own under names with `__`."""
+    """Return the signatures in order, without TensorFlow's own, whose names start with `__`."""
     return {key: each for key, each in sorted(header.signature_def.items()) if key[:2] != "__"}
 
 
 def check_signature(key: str, offered: Collection[str]) -> None:
+    """Raise an `InputError` unless the signature is among those offered."""
     if key not in offered:
         hint = suggestion(key, offered) or f" It has: {', '.join(offered) or 'none'}."
         raise InputError(f"there is no signature {key!r}.{hint}")
 
 
 def listed(header: MetaGraphDef, collection: str) -> list[str]:
-    """The nodes of a collection."""
+    """Name the nodes of a collection."""
     if collection not in header.collection_def:
         return []
     return list(map(node_name, header.collection_def[collection].node_list.value))
 
 
 def main_ops(header: MetaGraphDef) -> list[str]:
-    """The nodes that TensorFlow's loaders run."""
+    """Name the nodes that TensorFlow's loaders run."""
     if INIT_SIGNATURE in header.signature_def:
         outputs = header.signature_def[INIT_SIGNATURE].outputs
         return [node_name(outputs[key].name) for key in sorted(outputs)]
@@ -59,11 +60,12 @@ def main_ops(header: MetaGraphDef) -> list[str]:
 
 
 def initializers(header: MetaGraphDef) -> list[str]:
-    """The main op, which is expected to fill the tables; without one, the tables' own."""
+    """Name the main op, which is expected to fill the tables; else the tables' initializers."""
     return main_ops(header) or listed(header, TABLE_INITIALIZERS)
 
 
 def assets(header: MetaGraphDef) -> list[AssetFileDef]:
+    """List the assets, from the header's field or else from its older collection."""
     if header.asset_file_def or ASSETS not in header.collection_def:
         return list(header.asset_file_def)
     packed = header.collection_def[ASSETS].any_list.value
@@ -72,6 +74,7 @@ def assets(header: MetaGraphDef) -> list[AssetFileDef]:
 
 
 def asset_path(folder: Path, asset: AssetFileDef) -> Path:
+    """Locate an asset's file, which must lie within the SavedModel."""
     name = PurePath(asset.filename)
     if name.is_absolute() or ".." in name.parts:
         raise InputError(f"{folder}: the asset {asset.filename!r} lies outside the SavedModel")

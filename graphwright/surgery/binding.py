@@ -93,7 +93,7 @@ def _parsed(text: str, dtype: DType) -> Array:
 
 
 def _fitted(value: Array, declared: shapes.Shape | None) -> Array:
-    """One number fills a placeholder whose shape is known."""
+    """Check a value's shape. One number fills a placeholder whose shape is known."""
     if not value.ndim and (sizes := shapes.all_ints(declared)):
         return np.broadcast_to(value, sizes)
     try:

@@ -76,7 +76,7 @@ def run_at_load(edit: EditContext, nodes: list[Node]) -> None:
 
 
 def _local_initializers(edit: EditContext) -> list[str]:
-    """No checkpoint holds these variables, and nothing would be left to set them with."""
+    """Name the initializers of local variables, which no checkpoint holds."""
     if startup.main_ops(edit.header) or _LOCAL_VARIABLES not in edit.header.collection_def:
         return []
     blobs = edit.header.collection_def[_LOCAL_VARIABLES].bytes_list.value

@@ -15,7 +15,7 @@ from graphwright.options import Options
 from graphwright.phrases import listing
 
 
-class Selection(NamedTuple):
+class SelectedModel(NamedTuple):
     """A narrowed model, the options to go with it, and notes for the report."""
 
     model: Model
@@ -23,10 +23,10 @@ class Selection(NamedTuple):
     notes: list[str]
 
 
-def select(model: Model, options: Options, is_looking: bool = False) -> Selection:
+def select(model: Model, options: Options, is_looking: bool = False) -> SelectedModel:
     """Keep the chosen graph and signatures. With `is_looking`, the result need not be loadable."""
     if not (options.freeze or options.tags or options.signatures):
-        return Selection(model, options, [])
+        return SelectedModel(model, options, [])
     part, notes = startup.tagged(model, options.tags), []
     if len(model.parts) > 1 and not options.tags:
         notes.append("Only the graph with the tag serve is kept; --tags chooses another")
@@ -43,7 +43,7 @@ def select(model: Model, options: Options, is_looking: bool = False) -> Selectio
             options = dataclasses.replace(options, fetches=_likely_outputs(part))
             names = listing(options.fetches)
             notes.append(f"No fetch was given, so these were taken for the outputs: {names}")
-    return Selection(model.with_parts([part]), options, notes)
+    return SelectedModel(model.with_parts([part]), options, notes)
 
 
 def _with_signatures(part: Part, options: Options) -> Part:

@@ -1,4 +1,4 @@
-"""What is worth trying, the most promising first."""
+"""The settings that are worth trying, the most promising first."""
 
 from __future__ import annotations
 
@@ -21,7 +21,9 @@ _DOUBTFUL_RULES = {
 }
 
 
-class Choice(NamedTuple):
+class Alternative(NamedTuple):
+    """A named change to the options."""
+
     name: str
     apply: Callable[[Options], Options]
 
@@ -47,17 +49,17 @@ def _compiled(scope: str) -> Callable[[Options], Options]:
     return lambda options: dataclasses.replace(options, xla=scope)
 
 
-def choices(options: Options, executor: str, best: Callable[[], Report]) -> Iterator[Choice]:
-    """`best` gives the report of the fastest graph so far, whose rules decide what is left."""
+def choices(options: Options, executor: str, best: Callable[[], Report]) -> Iterator[Alternative]:
+    """Yield the choices. `best` reports on the fastest graph so far, whose rules decide them."""
     if executor == "tensorflow" and options.xla == "off" and not options.exact:
-        yield Choice("XLA for the whole graph", _compiled("graph"))
-        yield Choice("XLA between the layers", _compiled("regions"))
+        yield Alternative("XLA for the whole graph", _compiled("graph"))
+        yield Alternative("XLA between the layers", _compiled("regions"))
     for name, rules in _DOUBTFUL_RULES.items():
         if fired := tuple(rule for entry in best().passes for rule in rules if rule in entry.rules):
-            yield Choice(f"no {name}", _without(fired))
+            yield Alternative(f"no {name}", _without(fired))
     if any(entry.name == "layout" and entry.rules for entry in best().passes):
-        yield Choice("the original layout", _configured(layout_optimizer=RewriterConfig.OFF))
+        yield Alternative("the original layout", _configured(layout_optimizer=RewriterConfig.OFF))
     if options.onednn and not options.config.cpu_layout_conversion:
-        yield Choice(
+        yield Alternative(
             "channels first", _configured(cpu_layout_conversion=RewriterConfig.NHWC_TO_NCHW)
         )

@@ -1,4 +1,4 @@
-"""Tries one choice after another on top of the fastest graph so far."""
+"""A greedy search: tries one choice after another on top of the fastest graph so far."""
 
 from __future__ import annotations
 
@@ -30,25 +30,29 @@ _MEASUREMENTS = 24
 """Each timing gets this share of the budget, which leaves room for loading and verifying."""
 
 
-class Attempt(NamedTuple):
+class TuningAttempt(NamedTuple):
+    """What came of one choice."""
+
     choice: str
     speedup: float | None
-    """Over the fastest graph before it. None if it was not timed."""
+    """The speedup over the fastest graph before it. None if it was not timed."""
     outcome: str
     """"kept", or why not."""
 
 
 @dataclass
 class Tuned:
+    """The fastest result that tuning found."""
+
     result: api.Result
     _options: Options
-    attempts: list[Attempt] = field(default_factory=list)
+    attempts: list[TuningAttempt] = field(default_factory=list)
     speedup: float = 1.0
-    """Over the untuned result, measured afresh at the end."""
+    """The speedup over the untuned result, measured afresh at the end."""
 
     @property
     def arguments(self) -> dict[str, Any]:
-        """With these keyword arguments, `optimize` gives the same bytes."""
+        """The keyword arguments with which `optimize` gives the same bytes."""
         options = self._options
         config: Any = options.config
         if options.optimizer_options is not None:
@@ -68,7 +72,7 @@ def tune(
     checkpoint: str | os.PathLike[str] | None = None,
     **arguments: Unpack[Arguments],
 ) -> Tuned:
-    """As `optimize`, but tries the choices that depend on the machine, for about `seconds`."""
+    """Optimize, and then try the choices that depend on the machine for about `seconds`."""
     model = loading.load(source).with_checkpoint(checkpoint)
     return tune_model(model, options_of(config, arguments), check or Check(), seconds, threads)
 
@@ -81,17 +85,13 @@ def tune_model(
     threads: int | None,
     progress: Callable[[str], None] = lambda _: None,
 ) -> Tuned:
+    """Tune a loaded model. `progress` is called with the name of each choice."""
     if not 0 < seconds < math.inf:
         raise InputError(f"the time for tuning must be above 0, not {seconds}")
     options = options.using(inputs=check.inputs)
     deadline = time.monotonic() + seconds
-    setup = Setup(
-        "gpu" if Target.of(options).device == "gpu" else "cpu",
-        1,
-        threads,
-        "silent",
-        track_memory=False,
-    )
+    device = "gpu" if Target.of(options).device == "gpu" else "cpu"
+    setup = Setup(device, threads=threads, absent_device="silent", track_memory=False)
     progress("the untuned graph")
     untuned = api.optimize_model(model, options)
     comparator = Comparator(model, untuned._model, options, check)
@@ -111,29 +111,33 @@ def tune_model(
     for name, apply in choices(options, baseline.executor, lambda: best.result.report):
         progress(name)
         if time.monotonic() > deadline:
-            best.attempts.append(Attempt(name, None, "no time was left"))
+            best.attempts.append(TuningAttempt(name, None, "no time was left"))
             continue
         try:
             candidate = api.optimize_model(model, chosen := apply(best._options))
             candidate.verdict = verdict = comparator.verdict(candidate._model)
-            if (
-                doubts := verdict.mismatches
-                or verdict.uncompared.keys() - baseline.uncompared.keys()
-            ):
-                best.attempts.append(Attempt(name, None, f"{min(doubts)} is not shown to agree"))
+            uncompared = verdict.uncompared.keys() - baseline.uncompared.keys()
+            if doubts := verdict.mismatches or uncompared:
+                best.attempts.append(
+                    TuningAttempt(name, None, f"{min(doubts)} is not shown to agree")
+                )
                 continue
             ratio, has_won = speedup(best.result, candidate)
         except GraphwrightError as error:
-            best.attempts.append(Attempt(name, None, f"it fails: {error}"))
+            best.attempts.append(TuningAttempt(name, None, f"it fails: {error}"))
             continue
-        best.attempts.append(Attempt(name, ratio, "kept" if has_won else "not clearly faster"))
+        best.attempts.append(
+            TuningAttempt(name, ratio, "kept" if has_won else "not clearly faster")
+        )
         if has_won:
             best.result, best._options = candidate, chosen
     if best.result is not untuned:
         progress("confirming")
         best.speedup, has_won = speedup(untuned, best.result)
         if not has_won:
-            last = Attempt("all that was kept, measured again", best.speedup, "not clearly faster")
+            last = TuningAttempt(
+                "all that was kept, measured again", best.speedup, "not clearly faster"
+            )
             return Tuned(untuned, options, [*best.attempts, last])
     return best
 

@@ -1,4 +1,4 @@
-"""Times two graphs in turns, so that both meet the same noise."""
+"""Times two graphs alternately, so that both meet the same noise."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ _LEAST_ROUNDS = 7
 def speedup(
     old: Callable[[], object], new: Callable[[], object], seconds: float
 ) -> tuple[float, bool]:
-    """The median of how many times as fast `new` ran, and whether it won beyond doubt."""
+    """Return the median speedup of `new` over `old`, and whether it is significant."""
     for step in (old, new, old, new):  # The first runs compile.
         step()
     ratios, end = list[float](), time.monotonic() + seconds

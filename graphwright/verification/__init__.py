@@ -36,7 +36,7 @@ class Check:
 
 @dataclass
 class Verdict:
-    """Fetches and variables are known by their names; a variable's starts with `variable `."""
+    """The outcome for each fetch and variable, by name. A variable's starts with `variable `."""
 
     executor: str
     tolerance: float
@@ -50,9 +50,11 @@ class Verdict:
 
     @property
     def passed(self) -> bool:
+        """Whether something was compared, nothing was left out, and all agreed."""
         return bool(self.errors) and not self.mismatches and not self.uncompared
 
     def lines(self) -> list[str]:
+        """Describe the outcome, and then each mismatch and each reason for not comparing."""
         on = f"on the {self.executor} executor"
         count = f"{len(self.errors)} result{'s' * (len(self.errors) != 1)}"
         worst = max(self.errors.values(), default=0)

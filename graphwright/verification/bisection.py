@@ -50,6 +50,7 @@ class _Counter(Observer):
 def verify_optimization(
     original: Model, optimized: Model, options: Options, check: Check
 ) -> Verdict:
+    """Verify a result. If it differs, raise an error that names the first bad rewrite."""
     comparator = Comparator(original, optimized, options, check)
     verdict = comparator.verdict(optimized)
     if verdict.mismatches:

@@ -1,4 +1,4 @@
-"""Compares other models with what the original gave."""
+"""Compares other models with the reference runs of the original."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from graphwright.verification.tolerances import PRECISIONS, Tolerance, Tolerance
 from graphwright.verification.trials import VARIABLE, ReferenceRun, Runner, SkippedError, Trial
 
 _LEAST_SHARE = 0.03
-"""Of its response to the inputs, the part by which a result may always be off."""
+"""A result may always be off by this share of its response to the inputs."""
 
 
 class Comparator:
@@ -45,7 +45,7 @@ class Comparator:
             self._noise[reference] = NoiseEstimator(reference, self._runner)
 
     def _programs(self, model: Model) -> list[Program]:
-        """One for each graph of the original."""
+        """Load one program for each graph of the original."""
         parts = self._original.parts
         tags = [part.header.meta_info_def.tags for part in parts] if len(parts) > 1 else [()]
         return [Program.of(model, each if len(model.parts) > 1 else ()) for each in tags]
@@ -54,6 +54,7 @@ class Comparator:
         return Runner(program, self._executor, self._check.allow_side_effects)
 
     def verdict(self, other: Model) -> Verdict:
+        """Run another model as the original was run, and compare the results."""
         verdict = Verdict(self._executor.name, self._check.tolerance or 0)
         for (reference, noise), program in zip(
             self._noise.items(), self._programs(other), strict=True
@@ -71,7 +72,7 @@ class Comparator:
     def opened(
         self, other: Model, setup: Setup
     ) -> tuple[ExecutorSession, dict[str, Array], Sequence[str]]:
-        """A session, feeds and fetches for timing: the given inputs, else a batch of one."""
+        """Open a session to time, with its feeds (as given, else a batch of 1) and fetches."""
         reference, program = next(iter(self._noise)), self._programs(other)[0]
         trials = [run.trial for run in reference.runs if run.trial.fetches]
         if not trials:
@@ -86,7 +87,7 @@ class Comparator:
 
 
 class _Findings:
-    """Enters in a verdict how one other program does in the runs of a reference."""
+    """Records in a verdict how one other program compares with the reference runs."""
 
     def __init__(
         self, noise: NoiseEstimator, verdict: Verdict, policy: TolerancePolicy, is_lenient: bool
@@ -129,12 +130,12 @@ class _Findings:
             elif name not in verdict.mismatches:
                 both = run.lineages.get(name, CONSTANT), self._lineages.get(renamed(name), CONSTANT)
                 dtype = dtypes.from_numpy(want.dtype) if comparison.is_inexact(want) else None
-                allowance = self._policy.allowance(dtype, *both)
-                self._compare(run, name, got, allowance)
+                bound = self._policy.bound(dtype, *both)
+                self._compare(run, name, got, bound)
 
-    def _compare(self, run: ReferenceRun, name: str, got: Array, allowance: Tolerance) -> None:
+    def _compare(self, run: ReferenceRun, name: str, got: Array, bound: Tolerance) -> None:
         verdict, expected = self._verdict, self._noise.expected[run][name]
-        want, (allowed, precision, _) = expected.value, allowance
+        want, (allowed, precision, _) = expected.value, bound
         is_float = comparison.is_inexact(want)
         errors = expected.least_errors(got, precision)
         if allowed and errors.any() and errors.max() <= allowed:
@@ -154,26 +155,26 @@ class _Findings:
         elif run.is_unusual and precision is PRECISIONS[dtypes.FLOAT16] and _overflows(got):
             reason = "it hardly responds to small inputs, and large ones overflow, so give --inputs"
             verdict.uncompared.setdefault(name, reason)
-        elif allowed and self._is_lenient and self._is_noise(run, name, got, allowance, errors):
+        elif allowed and self._is_lenient and self._is_noise(run, name, got, bound, errors):
             self._noisy[name].append(run)
         else:
             verdict.mismatches[name] = comparison.description(want, got, errors, allowed)
 
     def _is_noise(
-        self, run: ReferenceRun, name: str, got: Array, allowance: Tolerance, errors: Array
+        self, run: ReferenceRun, name: str, got: Array, bound: Tolerance, errors: Array
     ) -> bool:
-        expected, precision = self._noise.expected[run][name], allowance.coarsest
+        expected, precision = self._noise.expected[run][name], bound.coarsest
         return any(
-            expected.is_near_noise(got, precision, moved)[errors > allowance.tolerance].all()
+            expected.is_near_noise(got, precision, moved)[errors > bound.tolerance].all()
             for moved in self._noise.movements(run, name, precision)
         )
 
     def conclude(self) -> None:
-        """Finds the results on which the runs together prove nothing."""
+        """Mark as not compared the results on which the runs together prove nothing."""
         for name, noisy in self._noisy.items():
-            # A last bit may flip a Relu in one run. Its neighbor then stands for both.
+            # A last bit may flip a Relu in one run. The paired run then stands for both.
             clean = [run.results for run, shows in self._shows_response[name].items() if shows]
-            if not all(any(run.neighbor is results for results in clean) for run in noisy):
+            if not all(any(run.paired is results for results in clean) for run in noisy):
                 reason = "rounding in the original changes it as much, so give other --inputs"
                 self._verdict.uncompared.setdefault(name, reason)
         shown = {name: any(runs.values()) for name, runs in self._shows_response.items() if runs}
@@ -189,7 +190,7 @@ def _overflows(x: Array) -> bool:
 
 
 def _choose_executor(check: Check, programs: Sequence[Program]) -> Executor:
-    """TensorFlow is the independent judge, wherever it can run both models."""
+    """Prefer TensorFlow, which is independent of us, wherever it can run both models."""
     if check.executor is not None:
         return executors.load(check.executor)
     if any(placement.cluster_size(program.module) > 1 for program in programs):

@@ -14,29 +14,29 @@ from graphwright.verification.lineage import real_type
 from graphwright.verification.tolerances import PRECISIONS, Precision
 
 _NOISE_SLACK = 8
-"""How many times as far as the probes move it an element may be off."""
+"""How many times as far as the perturbed runs move it an element may be off."""
 _UPDATE_SLACK = 10
 """A gradient passes through a network twice, so an update is allowed this many tolerances."""
 _MOST_WITH_SLACK = 1e-3
 """The tolerances of 16-bit floats are above this, and have no room for that slack."""
 _SHARE_OF_STEP = 1e-2
-"""Of a step's largest update, the scale of one that is all rounding."""
+"""The scale of an update that is all rounding, as a share of the step's largest."""
 _CLEAR = 1e-2
 """The relative change from which a response counts as clear."""
 
 
 def is_inexact(x: Array) -> bool:
-    """Whether its elements are real or complex floats."""
+    """Whether the elements are real or complex floats."""
     return x.dtype.kind in "fc" or x.dtype.name == "bfloat16"
 
 
 def is_alike(a: Array, b: Array) -> bool:
-    """Whether they have one shape and type."""
+    """Whether two arrays have the same shape and type."""
     return (a.shape, a.dtype) == (b.shape, b.dtype)
 
 
 def distances(a: Array, b: Array) -> Array:
-    """How far each element is from its counterpart. Infinite where no rounding leads there."""
+    """Measure each element's difference. It is infinite where no rounding could cause it."""
     if not is_inexact(a):
         return np.where(a == b, 0, math.inf)
     a, b = as_double(a), as_double(b)
@@ -46,7 +46,7 @@ def distances(a: Array, b: Array) -> Array:
 
 
 def responding(a: Array, b: Array) -> Array:
-    """Which elements differ by more than their last bits."""
+    """Mark the elements that differ by more than their last bits."""
     return np.asarray(distances(a, b) > (2 * last_bits(a) if is_inexact(a) else 0))
 
 
@@ -61,13 +61,13 @@ def responds_clearly(a: Array, b: Array) -> bool:
 
 
 def last_bits(x: Array) -> Array:
-    """What a few roundings in its own type may do to each element."""
+    """Bound what a few roundings in its own type may do to each element."""
     precision = PRECISIONS[real_type(dtypes.from_numpy(x.dtype))]
     return np.asarray(precision.last_bits * precision.epsilon * _finite(np.abs(as_double(x))))
 
 
 def _is_on_subnormal_grid(x: Array, precision: Precision) -> Array:
-    """Which elements may have underflowed in that precision, as opposed to being scaled later."""
+    """Mark the elements that may have underflowed in that precision, and were not scaled later."""
     with np.errstate(all="ignore"):
         steps = np.abs(as_double(x)) / precision.tiny / precision.epsilon
     return np.asarray(steps == np.rint(steps))
@@ -82,7 +82,7 @@ class ExpectedOutput:
     """One result of the original, with what is known of its scale."""
 
     value: Array
-    neighbor: Array | None = None
+    paired: Array | None = None
     """The result for other inputs of the same kind and shape."""
     start: Array | None = None
     """Of a variable, its value before the step."""
@@ -91,7 +91,7 @@ class ExpectedOutput:
 
     @functools.cached_property
     def _is_update(self) -> Array:
-        """Where the change of a variable is what the step computed, rather than its new value."""
+        """Where the step computed the change of a variable, rather than its new value."""
         if self.start is None or not is_inexact(self.value):
             return np.zeros(self.value.shape, bool)
         return np.asarray(distances(self.value, self.start) < np.abs(as_double(self.value)))
@@ -107,14 +107,14 @@ class ExpectedOutput:
         return _finite(np.abs(as_double(self._computed(self.value, self.start))))
 
     def movement(self, value: Array, start: Array | None) -> Array:
-        """How far each element is from that of a perturbed run, which had this start."""
+        """Measure how far each element moved in a perturbed run, which had this start."""
         return distances(self._computed(self.value, self.start), self._computed(value, start))
 
     @functools.cached_property
     def _signal(self) -> Array | float:
         """How much each element varies, which leaves out an offset that it always has."""
-        if self.neighbor is not None and (moves := responding(self.value, self.neighbor)).any():
-            changes = _finite(distances(self.value, self.neighbor))
+        if self.paired is not None and (moves := responding(self.value, self.paired)).any():
+            changes = _finite(distances(self.value, self.paired))
             # In one pair of runs, an element may stay put by chance.
             return np.asarray(np.maximum(changes, np.quantile(changes[moves], 0.9)))
         return self._spread or math.inf
@@ -126,9 +126,9 @@ class ExpectedOutput:
         return float(np.ptp(self.sizes)) if is_measurable else 0
 
     def errors(self, got: Array, precision: Precision, moved: Array) -> Array:
-        """Each element's difference, relative to its scale.
+        """Measure each element's difference, relative to its scale.
 
-        `moved` is how far the probes have moved each element, if there were any.
+        `moved` is how far the perturbed runs have moved each element, if there were any.
         """
         apart = distances(self.value, got)
         if not is_inexact(self.value):
@@ -148,7 +148,7 @@ class ExpectedOutput:
         return self._relative(apart, np.maximum(scales, noise / precision.tolerance), precision)
 
     def least_errors(self, got: Array, precision: Precision) -> Array:
-        """What `errors` would be if every element had the largest scale."""
+        """Bound `errors` from below, by giving every element the largest scale."""
         apart = distances(self.value, got)
         if not is_inexact(self.value):
             return apart
@@ -165,18 +165,20 @@ class ExpectedOutput:
             return np.where(apart == 0, 0, apart / scales)
 
     def is_near_noise(self, got: Array, precision: Precision, moved: Array) -> Array:
-        """Which elements are off by little more than rounding errors move them."""
+        """Mark the elements that are off by little more than rounding errors move them."""
         own = precision.last_bits * precision.epsilon * self.sizes if is_inexact(self.value) else 0
         bound = 2 * _NOISE_SLACK * np.maximum(moved, own) + precision.tiny
         return np.asarray(distances(self.value, got) <= bound)
 
     def shows_response(self, got: Array, share: float) -> bool | None:
-        """Whether most elements that respond to the inputs agree within this share of what
-        varies in the result. None if none is seen to respond."""
-        if self.neighbor is None or not (moves := responding(self.value, self.neighbor)).any():
+        """Whether most elements that respond to the inputs agree, or None if none responds.
+
+        They must agree within this share of what varies in the result.
+        """
+        if self.paired is None or not (moves := responding(self.value, self.paired)).any():
             return None
         # The response of a deep network may fade, and leave a pattern that its weights make.
-        signal = np.maximum(distances(self.value, self.neighbor)[moves], self._spread)
+        signal = np.maximum(distances(self.value, self.paired)[moves], self._spread)
         agrees = distances(self.value, got)[moves] <= share * signal
         return bool(agrees.mean() >= 0.5)
 
@@ -189,7 +191,7 @@ def zeros_differ(want: Array, got: Array) -> bool:
 
 
 def description(want: Array, got: Array, errors: Array, allowed: float) -> str:
-    """Names the element that is furthest off."""
+    """Describe the element that is furthest off."""
     at = np.unravel_index(np.argmax(errors), errors.shape)
     place = f" at {list(map(int, at))}" if at else ""
     size = f"; that is {errors[at]:.1e} of its scale, and {allowed:.0e} is allowed"

@@ -1,4 +1,4 @@
-"""What each result of a run is computed from: the inputs or not, and in which float types."""
+"""A data-flow analysis of which results depend on the inputs, and on which float types."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ _Transfer = tuple[list[Lineage], list[Lineage]]
 
 
 def real_type(dtype: DType) -> DType:
-    """The type of a complex number's parts, and any other type itself."""
+    """Return the type of a complex number's parts, or any other type itself."""
     return _REAL_PARTS.get(dtype, dtype)
 
 
@@ -85,7 +85,7 @@ class _Tracer:
     def propagate(
         self, nodes: Sequence[Node], given: dict[Value, Lineage], fed: Collection[Value] = ()
     ) -> dict[Value, Lineage]:
-        """Repeats until nothing grows, as loops and writes to variables carry facts backwards."""
+        """Iterate to a fixed point, as loops and writes to variables carry facts backwards."""
         known = defaultdict(lambda: CONSTANT, given)
         self._sweep(nodes, known, fed)
         first, before = dict(known), given
@@ -171,7 +171,7 @@ def _is_live_by_inputs(control: Node, known: dict[Value, Lineage]) -> bool:
 
 
 def _result(value: Value, operands: Lineage) -> Lineage:
-    """The lineage of one output, from the union of its node's operands."""
+    """Derive the lineage of one output from the union of its node's operands."""
     node, op, dtype = value.node, value.node.op, real_type(value.dtype)
     if op.reads_only_shape or _multiplies_by_zero(node):
         return Lineage(selected=operands.selected)

@@ -21,7 +21,7 @@ _MAX_PERTURBED_RUNS = 12
 
 
 class NoiseEstimator:
-    """What is expected of each result of a reference, and how far rounding moves its elements."""
+    """Holds the expected outputs, and estimates how far rounding moves their elements."""
 
     def __init__(self, reference: ReferenceRuns, runner_of: Callable[[Program], Runner]) -> None:
         self._reference, self._runner_of = reference, runner_of
@@ -41,7 +41,7 @@ class NoiseEstimator:
             return run.trial.variables.get(bare, self._saved.get(bare))
 
         found = {
-            name: ExpectedOutput(x, like(x, run.neighbor.get(name)), like(x, start(name)))
+            name: ExpectedOutput(x, like(x, run.paired.get(name)), like(x, start(name)))
             for name, x in run.results.items()
         }
         floats = [each for each in found.values() if is_inexact(each.value)]
@@ -55,7 +55,7 @@ class NoiseEstimator:
         return found
 
     def movements(self, run: ReferenceRun, name: str, precision: Precision) -> Iterator[Array]:
-        """The furthest that each element has moved so far, and then after each further probe."""
+        """Yield each element's furthest movement so far, and again after each perturbed run."""
         while True:
             series = precision, bool(run.trial.fetches)
             yield self._moved[precision].get((run, name), np.zeros(()))
@@ -89,5 +89,5 @@ class NoiseEstimator:
 
 
 def _is_ruined(value: Array, movement: Array) -> bool:
-    """Whether a probe left the domain of some op, and so says nothing of rounding."""
+    """Whether a perturbed run left the domain of some op, and so says nothing of rounding."""
     return is_inexact(value) and 2 * int(np.isinf(movement).sum()) > movement.size

@@ -27,7 +27,7 @@ class Perturbation:
         self._scales_results = seed % 3 == 0
 
     def arrays(self, arrays: Mapping[str, Array]) -> dict[str, Array]:
-        """Feeds or variables, perturbed."""
+        """Perturb feeds or variables."""
         return {name: self._array(x) for name, x in arrays.items()}
 
     def constants(self, module: Module, ops: OpTable) -> None:
@@ -57,7 +57,7 @@ class Perturbation:
                 graph.set_op(node, ops.get("Const", {**node.op.attrs, "value": Tensor.of(changed)}))
 
     def _result(self, graph: Graph, node: Node, ops: OpTable) -> None:
-        """Scales what the node's readers see. It shrinks, so that a probability stays one."""
+        """Scale what the node's readers see. It shrinks, so that a probability stays one."""
         value = node.outputs[0]
         readers = list(value.users)
         factor = Tensor.of(1 - self._precision.perturbation * self._draw.random(), value.dtype)
@@ -70,7 +70,7 @@ class Perturbation:
 
 
 def _rounds_beside_a_constant(node: Node) -> bool:
-    """As in `1 - sigmoid(x)` and `log(1 + x)`, where a change of `x` does not show the error."""
+    """Whether a change of `x` does not show the error, as in `1 - sigmoid(x)` and `log(1 + x)`."""
     is_sum = isinstance(node.op, Add) or node.op.name == "Sub"
     has_offset = is_sum and sum(isinstance(x.node.op, Const) for x in node.inputs) == 1
     is_float = bool(node.op.output_dtypes) and node.outputs[0].dtype.is_float

@@ -1,4 +1,4 @@
-"""Runs the original model, to find the trials that it takes and the results to expect."""
+"""Makes the reference runs: finds inputs that the original takes, and records its results."""
 
 from __future__ import annotations
 
@@ -73,7 +73,7 @@ class ReferenceRuns:
         ]
 
     def _first_values(self, initializers: list[str]) -> dict[str, Array]:
-        """Both models start from the same: saved, else initialized, else seeded."""
+        """Choose both models' starting variables: saved, else initialized, else seeded."""
         program, values = self.program, dict[str, Array]()
         if targets := [f"^{node_name(name)}" for name in self._runnable([], initializers)]:
             trial = Trial({}, [], {}, targets, writes=True)
@@ -104,7 +104,7 @@ class ReferenceRuns:
                 self.uncompared[name] = reason
 
     def _try(self, request: Request, fed: list[str], fetches: list[str]) -> str | None:
-        """Why the original cannot be run, or None once it has been."""
+        """Make the reference runs for these fetches, or say why the original cannot run."""
         program, count = self.program, len(self.runs)
         unfed = [node.name for node in program.subgraph(fed, fetches).unfed()]
         stated = {node_name(name): dims for name, dims in self._options.shapes.items()}
@@ -129,7 +129,7 @@ class ReferenceRuns:
                 with contextlib.suppress(RunError, InputError):
                     if open_feeds:
                         second = self._seeded(trial, lineages, open_feeds, guess, 1)
-                        first.neighbor, second.neighbor = second.results, first.results
+                        first.paired, second.paired = second.results, first.results
                 break
         if not guesses:
             inputs = "seeded inputs, so give --inputs" if open_feeds else "these inputs"
@@ -155,7 +155,7 @@ class ReferenceRuns:
     def _guesses(
         self, open_feeds: Mapping[str, Shape | None], first_guess: Guess
     ) -> Iterator[Guess]:
-        """Each guess at the unknown sizes that gives the feeds other shapes."""
+        """Yield each guess at the unknown sizes that gives the feeds new shapes."""
         sizes_given = (len(x) for x in self._given.values() if x.ndim)
         batch = next(sizes_given, first_guess.batch * self._replicas)
         tried = []
@@ -174,14 +174,16 @@ class ReferenceRuns:
         guess: Guess,
         draw: int,
     ) -> ReferenceRun:
-        """Runs the trial with numbers drawn for its open feeds, and keeps the run."""
+        """Draw numbers for the open feeds, and make a reference run on them."""
         drawn = samples.sample(self.program, open_feeds, guess, self._check.seed + (draw << 32))
         trial = dataclasses.replace(trial, feeds={**trial.feeds, **drawn})
         return self._keep(trial, self._runner.run(trial), lineages, list(trial.fetches))
 
     def _vary_given(self, run: ReferenceRun, names: list[str], unresponsive: set[str]) -> set[str]:
-        """Which results stay stuck when the user's inputs change. Those runs are not compared,
-        as the user may have given inputs because others are not valid."""
+        """Find the results that do not respond when the user's inputs change.
+
+        Those runs are not compared, as the user may have given inputs because others are invalid.
+        """
         given = {name: self._given[name] for name in names}
         shapes = {name: x.shape for name, x in given.items()}
 
@@ -195,7 +197,7 @@ class ReferenceRuns:
 
         seed = self._check.seed
         near = results_for(samples.near(given, seed))
-        run.neighbor = run.neighbor or near or {}
+        run.paired = run.paired or near or {}
         return responsiveness.unresponsive_on_given(
             run,
             unresponsive,
@@ -210,7 +212,7 @@ class ReferenceRuns:
         lineages: Mapping[str, Lineage],
         roots: list[str],
     ) -> ReferenceRun:
-        """Less the results that come out differently each time."""
+        """Record a reference run, without the results that differ from run to run."""
 
         def cone(fetches: list[str]) -> list[Node]:
             return self.program.reachable_nodes(self.program.subgraph(trial.feeds, fetches))
@@ -242,6 +244,6 @@ def _differ(a: Array, b: Array) -> bool:
 
 
 def _distinct(program: Program, names: list[str]) -> list[str]:
-    """`x` and `x:0` are one tensor, and the first spelling wins."""
+    """Keep the first spelling of each tensor, as `x` and `x:0` are the same."""
     by_value = {feeding.fed_value(program, name): name for name in reversed(names)}
     return list(reversed(by_value.values()))

@@ -1,4 +1,4 @@
-"""Finds the results that are stuck: they depend on the inputs, but did not respond to them.
+"""Finds the results that depend on the inputs, but did not respond to them.
 
 Any two models agree on an empty, all-zero or saturated result, so that shows nothing.
 """
@@ -24,7 +24,7 @@ Results = Mapping[str, Array]
 
 
 def unresponsive(runs: Sequence[ReferenceRun], among: Collection[str] | None = None) -> set[str]:
-    """The results that depend on the inputs, and are the same in all these runs."""
+    """Find the results that depend on the inputs, and are the same in all these runs."""
     if among is None:
         among = {name for run in runs for name in run.results if _should_respond(run, name)}
     found = set(among)
@@ -37,7 +37,7 @@ def unresponsive(runs: Sequence[ReferenceRun], among: Collection[str] | None = N
 def unresponsive_on_given(
     run: ReferenceRun, names: set[str], near: Results | None, far: Callable[[], Results | None]
 ) -> set[str]:
-    """Which of these results are stuck on the user's inputs, judged by runs on others.
+    """Find which of these results do not respond when the user's inputs are replaced.
 
     A class or a count may well hold for inputs that are `near`, and so may respond to `far` ones
     instead. Either is None if the original cannot run on such inputs.
@@ -50,9 +50,9 @@ def unresponsive_on_given(
 
 
 def weakly_responsive(runs: Sequence[ReferenceRun]) -> set[str]:
-    """The fetches that depend on the inputs, but change little from a run to its neighbor."""
+    """Find the fetches that depend on the inputs, but change little between paired runs."""
     names = {name for run in runs for name in run.results if run.lineages[name].inputs}
-    pairs = ((name, x, run.neighbor.get(name)) for run in runs for name, x in run.results.items())
+    pairs = ((name, x, run.paired.get(name)) for run in runs for name, x in run.results.items())
     clear = {
         name
         for name, x, other in pairs
@@ -62,7 +62,7 @@ def weakly_responsive(runs: Sequence[ReferenceRun]) -> set[str]:
 
 
 def reasons(runs: Sequence[ReferenceRun], names: Collection[str]) -> dict[str, str]:
-    """Why each result that is stuck, or never a number, does not count as compared."""
+    """Say why each result that is unresponsive, or all NaN, does not count as compared."""
     found = {}
     for name in dict.fromkeys(name for run in runs for name in run.results):
         values = [run.results[name] for run in runs if name in run.results]
@@ -79,7 +79,7 @@ def reasons(runs: Sequence[ReferenceRun], names: Collection[str]) -> dict[str, s
 
 
 def _should_respond(run: ReferenceRun, name: str) -> bool:
-    """A size behind a selection is often just that of the batch, so only a zero is in doubt."""
+    """A data-dependent size is often just that of the batch, so only a zero is in doubt."""
     lineage = run.lineages[name]
     return lineage.inputs or (lineage.selected and not run.results[name].astype(bool).any())
 

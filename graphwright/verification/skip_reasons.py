@@ -1,4 +1,4 @@
-"""What keeps a result from being compared: ops that must not run, cannot run, or are random."""
+"""Decides why a fetch is not run: it needs an op that is missing, or not known to be harmless."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from graphwright.phrases import listing
 def skip_reason(
     program: Program, executor: Executor, feeds: Sequence[str], fetches: Sequence[str], allow: bool
 ) -> str | None:
-    """Why these fetches are not run. What opening a session runs counts too."""
+    """Say why these fetches are not run, if so. What opening a session runs counts too."""
     if missing := sorted(executor.missing_ops(program, feeds, fetches)):
         return f"the {executor.name} executor lacks {', '.join(missing)}"
     if allow:
@@ -59,7 +59,7 @@ def is_tensor(program: Program, fetch: str) -> bool:
 
 
 def needs_gpu(module: Module) -> bool:
-    """Whether TensorFlow's CPU kernels would refuse it."""
+    """Whether TensorFlow's CPU kernels would refuse the module."""
     ops = {node.op for graph in module.graphs() for node in graph.nodes.values()}
     has_onednn = os.environ.get("TF_ENABLE_ONEDNN_OPTS") == "1"
     return any(

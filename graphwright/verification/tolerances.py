@@ -1,4 +1,4 @@
-"""How far apart two results may be, which follows from the types that they are computed in."""
+"""Derives how far apart two results may be from the types that they are computed in."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class Precision(NamedTuple):
     tiny: float
     """The smallest normal number. Kernels differ in what they make of smaller ones."""
     perturbation: float
-    """The relative change that a probe makes to each number."""
+    """The relative change that a perturbed run makes to each number."""
     last_bits: float
     """By how many epsilons any element may be off."""
     is_fixed_point: bool = False
@@ -38,21 +38,21 @@ PRECISIONS = {
     dtypes.FLOAT32: Precision(1e-4, 2**-23, 2**-126, 2**-20, 8),
     dtypes.FLOAT64: Precision(1e-9, 2**-52, 2**-1022, 2**-49, 8),
 }
-"""From the narrowest."""
+"""Ordered from the narrowest type."""
 
 
 class Tolerance(NamedTuple):
-    """What one result of two models is held to."""
+    """The bound on one result's relative difference."""
 
     tolerance: float
     """Zero if every bit must agree."""
     precision: Precision
     coarsest: Precision
-    """With the types that reach the result only through a step, such as an ArgMax."""
+    """Also counts the types that reach the result only through a discrete op, such as ArgMax."""
 
 
 class TolerancePolicy:
-    """Gives each result its allowance under these options, or under a tolerance that is stated."""
+    """Gives each result its tolerance under these options, unless the user has stated one."""
 
     def __init__(self, options: Options, stated: float | None) -> None:
         steps = make_plan(options).steps
@@ -61,8 +61,8 @@ class TolerancePolicy:
         lossy = {entry.owner for entry in rule_index.entries() if entry.rule.numerics is LOSSY}
         self._is_lossy = any(s.builtin and lossy & {s.name, s.builtin.module} for s in steps)
 
-    def allowance(self, dtype: DType | None, original: Lineage, other: Lineage) -> Tolerance:
-        """For a result of this float type, if any, with these lineages in the two models."""
+    def bound(self, dtype: DType | None, original: Lineage, other: Lineage) -> Tolerance:
+        """Bound a result of this float type, if any, given its lineage in each model."""
         # A number is exact, however few its bits, unless only the second model stores it so.
         narrowed = other.stored - original.stored
         if not self._is_lossy:

@@ -1,4 +1,4 @@
-"""One run of a model: from which variables, on which inputs, and what came of it."""
+"""Runs a model once, from given variables and on given inputs."""
 
 from __future__ import annotations
 
@@ -36,12 +36,13 @@ class Trial:
     feeds: Mapping[str, Array]
     fetches: Sequence[str]
     variables: Mapping[str, Array]
-    """They replace those of the model's own checkpoint."""
+    """Starting values, which replace those of the model's own checkpoint."""
     initializers: Sequence[str] = ()
     writes: bool = False
     """Whether to compare the variables afterwards."""
 
     def renamed(self, spelling: Callable[[str], str]) -> Trial:
+        """Copy the trial for a model whose inputs and outputs were renamed."""
         feeds = {spelling(name): x for name, x in self.feeds.items()}
         return dataclasses.replace(self, feeds=feeds, fetches=list(map(spelling, self.fetches)))
 
@@ -54,14 +55,14 @@ class Trial:
         )
 
     def feeds_of(self, program: Program) -> dict[str, Array]:
-        """An input that a model no longer needs may have gone."""
+        """Keep the feeds that a program has, as one that it no longer needs may have gone."""
         nodes = program.module.main.nodes
         return {name: x for name, x in self.feeds.items() if node_name(name) in nodes}
 
     def lineages(
         self, program: Program, feeds: Collection[str], fixed: Collection[str] = ()
     ) -> dict[str, Lineage]:
-        """Of each result, by its name. The `fixed` feeds count as constants."""
+        """Find the lineage of each result. The `fixed` feeds count as constants."""
         run = program.subgraph(feeds, self.fetches)
         inputs = {value for name, value in zip(feeds, run.feeds, strict=True) if name not in fixed}
         known = lineage.trace(program.calls, run, inputs)
@@ -74,12 +75,12 @@ class Trial:
 
 @dataclass(eq=False)
 class ReferenceRun:
-    """A trial, and what the original gave in it."""
+    """A trial, and the original's results in it."""
 
     trial: Trial
     results: dict[str, Array]
     lineages: Mapping[str, Lineage]
-    neighbor: Mapping[str, Array] = field(default_factory=dict)
+    paired: Mapping[str, Array] = field(default_factory=dict)
     """The results for other inputs of the same kind and shapes."""
     is_unusual: bool = False
     """Whether its numbers were made large or small, to draw out a response."""
@@ -105,12 +106,13 @@ class Runner:
         self.close()
 
     def close(self) -> None:
+        """Close the session that is kept for the next trial."""
         if self._session is not None:
             self._session.close()
         self._session = self._last = self._start = None
 
     def skip_reason(self, feeds: Sequence[str], fetches: Sequence[str]) -> str | None:
-        """Why these fetches are not run, if they are not."""
+        """Say why these fetches are not run, if they are not."""
         return skip_reasons.skip_reason(self.program, self._executor, feeds, fetches, self._allow)
 
     def open(self, trial: Trial, setup: Setup) -> ExecutorSession:
@@ -130,7 +132,7 @@ class Runner:
         return self._executor.start(program.replace(saved=saved, initializers=initializers), setup)
 
     def run(self, trial: Trial) -> dict[str, Array]:
-        """The fetches by their names, and the variables if the trial writes them."""
+        """Return the fetches by name, and the variables if the trial writes them."""
         feeds = trial.feeds_of(self.program)
         with warnings.catch_warnings(action="ignore"):
             session = self._fresh_session(trial)

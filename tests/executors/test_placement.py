@@ -39,11 +39,11 @@ def test_device_names(text, name):
 def test_policies_for_an_absent_device():
     strays = node("a", "/gpu:3"), node("b", "/gpu:3")
     with pytest.raises(InputError, match="'a' is placed on '/gpu:3'"):
-        Placement(Setup(absent_device="error"), DEVICES).place(strays[0])
+        Placement(Setup(absent_device="error"), DEVICES).check(strays[0])
     for policy, expected in ("warn", [PlacementWarning]), ("silent", []):
         placement = Placement(Setup(absent_device=policy), DEVICES)
         with warnings.catch_warnings(record=True, action="always") as caught:
-            assert list(map(placement.place, strays)) == [DEVICES[0]] * 2
+            assert list(map(placement.check, strays)) == [DEVICES[0]] * 2
         assert [warning.category for warning in caught] == expected
 
 
@@ -51,7 +51,7 @@ def test_each_node_is_logged_once():
     log = []
     placement = Placement(Setup("gpu", log_placement=lambda *entry: log.append(entry)), DEVICES)
     for placed in [node("a", ""), node("b", "/cpu:1")] * 2:
-        placement.place(placed)
+        placement.log(placed.name, placement.check(placed))
     assert log == [("a", "gpu:0"), ("b", "cpu:1")]
 
 

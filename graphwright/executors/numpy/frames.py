@@ -1,7 +1,7 @@
-"""Switch/Merge control flow: which loop each node belongs to, and how a loop is run.
+"""Runs Switch/Merge loops.
 
-Iterations run one after another. A frame is therefore one step of the frame around it, which reads
-the frame's Enter nodes and gives the values of its Exit nodes.
+Iterations run one after another. A frame is therefore one instruction of the frame around it, which
+reads the frame's Enter nodes and gives the values of its Exit nodes.
 """
 
 from __future__ import annotations
@@ -23,6 +23,8 @@ Unit: TypeAlias = "Node | Frame"
 
 @dataclass(eq=False)
 class Frame:
+    """The nodes of one loop, or of the graph outside all loops."""
+
     name: str = ""
     parent: Frame | None = None
     units: list[Unit] = field(default_factory=list)
@@ -30,7 +32,6 @@ class Frame:
     enters: list[Node] = field(default_factory=list)
     exits: list[Node] = field(default_factory=list)
     next_iterations: list[Node] = field(default_factory=list)
-    """The NextIteration nodes."""
 
 
 def crosses_frames(node: Node) -> bool:
@@ -41,7 +42,7 @@ def crosses_frames(node: Node) -> bool:
 def nest(
     root: Frame, nodes: Sequence[Node], sources: Callable[[Node], Iterable[Node]]
 ) -> dict[Node, Frame]:
-    """Sort nodes into frames. Returns the frame in which each node's outputs are seen."""
+    """Sort nodes into frames, and return the frame in which each node's outputs are seen."""
     frames: dict[tuple[Frame, str], Frame] = {}
     seen_in: dict[Node, Frame] = {}
     left_by: dict[Node, Unit] = {}
@@ -85,7 +86,7 @@ def _sorted(frame: Frame, predecessors: dict[Unit, list[Unit]]) -> list[Unit]:
 
 
 def iterate(frame: Frame, body: Block, entered: list[Any]) -> Suspendable:
-    """`body` takes the entered and the carried values, and gives the carried and the exiting."""
+    """Run a loop. `body` maps Enter and NextIteration values to NextIteration and Exit values."""
     invariant = [
         value if enter.op.attr("is_constant") else DEAD
         for enter, value in zip(frame.enters, entered, strict=True)
@@ -102,6 +103,7 @@ def iterate(frame: Frame, body: Block, entered: list[Any]) -> Suspendable:
 
 
 def deadness(node: Node) -> Callable[[list[Any], list[Any]], bool] | None:
+    """Choose the test of whether a node is dead. One that always runs has none."""
     if node.op.runs_when_dead:
         return None
     return _all_dead if isinstance(node.op, Merge) else _any_dead

@@ -1,4 +1,4 @@
-"""The interpreter. Each value lives in a numbered slot, from its step to its last reader."""
+"""The interpreter. Each value lives in a numbered slot until its last use."""
 
 from __future__ import annotations
 
@@ -21,10 +21,12 @@ _WORTH_REUSING_BYTES = 2**14
 
 @dataclass(slots=True, eq=False)
 class Instruction:
+    """A kernel, with the slots that it reads and writes."""
+
     label: str
     kernel: Callable[..., Any]
     dtypes: Sequence[np.dtype[Any] | None] = ()
-    """Of the outputs; None for one that may be other than an array."""
+    """The outputs' types. None for one that need not be an array."""
     suspends: bool = False
     """The kernel is a generator: see `Suspendable`."""
     in_place: bool = False
@@ -32,17 +34,17 @@ class Instruction:
     dereferences: Sequence[int] = ()
     """The operands that may be references, of which the kernel wants the values."""
     is_dead: Callable[[list[Any], list[Any]], bool] | None = None
-    """Judges by the operands and the control inputs. None if nothing here is ever dead."""
+    """Tests the operands and the control inputs. None if nothing in the graph is ever dead."""
     inputs: Sequence[int] = ()
     controls: Sequence[int] = ()
     outputs: Sequence[int | None] = ()
     """None for an output that nothing reads."""
     done: int | None = None
-    """The slot that control edges from this step read."""
+    """The slot that control edges from this instruction read."""
     frees: list[int] = field(default_factory=list)
 
-    def operands(self, slots: list[Any], frees: Sequence[int]) -> list[Any] | None:
-        """None if the step is dead, which has then been passed on."""
+    def _operands(self, slots: list[Any], frees: Sequence[int]) -> list[Any] | None:
+        """Load the operands, or mark the outputs dead and return None."""
         operands = [slots[i] for i in self.inputs]
         dead = self.is_dead and self.is_dead(operands, [slots[i] for i in self.controls])
         for slot in frees:
@@ -57,7 +59,7 @@ class Instruction:
                 operands[i] = operands[i].read()
         return operands
 
-    def store(self, result: Any, slots: list[Any], state: SessionState) -> None:
+    def _store(self, result: Any, slots: list[Any], state: SessionState) -> None:
         results = result if type(result) is list else () if result is None else (result,)
         for value, dtype, slot in zip(results, self.dtypes, self.outputs, strict=True):
             if slot is not None:
@@ -68,13 +70,14 @@ class Instruction:
             slots[self.done] = True
 
     def execute(self, slots: list[Any], frees: Sequence[int], state: SessionState) -> None:
+        """Run a kernel that does not suspend, and clear the slots in `frees`."""
         try:
-            if (operands := self.operands(slots, frees)) is None:
+            if (operands := self._operands(slots, frees)) is None:
                 return
             if self.in_place:
-                self.store(self.kernel(out=_reusable(operands), *operands), slots, state)  # noqa: B026
+                self._store(self.kernel(out=_reusable(operands), *operands), slots, state)  # noqa: B026
             else:
-                self.store(self.kernel(*operands), slots, state)
+                self._store(self.kernel(*operands), slots, state)
         except GraphwrightError:
             raise
         except Exception as error:
@@ -83,10 +86,11 @@ class Instruction:
     def start(
         self, slots: list[Any], frees: Sequence[int], state: SessionState
     ) -> Generator[str, None, None]:
+        """Run a kernel that may suspend, as a generator."""
         state.progress += 1
         try:
-            if (operands := self.operands(slots, frees)) is not None:
-                self.store((yield from self.kernel(operands)), slots, state)
+            if (operands := self._operands(slots, frees)) is not None:
+                self._store((yield from self.kernel(operands)), slots, state)
         except GraphwrightError:
             raise
         except Exception as error:
@@ -99,7 +103,7 @@ class Instruction:
 
 
 def _reusable(operands: list[Any]) -> Any:
-    """An operand that nothing will read again, and that has the result's shape."""
+    """Find an operand that has the result's shape, and that nothing will read again."""
     for i in range(len(operands)):
         if operands[i].nbytes >= _WORTH_REUSING_BYTES and is_exclusive(operands, i):
             fits = len(operands) == 1 or np.broadcast(*operands).shape == operands[i].shape
@@ -119,6 +123,7 @@ class Block:
     state: SessionState
 
     def run(self, arguments: list[Any]) -> Suspendable:
+        """Run the instructions and return the results. The list of arguments is emptied."""
         state, slots = self.state, self.constants.copy()
         slots[: len(arguments)] = arguments
         arguments.clear()
@@ -149,7 +154,7 @@ class Block:
         slots: list[Any],
         reason: str,
     ) -> Generator[str, None, None]:
-        """Once a step has suspended: sweep over the rest, running whatever does not wait for it."""
+        """Run all that does not depend on a suspended instruction, until none is left."""
         finished: set[Instruction] = set()
         while True:
             unknown: set[int | None] = set()
@@ -172,7 +177,7 @@ class Block:
                     reason = blocked_on or reason
                 if instruction not in finished:
                     unknown.update((*instruction.outputs, instruction.done))
-            # A slot's last reader is last only among steps that finish in order.
+            # A slot's last reader is last only among instructions that finish in order.
             count = next(
                 (i for i, instruction in enumerate(left) if instruction not in finished), len(left)
             )

@@ -1,4 +1,4 @@
-"""Who holds an array, and how much memory the arrays of a session take."""
+"""Tracks who holds an array, and how much memory a session's arrays take."""
 
 from __future__ import annotations
 
@@ -45,6 +45,7 @@ class MemoryTracker:
         self._current = self._peak = 0
 
     def enter(self, x: Any) -> None:
+        """Count an array's buffer, unless it is counted already."""
         if x.nbytes < _NEGLIGIBLE_BYTES or not x.flags.writeable:
             return
         owner = x.base if type(x.base) is np.ndarray else x
@@ -59,4 +60,5 @@ class MemoryTracker:
         self._current -= size
 
     def stats(self) -> MemoryStats:
+        """Report the current and the peak total."""
         return MemoryStats(self._current, self._peak)

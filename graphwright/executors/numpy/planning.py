@@ -145,7 +145,7 @@ def _carried(next_iteration: Node) -> Key:
 
 
 def _reads(unit: frames.Unit, scope: _Scope) -> tuple[list[Key], list[Key]]:
-    """The operands and the control inputs. Only values cross the border of a frame."""
+    """List the operands and the control inputs. Only values cross the border of a frame."""
     if isinstance(unit, Frame):
         return [node.outputs[0] for node in unit.enters], []
 

@@ -1,4 +1,4 @@
-"""What a session keeps from step to step and from run to run."""
+"""The state that a session keeps from node to node and from run to run."""
 
 from __future__ import annotations
 
@@ -18,13 +18,13 @@ from graphwright.ops.strict import relaxed
 T = TypeVar("T")
 
 Suspendable: TypeAlias = Generator[str, None, list[Any]]
-"""Work that yields, saying what it waits for, whenever only other work can help it along."""
+"""A coroutine that yields whenever it is blocked on other work, saying on what."""
 Callee: TypeAlias = Callable[[list[Any]], Suspendable]
-"""Takes its arguments out of the list, so that it can free them early."""
+"""A planned function. It takes its arguments out of the list, so that it can free them early."""
 
 
 class VariableBuffer:
-    """Stands for a resource handle or a reference. A value that was read never changes."""
+    """A variable's storage, which handles and references share. It is copied on write."""
 
     def __init__(self, name: str, tracker: MemoryTracker) -> None:
         self.name = name
@@ -33,22 +33,26 @@ class VariableBuffer:
 
     @property
     def is_initialized(self) -> bool:
+        """Whether it has a value."""
         return bool(self._held)
 
     def read(self) -> Array:
+        """Return the value, which will never change."""
         if not self._held:
             raise ValueError(f"the variable {self.name!r} is not initialized")
         return self._held[0]
 
     def assign(self, value: Any) -> None:
+        """Replace the value, without copying it."""
         self._held = [np.asarray(value)]
         self._tracker.enter(self._held[0])
 
     def clear(self) -> None:
+        """Drop the value."""
         self._held = []
 
     def writable(self) -> Array:
-        """The value, to be changed in place. It is copied first if anything else sees it."""
+        """Return the value to change in place. It is copied first if anything else sees it."""
         if not self._held or not is_exclusive(self._held, 0):
             self.assign(self.read().copy())
         return self._held[0]
@@ -56,13 +60,15 @@ class VariableBuffer:
 
 @dataclass(eq=False)
 class SessionState:
+    """The resources of a session, and the progress of its current run."""
+
     tracker: MemoryTracker = field(default_factory=MemoryTracker)
     resources: dict[Hashable, Any] = field(default_factory=dict)
     scratch: dict[Hashable, Any] = field(default_factory=dict)
-    """Emptied after each run. Nodes that wait for each other meet here."""
+    """Emptied after each run. It holds the rendezvous of collectives."""
     cancelled: threading.Event = field(default_factory=threading.Event)
     progress: int = 0
-    """Grows whenever a step that may suspend starts or ends."""
+    """Grows whenever an instruction that may suspend starts or ends."""
 
     def resource(self, node: Node, make: Callable[[], T]) -> T:
         """Find the resource that a node refers to, or create it."""
@@ -75,7 +81,7 @@ class SessionState:
         return cast("T", self.resources[key])
 
     def finish(self, work: Suspendable) -> list[Any]:
-        """Resume the work until it is done, or until all that is left of it waits."""
+        """Resume the work until it is done, or until all that is left of it is blocked."""
         try:
             with relaxed():
                 while True:
@@ -92,7 +98,7 @@ class SessionState:
 
 @dataclass(eq=False)
 class KernelContext:
-    """A node as one session runs it."""
+    """What a stateful kernel knows of its node and its session."""
 
     node: Node
     device: int
@@ -100,9 +106,6 @@ class KernelContext:
     state: SessionState
     callee: Callable[[FunctionRef], Callee]
 
-    def attr(self, name: str) -> Any:
-        return self.node.op.attr(name)
-
     def own(self, make: Callable[[], T]) -> T:
-        """What this node alone remembers."""
+        """Find the state that is private to this node, or create it."""
         return self.state.kept((self.node, self.device), make)

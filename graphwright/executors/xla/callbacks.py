@@ -1,4 +1,4 @@
-"""Calls from compiled code back to the host: for ops that have no JAX form, and for effects."""
+"""Calls from compiled code back to the host, for effects and for ops that have no lowering."""
 
 from __future__ import annotations
 
@@ -66,7 +66,7 @@ def observe(at: Site, action: Callable[..., None], operands: Sequence[Operand]) 
 
 
 def raise_failure(context: TraceContext, number: Operand) -> None:
-    """Raises the error of the check with this number, unless it is 0; under `jit`, when it runs."""
+    """Raise the error of the check with this number, if not 0. Under `jit`, when it runs."""
 
     def report(number: Operand) -> None:
         if number:
@@ -84,6 +84,7 @@ def raise_failure(context: TraceContext, number: Operand) -> None:
 
 
 def on_host(at: Site, operands: Sequence[Operand]) -> list[Operand]:
+    """Run a node on the host: now if its operands are known, else lazily or by a callback."""
     context, node = at.trace.context, at.node
     is_pure = node.op.effect is Effect.NONE or isinstance(node.op, TableRead | VariableGather)
     traced = [x for x in staging.leaves(operands) if isinstance(x, jax.Array) and not is_known(x)]
@@ -144,7 +145,7 @@ def _call_back(
         for x, slot in zip(arrays, slots, strict=True)
     ]
     reason = f"{prefix}it runs on the host, so it has no gradient"
-    return derivatives.refusing(reason, results, operands)
+    return derivatives.without_derivative(reason, results, operands)
 
 
 def _declared(at: Site) -> list[staging.Slot] | None:

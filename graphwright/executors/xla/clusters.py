@@ -17,7 +17,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from graphwright.executors.xla import staging
 from graphwright.executors.xla.op_groups import TpuCluster
-from graphwright.executors.xla.schedule import Schedule
+from graphwright.executors.xla.schedule import TraceSchedule
 from graphwright.executors.xla.values import (
     FAILURE,
     REPLICAS,
@@ -39,17 +39,18 @@ if TYPE_CHECKING:
 _Replica = tuple[list[Operand], dict[str, Operand]]
 """One replica's arguments and state, or its results and the entries of the state that it wrote."""
 _APART = np.array([0, 1 << 20], np.uint32)
-"""From one replica's position in a stream of random numbers to the next's."""
+"""The offset between two replicas' positions in a stream of random numbers."""
 
 
 def run(trace: Trace, cluster: TpuCluster, operands: Sequence[Operand]) -> list[Operand]:
+    """Trace a cluster for all replicas, and return a `PerReplica` for each of its outputs."""
     count, context = cluster.replicas, trace.context
     if not count:
         raise ValueError("its cluster has no TPUReplicateMetadata with a number of replicas")
     each = [x.parts if isinstance(x, PerReplica) else (x,) * count for x in operands]
     if any(len(parts) != count for parts in each):
         raise ValueError(f"an input of its cluster does not have {count} values")
-    schedule = Schedule.of_cluster(cluster)
+    schedule = TraceSchedule.of_cluster(cluster)
     called = context.schedules.reachable(schedule)
     counters = [context.schedules.names[node] for node in called if isinstance(node.op, Sample)]
     # Inside, the variables of the first replica stand for each replica's own.
@@ -65,9 +66,9 @@ def run(trace: Trace, cluster: TpuCluster, operands: Sequence[Operand]) -> list[
     is_ragged = any(node.op.name == "XlaSetDynamicDimensionSize" for node in cluster.nodes)
     is_one = _are_alike(starts) and not (is_ragged or is_op_by_op)
     try:
-        ends = (_as_one if is_one else _side_by_side)(trace, schedule, starts)
+        ends = (_vectorized if is_one else _unrolled)(trace, schedule, starts)
     except NeedsValueError:  # Each replica's own values may be known.
-        ends = _side_by_side(trace, schedule, starts)
+        ends = _unrolled(trace, schedule, starts)
     for i, (_, changes) in reversed(list(enumerate(ends))):  # A shared variable gets the first's.
         for name, value in changes.items():
             if name == FAILURE:
@@ -92,7 +93,9 @@ def _changes(inner: Trace, before: dict[str, Operand]) -> dict[str, Operand]:
     return {name: x for name, x in inner.state.items() if x is not before.get(name)}
 
 
-def _as_one(trace: Trace, schedule: Schedule, starts: Sequence[_Replica]) -> list[_Replica]:
+def _vectorized(
+    trace: Trace, schedule: TraceSchedule, starts: Sequence[_Replica]
+) -> list[_Replica]:
     template = functools.reduce(staging.joined, starts)
     columns = zip(*(staging.carried(template, start) for start in starts), strict=True)
     end_template = None
@@ -111,7 +114,7 @@ def _as_one(trace: Trace, schedule: Schedule, starts: Sequence[_Replica]) -> lis
 
 
 def _over_replicas(trace: Trace, count: int, body: Callable[..., Any]) -> Any:
-    """`body` over the first axis of its arguments and results."""
+    """Map `body` over the first axis of its arguments and results."""
     mesh = trace.context.options.mesh
     if mesh is None or mesh.size != count:
         return jax.vmap(body, axis_name=REPLICAS)
@@ -127,7 +130,7 @@ def _over_replicas(trace: Trace, count: int, body: Callable[..., Any]) -> Any:
     return on_mesh
 
 
-def _side_by_side(trace: Trace, schedule: Schedule, starts: Sequence[_Replica]) -> list[_Replica]:
+def _unrolled(trace: Trace, schedule: TraceSchedule, starts: Sequence[_Replica]) -> list[_Replica]:
     inners = [_forked(trace, state, np.int32(i)) for i, (_, state) in enumerate(starts)]
     befores = [dict(inner.state) for inner in inners]
     values: list[dict[Value, Operand]] = [
@@ -139,7 +142,7 @@ def _side_by_side(trace: Trace, schedule: Schedule, starts: Sequence[_Replica]) 
             sent = [jnp.asarray(x) for x, _ in operands]
             results = [[x] for x in node.op.exchange(sent, known(operands[0][1]))]
         else:
-            alone = Schedule(tuple(node.inputs), tuple(node.outputs), [node])
+            alone = TraceSchedule(tuple(node.inputs), tuple(node.outputs), [node])
             results = [inner.run(alone, own) for inner, own in zip(inners, operands, strict=True)]
         for own, outputs in zip(values, results, strict=True):
             own.update(zip(node.outputs, outputs, strict=True))

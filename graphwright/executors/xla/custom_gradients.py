@@ -17,7 +17,7 @@ import numpy as np
 from graphwright.analysis.subgraph import Subgraph
 from graphwright.errors import RunError
 from graphwright.executors.xla import callbacks, derivatives, staging
-from graphwright.executors.xla.schedule import Schedule
+from graphwright.executors.xla.schedule import TraceSchedule
 from graphwright.executors.xla.values import (
     FAILURE,
     Composite,
@@ -40,7 +40,7 @@ class _UnusableError(Exception):
 
 
 def override(op: Op) -> str | None:
-    """The name of the gradient that replaces the op's own."""
+    """Name the gradient that replaces the op's own, if one does."""
     name: str = op.attr("_gradient_op_type") or op.name
     # Python gives every call a gradient name of this form, which stands for the usual gradient.
     return None if name == op.name or name.startswith("PartitionedCall") else name
@@ -49,7 +49,7 @@ def override(op: Op) -> str | None:
 def attached(
     trace: Trace, node: Node, operands: Sequence[Operand], results: list[Operand]
 ) -> list[Operand]:
-    """The node's results, with its custom gradient if it has one."""
+    """Give the node's results its custom gradient, if it has one."""
     op, module = node.op, trace.context.schedules.module
     name, known = override(op), trace.context.gradients or {}
     library = module.gradients.get(op.callee.name) if isinstance(op, Call) else None
@@ -70,7 +70,7 @@ def attached(
             )
         return _Backward(trace, node, known[name], (), known[name].captures).of(inputs, results)
     except _UnusableError as error:
-        return derivatives.refusing(
+        return derivatives.without_derivative(
             trace.describe(node, error), results, list(staging.leaves(inputs))
         )
 
@@ -80,7 +80,7 @@ def _passed_through(x: Operand, y: Operand) -> list[Operand]:
         return [derivatives.constant(y)]
     if x.shape != y.shape:
         raise _UnusableError("it has the gradient of an Identity, but changes the shape")
-    return [derivatives.passed_through(y, x)]
+    return [derivatives.straight_through(y, x)]
 
 
 class _Backward:
@@ -109,7 +109,7 @@ class _Backward:
         self._residuals = staging.carried(self._template, saved)
 
     def of(self, inputs: Sequence[Operand], results: Sequence[Operand]) -> list[Operand]:
-        """The results, with this as their gradient by the inputs."""
+        """Give the results this gradient by the inputs."""
         wanted = [
             bool(kind) and is_inexact(x) for kind, x in zip(self._returns, inputs, strict=True)
         ]
@@ -132,7 +132,7 @@ class _Backward:
         return derivatives.replacing_floats(results, lambda ys: identity(ys, chosen, residuals))
 
     def _run(self, residuals: list[Traced], arriving: list[Operand]) -> Iterator[list[Operand]]:
-        """The tensors that the function gives for each operand of the node."""
+        """Trace the function, and yield its tensors for each operand of the node."""
         is_active, leading, state, weights, sources = staging.filled(self._template, residuals)
         trace = self._new_trace(state | {FAILURE: np.int32(0)}, weights)
         if not isinstance(is_active, np.generic):
@@ -166,12 +166,12 @@ def _no_gradient(y: Operand) -> Operand:
     return y if isinstance(y, Handle) or y.dtype == object else np.zeros(y.shape, y.dtype)
 
 
-def _source(trace: Trace, value: Value) -> tuple[Schedule, list[Operand]]:
-    """How to get a captured value from those that are there. It may serve only the gradient."""
+def _source(trace: Trace, value: Value) -> tuple[TraceSchedule, list[Operand]]:
+    """Schedule a captured value from those already traced, as only the gradient may need it."""
     for graph, values in reversed(trace.frames):
         if graph is not None and graph.nodes.get(value.node.name) is value.node:
             there = {v: x for v, x in values.items() if x is not None}
-            schedule = Schedule.of(Subgraph(graph, there, [value]))
+            schedule = TraceSchedule.of(Subgraph(graph, there, [value]))
             read = dict.fromkeys((value, *(v for node in schedule.order for v in node.inputs)))
             given = tuple(v for v in read if v in there)
             return schedule._replace(parameters=given), [there[v] for v in given]
@@ -179,6 +179,6 @@ def _source(trace: Trace, value: Value) -> tuple[Schedule, list[Operand]]:
 
 
 def captured_nodes(nodes: Iterable[Node], gradients: Mapping[str, StoredGradient]) -> list[Node]:
-    """The nodes whose outputs the custom gradients of these nodes capture."""
+    """List the nodes whose outputs the custom gradients of these nodes capture."""
     used = (gradients[name] for node in nodes if (name := override(node.op) or "") in gradients)
     return [value.node for stored in used for value in stored.captures]

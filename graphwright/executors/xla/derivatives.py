@@ -21,12 +21,12 @@ Function = Callable[..., Traced]
 
 
 def constant(x: Operand) -> Operand:
-    """The operand, through which no gradient passes."""
+    """Stop the gradient through an operand."""
     return jax.lax.stop_gradient(x) if isinstance(x, jax.Array) else x
 
 
 def with_partials(function: Function, *partials: Function) -> Function:
-    """An element-wise function with a derivative for each operand.
+    """Give an element-wise function a partial derivative for each operand.
 
     Each takes the operand's tangent, the result and all operands, and is linear in the first.
     """
@@ -41,8 +41,8 @@ def with_partials(function: Function, *partials: Function) -> Function:
     return lambda *operands: (custom if is_inexact(operands[0]) else function)(*operands)
 
 
-def passed_through(y: Operand, x: Operand) -> Traced:
-    """The value of `y` with the derivative of `x`: the straight-through estimator."""
+def straight_through(y: Operand, x: Operand) -> Traced:
+    """Return the value of `y` with the derivative of `x`: the straight-through estimator."""
     return with_partials(lambda y, _: y, _unchanged, _unchanged)(constant(y), x)
 
 
@@ -51,7 +51,7 @@ def _unchanged(tangent: Traced, *_: Traced) -> Traced:
 
 
 def times_unless_zero(slope: Traced, tangent: Traced) -> Traced:
-    """Their product, but 0 for a tangent or a cotangent of 0 even if the slope is not finite."""
+    """Multiply, but give 0 for a tangent or cotangent of 0 even if the slope is not finite."""
     return _times_p.bind(jnp.broadcast_to(slope, tangent.shape), tangent)
 
 
@@ -77,8 +77,10 @@ ad.primitive_transposes[_times_p] = lambda arriving, slope, _: [
 ]
 
 
-def refusing(reason: str, results: Sequence[Operand], operands: Sequence[Operand]) -> list[Operand]:
-    """The results, whose derivative by the operands raises a `RunError` if anything needs it."""
+def without_derivative(
+    reason: str, results: Sequence[Operand], operands: Sequence[Operand]
+) -> list[Operand]:
+    """Make the results raise a `RunError` if their derivative by the operands is needed."""
 
     guarded = jax.custom_jvp(lambda results, _: results)
 
@@ -102,7 +104,7 @@ def refusing(reason: str, results: Sequence[Operand], operands: Sequence[Operand
 def replacing_floats(
     results: Sequence[Operand], replace: Callable[[list[Traced]], Sequence[Traced]]
 ) -> list[Operand]:
-    """Cuts the inexact results from their own gradients, and passes them through `replace`."""
+    """Stop the inexact results' own gradients, and pass them through `replace`."""
     replaced = iter(replace([constant(jnp.asarray(y)) for y in results if is_inexact(y)]))
     return [next(replaced) if is_inexact(y) else y for y in results]
 

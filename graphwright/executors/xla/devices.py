@@ -1,4 +1,4 @@
-"""JAX's devices, and which of them runs each node."""
+"""Finds JAX's devices, and assigns each node to one."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ from graphwright.ir import Array, Effect, Module, Node, dtypes
 
 
 def of_kind(kind: str, setup: Setup) -> list[Any]:
-    """Those of all processes, in the order of the processes."""
+    """List the devices of one kind, those of all processes in their order."""
     if setup.cpu_devices > 1:
         _split_cpu(setup.cpu_devices)
     try:
@@ -49,12 +49,13 @@ def _split_cpu(count: int) -> None:
 
 
 def memory_limit(device: Any) -> int | None:
+    """Return a device's memory in bytes, if it is local and says."""
     stats = device.memory_stats() if transfers.is_local(device) else None
     return (stats or {}).get("bytes_limit")
 
 
 def started(setup: Setup, program: Program) -> Setup:
-    """Starts JAX with a CPU device for each replica, unless it has started with fewer."""
+    """Start JAX with a CPU device for each replica, unless it has started with fewer."""
     cores = cluster_size(program.module) if setup.device == "cpu" else 1
     wanted = with_enough_cpus(setup, program, cores)
     if setup.hosts is not None:
@@ -68,6 +69,8 @@ def started(setup: Setup, program: Program) -> Setup:
 
 
 class DeviceAssignment:
+    """Maps a session's nodes to JAX devices."""
+
     def __init__(
         self, module: Module, setup: Setup, present: Sequence[Device], placement: Placement
     ) -> None:
@@ -75,30 +78,33 @@ class DeviceAssignment:
         kinds = {kind: of_kind(kind, setup) for kind in {device.kind for device in present}}
         self._devices = {device: kinds[device.kind][device.number] for device in present}
         own, count = kinds[setup.device], cluster_size(module)
-        self.here = next(filter(transfers.is_local, own))
-        """Runs what is not placed."""
+        self.local_device = next(filter(transfers.is_local, own))
+        """The device for nodes that are not placed."""
         self.mesh = Mesh(np.array(own[:count]), (REPLICAS,)) if 1 < count <= len(own) else None
-        self.everywhere = NamedSharding(self.mesh, PartitionSpec()) if self.mesh else self.here
+        self.everywhere = (
+            NamedSharding(self.mesh, PartitionSpec()) if self.mesh else self.local_device
+        )
         """Where the arguments of a step that is one program go."""
 
     def entropy(self) -> Array:
-        """Each process runs the nodes that are not placed, so all must draw the same numbers."""
+        """Draw a seed that all processes share, as each runs the nodes that are not placed."""
         words = np.frombuffer(secrets.token_bytes(16), np.uint32)
         return multihost_utils.process_allgather(words)[0] if self._is_distributed else words
 
     def location(self, node: Node) -> Location:
+        """Find the device that a node names, if it is present."""
         found = self._placement.find(node.device) if node.device and not self.mesh else None
         return self._devices.get(found) if found else None
 
     def split(self, step: TracedStep) -> dict[Node, Location] | None:
-        """The home of each node, or None if the step is to be one program on one device."""
+        """Locate each node, or return None if the step is to be one program on one device."""
         locations: dict[Node, Location] = {}
         for node in step.schedule.order:
             handles = (x.node for x in node.inputs if x.dtype is dtypes.RESOURCE)
             locations[node] = self.location(node) or next(
                 filter(None, map(locations.get, handles)), None
             )
-        is_split = self._is_distributed or bool(set(locations.values()) - {None, self.here})
+        is_split = self._is_distributed or bool(set(locations.values()) - {None, self.local_device})
         reason = _why_one_device(step, locations) if is_split else None
         if reason and self._is_distributed and not self.mesh:
             raise InputError(f"the step cannot be spread over processes: {reason}")
@@ -108,7 +114,7 @@ class DeviceAssignment:
             if node.device and not node.device.startswith("/device:TPU:"):
                 self._placement.check(node)
             self._placement.log(
-                name, named[(locations.get(node) if is_split else None) or self.here]
+                name, named[(locations.get(node) if is_split else None) or self.local_device]
             )
         return locations if is_split else None
 

@@ -1,4 +1,4 @@
-"""A step as StableHLO, for a platform that need not be present."""
+"""Exports a step as StableHLO, for a platform that need not be present."""
 
 from __future__ import annotations
 
@@ -31,8 +31,10 @@ from graphwright.executors.xla.values import (
 def stablehlo(
     program: Program, shapes: Mapping[str, tuple[int, ...]], fetches: Sequence[str], platform: str
 ) -> tuple[str, list[str]]:
-    """The module, and the names of the state that it takes after the feeds and gives after the
-    fetches. Variables that it only reads are constants in it."""
+    """Return the module, and the names of the state that follows its feeds and its fetches.
+
+    Variables that it only reads become constants.
+    """
     XlaExecutor().require_ops(program, shapes, fetches)
     session = starting_state(program, "numpy")
     count = cluster_size(program.module)

@@ -1,4 +1,4 @@
-"""Some fetches as a pure function, for JAX's own transformations."""
+"""Wraps some fetches as a pure function, for JAX's own transformations."""
 
 from __future__ import annotations
 
@@ -37,6 +37,8 @@ def starting_state(program: Program, host: str) -> XlaSession:
 
 
 class JaxFunction:
+    """What `to_jax` returns: a function from the feeds to a tuple of the fetches."""
+
     def __init__(
         self,
         program: Program,
@@ -76,7 +78,7 @@ class JaxFunction:
     def __call__(
         self, *feeds: Any, weights: Mapping[str, Any] | None = None, key: Any = None
     ) -> tuple[Any, ...]:
-        """`weights` replace some or all of the model's own. `key` seeds its random ops."""
+        """Compute the fetches. `weights` replace the model's own; `key` seeds random ops."""
         step, given = self._step, dict(weights or {})
         if len(feeds) != len(step.schedule.parameters):
             expected = ", ".join(map(repr, step.schedule.parameters))
@@ -115,7 +117,7 @@ class JaxFunction:
         state: dict[str, Operand],
         constants: dict[str, Operand],
     ) -> tuple[list[Operand], Operand]:
-        """The fetched values, and the number of the check that failed."""
+        """Return the fetched values, and the number of the check that failed."""
         step = self._step
         feeds = list(map(_in_own_type, step.schedule.parameters, feeds))
         state, constants = (

@@ -1,4 +1,4 @@
-"""Runs the ops that have no JAX form on another executor, each as a graph of its own."""
+"""Runs the ops that have no lowering on another executor, each as a graph of its own."""
 
 from __future__ import annotations
 
@@ -23,7 +23,9 @@ from graphwright.ops.strict import relaxed
 from graphwright.protos.graph_pb2 import GraphDef, VersionDef
 
 
-class Host:
+class HostRunner:
+    """Runs single nodes on the host, and holds the lookup tables."""
+
     def __init__(self, executor: str, producer: int) -> None:
         self.executor = executor
         self.tables: dict[str, list[tuple[Node, Sequence[Operand]]]] = {}
@@ -33,6 +35,7 @@ class Host:
         self._lock = threading.Lock()
 
     def lacks(self, node: Node, allow_effects: bool) -> bool:
+        """Whether the node cannot run on the host either."""
         op = node.op
         if op.has_kernel:
             return False
@@ -46,11 +49,13 @@ class Host:
         return bool(executors.load(self.executor).missing_ops(_program(graph), feeds, ["^op"]))
 
     def force(self, x: Operand) -> Operand:
+        """Make an operand concrete, computing it if it is a lazy string."""
         if isinstance(x, LazyString):
             return self.compute(x.node, x.parts)[x.port]
         return x if isinstance(x, Handle) else known(x)
 
     def compute(self, node: Node, operands: Sequence[Operand]) -> list[Array]:
+        """Run a node on known operands."""
         operands = list(map(self.force, operands))
         if isinstance(node.op, VariableGather):  # It is given the value, not the handle.
             return [host_arrays.gather_variable(node.op, *operands)]
@@ -82,6 +87,7 @@ class Host:
         return session
 
     def close(self) -> None:
+        """Close the sessions that it has opened."""
         for session in self._sessions.values():
             session.close()
         self._sessions.clear()
@@ -92,7 +98,7 @@ def _takes_refs(op: Op) -> bool:
 
 
 def _add(graph: GraphDef, name: str, node: Node, operands: Sequence[Operand]) -> dict[str, Operand]:
-    """Adds a copy of the node that reads placeholders, and gives their feeds."""
+    """Add a copy of the node that reads placeholders, and return their feeds."""
     feeds, inputs = {}, []
     for index, (value, x) in enumerate(zip(node.inputs, operands, strict=True)):
         inputs.append("table" if isinstance(x, Handle) else f"{name}_input_{index}")

@@ -49,18 +49,20 @@ class _Launch(NamedTuple):
 
 
 class MultiDeviceStep:
+    """A step that is partitioned into segments, and compiled for each set of shapes."""
+
     def __init__(
         self,
         step: TracedStep,
         locations: Mapping[Node, Location],
         state_locations: Mapping[str, Location],
-        here: Any,
+        local_device: Any,
     ) -> None:
-        self.step, self.locations, self.state_locations, self.here = (
+        self.step, self.locations, self.state_locations, self.local_device = (
             step,
             locations,
             state_locations,
-            here,
+            local_device,
         )
         self.units = segments.cut(step.schedule, locations)
         self._compiled: dict[Hashable, _Compiled] = {}
@@ -68,7 +70,7 @@ class MultiDeviceStep:
     def run(
         self, feeds: Sequence[Operand], state: Mapping[str, Operand], weights: Mapping[str, Operand]
     ) -> StepResult:
-        """Of another process's variables, `state` and the outcome have just the shape and dtype."""
+        """Run the step. Another process's variables have just a shape and a dtype."""
         varying = {name: x for name, x in state.items() if name != ENTROPY}
         flags = [bool(x) if x.dtype == bool and not x.ndim else None for x in feeds]
         key = *flags, *varying, *((x.shape, x.dtype) for x in (*feeds, *varying.values()))
@@ -81,7 +83,7 @@ class MultiDeviceStep:
 
 
 class _Compiled:
-    """For feeds and variables of certain shapes."""
+    """The programs and transfers for feeds and variables of certain shapes."""
 
     def __init__(
         self,
@@ -146,11 +148,11 @@ class _Compiled:
     def _constant(self, x: Operand, location: Location) -> _Buffer:
         buffer = _Buffer(x.shape, x.dtype, location)
         if transfers.is_local(location):
-            self._constants[buffer] = jax.device_put(x, location or self._owner.here)
+            self._constants[buffer] = jax.device_put(x, location or self._owner.local_device)
         return buffer
 
     def _at(self, location: Location, x: Operand) -> Operand:
-        """The same value, on this device."""
+        """Transfer a value to this device, unless it is there."""
         if type(x) is not _Buffer or x.location == location:
             return x
         if (x, location) not in self._copies:
@@ -161,8 +163,10 @@ class _Compiled:
                 move = functools.partial(
                     transfers.moved, like=x, source=x.location, target=location
                 )
-                here = self._owner.here
-                self._launches.append(_Launch(lambda y: [move(y, here=here)], [x], [copy]))
+                local_device = self._owner.local_device
+                self._launches.append(
+                    _Launch(lambda y: [move(y, local_device=local_device)], [x], [copy])
+                )
         return self._copies[x, location]
 
     def _exchange(self, rendezvous: Rendezvous) -> None:
@@ -226,7 +230,7 @@ class _Compiled:
             return new
 
         sharding = SingleDeviceSharding(
-            location if location and transfers.is_local(location) else self._owner.here
+            location if location and transfers.is_local(location) else self._owner.local_device
         )
         specs = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding) for x in inputs]
         program = jax.jit(body, out_shardings=sharding).trace(*specs)

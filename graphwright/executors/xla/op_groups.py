@@ -16,6 +16,8 @@ from graphwright.ops.collectives import CLUSTER, Collective
 
 @dataclass(eq=False)
 class OpGroup:
+    """Nodes that are traced as one operation."""
+
     nodes: list[Node]
     inputs: list[Value]
     outputs: list[Value]
@@ -39,12 +41,13 @@ def _sends(node: Node) -> bool:
 
 @dataclass(eq=False)
 class TpuCluster(OpGroup):
-    """Its inputs and outputs are the values that cross its border."""
+    """The nodes that each replica runs. Its inputs and outputs are those that cross its border."""
 
     replicas: int | None
 
 
 def find_clusters(graph: Graph) -> dict[Node, TpuCluster]:
+    """Find the cluster of each node that is in one."""
     named: dict[str, list[Node]] = defaultdict(list)
     if any(CLUSTER in node.op.attrs for node in graph.nodes.values()):
         for node in graph.ordered():

@@ -17,7 +17,7 @@ _joined: list[Hosts] = []
 
 
 def join(hosts: Hosts, cpu_devices: int) -> None:
-    """Waits for all processes. JAX can do this once, and only before it has computed anything."""
+    """Wait for all processes. JAX can do this once, and only before it has computed anything."""
     if hosts.coordinator is None:
         raise InputError("the xla executor takes a coordinator, not a cluster spec")
     if _joined:

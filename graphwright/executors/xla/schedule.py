@@ -19,7 +19,7 @@ from graphwright.ops.sources import Check
 from graphwright.ops.state import Variable
 
 
-class Schedule(NamedTuple):
+class TraceSchedule(NamedTuple):
     """Nodes in the order in which to trace them, as a function of some values."""
 
     parameters: tuple[Value, ...]
@@ -30,7 +30,7 @@ class Schedule(NamedTuple):
     graph: Graph | None = None
 
     @classmethod
-    def of(cls, subgraph: Subgraph) -> Schedule:
+    def of(cls, subgraph: Subgraph) -> TraceSchedule:
         """Schedule a subgraph, and all nodes of the TPU clusters that it reaches."""
         subgraph, clusters = with_whole_clusters(subgraph), op_groups.find_clusters(subgraph.graph)
         found: dict[Node, OpGroup] = {n: clusters[n] for n in subgraph.nodes if n in clusters}
@@ -43,7 +43,7 @@ class Schedule(NamedTuple):
         return cls(subgraph.feeds, subgraph.results, _writes_last(sources), found, subgraph.graph)
 
     @classmethod
-    def of_cluster(cls, cluster: TpuCluster) -> Schedule:
+    def of_cluster(cls, cluster: TpuCluster) -> TraceSchedule:
         """Schedule the body of a TPU cluster."""
         sources = {node: node.predecessors() for node in cluster.nodes}
         return cls(tuple(cluster.inputs), tuple(cluster.outputs), _writes_last(sources))
@@ -99,20 +99,20 @@ class Schedules:
                 first = self._resources.setdefault(resource_key(node), name)
                 self.handles[node] = Handle(first, node.op.output_dtypes[0].is_ref)
 
-    def _schedule(self, body: Subgraph) -> Schedule:
+    def _schedule(self, body: Subgraph) -> TraceSchedule:
         if body.function and body.function.name not in self.module.functions:  # An instantiation.
             self._name(body.graph.nodes.values(), f"{body.function.name}:")
-        return Schedule.of(body)
+        return TraceSchedule.of(body)
 
-    def of_call(self, caller: Op, function: FunctionRef) -> Schedule:
+    def of_call(self, caller: Op, function: FunctionRef) -> TraceSchedule:
         """Schedule the body of a function that an op calls."""
         return self._of_body(self.bodies.of(caller, function))
 
-    def with_callees(self, schedule: Schedule) -> list[Schedule]:
+    def with_callees(self, schedule: TraceSchedule) -> list[TraceSchedule]:
         """List this schedule, and those of all functions that it may call."""
         return [schedule, *map(self._of_body, self.bodies.called(schedule.order))]
 
-    def reachable(self, schedule: Schedule) -> dict[Node, str]:
+    def reachable(self, schedule: TraceSchedule) -> dict[Node, str]:
         """Find all nodes that may run, with their unique names."""
         return {
             node: self.names[node] for each in self.with_callees(schedule) for node in each.order

@@ -1,4 +1,4 @@
-"""Cuts a step whose nodes lie on several devices into programs that each run on one."""
+"""Partitions a step whose nodes lie on several devices into programs that each run on one."""
 
 from __future__ import annotations
 
@@ -7,18 +7,20 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from graphwright.executors.xla.op_groups import Rendezvous
-from graphwright.executors.xla.schedule import Schedule
+from graphwright.executors.xla.schedule import TraceSchedule
 from graphwright.executors.xla.transfers import Location
 from graphwright.ir import Node
 
 
 class Segment(NamedTuple):
+    """Nodes that become one program on one device."""
+
     location: Location
-    schedule: Schedule
+    schedule: TraceSchedule
 
 
-def cut(schedule: Schedule, locations: Mapping[Node, Location]) -> list[Segment | Rendezvous]:
-    """In an order in which they can run. A segment ends where it needs another device's work."""
+def cut(schedule: TraceSchedule, locations: Mapping[Node, Location]) -> list[Segment | Rendezvous]:
+    """List segments and collectives in running order. A segment ends at a cross-device edge."""
     levels: dict[Node, int] = {}
     reached: dict[Location, int] = defaultdict(int)
     members_at: dict[tuple[int, Location], list[Node]] = defaultdict(list)
@@ -54,6 +56,9 @@ def cut(schedule: Schedule, locations: Mapping[Node, Location]) -> list[Segment 
             x for x in made if x in results or any(u in levels and u not in inside for u in x.users)
         )
         units.append(
-            (level, Segment(location, Schedule(tuple(dict.fromkeys(taken)), tuple(passed), nodes)))
+            (
+                level,
+                Segment(location, TraceSchedule(tuple(dict.fromkeys(taken)), tuple(passed), nodes)),
+            )
         )
     return [unit for _, unit in sorted(units, key=lambda entry: entry[0])]

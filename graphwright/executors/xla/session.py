@@ -1,4 +1,4 @@
-"""The executor: each set of feeds and fetches becomes one compiled program."""
+"""The xla executor. Each set of feeds and fetches becomes one compiled program."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from graphwright.executors.interface import (
 from graphwright.executors.placement import Placement
 from graphwright.executors.program import Program
 from graphwright.executors.xla import devices, processes, transfers
-from graphwright.executors.xla.host import Host
+from graphwright.executors.xla.host import HostRunner
 from graphwright.executors.xla.multi_device import MultiDeviceStep
 from graphwright.executors.xla.schedule import Schedules, with_whole_clusters
 from graphwright.executors.xla.step import StepResult, TracedStep
@@ -67,7 +67,7 @@ class XlaExecutor(Executor):
         ]
 
     def unsupported(self, program: Program, subgraph: Subgraph) -> set[str]:
-        host, lists = Host(self.host, program.module.producer), set[str]()
+        host, lists = HostRunner(self.host, program.module.producer), set[str]()
 
         def supports(node: Node) -> bool:
             op = node.op
@@ -93,10 +93,10 @@ class XlaSession(ExecutorSession):
         super().__init__(executor, program)
         self._placement, self._setup = Placement(setup, present), setup
         self._assignment = devices.DeviceAssignment(program.module, setup, present, self._placement)
-        self.device = self._assignment.here
+        self.device = self._assignment.local_device
         self._multi_device: dict[TracedStep, MultiDeviceStep] = {}
         self.schedules = Schedules(program.bodies)
-        self.host = Host(executor.host, program.module.producer)
+        self.host = HostRunner(executor.host, program.module.producer)
         self._op_by_op: set[TracedStep] = set()
         main = program.module.main.nodes
         self._handles = {n: h for n, h in self.schedules.handles.items() if main.get(n.name) is n}
@@ -104,7 +104,7 @@ class XlaSession(ExecutorSession):
         self._locations = {
             h.name: self._assignment.location(n) for n, h in reversed(self._handles.items())
         }
-        """Of the entries of the state."""
+        """The device of each entry of the state."""
         self._state: dict[str, Operand] = {ENTROPY: self._assignment.entropy()}
         self._weights: dict[str, Operand] = {}
         self._programs: dict[Any, tuple[Any, int]] = {}
@@ -221,7 +221,7 @@ class XlaSession(ExecutorSession):
         return jax.device_put(x, self._assignment.everywhere)
 
     def _kept(self, name: str, x: Operand) -> Operand:
-        """An entry of the state, on its own device. Of another process's, just the shape."""
+        """Put an entry of the state on its device. Of another process's, keep the shape."""
         location = self._locations.get(name)
         if location is None or x.dtype == object:
             return self._placed(x)
@@ -240,7 +240,7 @@ class XlaSession(ExecutorSession):
         return self._placed(x)
 
     def value(self, variable: str) -> Operand:
-        """None if it is not initialized. The checkpoint is read only when it is needed."""
+        """Return a variable's value, if it has one. The checkpoint is read on first use."""
         if variable not in self._state and variable in self._unread:
             with enable_64_bit():
                 self._state[variable] = self._kept(variable, self._unread[variable]())

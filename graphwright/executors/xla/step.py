@@ -1,4 +1,4 @@
-"""A graph's fetches as a pure function of its feeds, its variables and its weights."""
+"""Traces a subgraph as a pure function of its feeds, its variables and its weights."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from graphwright.analysis.subgraph import Subgraph
 from graphwright.errors import InputError, RunError
 from graphwright.executors import feeding
 from graphwright.executors.xla import custom_gradients, lowerings  # noqa: F401 (it fills the table)
-from graphwright.executors.xla.host import Host
+from graphwright.executors.xla.host import HostRunner
 from graphwright.executors.xla.op_groups import Rendezvous
-from graphwright.executors.xla.schedule import Schedule, Schedules
+from graphwright.executors.xla.schedule import Schedules, TraceSchedule
 from graphwright.executors.xla.tracing import Trace, TraceContext, TraceOptions
 from graphwright.executors.xla.values import (
     FAILURE,
@@ -40,6 +40,8 @@ _MAX_SHAPE_ELEMENTS = 16
 
 
 class StepResult(NamedTuple):
+    """The fetched values, and the new state."""
+
     results: list[Operand]
     changes: dict[str, Operand]
     """The entries of the state that were written."""
@@ -54,8 +56,8 @@ class _Fixed(NamedTuple):
     content: bytes
 
 
-def _require_rendezvous(schedule: Schedule) -> None:
-    """XLA needs to know which nodes meet before it runs, and to have them in one graph."""
+def _require_rendezvous(schedule: TraceSchedule) -> None:
+    """Raise unless all members of each collective are known, and in this graph."""
     all_rendezvous = [group for group in schedule.groups.values() if isinstance(group, Rendezvous)]
     if all_rendezvous:
         needed = set(schedule.order)
@@ -71,16 +73,18 @@ def _require_rendezvous(schedule: Schedule) -> None:
 
 
 class TracedStep:
+    """A subgraph as a function for `jax.jit`. A step is TensorFlow's word for one run."""
+
     def __init__(
         self,
         schedules: Schedules,
         subgraph: Subgraph,
-        host: Host,
+        host: HostRunner,
         options: TraceOptions,
         gradients: Mapping[str, StoredGradient] | None = None,
     ) -> None:
         feeding.require_feeds(subgraph)
-        self.schedule = Schedule.of(subgraph)
+        self.schedule = TraceSchedule.of(subgraph)
         for schedule in schedules.with_callees(self.schedule):
             _require_rendezvous(schedule)
         self.names, handles = schedules.reachable(self.schedule), schedules.handles
@@ -93,14 +97,14 @@ class TracedStep:
         self._fixed_weights: frozenset[str] = frozenset()
 
     def constants(self, wanted: Callable[[Tensor], bool]) -> dict[str, Array]:
-        """Floating-point constants that may be passed as arguments, rather than compiled in."""
+        """Find the float constants that may be passed as arguments, and not compiled in."""
         found = {name: n.op.attr("value") for n, name in self.names.items() if n.op.name == "Const"}
         return {name: t.array for name, t in found.items() if t.dtype.is_float and wanted(t)}
 
     def evaluate(
         self, feeds: Sequence[Operand], state: Mapping[str, Operand], weights: Mapping[str, Operand]
     ) -> StepResult:
-        """Outside `jit` this runs op by op, and every value is known."""
+        """Trace the step. Outside `jit` this runs op by op, and every value is known."""
         blank = dict.fromkeys(self.variables) | dict.fromkeys(self.counters, START)
         before = blank | dict(state) | {FAILURE: np.int32(0)}
         trace = Trace(self.context, before, weights)
@@ -108,6 +112,7 @@ class TracedStep:
         return StepResult(results, {k: x for k, x in trace.state.items() if x is not before[k]})
 
     def fetchable(self, results: Sequence[Operand]) -> list[Operand]:
+        """Compute the lazy strings among the results, and refuse handles and lists."""
         for value, x in zip(self.schedule.results, results, strict=True):
             if isinstance(x, Handle | Composite) and not isinstance(x, LazyString):
                 raise RunError(f"cannot fetch {value!r}: it is a {value.dtype}, not an array")
@@ -120,9 +125,9 @@ class TracedStep:
         state: Mapping[str, Operand],
         weights: Mapping[str, Operand],
     ) -> Result:
-        """Calls `use` with the arguments of `jitted`, with the values that shapes need fixed.
+        """Call `use` with the arguments of `jitted`, making static those that shapes need.
 
-        Raises `NeedsValueError` if no integer feed or small constant is to blame.
+        Raises `NeedsValueError` if a shape needs more than integer feeds and small constants.
         """
         while True:
             fixed = tuple(

@@ -1,4 +1,4 @@
-"""From an op's name to its JAX form."""
+"""The table of lowerings: functions that express an op in JAX."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ class Site:
         return self.op.attr(name)
 
     def dtype(self, output: int = 0) -> np.dtype[Any]:
-        """The type of an output."""
+        """Return the type of an output."""
         dtype: np.dtype[Any] = self.op.output_dtypes[output].base.numpy
         return dtype
 
@@ -65,7 +65,7 @@ class Site:
             self.trace.check(self.node, holds, otherwise)
 
     def within(self, indices: Operand, size: Any) -> Traced:
-        """Requires `0 <= indices < size`. JAX would wrap the negative ones; these it ignores."""
+        """Require `0 <= indices < size`, and make others `NO_ROW`: JAX wraps negative ones."""
         indices = indices.astype(np.int32) if indices.dtype.itemsize < 4 else indices
         valid = (indices >= 0) & (indices < size)
         is_padded = any(value.node.op.name == "Unique" for value in self.node.inputs)
@@ -77,9 +77,11 @@ class Site:
 
 
 class Lowering(NamedTuple):
+    """A registered function, and how to convert its operands."""
+
     function: Callable[..., Any]
     conversions: list[Callable[[Operand], Any] | None]
-    """For each parameter. The last also serves the operands after it."""
+    """One for each parameter. The last also serves the operands after it."""
 
     def __call__(self, at: Site, operands: Sequence[Operand]) -> list[Operand]:
         if producers := _CANCELLING.get(at.op.name):

@@ -16,9 +16,9 @@ import numpy as np
 from graphwright.errors import RunError
 from graphwright.executors.interface import CancelledError
 from graphwright.executors.xla import callbacks, clusters, custom_gradients, derivatives, staging
-from graphwright.executors.xla.host import Host
+from graphwright.executors.xla.host import HostRunner
 from graphwright.executors.xla.op_groups import OpGroup, Rendezvous, TpuCluster
-from graphwright.executors.xla.schedule import Schedule, Schedules
+from graphwright.executors.xla.schedule import Schedules, TraceSchedule
 from graphwright.executors.xla.table import LOWERINGS, Lowering, Site
 from graphwright.executors.xla.values import (
     FAILURE,
@@ -45,6 +45,8 @@ and one of its outputs. A value that is dead for certain has None for a conditio
 
 @dataclass(frozen=True)
 class TraceOptions:
+    """How checks, effects and ops without a lowering are traced."""
+
     checks_operands: bool = True
     """Whether to fail where TensorFlow's CPU does: at a bad index, or an integer divided by 0."""
     keeps_effects: bool = True
@@ -65,7 +67,7 @@ class TraceContext:
 
     schedules: Schedules
     fetched: Container[Value]
-    host: Host
+    host: HostRunner
     options: TraceOptions
     gradients: Mapping[str, StoredGradient] | None = None
     """The model's custom gradients. None if JAX will not differentiate the step."""
@@ -73,40 +75,44 @@ class TraceContext:
     """The message of each check, with its number."""
 
     def failure(self, number: int) -> RunError:
-        """The error of the check with this number."""
+        """Make the error of the check with this number."""
         return RunError(list(self.failures)[number - 1])
 
 
 @dataclass(frozen=True)
 class Predicated:
-    """What Switch and Merge give: a value with its own condition."""
+    """A result of Switch or Merge, with the condition under which it is alive."""
 
     value: Operand
     condition: Condition | None
 
 
 def lowering_of(op: Op) -> Lowering | None:
+    """Look up an op's lowering."""
     name = "PartitionedCall" if isinstance(op, DirectCall) else op.name
     return LOWERINGS.get(name) if op.signature else None
 
 
 def all_of(predicates: Sequence[Operand]) -> Operand:
+    """Combine predicates by logical and."""
     return functools.reduce(operator.and_, predicates, np.True_)
 
 
 class Trace:
+    """The tracing of one graph and its callees, with the variables as they stand."""
+
     def __init__(
         self, context: TraceContext, state: Mapping[str, Operand], weights: Mapping[str, Operand]
     ) -> None:
         self.context = context
         self.state = dict(state)
-        """By name. A variable that is not initialized is None."""
+        """The variables and counters by name. A variable that is not initialized is None."""
         self.weights = weights
-        """Stand in for the constants of these names."""
+        """Values that replace the constants of these names."""
         self.condition: Condition = {}
         """Both sides of a Switch are computed, so effects have to heed this."""
         self.enclosing: tuple[Operand, ...] = ()
-        """Of XLA's own branches and loops around here. Under `vmap`, those run regardless too."""
+        """The predicates of enclosing XLA branches and loops, whose bodies `vmap` always runs."""
         self.frames: tuple[tuple[Graph | None, Mapping[Value, Operand]], ...] = ()
         """The values so far of each graph that is running, innermost last."""
         self.replica: Operand = None
@@ -120,15 +126,17 @@ class Trace:
         return other
 
     def is_active(self) -> Operand:
-        """Whether TensorFlow would get here."""
+        """Compute whether TensorFlow would run this node: it is alive, and no check failed."""
         return all_of([self.state[FAILURE] == 0, *self.condition.values(), *self.enclosing])
 
     def read(self, handle: Handle) -> Operand:
+        """Return a variable's current value."""
         if (value := self.state.get(handle.name)) is None:
             raise ValueError(f"the variable {handle.name!r} is not initialized")
         return value
 
     def write(self, name: str, value: Operand) -> None:
+        """Set an entry of the state, if the current condition holds."""
         if self.condition:
             old = self.state[name]
             if old is None:
@@ -138,6 +146,7 @@ class Trace:
         self.state[name] = value
 
     def check(self, node: Node, holds: Operand, otherwise: str) -> None:
+        """Fail the run with this message unless all of `holds` is true."""
         holds = holds.all()
         if is_known(holds) and holds:
             return
@@ -149,18 +158,21 @@ class Trace:
         self.state[FAILURE] = jnp.where(first, np.int32(number), self.state[FAILURE])
 
     def describe(self, node: Node, reason: object) -> str:
+        """Word an error that names the node."""
         return f"node {self.context.schedules.names[node]!r} ({node.op.name}): {reason}"
 
     def call(
         self, caller: Op, function: FunctionRef, arguments: Sequence[Operand]
     ) -> list[Operand]:
+        """Trace a function's body inline."""
         if len(self.frames) > _MAX_CALL_DEPTH:
             raise NeedsValueError(why="functions call each other too deeply")
         return self.run(self.context.schedules.of_call(caller, function), arguments)
 
     def run(
-        self, schedule: Schedule, arguments: Sequence[Operand], dereferences: bool = True
+        self, schedule: TraceSchedule, arguments: Sequence[Operand], dereferences: bool = True
     ) -> list[Operand]:
+        """Trace a schedule's nodes and return its results, by default with references read."""
         values = dict(zip(schedule.parameters, arguments, strict=True))
         conditions: dict[Value | Node, Condition | None] = {}
         outer, is_cancelled = self.condition, self.context.options.is_cancelled
@@ -319,9 +331,9 @@ def _folded(op: Op, operands: list[Operand]) -> list[Operand] | None:
 
 
 def _sources(
-    node: Node, needed: list[Operand], values: Mapping[Value, Operand], schedule: Schedule
+    node: Node, needed: list[Operand], values: Mapping[Value, Operand], schedule: TraceSchedule
 ) -> list[Operand]:
-    """The parameters and weights that the culprits, or else all operands, were computed from."""
+    """Find the parameters and weights that `needed`, or else all operands, derive from."""
     ids, parameters = set(map(id, needed)), set(schedule.parameters)
     pending = [value for value in node.inputs if id(values.get(value)) in ids] or list(node.inputs)
     seen, found = set[Value](), list[Operand]()

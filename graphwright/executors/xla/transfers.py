@@ -17,27 +17,28 @@ from graphwright.executors.xla.values import REPLICAS, Traced
 from graphwright.ops.collectives import AllReduce, Collective, Kind
 
 Location: TypeAlias = Any
-"""A JAX device, or None for what each process has for itself, on its own first device."""
+"""A JAX device, or None for a value that each process holds on its own first device."""
 
 
 def is_local(location: Location) -> bool:
+    """Whether this process holds what is at this location."""
     return location is None or location.process_index == jax.process_index()
 
 
-def moved(x: Traced, like: Any, source: Location, target: Location, here: Any) -> Traced:
-    """Every process calls this. One that does not hold the array gives or gets None."""
+def moved(x: Traced, like: Any, source: Location, target: Location, local_device: Any) -> Traced:
+    """Transfer an array. Every process calls this; one that lacks it gives or gets None."""
     if jax.process_count() > 1 and source is not None:
         is_within = target is not None and target.process_index == source.process_index
         if not is_within:
             own = np.asarray(x) if is_local(source) else np.zeros(like.shape, like.dtype)
             x = multihost_utils.process_allgather(own)[source.process_index]
-    return jax.device_put(x, target or here) if is_local(target) else None
+    return jax.device_put(x, target or local_device) if is_local(target) else None
 
 
 def exchanger(
     op: Collective, devices: Sequence[Any], sender: int, like: Any
 ) -> Callable[..., list[Traced]]:
-    """A function from one array for each device to one for each. Other processes' are None."""
+    """Compile a collective. It maps one array for each device, None if that is remote."""
     shape = like.shape or (1,)
     sharding, program = _program(op.equivalent, tuple(devices), sender)
     local = [i for i, device in enumerate(devices) if is_local(device)]

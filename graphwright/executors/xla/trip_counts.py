@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from graphwright.analysis.traversal import closure
-from graphwright.executors.xla.schedule import Schedule, Schedules
+from graphwright.executors.xla.schedule import Schedules, TraceSchedule
 from graphwright.executors.xla.values import Operand, is_static
 from graphwright.ir import Array, Effect, Unsupported, Value
 from graphwright.ops.control_flow import While
@@ -15,15 +15,17 @@ _MAX_ITERATIONS = 20_000
 
 
 class TripCount(NamedTuple):
+    """How often a loop runs."""
+
     iterations: int
     final: dict[int, Array]
     """The counters after the loop, by position."""
 
 
 class _Slice:
-    """What some results of a function are computed from."""
+    """The backward slice of some results of a function."""
 
-    def __init__(self, schedule: Schedule, wanted: Iterable[int]) -> None:
+    def __init__(self, schedule: TraceSchedule, wanted: Iterable[int]) -> None:
         self._schedule, self._wanted = schedule, list(wanted)
         results = (schedule.results[position] for position in self._wanted)
         values = set(closure(results, lambda value: value.node.inputs))
@@ -41,6 +43,7 @@ class _Slice:
 
 
 def count(schedules: Schedules, op: While, operands: Sequence[Operand]) -> TripCount | None:
+    """Find a loop's trip count, unless it depends on traced values or is too large."""
     cond, body = schedules.of_call(op, op.cond), schedules.of_call(op, op.body)
     if any(node.op.effect is Effect.WRITES for node in cond.order):
         return None

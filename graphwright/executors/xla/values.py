@@ -1,4 +1,4 @@
-"""What flows along edges while a graph is traced.
+"""The values that flow along edges while a graph is traced.
 
 A value that is known at trace time stays a NumPy array, so shape arithmetic never reaches XLA.
 """
@@ -65,25 +65,28 @@ class LazyString(Composite):
 
 @dataclass(frozen=True, eq=False)
 class PerReplica(Composite):
-    """What crosses the border of a TPU cluster."""
+    """A value for each replica, at the border of a TPU cluster."""
 
 
 def is_static(x: Operand) -> bool:
+    """Whether this is a NumPy array, which is known even under `jit`."""
     return isinstance(x, np.ndarray | np.generic)
 
 
 def is_known(x: Operand) -> bool:
-    """Outside `jit`, JAX's arrays are known too."""
+    """Whether its elements are known at trace time. Outside `jit`, those of JAX's arrays are."""
     return is_static(x) or (isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer))
 
 
 def known(x: Operand) -> Array:
+    """Return a value as a NumPy array, or raise `NeedsValueError`."""
     if not is_known(x):
         raise NeedsValueError(x)
     return np.asarray(x)
 
 
 def ints(x: Operand) -> Ints:
+    """Return a known value's elements as a tuple."""
     return tuple(known(x).ravel().tolist())
 
 
@@ -93,6 +96,7 @@ def has_xla_type(dtype: DType) -> bool:
 
 
 def is_float(x: Operand) -> bool:
+    """Whether this is an array of real floats."""
     return bool(jax.numpy.issubdtype(x.dtype, np.floating))
 
 
@@ -102,15 +106,15 @@ def is_inexact(x: Operand) -> bool:
 
 
 def opaque(x: Operand) -> Traced:
-    """The same array, which XLA's algebraic simplifier cannot look into."""
+    """Hide an array from XLA's algebraic simplifier."""
     return jax.lax.optimization_barrier(jax.numpy.asarray(x))
 
 
 def as_traced(x: Operand) -> Traced:
-    """A JAX array. XLA would regroup the float constants that it sees, and drop an added zero."""
+    """Convert to a JAX array. Floats are hidden: XLA would regroup them, and drop an added 0."""
     return opaque(x) if is_static(x) and is_inexact(x) else jax.numpy.asarray(x)
 
 
 def enable_64_bit() -> Any:
-    """A context in which int64 and float64 keep their width. It affects only this thread."""
+    """Keep the width of int64 and float64 within this context, in this thread only."""
     return jax.enable_x64(True)

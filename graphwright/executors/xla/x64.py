@@ -33,22 +33,22 @@ def is_64_bit(dtype: np.dtype[Any] | None) -> bool:
 
 
 def narrowed(x: Operand) -> Operand:
-    """An array in the type that JAX has for it by default."""
+    """Convert an array to the type that JAX uses for it by default."""
     return x.astype(_NARROW[x.dtype]) if is_64_bit(x.dtype) else x
 
 
 def as_words(x: Traced) -> Traced:
-    """The bits of an array, along a new last axis of uint32."""
+    """View an array's bits as uint32, along a new last axis."""
     return x[..., None].view(np.uint32)
 
 
 def from_words(words: Traced, dtype: np.dtype[Any]) -> Traced:
-    """The inverse of `as_words`."""
+    """Undo `as_words`."""
     return words.view(dtype)[..., 0]
 
 
 def call(function: Callable[..., Any], *arguments: Any) -> Any:
-    """Calls a function of pytrees with 64-bit types on. The traced results must be narrow."""
+    """Call a function of pytrees with 64-bit types on. The traced results must be narrow."""
     given, traced = _Split.of(arguments)
     returned: list[_Split] = []
 
@@ -89,7 +89,7 @@ class _Residual(NamedTuple):
 
     words: Traced
     rounded: Traced
-    """Carries its derivative, for those of higher order."""
+    """Carries its tangent, for derivatives of higher order."""
     dtype: np.dtype[Any]
 
     def tree_flatten(self) -> tuple[Any, Any]:
@@ -133,7 +133,7 @@ def _batch(arrays: Sequence[Traced], axes: Sequence[Any], jaxpr: core.ClosedJaxp
 
 
 def _jvp(primals: Sequence[Traced], tangents: Sequence[Any], jaxpr: core.ClosedJaxpr) -> Any:
-    """Two calls, so that JAX can transpose the one that is linear in the tangents."""
+    """Differentiate in two calls, so that JAX can transpose the one that is linear."""
     moves = [type(tangent) is not ad.Zero for tangent in tangents]
     is_inexact = [jax.numpy.issubdtype(aval.dtype, np.inexact) for aval in jaxpr.out_avals]
 

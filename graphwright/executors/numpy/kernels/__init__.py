@@ -9,19 +9,20 @@ import pkgutil
 from graphwright.executors.host_arrays import constant
 from graphwright.executors.numpy.interpreter import Instruction
 from graphwright.executors.numpy.kernels.in_place import in_place_kernel
-from graphwright.executors.numpy.kernels.table import KERNELS, Kernel
+from graphwright.executors.numpy.kernels.table import KERNELS, KernelEntry
 from graphwright.executors.numpy.state import KernelContext
 from graphwright.ir import Op
 from graphwright.ops.control_flow import DirectCall, Routing
 from graphwright.ops.sources import Identity
 
 
-def _listed(op: Op) -> Kernel | None:
+def _listed(op: Op) -> KernelEntry | None:
     found = KERNELS.get("PartitionedCall" if isinstance(op, DirectCall) else op.name)
     return found if found and found.applies(op) else None
 
 
 def has_kernel(op: Op) -> bool:
+    """Whether this executor can run the op."""
     if op.signature is None:
         return False
     if op.name == "Const":
@@ -30,7 +31,7 @@ def has_kernel(op: Op) -> bool:
 
 
 def bind(context: KernelContext, label: str) -> Instruction:
-    """A step that knows its kernel, but no slots yet."""
+    """Make a node's instruction, which has a kernel but no slots yet."""
     op = context.node.op
     # Whatever their type says, these may pass on a reference or a dead value.
     dtypes = [

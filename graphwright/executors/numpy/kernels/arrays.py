@@ -13,18 +13,18 @@ from graphwright.ir import Array, DType, Op, Shape, shapes
 from graphwright.ops import indices
 
 _FLOW = np.float32(0)
-"""What orders the ops on one array."""
+"""The dummy value whose edges order the ops on one array."""
 
 
 @dataclass(eq=False)
-class TensorArray:
+class _TensorArray:
     items: list[Any]
     dtype: DType
     element_shape: Shape | None
     grows: bool = False
-    forward: TensorArray | None = None
+    forward: _TensorArray | None = None
     """Set if this holds another's gradient, in which repeated writes add up."""
-    gradients: dict[str, TensorArray] = field(default_factory=dict)
+    gradients: dict[str, _TensorArray] = field(default_factory=dict)
 
     def write(self, index: int, item: Array) -> None:
         if self.grows:
@@ -47,44 +47,44 @@ class TensorArray:
 def create(op: Op, size: Array) -> list[Any]:
     shape = op.attr("element_shape").dims
     return [
-        TensorArray([None] * int(size), op.attr("dtype"), shape, op.attr("dynamic_size")),
+        _TensorArray([None] * int(size), op.attr("dtype"), shape, op.attr("dynamic_size")),
         _FLOW,
     ]
 
 
 @kernel("TensorArrayGradV3")
-def gradient(op: Op, array: TensorArray, _: Array) -> list[Any]:
-    blank = TensorArray([None] * len(array.items), array.dtype, array.element_shape, True, array)
+def gradient(op: Op, array: _TensorArray, _: Array) -> list[Any]:
+    blank = _TensorArray([None] * len(array.items), array.dtype, array.element_shape, True, array)
     return [array.gradients.setdefault(op.attr("source"), blank), _FLOW]
 
 
 @kernel("TensorArraySizeV3")
-def size(_: Op, array: TensorArray, flow: Array) -> int:
+def size(_: Op, array: _TensorArray, flow: Array) -> int:
     return len(array.items)
 
 
 @kernel("TensorArrayReadV3")
-def read(_: Op, array: TensorArray, index: Array, flow: Array) -> Any:
+def read(_: Op, array: _TensorArray, index: Array, flow: Array) -> Any:
     return array.read(int(index))
 
 
 @kernel("TensorArrayWriteV3")
-def write(_: Op, array: TensorArray, index: Array, item: Array, flow: Array) -> Array:
+def write(_: Op, array: _TensorArray, index: Array, item: Array, flow: Array) -> Array:
     array.write(int(index), item)
     return flow
 
 
 @kernel("TensorArrayScatterV3", "TensorArraySplitV3")
-def scatter(op: Op, array: TensorArray, first: Array, second: Array, flow: Array) -> Array:
+def scatter(op: Op, array: _TensorArray, first: Array, second: Array, flow: Array) -> Array:
     is_split = op.name == "TensorArraySplitV3"
-    items = lists.pieces(first, second) if is_split else lists.rows(second)
+    items = lists.partition(first, second) if is_split else lists.rows(second)
     for index, item in zip(range(len(items)) if is_split else first.tolist(), items, strict=True):
         array.write(index, item)
     return flow
 
 
 @kernel("TensorArrayGatherV3")
-def gather(op: Op, array: TensorArray, positions: Array, flow: Array) -> Array:
+def gather(op: Op, array: _TensorArray, positions: Array, flow: Array) -> Array:
     if len(positions):
         return np.stack([array.read(index) for index in positions.tolist()])
     shape = shapes.merge_shapes(array.element_shape, op.attr("element_shape").dims)
@@ -92,7 +92,7 @@ def gather(op: Op, array: TensorArray, positions: Array, flow: Array) -> Array:
 
 
 @kernel("TensorArrayConcatV3")
-def concat(op: Op, array: TensorArray, flow: Array) -> list[Any]:
+def concat(op: Op, array: _TensorArray, flow: Array) -> list[Any]:
     items = list(map(array.read, range(len(array.items))))
     tail = op.attr("element_shape_except0").dims
     whole = np.concatenate(items) if items else lists.zeros(tail, array.dtype)[None][:0]
@@ -105,21 +105,21 @@ def close(*_: Any) -> None:
 
 
 @dataclass(eq=False)
-class Stack:
+class _Stack:
     items: list[Any] = field(default_factory=list)
 
 
 @kernel("StackV2")
-def stack(*_: Any) -> Stack:
-    return Stack()
+def stack(*_: Any) -> _Stack:
+    return _Stack()
 
 
 @kernel("StackPushV2")
-def push(_: Op, held: Stack, item: Any) -> Any:
+def push(_: Op, held: _Stack, item: Any) -> Any:
     held.items.append(item)
     return item
 
 
 @kernel("StackPopV2")
-def pop(_: Op, held: Stack) -> Any:
+def pop(_: Op, held: _Stack) -> Any:
     return held.items.pop()

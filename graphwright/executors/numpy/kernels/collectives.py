@@ -1,4 +1,4 @@
-"""Collective ops. Each member leaves its tensor at a meeting, and waits for the last to come."""
+"""Collective ops. Each member leaves its tensor at a rendezvous, and suspends until all have."""
 
 from __future__ import annotations
 

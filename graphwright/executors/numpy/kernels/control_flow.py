@@ -38,7 +38,10 @@ def branch(context: KernelContext, operands: list[Any]) -> Suspendable:
 
 @stateful_kernel("While", "StatelessWhile")
 def loop(context: KernelContext, operands: list[Any]) -> Suspendable:
-    cond, body = context.callee(context.attr("cond")), context.callee(context.attr("body"))
+    cond, body = (
+        context.callee(context.node.op.attr("cond")),
+        context.callee(context.node.op.attr("body")),
+    )
     while _truth((yield from cond(operands.copy()))[0]):
         operands = yield from body(operands)
     return operands

@@ -1,4 +1,4 @@
-"""The common element-wise ops on floats, in a form that can write over an operand."""
+"""The common element-wise kernels on floats, which can write their result over an operand."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ _KERNELS: dict[str, Callable[..., Any]] = {
 
 
 def in_place_kernel(op: Op) -> Callable[..., Any] | None:
-    """Takes the operands, and as `out` one of them that has the result's shape, or None."""
+    """Find the op's kernel. It takes as `out` an operand of the result's shape, or None."""
     if op.attr("T") not in FULL_FLOAT:
         return None
     if isinstance(op, BiasAdd) and op.data_format == "NHWC":

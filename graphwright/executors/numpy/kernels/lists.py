@@ -16,14 +16,14 @@ from graphwright.ops import indices
 
 
 @dataclass(frozen=True, eq=False)
-class TensorList:
+class _List:
     items: tuple[Any, ...]
     """None where nothing was set, which reads as zeros."""
     element_shape: Shape | None
     limit: int = -1
 
-    def holding(self, items: Iterable[Any]) -> TensorList:
-        return TensorList(tuple(items), self.element_shape, self.limit)
+    def holding(self, items: Iterable[Any]) -> _List:
+        return _List(tuple(items), self.element_shape, self.limit)
 
     def checked(self, item: Any) -> Any:
         if type(item) is np.ndarray and item.shape != self.element_shape:
@@ -37,7 +37,7 @@ class TensorList:
 
     def zeros(self, op: Op, stated: Array) -> Any:
         if op.attr("element_dtype") is dtypes.VARIANT:
-            return Optional(None)
+            return _Optional(None)
         shape = shapes.merge_shapes(self.element_shape, partial_shape(stated))
         example = next((item.shape for item in self.items if item is not None), None)
         return zeros(
@@ -58,65 +58,68 @@ class TensorList:
 
 
 @dataclass(frozen=True, eq=False)
-class Optional:
+class _Optional:
     items: tuple[Any, ...] | None
 
 
 def zeros(shape: Shape | None, dtype: dtypes.DType) -> Array:
+    """Make the value of an element that was never written."""
     if (static := shapes.all_ints(shape)) is None:
         raise ShapeError("an element was never written, and its shape is not fully known")
     return np.full(static, b"" if dtype is dtypes.STRING else 0, dtype.numpy)
 
 
 def rows(x: Array) -> list[Array]:
+    """Split a tensor into its rows."""
     return [x[i, ...] for i in range(len(x))]
 
 
-def pieces(x: Array, lengths: Array) -> list[Array]:
+def partition(x: Array, lengths: Array) -> list[Array]:
+    """Split a tensor along its first axis into parts of these lengths."""
     if lengths.sum() != len(x):
         raise ShapeError(f"the lengths add up to {lengths.sum()}, not to {len(x)}")
     return np.split(x, np.cumsum(indices.sizes(lengths))[:-1]) if len(lengths) else []
 
 
 @kernel("EmptyTensorList")
-def empty(_: Op, element_shape: Array, limit: Array) -> TensorList:
-    return TensorList((), partial_shape(element_shape), int(limit))
+def empty(_: Op, element_shape: Array, limit: Array) -> _List:
+    return _List((), partial_shape(element_shape), int(limit))
 
 
 @kernel("TensorListReserve")
-def reserve(_: Op, element_shape: Array, length: Array) -> TensorList:
-    return TensorList((None,) * indices.sizes(length[None])[0], partial_shape(element_shape))
+def reserve(_: Op, element_shape: Array, length: Array) -> _List:
+    return _List((None,) * indices.sizes(length[None])[0], partial_shape(element_shape))
 
 
 @kernel("TensorListFromTensor")
-def from_tensor(_: Op, x: Array, element_shape: Array) -> TensorList:
+def from_tensor(_: Op, x: Array, element_shape: Array) -> _List:
     shapes.merge_shapes(shape := partial_shape(element_shape), x.shape[1:])
-    return TensorList(tuple(rows(x)), shape)
+    return _List(tuple(rows(x)), shape)
 
 
 @kernel("TensorListSplit")
-def split(_: Op, x: Array, element_shape: Array, lengths: Array) -> TensorList:
-    return TensorList(tuple(pieces(x, lengths)), partial_shape(element_shape))
+def split(_: Op, x: Array, element_shape: Array, lengths: Array) -> _List:
+    return _List(tuple(partition(x, lengths)), partial_shape(element_shape))
 
 
 @kernel("TensorListLength")
-def length(_: Op, held: TensorList) -> int:
+def length(_: Op, held: _List) -> int:
     return len(held.items)
 
 
 @kernel("TensorListElementShape")
-def element_shape(_: Op, held: TensorList) -> Any:
+def element_shape(_: Op, held: _List) -> Any:
     shape = held.element_shape
     return -1 if shape is None else tuple(-1 if size is None else size for size in shape)
 
 
 @kernel("TensorListGetItem")
-def get_item(op: Op, held: TensorList, index: Array, stated: Array) -> Any:
+def get_item(op: Op, held: _List, index: Array, stated: Array) -> Any:
     return held.item(op, index, stated)
 
 
 @kernel("TensorListSetItem")
-def set_item(op: Op, held: TensorList, index: Array, item: Any) -> TensorList:
+def set_item(op: Op, held: _List, index: Array, item: Any) -> _List:
     if op.attr("resize_if_index_out_of_bounds") and index >= len(held.items):
         held = resize(op, held, index + 1)
     items = list(held.items)
@@ -125,37 +128,37 @@ def set_item(op: Op, held: TensorList, index: Array, item: Any) -> TensorList:
 
 
 @kernel("TensorListPushBack")
-def push_back(_: Op, held: TensorList, item: Any) -> TensorList:
+def push_back(_: Op, held: _List, item: Any) -> _List:
     if len(held.items) == held.limit:
         raise IndexError(f"the list is full at {held.limit} elements")
     return held.holding((*held.items, held.checked(item)))
 
 
 @kernel("TensorListPopBack")
-def pop_back(op: Op, held: TensorList, stated: Array) -> list[Any]:
+def pop_back(op: Op, held: _List, stated: Array) -> list[Any]:
     return [held.holding(held.items[:-1]), held.item(op, len(held.items) - 1, stated)]
 
 
 @kernel("TensorListResize")
-def resize(_: Op, held: TensorList, size: Array) -> TensorList:
+def resize(_: Op, held: _List, size: Array) -> _List:
     (wanted,) = indices.sizes(np.reshape(size, 1))
     return held.holding(held.items[:wanted] + (None,) * (wanted - len(held.items)))
 
 
 @kernel("TensorListStack")
-def stack(op: Op, held: TensorList, stated: Array) -> Array:
+def stack(op: Op, held: _List, stated: Array) -> Array:
     if op.attr("num_elements") not in (-1, len(held.items)):
         raise ShapeError(f"the list has {len(held.items)} elements, not {op.attr('num_elements')}")
     return held.stacked(op, range(len(held.items)), stated)
 
 
 @kernel("TensorListGather")
-def gather(op: Op, held: TensorList, positions: Array, stated: Array) -> Array:
+def gather(op: Op, held: _List, positions: Array, stated: Array) -> Array:
     return held.stacked(op, indices.vector(positions), stated)
 
 
 @kernel("TensorListScatterIntoExistingList")
-def scatter_into(_: Op, held: TensorList, x: Array, positions: Array) -> TensorList:
+def scatter_into(_: Op, held: _List, x: Array, positions: Array) -> _List:
     listed = indices.sizes(positions)
     items = [*held.items, *[None] * (max(listed, default=-1) + 1 - len(held.items))]
     for position, row in zip(listed, rows(x), strict=True):
@@ -164,14 +167,14 @@ def scatter_into(_: Op, held: TensorList, x: Array, positions: Array) -> TensorL
 
 
 @kernel("TensorListScatter", "TensorListScatterV2")
-def scatter(op: Op, x: Array, positions: Array, shape: Array, size: Any = -1) -> TensorList:
+def scatter(op: Op, x: Array, positions: Array, shape: Array, size: Any = -1) -> _List:
     if size >= 0:
         indices.require_within(positions, int(size))
-    return scatter_into(op, TensorList((None,) * int(size), partial_shape(shape)), x, positions)
+    return scatter_into(op, _List((None,) * int(size), partial_shape(shape)), x, positions)
 
 
 @kernel("TensorListConcat", "TensorListConcatV2")
-def concat(op: Op, held: TensorList, stated: Any = None, leading: Any = ()) -> list[Any]:
+def concat(op: Op, held: _List, stated: Any = None, leading: Any = ()) -> list[Any]:
     shape = op.attr("element_shape").dims if stated is None else partial_shape(stated)
     known = [shape, held.element_shape, *(x.shape for x in held.items if x is not None)]
     tail = functools.reduce(shapes.merge_shapes, [s[1:] if s else None for s in known], None)
@@ -188,17 +191,17 @@ def concat(op: Op, held: TensorList, stated: Any = None, leading: Any = ()) -> l
 
 
 @kernel("OptionalFromValue", "OptionalNone")
-def optional(op: Op, *items: Any) -> Optional:
-    return Optional(None if op.name == "OptionalNone" else items)
+def optional(op: Op, *items: Any) -> _Optional:
+    return _Optional(None if op.name == "OptionalNone" else items)
 
 
 @kernel("OptionalHasValue")
-def has_value(_: Op, held: Optional) -> bool:
+def has_value(_: Op, held: _Optional) -> bool:
     return held.items is not None
 
 
 @kernel("OptionalGetValue")
-def get_value(_: Op, held: Optional) -> list[Any]:
+def get_value(_: Op, held: _Optional) -> list[Any]:
     if held.items is None:
         raise ValueError("the optional has no value")
     return list(held.items)

@@ -14,7 +14,7 @@ from graphwright.ops import indices, training
 
 
 def _rounds(rows: Array) -> list[Any]:
-    """Selections without a repeated row. TensorFlow updates a row once for each mention."""
+    """Split the rows into sets without repeats, as TensorFlow applies each mention in order."""
     order = np.argsort(rows, kind="stable")
     ranks = np.empty(len(rows), np.intp)
     ranks[order] = np.arange(len(rows)) - np.searchsorted(rows[order], rows[order])

@@ -15,17 +15,20 @@ from graphwright.ir import DType, Op
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-class Kernel(NamedTuple):
+class KernelEntry(NamedTuple):
+    """A registered kernel."""
+
     function: Callable[..., Any]
     takes_context: bool
     applies: Callable[[Op], bool]
 
     @property
     def suspends(self) -> bool:
+        """Whether it is a generator."""
         return inspect.isgeneratorfunction(self.function)
 
 
-KERNELS: dict[str, Kernel] = {}
+KERNELS: dict[str, KernelEntry] = {}
 
 
 def _registering(
@@ -34,21 +37,23 @@ def _registering(
     def decorate(function: Function) -> Function:
         for name in names:
             assert name not in KERNELS, f"{name} has two kernels"
-            KERNELS[name] = Kernel(function, takes_context, lambda op: only in (None, op.attr("T")))
+            KERNELS[name] = KernelEntry(
+                function, takes_context, lambda op: only in (None, op.attr("T"))
+            )
         return function
 
     return decorate
 
 
 def kernel(*names: str, only: DType | None = None) -> Callable[[Function], Function]:
-    """Registers `function(op, *operands)`; with `only`, for nodes whose T is that type."""
+    """Register `function(op, *operands)`; with `only`, just for nodes whose T is that type."""
     return _registering(names, False, only)
 
 
 def stateful_kernel(*names: str) -> Callable[[Function], Function]:
-    """Registers `function(site, *operands)`, which may use the session's state.
+    """Register `function(context, *operands)`, which may use the session's state.
 
-    A generator is called as `function(site, operands)`, and is a `Suspendable`: while it waits,
-    for its peers on other devices say, every step that does not depend on it runs.
+    A generator is called as `function(context, operands)`, and is a `Suspendable`: while it is
+    blocked, on other devices say, every instruction that does not depend on it runs.
     """
     return _registering(names, True, None)

@@ -16,7 +16,7 @@ from graphwright.ops.strings import encoded
 _WHOLE_LINE, _LINE_NUMBER = -2, -1
 
 
-class TableContents(dict[Any, Any]):
+class _Contents(dict[Any, Any]):
     def __init__(self, op: Table) -> None:
         self.op = op
         self.is_initialized = op.is_mutable
@@ -31,26 +31,26 @@ class TableContents(dict[Any, Any]):
 
 
 def _both(*names: str) -> list[str]:
-    """The ops on references, and those on handles."""
+    """Name both versions of each op: the one on references, and the one on handles."""
     return [name + version for name in names for version in ("", "V2")]
 
 
 @stateful_kernel(*_both("HashTable", "MutableHashTable"))
-def table(context: KernelContext) -> TableContents:
+def table(context: KernelContext) -> _Contents:
     op = context.node.op
     assert isinstance(op, Table)
-    return context.state.resource(context.node, lambda: TableContents(op))
+    return context.state.resource(context.node, lambda: _Contents(op))
 
 
 @kernel(*_both("InitializeTable", "LookupTableImport", "LookupTableInsert"))
-def insert(op: TableUpdate, held: TableContents, keys: Array, values: Array) -> None:
+def insert(op: TableUpdate, held: _Contents, keys: Array, values: Array) -> None:
     if op.clears:
         held.clear()
     held.fill(keys.ravel().tolist(), values.ravel().tolist())
 
 
 @kernel(*_both("InitializeTableFromTextFile"))
-def read_file(op: Op, held: TableContents, path: Array) -> None:
+def read_file(op: Op, held: _Contents, path: Array) -> None:
     lines = Path(path.item().decode(errors="surrogateescape")).read_bytes().splitlines()
     size = op.attr("vocab_size")
     if size > len(lines):
@@ -71,7 +71,7 @@ def read_file(op: Op, held: TableContents, path: Array) -> None:
 
 
 @kernel(*_both("LookupTableFind"))
-def find(_: Op, held: TableContents, keys: Array, default: Array) -> Array:
+def find(_: Op, held: _Contents, keys: Array, default: Array) -> Array:
     if not held.is_initialized:
         raise ValueError("the table is not initialized")
     defaults = np.broadcast_to(default, keys.shape).ravel().tolist()
@@ -81,10 +81,10 @@ def find(_: Op, held: TableContents, keys: Array, default: Array) -> Array:
 
 
 @kernel(*_both("LookupTableSize"))
-def size(_: Op, held: TableContents) -> int:
+def size(_: Op, held: _Contents) -> int:
     return len(held)
 
 
 @kernel(*_both("LookupTableExport"))
-def export(_: Op, held: TableContents) -> list[Any]:
+def export(_: Op, held: _Contents) -> list[Any]:
     return [list(held), list(held.values())]

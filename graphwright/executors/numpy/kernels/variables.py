@@ -22,7 +22,7 @@ def variable_of(node: Node, state: SessionState) -> VariableBuffer:
 
 
 def updated(op: Op, variable: VariableBuffer) -> VariableBuffer | None:
-    """The result of an update: ops on references give the reference, those on handles nothing."""
+    """Give an update's result: the reference for an op on references, and otherwise nothing."""
     return variable if op.output_dtypes else None
 
 
@@ -34,7 +34,7 @@ def variable(context: KernelContext) -> VariableBuffer:
 @stateful_kernel("TemporaryVariable")
 def temporary(context: KernelContext) -> VariableBuffer:
     made = VariableBuffer(context.node.name, context.state.tracker)
-    made.assign(np.zeros(context.attr("shape").dims, context.attr("dtype").numpy))
+    made.assign(np.zeros(context.node.op.attr("shape").dims, context.node.op.attr("dtype").numpy))
     return made
 
 

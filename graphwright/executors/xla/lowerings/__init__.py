@@ -1,4 +1,4 @@
-"""The JAX form of each op, by family. Importing a family registers its ops."""
+"""The lowering of each op to JAX, by family. Importing a family registers its ops."""
 
 import importlib
 import pkgutil

@@ -32,7 +32,7 @@ def stop_gradient(_: Site, x: Operand) -> Operand:
 @lowers("PreventGradient")
 def prevent_gradient(at: Site, x: Traced) -> Traced:
     reason = at.trace.describe(at.node, f"it has no gradient. {at['message']}")
-    return derivatives.refusing(reason, [x], [x])
+    return derivatives.without_derivative(reason, [x], [x])
 
 
 @lowers("FakeParam")
@@ -43,7 +43,7 @@ def fake_parameter(_: Site) -> list[None]:
 
 @lowers("DeviceIndex")
 def device_index(at: Site) -> Array:
-    """The default, as implementations for one device use ops that XLA lacks."""
+    """Choose the default, as implementations for one device use ops that XLA lacks."""
     return np.array(len(at["device_names"]), np.int32)
 
 
@@ -53,7 +53,7 @@ def call(at: Site, *operands: Operand) -> list[Operand]:
 
 
 def truth(x: Operand) -> Operand:
-    """A tensor that is not a scalar is true unless it is empty."""
+    """Convert a predicate to a bool. A tensor that is not a scalar is true unless it is empty."""
     return np.array(x.size > 0) if x.ndim else x.astype(bool)
 
 

@@ -11,7 +11,7 @@ from jax import lax
 
 from graphwright.executors.xla.derivatives import (
     constant,
-    passed_through,
+    straight_through,
     times_unless_zero,
     with_partials,
 )
@@ -39,14 +39,16 @@ def _quotient(x: Traced, y: Traced) -> Traced:
     return lax.div(*jnp.broadcast_arrays(x, y))
 
 
-def _sloped(
+def _with_slopes(
     function: Callable[..., Traced], *slopes: Callable[..., Traced]
 ) -> Callable[..., Traced]:
-    """Each slope takes the result and the operands."""
+    """Give a function its derivatives, each a function of the result and the operands."""
     return with_partials(function, *(lambda t, *at, f=f: t * f(*at) for f in slopes))
 
 
-def _steep(function: Callable[..., Traced], slope: Callable[..., Traced]) -> Callable[..., Traced]:
+def _with_pole(
+    function: Callable[..., Traced], slope: Callable[..., Traced]
+) -> Callable[..., Traced]:
     """At a pole, or outside the domain, TensorFlow still passes a gradient of 0 on as 0."""
     return with_partials(function, lambda t, y, _: times_unless_zero(slope(y), t))
 
@@ -103,20 +105,22 @@ def _trigamma(x: Traced) -> Traced:
     return jnp.where(x == jnp.inf, 0, lax.polygamma(jnp.ones_like(x), x))
 
 
-_absolute = _sloped(jnp.abs, lambda _, x: jnp.sign(x))
+_absolute = _with_slopes(jnp.abs, lambda _, x: jnp.sign(x))
 _divide = with_partials(
     _quotient, lambda t, _, x, y: t / y, lambda t, z, _, y: t * (-opaque(z) / y)
 )
-_floor_mod = _sloped(jnp.mod, lambda z, *_: jnp.ones_like(z), lambda _, x, y: -jnp.floor(x / y))
+_floor_mod = _with_slopes(
+    jnp.mod, lambda z, *_: jnp.ones_like(z), lambda _, x, y: -jnp.floor(x / y)
+)
 _power = with_partials(
     jnp.power,
     lambda t, _, x, y: t * jnp.power(x, y - 1) * y,
     lambda t, z, x, _: t * _log_of_base(x) * z,
 )
-_reciprocal = _steep(jnp.reciprocal, _reciprocal_slope)
+_reciprocal = _with_pole(jnp.reciprocal, _reciprocal_slope)
 _div_no_nan, _mul_no_nan = _unless_zero(jnp.divide, 1), _unless_zero(jnp.multiply, 1)
 _xdivy = _unless_zero(jnp.divide, 0)
-_sqrt_grad = _sloped(
+_sqrt_grad = _with_slopes(
     lambda y, dy: times_unless_zero(_sqrt_slope(y), dy),
     lambda dx, y, _: -dx / y,
     lambda _, y, dy: _sqrt_slope(y),
@@ -131,7 +135,7 @@ _clip = with_partials(
 
 def _times_log(log: Callable[[Traced], Traced], offset: int) -> Callable[..., Traced]:
     function = _unless_zero(lambda x, y: x * log(y), 0)
-    return _sloped(
+    return _with_slopes(
         function, lambda _, x, y: log(y), lambda _, x, y: _xdivy(x, y + offset if offset else y)
     )
 
@@ -143,14 +147,14 @@ def _shift(function: Callable[..., Traced]) -> Callable[..., Traced]:
 # fmt: off
 define(
     Neg=jnp.negative, Abs=_absolute, Sign=lambda x: jnp.where(x == 0, 0, jnp.sign(constant(x))),
-    Square=jnp.square, Reciprocal=_reciprocal, Inv=_reciprocal, Sqrt=_steep(jnp.sqrt, _sqrt_slope),
-    Rsqrt=_steep(lax.rsqrt, _rsqrt_slope), Exp=jnp.exp, Log=jnp.log, Log1p=jnp.log1p,
-    Expm1=_sloped(jnp.expm1, lambda _, x: jnp.exp(x)), Sigmoid=lax.logistic, Erf=lax.erf,
-    Erfc=lax.erfc, Lgamma=_sloped(lax.lgamma, lambda _, x: _digamma(x)),
-    Digamma=_sloped(_digamma, lambda _, x: _trigamma(x)),
+    Square=jnp.square, Reciprocal=_reciprocal, Inv=_reciprocal, Sqrt=_with_pole(jnp.sqrt, _sqrt_slope),
+    Rsqrt=_with_pole(lax.rsqrt, _rsqrt_slope), Exp=jnp.exp, Log=jnp.log, Log1p=jnp.log1p,
+    Expm1=_with_slopes(jnp.expm1, lambda _, x: jnp.exp(x)), Sigmoid=lax.logistic, Erf=lax.erf,
+    Erfc=lax.erfc, Lgamma=_with_slopes(lax.lgamma, lambda _, x: _digamma(x)),
+    Digamma=_with_slopes(_digamma, lambda _, x: _trigamma(x)),
     Sin=jnp.sin, Cos=jnp.cos, Tan=jnp.tan, Asin=jnp.arcsin, Acos=jnp.arccos, Atan=jnp.arctan,
     Sinh=jnp.sinh, Cosh=jnp.cosh, Tanh=jnp.tanh, Asinh=jnp.arcsinh, Atanh=jnp.arctanh,
-    Acosh=_sloped(jnp.arccosh, lambda y, _: 1 / jnp.sinh(y)),
+    Acosh=_with_slopes(jnp.arccosh, lambda y, _: 1 / jnp.sinh(y)),
     Floor=jnp.floor, Ceil=jnp.ceil, Rint=jnp.rint, Round=jnp.round,
     IsNan=jnp.isnan, IsInf=jnp.isinf, IsFinite=jnp.isfinite, LogicalNot=jnp.logical_not,
     Invert=jnp.invert, Real=jnp.real, Imag=jnp.imag, Conj=jnp.conj, ComplexAbs=jnp.abs,
@@ -159,7 +163,7 @@ define(
 define(
     Add=jnp.add, AddV2=jnp.add, Sub=jnp.subtract, Mul=jnp.multiply, Atan2=jnp.arctan2,
     Maximum=_choice(jnp.maximum, jnp.greater_equal), Minimum=_choice(jnp.minimum, jnp.less_equal),
-    SquaredDifference=_sloped(
+    SquaredDifference=_with_slopes(
         lambda x, y: (x - y) * jnp.conj(x - y),
         lambda _, x, y: 2 * jnp.conj(x - y), lambda _, x, y: 2 * jnp.conj(y - x),
     ),
@@ -172,7 +176,7 @@ define(
         lambda t, _, x, y: _mul_no_nan(t, y),
         lambda t, z, x, _: times_unless_zero(x, jnp.broadcast_to(t, z.shape)),
     ),
-    Xdivy=_sloped(
+    Xdivy=_with_slopes(
         _xdivy, lambda _, x, y: jnp.where(x == 0, 0, 1 / y), lambda _, x, y: _xdivy(-x, y * y)
     ),
     Xlogy=_times_log(jnp.log, 0), Xlog1py=_times_log(jnp.log1p, 1),
@@ -186,13 +190,13 @@ define(
 define(
     Relu=_gated(lambda x: jnp.maximum(x, 0), lambda x: x > 0),
     Relu6=_gated(lambda x: jnp.clip(x, 0, 6), lambda x: (x > 0) & (x < 6)),
-    Elu=_sloped(lambda x: jnp.where(x < 0, jnp.expm1(x), x), lambda y, _: _elu_slope(y)),
-    Selu=_sloped(
+    Elu=_with_slopes(lambda x: jnp.where(x < 0, jnp.expm1(x), x), lambda y, _: _elu_slope(y)),
+    Selu=_with_slopes(
         lambda x: jnp.where(x < 0, SELU_SCALED_ALPHA * jnp.expm1(x), SELU_SCALE * x),
         lambda y, _: _selu_slope(y),
     ),
-    Softplus=_sloped(jax.nn.softplus, lambda _, x: lax.logistic(x)),
-    Softsign=_sloped(jax.nn.soft_sign, lambda _, x: _softsign_slope(x)),
+    Softplus=_with_slopes(jax.nn.softplus, lambda _, x: lax.logistic(x)),
+    Softsign=_with_slopes(jax.nn.soft_sign, lambda _, x: _softsign_slope(x)),
     ReluGrad=lambda dy, x: jnp.where(x > 0, dy, 0),
     Relu6Grad=lambda dy, x: jnp.where((x > 0) & (x < 6), dy, 0),
     EluGrad=lambda dy, y: dy * _elu_slope(y), SeluGrad=lambda dy, y: dy * _selu_slope(y),
@@ -277,7 +281,7 @@ def leak(at: Site, *operands: Traced) -> Traced:
 @lowers("Cast")
 def cast(at: Site, x: Traced) -> Traced:
     if at.op.truncates:
-        x = passed_through(at.op.truncated(constant(x)), x)
+        x = straight_through(at.op.truncated(constant(x)), x)
     is_real = not jnp.issubdtype(at.dtype(), jnp.complexfloating)
     y = (x.real if is_real and jnp.iscomplexobj(x) else x).astype(at.dtype())
     # XLA would skip the rounding if a later op widens the result again.

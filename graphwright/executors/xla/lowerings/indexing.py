@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from graphwright.executors.xla.derivatives import constant, passed_through
+from graphwright.executors.xla.derivatives import constant, straight_through
 from graphwright.executors.xla.table import Site, lowers
 from graphwright.executors.xla.values import (
     Ints,
@@ -36,17 +36,19 @@ _METHODS |= {MIN: "min", MAX: "max"}
 
 
 def combined(x: Traced, where: Any, how: Combiner, updates: Traced) -> Traced:
+    """Scatter updates into an array, dropping those that are out of range."""
     return getattr(x.at[where], _METHODS[how])(updates, mode="drop") if x.size else x
 
 
 def picked(x: Traced, where: tuple[Traced, ...]) -> Traced:
-    """The slices at these coordinates."""
+    """Gather the slices at these coordinates, with zeros for those out of range."""
     if x.size:
         return x.at[where].get(mode="fill", fill_value=0)
     return jnp.zeros((*(where[0].shape if where else ()), *x.shape[len(where) :]), x.dtype)
 
 
 def gathered(at: Site, x: Traced, where: Operand, axis: int) -> Traced:
+    """Gather along an axis, with the op's batch dimensions."""
     batch_dims = at["batch_dims"] or 0
     batch_dims, axis = batch_dims + where.ndim * (batch_dims < 0), axis % x.ndim
     if not x.size:
@@ -60,6 +62,7 @@ def gathered(at: Site, x: Traced, where: Operand, axis: int) -> Traced:
 
 
 def coordinates(at: Site, where: Operand, shape: Ints) -> tuple[Traced, ...]:
+    """Split N-d indices into one checked array for each axis."""
     return tuple(at.within(where[..., axis], shape[axis]) for axis in range(where.shape[-1]))
 
 
@@ -86,7 +89,7 @@ def scatter_into(at: Site, x: Traced, where: Operand, updates: Traced) -> Traced
 
 
 def _divided(at: Site, x: Traced, rows: Traced, divisors: Traced) -> Traced:
-    """Integers, one row at a time: JAX would give floats."""
+    """Divide integers one row at a time, as JAX's scatter would give floats."""
     at.require(divisors != 0, "integer division by zero")
     divisors = jnp.broadcast_to(divisors, rows.shape + x.shape[1:]).reshape(rows.size, *x.shape[1:])
 
@@ -102,7 +105,7 @@ def _overwritten(x: Traced, where: Any, updates: Traced) -> Traced:
     if not is_inexact(x):
         return y
     cleared = jnp.where(combined(jnp.zeros_like(x, bool), where, UPDATE, True), 0, x)
-    return passed_through(y, combined(cleared, where, ADD, updates))
+    return straight_through(y, combined(cleared, where, ADD, updates))
 
 
 @lowers("ScatterNd")
@@ -159,7 +162,7 @@ def _products(ones: Traced, ids: Traced, x: Traced) -> Traced:
     zeros = combined(jnp.zeros_like(ones, np.int32), ids, ADD, is_zero.astype(np.int32))
     others = picked(combined(ones, ids, MUL, nonzero), (ids,)) / nonzero
     slopes = jnp.where(picked(zeros, (ids,)) > is_zero, 0, others)
-    return passed_through(y, combined(jnp.zeros_like(ones), ids, ADD, slopes * x))
+    return straight_through(y, combined(jnp.zeros_like(ones), ids, ADD, slopes * x))
 
 
 @lowers(*names_of(UnsortedSegments))

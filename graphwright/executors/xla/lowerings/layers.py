@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from graphwright.executors.xla.derivatives import constant, passed_through
+from graphwright.executors.xla.derivatives import constant, straight_through
 from graphwright.executors.xla.table import LOWERINGS, PRECISION, Site, lowers, share
 from graphwright.executors.xla.values import Ints, Traced, is_float
 from graphwright.ir import Array, Node, Op
@@ -30,7 +30,7 @@ def crop(at: Site, images: Traced, boxes: Traced, owners: Traced, size: Array) -
     """The boxes have the gradient of bilinear sampling, whatever the method."""
     at.within(owners, len(images))
     y = at.op.crops(images, constant(boxes), owners, size, at["method"])
-    return passed_through(y, y + at.op.crops(constant(images), boxes, owners, size, "bilinear"))
+    return straight_through(y, y + at.op.crops(constant(images), boxes, owners, size, "bilinear"))
 
 
 @lowers(*names_of(FusedBatchNorm))
@@ -112,7 +112,7 @@ def max_pool(at: Site, x: Traced) -> Traced:
     x = at.op.channels_last(x)
     y = _pooled(at, x, lowest, lax.max)
     if x.ndim == 5:  # JAX would give the gradient to the first of equal elements only.
-        y = passed_through(y, _sum_of_largest(at, x, constant(y)))
+        y = straight_through(y, _sum_of_largest(at, x, constant(y)))
     return at.op.in_own_format(y)
 
 
@@ -160,7 +160,7 @@ def block_lstm(
 ) -> list[Traced]:
     def clip(x: Traced, *bounds: float) -> Traced:
         """TensorFlow's gradient ignores it."""
-        return passed_through(x.clip(*bounds), x)
+        return straight_through(x.clip(*bounds), x)
 
     at.within(length, len(x) + 1)
 

@@ -26,8 +26,8 @@ from graphwright.ops.families import UPDATE
 
 
 @dataclass(frozen=True, eq=False)
-class TensorList(Composite):
-    """Its parts are the rows, None until their shape is known, and the length."""
+class StackedList(Composite):
+    """A tensor list. Its parts are the rows, None until their shape is known, and the length."""
 
     capacity: int
     element_shape: Shape | None = field(compare=False)
@@ -35,22 +35,26 @@ class TensorList(Composite):
 
     @property
     def length(self) -> Operand:
+        """The number of elements, which may be traced."""
         return self.parts[1]
 
     def rows(self, at: Site, shape: Shape | None) -> Traced:
+        """Return the rows, or zeros of this element shape if none was written."""
         if self.parts[0] is not None:
             return jnp.asarray(self.parts[0])
         if (sizes := shapes.all_ints(shapes.merge_shapes(self.element_shape, shape))) is None:
             raise ValueError("no element was written, and their shape is not fully known")
         return jnp.zeros((self.capacity, *sizes), at["element_dtype"].numpy)
 
-    def holding(self, rows: Operand, length: Operand = None) -> TensorList:
+    def holding(self, rows: Operand, length: Operand = None) -> StackedList:
+        """Copy the list with other rows, and perhaps another length."""
         return replace(self, parts=(rows, self.length if length is None else length))
 
-    def with_capacity(self, capacity: int) -> TensorList:
+    def with_capacity(self, capacity: int) -> StackedList:
+        """Pad or cut the rows to this number."""
         if (rows := self.parts[0]) is not None:
-            margins = [(0, max(capacity - len(rows), 0))] + [(0, 0)] * (rows.ndim - 1)
-            rows = jnp.pad(rows[:capacity], margins)
+            pads = [(0, max(capacity - len(rows), 0))] + [(0, 0)] * (rows.ndim - 1)
+            rows = jnp.pad(rows[:capacity], pads)
         return replace(self.holding(rows), capacity=capacity)
 
 
@@ -59,40 +63,40 @@ def _number(count: int) -> Array:
 
 
 @lowers("TensorListReserve")
-def reserve(_: Site, shape: Array, count: int) -> TensorList:
-    return TensorList((None, _number(count)), count, partial_shape(shape))
+def reserve(_: Site, shape: Array, count: int) -> StackedList:
+    return StackedList((None, _number(count)), count, partial_shape(shape))
 
 
 @lowers("EmptyTensorList")
-def empty(_: Site, shape: Array, limit: Operand) -> TensorList:
-    return TensorList((None, _number(0)), 0, partial_shape(shape), grows=True)
+def empty(_: Site, shape: Array, limit: Operand) -> StackedList:
+    return StackedList((None, _number(0)), 0, partial_shape(shape), grows=True)
 
 
 @lowers("TensorListFromTensor")
-def from_tensor(_: Site, x: Traced, shape: Operand) -> TensorList:
-    return TensorList((x, _number(len(x))), len(x), x.shape[1:])
+def from_tensor(_: Site, x: Traced, shape: Operand) -> StackedList:
+    return StackedList((x, _number(len(x))), len(x), x.shape[1:])
 
 
 @lowers("TensorListLength")
-def length(_: Site, held: TensorList) -> Operand:
+def length(_: Site, held: StackedList) -> Operand:
     return held.length
 
 
 @lowers("TensorListElementShape")
-def element_shape(at: Site, held: TensorList) -> Array:
+def element_shape(at: Site, held: StackedList) -> Array:
     shape = held.element_shape if held.parts[0] is None else held.parts[0].shape[1:]
     sizes = -1 if shape is None else [-1 if size is None else size for size in shape]
     return np.array(sizes, at.op.output_dtypes[0].numpy)
 
 
 @lowers("TensorListGetItem", "TensorListGather")
-def get(at: Site, held: TensorList, where: Operand, shape: Array) -> Traced:
+def get(at: Site, held: StackedList, where: Operand, shape: Array) -> Traced:
     rows = held.rows(at, partial_shape(shape))
     return picked(rows, (at.within(where, held.length),))
 
 
 @lowers("TensorListSetItem")
-def set_item(at: Site, held: TensorList, index: Operand, item: Traced) -> TensorList:
+def set_item(at: Site, held: StackedList, index: Operand, item: Traced) -> StackedList:
     if at["resize_if_index_out_of_bounds"] and known(index) >= known(held.length):
         held = resize(at, held, int(index) + 1)
     rows = held.rows(at, item.shape)
@@ -101,7 +105,7 @@ def set_item(at: Site, held: TensorList, index: Operand, item: Traced) -> Tensor
 
 
 @lowers("TensorListScatterIntoExistingList")
-def scatter_into(at: Site, held: TensorList, items: Traced, where: Operand) -> TensorList:
+def scatter_into(at: Site, held: StackedList, items: Traced, where: Operand) -> StackedList:
     if is_known(where) and is_known(held.length):
         held = resize(at, held, max((int(held.length) - 1, *ints(where))) + 1)
     rows = held.rows(at, items.shape[1:])
@@ -109,13 +113,13 @@ def scatter_into(at: Site, held: TensorList, items: Traced, where: Operand) -> T
 
 
 @lowers("TensorListScatter", "TensorListScatterV2")
-def scatter(at: Site, items: Traced, where: Operand, shape: Array, count: int = -1) -> TensorList:
+def scatter(at: Site, items: Traced, where: Operand, shape: Array, count: int = -1) -> StackedList:
     size = count if count >= 0 else max(ints(where), default=-1) + 1
     return scatter_into(at, reserve(at, shape, size), items, where)
 
 
 @lowers("TensorListPushBack")
-def push(at: Site, held: TensorList, item: Traced) -> TensorList:
+def push(at: Site, held: StackedList, item: Traced) -> StackedList:
     """A loop makes room beforehand, for one element in each iteration."""
     if is_known(held.length) or not held.capacity:
         held = held.with_capacity(max(held.capacity, int(known(held.length)) + 1))
@@ -126,19 +130,19 @@ def push(at: Site, held: TensorList, item: Traced) -> TensorList:
 
 
 @lowers("TensorListPopBack")
-def pop(at: Site, held: TensorList, shape: Array) -> list[Operand]:
+def pop(at: Site, held: StackedList, shape: Array) -> list[Operand]:
     last = held.length - np.int32(1)
     return [held.holding(held.parts[0], last), get(at, held, last, shape)]
 
 
 @lowers("TensorListResize")
-def resize(_: Site, held: TensorList, count: int) -> TensorList:
+def resize(_: Site, held: StackedList, count: int) -> StackedList:
     resized = held.with_capacity(min(count, int(known(held.length)))).with_capacity(count)
     return resized.holding(resized.parts[0], _number(count))
 
 
 @lowers("TensorListStack")
-def stack(at: Site, held: TensorList, shape: Array) -> Traced:
+def stack(at: Site, held: StackedList, shape: Array) -> Traced:
     count = at["num_elements"] if at["num_elements"] >= 0 else int(known(held.length))
     at.require(held.length == count, f"the list does not have {count} elements")
     return held.rows(at, partial_shape(shape))[:count]
@@ -164,7 +168,7 @@ def get_value(at: Site, held: Composite) -> list[Operand]:
 
 @lowers("ZerosLike")
 def zeros_like(at: Site, x: Operand) -> Any:
-    if isinstance(x, TensorList):
+    if isinstance(x, StackedList):
         return x.holding(None if x.parts[0] is None else zeros_like(at, x.parts[0]))
     if isinstance(x, Composite):
         return Composite((x.parts[0], *(zeros_like(at, part) for part in x.parts[1:])))
@@ -179,7 +183,7 @@ def add(_: Site, *terms: Operand) -> Operand:
 def _sum(a: Operand, b: Operand) -> Operand:
     if a is None or b is None:
         return b if a is None else a
-    if isinstance(a, TensorList):
+    if isinstance(a, StackedList):
         a, b = (each.with_capacity(max(a.capacity, b.capacity)) for each in (a, b))
         return a.holding(_sum(a.parts[0], b.parts[0]))
     if isinstance(a, Composite):

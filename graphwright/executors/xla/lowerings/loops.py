@@ -12,7 +12,7 @@ from jax.experimental import io_callback
 
 from graphwright.executors.xla import staging, trip_counts
 from graphwright.executors.xla.lowerings.branches import truth
-from graphwright.executors.xla.lowerings.lists import TensorList
+from graphwright.executors.xla.lowerings.lists import StackedList
 from graphwright.executors.xla.table import Site, lowers
 from graphwright.executors.xla.tracing import Trace
 from graphwright.executors.xla.values import NeedsValueError, Operand, Traced, is_known
@@ -46,7 +46,7 @@ def _test(at: Site, trace: Trace, values: Sequence[Operand]) -> Operand:
 
 
 def _fixed_point(iterate: Callable[[Operand], Operand], start: Operand) -> Operand:
-    """The template that the values before and after every iteration fit."""
+    """Find the template that the values before and after every iteration fit."""
     template = start
     while not staging.alike(
         template, wider := staging.joined(template, staging.probe(iterate, template))
@@ -60,7 +60,7 @@ def _scanned(at: Site, values: list[Operand], counted: trip_counts.TripCount) ->
         return values
 
     def with_room(x: Operand) -> Operand:
-        grows = isinstance(x, TensorList) and x.grows
+        grows = isinstance(x, StackedList) and x.grows
         return x.with_capacity(x.capacity + counted.iterations) if grows else x
 
     def iterate(carry: Operand) -> Operand:

@@ -12,7 +12,7 @@ from graphwright.ops import quantization
 
 
 def _rounded(x: Traced) -> Traced:
-    """The same finite numbers. Behind a mere barrier, a product would still fuse into a sum."""
+    """Force rounding to float32. Behind a mere barrier, a product would still fuse into a sum."""
     return opaque(jnp.minimum(x, np.finfo(np.float32).max))
 
 
@@ -28,7 +28,7 @@ def fake_quantize(at: Site, x: Traced, *bounds: Traced) -> Traced:
     y = levels.nearest(derivatives.constant(x), at.op.by_division, _rounded)
     low, high = bounds or (0, 0)
     below, above = levels.outside(x)
-    return derivatives.passed_through(y, jnp.where(below, low, jnp.where(above, high, x)))
+    return derivatives.straight_through(y, jnp.where(below, low, jnp.where(above, high, x)))
 
 
 @lowers(*(f"{name}Gradient" for name in quantization.FORWARD))

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from graphwright.executors.xla.derivatives import constant, passed_through
+from graphwright.executors.xla.derivatives import constant, straight_through
 from graphwright.executors.xla.table import Site, define, lowers
 from graphwright.executors.xla.values import Ints, Traced, is_float
 
@@ -42,8 +42,8 @@ def scan(at: Site, x: Traced, axis: int) -> Traced:
     axis, is_sum = axis % x.ndim, at.op.name == "Cumsum"
     if at["exclusive"]:
         shift = (-1, 1, 0) if at["reverse"] else (1, -1, 0)
-        margins = [shift if other == axis and x.size else (0, 0, 0) for other in range(x.ndim)]
-        x = lax.pad(x, jnp.asarray(not is_sum, x.dtype), margins)
+        pads = [shift if other == axis and x.size else (0, 0, 0) for other in range(x.ndim)]
+        x = lax.pad(x, jnp.asarray(not is_sum, x.dtype), pads)
     return (lax.cumsum if is_sum else lax.cumprod)(x, axis, at["reverse"])
 
 
@@ -56,7 +56,7 @@ def cross_entropy(_: Site, logits: Traced, labels: Traced) -> list[Traced]:
     linear = jax.nn.logsumexp(logits, 1) - (
         constant(labels) * logits + labels * constant(logs)
     ).sum(1)
-    return [passed_through((labels * -logs).sum(1), linear), slope]
+    return [straight_through((labels * -logs).sum(1), linear), slope]
 
 
 @lowers("SparseSoftmaxCrossEntropyWithLogits")

@@ -28,7 +28,7 @@ def mark(_: Site) -> None:
 
 @lowers("TPUCompilationResult", "ConfigureDistributedTPU")
 def empty_message(_: Site) -> Array:
-    """No error, and no topology: JAX looks after its devices."""
+    """Report no error and no topology, as JAX looks after its devices."""
     return np.array(b"", object)
 
 

@@ -101,7 +101,7 @@ def slice_box(at: Site, x: Traced, begin: Operand, size: Ints) -> Traced:
 
 
 def subscript(at: Site, shape: Ints, begin: Operand, end: Operand, strides: Ints) -> Any:
-    """A single position may be computed, as in `x[i]`. The bounds of a span must be known."""
+    """Decode a strided slice. A position may be traced, as in `x[i]`, but no bound of a span."""
     if is_known(begin) and is_known(end):
         index = at.op.index(ints(begin), ints(end), strides)
         np.broadcast_to(False, shape)[index]  # Raises where JAX would clamp a position.
@@ -135,14 +135,14 @@ def strided_slice_gradient(
 
 
 @lowers("Pad", "PadV2", "MirrorPad")
-def pad(at: Site, x: Traced, margins: Array, filler: Traced = 0) -> Traced:
+def pad(at: Site, x: Traced, pads: Array, filler: Traced = 0) -> Traced:
     if not x.ndim:
         return x
     if at.op.name == "MirrorPad":
-        if (margins > np.array(x.shape)[:, None] - (at["mode"] == "REFLECT")).any() and x.size:
-            raise ValueError("a margin is wider than what it mirrors")
-        return jnp.pad(x, margins, at["mode"].lower())
-    return jnp.pad(x, margins, constant_values=constant(filler))
+        if (pads > np.array(x.shape)[:, None] - (at["mode"] == "REFLECT")).any() and x.size:
+            raise ValueError("the padding is wider than what it mirrors")
+        return jnp.pad(x, pads, at["mode"].lower())
+    return jnp.pad(x, pads, constant_values=constant(filler))
 
 
 @lowers("Fill")
@@ -237,9 +237,9 @@ def _interleaved(first: Any, second: Any) -> list[int]:
 
 
 @lowers("SpaceToBatchND")
-def space_to_batch(_: Site, x: Traced, blocks: Ints, margins: Array) -> Traced:
+def space_to_batch(_: Site, x: Traced, blocks: Ints, pads: Array) -> Traced:
     count, rest = len(blocks), x.shape[len(blocks) + 1 :]
-    x = jnp.pad(x, [(0, 0), *margins.tolist(), *[(0, 0)] * len(rest)])
+    x = jnp.pad(x, [(0, 0), *pads.tolist(), *[(0, 0)] * len(rest)])
     sizes = [size // block for size, block in zip(x.shape[1:], blocks, strict=False)]
     tiles = x.reshape(len(x), *_interleaved(sizes, blocks), math.prod(rest))
     moved = tiles.transpose(*range(2, 2 * count + 1, 2), 0, *range(1, 2 * count + 2, 2))

@@ -57,7 +57,7 @@ def _ignores_padding(op: Op) -> bool:
 
 
 def _passes_padding_on(user: Node, value: Value, rows: Value) -> bool:
-    """The value is the rows, a sum for each of them, or a size that counts them."""
+    """Whether `user` keeps the padding harmless in the rows, their sums, or their count."""
     name = user.op.name
     if value is rows:
         return name == "Shape"
