@@ -7,7 +7,6 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from graphwright import executors
-from graphwright.executors import feeding
 from graphwright.executors.program import Program
 from graphwright.formats import loading
 from graphwright.option_forms import names
@@ -40,8 +39,6 @@ def to_jax(
     model = loading.load(source).with_checkpoint(checkpoint)
     program = Program.of(model, names(tags, "tags"), names(initializers, "initializers"))
     fed, fetched = names(feeds, "feeds"), names(fetches, "fetches")
-    for listed, purpose in (fed, "feed"), ((*fetched, *program.initializers), "fetch"):
-        feeding.check_names(program, listed, purpose)
     from graphwright.executors.xla.function import JaxFunction
 
     return JaxFunction(program, fed, fetched, ordered, host, host_results or {}, check_indices)

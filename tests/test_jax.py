@@ -168,7 +168,7 @@ def _inverted():
     return tf.linalg.inv(feed("x", [[2, 1], [0, 4]]), name="inverse") + 1
 
 
-def test_an_op_without_a_jax_form_runs_on_the_host():
+def test_an_op_without_a_lowering_runs_on_the_host():
     function, (x,), network = converted(_inverted, host="tensorflow")
     assert_agree([np.array(jax.jit(function)(x)[0])], network.run()[:1])
     assert jax.vmap(function)(np.stack([x, 2 * x]))[0].shape == (2, 2, 2)

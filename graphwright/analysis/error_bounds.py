@@ -170,7 +170,7 @@ def _changes(
     is_smooth = op.conditioning_at(position) in (SMOOTH, SUM)
     for sign in (1,) if is_smooth else (1, -1):
         arrays[position] = np.asarray(value + sign * error).astype(value.dtype)
-        yield list(map(_distance, results, op.outputs_for(*arrays)))
+        yield list(map(distance, results, op.outputs_for(*arrays)))
 
 
 def _own_error(result: Array, ulps: float) -> Array:
@@ -184,16 +184,16 @@ def _share_of(x: Array, share: float) -> Array:
     return np.where(np.isfinite(size), size * share, 0)
 
 
-def _distance(a: Array, b: Array) -> Array:
-    """Infinite where just one of the two is NaN."""
+def distance(a: Array, b: Array) -> Array:
+    """Measure each element's difference. It is infinite where just one of the two is NaN."""
     if a.shape != b.shape:
         raise Unsupported("the shape depends on the last bit")
     a, b = as_double(a), as_double(b)
-    distance = np.abs(a - b)
-    if np.isnan(distance).any():
+    apart = np.abs(a - b)
+    if np.isnan(apart).any():
         is_same = (a == b) | (np.isnan(a) & np.isnan(b))
-        return np.where(is_same, 0, np.where(np.isnan(distance), np.inf, distance))
-    return np.asarray(distance)
+        return np.where(is_same, 0, np.where(np.isnan(apart), np.inf, apart))
+    return np.asarray(apart)
 
 
 def as_double(x: Array) -> Array:

@@ -24,7 +24,7 @@ def speedup(
         if len(ratios) >= 3 and max(ratios) < 0.7:
             break
     wins, median = sum(ratio > 1 for ratio in ratios), statistics.median(ratios)
-    # A fair coin stays within the root of its tosses of an even score, 19 times in 20.
+    # A sign test at 95%: by chance, the wins stay within sqrt(n) of n / 2.
     return median, median > 1.02 and wins - len(ratios) / 2 >= len(ratios) ** 0.5
 
 

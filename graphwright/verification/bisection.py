@@ -42,7 +42,7 @@ class _Counter(Observer):
         self._halt_if_due()
 
     def _halt_if_due(self) -> None:
-        # An edit is made whole.
+        # Surgery is never cut short.
         if len(self.rewrites) >= self._most and self._pass not in self._edits:
             raise HaltError
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import closing
 
 import numpy as np
 
@@ -40,7 +41,7 @@ class Comparator:
         replicas = max(map(placement.replicas_of, seconds))
         self._noise: dict[ReferenceRuns, NoiseEstimator] = {}
         for program in firsts:
-            with self._runner(program) as runner:
+            with closing(self._runner(program)) as runner:
                 reference = ReferenceRuns(runner, options, check, replicas)
             self._noise[reference] = NoiseEstimator(reference, self._runner)
 
@@ -61,7 +62,7 @@ class Comparator:
         ):
             verdict.uncompared |= reference.uncompared
             findings = _Findings(noise, verdict, self._policy, self._check.tolerance is None)
-            with self._runner(program) as runner:
+            with closing(self._runner(program)) as runner:
                 for run in reference.runs:
                     findings.add(run, runner, self._translation(reference))
             findings.conclude()

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from graphwright.analysis.error_bounds import as_double
+from graphwright.analysis.error_bounds import as_double, distance
 from graphwright.ir import Array, dtypes
 from graphwright.verification.lineage import real_type
 from graphwright.verification.tolerances import PRECISIONS, Precision
@@ -37,12 +37,8 @@ def is_alike(a: Array, b: Array) -> bool:
 
 def distances(a: Array, b: Array) -> Array:
     """Measure each element's difference. It is infinite where no rounding could cause it."""
-    if not is_inexact(a):
-        return np.where(a == b, 0, math.inf)
-    a, b = as_double(a), as_double(b)
     with np.errstate(all="ignore"):
-        apart = np.nan_to_num(np.abs(a - b), nan=math.inf, posinf=math.inf)
-    return np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0, apart)
+        return distance(a, b) if is_inexact(a) else np.where(a == b, 0, math.inf)
 
 
 def responding(a: Array, b: Array) -> Array:

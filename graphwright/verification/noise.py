@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from contextlib import closing
 
 import numpy as np
 
@@ -70,7 +71,8 @@ class NoiseEstimator:
         reference, moved = self._reference, self._moved[precision]
         # The initializers are run apart, and only if it is one of their results that is in doubt.
         runs = [run for run in reference.runs if bool(run.trial.fetches) == is_step]
-        with self._runner_of(reference.program.edited(perturbation.constants)) as runner:
+        perturbed = reference.program.edited(perturbation.constants)
+        with closing(self._runner_of(perturbed)) as runner:
             starts = perturbation.arrays({**self._saved, **runs[0].trial.variables})
             for run in runs:
                 feeds = perturbation.arrays(run.trial.feeds)

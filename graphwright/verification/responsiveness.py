@@ -12,12 +12,7 @@ import numpy as np
 
 from graphwright.analysis.error_bounds import as_double
 from graphwright.ir import Array
-from graphwright.verification.comparison import (
-    is_alike,
-    is_inexact,
-    responding,
-    responds_clearly,
-)
+from graphwright.verification.comparison import is_alike, is_inexact, responding, responds_clearly
 from graphwright.verification.trials import VARIABLE, ReferenceRun
 
 Results = Mapping[str, Array]

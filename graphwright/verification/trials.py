@@ -6,7 +6,6 @@ import dataclasses
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Self
 
 import numpy as np
 
@@ -98,12 +97,6 @@ class Runner:
         self._last: Trial | None = None
         self._start: dict[str, Array] | None = None
         """The variables to write to make the session as good as new. None if nothing does."""
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def close(self) -> None:
         """Close the session that is kept for the next trial."""

@@ -15,7 +15,7 @@ seeds = pytest.mark.parametrize("seed", range(8))
 
 
 def random_graph(seed, size=80):
-    """A graph, all its edges, and those along which the target certainly waits."""
+    """A graph, all its edges, and those along which the target certainly runs later."""
     rng, ops, graph = random.Random(seed), OpTable(), Graph()
     every, certain = nx.DiGraph(), nx.DiGraph()
     nodes = [graph.add("source", ops.get("VariableV2Like", {}))]

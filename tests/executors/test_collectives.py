@@ -1,4 +1,4 @@
-"""Each collective op, on our executors. TensorFlow is the judge where it can run the op."""
+"""Each collective op, on our executors. TensorFlow is the reference where it can run the op."""
 
 import numpy as np
 import pytest
@@ -27,7 +27,7 @@ def with_token(x, _):
     return all_reduce(x, size=4, tokens=[token], communication_hint="ring", timeout_seconds=30)
 
 
-JUDGED = {
+IN_TENSORFLOW = {
     **{
         f"{merge}_{final}": lambda x, _, m=merge, f=final: all_reduce(x, size=4, merge=m, final=f)
         for merge in ("Add", "Mul", "Min", "Max")
@@ -110,9 +110,9 @@ def on_absent_devices(network):
 
 
 @pytest.mark.parametrize("executor", ["numpy", "xla"])
-@pytest.mark.parametrize("name", JUDGED)
+@pytest.mark.parametrize("name", IN_TENSORFLOW)
 def test_it_agrees_with_tensorflow(name, executor):
-    network = on_four(JUDGED[name])
+    network = on_four(IN_TENSORFLOW[name])
     want = steps("stock", network.graph_def, network)
     for graph_def in network.graph_def, on_absent_devices(network):
         assert_agree(steps(executor, graph_def, network), want)
@@ -130,7 +130,7 @@ def test_what_a_tensorflow_session_cannot_run(name, executor):
 
 
 def test_xla_runs_each_replica_on_its_own_device():
-    network, placed = on_four(JUDGED["Add_Id"]), {}
+    network, placed = on_four(IN_TENSORFLOW["Add_Id"]), {}
     with graphwright.Runtime("xla", log_placement=placed.__setitem__).load(
         network.graph_def
     ) as session:
@@ -140,7 +140,7 @@ def test_xla_runs_each_replica_on_its_own_device():
     }
 
 
-def test_members_in_calls_and_loops_meet_on_numpy():
+def test_members_in_calls_and_loops_rendezvous_on_numpy():
     @tf.function
     def replica(x):
         return tf.while_loop(
@@ -156,6 +156,6 @@ def test_members_in_calls_and_loops_meet_on_numpy():
 
 @pytest.mark.parametrize("executor", ["numpy", "xla", "tensorflow"])
 def test_fetching_one_member_fails_at_once(executor):
-    network = on_four(JUDGED["Add_Id"])
+    network = on_four(IN_TENSORFLOW["Add_Id"])
     with pytest.raises(graphwright.GraphwrightError, match=r"has 1 of (its|the) 4 members"):
         steps(executor, network.graph_def, network._replace(fetches=network.fetches[:1]))

@@ -134,7 +134,7 @@ CALLERS = {
 
 @pytest.mark.parametrize("name", CALLERS)
 @pytest.mark.parametrize("is_lowered", [True, False])
-def test_a_write_that_nothing_waits_for_runs_where_tensorflow_runs_it(name, is_lowered):
+def test_a_write_that_nothing_depends_on_runs_where_tensorflow_runs_it(name, is_lowered):
     def build():
         total = v1.get_variable("total", initializer=0.0, use_resource=True)
 

@@ -5,7 +5,7 @@ import pytest
 import graphwright
 from graphwright.executors.xla.table import LOWERINGS
 from graphwright.ops.traits import costs
-from tests.executors.edges import elementwise, judge, stateful, tensors
+from tests.executors.edges import elementwise, oracle, stateful, tensors
 
 FAMILIES = {
     "elementwise": (elementwise.cases("f32"), "f32"),
@@ -31,7 +31,7 @@ REJECTED = {
 }
 """What TensorFlow itself refuses to run."""
 
-WITHOUT_A_JUDGE = {
+WITHOUT_A_REFERENCE = {
     # TensorFlow's plain CPU build has no kernel for these.
     *["TPUReplicateMetadata", "TPUCompilationResult", "TPUReplicatedInput", "TPUReplicatedOutput"],
     *["ConfigureDistributedTPU", "ShutdownDistributedTPU", "XlaSetDynamicDimensionSize"],
@@ -49,7 +49,7 @@ WITHOUT_A_JUDGE = {
 @pytest.mark.parametrize("family", FAMILIES)
 def test_values_and_gradients_are_tensorflows(family, size):
     cases, dtype = FAMILIES[family]
-    faults, rejected = judge.faults(cases, size, dtype)
+    faults, rejected = oracle.faults(cases, size, dtype)
     assert faults == {}
     assert rejected == REJECTED.get((family, size), set())
 
@@ -57,16 +57,16 @@ def test_values_and_gradients_are_tensorflows(family, size):
 def test_every_lowering_has_a_case():
     used = set()
     for cases, dtype in FAMILIES.values():
-        graph_def = judge.build(cases, 3, dtype)[0].as_graph_def()
+        graph_def = oracle.build(cases, 3, dtype)[0].as_graph_def()
         bodies = graph_def.node, *(function.node_def for function in graph_def.library.function)
         used |= {node.op for nodes in bodies for node in nodes}
-    assert LOWERINGS.keys() - used == WITHOUT_A_JUDGE
+    assert LOWERINGS.keys() - used == WITHOUT_A_REFERENCE
 
 
 @pytest.mark.parametrize("name", tensors.BAD)
 def test_what_tensorflow_rejects_is_an_error(name):
-    graph, (case,) = judge.build({name: tensors.BAD[name]}, 3, "f32")
-    feeds, fetches = judge.feeds_of([case], 0), [y.name for y in case.outputs]
+    graph, (case,) = oracle.build({name: tensors.BAD[name]}, 3, "f32")
+    feeds, fetches = oracle.feeds_of([case], 0), [y.name for y in case.outputs]
     for executor in "tensorflow", "numpy", "xla":
         with (
             graphwright.Runtime(executor).load(graph.as_graph_def()) as session,

@@ -44,7 +44,7 @@ def test_a_frozen_recurrent_layer(name):
     assert_same_gradient(network, fetches=network.fetches)
 
 
-def test_a_loop_whose_operand_waits_for_other_work():
+def test_a_loop_whose_operand_has_a_control_dependency():
     def build():
         x = batch("x", 2, 3)
         with tf.control_dependencies([tf.sin(x)]):

@@ -1,4 +1,4 @@
-"""Runs a graph on one of the executors, with TensorFlow as the judge."""
+"""Runs a graph on one of the executors, with TensorFlow as the reference."""
 
 import numpy as np
 

@@ -107,7 +107,7 @@ def test_written_and_local_variables_get_an_initializer(resource, tmp_path):
     assert "w" not in [node.name for node in graph.node if "Var" in node.op]
 
 
-def test_an_initializer_does_not_wait_for_a_feed(tmp_path):
+def test_an_initializer_does_not_need_a_feed(tmp_path):
     train(tmp_path / "model", lambda: variable("total", 4))
     with tf.Graph().as_default() as graph:
         with tf.control_dependencies([x := v1.placeholder(tf.float32, [None, 4], "x")]):
@@ -148,7 +148,7 @@ def test_a_graph_def_with_a_checkpoint_and_guessed_outputs(tmp_path):
     assert_agree(got, restored(meta, ["y:0"], FEEDS))
 
 
-def test_a_frozen_meta_graph_keeps_only_the_collections_of_its_ends(tmp_path):
+def test_a_frozen_meta_graph_keeps_only_the_collections_of_its_inputs_and_outputs(tmp_path):
     result = graphwright.optimize(train(tmp_path / "model", classifier), freeze=True, fetches=["y"])
     with tf.Graph().as_default() as graph:
         assert v1.train.import_meta_graph(v1.MetaGraphDef.FromString(result.serialize())) is None

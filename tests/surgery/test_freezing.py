@@ -175,11 +175,11 @@ def test_chosen_signatures_hold_a_weight_once(trainable):
     assert dict(after) == {name: before[name] for name in chosen}
 
 
-@pytest.mark.parametrize("second", ["twin", "prefixed", "differently"])
+@pytest.mark.parametrize("second", ["duplicate", "prefixed", "differently"])
 def test_signatures_fold_into_the_weight_that_they_share(second, tmp_path):
     w, scale = weights(1, 4, 4000), weights(2, 4000)
     others = {
-        "twin": lambda x: x @ w * scale,
+        "duplicate": lambda x: x @ w * scale,
         "prefixed": lambda x: tf.sin(x) @ w * scale,
         "differently": lambda x: x @ w * tf.square(scale),
     }
@@ -191,7 +191,7 @@ def test_signatures_fold_into_the_weight_that_they_share(second, tmp_path):
     for chosen in (), ("serving_default", "other"):
         result = graphwright.optimize(model, freeze=True, signatures=chosen)
         result.save(path := tmp_path / "frozen.pb")
-        is_dropped = second == "twin" and not chosen
+        is_dropped = second == "duplicate" and not chosen
         nodes = v1.GraphDef.FromString(path.read_bytes()).node
         inputs = {node.name for node in nodes if node.op == "Placeholder"}
         assert inputs == {"serving_default_x", *["other_x"] * (not is_dropped)}

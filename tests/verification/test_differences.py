@@ -99,12 +99,12 @@ def test_a_stated_tolerance_replaces_the_usual_one():
     assert compared(lambda x, w: x @ w, check=Check(tolerance=0.01)).mismatches
 
 
-STUCK = {
+UNRESPONSIVE = {
     "empty": lambda x, w: tf.boolean_mask(x @ w, x[:, 0] > 1e9),
     "all zero": lambda x, w: tf.nn.relu(x @ w - 1e9),
     "the same": lambda x, w: tf.sigmoid(x @ w + 1e9),
 }
-ALSO_STUCK = [
+ALSO_UNRESPONSIVE = [
     lambda x, w: tf.nn.softmax(x @ w + np.float32([1e9, 0, 0, 0, 0, 0])),
     lambda x, w: tf.argmax(x @ w + np.float32([0, 1e9, 0, 0, 0, 0]), 1),
     lambda x, w: x @ w > 1e9,
@@ -118,9 +118,11 @@ ALSO_STUCK = [
 
 @pytest.mark.parametrize("check", [None, Check(inputs={"x": noise(4, 3, 8)})])
 def test_a_result_that_does_not_respond_is_not_compared(check):
-    found = compared(lambda x, w: [f(x, w) for f in (*STUCK.values(), *ALSO_STUCK)], check=check)
+    found = compared(
+        lambda x, w: [f(x, w) for f in (*UNRESPONSIVE.values(), *ALSO_UNRESPONSIVE)], check=check
+    )
     assert not found.errors and not found.mismatches
-    for index, state in enumerate(STUCK):
+    for index, state in enumerate(UNRESPONSIVE):
         assert f"it is {state} in the original" in found.uncompared[f"out{index}:0"]
 
 
@@ -204,7 +206,7 @@ UPDATES = {
 
 
 @pytest.mark.parametrize("name", UPDATES)
-def test_a_variable_is_judged_as_a_result_is(name):
+def test_a_variable_is_compared_as_a_result_is(name):
     verdict = stepping(*UPDATES[name])
     assert list(verdict(OFF).mismatches) == ["variable v"]
     assert verdict(np.nextafter(W, np.float32(9))).passed
@@ -255,4 +257,4 @@ def test_switch_and_merge_are_followed_too():
 
     assert compared(model, W).tolerance == 0.1
     assert compared(in_a_loop).mismatches and compared(in_a_branch).mismatches
-    assert compared(ALSO_STUCK[6]).uncompared
+    assert compared(ALSO_UNRESPONSIVE[6]).uncompared

@@ -22,14 +22,7 @@ from graphwright.executors.xla.segments import Segment
 from graphwright.executors.xla.step import StepResult, TracedStep
 from graphwright.executors.xla.tracing import Trace
 from graphwright.executors.xla.transfers import Location
-from graphwright.executors.xla.values import (
-    ENTROPY,
-    FAILURE,
-    Handle,
-    Operand,
-    Traced,
-    is_static,
-)
+from graphwright.executors.xla.values import ENTROPY, FAILURE, Handle, Operand, Traced, is_static
 from graphwright.ir import Node
 
 
@@ -115,10 +108,12 @@ class _Compiled:
             k: self._at(locations.get(k), x) for k, x in written.items() if x is not None
         }
         self._flags = [self._at(None, x) for x in self._failures.values()]
-        ends = {
+        live_out = {
             x for x in (*self._results, *self._changes.values(), *self._flags) if type(x) is _Buffer
         }
-        last = {x: i for i, each in enumerate(self._launches) for x in each.inputs if x not in ends}
+        last = {
+            x: i for i, each in enumerate(self._launches) for x in each.inputs if x not in live_out
+        }
         self._frees: list[list[_Buffer]] = [[] for _ in self._launches]
         for buffer, position in last.items():
             self._frees[position].append(buffer)

@@ -41,7 +41,7 @@ def cut(schedule: TraceSchedule, locations: Mapping[Node, Location]) -> list[Seg
             levels[s] + (1 if s in schedule.groups else 2 * (locations[s] != location))
             for s in sources
         )
-        # A device keeps the plan's order, in which reads come before the writes that they race.
+        # A device keeps the schedule's order, in which reads come before the writes that they race.
         reached[location] = levels[node] = max([reached[location], *after])
         members_at[levels[node], location].append(node)
     units: list[tuple[int, Segment | Rendezvous]] = [

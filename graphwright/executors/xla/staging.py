@@ -144,7 +144,7 @@ def filled(template: Operand, arrays: Iterable[Traced]) -> Operand:
     return mapped(lambda x: next(supply) if isinstance(x, Slot) else x, template)
 
 
-def probe(function: Callable[[Operand], Operand], template: Operand) -> Operand:
+def eval_template(function: Callable[[Operand], Operand], template: Operand) -> Operand:
     """Find the template of a function's result by abstract evaluation."""
     slots = [x for x in leaves(template) if isinstance(x, Slot)]
     outer = set(map(id, leaves(template)))

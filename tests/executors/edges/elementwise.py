@@ -4,7 +4,7 @@ import numpy as np
 import tensorflow as tf
 
 from graphwright.ops.signatures import signature
-from tests.executors.edges.judge import each
+from tests.executors.edges.oracle import each
 from tests.support.operands import allowed, array
 
 raw = tf.raw_ops

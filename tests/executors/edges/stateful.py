@@ -5,7 +5,7 @@ import tensorflow as tf
 
 from graphwright.ops import random, training
 from graphwright.ops.signatures import signature
-from tests.executors.edges.judge import RawOp, each
+from tests.executors.edges.oracle import RawOp, each
 from tests.executors.edges.tensors import IDS, PLACES
 from tests.support.graphs import switch_merge, v1
 

@@ -3,7 +3,7 @@
 import numpy as np
 import tensorflow as tf
 
-from tests.executors.edges.judge import RawOp, each
+from tests.executors.edges.oracle import RawOp, each
 from tests.support.graphs import v1
 
 raw = tf.raw_ops
@@ -311,6 +311,14 @@ LAYERS = {
             ),
             "Conv2D_of_no_rows": lambda x: tf.nn.conv2d(
                 x.finite().any_zero()(1, x.n, 2, 2), _filter(x, 2, 2, 2, 3), 1, "SAME"
+            ),
+            "Conv": lambda x: tf.stop_gradient(  # TensorFlow has no gradient for it.
+                raw.Conv(
+                    input=x.finite().any_zero()(x.n, 3, 2, 2),
+                    filter=_filter(x, 2, 2, 2, 3),
+                    strides=[1] * 4,
+                    padding="SAME",
+                )
             ),
             "Conv3D": lambda x: tf.nn.conv3d(
                 x.finite().any_zero()(x.n, 2, 3, 2, 1), x(2, 2, 1, 1, 2), [1] * 5, "VALID"

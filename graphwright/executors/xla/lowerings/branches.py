@@ -76,7 +76,7 @@ def branch(at: Site, selector: Operand, *operands: Operand) -> list[Operand]:
         return inner.call(at.op, functions[number], arguments[0]), inner.state
 
     each = [functools.partial(taken, number) for number in range(len(functions))]
-    template = functools.reduce(staging.joined, (staging.probe(one, given) for one in each))
+    template = functools.reduce(staging.joined, (staging.eval_template(one, given) for one in each))
     staged = [lambda one=one: staging.carried(template, one(given)) for one in each]
     results, trace.state = staging.filled(template, jax.lax.switch(index, staged))
     return list(results)

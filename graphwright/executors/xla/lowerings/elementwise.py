@@ -147,8 +147,8 @@ def _shift(function: Callable[..., Traced]) -> Callable[..., Traced]:
 # fmt: off
 define(
     Neg=jnp.negative, Abs=_absolute, Sign=lambda x: jnp.where(x == 0, 0, jnp.sign(constant(x))),
-    Square=jnp.square, Reciprocal=_reciprocal, Inv=_reciprocal, Sqrt=_with_pole(jnp.sqrt, _sqrt_slope),
-    Rsqrt=_with_pole(lax.rsqrt, _rsqrt_slope), Exp=jnp.exp, Log=jnp.log, Log1p=jnp.log1p,
+    Square=jnp.square, Reciprocal=_reciprocal, Inv=_reciprocal, Exp=jnp.exp, Log=jnp.log,
+    Sqrt=_with_pole(jnp.sqrt, _sqrt_slope), Rsqrt=_with_pole(lax.rsqrt, _rsqrt_slope),
     Expm1=_with_slopes(jnp.expm1, lambda _, x: jnp.exp(x)), Sigmoid=lax.logistic, Erf=lax.erf,
     Erfc=lax.erfc, Lgamma=_with_slopes(lax.lgamma, lambda _, x: _digamma(x)),
     Digamma=_with_slopes(_digamma, lambda _, x: _trigamma(x)),
@@ -158,7 +158,7 @@ define(
     Floor=jnp.floor, Ceil=jnp.ceil, Rint=jnp.rint, Round=jnp.round,
     IsNan=jnp.isnan, IsInf=jnp.isinf, IsFinite=jnp.isfinite, LogicalNot=jnp.logical_not,
     Invert=jnp.invert, Real=jnp.real, Imag=jnp.imag, Conj=jnp.conj, ComplexAbs=jnp.abs,
-    Angle=jnp.angle,
+    Angle=jnp.angle, Log1p=jnp.log1p,
 )
 define(
     Add=jnp.add, AddV2=jnp.add, Sub=jnp.subtract, Mul=jnp.multiply, Atan2=jnp.arctan2,

@@ -49,7 +49,7 @@ def _fixed_point(iterate: Callable[[Operand], Operand], start: Operand) -> Opera
     """Find the template that the values before and after every iteration fit."""
     template = start
     while not staging.alike(
-        template, wider := staging.joined(template, staging.probe(iterate, template))
+        template, wider := staging.joined(template, staging.eval_template(iterate, template))
     ):
         template = wider
     return template

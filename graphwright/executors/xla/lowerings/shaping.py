@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from graphwright.executors.xla.derivatives import constant
-from graphwright.executors.xla.table import Site, lowers
+from graphwright.executors.xla.table import Site, lowers, share
 from graphwright.executors.xla.values import (
     Ints,
     NeedsValueError,
@@ -22,6 +22,10 @@ from graphwright.executors.xla.values import (
     is_known,
 )
 from graphwright.ir import Array, shapes
+
+share("Squeeze", "DiagPart", "SpaceToDepth", "DepthToSpace")
+share("Reshape", "ExpandDims", "Transpose", "ConjugateTranspose", "ReverseV2", static=[1])
+share("BatchToSpaceND", static=[1, 2])
 
 
 @lowers("Shape", "ShapeN", "Size", "Rank")
@@ -35,29 +39,6 @@ def measure(at: Site, *operands: Operand) -> list[Array]:
 def ensure_shape(at: Site, x: Operand) -> Operand:
     shapes.merge_shapes(at["shape"].dims, x.shape)
     return x
-
-
-@lowers("Reshape")
-def reshape(_: Site, x: Traced, shape: Ints) -> Traced:
-    if not x.size and -1 in shape:  # TensorFlow leaves the zeros out of the quotient.
-        missing = math.prod(filter(None, x.shape)) // -math.prod(filter(None, shape))
-        shape = tuple(missing * (0 in shape) if size == -1 else size for size in shape)
-    return x.reshape(shape)
-
-
-@lowers("Squeeze")
-def squeeze(at: Site, x: Traced) -> Traced:
-    return x.squeeze(at["squeeze_dims"] or None)
-
-
-@lowers("ExpandDims")
-def expand_dims(_: Site, x: Traced, axis: int) -> Traced:
-    return jnp.expand_dims(x, axis)
-
-
-@lowers("Transpose", "ConjugateTranspose")
-def transpose(at: Site, x: Traced, order: Ints) -> Traced:
-    return (x if at.op.name == "Transpose" else x.conj()).transpose(order)
 
 
 @lowers("Pack")
@@ -174,11 +155,6 @@ def one_hot(at: Site, where: Traced, depth: int, on: Traced, off: Traced) -> Tra
     )
 
 
-@lowers("ReverseV2")
-def reverse(_: Site, x: Traced, axes: Ints) -> Traced:
-    return jnp.flip(x, axes)
-
-
 @lowers("Roll")
 def roll(_: Site, x: Traced, shifts: Traced, axes: Ints) -> Traced:
     return jnp.roll(x, tuple(shifts.ravel()), axes)
@@ -216,12 +192,6 @@ def diagonal_tensor(_: Site, x: Traced) -> Traced:
     return jnp.diag(x.ravel()).reshape(x.shape * 2)
 
 
-@lowers("DiagPart")
-def diagonal_part(_: Site, x: Traced) -> Traced:
-    half = x.shape[: x.ndim // 2]
-    return x.reshape([math.prod(half)] * 2).diagonal().reshape(half)
-
-
 @lowers("MatrixDiagV3")
 def matrix_diagonals(
     at: Site, x: Traced, k: Array, rows: Array, columns: Array, filler: Traced
@@ -232,41 +202,11 @@ def matrix_diagonals(
     return jnp.append(x.ravel(), constant(filler))[where]
 
 
-def _interleaved(first: Any, second: Any) -> list[int]:
-    return list(itertools.chain(*zip(first, second, strict=True)))
-
-
 @lowers("SpaceToBatchND")
 def space_to_batch(_: Site, x: Traced, blocks: Ints, pads: Array) -> Traced:
     count, rest = len(blocks), x.shape[len(blocks) + 1 :]
     x = jnp.pad(x, [(0, 0), *pads.tolist(), *[(0, 0)] * len(rest)])
     sizes = [size // block for size, block in zip(x.shape[1:], blocks, strict=False)]
-    tiles = x.reshape(len(x), *_interleaved(sizes, blocks), math.prod(rest))
+    tiles = x.reshape(len(x), *itertools.chain(*zip(sizes, blocks, strict=True)), math.prod(rest))
     moved = tiles.transpose(*range(2, 2 * count + 1, 2), 0, *range(1, 2 * count + 2, 2))
     return moved.reshape(len(x) * math.prod(blocks), *sizes, *rest)
-
-
-@lowers("BatchToSpaceND")
-def batch_to_space(_: Site, x: Traced, blocks: Ints, crops: Array) -> Traced:
-    count, batch = len(blocks), len(x) // math.prod(blocks)
-    order = count, *_interleaved(range(count + 1, 2 * count + 1), range(count))
-    tiles = x.reshape(*blocks, batch, *x.shape[1:])
-    sizes = [size * block for size, block in zip(x.shape[1:], blocks, strict=False)]
-    moved = tiles.transpose(*order, *range(len(order), tiles.ndim))
-    kept = (slice(a, size - b) for size, (a, b) in zip(sizes, crops.tolist(), strict=True))
-    return moved.reshape(batch, *sizes, *x.shape[count + 1 :])[(slice(None), *kept)]
-
-
-@lowers("SpaceToDepth", "DepthToSpace")
-def move_blocks(at: Site, x: Traced) -> Traced:
-    channels, k = at["data_format"].index("C"), at["block_size"]
-    n, h, w, c = (x := jnp.moveaxis(x, channels, 3)).shape
-    if at.op.name == "SpaceToDepth":
-        y = (
-            x.reshape(n, h // k, k, w // k, k, c)
-            .swapaxes(2, 3)
-            .reshape(n, h // k, w // k, c * k * k)
-        )
-    else:
-        y = x.reshape(n, h, w, k, k, c // k**2).swapaxes(2, 3).reshape(n, h * k, w * k, c // k**2)
-    return jnp.moveaxis(y, 3, channels)
