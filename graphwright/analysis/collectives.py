@@ -156,8 +156,8 @@ def faults(ordered: Sequence[Node]) -> Iterator[str]:
     if contracted.has_cycle:
         leaders = {instance.members[0]: instance for instance in found}
         first, *others = (leaders[n] for n in find_cycle(contracted.edges) if n in leaders)
-        cause = "its members reach their collectives in different orders"
-        yield f"{first} can never run: {cause}" + "".join(f"; see {x}" for x in others[:1])
+        other = f"it and {others[0]}" if others else "their collectives"
+        yield f"{first} can never run: its members reach {other} in different orders"
 
 
 def require_no_deadlock(ordered: Sequence[Node]) -> None:

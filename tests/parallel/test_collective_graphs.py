@@ -134,6 +134,12 @@ def test_the_verifier_rejects_deadlocks(message):
                     session.run({}, network.fetches)
 
 
+def test_a_deadlock_is_blamed_on_the_collectives_in_its_cycle():
+    network = built(lambda: on_each(lambda i: all_reduce(crossed(i), 3)))
+    (warning,) = graphwright.optimize(network.graph_def, fetches=network.fetches).report.warnings
+    assert "instance 1" in warning and "instance 2" in warning and "instance 3" not in warning
+
+
 def test_one_worker_s_share_of_a_group_is_no_fault():
     def build():
         with tf.device("/job:worker/task:1/device:CPU:0"):

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import tensorflow as tf
+from google.protobuf import text_format
 
 import graphwright
 from graphwright import Check
@@ -35,11 +36,9 @@ REVIEWED = {
 
 
 def allowed_ops():
-    return {
-        name: signature
-        for name in signatures.names()
-        if make(name, {}).is_harmless and (signature := signatures.signature(name))
-    }
+    """Those that are harmless whatever their attributes say."""
+    known = {name: signatures.signature(name) for name in signatures.names()}
+    return {k: x for k, x in known.items() if make(k, dict.fromkeys(x.attr_kinds)).is_harmless}
 
 
 def test_no_allowed_op_of_the_registry_has_a_way_out():
@@ -145,6 +144,22 @@ def test_an_initializer_does_not_act(tmp_path):
     assert "WriteFile" in str(found.uncompared) and not (tmp_path / "made").exists()
 
 
+def test_attributes_in_a_polymorphic_function_are_not_taken_for_their_defaults(tmp_path):
+    text = f"""
+    node {{ name: "x" op: "Placeholder" attr {{ key: "dtype" value {{ type: DT_STRING }} }}
+            attr {{ key: "shape" value {{ shape {{ }} }} }} }}
+    node {{ name: "y" op: "Log2File" input: "x" attr {{ key: "T" value {{ type: DT_STRING }} }} }}
+    library {{ function {{
+      signature {{ name: "Log2File" input_arg {{ name: "x" type_attr: "T" }}
+        output_arg {{ name: "y" type_attr: "T" }} attr {{ name: "T" type: "type" }} }}
+      node_def {{ name: "print" op: "PrintV2" input: "x"
+        attr {{ key: "output_stream" value {{ s: "file://{tmp_path}/made" }} }} }}
+      ret {{ key: "y" value: "x" }} }} }}"""
+    graph = text_format.Parse(text, v1.GraphDef())
+    found = graphwright.verify(graph, graph, fetches=["y"])
+    assert "PrintV2, which may act outside" in found.uncompared["y"]
+
+
 def test_tuning_does_not_act(tmp_path):
     acts = acting(ACTS["ExperimentalDatasetToTFRecord"], tmp_path)
     with pytest.raises(RunError, match="allow-side-effects"):
@@ -152,7 +167,7 @@ def test_tuning_does_not_act(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_tables_and_datasets_in_memory_need_no_leave():
+def test_tables_and_datasets_in_memory_need_no_permission():
     def build():
         pairs = tf.lookup.KeyValueTensorInitializer([0, 1, 2], [5.0, 6.0, 7.0])
         table = tf.lookup.StaticHashTable(pairs, 0.0)
