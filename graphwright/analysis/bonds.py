@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from graphwright.ir import Node, Value
 from graphwright.ir.graph import is_back_edge
-from graphwright.ops.traits.layouts import NORMS
+from graphwright.ops.control_flow import Enter, Exit, Merge, NextIteration, Switch
+from graphwright.ops.normalization import BatchNorm
 
 
 def partners(node: Node) -> list[Node]:
-    if node.op.name not in NORMS and not node.op.effect:
+    if not isinstance(node.op, BatchNorm) and not node.op.effect:
         return []
     before = [value.node for value in node.inputs if _binds(value, node)]
     return before + [user for value in node.outputs for user in value.users if _binds(value, user)]
@@ -26,13 +27,12 @@ def group_of(first: Node) -> list[Node]:
 
 def _binds(value: Value, reader: Node) -> bool:
     maker = value.node
-    names = maker.op.written_name, reader.op.written_name  # An opaque end binds the other too.
-    if names[0] in NORMS:  # Only a kernel like the maker's can read its reserves.
-        return value.index >= 3 and names[1] in NORMS
-    match names:
-        case ("Enter" | "NextIteration", "Merge") | ("Switch", "Exit"):
-            return True
-        case "Merge", "Switch":
-            is_loop = any(is_back_edge(operand.node, maker) for operand in maker.inputs)
-            return is_loop and reader.inputs[0] is value
-    return False
+    source, target = maker.op, reader.op  # A Misfit at one end ties the other end too.
+    if source.is_written_as(BatchNorm):  # Only a kernel of its own kind can read its reserve space.
+        return value.index >= 3 and target.is_written_as(BatchNorm)
+    if source.is_written_as(Merge) and target.is_written_as(Switch):
+        is_loop = any(is_back_edge(operand.node, maker) for operand in maker.inputs)
+        return is_loop and reader.inputs[0] is value
+    if target.is_written_as(Merge):
+        return source.is_written_as(Enter, NextIteration)
+    return source.is_written_as(Switch) and target.is_written_as(Exit)

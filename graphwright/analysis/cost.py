@@ -17,12 +17,11 @@ from graphwright.analysis.liveness import Liveness
 from graphwright.analysis.traversal import closure
 from graphwright.ir import Effect, Graph, Module, Node, Op, TensorType, Value, shapes
 from graphwright.ir.shapes import UNKNOWN_TYPE
+from graphwright.ir.sizes import MOST, Types, elements, is_sized, nbytes
 from graphwright.ops.control_flow import Call, Conditional, Enter, Functional, While
 from graphwright.ops.numeric import HALF
-from graphwright.ops.sources import Const, Placeholder
-from graphwright.ops.state import Variable
-from graphwright.ops.traits import costs
-from graphwright.ops.traits.costs import MOST, Types
+from graphwright.ops.sources import Const, Placeholder, Swap
+from graphwright.ops.state import Assignment, Variable
 from graphwright.protos.hardware_pb2 import Hardware
 
 _BODY_VISITS_PER_NODE = 10
@@ -72,11 +71,11 @@ class Estimate:
 
     @property
     def parameters(self) -> int:
-        return sum(map(costs.elements, self.weights.values()))
+        return sum(map(elements, self.weights.values()))
 
     @property
     def parameter_bytes(self) -> int:
-        return sum(map(costs.nbytes, self.weights.values()))
+        return sum(map(nbytes, self.weights.values()))
 
 
 class Usage(NamedTuple):
@@ -151,7 +150,7 @@ class CostModel:
             given = list(fed or guesses.declared_types(node))
             given += [TensorType(value.dtype) for value in node.outputs[len(given) :]]
             is_input = fed is not None or isinstance(op, Placeholder)
-            if is_input and not all(map(costs.is_sized, given)):
+            if is_input and not all(map(is_sized, given)):
                 found.guessed_inputs[node] = None
                 given = list(map(guesses.with_sizes, given))
             applied = _result(given, Work())
@@ -167,7 +166,7 @@ class CostModel:
         found.work[node] = applied.work
         if not applied.is_sized and node not in found.guessed_inputs:
             read = (value for value in node.outputs if value.users)
-            found.unsized.update((node, None) for v in read if not costs.is_sized(types[v]))
+            found.unsized.update((node, None) for v in read if not is_sized(types[v]))
         if not applied.is_counted:
             found.uncounted_loops[node] = None
         for body in applied.bodies:
@@ -180,12 +179,12 @@ class CostModel:
         if isinstance(op, Functional):
             unknown = [TensorType(dtype) for dtype in op.output_dtypes]
             return self._through(op, inputs) or _result(unknown, Work())
-        outputs = costs.likely_types(op, inputs) or self._inference.output_types(op, inputs)
+        outputs = op.likely_types(*inputs) or self._inference.output_types(op, inputs)
         outputs = guesses.with_items(op, inputs, outputs)
-        flops, moved = costs.flops(op, inputs, outputs), costs.bytes_moved(op, inputs, outputs)
+        flops, moved = op.flops(inputs, outputs), op.bytes_moved(inputs, outputs)
         flops, moved, device = min(flops, MOST), min(moved, MOST), self.device
         rate = device.half_flops if op.attr("T") in HALF else device.flops
-        if op.name in (costs.SWAP_OUT, costs.SWAP_IN):
+        if isinstance(op, Swap):
             return _result(outputs, Work(0, moved, moved / 2 / device.host_bandwidth))
         return _result(outputs, Work(flops, moved, max(flops / rate, moved / device.bandwidth)))
 
@@ -245,13 +244,13 @@ class CostModel:
 
 
 def _result(types: Types, work: Work) -> _Applied:
-    return _Applied(types, list(map(costs.nbytes, types)), work, all(map(costs.is_sized, types)))
+    return _Applied(types, list(map(nbytes, types)), work, all(map(is_sized, types)))
 
 
 def _is_weight(constant: Node, known: TensorType) -> bool:
     """A variable's initial value would count twice."""
-    is_large = costs.elements(known) > (1 if known.dtype.is_float else shapes.MAX_ITEMS)
-    return is_large and not all(n.op.name.startswith("Assign") for n in constant.readers())
+    is_large = elements(known) > (1 if known.dtype.is_float else shapes.MAX_ITEMS)
+    return is_large and not all(isinstance(n.op, Assignment) for n in constant.readers())
 
 
 def _as_soon_as_ready(work: Mapping[Node, Work]) -> list[Node]:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from graphwright.ir import Effect, Node, Value
-from graphwright.ops.traits import costs
+from graphwright.ops.sources import SWAP_OUT
 
 
 @dataclass(eq=False, slots=True)
@@ -50,11 +50,11 @@ class Liveness:
         for value in node.inputs:
             if (buffer := buffers.get(value)) and buffer.last < position:
                 buffer.last = position
-        if op.name in costs.VIEWS and node.inputs:
+        if op.is_view and node.inputs:
             for value in node.outputs:
-                if buffer := buffers.get(viewed(value)):
+                if buffer := buffers.get(_viewed(value)):
                     buffers[value] = buffer
-        elif op.name not in costs.RESIDENT and op.name != costs.SWAP_OUT:
+        elif not op.is_resident and op.name != SWAP_OUT:
             # The caller holds on to what it feeds.
             last = len(self.order) if op.effect is Effect.SOURCE else position
             for value in node.outputs:
@@ -71,7 +71,7 @@ class Liveness:
         for position, node in enumerate(self.order):
             if node in scratch:
                 profile[position] += max(0, scratch[node] - self.allocated_by(node))
-            elif costs.may_overwrite_operand(node.op):
+            elif node.op.may_overwrite_operand:
                 size = self.allocated_by(node)
                 spent = (self.buffers.get(value) for value in node.inputs)
                 if any(b and b.last == position and b.size == size for b in spent):
@@ -86,7 +86,7 @@ class Liveness:
         return sum(b.size for v in node.outputs if (b := self.buffers.get(v)) and b.value is v)
 
 
-def viewed(value: Value) -> Value:
+def _viewed(value: Value) -> Value:
     """The operand whose buffer this result of a view shares."""
     node = value.node
-    return node.inputs[value.index if node.op.name == "IdentityN" else 0]
+    return node.inputs[next(iter(node.op.forwarded_operands(value.index)), 0)]

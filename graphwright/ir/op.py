@@ -142,6 +142,10 @@ class Op:
     a small multiple of the inputs, or the kernel refuses."""
     keeps_splats: ClassVar[bool] = False
     """`compute` does not expand a first operand that is one repeated element."""
+    broadcasts: ClassVar[bool] = False
+    """Takes operands of fewer axes than its result has, although it is not `elementwise`."""
+    reads_bits: ClassVar[bool] = False
+    """Its meaning depends on how its element type is encoded, as that of Bitcast does."""
     reads_only_shape: ClassVar[bool] = False
     """No result depends on an operand's elements."""
     has_dynamic_size: ClassVar[bool] = False
@@ -312,6 +316,10 @@ class Op:
         """The type attributes that make it work in float32, which mixed precision changes."""
         keys = ("T", "Tparams") if self.signature else ()
         return tuple(key for key in keys if self.attr(key) is FLOAT32)
+
+    def with_precision(self, dtype: DType) -> tuple[str, Attrs]:
+        """Give the name and the attributes of the op that does in this type what it does."""
+        return self.name, {**self.attrs, **dict.fromkeys(self.float32_attrs, dtype)}
 
     @property
     def ports(self) -> Ports | None:

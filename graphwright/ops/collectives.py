@@ -15,6 +15,7 @@ import numpy as np
 
 from graphwright.ir import Array, Computed, Effect, Inferred, Op, ShapeError, TensorType, dtypes
 from graphwright.ir.shapes import product, quotient
+from graphwright.ir.traits import SUM
 from graphwright.ops import indices
 from graphwright.ops.numeric import namespace
 from graphwright.ops.registry import register
@@ -33,6 +34,12 @@ class Kind(enum.Enum):
     ALL_TO_ALL = "all-to-all"
     BROADCAST = "broadcast"
     PERMUTE = "permutation"
+
+    @property
+    def op_name(self) -> str:
+        """The collective op of this kind whose keys are operands; for a broadcast, the sender."""
+        irregular = {"ALL_REDUCE": "Reduce", "ALL_GATHER": "Gather", "BROADCAST": "BcastSend"}
+        return f"Collective{irregular.get(self.name) or self.name.title().replace('_', '')}V2"
 
 
 def _merged(tensors: Sequence[Array], merge: str) -> Array:
@@ -79,6 +86,8 @@ class Communication(Distributed):
 
 
 class Collective(Communication):
+    conditioning = SUM  # Also where a communicator is among the operands.
+
     def setting(self, name: str, operands: Sequence[Any]) -> Any:
         """What the first version of an op has as an attribute, later ones take as an operand."""
         assert self.signature is not None
@@ -109,7 +118,11 @@ class Collective(Communication):
         return indices.only_int(size) if isinstance(size, TensorType) else size
 
 
-@register("CollectiveReduce", "CollectiveReduceV2", "CollectiveReduceV3")
+class MergeableAllReduce(Communication):
+    """An all-reduce whose group is known from the graph, so that several can become one."""
+
+
+@register("CollectiveReduceV3")
 class AllReduce(Collective):
     kind = Kind.ALL_REDUCE
 
@@ -137,6 +150,11 @@ class AllReduce(Collective):
 
     def _results(self, sent: list[Array], size: int) -> list[Array]:
         return [self.finished(_merged(sent, self.merge), size)] * size
+
+
+@register("CollectiveReduce", "CollectiveReduceV2")
+class _KeyedAllReduce(AllReduce, MergeableAllReduce):
+    pass
 
 
 @register("CollectiveReduceScatterV2")
@@ -236,7 +254,7 @@ class CrossReplica(Communication):
 
 
 @register()
-class CrossReplicaSum(CrossReplica):
+class CrossReplicaSum(CrossReplica, MergeableAllReduce):
     kind = Kind.ALL_REDUCE
 
     def _results(self, sent: list[Array]) -> list[Array]:

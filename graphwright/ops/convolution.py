@@ -21,7 +21,7 @@ from graphwright.ir import (
     shapes,
 )
 from graphwright.ir.sizes import Types, count_of, elements
-from graphwright.ir.traits import ALLOW, Outputs, Ports
+from graphwright.ir.traits import ALLOW, SUM, Outputs, Ports
 from graphwright.ops.families import Contraction, Layer
 from graphwright.ops.indices import require_small, vector
 from graphwright.ops.numeric import FLOAT, require_finite
@@ -276,6 +276,13 @@ class FilterGradient(Convolution):
 
 
 derive(FilterGradient, "DepthwiseConv2dNativeBackpropFilter", is_depthwise=True)
-# These take the forward op's operand where the others take its shape.
-derive(Contraction, "Conv2DBackpropInputV2 Conv3DBackpropInput")
-derive(Contraction, "Conv2DBackpropFilterV2 Conv3DBackpropFilter", is_backward=True)
+
+
+class _ByOperand(Contraction):
+    """A gradient that takes the forward op's operand where the others take its shape."""
+
+    precision, conditioning, may_alias_operand = ALLOW, SUM, False
+
+
+derive(_ByOperand, "Conv2DBackpropInputV2 Conv3DBackpropInput")
+derive(_ByOperand, "Conv2DBackpropFilterV2 Conv3DBackpropFilter", is_backward=True)

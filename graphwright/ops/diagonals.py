@@ -18,7 +18,7 @@ from graphwright.ir import (
     shapes,
 )
 from graphwright.ops import indices
-from graphwright.ops.registry import register
+from graphwright.ops.registry import derive, register
 
 
 @register()
@@ -91,3 +91,6 @@ class MatrixDiagV3(Op):
             steps = np.arange(length)
             result[..., steps + max(-offset, 0), steps + max(offset, 0)] = x
         return result
+
+
+derive(Op, "MatrixDiag MatrixDiagV2", moves_data=True)

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
-from graphwright.ir import Op, TensorType, dtypes
+from graphwright.ir import Op, ShapeError, TensorType, dtypes
 from graphwright.ir.sizes import Types, elements
 from graphwright.ir.traits import ALLOW, INFER, SMOOTH
 
@@ -124,6 +124,18 @@ class Formatted(Op):
     def stated_rank(self) -> int | None:
         """The rank of its images, unless its kernels take several."""
         return 5 if "3D" in self.name else 4
+
+    def permuted_attrs(self, order: Sequence[int]) -> dict[str, Any]:
+        """Reorder the attributes that have an entry, or a pair of them, for each axis."""
+        attrs = {}
+        for name, width in ("strides", 1), ("ksize", 1), ("dilations", 1), ("explicit_paddings", 2):
+            if numbers := self.attrs.get(name):
+                if len(numbers) != len(order) * width:
+                    raise ShapeError(f"its {name} do not fit {len(order)} axes")
+                attrs[name] = tuple(
+                    numbers[axis * width + i] for axis in order for i in range(width)
+                )
+        return attrs
 
     def format_name(self, rank: int, channels_first: bool) -> str:
         """Spell a layout as this op's `data_format` does."""

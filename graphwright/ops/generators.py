@@ -78,7 +78,7 @@ class OnesLike(_SplatLike):
 
 @register()
 class BroadcastTo(Op):
-    moves_data = True
+    moves_data = broadcasts = True
     keeps_splats = True
     precision = CLEAR
     ports = Ports((0,), (1,))

@@ -9,8 +9,10 @@ import numpy as np
 
 from graphwright.ir import (
     Array,
+    Attrs,
     Computed,
     Dim,
+    DType,
     Inferred,
     Shape,
     ShapeError,
@@ -109,6 +111,13 @@ class BatchMatMul(Product):
         if {*self.input_dtypes, *self.output_dtypes} != {dtypes.FLOAT32}:
             return ()
         return ("T",) if "T" in self.attrs else ("Ta", "Tb", "Tout")
+
+    def with_precision(self, dtype: DType) -> tuple[str, Attrs]:
+        if "T" in self.attrs:
+            return super().with_precision(dtype)
+        # With one type V2 does the same, and only it has a float16 kernel on a CPU.
+        others = {k: v for k, v in self.attrs.items() if k not in self.float32_attrs}
+        return "BatchMatMulV2", {**others, "T": dtype}
 
 
 @register()

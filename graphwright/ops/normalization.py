@@ -8,7 +8,9 @@ import numpy as np
 
 from graphwright.ir import (
     Array,
+    Attrs,
     Computed,
+    DType,
     Inferred,
     Op,
     ShapeError,
@@ -45,10 +47,10 @@ class BatchNorm(Formatted, Numeric):
     def onednn_takes_channels_first(self) -> bool:
         return super().onednn_takes_channels_first and self.cpu_takes_channels_first
 
-    @property
-    def mixed_precision_name(self) -> str:
-        """The version that takes 16-bit images beside float32 statistics."""
-        return self.name if self.attr("U") else f"{self.name}V2"
+    def with_precision(self, dtype: DType) -> tuple[str, Attrs]:
+        name, attrs = super().with_precision(dtype)
+        # The first version has no float32 statistics beside 16-bit images.
+        return (name, attrs) if "U" in attrs else (f"{name}V2", {**attrs, "U": dtypes.FLOAT32})
 
     def channel_axis(self, rank: int) -> int:
         if rank not in (4, 5):

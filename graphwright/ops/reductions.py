@@ -20,7 +20,7 @@ from graphwright.ir import (
 from graphwright.ir.sizes import Types, elements
 from graphwright.ir.traits import CLEAR, DENY, INHERITED, SMOOTH, Outputs, Ports
 from graphwright.ops.elementwise import fitting, overflowing
-from graphwright.ops.families import ADD, MAX, MIN, MUL, Combining
+from graphwright.ops.families import ADD, MAX, MIN, MUL, Combiner, Combining
 from graphwright.ops.numeric import (
     BOOL,
     INDEX,
@@ -271,3 +271,8 @@ class L2Loss(Numeric):
         squares = np.square(self.working(x)).sum()
         require_finite(self.rounded(squares))
         return self.rounded(squares / 2)
+
+
+def reduction_by(combiner: Combiner) -> str:
+    """Name the reduction that combines numbers in this way."""
+    return {ADD: "Sum", MUL: "Prod"}.get(combiner, combiner.value)

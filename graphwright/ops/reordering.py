@@ -21,7 +21,7 @@ from graphwright.ir import (
 from graphwright.ir.traits import CLEAR, Ports
 from graphwright.ops import indices, padding
 from graphwright.ops.families import Formatted
-from graphwright.ops.registry import register
+from graphwright.ops.registry import derive, register
 from graphwright.ops.strict import decline
 
 
@@ -41,6 +41,9 @@ class ReverseV2(_KeepsShape):
         indices.require_rank_at_most(x.ndim, 8)
         listed = indices.vector(axes)
         return np.flip(x, listed) if listed else x
+
+
+derive(_KeepsShape, "Reverse", precision=CLEAR)
 
 
 @register()

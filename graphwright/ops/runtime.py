@@ -9,6 +9,7 @@ from __future__ import annotations
 from typing import ClassVar
 
 from graphwright.ir import Attrs, Effect, Op, Signature
+from graphwright.ir.traits import SMOOTH
 from graphwright.ops import quantization, random, state  # noqa: F401 (their patterns come first)
 from graphwright.ops.families import Contraction, Indexing
 from graphwright.ops.registry import derive, register, register_matching
@@ -17,7 +18,7 @@ from graphwright.ops.registry import derive, register, register_matching
 @register_matching(
     r"""
     (Destroy)?TemporaryVariable DestroyResourceOp _VarHandlesOp _ReadVariablesOp
-    Empty _ParallelConcatStart _ScopedAllocator(Concat|Split)? TensorArray\w* Stack(Push|Pop|Close)?
+    Empty _ParallelConcatStart _ScopedAllocator(Concat|Split)? Stack(Push|Pop|Close)?
     Add(Many)?SparseToTensorsMap TakeManySparseFromTensorsMap (Is)?BoostedTrees\w+ CudnnRNN
     (Anonymous|OneShot|Make|Delete)?Iterator Iterator(To|From)StringHandle
     (Anonymous|Delete|Dummy)SeedGenerator DeleteRandomSeedGenerator StatelessRandomGetAlg
@@ -32,6 +33,14 @@ class SessionLocal(Op):
 derive(SessionLocal, "MutexV2 MutexLock ConsumeMutexLock", blocks=True)
 derive(SessionLocal, "Timestamp NonDeterministicInts", is_nondeterministic=True)
 derive(SessionLocal, "CudnnRNNBackprop CudnnRNNBackpropV2 CudnnRNNBackpropV3", is_backward=True)
+
+
+@register_matching(r"TensorArray\w*")
+class TensorArrayOp(SessionLocal):
+    """An op on a TensorArray. The second versions change it although their signatures look pure."""
+
+    declared_effect = Effect.WRITES
+    conditioning = SMOOTH
 
 
 @register("HashTable", "HashTableV2", "AnonymousHashTable")
@@ -120,7 +129,7 @@ class ContextBound(Op):
     declared_effect = Effect.WRITES
 
 
-derive(ContextBound, "XlaLaunch XlaLaunchV2 TPUPartitionedCall TPUCompile", keeps_functions=True)
+derive(ContextBound, "XlaLaunch XlaLaunchV2", keeps_functions=True)
 
 
 @register_matching(
@@ -133,7 +142,6 @@ derive(ContextBound, "XlaLaunch XlaLaunchV2 TPUPartitionedCall TPUCompile", keep
     (List|IgnoreErrors|DenseToSparseBatch|DirectedInterleave|Sampling)Dataset
     Dataset(Cardinality|ToSingleElement) (W|Unw)rapDatasetVariant
     FakeParam DeviceIndex DebugGradient(Ref)?Identity ParallelConcat
-    TPUReplicateMetadata TPUCompilationResult TPUPartitioned(Input|Output)
     Xla(Sharding|Dot|Conv|Einsum|Gather|Scatter|Pad|Dynamic(Update)?Slice|If|While)
     Xla((Variadic)?Reduce|ReduceWindow|ReducePrecision|SelectAndScatter|BroadcastHelper)
     Xla(Set|Remove)DynamicDimensionSize XlaSetBound
@@ -153,6 +161,17 @@ class _Shuffling(_InMemory):
 
 
 derive(ContextBound, "ExperimentalRandomDataset GlobalShuffleDataset", is_random=True)
+
+
+@register_matching(r"TPU\w+")
+class TpuOp(ContextBound):
+    """An op that only a graph for a TPU has."""
+
+
+derive(TpuOp, "TPUPartitionedCall TPUCompile", keeps_functions=True)
+derive(TpuOp, "TPUReplicateMetadata TPUCompilationResult", declared_harmless=True)
+derive(TpuOp, "TPUPartitionedInput TPUPartitionedInputV2", declared_harmless=True)
+derive(TpuOp, "TPUPartitionedOutput TPUPartitionedOutputV2", declared_harmless=True)
 
 
 @register_matching(r"_Nccl\w+ _?Xla(Send|Recv)\w* (Send|Recv)TPU\w+")

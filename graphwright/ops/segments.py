@@ -14,7 +14,7 @@ from graphwright.ir import (
     TensorType,
     dtypes,
 )
-from graphwright.ir.traits import DENY
+from graphwright.ir.traits import DENY, SUM
 from graphwright.ops import indices
 from graphwright.ops.families import ADD, MAX, MIN, MUL, Combining, Indexing
 from graphwright.ops.registry import derive, register
@@ -156,3 +156,10 @@ class SparseSegmentsGradient(Indexing):
         total = np.zeros((int(count), *dy.shape[1:]), dy.dtype)
         np.add.at(total, rows, shares[ids])
         return total
+
+
+derive(Indexing, " ".join(f"{name}GradV2" for name in SPARSE), is_backward=True, conditioning=SUM)
+# These take the number of segments as an operand.
+for _name, _how in {"Sum": ADD, "Prod": MUL, "Min": MIN, "Max": MAX}.items():
+    derive(SegmentReduction, f"Segment{_name}V2", combiner=_how, conditioning=SUM)
+derive(SegmentReduction, "SegmentProd", combiner=MUL, conditioning=SUM)

@@ -66,6 +66,7 @@ class ClipByValue(Numeric):
     exact_for = REAL
     precision, conditioning, clamps, sign = CLEAR, SMOOTH, True, OF_LOWER_BOUND
     ports = Ports(None)
+    broadcasts = True
 
     def infer(self, x: TensorType, *_: TensorType) -> Inferred:
         return x.with_shape(x.shape)

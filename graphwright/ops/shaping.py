@@ -23,7 +23,7 @@ from graphwright.ir import (
 from graphwright.ir.traits import CLEAR, INHERITED, SMOOTH, STEP, Outputs, Ports
 from graphwright.ops import indices
 from graphwright.ops.measuring import may_be_one
-from graphwright.ops.registry import register
+from graphwright.ops.registry import derive, register
 
 Size = TypeVar("Size", bound=Dim)
 
@@ -209,7 +209,8 @@ class InvertPermutation(Op):
 
 @register()
 class Bitcast(Op):
-    is_view, conditioning = True, STEP
+    is_view = reads_bits = True
+    conditioning = STEP
 
     def _shape(self, shape: tuple[Size, ...], source: np.dtype[Any]) -> tuple[Size | int, ...]:
         """A narrower type adds an axis, and a wider one uses the last axis up."""
@@ -232,3 +233,6 @@ class Bitcast(Op):
         if target is None or target.kind in "bO" or x.dtype.kind in "bO":
             raise Unsupported("only numbers can be reinterpreted")
         return x.ravel().view(target).reshape(self._shape(x.shape, x.dtype))
+
+
+derive(Op, "NextAfter SerializeTensor ParseTensor DecodeRaw", reads_bits=True)

@@ -148,6 +148,9 @@ class IdentityN(Forwarding):
     def compute(self, *inputs: Array) -> Computed:
         return list(inputs)
 
+    def with_precision(self, dtype: DType) -> tuple[str, Attrs]:
+        return self.name, {**self.attrs, "T": (dtype,) * len(self.output_dtypes)}
+
 
 class Debugging(Op):
     """An op that checks or prints, and computes nothing. One with an output forwards it."""

@@ -90,7 +90,7 @@ class ResourceGather(VariableGather):
         return TensorType(self.dtype, indices.shape + table[1:])
 
 
-@register("CountUpTo", "ResourceCountUpTo", "RngReadAndSkip", "RngSkip")
+@register("CountUpTo", "ResourceCountUpTo")
 class VariableUpdate(VariableAccess):
     """An op that changes a variable. One that takes a reference gives it again."""
 
@@ -101,6 +101,9 @@ class VariableUpdate(VariableAccess):
         # The shape of a reference is known only if no assignment changes it.
         gives_reference = any(dtype.is_ref for dtype in self.output_dtypes)
         return variable.with_shape(variable.shape) if gives_reference else None
+
+
+derive(VariableUpdate, "RngReadAndSkip RngSkip", is_random=True, is_nondeterministic=False)
 
 
 class Assignment(VariableUpdate, Combining):

@@ -66,7 +66,7 @@ class PerElement(Op):
         return texts((_PER_ELEMENT[self.name](self, item) for item in x.ravel().tolist()), x.shape)
 
 
-derive(PerElement, "AsString", conditioning=STEP)
+derive(PerElement, "AsString", conditioning=STEP, reads_bits=True)
 
 
 @register()

@@ -14,7 +14,7 @@ from graphwright.ops import OpTable
 from graphwright.ops.sources import Const, Placeholder
 from graphwright.ops.state import Variable
 from graphwright.options import Options
-from graphwright.parallel import request
+from graphwright.parallel import name_patterns
 from graphwright.phrases import listing
 from graphwright.surgery import cutting
 
@@ -115,8 +115,8 @@ def resolve(
 
 def _protect_sharded(graph: Graph, options: Options, interface: Interface) -> None:
     """Until the graph is lowered, no rewrite may rename these, or fold a weight into another."""
-    request.check_names(graph, options.shards)
-    for node in (node for name in options.shards for node in request.matching(graph, name)):
+    name_patterns.check_names(graph, options.shards)
+    for node in (node for name in options.shards for node in name_patterns.matching(graph, name)):
         interface.mark(node.name, Role.PINNED)
         if isinstance(node.op, Const) and not interface.roles[node.name] & Role.FED:
             interface.mark(node.name, Role.FED)

@@ -10,7 +10,13 @@ from typing import Any
 from graphwright.analysis.reachability import needed_by
 from graphwright.formats import replicas
 from graphwright.ir import Graph, Node, Value
-from graphwright.ops.collectives import CLUSTER
+from graphwright.ops.collectives import (
+    CLUSTER,
+    ClusterBoundary,
+    ReplicaId,
+    ReplicatedInput,
+    ReplicatedOutput,
+)
 from graphwright.ops.sources import Const
 from graphwright.ops.state import Variable
 from graphwright.parallel.replica import Program
@@ -18,7 +24,6 @@ from graphwright.parallel.unrolling import variable_copy
 from graphwright.rewrite import Context, edits
 
 FIRST_CORE = "/device:TPU_REPLICATED_CORE:0"
-_INPUT, _OUTPUT = "TPUReplicatedInput", "TPUReplicatedOutput"
 
 
 class Cluster:
@@ -62,7 +67,9 @@ class Cluster:
     def _input(self, each: tuple[Value, ...]) -> Value:
         attrs: dict[str, Any] = {"T": each[0].dtype, "N": len(each)}
         is_variable = isinstance(each[0].node.op, Variable)
-        entry = self._add("input", _INPUT, attrs | {"is_mirrored_variable": is_variable}, each)
+        entry = self._add(
+            "input", "TPUReplicatedInput", attrs | {"is_mirrored_variable": is_variable}, each
+        )
         inner = {"T": each[0].dtype, CLUSTER: self.name, "_tpu_input_identity": True}
         return self._add(
             "replicated_input", "Identity", inner, entry.outputs, [self.metadata]
@@ -73,7 +80,7 @@ class Cluster:
         last = self._add("result", "Identity", attrs, [value])
         self._context.graph.set_device(last, FIRST_CORE)
         attrs = {"T": value.dtype, "num_replicas": self._count}
-        return self._add("output", _OUTPUT, attrs, last.outputs).outputs
+        return self._add("output", "TPUReplicatedOutput", attrs, last.outputs).outputs
 
 
 def enclose(program: Program) -> Graph:
@@ -92,14 +99,15 @@ def enclose(program: Program) -> Graph:
     @functools.cache
     def seen_from(cluster: Cluster | None, value: Value) -> Value:
         source, home = value.node, homes.get(value.node)
-        if source.op.name == _OUTPUT:
+        if isinstance(source.op, ReplicatedOutput):
             inner = source.inputs[0]
             return homes[inner.node].output(inner)[value.index] if inner.node in homes else inner
-        if home is cluster and source.op.name != _INPUT and replicas.SHARD not in source.op.attrs:
+        is_input = isinstance(source.op, ReplicatedInput)
+        if home is cluster and not is_input and replicas.SHARD not in source.op.attrs:
             return value
         if cluster is None:
             return home.output(value)[0] if home else value
-        if source.op.name == _INPUT:
+        if is_input:
             return cluster.input(tuple(source.inputs))
         if replicas.SHARD in source.op.attrs:
             return cluster.input(shards(source))
@@ -110,10 +118,10 @@ def enclose(program: Program) -> Graph:
         return cluster.input(tuple(home.output(value))) if home else value
 
     for node in order:
-        if node.op.name != _OUTPUT:
+        if not isinstance(node.op, ReplicatedOutput):
             graph.set_inputs(node, [seen_from(homes.get(node), value) for value in node.inputs])
     for node in order:
-        if node.op.name in (_INPUT, _OUTPUT):
+        if isinstance(node.op, ClusterBoundary):
             graph.remove(node)
     for cluster, nodes in zip(clusters, groups, strict=True):
         for node in nodes:
@@ -134,10 +142,12 @@ def _groups(program: Program, order: list[Node]) -> list[list[Node]]:
         turns[node] = max(steps, default=0)
         if node not in inside:
             continue
-        is_source = node.op.name in (_INPUT, "XlaReplicaId") or replicas.SHARD in node.op.attrs
+        is_source = (
+            isinstance(node.op, ReplicatedInput | ReplicaId) or replicas.SHARD in node.op.attrs
+        )
         if is_source or not varying.isdisjoint(sources):
             varying.add(node)
-        if node.op.name != _INPUT and not isinstance(node.op, Variable):
+        if not isinstance(node.op, ReplicatedInput | Variable):
             groups[fetches[node], turns[node]].append(node)
     return [nodes for nodes in groups.values() if not varying.isdisjoint(nodes)]
 

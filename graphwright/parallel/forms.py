@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from graphwright.ir import Value
+from graphwright.ops.families import ADD, Combiner
 
 
 class Form:
@@ -29,7 +30,7 @@ class Split(Form):
 class Partial(Form):
     """Merging the replicas' tensors gives the value."""
 
-    merge: str = "Add"
+    merge: Combiner = ADD
 
 
 @dataclass(frozen=True)

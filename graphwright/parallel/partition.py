@@ -11,7 +11,7 @@ from graphwright.formats import replicas
 from graphwright.ir import Graph, Node, Role, ShapeAttr, Tensor, TensorType, Value, dtypes
 from graphwright.ir.graph import is_back_edge
 from graphwright.ops.sources import Const
-from graphwright.ops.state import Variable
+from graphwright.ops.state import Assign, Variable
 from graphwright.parallel.forms import HOST, WHOLE, Form, OnHost, Partial, Sizes, Split, Whole
 from graphwright.parallel.planning import Plan
 from graphwright.parallel.replica import Host, Program, Replica
@@ -19,7 +19,6 @@ from graphwright.rewrite import Context, constant, edits
 
 _MAX_COPIED_BYTES = 1024
 """A larger constant stands in the file once."""
-_ASSIGNMENTS = ("Assign", "AssignVariableOp")
 INSIDE = "replica/"
 """Before the name of a replica's copy of a node. The name itself is for the host's result."""
 
@@ -103,10 +102,8 @@ class _Writer:
     def _on_replicas(self, node: Node, controls: list[Node]) -> None:
         way, b = self._plan.ways[node], Replica(self._program, node, controls)
         operands = list(map(self._converted, node.inputs, way.takes))
-        if node.op.name in _ASSIGNMENTS and (way.takes[1], self._plan.made(node.inputs[1])) == (
-            WHOLE,
-            HOST,
-        ):
+        is_mirrored = isinstance(node.op, Assign) and way.takes[1] == WHOLE
+        if is_mirrored and self._plan.made(node.inputs[1]) == HOST:
             initial = self._values[node.inputs[1]]
             dims = (node.inputs[0].type.held or node.inputs[0].type).static_dims
             if initial.type.shape is None and dims is not None:  # It is restored from a file.

@@ -11,9 +11,9 @@ from collections.abc import Mapping, Sequence
 
 from graphwright.errors import InputError
 from graphwright.ir import Dim, DType, Effect, Node, Role, Symbolic, TensorType, Value, dtypes
+from graphwright.ir.sizes import nbytes
 from graphwright.ops.random import Sample
-from graphwright.ops.state import Variable
-from graphwright.ops.traits import costs
+from graphwright.ops.state import Assignment, Variable
 from graphwright.parallel.forms import (
     AS_IT_IS,
     HOST,
@@ -124,7 +124,7 @@ class Plan:
         elif node.inputs and isinstance(self.made(variable := node.inputs[0]), Split):
             # A sharded variable has its shape for good, and so has whatever is assigned to it.
             known = (variable.type.held or variable.type).shape
-            if node.op.name.startswith("Assign") and node.inputs[1].type.shape is None:
+            if isinstance(node.op, Assignment) and node.inputs[1].type.shape is None:
                 node.inputs[1].type = node.inputs[1].type.with_shape(known)
 
     def _settle_broadcast(self, node: Node) -> None:
@@ -217,7 +217,7 @@ class Plan:
     @staticmethod
     def _bytes(value: Value) -> float:
         unknown = sum(not isinstance(dim, int) for dim in value.type.shape or ())
-        return costs.nbytes(value.type) * math.pow(_LIKELY_SIZE, min(unknown, 4))
+        return nbytes(value.type) * math.pow(_LIKELY_SIZE, min(unknown, 4))
 
     def _note_gathering(self, node: Node, way: Way) -> None:
         """Report a node that needs the whole batch, and split its results again."""

@@ -15,6 +15,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from graphwright.ir import DType, Node, Op, Value, dtypes, shapes
+from graphwright.ops.collectives import Kind
+from graphwright.ops.families import ADD, Combiner
+from graphwright.ops.reductions import reduction_by
 from graphwright.ops.sources import Const
 from graphwright.rewrite import Builder, Context, edits
 
@@ -25,7 +28,6 @@ _CARRIED_AS = {
     dtypes.UINT32: dtypes.INT64,
     dtypes.BFLOAT16: dtypes.FLOAT32,
 }
-_REDUCTIONS = {"Add": "Sum", "Mul": "Prod", "Max": "Max", "Min": "Min"}
 
 
 class RankOrder(NamedTuple):
@@ -111,15 +113,15 @@ class Replica(Host):
         is_sized = shapes.all_ints(x.type.shape) is not None and x.type.size != 0
         if self._collectives.in_clusters or not (is_possible and is_sized):
             return x
-        return self._collective("BcastSend", x)
+        return self._collective(Kind.BROADCAST, x)
 
-    def all_reduce(self, x: Value, merge: str = "Add") -> Value:
+    def all_reduce(self, x: Value, merge: Combiner = ADD) -> Value:
         if not self._collectives.in_clusters:
-            return self._collective("Reduce", x, merge_op=merge, final_op="Id")
-        if merge == "Add" and (x.dtype.is_float or x.dtype is dtypes.INT32):
+            return self._collective(Kind.ALL_REDUCE, x, merge_op=merge.value, final_op="Id")
+        if merge is ADD and (x.dtype.is_float or x.dtype is dtypes.INT32):
             return self.CrossReplicaSum(x, self._everyone())
         each = self.ExpandDims(self.cast(x, _CARRIED_AS.get(x.dtype, x.dtype)), self.indices(0))
-        merged = self.build(_REDUCTIONS[merge], self._gather_rows(each), self.indices(0))
+        merged = self.build(reduction_by(merge), self._gather_rows(each), self.indices(0))
         return self.cast(merged, x.dtype)
 
     def all_gather(self, x: Value, rank: int, axis: int) -> Value:
@@ -130,10 +132,10 @@ class Replica(Host):
             multiples = self._with_rows(self.OnesLike(self.Shape(x)), "Mul")
             return self.all_to_all(self.Tile(x, multiples), 1, 0, 0)
         if isinstance(x.type.size, int) and x.type.size:
-            return self._collective("Gather", x)
+            return self._collective(Kind.ALL_GATHER, x)
         # Gathering no elements crashes TensorFlow, so each replica sends one more.
         flat = self.Pad(self.Reshape(x, self.indices([-1])), self.indices([[0, 1]]))
-        rows = self.Reshape(self._collective("Gather", flat), self.indices([self.count, -1]))
+        rows = self.Reshape(self._collective(Kind.ALL_GATHER, flat), self.indices([self.count, -1]))
         own = self.Slice(rows, self.indices([0, 0]), self.Pack([self.indices(-1), self.Size(x)]))
         return self.Reshape(own, self._with_rows(self.Shape(x), "Mul"))
 
@@ -146,11 +148,11 @@ class Replica(Host):
             [self.build(op, first, self.indices(self.count)), rest], self.indices(0)
         )
 
-    def reduce_scatter(self, x: Value, rank: int, axis: int, merge: str) -> Value:
+    def reduce_scatter(self, x: Value, rank: int, axis: int, merge: Combiner) -> Value:
         if not self._collectives.reduce_scatter:  # XLA fuses the pair.
             return self.own_block(self.all_reduce(x, merge), rank, axis)
         rows = self.moved(x, rank, axis, 0)
-        block = self._collective("ReduceScatter", rows, merge_op=merge, final_op="Id")
+        block = self._collective(Kind.REDUCE_SCATTER, rows, merge_op=merge.value, final_op="Id")
         return self.moved(block, rank, 0, axis)
 
     def all_to_all(self, x: Value, rank: int, old: int, new: int) -> Value:
@@ -164,19 +166,19 @@ class Replica(Host):
         sizes = self.ConcatV2([part, self.indices([self.count])], self.indices(0))
         order = self.indices([*range(new), rank, *range(new, rank)])
         parts = self.Reshape(x, self.GatherV2(sizes, order, self.indices(0)))
-        received = self._collective("AllToAll", self.moved(parts, rank + 1, new, 0))
+        received = self._collective(Kind.ALL_TO_ALL, self.moved(parts, rank + 1, new, 0))
         return self.Reshape(self.moved(received, rank + 1, 0, old), self.scaled(part, rank, old))
 
     def _everyone(self) -> Value:
         return self.indices(np.arange(self.count)[None])
 
-    def _collective(self, kind: str, x: Value, **attrs: Any) -> Value:
+    def _collective(self, kind: Kind, x: Value, **attrs: Any) -> Value:
         """An exchange whose blocks go by the replicas' numbers. TensorFlow's go by their ranks."""
         carried = self._carried(x)
-        if kind in ("ReduceScatter", "AllToAll"):
+        if kind in (Kind.REDUCE_SCATTER, Kind.ALL_TO_ALL):
             carried = self._permuted_blocks(carried, self._rank_order().replicas)
         result = self._by_rank(kind, carried, **attrs)
-        if kind in ("Gather", "AllToAll"):
+        if kind in (Kind.ALL_GATHER, Kind.ALL_TO_ALL):
             result = self._permuted_blocks(result, self._rank_order().ranks)
         return self.cast(result, x.dtype)
 
@@ -191,7 +193,7 @@ class Replica(Host):
         if self.program.rank_order is None:
             b = Replica(self.program, self.root)  # All fetches share it, so it waits for nothing.
             own = b._carried(b.Reshape(b.number(), b.indices([1])))
-            replicas = b.cast(b._by_rank("Gather", own), dtypes.INT32)
+            replicas = b.cast(b._by_rank(Kind.ALL_GATHER, own), dtypes.INT32)
             self.program.rank_order = RankOrder(replicas, b.InvertPermutation(replicas))
         return self.program.rank_order
 
@@ -202,10 +204,10 @@ class Replica(Host):
         permuted = self.GatherV2(blocks, order, self.indices(0))
         return self.Reshape(permuted, self.Shape(x) if static is None else self.indices(static))
 
-    def _by_rank(self, kind: str, x: Value, **attrs: Any) -> Value:
+    def _by_rank(self, kind: Kind, x: Value, **attrs: Any) -> Value:
         attrs["communication_hint"] = self._collectives.library
-        name = f"Collective{kind}V2"
-        tokens: list[list[Value]] = [] if kind == "BcastSend" else [[]]
+        name = kind.op_name
+        tokens: list[list[Value]] = [] if kind is Kind.BROADCAST else [[]]
         size, key = self.indices(self.count), self.indices(next(self.program.keys))
         if shapes.all_ints(x.type.shape) is not None:
             return self.build(name, x, size, self.indices(_GROUP), key, *tokens, **attrs)
@@ -214,6 +216,6 @@ class Replica(Host):
         flat = self.Reshape(x, self.indices([-1]))
         result = self.build(name, flat, size, key, self.Size(flat), *tokens, **attrs)
         shape = self.Shape(x)
-        if kind in ("Gather", "ReduceScatter"):
-            shape = self._with_rows(shape, "Mul" if kind == "Gather" else "FloorDiv")
+        if kind in (Kind.ALL_GATHER, Kind.REDUCE_SCATTER):
+            shape = self._with_rows(shape, "Mul" if kind is Kind.ALL_GATHER else "FloorDiv")
         return self.Reshape(result, shape)

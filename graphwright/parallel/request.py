@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import fnmatch
 from collections.abc import Iterable, Mapping
 
-from graphwright.errors import InputError, suggestion
+from graphwright.errors import InputError
 from graphwright.formats.linking import split_port
 from graphwright.ir import Dim, Effect, Graph, Node, Role, Symbolic, Value, dtypes
-from graphwright.ops import training
+from graphwright.ir.sizes import elements
 from graphwright.ops.resource_keys import resource_key
-from graphwright.ops.state import Variable
-from graphwright.ops.traits.costs import elements
+from graphwright.ops.state import OptimizerUpdate, Variable
 from graphwright.parallel.forms import AS_IT_IS, Split
+from graphwright.parallel.name_patterns import matching
 from graphwright.parallel.rules import ways_of
 
 _SPLITTABLE = frozenset(
@@ -30,20 +29,6 @@ def is_splittable(value: Value) -> bool:
 def dim_of(value: Value, axis: int) -> Dim:
     shape = (value.type.held or value.type).shape
     return shape[axis] if shape and axis < len(shape) else None
-
-
-def matching(graph: Graph, pattern: str) -> list[Node]:
-    """A node's own name, or else a pattern with `*`, `?` and `[...]`."""
-    name = split_port(pattern)[0]
-    names = [name] if name in graph.nodes else fnmatch.filter(graph.nodes, name)
-    return [graph.nodes[name] for name in names]
-
-
-def check_names(graph: Graph, patterns: Iterable[str], verb: str = "shard") -> None:
-    for pattern in patterns:
-        if not matching(graph, pattern):
-            hint = suggestion(pattern, list(graph.nodes)[:5000])
-            raise InputError(f"cannot {verb} {pattern!r}: no node has such a name.{hint}")
 
 
 def batch_feeds(fed: Iterable[Node], count: int) -> list[Value]:
@@ -141,7 +126,7 @@ def _families(graph: Graph) -> dict[Node, list[Node]]:
     first: dict[object, Node] = {}
     pairs = [(first.setdefault(resource_key(node), node), node) for node in variables]
     for node in graph.nodes.values():
-        if node.op.name in training.FORMULAS:
+        if isinstance(node.op, OptimizerUpdate):
             taken = zip(node.inputs, node.op.input_dtypes, strict=False)
             written = [x.node for x, t in taken if t.is_ref or t is dtypes.RESOURCE]
             pairs += [(written[0], x) for x in written if x in families and written[0] in families]

@@ -3,34 +3,25 @@
 from __future__ import annotations
 
 import functools
-import re
 from collections import defaultdict
 from collections.abc import Iterator
 
 from graphwright.analysis.calls import CallGraph
 from graphwright.analysis.conditions import ALWAYS, conditions
 from graphwright.ir import Effect, Module, Node, Op, dtypes
-from graphwright.ops.control_flow import Functional
+from graphwright.ops.control_flow import Flow, Functional
 from graphwright.ops.random import Sample
 from graphwright.ops.resource_keys import resource_key
-from graphwright.ops.sources import Const
-from graphwright.ops.state import Variable
+from graphwright.ops.segments import UnsortedSegments
+from graphwright.ops.sources import Check, Const, FunctionBoundary
+from graphwright.ops.state import Variable, VariableAccess
 from graphwright.ops.traits.kernels import has_kernel
 from graphwright.target import Target
-
-_ON_VARIABLES = re.compile(
-    r"(Resource)?((Sparse)?Apply\w+|Scatter\w+|StridedSliceAssign|CountUpTo|Gather(Nd)?)"
-    r"|Assign(Add|Sub)?(VariableOp)?|ReadVariableOp|VarIsInitializedOp|IsVariableInitialized"
-    r"|VariableShape|DisableCopyOnRead"
-)
-_CHECKS = ("Assert", "CheckNumerics", "CheckNumericsV2")
 
 
 def _may_repeat(op: Op) -> bool:
     """Whether each replica may run it on its own copies, and they all get the same."""
-    if op.signature is None:
-        return False
-    return op.effect is Effect.NONE or op.name in _CHECKS or bool(_ON_VARIABLES.fullmatch(op.name))
+    return op.effect is Effect.NONE or (isinstance(op, Check | VariableAccess) and not op.is_random)
 
 
 def on_host(module: Module, fed: set[Node], target: Target) -> dict[Node, str]:
@@ -60,9 +51,9 @@ def on_host(module: Module, fed: set[Node], target: Target) -> dict[Node, str]:
 
 
 def _is_sized_by_values(node: Node) -> bool:
-    if node.op.name.startswith("UnsortedSegment"):
+    if isinstance(node.op, UnsortedSegments):
         return node.inputs[2].type.ints is None
-    return node.op.name.startswith(("Unique", "Where"))
+    return node.op.has_dynamic_size
 
 
 def _sharing_state(node: Node) -> Iterator[Node]:
@@ -93,7 +84,7 @@ class _Reasons:
     def of(self, op: Op) -> str | None:
         if op.signature is None:
             return "its op is unknown"
-        if isinstance(op, Const) or op.name in _CHECKS:
+        if isinstance(op, Const | Check):
             return None
         kinds = {dtype.base for dtype in (*op.input_dtypes, *op.output_dtypes)}
         if dtypes.STRING in kinds or op.attr("dtype") is dtypes.STRING:
@@ -114,9 +105,5 @@ class _Reasons:
             return False
         inner = {node.op for body in bodies if body for node in body.nodes.values()}
         return all(
-            _may_repeat(each)
-            or isinstance(each, Functional)
-            or each.effect is Effect.FLOW
-            or each.name in ("_Arg", "_Retval")
-            for each in inner
+            _may_repeat(x) or isinstance(x, Functional | Flow | FunctionBoundary) for x in inner
         )

@@ -7,7 +7,7 @@ from graphwright.analysis.effects import mark_taints
 from graphwright.analysis.reachability import ancestors
 from graphwright.errors import InputError
 from graphwright.ir import Graph, Node, Role
-from graphwright.ops.collectives import CLUSTER, Communication
+from graphwright.ops.collectives import CLUSTER, ClusterBoundary, Communication
 from graphwright.parallel import clusters, ordering, request, residence, unrolling
 from graphwright.parallel.partition import partition
 from graphwright.parallel.planning import Plan
@@ -53,8 +53,7 @@ def run(context: Context) -> None:
 def _require_single_device(context: Context) -> None:
     for graph in context.workspace.module.graphs():
         for node in graph.nodes.values():
-            is_in_cluster = CLUSTER in node.op.attrs or node.op.name.startswith("TPUReplicated")
-            if is_in_cluster or isinstance(node.op, Communication):
+            if CLUSTER in node.op.attrs or isinstance(node.op, ClusterBoundary | Communication):
                 raise InputError(
                     f"cannot lower to replicas: the graph is for many devices already, as "
                     f"{node.name!r} ({node.op.name}) shows"

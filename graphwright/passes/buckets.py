@@ -14,8 +14,9 @@ from graphwright.analysis.collectives import Contracted, Instance
 from graphwright.analysis.conditions import ALWAYS, conditions
 from graphwright.analysis.reachability import needed_by
 from graphwright.ir import Node, Op, Role, Taint, Value, shapes
-from graphwright.ops.collectives import CLUSTER, Communication
-from graphwright.ops.traits import costs
+from graphwright.ir.sizes import elements, nbytes
+from graphwright.ops.collectives import CLUSTER, Communication, MergeableAllReduce
+from graphwright.ops.registry import names_of
 from graphwright.parallel import ordering
 from graphwright.rewrite import (
     EXACT,
@@ -33,18 +34,18 @@ MERGE_ALL_REDUCES = declare(
     "Small all-reduces become one, of their concatenation.",
     floats=ROUNDING,
 )
-MERGEABLE = ("CollectiveReduce", "CollectiveReduceV2", "CrossReplicaSum")
+_MERGEABLE = names_of(MergeableAllReduce)
 _MAY_DIFFER = ("instance_key", "_has_manual_control_dependencies", "_gradient_op_type")
 
 
 def run(context: Context) -> None:
     graph, options = context.graph, context.workspace.options
-    enabled = set(options.config.scoped_allocator_opts.enable_op or MERGEABLE)
-    for name in sorted(enabled - set(MERGEABLE)):
+    enabled = set(options.config.scoped_allocator_opts.enable_op or _MERGEABLE)
+    for name in sorted(enabled - set(_MERGEABLE)):
         context.workspace.warn(
-            f"scoped_allocator_opts has no effect on {name}: it merges {', '.join(MERGEABLE)}"
+            f"scoped_allocator_opts has no effect on {name}: it merges {', '.join(_MERGEABLE)}"
         )
-    enabled &= set(MERGEABLE)
+    enabled &= set(_MERGEABLE)
     nodes = [node for node in graph.nodes.values() if isinstance(node.op, Communication)]
     if not any(node.op.name in enabled for node in nodes) or not context.allows(MERGE_ALL_REDUCES):
         return
@@ -107,7 +108,7 @@ def _buckets(similar: list[Instance], limit: int) -> Iterator[list[Instance]]:
     bucket: list[Instance] = []
     size = 0
     for instance in similar:
-        own = costs.nbytes(instance.members[0].inputs[0].type)
+        own = nbytes(instance.members[0].inputs[0].type)
         if own >= limit:
             continue
         if size + own > limit:
@@ -132,7 +133,7 @@ def _merge(context: Context, nodes: Sequence[Node]) -> None:
     """One device's all-reduces become the first of them, on their operands laid end to end."""
     first, b = nodes[0], _Placed(context, nodes[0])
     sizes = [shapes.all_ints(node.inputs[0].type.shape) or () for node in nodes]
-    lengths = b.indices([costs.elements(node.inputs[0].type) for node in nodes])
+    lengths = b.indices([elements(node.inputs[0].type) for node in nodes])
     flat, axis = b.indices([-1]), b.indices(0)
     joined = b.ConcatV2([b.Reshape(node.inputs[0], flat) for node in nodes], axis)
     reduced = b.apply(first.op, joined, *first.inputs[1:])

@@ -2,26 +2,19 @@
 
 from __future__ import annotations
 
-import re
-
 from graphwright.analysis.calls import CallGraph
 from graphwright.ir import Effect, Node, Op, Role, Taint, dtypes
-from graphwright.ops import training
 from graphwright.ops.collectives import CLUSTER
 from graphwright.ops.control_flow import Functional
-from graphwright.ops.traits import costs
+from graphwright.ops.families import Contraction
+from graphwright.ops.sources import FunctionBoundary
+from graphwright.ops.state import Assign, Assignment, OptimizerUpdate, ReadVariableOp
 from graphwright.ops.traits.kernels import has_kernel
 from graphwright.rewrite import ROUNDING, Context, declare
 
 MARK_FOR_XLA = declare(
     "mark_for_xla", ROUNDING, "A node is marked for TensorFlow to compile with XLA."
 )
-_CHECKING = re.compile(
-    r"Gather|Scatter|Segment|Sparse|Stitch|Partition|InTopK|Bincount|Unique|Where"
-)
-"""Compiled, these would clamp a bad index instead of failing, or compile again for each size."""
-_DIVISIONS = ("Div", "FloorDiv", "FloorMod", "Mod", "TruncateDiv", "TruncateMod")
-_ON_VARIABLES = ("ReadVariableOp", "AssignAddVariableOp", "AssignSubVariableOp", *training.FORMULAS)
 
 
 def run(context: Context) -> None:
@@ -39,9 +32,9 @@ def run(context: Context) -> None:
                 n.op for body in bodies if body for n in body.nodes.values() if not n.op.functions
             }
             return None not in bodies and all(
-                x.name in ("_Arg", "_Retval") or _keeps_meaning(x) for x in inner
+                isinstance(x, FunctionBoundary) or _keeps_meaning(x) for x in inner
             )
-        return _keeps_meaning(op) and (takes_layers or not costs.is_product(op))
+        return _keeps_meaning(op) and (takes_layers or not isinstance(op, Contraction))
 
     for node in context.graph.nodes.values():
         op = node.op
@@ -74,8 +67,11 @@ def _computing(context: Context, calls: CallGraph, node: Node) -> list[Node]:
 
 
 def _keeps_meaning(op: Op) -> bool:
-    if op.signature is None or not (op.effect is Effect.NONE or op.name in _ON_VARIABLES):
+    """Whether XLA compiles the op to what TensorFlow's kernel does, failures included."""
+    is_on_variable = isinstance(op, ReadVariableOp | Assignment | OptimizerUpdate)
+    if not (op.effect is Effect.NONE or (is_on_variable and not isinstance(op, Assign))):
         return False
-    if _CHECKING.search(op.name) or "Random" in op.name or dtypes.STRING in op.output_dtypes:
+    # XLA clamps a bad index, compiles again for each size, and draws other random numbers.
+    if op.checks_values or op.has_dynamic_size or op.is_random:
         return False
-    return has_kernel(op, "xla") and not (op.name in _DIVISIONS and op.attr("T").is_integer)
+    return dtypes.STRING not in op.output_dtypes and has_kernel(op, "xla")

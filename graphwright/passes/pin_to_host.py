@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 
 from graphwright.ir import Argument, Effect, Node, Role, Value, dtypes
+from graphwright.ops.collectives import ClusterBoundary
+from graphwright.ops.runtime import TpuOp
 from graphwright.ops.traits import kernels
 from graphwright.rewrite import EXACT, Context, declare
 
@@ -21,7 +23,7 @@ def run(context: Context) -> None:
     if not context.allows(PIN_TO_HOST):
         return
     may_have_gpu = context.target.device in (None, "gpu")
-    if not may_have_gpu or any(node.op.written_name.startswith("TPU") for node in order):
+    if not may_have_gpu or any(node.op.is_written_as(TpuOp, ClusterBoundary) for node in order):
         context.workspace.warn("pin_to_host_optimization has no effect: it is for GPUs")
         return
     colocated = {group[5:] for node in order for group in node.op.colocation_groups}

@@ -12,7 +12,7 @@ from graphwright.ir import Graph, Module, Node, Op, Value
 from graphwright.ops import OpTable
 from graphwright.option_forms import names
 from graphwright.options import Options
-from graphwright.parallel import request
+from graphwright.parallel import name_patterns
 from graphwright.protos.graph_pb2 import GraphDef
 from graphwright.rewrite import Builder, Context, Workspace
 
@@ -34,8 +34,8 @@ class Draft:
 
     def matching(self, patterns: Iterable[str], verb: str) -> list[Node]:
         listed = names(patterns, "nodes")
-        request.check_names(self.graph, listed, verb)
-        return [node for pattern in listed for node in request.matching(self.graph, pattern)]
+        name_patterns.check_names(self.graph, listed, verb)
+        return [node for pattern in listed for node in name_patterns.matching(self.graph, pattern)]
 
     def value(self, name: str, verb: str) -> Value:
         linking.find_named(self.graph, name, verb)

@@ -11,6 +11,7 @@ import numpy as np
 from graphwright.errors import InputError, check_choice
 from graphwright.ir import Effect, Node, Value, dtypes
 from graphwright.ops import training
+from graphwright.ops.state import OptimizerUpdate, SparseOptimizerUpdate
 from graphwright.ops.traits.kernels import has_kernel
 from graphwright.option_forms import names
 from graphwright.protos.graph_pb2 import GraphDef
@@ -50,11 +51,11 @@ def cross_shard_optimizer(
     """Each optimizer op gets the mean, or the sum, of its group's gradients."""
     check_choice("reduction", reduction, ("mean", "sum"))
     draft = Draft(graph)
-    updates = [node for node in draft.graph.nodes.values() if node.op.name in training.FORMULAS]
+    updates = [node for node in draft.graph.nodes.values() if isinstance(node.op, OptimizerUpdate)]
     if not updates:
         raise InputError("the graph has no optimizer op, such as ResourceApplyAdam")
     for node in updates:
-        if "Sparse" in node.op.name:
+        if isinstance(node.op, SparseOptimizerUpdate):
             raise InputError(f"{node.name!r} applies a sparse gradient: use auto_parallel instead")
         b, own = draft.builder(node.name), training.named_operands(node.op, node.inputs)["grad"]
         total = _summed(b, own, group_assignment)

@@ -6,8 +6,6 @@ from tensorflow.python.framework import kernels
 from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
 import graphwright
-from graphwright.ops import signatures
-from graphwright.ops.traits import precision
 from tests.support.graphs import feed, noise, switch_merge, v1
 from tests.support.networks import Images, assert_near, built, relative_error
 from tests.support.structure import not_inlined
@@ -163,8 +161,14 @@ def test_classes_can_be_overridden():
         mixed(build, precision_classes={"Matmul": "deny"})
 
 
-def test_every_classified_op_exists():
-    assert not precision._CLASSES.keys() - set(signatures.names())
+@pytest.mark.parametrize(("config", "dtype", "tolerance"), VARIANTS[:2])
+def test_the_third_batch_matmul_is_converted(config, dtype, tolerance):
+    def build():
+        x = feed("x", noise(0, 2, 4, 32))
+        return tf.raw_ops.BatchMatMulV3(x=x, y=noise(1, 2, 8, 32) / 4, adj_y=True, Tout=tf.float32)
+
+    result = mixed(build, config, tolerance)
+    assert (types(result, "BatchMatMulV2"), result.ops["BatchMatMulV3"]) == ({dtype}, 0)
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,10 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from graphwright.ir import Op
+from graphwright.ir import Op, dtypes
 
+TENSOR_CORES_SINCE = {dtypes.FLOAT16: (7, 0), dtypes.BFLOAT16: (8, 0), dtypes.FLOAT32: (8, 0)}
+"""The compute capability from which a GPU has tensor cores for each type."""
 _FALLBACK = "any"
 _TABLE_OF = {"portable": "cpu", "tpu": "xla"}
 HOST = "/device:CPU:0"

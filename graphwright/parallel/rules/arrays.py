@@ -6,7 +6,9 @@ import itertools
 from collections.abc import Hashable, Iterator
 
 from graphwright.ir import Node, Value, shapes
-from graphwright.ops.random import STATEFUL
+from graphwright.ops.joining import Concatenation, Splitting
+from graphwright.ops.random import Sample
+from graphwright.ops.registry import names_of
 from graphwright.ops.slicing import Masked
 from graphwright.parallel.forms import SUM, WHOLE, Sizes, Split, Way
 from graphwright.parallel.replica import Replica
@@ -46,7 +48,7 @@ def count(node: Node) -> Iterator[Way]:
         yield Way([Split(axis)], [WHOLE], of_all if node.op.name == "Size" else None)
 
 
-@rule("Fill", *STATEFUL)
+@rule("Fill", *names_of(Sample))
 def generate(node: Node) -> Iterator[Way]:
     labels = axes(node.outputs[0])
     return along(node, [ShapeOf(labels)], [labels])
@@ -102,19 +104,20 @@ def transpose(node: Node) -> Iterator[Way]:
     yield from along(node, [labels], [[labels[axis] for axis in ints(node.inputs[1])]])
 
 
-@rule("ConcatV2")
+@rule(*names_of(Concatenation))
 def concatenate(node: Node) -> Iterator[Way]:
+    position = 0 if node.op.name == "Concat" else len(node.inputs) - 1
     labels = axes(node.outputs[0])
-    labels = but(labels, axis_in(node.inputs[-1], len(labels)))
-    return along(node, [labels] * (len(node.inputs) - 1), [labels])
+    labels = but(labels, axis_in(node.inputs[position], len(labels)))
+    return along(node, [() if i == position else labels for i in range(len(node.inputs))], [labels])
 
 
-@rule("Split", "SplitV")
+@rule(*names_of(Splitting))
 def split(node: Node) -> Iterator[Way]:
-    is_even = node.op.name == "Split"
-    labels = axes(node.inputs[is_even])
-    labels = but(labels, axis_in(node.inputs[0 if is_even else 2], len(labels)))
-    return along(node, [(), labels] if is_even else [labels], [labels] * len(node.outputs))
+    assert isinstance(node.op, Splitting)
+    labels = axes(node.inputs[node.op.data_operand])
+    labels = but(labels, axis_in(node.inputs[node.op.axis_operand], len(labels)))
+    return along(node, [*[()] * node.op.data_operand, labels], [labels] * len(node.outputs))
 
 
 @rule("Pack", "Unpack")
@@ -153,7 +156,7 @@ def cut_box(node: Node) -> Iterator[Way]:
 @rule("StridedSlice", "StridedSliceGrad")
 def subscript(node: Node) -> Iterator[Way]:
     assert isinstance(node.op, Masked)
-    is_gradient, bounds = node.op.name.endswith("Grad"), [x.type for x in node.inputs[1:4]]
+    is_gradient, bounds = node.op.is_backward, [x.type for x in node.inputs[1:4]]
     whole = shape((node.outputs if is_gradient else node.inputs)[0])
     for old, new in node.op.uncut_axes(whole, *bounds):
         if is_gradient:

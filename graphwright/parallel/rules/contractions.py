@@ -6,28 +6,29 @@ from collections.abc import Hashable, Iterator
 from functools import partial
 
 from graphwright.ir import Node, Value, shapes
+from graphwright.ops.reductions import Reduction
+from graphwright.ops.registry import names_of, versions
 from graphwright.parallel.forms import SUM, WHOLE, Partial, Split, Way
 from graphwright.parallel.replica import Replica
 from graphwright.parallel.rules.table import along, axes, axis_in, but, ints, linear, rule, shape
 
-_MERGES = {"Sum": "Add", "Prod": "Mul", "Max": "Max", "Min": "Min", "Any": "Max", "All": "Min"}
 
-
-@rule("Mean", *_MERGES)
+@rule(*names_of(Reduction))
 def reduce(node: Node) -> Iterator[Way]:
     def share_of_mean(b: Replica, *operands: Value) -> Value:
         return b.RealDiv(b.same(*operands), b.const(b.count))
 
-    name, rank = node.op.name, len(shape(node.inputs[0]))
+    op, rank = node.op, len(shape(node.inputs[0]))
+    assert isinstance(op, Reduction)
     reduced = {shapes.normalize_axis(axis, rank) for axis in ints(node.inputs[1])}
     kept = [axis for axis in range(rank) if axis not in reduced or node.op.attr("keep_dims")]
-    if name == "Sum":
+    if op.name == "Sum":
         yield linear(node)
     for axis in range(rank):
         if axis not in reduced:
             yield Way([Split(axis), WHOLE], [Split(kept.index(axis))])
-        elif name != "Mean":
-            yield Way([Split(axis), WHOLE], [Partial(_MERGES[name])])
+        elif not op.is_average:
+            yield Way([Split(axis), WHOLE], [Partial(op.combiner)])
         elif node.outputs[0].dtype.is_float:
             yield Way([Split(axis), WHOLE], [SUM], share_of_mean)
 
@@ -44,7 +45,7 @@ def find_extreme(node: Node) -> Iterator[Way]:
     return along(node, [labels], [[label for label in labels if label is not None]])
 
 
-@rule("MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3")
+@rule("MatMul", *versions("BatchMatMul"))
 def multiply(node: Node) -> Iterator[Way]:
     op, batch = node.op, axes(node.outputs[0])[:-2]
     left = "ki" if op.attr("transpose_a") or op.attr("adj_x") else "ik"

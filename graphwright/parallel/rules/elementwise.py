@@ -6,14 +6,12 @@ from collections.abc import Iterator
 
 from graphwright.ir import Node
 from graphwright.ops.elementwise import Gradient
-from graphwright.ops.registry import CLASSES
+from graphwright.ops.registry import names_of
 from graphwright.parallel.forms import AS_IT_IS, WHOLE, Way
 from graphwright.parallel.rules.table import ELEMENTWISE, along, axes, linear, rule, shape
 
-_GRADIENTS = [name for name, cls in CLASSES.items() if issubclass(cls, Gradient)]
 
-
-@rule(ELEMENTWISE, "ZerosLike", "OnesLike", "ClipByValue", "LeakyReluGrad", *_GRADIENTS)
+@rule(ELEMENTWISE, "ZerosLike", "OnesLike", "ClipByValue", "LeakyReluGrad", *names_of(Gradient))
 def broadcasting(node: Node) -> Iterator[Way]:
     labels = axes(node.outputs[0])
     return along(node, [labels[len(labels) - len(shape(x)) :] for x in node.inputs], [labels])

@@ -5,17 +5,18 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from graphwright.ir import Node, Value
+from graphwright.ops.convolution import FilterGradient, InputGradient
+from graphwright.ops.registry import names_of
 from graphwright.parallel.forms import Way
 from graphwright.parallel.rules.table import ShapeOf, along, axes, rule, shape
 
 
 def _image(node: Node, value: Value, channels: str) -> str:
     space = "." * (len(shape(value)) - 2)
-    is_first = str(node.op.attr("data_format")).startswith("NC")
-    return f"b{channels}{space}" if is_first else f"b{space}{channels}"
+    return f"b{channels}{space}" if node.op.is_channels_first else f"b{space}{channels}"
 
 
-@rule("Conv2D", "Conv3D")
+@rule("Conv", "Conv2D", "Conv3D")
 def convolve(node: Node) -> Iterator[Way]:
     x, filters = node.inputs
     image, kernel = _image(node, x, "i"), "." * (len(shape(filters)) - 2) + "io"
@@ -24,12 +25,12 @@ def convolve(node: Node) -> Iterator[Way]:
     return along(node, [image, kernel], [_image(node, x, "o")])
 
 
-@rule("Conv2DBackpropInput", "Conv3DBackpropInputV2", "DepthwiseConv2dNativeBackpropInput")
+@rule(*names_of(InputGradient))
 def convolve_back(node: Node) -> Iterator[Way]:
     return along(node, [ShapeOf("b"), (), "b"], ["b"])
 
 
-@rule("Conv2DBackpropFilter", "Conv3DBackpropFilterV2", "DepthwiseConv2dNativeBackpropFilter")
+@rule(*names_of(FilterGradient))
 def filter_gradient(node: Node) -> Iterator[Way]:
     return along(node, ["b", (), "b"], [()])
 
@@ -60,13 +61,13 @@ def _windows_one_image(node: Node) -> bool:
 @rule("BiasAdd", "BiasAddV1", "BiasAddGrad")
 def bias(node: Node) -> Iterator[Way]:
     labels = axes(node.inputs[0])
-    channels = [labels[1 if node.op.attr("data_format") == "NCHW" else -1]]
-    if node.op.name == "BiasAddGrad":
+    channels = [labels[1 if node.op.is_channels_first else -1]]
+    if node.op.is_backward:
         return along(node, [labels], [channels])
     return along(node, [labels, channels], [labels])
 
 
-@rule("Softmax", "LogSoftmax", "TopKV2")
+@rule("Softmax", "LogSoftmax", "TopK", "TopKV2")
 def each_row(node: Node) -> Iterator[Way]:
     labels = axes(node.inputs[0])[:-1]
     return along(node, [labels], [labels] * len(node.outputs))

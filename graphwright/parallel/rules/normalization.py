@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from graphwright.ir import Node, Value, dtypes
-from graphwright.ops.normalization import BatchNorm, FusedBatchNormGrad
+from graphwright.ops.normalization import BatchNorm, FusedBatchNorm, FusedBatchNormGrad
+from graphwright.ops.registry import names_of
 from graphwright.parallel.forms import RESERVE, SUM, WHOLE, Split, Way
 from graphwright.parallel.replica import Replica
 from graphwright.parallel.rules.table import rule, shape
 
-_VERSIONS = ("", "V2", "V3")
 _BATCH = Split(0)
 
 
@@ -71,7 +71,7 @@ def _train_back(
     return [b.cast(dx, x.dtype), *sums, unused, unused]
 
 
-@rule(*(f"FusedBatchNorm{version}" for version in _VERSIONS))
+@rule(*names_of(FusedBatchNorm))
 def normalize(node: Node) -> Iterator[Way]:
     takes, reserves = [_BATCH, *[WHOLE] * 4], node.outputs[3:]
     shape(node.inputs[0])
@@ -88,7 +88,7 @@ def _is_own_gradient(user: Node, node: Node) -> bool:
     return is_alike and user.inputs[1] is node.inputs[0] and user.inputs[3:] == node.outputs[3:]
 
 
-@rule(*(f"FusedBatchNormGrad{version}" for version in _VERSIONS))
+@rule(*names_of(FusedBatchNormGrad))
 def normalize_back(node: Node) -> Iterator[Way]:
     reserves = len(node.inputs) - 3
     if node.op.attr("is_training"):

@@ -6,14 +6,14 @@ from collections.abc import Iterator
 
 from graphwright.ir import Node
 from graphwright.ops import training
+from graphwright.ops.families import Combiner
+from graphwright.ops.registry import names_of
+from graphwright.ops.state import Assignment, SparseOptimizerUpdate
 from graphwright.parallel.forms import AS_IT_IS, WHOLE, Way
 from graphwright.parallel.rules.table import along, axes, but, rule, shape
 
-_SCATTERS = ("Update", "Add", "Sub", "Mul", "Div", "Min", "Max")
 
-
-@rule("ReadVariableOp", "AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp")
-@rule("Assign", "AssignAdd", "AssignSub")
+@rule("ReadVariableOp", *names_of(Assignment))
 def read_or_assign(node: Node) -> Iterator[Way]:
     labels = axes(node.inputs[0])
     return along(node, [labels] * len(node.inputs), [labels] * len(node.outputs))
@@ -28,13 +28,13 @@ def query(node: Node) -> Iterator[Way]:
 def update(node: Node) -> Iterator[Way]:
     """All formulas treat each element alone. A sparse one picks rows, so it needs them all."""
     labels = axes(node.inputs[0])
-    labels = but(labels, 0) if "Sparse" in node.op.name else labels
+    labels = but(labels, 0) if isinstance(node.op, SparseOptimizerUpdate) else labels
     named = training.named_operands(node.op, node.inputs)
     operands = [labels if x is not named.get("indices") and shape(x) else () for x in node.inputs]
     return along(node, operands, [labels] * len(node.outputs))
 
 
-@rule(*(f"{kind}Scatter{how}" for kind in ("", "Resource") for how in _SCATTERS))
+@rule(*(f"{kind}Scatter{how.value}" for kind in ("", "Resource") for how in Combiner))
 def scatter(node: Node) -> Iterator[Way]:
     variable, where, updates = node.inputs
     labels = but(axes(variable), 0)

@@ -7,8 +7,9 @@ import math
 
 from graphwright.ir import Effect, Node, Role, Shape, Taint, TensorType, Value
 from graphwright.ir.graph import is_back_edge
-from graphwright.ops.control_flow import Enter, Exit
-from graphwright.ops.traits import layouts
+from graphwright.ops.control_flow import Enter, Exit, NextIteration
+from graphwright.ops.families import Formatted
+from graphwright.ops.normalization import BatchNorm
 from graphwright.rewrite import Context
 
 _GUESSED_SIZE = 32
@@ -36,8 +37,7 @@ class Facts:
         dims = (None,) * rank if shape is None else shape
         size = math.prod(dim if isinstance(dim, int) else _GUESSED_SIZE for dim in dims)
         depth = self._depths[value.node] if value.node.taints & Taint.FRAME else 0
-        width = value.dtype.numpy.itemsize if value.dtype.numpy else 1
-        return int(size * width * _GUESSED_ITERATIONS**depth)
+        return int(size * (value.dtype.width or 1) * _GUESSED_ITERATIONS**depth)
 
     def may_change(self, value: Value) -> bool:
         """Whether it matters when this image is read, because something overwrites its buffer."""
@@ -51,7 +51,7 @@ class Facts:
             if not node.taints & Taint.MUTABLE:
                 continue
             is_source = node.op.effect or node.role & Role.FED
-            passes_on = node.op.name not in layouts.FORMATTED
+            passes_on = not isinstance(node.op, Formatted)
             if is_source or (passes_on and any(value.node in found for value in node.inputs)):
                 found.add(node)
         return found
@@ -72,7 +72,7 @@ class Facts:
         back_edges = [
             (value, node)
             for node in order
-            if node.op.name == "Merge"
+            if node.op.takes_back_edge
             for value in node.inputs
             if is_back_edge(value.node, node)
         ]
@@ -100,23 +100,23 @@ class Facts:
             if all(value.type.shape is not None for value in node.outputs):
                 continue
             inputs = [types.get(v, v.type) for v in node.inputs if not is_back_edge(v.node, node)]
-            if op.name in ("NextIteration", "Exit"):
+            if isinstance(op, NextIteration | Exit):
                 found = inputs
-            elif op.name == "Merge" and inputs:
+            elif op.takes_back_edge and inputs:
                 inputs += [weakened[node]] if node in weakened else []
                 found = [functools.reduce(TensorType.join, inputs)]
-            elif op.name in layouts.FORMATTED or any(value in types for value in node.inputs):
+            elif isinstance(op, Formatted) or any(value in types for value in node.inputs):
                 found = list(self._inference.output_types(op, inputs))
             else:
                 continue
-            if op.name in layouts.FORMATTED and found[0].shape is None:
-                found[0] = _image_type(node, found[0])
+            if isinstance(op, Formatted) and found[0].shape is None:
+                found[0] = _image_type(op, found[0])
             pairs = zip(node.outputs, found, strict=False)
             types.update((value, known) for value, known in pairs if known.shape is not None)
         return types
 
 
-def _image_type(node: Node, known: TensorType) -> TensorType:
-    rank = layouts.stated_rank(node.op)
-    is_plain = node.op.attr("data_format") != "NCHW_VECT_C" and node.op.name not in layouts.NORMS
+def _image_type(op: Formatted, known: TensorType) -> TensorType:
+    rank = op.stated_rank
+    is_plain = op.attr("data_format") != "NCHW_VECT_C" and not isinstance(op, BatchNorm)
     return known.with_shape((None,) * rank) if rank and is_plain else known

@@ -8,18 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from graphwright.ir import Effect, Node, Role, ShapeAttr, Tensor, Value
-from graphwright.ops.traits import layouts
-from graphwright.ops.traits.layouts import Ports, Result
+from graphwright.ir import Effect, Node, Role, ShapeAttr, ShapeError, Tensor, Value
+from graphwright.ir.traits import Outputs, Ports
+from graphwright.ops.convolution import Convolution
+from graphwright.ops.families import Formatted
+from graphwright.ops.pooling import Pooling
+from graphwright.ops.slicing import Masked
 from graphwright.passes.layout.facts import Facts
 from graphwright.passes.layout.turns import Turn
 
 UNKNOWN_OP = "it is fused, or has attributes that are not known"
 UNKNOWN_RANK = "its images are not known to have four or five axes"
-
+_UNFIT = "its operands do not allow another layout"
 _TRANSPOSABLE = ("float", "int", "uint", "bool", "complex")
-_BROADCASTING = ("BroadcastTo", "ClipByValue")
-_SLICE_MASKS = ("begin_mask", "end_mask", "shrink_axis_mask")
 
 
 class StuckError(Exception):
@@ -42,7 +43,7 @@ class Move:
 
 
 def plan(node: Node, turn: Turn, facts: Facts, exact: bool) -> Move:
-    op, ports = node.op, layouts.ports(node.op)
+    op, ports = node.op, node.op.ports
     if ports is None:
         raise StuckError(UNKNOWN_OP)
     if node.role & Role.OPAQUE:
@@ -55,12 +56,12 @@ def plan(node: Node, turn: Turn, facts: Facts, exact: bool) -> Move:
         )
 
     move = Move(_image_positions(node, ports), list(ports.vectors))
-    if ports.result is Result.FIRST:
+    if ports.outputs is Outputs.FIRST:
         move.results = [0]
-    elif ports.result is Result.EACH:
+    elif ports.outputs is Outputs.EACH:
         move.results = list(range(len(node.outputs)))
-    if op.name in layouts.FORMATTED:
-        _change_format(node, move, turn, facts)
+    if isinstance(op, Formatted):
+        _change_format(node, op, move, turn, facts)
     else:
         _carry(node, ports, move, turn, facts)
     values = (*(node.inputs[i] for i in move.images), *(node.outputs[i] for i in move.results))
@@ -71,14 +72,14 @@ def plan(node: Node, turn: Turn, facts: Facts, exact: bool) -> Move:
 
 def rank_of_images(node: Node, facts: Facts) -> int | None:
     """For an op that has a format."""
-    if node.op.signature is None or node.op.name not in layouts.FORMATTED:
+    if not isinstance(node.op, Formatted) or node.op.ports is None:
         return None
-    ranks = (facts.rank(node.inputs[i]) for i in layouts.FORMATTED[node.op.name].images or ())
-    return layouts.stated_rank(node.op) or next(filter(None, ranks), None)
+    ranks = (facts.rank(node.inputs[i]) for i in node.op.ports.images or ())
+    return node.op.stated_rank or next(filter(None, ranks), None)
 
 
 def _is_whole_number(node: Node) -> bool:
-    return not any(v.dtype.is_float or v.dtype.is_complex for v in (*node.inputs, *node.outputs))
+    return not any(v.dtype.is_inexact for v in (*node.inputs, *node.outputs))
 
 
 def _image_positions(node: Node, ports: Ports) -> list[int]:
@@ -88,22 +89,20 @@ def _image_positions(node: Node, ports: Ports) -> list[int]:
     return [i for i in range(count) if ports.axes is None or i != ports.axes % count]
 
 
-def _change_format(node: Node, move: Move, turn: Turn, facts: Facts) -> None:
-    op, rank = node.op, turn.rank
-    spelled = {layouts.format_name(op, r, not turn.to_first) for r in (4, 5)}
+def _change_format(node: Node, op: Formatted, move: Move, turn: Turn, facts: Facts) -> None:
+    rank = turn.rank
+    spelled = {op.format_name(r, not turn.to_first) for r in (4, 5)}
     if op.attr("data_format") not in spelled:
         raise StuckError(f"its format is {op.attr('data_format')}")
     ranks = {facts.rank(node.inputs[i]) for i in move.images} - {None}
     if rank_of_images(node, facts) != rank or ranks - {rank}:
         raise StuckError(UNKNOWN_RANK)
-    move.attrs["data_format"] = layouts.format_name(op, rank, turn.to_first)
-    for name, width in layouts.PER_AXIS_ATTRS.items():
-        if numbers := op.attrs.get(name):
-            if len(numbers) != rank * width:
-                raise StuckError(f"its {name} do not fit {rank} axes")
-            rows = [numbers[i : i + width] for i in range(0, len(numbers), width)]
-            move.attrs[name] = sum(turn.apply(rows), ())
-    if turn.to_first and op.name in layouts.POOLS:
+    move.attrs["data_format"] = op.format_name(rank, turn.to_first)
+    try:
+        move.attrs |= op.permuted_attrs(turn.order)
+    except ShapeError as error:
+        raise StuckError(str(error)) from None
+    if turn.to_first and isinstance(op, Pooling):
         window = op.attr("ksize") or node.inputs[move.vectors[0]].type.ints
         if not window or (window[0], window[-1]) != (1, 1):
             raise StuckError("it may pool across channels")
@@ -114,7 +113,7 @@ def _change_format(node: Node, move: Move, turn: Turn, facts: Facts) -> None:
 def _carry(node: Node, ports: Ports, move: Move, turn: Turn, facts: Facts) -> None:
     """An op without a format."""
     op, rank = node.op, turn.rank
-    if ports.result is Result.SHAPES:
+    if ports.outputs is Outputs.SHAPES:
         move.images = move.shapes = [
             i for i in move.images if _is_image(node.inputs[i], turn, facts)
         ]
@@ -123,11 +122,11 @@ def _carry(node: Node, ports: Ports, move: Move, turn: Turn, facts: Facts) -> No
     elif op.name == "EnsureShape" and (dims := op.attr("shape").dims) is not None:
         _require(len(dims) == rank)
         move.attrs["shape"] = ShapeAttr(turn.apply(dims))
-    elif op.name.startswith("StridedSlice"):
-        _reorder_slice(node, move, turn)
+    elif isinstance(op, Masked):
+        _reorder_slice(node, op, move, turn)
     _require(op.attr("incompatible_shape_error") is not False)
 
-    broadcasts = op.elementwise or op.name in _BROADCASTING
+    broadcasts = op.elementwise or op.broadcasts
     for position in move.images:
         found = facts.rank(value := node.inputs[position])
         _require(found == rank or (broadcasts and found is not None and found < rank))
@@ -137,7 +136,7 @@ def _carry(node: Node, ports: Ports, move: Move, turn: Turn, facts: Facts) -> No
     axes = None if ports.axes is None else _renumber(node, ports.axes, move, turn)
     if op.name == "Squeeze":
         axes = _squeezed(node, move, turn, facts)
-    if ports.result is Result.FEWER_AXES and axes is not None:
+    if ports.outputs is Outputs.FEWER_AXES and axes is not None:
         if op.attr("keep_dims"):
             move.results = [0]
         else:
@@ -147,7 +146,7 @@ def _carry(node: Node, ports: Ports, move: Move, turn: Turn, facts: Facts) -> No
 
 def _require(condition: bool) -> None:
     if not condition:
-        raise StuckError("its operands do not allow another layout")
+        raise StuckError(_UNFIT)
 
 
 def _require_same_rest(dropped: Collection[int], turn: Turn) -> None:
@@ -156,7 +155,7 @@ def _require_same_rest(dropped: Collection[int], turn: Turn) -> None:
 
 def _is_image(value: Value, turn: Turn, facts: Facts) -> bool:
     """The gradient of a convolution measures its image and its filter with one ShapeN."""
-    layers = (user for user in value.users if user.op.name in layouts.CONVOLUTIONS)
+    layers = (user for user in value.users if isinstance(user.op, Convolution))
     is_filter = any(user.inputs[1:2] == [value] for user in layers)
     return facts.rank(value) == turn.rank and not is_filter
 
@@ -182,26 +181,16 @@ def _squeezed(node: Node, move: Move, turn: Turn, facts: Facts) -> list[int]:
     return listed or [i for i, dim in enumerate(facts.shape(node.inputs[0]) or ()) if dim == 1]
 
 
-def _reorder_slice(node: Node, move: Move, turn: Turn) -> None:
+def _reorder_slice(node: Node, op: Masked, move: Move, turn: Turn) -> None:
     """Spells the slice out with one entry for each axis, in the new order."""
-    op, positions = node.op, move.vectors[-3:]
+    positions = move.vectors[-3:]
     length = node.inputs[positions[0]].type.size
-    _require(isinstance(length, int) and length <= turn.rank and not op.attr("new_axis_mask"))
-    assert isinstance(length, int)
-    entries: list[int | None] = list(range(length))
-    ellipses = [i for i in range(length) if op.attr("ellipsis_mask") >> i & 1]
-    _require(len(ellipses) <= 1)
-    at = ellipses[0] if ellipses else length
-    entries[at : at + 1] = [None] * (turn.rank - length + len(ellipses))
-
-    def has(mask: str, entry: int | None) -> bool:
-        return mask != "shrink_axis_mask" if entry is None else bool(op.attr(mask) >> entry & 1)
-
-    move.attrs["ellipsis_mask"] = 0
-    for mask in _SLICE_MASKS:
-        move.attrs[mask] = sum(has(mask, entry) << i for i, entry in enumerate(turn.apply(entries)))
-    if dropped := [axis for axis, entry in enumerate(entries) if has("shrink_axis_mask", entry)]:
-        _require(op.name == "StridedSlice")
+    entries = op.entries_by_axis(length, turn.rank) if isinstance(length, int) else None
+    if entries is None:
+        raise StuckError(_UNFIT)
+    move.attrs |= op.masks_for(turn.apply(entries))
+    if dropped := [axis for axis, entry in enumerate(entries) if op.drops(entry)]:
+        _require(not op.is_backward)
         _require_same_rest(dropped, turn)
         move.results = []
     if None not in entries:

@@ -5,9 +5,16 @@ from __future__ import annotations
 import enum
 
 from graphwright import hardware
-from graphwright.ir import Node, Op, dtypes
-from graphwright.ops.traits import kernels, layouts
-from graphwright.ops.traits.precision import TENSOR_CORES_SINCE
+from graphwright.ir import Graph, Node, Op, dtypes
+from graphwright.ops.bias import FormattedBias
+from graphwright.ops.convolution import Convolution, ForwardConvolution
+from graphwright.ops.families import Formatted
+from graphwright.ops.fused import Fused
+from graphwright.ops.normalization import BatchNorm
+from graphwright.ops.pooling import Pooling
+from graphwright.ops.traits import kernels
+from graphwright.ops.traits.kernels import TENSOR_CORES_SINCE
+from graphwright.passes.layout.turns import turn_of
 from graphwright.protos.rewriter_config_pb2 import RewriterConfig
 from graphwright.rewrite import Workspace
 
@@ -30,6 +37,20 @@ class Policy:
         self._conversion = workspace.options.config.cpu_layout_conversion
         self._wishes: dict[tuple[Op, str], Wish] = {}
 
+    def candidates(self, graph: Graph) -> tuple[list[Node], list[Node]]:
+        """Find the Transposes that move channels, and the ops that prefer the other format."""
+        ops = {node.op for node in graph.nodes.values()}
+        formatted = {
+            op for op in ops if isinstance(op, Formatted | Fused) and op.attr("data_format")
+        }
+        transposes, layers = [], []
+        for node in graph.nodes.values():
+            if node.op in formatted and self.wish(node) in (Wish.PREFER, Wish.MUST):
+                layers.append(node)
+            elif node.op.name == "Transpose" and turn_of(node):
+                transposes.append(node)
+        return transposes, layers
+
     def wish(self, node: Node) -> Wish:
         key = node.op, node.device
         if key not in self._wishes:
@@ -47,27 +68,29 @@ class Policy:
         return named or target
 
     def _decide(self, op: Op, kind: str) -> Wish:
-        is_first = layouts.is_channels_first(op)
         if kind == "cpu":
-            return self._on_cpu(op, is_first)
+            return self._on_cpu(op, op.is_channels_first)
         if kind == "gpu":
-            return self._on_gpu(op, is_first)
-        return Wish.FREE if is_first else Wish.STAY
+            return self._on_gpu(op, op.is_channels_first)
+        return Wish.FREE if op.is_channels_first else Wish.STAY
 
     def _on_cpu(self, op: Op, is_first: bool) -> Wish:
-        to_first = self._conversion == RewriterConfig.NHWC_TO_NCHW
-        if to_first and layouts.onednn_takes_channels_first(op):
-            return Wish.STAY if is_first else Wish.FREE if op.name in layouts.BIASES else Wish.MUST
+        if not isinstance(op, Formatted):  # What a fused op fuses was chosen for one format.
+            return Wish.MUST if is_first else Wish.STAY
+        if self._conversion == RewriterConfig.NHWC_TO_NCHW and op.onednn_takes_channels_first:
+            return (
+                Wish.STAY if is_first else Wish.FREE if isinstance(op, FormattedBias) else Wish.MUST
+            )
         if not is_first:
             return Wish.STAY
-        if self._conversion or not layouts.cpu_takes_channels_first(op):
+        if self._conversion or not op.cpu_takes_channels_first:
             return Wish.MUST
-        return Wish.FREE if op.name in layouts.BIASES else Wish.PREFER
+        return Wish.FREE if isinstance(op, FormattedBias) else Wish.PREFER
 
     def _on_gpu(self, op: Op, is_first: bool) -> Wish:
-        if op.name in layouts.FUSED or not (is_first or layouts.gpu_takes_channels_first(op)):
+        if not isinstance(op, Formatted) or not (is_first or op.gpu_takes_channels_first):
             return Wish.STAY
-        if op.name not in (*layouts.CONVOLUTIONS, *layouts.NORMS, *layouts.POOLS):
+        if not isinstance(op, Convolution | BatchNorm | Pooling):
             return Wish.FREE
         # One choice for a whole module, so that a batch norm and its gradient agree.
         memory = self._workspace.cache
@@ -75,18 +98,18 @@ class Policy:
             memory[Policy] = self._gpu_prefers_channels_last()
         if is_first != memory[Policy]:
             return Wish.STAY
-        return Wish.PREFER if op.name in layouts.POOLS else Wish.MUST
+        return Wish.PREFER if isinstance(op, Pooling) else Wish.MUST
 
     def _gpu_prefers_channels_last(self) -> bool:
         """Tensor cores do, so it does if they will run at least half of the convolutions."""
         options = self._workspace.options
         nodes = (node for graph in self._workspace.module.graphs() for node in graph.nodes.values())
-        ops = [n.op for n in nodes if n.op.name in layouts.CONVOLUTIONS and self.kind(n) == "gpu"]
+        ops = [n.op for n in nodes if isinstance(n.op, Convolution) and self.kind(n) == "gpu"]
         found = [dtypes.FLOAT32 if options.to_float32 else op.attr("T") for op in ops]
         if self._halves_later():
             found = [dtypes.FLOAT16 if dtype is dtypes.FLOAT32 else dtype for dtype in found]
         since = dict(TENSOR_CORES_SINCE)
-        gradients = ["Backprop" in op.name for op in ops]
+        gradients = [not isinstance(op, ForwardConvolution) for op in ops]
         if (dtypes.FLOAT32, True) in zip(found, gradients, strict=True):
             del since[dtypes.FLOAT32]  # cuDNN's float32 gradients are faster with channels first.
         capability = hardware.capability(self._workspace.target.hardware)

@@ -12,7 +12,9 @@ from collections.abc import Iterable, Iterator
 from graphwright.analysis import bonds, cuts
 from graphwright.analysis.cuts import SINK, SOURCE, Net
 from graphwright.ir import Node, Value
-from graphwright.ops.traits import layouts
+from graphwright.ops.bias import FormattedBias
+from graphwright.ops.families import Formatted
+from graphwright.ops.normalization import BatchNorm
 from graphwright.passes.layout import moves
 from graphwright.passes.layout.facts import Facts
 from graphwright.passes.layout.moves import Move, StuckError
@@ -57,9 +59,9 @@ class Region:
         return turn if is_ours else None
 
     def _wish(self, node: Node) -> Wish:
-        if node.op.name not in layouts.FORMATTED:
+        if not isinstance(node.op, Formatted):
             return Wish.FREE
-        is_done = layouts.is_channels_first(node.op) == self._turn.to_first
+        is_done = node.op.is_channels_first == self._turn.to_first
         return Wish.STAY if is_done else self._policy.wish(node)
 
     def _explore(self, seeds: Iterable[Node]) -> None:
@@ -86,7 +88,7 @@ class Region:
                     pending += value.node, *value.users
 
     def _plan(self, node: Node) -> Move | None:
-        if (ports := layouts.ports(node.op)) is None or (wish := self._wish(node)) is Wish.STAY:
+        if (ports := node.op.ports) is None or (wish := self._wish(node)) is Wish.STAY:
             return None
         # A node that must move has no kernel where it is, and so no bits to keep.
         is_sensitive = not (ports.exact or wish is Wish.MUST or self._context.may_round(node))
@@ -151,7 +153,9 @@ class Region:
                 yield Net({vertex, _TURNED}, sum(map(self._weight, (*read, *made))))
         for node in self._moves:
             is_layer = self._vertices.get(node) == _TURNED
-            if is_layer or (self.link(node) == self._back and _is_layer(node.inputs[0].node)):
+            if is_layer or (
+                self.link(node) == self._back and isinstance(node.inputs[0].node.op, Formatted)
+            ):
                 yield from (Net({vertex, _TURNED}, 1) for vertex in self._epilogue(node))
 
     def _epilogue(self, node: Node) -> Iterator[int]:
@@ -160,11 +164,7 @@ class Region:
             if len(node.outputs[0].users) != 1:
                 return
             (node,) = node.outputs[0].users
-            is_step = node.op.elementwise or node.op.name in (*layouts.BIASES, *layouts.NORMS)
+            is_step = node.op.elementwise or isinstance(node.op, FormattedBias | BatchNorm)
             if not is_step or node not in self._vertices:
                 return
             yield self._vertices[node]
-
-
-def _is_layer(node: Node) -> bool:
-    return node.op.name in layouts.FORMATTED

@@ -2,30 +2,25 @@
 
 from __future__ import annotations
 
-from graphwright.ir import Node, Op, Value
-from graphwright.ops.traits import costs
+from graphwright.ir import Node, Value
+from graphwright.ops.families import Measurement
+from graphwright.ops.sources import SWAP_IN
 from graphwright.passes.memory import steps
-from graphwright.passes.memory.goals import Means
 from graphwright.passes.memory.ordering import Schedule
-from graphwright.passes.memory.steps import HINT, Action, Step
+from graphwright.passes.memory.steps import Action, Step
+from graphwright.passes.memory.techniques import RECOMPUTE_HINT, SWAP_HINT, Means, has_hint
 from graphwright.rewrite import Context, edits
-
-_SWAP = "_swap_to_host"
-
-
-def is_annotated(op: Op) -> bool:
-    return HINT in op.attrs or _SWAP in op.attrs
 
 
 def plan(context: Context, schedule: Schedule, means: Means) -> list[Step]:
     order = schedule.order
     hinted = _hinted(context, order, means) if means.recomputes_hinted else set()
-    marked = {n: _marked(context, n, means) for n in order if _SWAP in n.op.attrs}
+    marked = {n: _marked(context, n, means) for n in order if SWAP_HINT in n.op.attrs}
     swapped = {value for values in marked.values() for value in values}
     position = {node: index for index, node in enumerate(order)}
     found: list[Step] = []
     for node in order:
-        if hinted and means.is_backward(node) and node.op.name not in costs.MEASURING:
+        if hinted and means.is_backward(node) and not isinstance(node.op, Measurement):
             pending = [node]
             for reader in pending:
                 fresh = {value.node for value in reader.inputs} & hinted
@@ -44,7 +39,7 @@ def plan(context: Context, schedule: Schedule, means: Means) -> list[Step]:
 def _hinted(context: Context, order: list[Node], means: Means) -> set[Node]:
     found = set()
     for node in order:
-        if HINT in node.op.attrs and node.inputs and not means.is_backward(node):
+        if RECOMPUTE_HINT in node.op.attrs and node.inputs and not means.is_backward(node):
             if steps.may_recompute(node):
                 found.add(node)
             else:
@@ -53,16 +48,16 @@ def _hinted(context: Context, order: list[Node], means: Means) -> set[Node]:
 
 
 def _marked(context: Context, node: Node, means: Means) -> list[Value]:
-    stated = node.op.attrs[_SWAP]
+    stated = node.op.attrs[SWAP_HINT]
     positions = stated if type(stated) is tuple else (stated,)
     if not means.swaps_marked:
         return []
     if not means.is_on_gpu(node):
-        reason = f"{_SWAP} needs a node that is placed on a GPU, or --target gpu"
+        reason = f"{SWAP_HINT} needs a node that is placed on a GPU, or --target gpu"
     elif not all(type(at) is int and 0 <= at < len(node.inputs) for at in positions):
-        reason = f"{_SWAP} names an operand that it does not have"
+        reason = f"{SWAP_HINT} names an operand that it does not have"
     elif not all(steps.may_swap(node.inputs[at]) for at in positions):
-        reason = f"{_SWAP} names a variable, or a tensor that is not in a GPU's memory"
+        reason = f"{SWAP_HINT} names a variable, or a tensor that is not in a GPU's memory"
     else:
         return list(dict.fromkeys(node.inputs[at] for at in positions))
     context.skip(node, reason)
@@ -72,8 +67,11 @@ def _marked(context: Context, node: Node, means: Means) -> list[Value]:
 def clear(context: Context) -> None:
     """Or TensorFlow would act on them a second time."""
     for node in context.graph.nodes.values():
-        if not is_annotated(node.op) or node.op.signature is None:
+        if not has_hint(node.op) or node.op.signature is None:
             continue
-        is_swapped = any(value.node.op.name == costs.SWAP_IN for value in node.inputs)
-        done = {HINT: f"Recomputed/{node.name}" in context.graph.nodes, _SWAP: is_swapped}
+        is_swapped = any(value.node.op.name == SWAP_IN for value in node.inputs)
+        done = {
+            RECOMPUTE_HINT: f"Recomputed/{node.name}" in context.graph.nodes,
+            SWAP_HINT: is_swapped,
+        }
         edits.set_attrs(context, node, **{key: None for key, is_done in done.items() if is_done})

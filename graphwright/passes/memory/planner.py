@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from graphwright.passes.memory.goals import Means
 from graphwright.passes.memory.ordering import Schedule
 from graphwright.passes.memory.simulation import Simulation, Terms
 from graphwright.passes.memory.steps import Action, Step
+from graphwright.passes.memory.techniques import Means
 from graphwright.rewrite import Context
 
 _BISECTIONS = 7

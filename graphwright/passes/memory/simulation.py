@@ -16,11 +16,11 @@ from typing import NamedTuple
 
 from graphwright.analysis.liveness import Buffer
 from graphwright.ir import Node, Value
-from graphwright.ops.traits import costs
+from graphwright.ops.families import Contraction
 from graphwright.passes.memory import steps
-from graphwright.passes.memory.goals import Means
 from graphwright.passes.memory.ordering import Schedule
 from graphwright.passes.memory.steps import Action, Step
+from graphwright.passes.memory.techniques import Means
 
 _LAUNCH_SECONDS = 1e-6
 _MOST_NODES = 128
@@ -55,8 +55,9 @@ class Terms:
         }
 
     def _is_repeatable(self, node: Node) -> bool:
-        is_allowed = self.means.recomputes and (self.means.has_limit or costs.is_cheap(node.op))
-        return (is_allowed or node.op.name in costs.VIEWS) and steps.may_recompute(node)
+        is_cheap = node.op.has_kernel and not isinstance(node.op, Contraction)
+        is_allowed = self.means.recomputes and (self.means.has_limit or is_cheap)
+        return (is_allowed or node.op.is_view) and steps.may_recompute(node)
 
     def operands(self, node: Node) -> list[Buffer]:
         return list(dict.fromkeys(self.large[v] for v in node.inputs if v in self.large))
@@ -129,9 +130,7 @@ class Simulation:
         made = [terms.large[value] for value in outputs if terms.large[value].value is value]
         needed = sum(buffer.size for buffer in made)
         if step.action is not Action.SWAP_IN:
-            if costs.may_overwrite_operand(node.op) and any(
-                self._is_spent(b, needed) for b in read
-            ):
+            if node.op.may_overwrite_operand and any(self._is_spent(b, needed) for b in read):
                 needed = 0
             needed = max(needed, terms.schedule.estimate.scratch.get(node, 0))
         while self._used + needed > self._limit:

@@ -8,17 +8,12 @@ from typing import NamedTuple
 
 from graphwright.analysis.effects import mark_taints
 from graphwright.ir import Effect, Node, Role, Taint, Value, dtypes
-from graphwright.ops.traits import costs
+from graphwright.ops.families import Measurement
+from graphwright.ops.sources import SWAP_IN, SWAP_OUT, IdentityN
 from graphwright.passes.memory.ordering import Schedule
+from graphwright.passes.memory.techniques import RECOMPUTE, RECOMPUTE_HINT, SCHEDULE, SWAP
 from graphwright.passes.memory.waits import Waits
-from graphwright.rewrite import EXACT, Context, declare, edits
-
-RECOMPUTE = declare("recompute", EXACT, "A tensor is computed again later, and not kept.")
-SWAP = declare("swap", EXACT, "A tensor waits in host memory until it is needed.")
-SCHEDULE = declare(
-    "schedule", EXACT, "Control edges hold nodes to an order that needs less memory."
-)
-HINT = "_recompute_hint"
+from graphwright.rewrite import Context, edits
 
 
 class Action(enum.Enum):
@@ -40,7 +35,8 @@ def may_recompute(node: Node) -> bool:
     return (
         op.effect is Effect.NONE
         and bool(node.inputs)
-        and op.name not in ("IdentityN", costs.SWAP_OUT)
+        and op.name != SWAP_OUT
+        and not isinstance(op, IdentityN)
         and dtypes.VARIANT not in op.output_dtypes
         and not node.role & Role.OPAQUE
         and not node.taints & Taint.MUTABLE
@@ -49,10 +45,7 @@ def may_recompute(node: Node) -> bool:
 
 def may_swap(value: Value) -> bool:
     """A GPU keeps its int32 tensors on the host anyway."""
-    is_plain = (
-        value.dtype.kind not in ("opaque", "quantized", "string")
-        and value.dtype is not dtypes.INT32
-    )
+    is_plain = not (value.dtype.is_opaque or value.dtype in (dtypes.STRING, dtypes.INT32))
     return is_plain and not value.node.taints & Taint.MUTABLE
 
 
@@ -64,7 +57,7 @@ def carry_out(
     order = [builder.take(step) for step in plan]
     heavy, delayed = set(), set(builder.recalls)
     for node, step in zip(order, plan, strict=True):
-        is_trivial = node.op.name in costs.VIEWS or node.op.name in costs.MEASURING
+        is_trivial = node.op.is_view or isinstance(node.op, Measurement)
         operands = (builder.originals.get(value, value) for value in node.inputs)
         if not is_trivial and any(value in schedule.large for value in operands):
             heavy.add(node)
@@ -77,8 +70,8 @@ def carry_out(
     mark_taints(context.graph, context.workspace.effects, function.arguments if function else ())
     made = [node for node in builder.recalls if node.alive]
     for rule, nodes in {
-        RECOMPUTE: [node for node in made if node.op.name != costs.SWAP_IN],
-        SWAP: [node for node in made if node.op.name == costs.SWAP_IN],
+        RECOMPUTE: [node for node in made if node.op.name != SWAP_IN],
+        SWAP: [node for node in made if node.op.name == SWAP_IN],
         SCHEDULE: [node for node in order if node in held and node not in builder.recalls],
     }.items():
         if nodes:
@@ -102,13 +95,13 @@ class _Builder:
             return node
         if step.action is Action.RECOMPUTE:
             self._freeze_variables(node)
-            op = context.workspace.op_like(node.op, **{HINT: None})
+            op = context.workspace.op_like(node.op, **{RECOMPUTE_HINT: None})
             name, inputs = f"Recomputed/{node.name}", self._operands(node)
             made = edits.add(context, name, op, inputs, node.controls, node.device)
             return self._renew(made, node, {v: made.outputs[v.index] for v in step.values})
         (value,) = step.values
         is_out = step.action is Action.SWAP_OUT
-        op = ops.get(costs.SWAP_OUT if is_out else costs.SWAP_IN, {"T": value.dtype})
+        op = ops.get(SWAP_OUT if is_out else SWAP_IN, {"T": value.dtype})
         source = self._latest.get(value, value) if is_out else self._on_host[value]
         name = f"{node.name}/{step.action.name.lower()}"
         made = edits.add(context, name, op, [source], (), node.device)

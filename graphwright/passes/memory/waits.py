@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Collection, Iterator, Mapping
 
 from graphwright.analysis.conditions import conditions
@@ -15,8 +14,6 @@ _WINDOW = 512
 """How many places back in the order a node may wait for."""
 _IN_WINDOW = 2**_WINDOW - 1
 _MOST_TRIES = 24
-_BLOCKING = re.compile(r"Collective|Nccl|Queue|[Ss]tage|Mutex|Barrier|Accumulator|Recv|Send|Exit$")
-"""These wait for more than their inputs, as an Exit does for its whole loop."""
 
 
 class Waits:
@@ -34,7 +31,7 @@ class Waits:
             for source in () if node.role & Role.FED else node.predecessors():
                 needs |= self._needs.get(source, 0)
             if _is_demanding(node):
-                self._blocking |= bit if _BLOCKING.search(node.op.name) else 0
+                self._blocking |= bit if node.op.blocks else 0
                 needs, bit = needs | bit, bit << 1
             self._needs[node] = needs
         self._granted: dict[Node, int] = {}
@@ -105,7 +102,7 @@ def _is_demanding(node: Node) -> bool:
 
 def _may_wait(node: Node) -> bool:
     is_work = node.op.effect not in (Effect.FLOW, Effect.SOURCE) and bool(node.inputs)
-    return is_work and not node.role & Role.OPAQUE and not _BLOCKING.search(node.op.name)
+    return is_work and not node.role & Role.OPAQUE and not node.op.blocks
 
 
 def _places(bits: int) -> Iterator[int]:

@@ -9,7 +9,7 @@ import re
 
 from graphwright import hardware
 from graphwright.ir import DType, Node, Op, dtypes
-from graphwright.ops.traits.precision import TENSOR_CORES_SINCE
+from graphwright.ops.traits.kernels import TENSOR_CORES_SINCE
 from graphwright.passes.precision import arguments, choice, emulation, retyping, widening
 from graphwright.passes.precision.eligibility import Eligibility, Narrowing
 from graphwright.rewrite import (
@@ -29,7 +29,6 @@ USE_BFLOAT16 = declare(
 EMULATE_FLOAT16 = declare(
     "emulate_float16", LOSSY, "The ops that would use float16 round as if they did."
 )
-_BACKWARD_OP = re.compile(r"Grad(V\d)?$|Backprop|^(Resource)?(Sparse)?Apply")
 _BACKWARD_SCOPE = re.compile(r"(^|/)(gradients(_\d+)?|gradient_tape)/")
 _NEEDS_LOSS_SCALING = (
     "the graph takes gradients in float16, where small ones become zero. Unless it scales its loss "
@@ -50,7 +49,7 @@ def emulate_float16(context: Context) -> None:
         narrowing = Narrowing(context.workspace, dtypes.FLOAT16, emulated=True)
         if chosen := choice.choose(Eligibility(context, narrowing)):
             _warn_of_small_gradients(context)
-            emulation.round_around(context, chosen)
+            emulation.round_around(context, narrowing, chosen)
             context.record(EMULATE_FLOAT16, *chosen)
 
 
@@ -92,6 +91,5 @@ def _suits_the_device(context: Context, dtype: DType) -> bool:
 
 def _warn_of_small_gradients(context: Context) -> None:
     nodes = context.graph.nodes.values()
-    names = {node.op.name for node in nodes} - {"StopGradient"}
-    if any(map(_BACKWARD_OP.search, names)) or any(_BACKWARD_SCOPE.search(n.name) for n in nodes):
+    if any(node.op.is_backward or _BACKWARD_SCOPE.search(node.name) for node in nodes):
         context.workspace.warn(_NEEDS_LOSS_SCALING)

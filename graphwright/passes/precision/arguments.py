@@ -7,8 +7,8 @@ from __future__ import annotations
 
 from graphwright.analysis.effects import reads_mutable
 from graphwright.ir import DType, Function, FunctionRef, Node, Op, Role, Value, dtypes
+from graphwright.ir.traits import ALLOW
 from graphwright.ops.control_flow import Conditional, DirectCall, Functional, While
-from graphwright.ops.traits.precision import ALLOW
 from graphwright.passes.functions import callees, copying
 from graphwright.passes.precision import retyping
 from graphwright.passes.precision.eligibility import Narrowing

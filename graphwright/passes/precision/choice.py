@@ -11,7 +11,8 @@ from collections.abc import Iterator
 from graphwright.analysis import bonds, cuts
 from graphwright.analysis.cuts import SINK, SOURCE, Net
 from graphwright.ir import Node, Op, Role, Value, dtypes
-from graphwright.ops.traits import costs
+from graphwright.ir.sizes import nbytes
+from graphwright.ops.families import Measurement
 from graphwright.passes.precision import retyping
 from graphwright.passes.precision.eligibility import Eligibility
 from graphwright.rewrite import constant
@@ -65,6 +66,6 @@ def _nets(value: Value, vertices: dict[Node, int], forms: dict[Node, Op]) -> Ite
         ends += [
             _WIDE if wanted is value.dtype else vertices[user] for v, wanted in pairs if v is value
         ]
-        if user.op.name in costs.MEASURING:  # It need not wait for a cast.
+        if isinstance(user.op, Measurement):  # It need not wait for a cast.
             yield Net({start, vertices[user]}, 1)
-    yield Net(dict.fromkeys(ends), _CAST + costs.nbytes(value.type))
+    yield Net(dict.fromkeys(ends), _CAST + nbytes(value.type))

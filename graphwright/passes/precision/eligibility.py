@@ -10,8 +10,9 @@ import numpy as np
 
 from graphwright.analysis.effects import reads_mutable
 from graphwright.ir import DType, Effect, Node, Op, Role, Tensor, dtypes
-from graphwright.ops.traits import kernels, precision
-from graphwright.ops.traits.precision import ALLOW, CLEAR, DENY, INFER, Precision
+from graphwright.ir.traits import ALLOW, CLEAR, DENY, INFER, PrecisionClass
+from graphwright.ops.registry import disallowed_type
+from graphwright.ops.traits import kernels
 from graphwright.passes.precision import retyping
 from graphwright.rewrite import Context, Workspace, constant
 
@@ -42,8 +43,9 @@ class Narrowing:
         self._form = functools.cache(self._form_on)
         self.misfit = functools.cache(self._misfit)
 
-    def class_of(self, node: Node) -> Precision | None:
-        return precision.class_of(node.op, self._workspace.options.precision_classes)
+    def class_of(self, node: Node) -> PrecisionClass | None:
+        stated = self._workspace.options.precision_classes.get(node.op.name)
+        return PrecisionClass(stated) if stated else node.op.precision
 
     def form(self, node: Node) -> Op | str:
         """The op, or why there is none."""
@@ -52,18 +54,12 @@ class Narrowing:
         return self._form(node.op, None if self._emulated else kernels.kind_of(node.device))
 
     def _form_on(self, op: Op, placed: str | None) -> Op | str:
-        key = precision.float32_attr(op)
-        if key is None or op.functions or op.effect not in (Effect.NONE, Effect.FLOW):
+        if not op.float32_attrs or op.functions or op.effect not in (Effect.NONE, Effect.FLOW):
             return "it does not work in float32 alone"
         if placed == "cpu" and self._device not in (None, "cpu"):
             return "it is placed on the CPU"
-        is_list = type(op.attr(key)) is tuple
-        attrs = {**op.attrs, key: (self.dtype,) * len(op.attr(key)) if is_list else self.dtype}
-        if op.name in precision.WITH_WIDE_STATISTICS:
-            attrs["U"] = dtypes.FLOAT32
-        form = self._workspace.ops.get(precision.WITH_WIDE_STATISTICS.get(op.name, op.name), attrs)
-        assert form.signature is not None
-        if self.dtype not in (form.signature.allowed.get(key) or (self.dtype,)):
+        form = self._workspace.ops.get(*op.with_precision(self.dtype))
+        if disallowed_type(form):
             return f"the op does not take {self.dtype}"
         # A portable graph must still run wherever it ran.
         for kind in (self._device,) if self._device else ("cpu", "gpu"):
@@ -104,8 +100,8 @@ class Eligibility:
                     self.required[node] = form
         self._admit_others(misfits)
 
-    def _is_float32(self, node: Node, kind: Precision) -> bool:
-        return self._classes[node] is kind and precision.float32_attr(node.op) is not None
+    def _is_float32(self, node: Node, kind: PrecisionClass) -> bool:
+        return self._classes[node] is kind and bool(node.op.float32_attrs)
 
     def _misfits(self) -> dict[Node, str]:
         """The nodes that read a constant which needs float32, and why."""
@@ -116,7 +112,8 @@ class Eligibility:
                 found.update((n, reason) for n in node.readers() if found.get(n) != _OVERFLOW)
 
         def passes_it_on(node: Node) -> bool:
-            return self._classes[node] is CLEAR and node.op.name not in precision.BOUNDING
+            # To a Maximum, a huge constant is only a bound, and does not show in the result.
+            return self._classes[node] is CLEAR and not node.op.clamps
 
         huge = [node for node, why in found.items() if why == _OVERFLOW and passes_it_on(node)]
         for node in _downstream(huge, passes_it_on):

@@ -6,19 +6,19 @@ from collections.abc import Mapping
 
 from graphwright.ir import Effect, Node, Op, Taint, Value
 from graphwright.ir.dtypes import FLOAT16, FLOAT32
-from graphwright.ops.traits import precision
+from graphwright.ir.traits import CLEAR
+from graphwright.passes.precision.eligibility import Narrowing
 from graphwright.passes.precision.retyping import Converter
 from graphwright.rewrite import Context, edits
 
 
-def round_around(context: Context, forms: Mapping[Node, Op]) -> None:
-    overrides, converter = context.workspace.options.precision_classes, Converter(context)
+def round_around(context: Context, narrowing: Narrowing, forms: Mapping[Node, Op]) -> None:
+    converter = Converter(context)
     # An op that does no arithmetic has nothing to round.
     working = {
         edits.detach_name(context, node): form
         for node, form in forms.items()
-        if precision.class_of(node.op, overrides) is not precision.CLEAR
-        and node.op.effect is Effect.NONE
+        if narrowing.class_of(node) is not CLEAR and node.op.effect is Effect.NONE
     }
 
     def rounded(value: Value, reader: Node | None) -> Value:

@@ -8,8 +8,12 @@ from __future__ import annotations
 
 from graphwright.analysis.calls import CallGraph
 from graphwright.ir import Effect, Function, Node, Op, dtypes
+from graphwright.ops.binary import AddN
 from graphwright.ops.control_flow import DirectCall, Functional
+from graphwright.ops.generators import ZerosLike
+from graphwright.ops.lists import TensorListOp
 from graphwright.ops.numeric import HALF
+from graphwright.ops.sources import FunctionBoundary, Identity, IdentityN
 from graphwright.passes.precision import retyping
 from graphwright.rewrite import (
     LOSSY,
@@ -20,9 +24,6 @@ from graphwright.rewrite import (
 )
 
 USE_FLOAT32 = declare("use_float32", LOSSY, "Ops in 16 bits compute in float32.")
-_BOUNDARY = ("_Arg", "_Retval")
-_LIST_CARRIERS = ("Identity", "IdentityN", "StopGradient", "AddN", "ZerosLike", *_BOUNDARY)
-_ABOUT_BITS = ("Bitcast", "NextAfter", "AsString", "SerializeTensor", "ParseTensor", "DecodeRaw")
 
 
 def widen_module(main: Context) -> None:
@@ -77,23 +78,19 @@ class _Widener:
 
     def _is_list_op(self, node: Node, function: Function | None) -> bool:
         op = node.op
-        if op.name in _BOUNDARY or op.functions:
+        if isinstance(op, FunctionBoundary) or op.functions:
             return self._may_change(node, function)
-        is_known = op.name.startswith("TensorList") or op.name in _LIST_CARRIERS
+        is_known = isinstance(op, TensorListOp | Identity | IdentityN | AddN | ZerosLike)
         is_seen = retyping.is_held(self._workspace, node) or (function is None and node.role)
         return (is_known or op.effect is Effect.FLOW) and not is_seen
 
     def _may_change(self, node: Node, function: Function | None) -> bool:
         op = node.op
-        if op.name in _BOUNDARY:
+        if isinstance(op, FunctionBoundary):
             return function is not None and function.name not in self._fixed
         if op.functions:
             return self._fixed.isdisjoint(op.functions)
-        if (
-            op.signature is None
-            or op.name in _ABOUT_BITS
-            or retyping.is_held(self._workspace, node)
-        ):
+        if op.signature is None or op.reads_bits or retyping.is_held(self._workspace, node):
             return False
         is_ref = any(dtype.is_ref for dtype in op.output_dtypes)
         return op.effect in (Effect.NONE, Effect.FLOW) and not is_ref
@@ -120,10 +117,7 @@ class _Widener:
         if op.signature is None or op.name == "Const":
             return None
         attrs = {key: _wide(value) for key, value in op.attrs.items()}
-        if all(
-            new is old or new == old
-            for new, old in zip(attrs.values(), op.attrs.values(), strict=True)
-        ):
+        if attrs == op.attrs:
             return None
         return self._workspace.effects.annotate(self._workspace.ops.get(op.name, attrs))
 

@@ -1,0 +1,24 @@
+"""Finds nodes by a name or a glob pattern, as `--shard` takes them."""
+
+from __future__ import annotations
+
+import fnmatch
+from collections.abc import Iterable
+
+from graphwright.errors import InputError, suggestion
+from graphwright.formats.linking import split_port
+from graphwright.ir import Graph, Node
+
+
+def matching(graph: Graph, pattern: str) -> list[Node]:
+    """A node's own name, or else a pattern with `*`, `?` and `[...]`."""
+    name = split_port(pattern)[0]
+    names = [name] if name in graph.nodes else fnmatch.filter(graph.nodes, name)
+    return [graph.nodes[name] for name in names]
+
+
+def check_names(graph: Graph, patterns: Iterable[str], verb: str = "shard") -> None:
+    for pattern in patterns:
+        if not matching(graph, pattern):
+            hint = suggestion(pattern, list(graph.nodes)[:5000])
+            raise InputError(f"cannot {verb} {pattern!r}: no node has such a name.{hint}")
