@@ -28,22 +28,26 @@ _BODY_VISITS_PER_NODE = 10
 
 
 class Work(NamedTuple):
+    """The arithmetic, memory traffic and time of some nodes."""
+
     flops: int = 0
     bytes_moved: int = 0
     seconds: float = 0.0
 
     def repeated(self, count: int) -> Work:
+        """Multiply it by a number of iterations."""
         count = min(count, MOST)
         return Work(*(min(amount * count, MOST) for amount in self))  # type: ignore[arg-type]
 
     @staticmethod
     def total(parts: Iterable[Work]) -> Work:
+        """Add up the work of several nodes."""
         return Work(*(min(sum(amounts), MOST) for amounts in zip(*parts, strict=True)))
 
 
 @dataclass(eq=False)
 class Estimate:
-    """Of the nodes that the results need. A call, If or While includes its functions."""
+    """The cost of the nodes that the results need. A call, If or While includes its functions."""
 
     types: dict[Value, TensorType] = field(default_factory=dict)
     sizes: dict[Value, int] = field(default_factory=dict)
@@ -66,15 +70,17 @@ class Estimate:
 
     @property
     def peak_bytes(self) -> int:
-        """Inputs and intermediate results, without the weights."""
+        """The most memory that inputs and intermediate results take, without the weights."""
         return self.liveness.peak
 
     @property
     def parameters(self) -> int:
+        """The number of elements in the weights."""
         return sum(map(elements, self.weights.values()))
 
     @property
     def parameter_bytes(self) -> int:
+        """The size of the weights."""
         return sum(map(nbytes, self.weights.values()))
 
 
@@ -97,7 +103,7 @@ class _Applied(NamedTuple):
 
 
 class CostModel:
-    """Remembers each op and function that it has seen, so it must not outlive edits to a callee."""
+    """Estimates graphs for one device. It caches functions, so it must not outlive edits to one."""
 
     def __init__(self, module: Module, device: Hardware) -> None:
         self.module = module
@@ -116,8 +122,10 @@ class CostModel:
         results: Sequence[Node] | None = None,
         inputs: Mapping[Node, Types] | None = None,
     ) -> Estimate:
-        """`results` are by default the nodes that nothing uses. `inputs` are fed with these types;
-        other placeholders and variables have the shapes that they declare."""
+        """Estimate what `results` need: by default, the nodes that nothing uses.
+
+        `inputs` are fed with these types. Other placeholders have the shapes that they declare.
+        """
         order, inputs = graph.ordered(), inputs or {}
         if results is None:
             results = [
@@ -139,6 +147,7 @@ class CostModel:
         return found
 
     def estimate_main(self, usage: Usage) -> Estimate:
+        """Estimate the main graph for these fetches and feeds."""
         nodes = self.module.main.nodes
         results = [nodes[name] for name in usage.results if name in nodes]
         inputs = {nodes[name]: types for name, types in usage.inputs.items() if name in nodes}
@@ -199,14 +208,14 @@ class CostModel:
         bodies = {name: body for name in names if (body := self._body(name, inputs))}
         if not bodies:
             return None
-        dearest = max(bodies, key=lambda name: bodies[name].total.seconds)
-        outputs = self._returned(dearest, bodies[dearest])
+        slowest = max(bodies, key=lambda name: bodies[name].total.seconds)
+        outputs = self._returned(slowest, bodies[slowest])
         if len(outputs) != len(op.output_dtypes):
             return None
-        return _result(outputs, bodies[dearest].total)._replace(bodies=list(bodies.values()))
+        return _result(outputs, bodies[slowest].total)._replace(bodies=list(bodies.values()))
 
     def _loop(self, op: While, inputs: Types) -> _Applied | None:
-        """Every iteration is taken to cost what the first does."""
+        """Estimate a While as if every iteration cost what the first does."""
         test, body = self._body(op.cond.name, inputs), self._body(op.body.name, inputs)
         if test is None or body is None:
             return None
@@ -248,13 +257,13 @@ def _result(types: Types, work: Work) -> _Applied:
 
 
 def _is_weight(constant: Node, known: TensorType) -> bool:
-    """A variable's initial value would count twice."""
+    """Whether a constant is a weight. A variable's initial value is not: it would count twice."""
     is_large = elements(known) > (1 if known.dtype.is_float else shapes.MAX_ITEMS)
     return is_large and not all(isinstance(n.op, Assignment) for n in constant.readers())
 
 
 def _as_soon_as_ready(work: Mapping[Node, Work]) -> list[Node]:
-    """TensorFlow starts a node when its inputs are there, wherever it stands in the file."""
+    """Order the nodes as TensorFlow starts them: each when its inputs are there."""
     starts: dict[Node, float] = {}
     ends: dict[Node, float] = {}
     for node, own in work.items():

@@ -12,20 +12,21 @@ _MAX_PHASES = 48
 
 
 class Net(NamedTuple):
-    """It costs `weight` unless all its vertices are on one side."""
+    """A hyperedge. It costs `weight` unless all its vertices are on one side."""
 
     vertices: Collection[int]
     weight: int
 
 
 def cost(nets: Sequence[Net], side: set[int]) -> int:
+    """Sum the weights of the nets that a cut separates."""
     return sum(
         n.weight for n in nets if not (side.isdisjoint(n.vertices) or side.issuperset(n.vertices))
     )
 
 
 def source_side(count: int, nets: Sequence[Net]) -> set[int]:
-    """The fewest of the vertices 0 to `count` that go with SOURCE in a cheapest cut."""
+    """Find a minimum cut of the vertices 0 to `count`, and return SOURCE's side at its smallest."""
     network = _Network(count)
     for net in nets:
         network.add(net)
@@ -40,12 +41,12 @@ def source_side(count: int, nets: Sequence[Net]) -> set[int]:
 
 
 class _Network:
-    """Edges come in pairs: `edge ^ 1` is the reverse of `edge`."""
+    """A flow network. Edges come in pairs: `edge ^ 1` is the reverse of `edge`."""
 
     def __init__(self, count: int) -> None:
         self.edges: list[list[int]] = [[] for _ in range(count)]
         self.heads: list[int] = []
-        self.room: list[float] = []
+        self.residual: list[float] = []
 
     def add(self, net: Net) -> None:
         vertices = net.vertices
@@ -56,25 +57,25 @@ class _Network:
             self._join(first, second, net.weight, net.weight)
             return
         # All flow through the net has to pass one edge between two vertices of its own.
-        entrance, way_out = len(self.edges), len(self.edges) + 1
+        entrance, outlet = len(self.edges), len(self.edges) + 1
         self.edges += [], []
-        self._join(entrance, way_out, net.weight, 0)
+        self._join(entrance, outlet, net.weight, 0)
         for vertex in vertices:
             self._join(vertex, entrance, math.inf, 0)
-            self._join(way_out, vertex, math.inf, 0)
+            self._join(outlet, vertex, math.inf, 0)
 
     def _join(self, tail: int, head: int, forward: float, backward: float) -> None:
         self.edges[tail].append(len(self.heads))
         self.edges[head].append(len(self.heads) + 1)
         self.heads += head, tail
-        self.room += forward, backward
+        self.residual += forward, backward
 
     def levels(self) -> dict[int, int]:
-        """The distance of each vertex that more flow can reach."""
+        """Find the distance from the source to each vertex of the residual network."""
         levels, queue = {SOURCE: 0}, [SOURCE]
         for vertex in queue:
             for edge in self.edges[vertex] if vertex != SINK else ():
-                if self.room[edge] and (head := self.heads[edge]) not in levels:
+                if self.residual[edge] and (head := self.heads[edge]) not in levels:
                     levels[head] = levels[vertex] + 1
                     queue.append(head)
         return levels
@@ -85,7 +86,7 @@ class _Network:
         Each vertex is offered all that its path can bring and returns the rest, so one walk down
         a long chain fills every branch on the way.
         """
-        edges, heads, room = self.edges, self.heads, self.room
+        edges, heads, residual = self.edges, self.heads, self.residual
         tried = [0] * len(edges)
         path: list[tuple[int, float, float]] = []
         vertex, offered = SOURCE, math.inf
@@ -94,9 +95,9 @@ class _Network:
             if vertex != SINK and sent < offered and tried[vertex] < len(edges[vertex]):
                 edge = edges[vertex][tried[vertex]]
                 head = heads[edge]
-                if room[edge] and (head == SINK or levels.get(head) == levels[vertex] + 1):
+                if residual[edge] and (head == SINK or levels.get(head) == levels[vertex] + 1):
                     path.append((vertex, offered, sent))
-                    vertex, offered, sent = head, min(offered - sent, room[edge]), 0
+                    vertex, offered, sent = head, min(offered - sent, residual[edge]), 0
                 else:
                     tried[vertex] += 1
                 continue
@@ -106,7 +107,7 @@ class _Network:
             is_blocked = taken < offered
             vertex, offered, sent = path.pop()
             edge = edges[vertex][tried[vertex]]
-            room[edge] -= taken
-            room[edge ^ 1] += taken
+            residual[edge] -= taken
+            residual[edge ^ 1] += taken
             sent += taken
             tried[vertex] += is_blocked

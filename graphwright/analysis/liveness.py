@@ -21,8 +21,9 @@ class Buffer:
 
 
 class Liveness:
-    """Constants, variables and a function's arguments have no buffer: they outlive the run.
+    """The lifetime of each buffer, and the memory in use at each position of an order.
 
+    Constants, variables and a function's arguments have no buffer: they outlive the run.
     `results` stay to the end. `scratch` is what a node needs while it runs, results included.
     """
 
@@ -79,14 +80,15 @@ class Liveness:
         return profile
 
     def distinct(self) -> list[Buffer]:
-        """Oldest first."""
+        """List each buffer once, oldest first."""
         return [buffer for value, buffer in self.buffers.items() if buffer.value is value]
 
     def allocated_by(self, node: Node) -> int:
+        """Count the bytes of the buffers that a node creates."""
         return sum(b.size for v in node.outputs if (b := self.buffers.get(v)) and b.value is v)
 
 
 def _viewed(value: Value) -> Value:
-    """The operand whose buffer this result of a view shares."""
+    """Find the operand whose buffer this result of a view shares."""
     node = value.node
     return node.inputs[next(iter(node.op.forwarded_operands(value.index)), 0)]

@@ -172,7 +172,7 @@ class Conv(ForwardConvolution):
 
     @functools.cached_property
     def fixed_rank_form(self) -> Op:
-        """The Conv2D or Conv3D that computes the same."""
+        """The Conv2D or Conv3D that computes the same, and also takes channels in groups."""
         attrs = {
             k: v for k, v in self.attrs.items() if v != () and k not in ("batch_dims", "groups")
         }
@@ -180,6 +180,7 @@ class Conv(ForwardConvolution):
         return make(f"Conv{self.rank - 2}D", attrs)
 
     def compute(self, x: Array, filters: Array) -> Computed:
+        _same_depth(self.channels_last(x).shape[-1], filters.shape[-2])
         return self.fixed_rank_form.compute(x, filters)
 
 

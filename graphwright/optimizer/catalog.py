@@ -118,7 +118,7 @@ BUILTINS = (
     Builtin(f"{_MIXED}_cpu", f"{_MIXED}_cpu", "precision:emulate_float16", LAST, _if_asked),
     Builtin("autoparallel", "auto_parallel", "auto_parallel", LAST, lambda _, o: o.replicas > 1,
             always=True),
-    Builtin("scoped_allocator", "scoped_allocator_optimization", "buckets", LAST, _only_on),
+    Builtin("scoped_allocator", "scoped_allocator_optimization", "all_reduce_fusion", LAST, _only_on),
     Builtin("pin_to_host", "pin_to_host_optimization", "pin_to_host", LAST, _only_on),
     Builtin("remap", "remapping", "remap", LAST, _with_fused_kernels),
     Builtin("memory", "memory_optimization", "memory", LAST,

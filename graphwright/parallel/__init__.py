@@ -1,6 +1,6 @@
-"""Lowers a graph for one device to a graph for many, by sharding propagation.
+"""Lowers a graph for one device to an SPMD graph for many.
 
-`planning` gives each value a form, by the `rules` of the ops. `partition` writes the program of one
-replica, with an exchange wherever a reader needs another form. `unrolling` copies that program onto
-CPUs or GPUs, and `clusters` wraps it for a TPU.
+`propagation` gives each value a sharding, by the `rules` of the ops. `partition` writes the program
+of one replica, with a collective wherever a reader needs another sharding. `unrolling` copies that
+program onto CPUs or GPUs, and `clusters` wraps it for a TPU.
 """

@@ -19,15 +19,15 @@ from graphwright.ops.collectives import (
 )
 from graphwright.ops.sources import Const
 from graphwright.ops.state import Variable
-from graphwright.parallel.replica import Program
+from graphwright.parallel.replica import ReplicaProgram
 from graphwright.parallel.unrolling import variable_copy
 from graphwright.rewrite import Context, edits
 
 FIRST_CORE = "/device:TPU_REPLICATED_CORE:0"
 
 
-class Cluster:
-    """Encloses nodes whose operands come from each other, a TPUReplicatedInput, or the host."""
+class TpuCluster:
+    """Builds the nodes that mark a cluster, and those that pass values into and out of it."""
 
     def __init__(
         self, context: Context, name: str, count: int, metadata: Mapping[str, Any] | None = None
@@ -42,9 +42,9 @@ class Cluster:
             "status", "TPUCompilationResult", {"_tpu_compilation_status": name}, (), [self.metadata]
         )
         self.input = functools.cache(self._input)
-        """The value inside, from one for each replica."""
+        """Makes the value inside the cluster from one for each replica."""
         self.output = functools.cache(self._output)
-        """One value for each replica, from the value inside."""
+        """Makes one value for each replica from the value inside."""
 
     def _add(
         self,
@@ -58,6 +58,7 @@ class Cluster:
         return edits.add(self._context, f"{self.name}/{name}", made, inputs, controls)
 
     def enclose(self, nodes: Collection[Node]) -> None:
+        """Put nodes in the cluster. Their operands come from each other, `input`, or the host."""
         for node in nodes:
             edits.set_attrs(self._context, node, **{CLUSTER: self.name})
         for node in nodes:
@@ -83,21 +84,22 @@ class Cluster:
         return self._add("output", "TPUReplicatedOutput", attrs, last.outputs).outputs
 
 
-def enclose(program: Program) -> Graph:
-    """A cluster runs as a whole, so each holds nodes that just the same fetches need.
+def enclose(program: ReplicaProgram) -> Graph:
+    """Wrap a replica's program in TPU clusters, and return the graph.
 
+    A cluster runs as a whole, so each holds nodes that just the same fetches need.
     What is the same on all replicas and not needed beside their work, such as an initializer,
     stays on the host. A mirrored variable stands once: TensorFlow gives each core a copy.
     """
     context, graph = program.context, program.context.graph
     order = list(graph.ordered())
     groups = _groups(program, order)
-    clusters = [Cluster(context, f"cluster_{i}", program.count) for i in range(len(groups))]
+    clusters = [TpuCluster(context, f"cluster_{i}", program.count) for i in range(len(groups))]
     homes = {node: c for c, nodes in zip(clusters, groups, strict=True) for node in nodes}
     shards = functools.cache(functools.partial(_shards, program))
 
     @functools.cache
-    def seen_from(cluster: Cluster | None, value: Value) -> Value:
+    def seen_from(cluster: TpuCluster | None, value: Value) -> Value:
         source, home = value.node, homes.get(value.node)
         if isinstance(source.op, ReplicatedOutput):
             inner = source.inputs[0]
@@ -130,16 +132,16 @@ def enclose(program: Program) -> Graph:
     return graph
 
 
-def _groups(program: Program, order: list[Node]) -> list[list[Node]]:
-    """By the fetches that need them, and by how often the host has had a turn before them."""
+def _groups(program: ReplicaProgram, order: list[Node]) -> list[list[Node]]:
+    """Group the nodes by the fetches that need them, and by the host phases before them."""
     fetches, inside = needed_by(order), program.inside
-    turns: dict[Node, int] = {}
+    phases: dict[Node, int] = {}
     varying: set[Node] = set()
     groups: dict[tuple[int, int], list[Node]] = defaultdict(list)
     for node in order:
-        sources = [source for source in node.predecessors() if source in turns]
-        steps = (turns[s] + (s in inside and node not in inside) for s in sources)
-        turns[node] = max(steps, default=0)
+        sources = [source for source in node.predecessors() if source in phases]
+        steps = (phases[s] + (s in inside and node not in inside) for s in sources)
+        phases[node] = max(steps, default=0)
         if node not in inside:
             continue
         is_source = (
@@ -148,11 +150,11 @@ def _groups(program: Program, order: list[Node]) -> list[list[Node]]:
         if is_source or not varying.isdisjoint(sources):
             varying.add(node)
         if not isinstance(node.op, ReplicatedInput | Variable):
-            groups[fetches[node], turns[node]].append(node)
+            groups[fetches[node], phases[node]].append(node)
     return [nodes for nodes in groups.values() if not varying.isdisjoint(nodes)]
 
 
-def _shards(program: Program, variable: Node) -> tuple[Value, ...]:
+def _shards(program: ReplicaProgram, variable: Node) -> tuple[Value, ...]:
     context, copies = program.context, [variable]
     for number in range(1, program.count):
         copies.append(edits.add(context, *variable_copy(context, variable, number)))

@@ -11,13 +11,14 @@ from graphwright.ir import Graph, Node
 
 
 def matching(graph: Graph, pattern: str) -> list[Node]:
-    """A node's own name, or else a pattern with `*`, `?` and `[...]`."""
+    """Find the node of this name, or else those that match it with `*`, `?` and `[...]`."""
     name = split_port(pattern)[0]
     names = [name] if name in graph.nodes else fnmatch.filter(graph.nodes, name)
     return [graph.nodes[name] for name in names]
 
 
 def check_names(graph: Graph, patterns: Iterable[str], verb: str = "shard") -> None:
+    """Raise `InputError` for a pattern that matches no node."""
     for pattern in patterns:
         if not matching(graph, pattern):
             hint = suggestion(pattern, list(graph.nodes)[:5000])

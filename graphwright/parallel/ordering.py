@@ -15,7 +15,7 @@ _CHAINED = "_graphwright_chained"
 
 
 def chain(context: Context) -> None:
-    """Only collectives that the same fetches need are chained, so no fetch runs any more."""
+    """Chain collectives with control edges: only those of the same fetches, so none runs more."""
     graph = context.graph
     order = graph.ordered()
     found, fetches = collectives.instances(order), needed_by(order)
@@ -31,7 +31,7 @@ def chain(context: Context) -> None:
 
 
 def unchain(context: Context, nodes: Iterable[Node]) -> bool:
-    """Undoes `chain`. Returns whether there was anything to undo."""
+    """Undo `chain`, and say whether there was anything to undo."""
     chained = [node for node in nodes if node.op.attrs.get(_CHAINED)]
     for node in chained:
         edits.set_attrs(context, node, **{_CHAINED: None})

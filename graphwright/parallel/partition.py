@@ -1,4 +1,4 @@
-"""Writes the program of one replica: each node in its planned way, and the exchanges between."""
+"""Writes the program of one replica: each node by its strategy, with collectives to reshard."""
 
 from __future__ import annotations
 
@@ -12,32 +12,42 @@ from graphwright.ir import Graph, Node, Role, ShapeAttr, Tensor, TensorType, Val
 from graphwright.ir.graph import is_back_edge
 from graphwright.ops.sources import Const
 from graphwright.ops.state import Assign, Variable
-from graphwright.parallel.forms import HOST, WHOLE, Form, OnHost, Partial, Sizes, Split, Whole
-from graphwright.parallel.planning import Plan
-from graphwright.parallel.replica import Host, Program, Replica
+from graphwright.parallel.propagation import ShardingPlan
+from graphwright.parallel.replica import HostBuilder, ReplicaBuilder, ReplicaProgram
+from graphwright.parallel.shardings import (
+    HOST,
+    REPLICATED,
+    OnHost,
+    Partial,
+    Replicated,
+    Sharded,
+    Sharding,
+    ShardShape,
+)
 from graphwright.rewrite import Context, constant, edits
 
 _MAX_COPIED_BYTES = 1024
 """A larger constant stands in the file once."""
 INSIDE = "replica/"
-"""Before the name of a replica's copy of a node. The name itself is for the host's result."""
+"""The prefix of a replica's copy of a node. The name itself is for the host's result."""
 
 
-def partition(context: Context, plan: Plan, fed: Collection[Node]) -> Program:
-    program = Program(Context(context.workspace, Graph()), plan.count)
+def partition(context: Context, plan: ShardingPlan, fed: Collection[Node]) -> ReplicaProgram:
+    """Write the program that each replica runs under this plan."""
+    program = ReplicaProgram(Context(context.workspace, Graph()), plan.count)
     _Writer(context, program, plan, fed).write(context.graph.ordered())
     return program
 
 
 class _Writer:
     def __init__(
-        self, original: Context, program: Program, plan: Plan, fed: Collection[Node]
+        self, original: Context, program: ReplicaProgram, plan: ShardingPlan, fed: Collection[Node]
     ) -> None:
         self._original, self._program, self._plan, self._fed = original, program, plan, fed
         self._graph, self._workspace = program.context.graph, program.context.workspace
         self._values: dict[Value, Value] = {}
         self._ends: dict[Node, list[Node]] = {}
-        self._converted = functools.cache(self._convert)
+        self._resharded = functools.cache(self._reshard)
 
     def write(self, order: Sequence[Node]) -> None:
         # A name that must stay is taken at once, so that no new node gets it.
@@ -60,7 +70,7 @@ class _Writer:
                     self._publish(node, held[node])
         for node in order:
             if any(is_back_edge(value.node, node) for value in node.inputs):
-                operands = [self._converted(value, HOST) for value in node.inputs]
+                operands = [self._resharded(value, HOST) for value in node.inputs]
                 self._graph.set_inputs(self._ends[node][0], operands)
 
     def _release(self, holder: Node | None) -> None:
@@ -69,7 +79,7 @@ class _Writer:
 
     def _on_host(self, node: Node, controls: list[Node]) -> None:
         ready = [value for value in node.inputs if value in self._values]
-        operands = [self._converted(value, HOST) for value in ready]
+        operands = [self._resharded(value, HOST) for value in ready]
         copy = self._graph.add_clone(node, node.name, operands, controls)
         copy.taints = node.taints
         for old, new in zip(node.outputs, copy.outputs, strict=True):
@@ -80,40 +90,42 @@ class _Writer:
         self._note(node, copy.outputs, [copy])
 
     def _variable(self, node: Node, controls: list[Node]) -> None:
-        op, form = node.op, self._plan.made(node.outputs[0])
+        op, sharding = node.op, self._plan.produced(node.outputs[0])
         assert isinstance(op, Variable)
         known, attrs = node.outputs[0].type, dict(op.attrs)
         attrs[replicas.ORIGINAL] = node.name
-        if isinstance(form, Split):
+        if isinstance(sharding, Sharded):
             dims = list(op.shape.dims or ())
-            dims[form.axis] = (dims[form.axis] or 0) // self._plan.count
+            dims[sharding.axis] = (dims[sharding.axis] or 0) // self._plan.count
             attrs |= {
                 "shape": ShapeAttr(tuple(dims)),
-                replicas.SHARD: (form.axis, 0, self._plan.count),
+                replicas.SHARD: (sharding.axis, 0, self._plan.count),
             }
             block = TensorType(op.dtype, tuple(dims))
             known = known._replace(held=block) if known.held else block
-        b = Replica(self._program, node, controls)
+        b = ReplicaBuilder(self._program, node, controls)
         copy = b.add(node.name, self._workspace.ops.with_attrs(op, attrs), ())
         copy.role, copy.outputs[0].type = node.role, known
         self._workspace.inference.declared[copy] = [known]
         self._note(node, copy.outputs, [copy])
 
     def _on_replicas(self, node: Node, controls: list[Node]) -> None:
-        way, b = self._plan.ways[node], Replica(self._program, node, controls)
-        operands = list(map(self._converted, node.inputs, way.takes))
-        is_mirrored = isinstance(node.op, Assign) and way.takes[1] == WHOLE
-        if is_mirrored and self._plan.made(node.inputs[1]) == HOST:
+        strategy, b = self._plan.strategies[node], ReplicaBuilder(self._program, node, controls)
+        operands = list(map(self._resharded, node.inputs, strategy.takes))
+        is_mirrored = isinstance(node.op, Assign) and strategy.takes[1] == REPLICATED
+        if is_mirrored and self._plan.produced(node.inputs[1]) == HOST:
             initial = self._values[node.inputs[1]]
             dims = (node.inputs[0].type.held or node.inputs[0].type).static_dims
             if initial.type.shape is None and dims is not None:  # It is restored from a file.
-                initial = Host(self._program, node).EnsureShape(initial, shape=ShapeAttr(dims))
+                initial = HostBuilder(self._program, node).EnsureShape(
+                    initial, shape=ShapeAttr(dims)
+                )
             operands[1] = b.broadcast(initial)
-        if way.build is None:
+        if strategy.build is None:
             copy = b.add(INSIDE + node.name, node.op, operands)
             self._note(node, copy.outputs, [copy])
         else:
-            built = way.build(b, *operands)
+            built = strategy.build(b, *operands)
             results = [built] if isinstance(built, Value) else built
             self._note(node, results, [results[0].node])
 
@@ -122,53 +134,55 @@ class _Writer:
         self._ends[node] = ends
 
     def _publish(self, node: Node, holder: Node) -> None:
-        """Under its own name, a kept node gives its whole results once all replicas have them."""
-        results = [self._converted(value, HOST) for value in node.outputs]
+        """Give a kept node's whole results under its own name, once all replicas have them."""
+        results = [self._resharded(value, HOST) for value in node.outputs]
         op = self._workspace.ops.identity(tuple(value.dtype for value in results))
         self._release(holder)
-        b = Host(self._program, node, () if results else self._ends[node])
+        b = HostBuilder(self._program, node, () if results else self._ends[node])
         b.add(node.name, op, results).role = node.role & ~Role.FED
 
-    def _convert(self, value: Value, wanted: Form) -> Value:
-        made, x = self._plan.made(value), self._values[value]
-        if made == wanted:
+    def _reshard(self, value: Value, wanted: Sharding) -> Value:
+        produced, x = self._plan.produced(value), self._values[value]
+        if produced == wanted:
             return x
-        b, rank = Replica(self._program, value.node), value.type.rank or 0
-        match made, wanted:
-            case OnHost(), Whole():
+        b, rank = ReplicaBuilder(self._program, value.node), value.type.rank or 0
+        match produced, wanted:
+            case OnHost(), Replicated():
                 return self._shared(b, value)
-            case OnHost(), Split(axis):
+            case OnHost(), Sharded(axis):
                 return self._scattered(value, axis)
-            case Split(axis), OnHost():
-                host = Host(self._program, value.node)
+            case Sharded(axis), OnHost():
+                host = HostBuilder(self._program, value.node)
                 each = host.TPUReplicatedOutput(x, num_replicas=b.count).node.outputs
                 return host.ConcatV2(each, host.indices(axis))
-            case Partial() | Sizes(), OnHost():
-                return Host(self._program, value.node).Identity(self._converted(value, WHOLE))
+            case Partial() | ShardShape(), OnHost():
+                return HostBuilder(self._program, value.node).Identity(
+                    self._resharded(value, REPLICATED)
+                )
             case _, OnHost():
-                return Host(self._program, value.node).Identity(x)
-            case Split(axis), Whole():
+                return HostBuilder(self._program, value.node).Identity(x)
+            case Sharded(axis), Replicated():
                 return b.all_gather(x, rank, axis)
-            case Split(old), Split(new):
+            case Sharded(old), Sharded(new):
                 return b.all_to_all(x, rank, old, new)
-            case Partial(merge), Whole():
+            case Partial(merge), Replicated():
                 return b.all_reduce(x, merge)
-            case Partial(merge), Split(axis):
+            case Partial(merge), Sharded(axis):
                 return b.reduce_scatter(x, rank, axis, merge)
-            case Sizes(axis), Whole():
+            case ShardShape(axis), Replicated():
                 return b.scaled(x, _length(value), axis)
-            case _, Split(axis):
-                return b.own_block(self._converted(value, WHOLE), rank, axis)
-            case _, Sizes(axis):
-                whole = self._converted(value, WHOLE)
+            case _, Sharded(axis):
+                return b.own_shard(self._resharded(value, REPLICATED), rank, axis)
+            case _, ShardShape(axis):
+                whole = self._resharded(value, REPLICATED)
                 if (known := constant(whole)) is None:
                     return b.scaled(whole, _length(value), axis, "FloorDiv")
                 sizes = known.array.copy()
                 sizes[axis] //= b.count  # This keeps -1.
                 return b.const(sizes, known.dtype)
-        raise AssertionError(f"{value} cannot go from {made} to {wanted}")
+        raise AssertionError(f"{value} cannot go from {produced} to {wanted}")
 
-    def _shared(self, b: Replica, value: Value) -> Value:
+    def _shared(self, b: ReplicaBuilder, value: Value) -> Value:
         x, op = self._values[value], value.node.op
         if not isinstance(op, Const) or value.node in self._fed or value.node.controls:
             return x
@@ -177,7 +191,7 @@ class _Writer:
 
     def _scattered(self, value: Value, axis: int) -> Value:
         node, x, count = value.node, self._values[value], self._plan.count
-        host, op = Host(self._program, node), node.op
+        host, op = HostBuilder(self._program, node), node.op
         if (
             isinstance(op, Const)
             and op.value.is_readable
@@ -191,10 +205,10 @@ class _Writer:
                 x = host.EnsureShape(x, shape=ShapeAttr(value.type.static_dims))
             attrs = {"num_split": count, replicas.BLOCKS: True}
             blocks = host.Split(host.indices(axis), x, **attrs).node.outputs
-        return Replica(self._program, node).TPUReplicatedInput(blocks)
+        return ReplicaBuilder(self._program, node).TPUReplicatedInput(blocks)
 
-    def _checks(self, b: Host, x: Value, axis: int) -> list[Node]:
-        """Refuses a size that does not divide, and an empty one."""
+    def _checks(self, b: HostBuilder, x: Value, axis: int) -> list[Node]:
+        """Build an assertion that refuses a size that does not divide, and an empty one."""
         if x.type.shape and isinstance(x.type.shape[axis], int):
             return []
         size = b.GatherV2(b.Shape(x), b.indices(axis), b.indices(0))

@@ -1,8 +1,8 @@
 """The program of one replica, and how its nodes are made.
 
-Nodes in `Program.inside` run on every replica; the others run once, on the host. An edge from the
-host gives every replica the same value. TPUReplicatedInput and TPUReplicatedOutput carry one value
-for each replica, whatever the target.
+Nodes in `ReplicaProgram.inside` run on every replica; the others run once, on the host. An edge
+from the host gives every replica the same value. TPUReplicatedInput and TPUReplicatedOutput carry
+one value for each replica, whatever the target.
 """
 
 from __future__ import annotations
@@ -40,7 +40,9 @@ class RankOrder(NamedTuple):
 
 
 @dataclass(eq=False)
-class Program:
+class ReplicaProgram:
+    """The graph that stands for all replicas, while it is being built."""
+
     context: Context
     count: int
     inside: set[Node] = field(default_factory=set)
@@ -49,26 +51,28 @@ class Program:
     rank_order: RankOrder | None = None
 
 
-class Host(Builder):
-    """Makes nodes that run once, named after `root`. Each waits for `controls`."""
+class HostBuilder(Builder):
+    """Builds nodes that run once, named after `root`, with `controls` as control inputs."""
 
-    def __init__(self, program: Program, root: Node, controls: Sequence[Node] = ()) -> None:
+    def __init__(self, program: ReplicaProgram, root: Node, controls: Sequence[Node] = ()) -> None:
         super().__init__(program.context, root)
         self.program, self.count, self.controls = program, program.count, controls
         self._collectives = program.context.target.collectives
 
     def add(self, name: str, op: Op, inputs: Sequence[Value]) -> Node:
+        """Add a node under this name."""
         return edits.add(self.context, name, op, inputs, self.controls, self.root.device)
 
     def apply(self, op: Op, *inputs: Value) -> Value:
         return self.add(f"{self.root.name}/{op.name}", op, inputs).outputs[0]
 
     def cast(self, x: Value, dtype: DType) -> Value:
+        """Cast a value, unless it has this type already."""
         return x if x.dtype is dtype else self.Cast(x, DstT=dtype)
 
 
-class Replica(Host):
-    """Makes nodes that every replica runs."""
+class ReplicaBuilder(HostBuilder):
+    """Builds nodes that every replica runs."""
 
     def add(self, name: str, op: Op, inputs: Sequence[Value]) -> Node:
         node = super().add(name, op, inputs)
@@ -79,28 +83,31 @@ class Replica(Host):
         if not isinstance(op, Const):
             return super().apply(op, *inputs)
         if op not in self.program.constants:
-            node = Replica(self.program, self.root).add(f"{self.root.name}/Const", op, ())
+            node = ReplicaBuilder(self.program, self.root).add(f"{self.root.name}/Const", op, ())
             self.program.constants[op] = node.outputs[0]
         return self.program.constants[op]
 
     def same(self, *operands: Value) -> Value:
-        """The op that is being lowered, on this replica's operands."""
+        """Apply the op that is being lowered to this replica's operands."""
         return self.apply(self.root.op, *operands)
 
     def number(self) -> Value:
+        """Build the replica's own number."""
         return self.XlaReplicaId()
 
     def scaled(self, shape: Value, rank: int, axis: int, op: str = "Mul") -> Value:
-        """A shape with one size multiplied, or with FloorDiv divided, by the number of replicas."""
+        """Multiply one size of a shape by the number of replicas, or divide it with FloorDiv."""
         factors = [self.count if other == axis else 1 for other in range(rank)]
         return self.build(op, shape, self.const(factors, shape.dtype))
 
     def moved(self, x: Value, rank: int, source: int, target: int) -> Value:
+        """Move one axis to another place."""
         order = [axis for axis in range(rank) if axis != source]
         order.insert(target, source)
         return x if source == target else self.Transpose(x, self.indices(order))
 
-    def own_block(self, x: Value, rank: int, axis: int) -> Value:
+    def own_shard(self, x: Value, rank: int, axis: int) -> Value:
+        """Slice this replica's shard from a replicated value."""
         static = shapes.all_ints(x.type.shape)
         whole = self.Shape(x) if static is None else self.indices(static)
         size = self.scaled(whole, rank, axis, "FloorDiv")
@@ -108,7 +115,7 @@ class Replica(Host):
         return self.Slice(x, self.Mul(step, self.number()), size)
 
     def broadcast(self, x: Value) -> Value:
-        """From the first replica, which alone reads `x`."""
+        """Broadcast from the first replica, which alone reads `x`."""
         is_possible = x.dtype in (dtypes.FLOAT16, dtypes.FLOAT32, dtypes.FLOAT64, dtypes.INT64)
         is_sized = shapes.all_ints(x.type.shape) is not None and x.type.size != 0
         if self._collectives.in_clusters or not (is_possible and is_sized):
@@ -116,6 +123,7 @@ class Replica(Host):
         return self._collective(Kind.BROADCAST, x)
 
     def all_reduce(self, x: Value, merge: Combiner = ADD) -> Value:
+        """Combine partial results into a replicated value."""
         if not self._collectives.in_clusters:
             return self._collective(Kind.ALL_REDUCE, x, merge_op=merge.value, final_op="Id")
         if merge is ADD and (x.dtype.is_float or x.dtype is dtypes.INT32):
@@ -125,6 +133,7 @@ class Replica(Host):
         return self.cast(merged, x.dtype)
 
     def all_gather(self, x: Value, rank: int, axis: int) -> Value:
+        """Join the shards along an axis into a replicated value."""
         return self.moved(self._gather_rows(self.moved(x, rank, axis, 0)), rank, 0, axis)
 
     def _gather_rows(self, x: Value) -> Value:
@@ -140,7 +149,7 @@ class Replica(Host):
         return self.Reshape(own, self._with_rows(self.Shape(x), "Mul"))
 
     def _with_rows(self, shape: Value, op: str) -> Value:
-        """As `scaled` on axis 0, whatever the rank."""
+        """Scale axis 0 of a shape as `scaled` does, whatever the rank."""
         first, rest = self.SplitV(
             shape, self.indices([1, -1]), self.indices(0), num_split=2
         ).node.outputs
@@ -149,19 +158,20 @@ class Replica(Host):
         )
 
     def reduce_scatter(self, x: Value, rank: int, axis: int, merge: Combiner) -> Value:
+        """Combine partial results into a value that is sharded on this axis."""
         if not self._collectives.reduce_scatter:  # XLA fuses the pair.
-            return self.own_block(self.all_reduce(x, merge), rank, axis)
+            return self.own_shard(self.all_reduce(x, merge), rank, axis)
         rows = self.moved(x, rank, axis, 0)
         block = self._collective(Kind.REDUCE_SCATTER, rows, merge_op=merge.value, final_op="Id")
         return self.moved(block, rank, 0, axis)
 
     def all_to_all(self, x: Value, rank: int, old: int, new: int) -> Value:
-        """From blocks of the axis `old` to blocks of the axis `new`."""
+        """Reshard from the axis `old` to the axis `new`."""
         if self._collectives.in_clusters:
             axes = {"concat_dimension": old, "split_dimension": new}
             return self.AllToAll(x, self._everyone(), split_count=self.count, **axes)
         if not self._collectives.all_to_all:
-            return self.own_block(self.all_gather(x, rank, old), rank, new)
+            return self.own_shard(self.all_gather(x, rank, old), rank, new)
         part = self.scaled(self.Shape(x), rank, new, "FloorDiv")
         sizes = self.ConcatV2([part, self.indices([self.count])], self.indices(0))
         order = self.indices([*range(new), rank, *range(new, rank)])
@@ -173,7 +183,7 @@ class Replica(Host):
         return self.indices(np.arange(self.count)[None])
 
     def _collective(self, kind: Kind, x: Value, **attrs: Any) -> Value:
-        """An exchange whose blocks go by the replicas' numbers. TensorFlow's go by their ranks."""
+        """Build a collective whose blocks go by replica number. TensorFlow's go by rank."""
         carried = self._carried(x)
         if kind in (Kind.REDUCE_SCATTER, Kind.ALL_TO_ALL):
             carried = self._permuted_blocks(carried, self._rank_order().replicas)
@@ -183,22 +193,24 @@ class Replica(Host):
         return self.cast(result, x.dtype)
 
     def _carried(self, x: Value) -> Value:
-        """In a type that the target's collectives take."""
+        """Cast to a type that the target's collectives take."""
         dtype = _CARRIED_AS.get(x.dtype, x.dtype)
         is_on_host = dtype is dtypes.INT32 and not self._collectives.int32
         return self.cast(x, dtypes.INT64 if is_on_host else dtype)
 
     def _rank_order(self) -> RankOrder:
-        """The replicas gather their own numbers, once in a step."""
+        """Have the replicas gather their own numbers, once in a step."""
         if self.program.rank_order is None:
-            b = Replica(self.program, self.root)  # All fetches share it, so it waits for nothing.
+            b = ReplicaBuilder(
+                self.program, self.root
+            )  # All fetches share it, so it has no controls.
             own = b._carried(b.Reshape(b.number(), b.indices([1])))
             replicas = b.cast(b._by_rank(Kind.ALL_GATHER, own), dtypes.INT32)
             self.program.rank_order = RankOrder(replicas, b.InvertPermutation(replicas))
         return self.program.rank_order
 
     def _permuted_blocks(self, x: Value, order: Value) -> Value:
-        """Of one block of rows for each replica, block `order[i]` becomes block `i`."""
+        """Reorder blocks of rows, one for each replica: block `order[i]` becomes block `i`."""
         static = shapes.all_ints(x.type.shape)
         blocks = self.Reshape(x, self.indices([self.count, -1]))
         permuted = self.GatherV2(blocks, order, self.indices(0))

@@ -12,17 +12,18 @@ from graphwright.ops.resource_keys import is_anonymous, shared_name
 from graphwright.ops.sources import Const
 from graphwright.ops.state import Variable
 from graphwright.parallel.partition import INSIDE
-from graphwright.parallel.replica import Program
+from graphwright.parallel.replica import ReplicaProgram
 from graphwright.rewrite import Context, edits
 from graphwright.rewrite.builder import index_tensor
 
 
-def unroll(program: Program) -> Graph:
+def unroll(program: ReplicaProgram) -> Graph:
+    """Build the graph that has a copy of the program on each device."""
     return _Unroller(program).run()
 
 
 def variable_copy(context: Context, node: Node, number: int) -> tuple[str, Op]:
-    """The name and the op. The first replica's is the variable that the outside world knows."""
+    """Name a replica's copy of a variable and give its op. The first is the original."""
     if not number:
         return node.name, node.op
     attrs = {**node.op.attrs}
@@ -34,7 +35,7 @@ def variable_copy(context: Context, node: Node, number: int) -> tuple[str, Op]:
 
 
 class _Unroller:
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: ReplicaProgram) -> None:
         self._program, self._count = program, program.count
         self._context = Context(program.context.workspace, Graph())
         self._ops = self._context.workspace.ops

@@ -8,9 +8,9 @@ from graphwright.analysis.reachability import ancestors
 from graphwright.errors import InputError
 from graphwright.ir import Graph, Node, Role
 from graphwright.ops.collectives import CLUSTER, ClusterBoundary, Communication
-from graphwright.parallel import clusters, ordering, request, residence, unrolling
+from graphwright.parallel import clusters, host_placement, ordering, request, unrolling
 from graphwright.parallel.partition import partition
-from graphwright.parallel.planning import Plan
+from graphwright.parallel.propagation import ShardingPlan
 from graphwright.rewrite import ROUNDING, Context, declare
 from graphwright.rewrite.builder import IndexOverflowError
 
@@ -22,6 +22,7 @@ LOWER_TO_REPLICAS = declare(
 
 
 def run(context: Context) -> None:
+    """Replace the main graph by one that is sharded over the replicas."""
     workspace, options = context.workspace, context.workspace.options
     if (
         context.function is not None
@@ -60,21 +61,21 @@ def _require_single_device(context: Context) -> None:
                 )
 
 
-def _plan(context: Context) -> tuple[Plan, set[Node]]:
+def _plan(context: Context) -> tuple[ShardingPlan, set[Node]]:
     graph, workspace, options = context.graph, context.workspace, context.workspace.options
     count = options.replicas
     nodes = graph.ordered()
     annotated = request.annotated(graph, options.shards, count)
     weights = {value.node for value in annotated if value.node.name not in workspace.usage.inputs}
     fed = [n for n in nodes if n.role & Role.FED and n not in weights]
-    hosted = residence.on_host(workspace.module, set(fed), context.target)
+    hosted = host_placement.on_host(workspace.module, set(fed), context.target)
     batch = []
     if options.config.auto_parallel.enable or not options.shards:
         batch = request.batch_feeds((n for n in fed if n.name in workspace.usage.inputs), count)
     request.with_slots(graph, annotated, hosted)
     if options.shard_optimizer:
         annotated = request.trained_variables(graph, batch, hosted, count) | annotated
-    return Plan(context, count, hosted, batch, annotated), set(fed)
+    return ShardingPlan(context, count, hosted, batch, annotated), set(fed)
 
 
 def _prune(graph: Graph) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from graphwright.analysis.calls import CallGraph
-from graphwright.ir import Effect, Node, Op, Role, Taint, dtypes
+from graphwright.ir import Effect, Op, Role, Taint, dtypes
 from graphwright.ops.collectives import CLUSTER
 from graphwright.ops.control_flow import Functional
 from graphwright.ops.families import Contraction
@@ -18,6 +18,7 @@ MARK_FOR_XLA = declare(
 
 
 def run(context: Context) -> None:
+    """Mark the nodes of the main graph that XLA can compile without changing their meaning."""
     workspace, marked = context.workspace, []
     if context.function is not None or not context.allows(MARK_FOR_XLA, ()):
         return
@@ -25,15 +26,8 @@ def run(context: Context) -> None:
 
     def is_suitable(op: Op) -> bool:
         if isinstance(op, Functional):
-            bodies = [
-                workspace.module.functions[name].body for name in calls.reachable(op.functions)
-            ]
-            inner = {
-                n.op for body in bodies if body for n in body.nodes.values() if not n.op.functions
-            }
-            return None not in bodies and all(
-                isinstance(x, FunctionBoundary) or _keeps_meaning(x) for x in inner
-            )
+            inner = {node.op for node in calls.inner_nodes(op) if not node.op.functions}
+            return all(isinstance(x, FunctionBoundary) or _keeps_meaning(x) for x in inner)
         return _keeps_meaning(op) and (takes_layers or not isinstance(op, Contraction))
 
     for node in context.graph.nodes.values():
@@ -45,7 +39,8 @@ def run(context: Context) -> None:
         )
         is_wanted = is_open and "_XlaCompile" not in op.attrs and op.signature and is_suitable(op)
         # XLA fuses products with sums, and multiplies where the graph divides.
-        if is_wanted and context.may_round(*_computing(context, calls, node)):
+        computing = (n for n in calls.with_inner_nodes([node]) if n.inputs and not n.op.moves_data)
+        if is_wanted and context.may_round(*computing):
             attrs = {k: value for k, value in op.attrs.items() if k != "_lower_using_switch_merge"}
             name = op.name
             # TensorFlow would fuse a BiasAdd with its layer, into an op that XLA does not have.
@@ -56,14 +51,6 @@ def run(context: Context) -> None:
             marked.append(node)
     if marked:
         context.record(MARK_FOR_XLA, *marked)
-
-
-def _computing(context: Context, calls: CallGraph, node: Node) -> list[Node]:
-    """The node and those in its functions, unless they only pass values on."""
-    functions = context.workspace.module.functions
-    bodies = (functions[name].body for name in calls.reachable(node.op.functions))
-    nodes = (node, *(each for body in bodies if body for each in body.nodes.values()))
-    return [each for each in nodes if each.inputs and not each.op.moves_data]
 
 
 def _keeps_meaning(op: Op) -> bool:

@@ -19,6 +19,7 @@ _TASK = re.compile(r"/?(?:job|replica|task):[^/]*")
 
 
 def run(context: Context) -> None:
+    """Place on the CPU each small op whose operands are all in host memory."""
     order = context.graph.ordered()
     if not context.allows(PIN_TO_HOST):
         return
@@ -71,7 +72,7 @@ def _is_wanted_on_host(constant: Node) -> bool:
 
 
 def _host_ports(node: Node, arguments: tuple[Argument, ...]) -> list[bool]:
-    """For each input or output of a node, whether it is in host memory."""
+    """Say for each input or output of a node whether it is in host memory."""
     op = node.op
     assert op.signature is not None
     kernel = None if kernels.kind_of(node.device) == "cpu" else kernels.kernel(op, "gpu")

@@ -11,7 +11,7 @@ from graphwright.tpu.marking import (
     shutdown_system,
 )
 from graphwright.tpu.replication import (
-    Replicated,
+    ReplicatedGraph,
     batch_parallel,
     replicate,
     rewrite,
@@ -19,7 +19,7 @@ from graphwright.tpu.replication import (
 )
 
 __all__ = [
-    "Replicated",
+    "ReplicatedGraph",
     "XlaOptions",
     "batch_parallel",
     "bfloat16_scope",

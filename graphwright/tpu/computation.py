@@ -15,20 +15,22 @@ from graphwright.ops.collectives import CLUSTER, CrossReplica
 from graphwright.ops.sources import Placeholder
 from graphwright.ops.state import Variable
 from graphwright.option_forms import names
-from graphwright.parallel.clusters import Cluster
+from graphwright.parallel.clusters import TpuCluster
 from graphwright.protos.graph_pb2 import GraphDef
 from graphwright.rewrite import constant
-from graphwright.tpu.editing import Draft
+from graphwright.tpu.editing import GraphEditor
 
 
 class XlaOptions(NamedTuple):
+    """The options of `tf.tpu.XLAOptions`."""
+
     use_spmd_for_xla_partitioning: bool = True
     enable_xla_dynamic_padder: bool = True
     """Whether the computation sees a padded input at its real size."""
 
 
 class Computation:
-    """What the outputs need, but for the variables and placeholders."""
+    """The nodes that some outputs need, apart from variables and placeholders."""
 
     def __init__(
         self,
@@ -41,15 +43,15 @@ class Computation:
     ) -> None:
         if type(count) is not int or count < 1:
             raise InputError(f"the number of replicas must be at least 1, not {count!r}")
-        self.draft = draft = Draft(source)
+        self.editor = editor = GraphEditor(source)
         self.count, self.xla_options = count, xla_options or XlaOptions()
         self.outputs = [self._output(name) for name in names(outputs, "outputs")]
         needed = ancestors(item if isinstance(item, Node) else item.node for item in self.outputs)
-        self._original = list(draft.graph.ordered())
+        self._original = list(editor.graph.ordered())
         self._body = [n for n in self._original if n in needed and n.op.effect is not Effect.SOURCE]
         sources = [n.name for n in self._original if n in needed and isinstance(n.op, Placeholder)]
         self.inputs = [
-            draft.value(n, "replicate")
+            editor.value(n, "replicate")
             for n in names(sources if inputs is None else inputs, "inputs")
         ]
         self._check(needed)
@@ -62,12 +64,12 @@ class Computation:
         metadata = {"use_spmd_for_xla_partitioning": self.xla_options.use_spmd_for_xla_partitioning}
         if device_assignment is not None:
             metadata |= _assignment(device_assignment, count)
-        self.cluster = Cluster(draft.context, self._free_scope(), count, metadata)
+        self.cluster = TpuCluster(editor.context, self._free_scope(), count, metadata)
         self.enclosed: list[Node] = []
 
     def _output(self, name: str) -> Value | Node:
-        node = linking.find_named(self.draft.graph, name, "fetch")
-        return linking.find_value(self.draft.graph, name) if node.outputs else node
+        node = linking.find_named(self.editor.graph, name, "fetch")
+        return linking.find_value(self.editor.graph, name) if node.outputs else node
 
     def _check(self, needed: set[Node]) -> None:
         for value in self.inputs:
@@ -84,12 +86,15 @@ class Computation:
             raise InputError("the outputs must be computed: there is nothing to replicate")
 
     def _free_scope(self) -> str:
-        taken = {name.partition("/")[0] for name in self.draft.graph.nodes}
+        taken = {name.partition("/")[0] for name in self.editor.graph.nodes}
         return next(s for i in range(len(taken) + 1) if (s := f"cluster_{i}") not in taken)
 
     def run(self, arguments: Sequence[Value]) -> tuple[list[list[Value] | None], list[Node]]:
-        """Each output's value on each replica, and the nodes that the outputs without one are."""
-        graph, values = self.draft.graph, dict(zip(self.inputs, arguments, strict=True))
+        """Copy it into the cluster, on these arguments.
+
+        Returns each output's value on each replica, and the copies of outputs that have no value.
+        """
+        graph, values = self.editor.graph, dict(zip(self.inputs, arguments, strict=True))
         copies: dict[Node, Node] = {}
         for node in self._body:
             operands = [values.get(value, value) for value in node.inputs]
@@ -113,7 +118,7 @@ class Computation:
         stated = constant(given)
         if stated is not None and not stated.size:
             everyone = Tensor.of([range(self.count)], dtypes.INT32)
-            self.enclosed.append(self.draft.builder(given.node.name).const(everyone).node)
+            self.enclosed.append(self.editor.builder(given.node.name).const(everyone).node)
             return self.enclosed[-1].outputs[0]
         is_listing = stated is not None and node.op.name != "CollectivePermute"
         if (
@@ -127,18 +132,19 @@ class Computation:
         return given
 
     def finished(self, results: Iterable[Node], keeps_inputs: bool) -> GraphDef:
-        """Of the original, what stays is what does not need the inputs, such as initializers."""
-        graph, body = self.draft.graph, set(self._body)
+        """Drop the original nodes that need the inputs, keep initializers and such, and
+        serialize."""
+        graph, body = self.editor.graph, set(self._body)
         others = (n for n in self._original if n not in self._replaced and n not in body)
         inputs = (value.node for value in self.inputs if keeps_inputs)
         needed = ancestors([*results, *others, *inputs, self.cluster.status])
         for node in [node for node in graph.nodes.values() if node not in needed]:
             graph.remove(node)
-        return self.draft.finished()
+        return self.editor.finished()
 
 
 def _assignment(given: Any, count: int) -> dict[str, Any]:
-    """From a `tf.tpu.experimental.DeviceAssignment`."""
+    """Convert a `tf.tpu.experimental.DeviceAssignment` to the cluster's attributes."""
     if given.num_replicas != count:
         raise InputError(f"the device assignment is for {given.num_replicas} replicas, not {count}")
     return {

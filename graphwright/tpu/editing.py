@@ -17,7 +17,9 @@ from graphwright.protos.graph_pb2 import GraphDef
 from graphwright.rewrite import Builder, Context, Workspace
 
 
-class Draft:
+class GraphEditor:
+    """Loads a GraphDef, edits it, and writes it again."""
+
     def __init__(self, source: Any) -> None:
         self.ops = OpTable()
         if source is None:
@@ -30,30 +32,34 @@ class Draft:
         self.graph, self.context = module.main, Context(workspace, module.main)
 
     def finished(self) -> GraphDef:
+        """Serialize the edited graph."""
         return GraphDef.FromString(b"".join(graph_def.write(self.context.workspace.module)))
 
     def matching(self, patterns: Iterable[str], verb: str) -> list[Node]:
+        """Find the nodes that match these patterns, or raise `InputError`."""
         listed = names(patterns, "nodes")
         name_patterns.check_names(self.graph, listed, verb)
         return [node for pattern in listed for node in name_patterns.matching(self.graph, pattern)]
 
     def value(self, name: str, verb: str) -> Value:
+        """Find the tensor of this name, or raise `InputError`."""
         linking.find_named(self.graph, name, verb)
         return linking.find_value(self.graph, name)
 
     def builder(self, name: str) -> Builder:
-        """For plain nodes that are named after this."""
+        """Make a builder for nodes under this name scope."""
         return Builder(self.context, Node(name, Op("NoOp", {})))
 
-    def follow(self, value: Value, then: Callable[[Value], Value]) -> None:
-        """The name of this value now stands for what `then` makes of it."""
+    def insert_after(self, value: Value, then: Callable[[Value], Value]) -> None:
+        """Make a value's name stand for what `then` builds from it."""
         node = value.node
         first = self.graph.add(
             f"{node.name}/before", node.op, node.inputs, node.controls, node.device
         )
-        self.pass_on(node, [then(x) if x.index == value.index else x for x in first.outputs])
+        self.forward(node, [then(x) if x.index == value.index else x for x in first.outputs])
 
-    def pass_on(self, node: Node, values: list[Value], controls: Iterable[Node] = ()) -> None:
+    def forward(self, node: Node, values: list[Value], controls: Iterable[Node] = ()) -> None:
+        """Replace a node by an identity of these values."""
         kinds = tuple(value.dtype for value in values)
         self.graph.set_op(node, self.ops.identity(kinds))
         self.graph.set_inputs(node, values)

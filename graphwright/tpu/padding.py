@@ -16,7 +16,7 @@ _LEAST = 2
 def padded(
     b: Builder, each: Sequence[Value], maximum: Sequence[int | None], to_power_of_two: bool
 ) -> tuple[list[Value], dict[int, list[Value]]]:
-    """The padded inputs, and for each axis that varies, each replica's real size."""
+    """Pad each replica's input. Returns those, and their real sizes on each axis that varies."""
     declared: ShapeAttr = each[0].node.op.attr("shape")
     dims = declared.dims if declared.dims is not None else (None,) * len(maximum)
     if len(dims) != len(maximum) or any(
@@ -37,9 +37,9 @@ def padded(
     target = b.SelectV2(
         b.const([size < 0 for size in stated], dtypes.BOOL), largest, b.indices(stated)
     )
-    margins = (b.Pack([b.ZerosLike(shape), b.Sub(target, shape)], axis=1) for shape in shapes)
+    paddings = (b.Pack([b.ZerosLike(shape), b.Sub(target, shape)], axis=1) for shape in shapes)
     varying = [axis for axis, size in enumerate(dims) if size is None]
     sizes = {
         axis: [b.GatherV2(shape, b.indices(axis), zero) for shape in shapes] for axis in varying
     }
-    return [b.Pad(x, margin) for x, margin in zip(each, margins, strict=True)], sizes
+    return [b.Pad(x, padding) for x, padding in zip(each, paddings, strict=True)], sizes

@@ -12,7 +12,9 @@ from graphwright.tpu import padding
 from graphwright.tpu.computation import Computation, XlaOptions
 
 
-class Replicated(NamedTuple):
+class ReplicatedGraph(NamedTuple):
+    """A replicated graph, with the names by which it is run."""
+
     graph: GraphDef
     feeds: list[list[str]]
     fetches: list[list[str]]
@@ -29,28 +31,28 @@ def replicate(
     padding_spec: str = "auto",
     device_assignment: Any = None,
     xla_options: XlaOptions | None = None,
-) -> Replicated:
-    """Each replica gets inputs of its own, and gives its own outputs.
+) -> ReplicatedGraph:
+    """Run a computation on each replica, with inputs and outputs of its own.
 
     `inputs` are by default all the placeholders that the outputs need; any other is shared.
     """
     check_choice("padding spec", padding_spec, ("auto", "power_of_two"))
     c = Computation(graph, outputs, inputs, num_replicas, device_assignment, xla_options)
-    draft, replicas = c.draft, range(num_replicas)
-    maxima = {draft.value(name, "pad"): dims for name, dims in (maximum_shapes or {}).items()}
+    editor, replicas = c.editor, range(num_replicas)
+    maxima = {editor.value(name, "pad"): dims for name, dims in (maximum_shapes or {}).items()}
     for value in maxima.keys() - c.inputs:
         raise InputError(f"cannot pad {value.node.name!r}: it is not among the inputs")
     feeds, arguments = [], []
     for value in c.inputs:
-        name, b = value.node.name, draft.builder(value.node.name)
-        op = draft.ops.get("Placeholder", {k: value.node.op.attr(k) for k in ("dtype", "shape")})
+        name, b = value.node.name, editor.builder(value.node.name)
+        op = editor.ops.get("Placeholder", {k: value.node.op.attr(k) for k in ("dtype", "shape")})
         feeds.append(
-            each := [draft.graph.add(f"replica_{i}/{name}", op).outputs[0] for i in replicas]
+            each := [editor.graph.add(f"replica_{i}/{name}", op).outputs[0] for i in replicas]
         )
         sizes: dict[int, list[Value]] = {}
         if value in maxima:
             each, sizes = padding.padded(b, each, maxima[value], padding_spec == "power_of_two")
-        inside, b = c.cluster.input(tuple(each)), draft.builder(f"{c.cluster.name}/{name}")
+        inside, b = c.cluster.input(tuple(each)), editor.builder(f"{c.cluster.name}/{name}")
         for axis, size in sizes.items() if c.xla_options.enable_xla_dynamic_padder else ():
             inside = b.XlaSetDynamicDimensionSize(
                 inside, b.indices(axis), c.cluster.input(tuple(size))
@@ -63,10 +65,10 @@ def replicate(
         name = item.name if isinstance(item, Node) else item.node.name
         for i in replicas:
             own = each_result[i : i + 1] if each_result else []
-            op = draft.ops.identity(tuple(value.dtype for value in own))
-            fetches[i].append(draft.graph.add(f"replica_{i}/{name}", op, own, effects))
+            op = editor.ops.identity(tuple(value.dtype for value in own))
+            fetches[i].append(editor.graph.add(f"replica_{i}/{name}", op, own, effects))
     kept = [*(n for each in fetches for n in each), *(x.node for each in feeds for x in each)]
-    return Replicated(
+    return ReplicatedGraph(
         c.finished(kept, keeps_inputs=False),
         [[repr(each[i]) for each in feeds] for i in replicas],
         [[node.name + ":0" * len(node.outputs) for node in each] for each in fetches],
@@ -85,16 +87,16 @@ def shard(
     device_assignment: Any = None,
     xla_options: XlaOptions | None = None,
 ) -> GraphDef:
-    """The inputs are split and the outputs concatenated, by default on axis 0. Names stay.
+    """Split the inputs among the replicas and concatenate the outputs, under the same names.
 
-    An output that is not from all shards is the first shard's.
+    The axes are 0 by default. An output that is not from all shards is the first shard's.
     """
     c = Computation(graph, outputs, inputs, num_shards, device_assignment, xla_options)
-    draft, arguments = c.draft, []
+    editor, arguments = c.editor, []
     for value, axis in zip(
         c.inputs, _each(input_shard_axes, 0, c.inputs, "input_shard_axes"), strict=True
     ):
-        b = draft.builder(value.node.name)
+        b = editor.builder(value.node.name)
         blocks = (
             b.Split(b.indices(axis), value, num_split=num_shards).node.outputs
             if num_shards > 1
@@ -114,7 +116,7 @@ def shard(
     for item, each, axis, is_from_all in zip(c.outputs, results, axes, flags, strict=True):
         ports = wholes.setdefault(item if isinstance(item, Node) else item.node, {})
         if each and isinstance(item, Value):
-            b = draft.builder(item.node.name)
+            b = editor.builder(item.node.name)
             ports[item.index] = (
                 b.ConcatV2(each, b.indices(axis)) if is_from_all and num_shards > 1 else each[0]
             )
@@ -122,8 +124,8 @@ def shard(
         if sorted(ports) != list(range(len(ports))) or node.op.effect is Effect.SOURCE:
             raise InputError(f"cannot keep the name {node.name!r}: fetch an Identity of it instead")
         for reader in (x for value in node.outputs[len(ports) :] for x in list(value.users)):
-            draft.graph.set_inputs(reader, ())
-        draft.pass_on(node, [ports[i] for i in range(len(ports))], effects)
+            editor.graph.set_inputs(reader, ())
+        editor.forward(node, [ports[i] for i in range(len(ports))], effects)
     return c.finished(wholes, keeps_inputs=True)
 
 
@@ -142,7 +144,7 @@ def batch_parallel(
     device_assignment: Any = None,
     xla_options: XlaOptions | None = None,
 ) -> GraphDef:
-    """`shard` on axis 0."""
+    """Call `shard` with axis 0 for all inputs and outputs."""
     return shard(
         graph,
         outputs,
@@ -161,7 +163,7 @@ def rewrite(
     device_assignment: Any = None,
     xla_options: XlaOptions | None = None,
 ) -> GraphDef:
-    """The same feeds and fetches, computed on one core."""
+    """Compute the same feeds and fetches on one core."""
     return shard(
         graph,
         outputs,

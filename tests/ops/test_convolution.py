@@ -26,6 +26,20 @@ def test_conv2d(attrs, dtype):
 
 
 @pytest.mark.parametrize("attrs", WINDOWS)
+def test_conv(attrs):
+    x = sample((2, 7, 6, 4))
+    assert check_op("Conv", x, sample((3, 2, 4, 3)), **attrs)
+    assert check_op("Conv", x, sample((3, 2, 4, 6)), dilations=(1, 2, 3, 1), **attrs)
+    assert not check_op("Conv", x, sample((3, 2, 2, 6)), **attrs)
+
+
+@pytest.mark.parametrize("padding", ["SAME", "VALID"])
+def test_conv_in_three_dimensions(padding):
+    x, filters = sample((2, 5, 7, 6, 2)), sample((2, 3, 2, 2, 3))
+    assert check_op("Conv", x, filters, strides=(1, 1, 2, 3, 1), padding=padding)
+
+
+@pytest.mark.parametrize("attrs", WINDOWS)
 def test_conv2d_with_groups_or_dilation(attrs):
     x = sample((2, 7, 6, 4))
     assert check_op("Conv2D", x, sample((3, 2, 2, 6)), **attrs)

@@ -5,7 +5,7 @@ import tensorflow as tf
 from benchmarks import grappler
 from graphwright.formats.graph_def import read
 from graphwright.ops import OpTable
-from graphwright.passes.memory.waits import Waits
+from graphwright.passes.memory.control_edges import ControlEdges
 from graphwright.protos.rewriter_config_pb2 import RewriterConfig
 from tests.support import plain
 from tests.support.graphs import feed, noise, switch_merge, upstream, v1
@@ -151,7 +151,7 @@ def test_a_wait_that_one_node_may_take_is_not_handed_on_to_another():
     text += plain.node("both", "Mul", "first", "second") + plain.node("apart", "Tanh", "c")
     graph = read(memoryview(plain.parse(text).SerializeToString()), OpTable()).main
     first, second, apart = order = [graph.nodes[name] for name in ("first", "second", "apart")]
-    Waits(graph, {}).enforce(order, heavy=order, delayed=order)
+    ControlEdges(graph, {}).enforce(order, heavy=order, delayed=order)
     assert (list(second.controls), list(apart.controls)) == ([first], [])
 
 

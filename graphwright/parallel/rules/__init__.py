@@ -3,9 +3,9 @@
 import importlib
 import pkgutil
 
-from graphwright.parallel.rules.table import rule_of, ways_of
+from graphwright.parallel.rules.table import rule_of, strategies_of
 
 for _family in pkgutil.iter_modules(__path__):
     importlib.import_module(f"{__name__}.{_family.name}")
 
-__all__ = ["rule_of", "ways_of"]
+__all__ = ["rule_of", "strategies_of"]

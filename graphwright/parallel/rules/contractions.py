@@ -8,14 +8,23 @@ from functools import partial
 from graphwright.ir import Node, Value, shapes
 from graphwright.ops.reductions import Reduction
 from graphwright.ops.registry import names_of, versions
-from graphwright.parallel.forms import SUM, WHOLE, Partial, Split, Way
-from graphwright.parallel.replica import Replica
-from graphwright.parallel.rules.table import along, axes, axis_in, but, ints, linear, rule, shape
+from graphwright.parallel.replica import ReplicaBuilder
+from graphwright.parallel.rules.table import (
+    along,
+    axes,
+    axis_in,
+    ints,
+    linear,
+    rule,
+    shape,
+    without,
+)
+from graphwright.parallel.shardings import PARTIAL_SUM, REPLICATED, Partial, Sharded, Strategy
 
 
 @rule(*names_of(Reduction))
-def reduce(node: Node) -> Iterator[Way]:
-    def share_of_mean(b: Replica, *operands: Value) -> Value:
+def _reduce(node: Node) -> Iterator[Strategy]:
+    def share_of_mean(b: ReplicaBuilder, *operands: Value) -> Value:
         return b.RealDiv(b.same(*operands), b.const(b.count))
 
     op, rank = node.op, len(shape(node.inputs[0]))
@@ -26,27 +35,27 @@ def reduce(node: Node) -> Iterator[Way]:
         yield linear(node)
     for axis in range(rank):
         if axis not in reduced:
-            yield Way([Split(axis), WHOLE], [Split(kept.index(axis))])
+            yield Strategy([Sharded(axis), REPLICATED], [Sharded(kept.index(axis))])
         elif not op.is_average:
-            yield Way([Split(axis), WHOLE], [Partial(op.combiner)])
+            yield Strategy([Sharded(axis), REPLICATED], [Partial(op.combiner)])
         elif node.outputs[0].dtype.is_float:
-            yield Way([Split(axis), WHOLE], [SUM], share_of_mean)
+            yield Strategy([Sharded(axis), REPLICATED], [PARTIAL_SUM], share_of_mean)
 
 
 @rule("L2Loss")
-def sum_squares(node: Node) -> Iterator[Way]:
+def _sum_squares(node: Node) -> Iterator[Strategy]:
     return along(node, [axes(node.inputs[0])], [()])
 
 
 @rule("ArgMax", "ArgMin")
-def find_extreme(node: Node) -> Iterator[Way]:
+def _find_extreme(node: Node) -> Iterator[Strategy]:
     labels = axes(node.inputs[0])
-    labels = but(labels, axis_in(node.inputs[1], len(labels)))
+    labels = without(labels, axis_in(node.inputs[1], len(labels)))
     return along(node, [labels], [[label for label in labels if label is not None]])
 
 
 @rule("MatMul", *versions("BatchMatMul"))
-def multiply(node: Node) -> Iterator[Way]:
+def _multiply(node: Node) -> Iterator[Strategy]:
     op, batch = node.op, axes(node.outputs[0])[:-2]
     left = "ki" if op.attr("transpose_a") or op.attr("adj_x") else "ik"
     right = "jk" if op.attr("transpose_b") or op.attr("adj_y") else "kj"
@@ -55,7 +64,7 @@ def multiply(node: Node) -> Iterator[Way]:
 
 
 @rule("Einsum")
-def einsum(node: Node) -> Iterator[Way]:
+def _einsum(node: Node) -> Iterator[Strategy]:
     def labels(term: str, value: Value) -> list[Hashable]:
         before, _, after = term.partition("...")
         count = len(shape(value)) - len(before) - len(after)
@@ -69,8 +78,10 @@ def einsum(node: Node) -> Iterator[Way]:
 
 
 @rule("GatherV2", "Gather", "ResourceGather")
-def gather(node: Node) -> Iterator[Way]:
-    def from_own_rows(rows: int, b: Replica, table: Value, where: Value, *rest: Value) -> Value:
+def _gather(node: Node) -> Iterator[Strategy]:
+    def from_own_rows(
+        rows: int, b: ReplicaBuilder, table: Value, where: Value, *rest: Value
+    ) -> Value:
         """Other replicas' rows count as zeros. An index that no replica has still fails."""
         zero, size = b.const(0, where.dtype), b.const(rows, where.dtype)
         own = b.const(rows // b.count, where.dtype)
@@ -90,15 +101,17 @@ def gather(node: Node) -> Iterator[Way]:
         return
     where = [*labels[:batch], *(f"index {i}" for i in axes(node.inputs[1])[batch:])]
     result = [*labels[:axis], *where[batch:], *labels[axis + 1 :]]
-    yield from along(node, [but(labels, axis), where], [result])
+    yield from along(node, [without(labels, axis), where], [result])
     rows = shape(node.inputs[0])[axis]
     if not batch and isinstance(rows, int) and node.outputs[0].dtype.is_float:
-        yield Way(
-            [Split(axis), *[WHOLE] * (len(node.inputs) - 1)], [SUM], partial(from_own_rows, rows)
+        yield Strategy(
+            [Sharded(axis), *[REPLICATED] * (len(node.inputs) - 1)],
+            [PARTIAL_SUM],
+            partial(from_own_rows, rows),
         )
 
 
 @rule("UnsortedSegmentSum")
-def sum_segments(node: Node) -> Iterator[Way]:
+def _sum_segments(node: Node) -> Iterator[Strategy]:
     labels, segments = axes(node.inputs[0]), axes(node.inputs[1])
     return along(node, [labels, segments], [[None, *labels[len(segments) :]]])

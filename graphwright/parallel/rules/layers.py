@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from graphwright.ir import Node, Value
 from graphwright.ops.convolution import FilterGradient, InputGradient
 from graphwright.ops.registry import names_of
-from graphwright.parallel.forms import Way
 from graphwright.parallel.rules.table import ShapeOf, along, axes, rule, shape
+from graphwright.parallel.shardings import Strategy
 
 
 def _image(node: Node, value: Value, channels: str) -> str:
@@ -17,7 +17,7 @@ def _image(node: Node, value: Value, channels: str) -> str:
 
 
 @rule("Conv", "Conv2D", "Conv3D")
-def convolve(node: Node) -> Iterator[Way]:
+def _convolve(node: Node) -> Iterator[Strategy]:
     x, filters = node.inputs
     image, kernel = _image(node, x, "i"), "." * (len(shape(filters)) - 2) + "io"
     if shape(x)[image.index("i")] != shape(filters)[-2]:  # The channels are in groups.
@@ -26,30 +26,30 @@ def convolve(node: Node) -> Iterator[Way]:
 
 
 @rule(*names_of(InputGradient))
-def convolve_back(node: Node) -> Iterator[Way]:
+def _convolve_back(node: Node) -> Iterator[Strategy]:
     return along(node, [ShapeOf("b"), (), "b"], ["b"])
 
 
 @rule(*names_of(FilterGradient))
-def filter_gradient(node: Node) -> Iterator[Way]:
+def _filter_gradient(node: Node) -> Iterator[Strategy]:
     return along(node, ["b", (), "b"], [()])
 
 
 @rule("DepthwiseConv2dNative", "LRN", "SpaceToDepth", "DepthToSpace", "ExtractImagePatches")
 @rule("MaxPool", "MaxPool3D", "AvgPool", "AvgPool3D", "ResizeBilinear", "ResizeNearestNeighbor")
 @rule("ResizeBicubic", "ResizeNearestNeighborGrad")
-def each_image(node: Node) -> Iterator[Way]:
+def _each_image(node: Node) -> Iterator[Strategy]:
     return along(node, ["b" * _windows_one_image(node)], ["b" * _windows_one_image(node)])
 
 
 @rule("MaxPoolGrad", "MaxPool3DGrad", "LRNGrad", "ResizeBilinearGrad", "ResizeBicubicGrad")
-def each_image_gradient(node: Node) -> Iterator[Way]:
+def _each_image_gradient(node: Node) -> Iterator[Strategy]:
     labels = "b" * _windows_one_image(node)
     return along(node, [labels] * len(node.inputs), [labels])
 
 
 @rule("AvgPoolGrad", "AvgPool3DGrad")
-def average_gradient(node: Node) -> Iterator[Way]:
+def _average_gradient(node: Node) -> Iterator[Strategy]:
     labels = "b" * _windows_one_image(node)
     return along(node, [ShapeOf(labels), labels], [labels])
 
@@ -59,7 +59,7 @@ def _windows_one_image(node: Node) -> bool:
 
 
 @rule("BiasAdd", "BiasAddV1", "BiasAddGrad")
-def bias(node: Node) -> Iterator[Way]:
+def _bias(node: Node) -> Iterator[Strategy]:
     labels = axes(node.inputs[0])
     channels = [labels[1 if node.op.is_channels_first else -1]]
     if node.op.is_backward:
@@ -68,11 +68,11 @@ def bias(node: Node) -> Iterator[Way]:
 
 
 @rule("Softmax", "LogSoftmax", "TopK", "TopKV2")
-def each_row(node: Node) -> Iterator[Way]:
+def _each_row(node: Node) -> Iterator[Strategy]:
     labels = axes(node.inputs[0])[:-1]
     return along(node, [labels], [labels] * len(node.outputs))
 
 
 @rule("SoftmaxCrossEntropyWithLogits", "SparseSoftmaxCrossEntropyWithLogits", "InTopKV2", "InTopK")
-def against_labels(node: Node) -> Iterator[Way]:
+def _against_labels(node: Node) -> Iterator[Strategy]:
     return along(node, ["b", "b"], ["b"] * len(node.outputs))

@@ -7,17 +7,17 @@ from collections.abc import Iterator
 from graphwright.ir import Node, Value, dtypes
 from graphwright.ops.normalization import BatchNorm, FusedBatchNorm, FusedBatchNormGrad
 from graphwright.ops.registry import names_of
-from graphwright.parallel.forms import RESERVE, SUM, WHOLE, Split, Way
-from graphwright.parallel.replica import Replica
+from graphwright.parallel.replica import ReplicaBuilder
 from graphwright.parallel.rules.table import rule, shape
+from graphwright.parallel.shardings import PARTIAL_SUM, REPLICATED, RESERVE, Sharded, Strategy
 
-_BATCH = Split(0)
+_BATCH = Sharded(0)
 
 
 class _Batch:
     """A replica's part of the batch, in float32."""
 
-    def __init__(self, b: Replica, x: Value) -> None:
+    def __init__(self, b: ReplicaBuilder, x: Value) -> None:
         op, rank = b.root.op, len(shape(b.root.inputs[0]))
         assert isinstance(op, BatchNorm)
         channels = op.channel_axis(rank)
@@ -38,11 +38,11 @@ class _Batch:
         return vector if is_last else self._b.Reshape(vector, self._b.indices(self._per_channel))
 
 
-def _real(b: Replica, number: float) -> Value:
+def _real(b: ReplicaBuilder, number: float) -> Value:
     return b.const(number, dtypes.FLOAT32)
 
 
-def _train(b: Replica, x: Value, scale: Value, offset: Value, *moving: Value) -> list[Value]:
+def _train(b: ReplicaBuilder, x: Value, scale: Value, offset: Value, *moving: Value) -> list[Value]:
     batch, one, rate = _Batch(b, x), _real(b, 1), b.attr("exponential_avg_factor")
     mean = batch.mean(batch.x)
     variance = batch.mean(b.SquaredDifference(batch.x, batch.spread(mean)))
@@ -58,7 +58,7 @@ def _train(b: Replica, x: Value, scale: Value, offset: Value, *moving: Value) ->
 
 
 def _train_back(
-    b: Replica, dy: Value, x: Value, scale: Value, mean: Value, variance: Value, *_: Value
+    b: ReplicaBuilder, dy: Value, x: Value, scale: Value, mean: Value, variance: Value, *_: Value
 ) -> list[Value]:
     batch, dy = _Batch(b, x), b.cast(dy, dtypes.FLOAT32)
     inverse = b.Rsqrt(b.AddV2(variance, _real(b, b.attr("epsilon"))))
@@ -72,13 +72,13 @@ def _train_back(
 
 
 @rule(*names_of(FusedBatchNorm))
-def normalize(node: Node) -> Iterator[Way]:
-    takes, reserves = [_BATCH, *[WHOLE] * 4], node.outputs[3:]
+def _normalize(node: Node) -> Iterator[Strategy]:
+    takes, reserves = [_BATCH, *[REPLICATED] * 4], node.outputs[3:]
     shape(node.inputs[0])
     if not node.op.attr("is_training"):
-        yield Way(takes, [_BATCH, *[WHOLE] * (len(node.outputs) - 1)])
+        yield Strategy(takes, [_BATCH, *[REPLICATED] * (len(node.outputs) - 1)])
     elif all(_is_own_gradient(user, node) for value in reserves for user in value.users):
-        yield Way(takes, [_BATCH, WHOLE, WHOLE, *[RESERVE] * len(reserves)], _train)
+        yield Strategy(takes, [_BATCH, REPLICATED, REPLICATED, *[RESERVE] * len(reserves)], _train)
 
 
 def _is_own_gradient(user: Node, node: Node) -> bool:
@@ -89,10 +89,13 @@ def _is_own_gradient(user: Node, node: Node) -> bool:
 
 
 @rule(*names_of(FusedBatchNormGrad))
-def normalize_back(node: Node) -> Iterator[Way]:
+def _normalize_back(node: Node) -> Iterator[Strategy]:
     reserves = len(node.inputs) - 3
     if node.op.attr("is_training"):
-        takes = [_BATCH, _BATCH, WHOLE, *[RESERVE] * reserves]
-        yield Way(takes, [_BATCH, *[WHOLE] * 4], _train_back)
+        takes = [_BATCH, _BATCH, REPLICATED, *[RESERVE] * reserves]
+        yield Strategy(takes, [_BATCH, *[REPLICATED] * 4], _train_back)
     else:
-        yield Way([_BATCH, _BATCH, *[WHOLE] * (reserves + 1)], [_BATCH, SUM, SUM, WHOLE, WHOLE])
+        yield Strategy(
+            [_BATCH, _BATCH, *[REPLICATED] * (reserves + 1)],
+            [_BATCH, PARTIAL_SUM, PARTIAL_SUM, REPLICATED, REPLICATED],
+        )

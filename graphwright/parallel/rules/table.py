@@ -1,4 +1,4 @@
-"""From an op to the ways in which it can run on split or partial operands."""
+"""The table of sharding rules, and the helpers that they are written with."""
 
 from __future__ import annotations
 
@@ -7,13 +7,20 @@ from typing import NamedTuple, TypeAlias
 
 from graphwright.analysis.inference import INFERENCE_ERRORS
 from graphwright.ir import Node, Shape, ShapeError, Value, shapes
-from graphwright.parallel.forms import SUM, WHOLE, Form, Sizes, Split, Way
+from graphwright.parallel.shardings import (
+    PARTIAL_SUM,
+    REPLICATED,
+    Sharded,
+    Sharding,
+    ShardShape,
+    Strategy,
+)
 
-Rule: TypeAlias = Callable[[Node], Iterable[Way]]
+ShardingRule: TypeAlias = Callable[[Node], Iterable[Strategy]]
 Labels: TypeAlias = Sequence[Hashable]
-"""A name for each axis. None or "." marks one that must stay whole, as do any left off the end."""
+"""A name for each axis. None or "." marks one that is not sharded, as do any left off the end."""
 
-RULES: dict[str, Rule] = {}
+RULES: dict[str, ShardingRule] = {}
 ELEMENTWISE = ""
 """The key in RULES for element-wise ops that have no rule of their own."""
 
@@ -23,13 +30,15 @@ class NotKnownError(Exception):
 
 
 class ShapeOf(NamedTuple):
-    """For an operand that holds the shape of a tensor with these axes."""
+    """Labels an operand that holds the shape of a tensor with these axes."""
 
     labels: Labels
 
 
-def rule(*names: str) -> Callable[[Rule], Rule]:
-    def register(function: Rule) -> Rule:
+def rule(*names: str) -> Callable[[ShardingRule], ShardingRule]:
+    """Register a function that lists the strategies of these ops."""
+
+    def register(function: ShardingRule) -> ShardingRule:
         for name in names:
             assert name not in RULES, f"{name} has two sharding rules"
             RULES[name] = function
@@ -38,13 +47,14 @@ def rule(*names: str) -> Callable[[Rule], Rule]:
     return register
 
 
-def rule_of(node: Node) -> Rule | None:
+def rule_of(node: Node) -> ShardingRule | None:
+    """Find the sharding rule of a node's op."""
     op = node.op
     return RULES.get(op.name) or (RULES[ELEMENTWISE] if op.elementwise else None)
 
 
-def ways_of(node: Node) -> list[Way]:
-    """Running whole is always possible, and is not listed."""
+def strategies_of(node: Node) -> list[Strategy]:
+    """List a node's strategies. Running replicated is always possible, and is not listed."""
     found = rule_of(node)
     try:
         return list(found(node)) if found and _takes_its_operands(node) else []
@@ -53,7 +63,7 @@ def ways_of(node: Node) -> list[Way]:
 
 
 def _takes_its_operands(node: Node) -> bool:
-    """A rule may assume the ranks and axes without which the op would fail."""
+    """Whether inference accepts the operands, so that a rule may assume their ranks and axes."""
     try:
         node.op.infer(*(value.type for value in node.inputs))
     except INFERENCE_ERRORS:
@@ -62,7 +72,7 @@ def _takes_its_operands(node: Node) -> bool:
 
 
 def shape(value: Value) -> Shape:
-    """Of a handle, the shape of its variable."""
+    """Give the shape of a value, or of a handle's variable. Its rank must be known."""
     known = (value.type.held or value.type).shape
     if known is None:
         raise NotKnownError
@@ -70,50 +80,59 @@ def shape(value: Value) -> Shape:
 
 
 def axes(value: Value) -> list[Hashable]:
-    """Each axis under its own number."""
+    """Label each axis of a value with its own number."""
     return list(range(len(shape(value))))
 
 
 def ints(value: Value) -> tuple[int, ...]:
+    """Give a value's integers, which must be known."""
     if (known := value.type.ints) is None:
         raise NotKnownError
     return known
 
 
 def axis_in(value: Value, rank: int) -> int:
+    """Read an operand that holds one axis."""
     if len(listed := ints(value)) != 1:
         raise ShapeError("an axis is one integer")
     return shapes.normalize_axis(listed[0], rank)
 
 
-def but(labels: Labels, *whole: Hashable) -> list[Hashable]:
+def without(labels: Labels, *whole: Hashable) -> list[Hashable]:
+    """Blank out these labels, so that their axes are not sharded."""
     return [None if label in whole else label for label in labels]
 
 
 def along(
     node: Node, operands: Sequence[Labels | ShapeOf], results: Sequence[Labels]
-) -> Iterator[Way]:
-    """A way for each label, as in an einsum: a result that lacks the label is a partial sum.
+) -> Iterator[Strategy]:
+    """Yield a strategy that shards each label, as in an einsum.
 
-    An operand that lacks it is whole, as is one that broadcasts along it.
+    A result that lacks the label is a partial sum. An operand that lacks it, or that broadcasts
+    along it, is replicated.
     """
     padded = [*operands, *[()] * (len(node.inputs) - len(operands))]
     listed = (each.labels if isinstance(each, ShapeOf) else each for each in (*operands, *results))
     for label in dict.fromkeys(label for labels in listed for label in labels):
         if label not in (None, "."):
             takes = [_taken(*pair, label) for pair in zip(node.inputs, padded, strict=True)]
-            yield Way(takes, [Split(r.index(label)) if label in r else SUM for r in results])
+            yield Strategy(
+                takes, [Sharded(r.index(label)) if label in r else PARTIAL_SUM for r in results]
+            )
 
 
-def _taken(value: Value, labels: Labels | ShapeOf, label: Hashable) -> Form:
+def _taken(value: Value, labels: Labels | ShapeOf, label: Hashable) -> Sharding:
     if isinstance(labels, ShapeOf):
-        return Sizes(labels.labels.index(label)) if label in labels.labels else WHOLE
+        return ShardShape(labels.labels.index(label)) if label in labels.labels else REPLICATED
     if label not in labels:
-        return WHOLE
+        return REPLICATED
     axis, known = labels.index(label), (value.type.held or value.type).shape
-    return WHOLE if known and known[axis : axis + 1] == (1,) else Split(axis)
+    return REPLICATED if known and known[axis : axis + 1] == (1,) else Sharded(axis)
 
 
-def linear(node: Node, count: int = 1) -> Way:
-    """The op is linear in its first operands, so partial sums may pass through it."""
-    return Way([SUM] * count + [WHOLE] * (len(node.inputs) - count), [SUM] * len(node.outputs))
+def linear(node: Node, count: int = 1) -> Strategy:
+    """Make the strategy by which partial sums pass through an op that is linear in its operands."""
+    return Strategy(
+        [PARTIAL_SUM] * count + [REPLICATED] * (len(node.inputs) - count),
+        [PARTIAL_SUM] * len(node.outputs),
+    )

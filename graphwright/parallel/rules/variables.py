@@ -1,4 +1,4 @@
-"""Reads and updates of sharded variables. Those of mirrored ones run whole on each replica."""
+"""Reads and updates of sharded variables. Those of mirrored ones need no rule."""
 
 from __future__ import annotations
 
@@ -9,34 +9,34 @@ from graphwright.ops import training
 from graphwright.ops.families import Combiner
 from graphwright.ops.registry import names_of
 from graphwright.ops.state import Assignment, SparseOptimizerUpdate
-from graphwright.parallel.forms import AS_IT_IS, WHOLE, Way
-from graphwright.parallel.rules.table import along, axes, but, rule, shape
+from graphwright.parallel.rules.table import along, axes, rule, shape, without
+from graphwright.parallel.shardings import ANY_SHARDING, REPLICATED, Strategy
 
 
 @rule("ReadVariableOp", *names_of(Assignment))
-def read_or_assign(node: Node) -> Iterator[Way]:
+def _read_or_assign(node: Node) -> Iterator[Strategy]:
     labels = axes(node.inputs[0])
     return along(node, [labels] * len(node.inputs), [labels] * len(node.outputs))
 
 
 @rule("VarIsInitializedOp", "IsVariableInitialized", "DisableCopyOnRead")
-def query(node: Node) -> Iterator[Way]:
-    yield Way([AS_IT_IS], [WHOLE] * len(node.outputs))
+def _query(node: Node) -> Iterator[Strategy]:
+    yield Strategy([ANY_SHARDING], [REPLICATED] * len(node.outputs))
 
 
 @rule(*training.FORMULAS)
-def update(node: Node) -> Iterator[Way]:
+def _update(node: Node) -> Iterator[Strategy]:
     """All formulas treat each element alone. A sparse one picks rows, so it needs them all."""
     labels = axes(node.inputs[0])
-    labels = but(labels, 0) if isinstance(node.op, SparseOptimizerUpdate) else labels
+    labels = without(labels, 0) if isinstance(node.op, SparseOptimizerUpdate) else labels
     named = training.named_operands(node.op, node.inputs)
     operands = [labels if x is not named.get("indices") and shape(x) else () for x in node.inputs]
     return along(node, operands, [labels] * len(node.outputs))
 
 
 @rule(*(f"{kind}Scatter{how.value}" for kind in ("", "Resource") for how in Combiner))
-def scatter(node: Node) -> Iterator[Way]:
+def _scatter(node: Node) -> Iterator[Strategy]:
     variable, where, updates = node.inputs
-    labels = but(axes(variable), 0)
+    labels = without(axes(variable), 0)
     changes = [*[None] * len(shape(where)), *labels[1:]] if shape(updates) else ()
     return along(node, [labels, (), changes], [labels] * len(node.outputs))

@@ -1,7 +1,7 @@
-"""Gives convolutions the data format that their device needs, with the fewest transposes.
+"""Gives convolutions the data format that their device needs, with the fewest bytes transposed.
 
-`policy` says what each op wants, `moves` how a node works in the other layout, `regions` which
-nodes will, and `rewriting` makes it so. That happens once for each direction and rank.
+`policy` says which format each op prefers, `conversions` how one node changes its layout, `regions`
+which nodes will, and `rewriting` edits the graph.
 """
 
 from __future__ import annotations

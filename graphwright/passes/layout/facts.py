@@ -17,22 +17,24 @@ _GUESSED_ITERATIONS = 8
 _MAX_LOOP_PASSES = 8
 
 
-class Facts:
-    """Of the graph as it stands. Each is worked out only if something asks for it."""
+class ImageFacts:
+    """Shapes, sizes and mutability in the graph as it stands, each computed on demand."""
 
     def __init__(self, context: Context) -> None:
         self._graph = context.graph
         self._inference = context.workspace.inference
 
     def shape(self, value: Value) -> Shape | None:
+        """Give a value's inferred shape, or else the one that formats and loops imply."""
         shape = value.type.shape
-        return self._supposed.get(value, value.type).shape if shape is None else shape
+        return self._assumed.get(value, value.type).shape if shape is None else shape
 
     def rank(self, value: Value) -> int | None:
+        """Give the length of `shape`."""
         return None if (shape := self.shape(value)) is None else len(shape)
 
     def traffic(self, value: Value, rank: int) -> int:
-        """Roughly how many bytes transposing this value would move in one run."""
+        """Estimate the bytes that transposing this value would move in one run."""
         shape = self.shape(value)
         dims = (None,) * rank if shape is None else shape
         size = math.prod(dim if isinstance(dim, int) else _GUESSED_SIZE for dim in dims)
@@ -45,7 +47,8 @@ class Facts:
 
     @functools.cached_property
     def _overwritten(self) -> set[Node]:
-        """Guards also mark what follows a layer whose weights are reference variables."""
+        """The nodes whose buffers may change. Taints alone also mark what follows a layer whose
+        weights are reference variables."""
         found: set[Node] = set()
         for node in self._graph.ordered():
             if not node.taints & Taint.MUTABLE:
@@ -66,7 +69,7 @@ class Facts:
         return depths
 
     @functools.cached_property
-    def _supposed(self) -> dict[Value, TensorType]:
+    def _assumed(self) -> dict[Value, TensorType]:
         """Types that follow from formats, and from the fixed points of Switch/Merge loops."""
         order = self._graph.ordered()
         back_edges = [
@@ -78,7 +81,7 @@ class Facts:
         ]
         weakened: dict[Node, TensorType] = {}
         for _ in range(_MAX_LOOP_PASSES):
-            types, is_stable = self._suppose(order, weakened), True
+            types, is_stable = self._assume(order, weakened), True
             for value, merge in back_edges:
                 assumed = types.get(merge.outputs[0], merge.outputs[0].type)
                 joined = assumed.join(types.get(value, value.type))
@@ -86,12 +89,13 @@ class Facts:
                     weakened[merge], is_stable = joined.join(weakened.get(merge, joined)), False
             if is_stable:
                 return types
-        return self._suppose(order, {merge: merge.outputs[0].type for _, merge in back_edges})
+        return self._assume(order, {merge: merge.outputs[0].type for _, merge in back_edges})
 
-    def _suppose(
+    def _assume(
         self, order: list[Node], weakened: dict[Node, TensorType]
     ) -> dict[Value, TensorType]:
-        """Takes each loop variable to keep the type that it enters with, unless weakened."""
+        """Infer types as if each loop variable kept the one that it enters with, unless
+        weakened."""
         types: dict[Value, TensorType] = {}
         for node in order:
             op = node.op

@@ -14,12 +14,12 @@ from graphwright.ops.normalization import BatchNorm
 from graphwright.ops.pooling import Pooling
 from graphwright.ops.traits import kernels
 from graphwright.ops.traits.kernels import TENSOR_CORES_SINCE
-from graphwright.passes.layout.turns import turn_of
+from graphwright.passes.layout.permutations import permutation_of
 from graphwright.protos.rewriter_config_pb2 import RewriterConfig
 from graphwright.rewrite import Workspace
 
 
-class Wish(enum.Enum):
+class Preference(enum.Enum):
     """Whether an op should get the other format."""
 
     STAY = enum.auto()
@@ -31,11 +31,13 @@ class Wish(enum.Enum):
 
 
 class Policy:
+    """Decides which format each op prefers, once for each op and device."""
+
     def __init__(self, workspace: Workspace) -> None:
         self._workspace = workspace
         self._target = workspace.target.device
         self._conversion = workspace.options.config.cpu_layout_conversion
-        self._wishes: dict[tuple[Op, str], Wish] = {}
+        self._preferences: dict[tuple[Op, str], Preference] = {}
 
     def candidates(self, graph: Graph) -> tuple[list[Node], list[Node]]:
         """Find the Transposes that move channels, and the ops that prefer the other format."""
@@ -45,20 +47,24 @@ class Policy:
         }
         transposes, layers = [], []
         for node in graph.nodes.values():
-            if node.op in formatted and self.wish(node) in (Wish.PREFER, Wish.MUST):
+            if node.op in formatted and self.preference(node) in (
+                Preference.PREFER,
+                Preference.MUST,
+            ):
                 layers.append(node)
-            elif node.op.name == "Transpose" and turn_of(node):
+            elif node.op.name == "Transpose" and permutation_of(node):
                 transposes.append(node)
         return transposes, layers
 
-    def wish(self, node: Node) -> Wish:
+    def preference(self, node: Node) -> Preference:
+        """Say whether a node should get the other format."""
         key = node.op, node.device
-        if key not in self._wishes:
-            self._wishes[key] = self._decide(node.op, self.kind(node))
-        return self._wishes[key]
+        if key not in self._preferences:
+            self._preferences[key] = self._decide(node.op, self.kind(node))
+        return self._preferences[key]
 
     def kind(self, node: Node) -> str:
-        """The kind of device that the node is made ready for: cpu, gpu, or else any."""
+        """Name the kind of device that the node is prepared for: cpu, gpu, or else any."""
         named = kernels.kind_of(node.device)
         target = self._target or ("cpu" if self._conversion else "any")
         if named == "gpu":
@@ -67,46 +73,50 @@ class Policy:
             return "any" if is_for_onednn else target
         return named or target
 
-    def _decide(self, op: Op, kind: str) -> Wish:
+    def _decide(self, op: Op, kind: str) -> Preference:
         if kind == "cpu":
             return self._on_cpu(op, op.is_channels_first)
         if kind == "gpu":
             return self._on_gpu(op, op.is_channels_first)
-        return Wish.FREE if op.is_channels_first else Wish.STAY
+        return Preference.FREE if op.is_channels_first else Preference.STAY
 
-    def _on_cpu(self, op: Op, is_first: bool) -> Wish:
+    def _on_cpu(self, op: Op, is_first: bool) -> Preference:
         if not isinstance(op, Formatted):  # What a fused op fuses was chosen for one format.
-            return Wish.MUST if is_first else Wish.STAY
+            return Preference.MUST if is_first else Preference.STAY
         if self._conversion == RewriterConfig.NHWC_TO_NCHW and op.onednn_takes_channels_first:
             return (
-                Wish.STAY if is_first else Wish.FREE if isinstance(op, FormattedBias) else Wish.MUST
+                Preference.STAY
+                if is_first
+                else Preference.FREE
+                if isinstance(op, FormattedBias)
+                else Preference.MUST
             )
         if not is_first:
-            return Wish.STAY
+            return Preference.STAY
         if self._conversion or not op.cpu_takes_channels_first:
-            return Wish.MUST
-        return Wish.FREE if isinstance(op, FormattedBias) else Wish.PREFER
+            return Preference.MUST
+        return Preference.FREE if isinstance(op, FormattedBias) else Preference.PREFER
 
-    def _on_gpu(self, op: Op, is_first: bool) -> Wish:
+    def _on_gpu(self, op: Op, is_first: bool) -> Preference:
         if not isinstance(op, Formatted) or not (is_first or op.gpu_takes_channels_first):
-            return Wish.STAY
+            return Preference.STAY
         if not isinstance(op, Convolution | BatchNorm | Pooling):
-            return Wish.FREE
+            return Preference.FREE
         # One choice for a whole module, so that a batch norm and its gradient agree.
-        memory = self._workspace.cache
-        if Policy not in memory:
-            memory[Policy] = self._gpu_prefers_channels_last()
-        if is_first != memory[Policy]:
-            return Wish.STAY
-        return Wish.PREFER if isinstance(op, Pooling) else Wish.MUST
+        cache = self._workspace.cache
+        if Policy not in cache:
+            cache[Policy] = self._gpu_prefers_channels_last()
+        if is_first != cache[Policy]:
+            return Preference.STAY
+        return Preference.PREFER if isinstance(op, Pooling) else Preference.MUST
 
     def _gpu_prefers_channels_last(self) -> bool:
-        """Tensor cores do, so it does if they will run at least half of the convolutions."""
+        """Whether tensor cores, which prefer NHWC, will run at least half of the convolutions."""
         options = self._workspace.options
         nodes = (node for graph in self._workspace.module.graphs() for node in graph.nodes.values())
         ops = [n.op for n in nodes if isinstance(n.op, Convolution) and self.kind(n) == "gpu"]
         found = [dtypes.FLOAT32 if options.to_float32 else op.attr("T") for op in ops]
-        if self._halves_later():
+        if self._converts_to_float16():
             found = [dtypes.FLOAT16 if dtype is dtypes.FLOAT32 else dtype for dtype in found]
         since = dict(TENSOR_CORES_SINCE)
         gradients = [not isinstance(op, ForwardConvolution) for op in ops]
@@ -117,7 +127,7 @@ class Policy:
         served = sum(dtype in since and capability >= since[dtype] for dtype in forward)
         return bool(forward) and 2 * served >= len(forward)
 
-    def _halves_later(self) -> bool:
+    def _converts_to_float16(self) -> bool:
         config = self._workspace.options.config
         if "auto_mixed_precision" in (
             *config.optimizers,

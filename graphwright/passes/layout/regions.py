@@ -1,28 +1,28 @@
-"""Chooses the nodes to turn, so that the fewest bytes are transposed.
+"""Chooses the nodes to convert as a minimum cut, so that the fewest bytes are transposed.
 
-Each node that could work in either layout is a vertex, and each image a net over the nodes that
-make and read it: one Transpose serves all readers that disagree with its maker. A Transpose that
-is there already counts as a node that is turned, as it makes or reads the turned form for free.
+Each node that could work in either layout is a vertex. Each image is a hyperedge over its producer
+and its readers, as one Transpose serves all readers that disagree with the producer. A Transpose
+that is there already counts as converted: it makes or reads the new layout for free.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from graphwright.analysis import bonds, cuts
+from graphwright.analysis import cuts, tied_edges
 from graphwright.analysis.cuts import SINK, SOURCE, Net
 from graphwright.ir import Node, Value
 from graphwright.ops.bias import FormattedBias
 from graphwright.ops.families import Formatted
 from graphwright.ops.normalization import BatchNorm
-from graphwright.passes.layout import moves
-from graphwright.passes.layout.facts import Facts
-from graphwright.passes.layout.moves import Move, StuckError
-from graphwright.passes.layout.policy import Policy, Wish
-from graphwright.passes.layout.turns import Turn, turn_of
+from graphwright.passes.layout import conversions
+from graphwright.passes.layout.conversions import Conversion, FixedLayoutError
+from graphwright.passes.layout.facts import ImageFacts
+from graphwright.passes.layout.permutations import Permutation, permutation_of
+from graphwright.passes.layout.policy import Policy, Preference
 from graphwright.rewrite import Context, constant
 
-_TURNED, _UNTURNED = SOURCE, SINK
+_CONVERTED, _UNCHANGED = SOURCE, SINK
 _EPILOGUE_NODES = 4
 _BYTE = 64
 """The weight of a byte, in a unit that is small enough to settle only ties."""
@@ -30,56 +30,59 @@ _MAX_WEIGHT = 2**200
 
 
 class Region:
-    """All that can be reached from some seeds through nodes that work in either layout."""
+    """The nodes that work in either layout and are connected to some seeds."""
 
-    def __init__(self, context: Context, policy: Policy, facts: Facts, turn: Turn) -> None:
-        self._context, self._policy, self._facts, self._turn = context, policy, facts, turn
-        self._back = turn.back
+    def __init__(
+        self, context: Context, policy: Policy, facts: ImageFacts, perm: Permutation
+    ) -> None:
+        self._context, self._policy, self._facts, self._perm = context, policy, facts, perm
+        self._inverse = perm.inverse
         self._exact = not context.may_round()
-        self._moves: dict[Node, Move | None] = {}
+        self._changes: dict[Node, Conversion | None] = {}
         self._images: dict[Value, None] = {}
         self._vertices: dict[Node, int] = {}
-        self._turned_reads: dict[Node, dict[Value, int]] = {}
+        self._converted_reads: dict[Node, dict[Value, int]] = {}
 
-    def choose(self, seeds: Iterable[Node]) -> dict[Node, Move]:
+    def choose(self, seeds: Iterable[Node]) -> dict[Node, Conversion]:
+        """Explore from the seeds, and return the nodes on the converted side of the cut."""
         self._explore(seeds)
-        members = {node: move for node, move in self._moves.items() if move}
+        members = {node: change for node, change in self._changes.items() if change}
         if not members:
             return {}
         self._number(members)
-        nets = [*map(self._net, self._images), *self._leanings(members)]
+        nets = [*map(self._net, self._images), *self._node_nets(members)]
         self._context.check_time()
         side = cuts.source_side(len(members) + 2, nets)
-        return {node: move for node, move in members.items() if self._vertices[node] in side}
+        return {node: change for node, change in members.items() if self._vertices[node] in side}
 
-    def link(self, node: Node) -> Turn | None:
-        """For a Transpose to or from the turned layout, which of the two it is."""
-        turn = turn_of(node)
-        is_ours = turn in (self._turn, self._back) and not self._facts.may_change(node.inputs[0])
-        return turn if is_ours else None
+    def as_transpose(self, node: Node) -> Permutation | None:
+        """Give the permutation of a Transpose to or from the new layout; None for other nodes."""
+        perm = permutation_of(node)
+        is_ours = perm in (self._perm, self._inverse) and not self._facts.may_change(node.inputs[0])
+        return perm if is_ours else None
 
-    def _wish(self, node: Node) -> Wish:
+    def _preference(self, node: Node) -> Preference:
         if not isinstance(node.op, Formatted):
-            return Wish.FREE
-        is_done = node.op.is_channels_first == self._turn.to_first
-        return Wish.STAY if is_done else self._policy.wish(node)
+            return Preference.FREE
+        is_done = node.op.is_channels_first == self._perm.to_first
+        return Preference.STAY if is_done else self._policy.preference(node)
 
     def _explore(self, seeds: Iterable[Node]) -> None:
         pending = list(seeds)
         for node in pending:
-            if node in self._moves:
+            if node in self._changes:
                 continue
-            self._moves[node] = None
-            if link := self.link(node):
-                images = [node.inputs[0] if link == self._turn else node.outputs[0]]
-            elif move := self._plan(node):
-                self._moves[node] = move
-                read = self._turned_reads[node] = {}
-                for value in (node.inputs[position] for position in move.images):
+            self._changes[node] = None
+            if as_transpose := self.as_transpose(node):
+                images = [node.inputs[0] if as_transpose == self._perm else node.outputs[0]]
+            elif change := self._plan(node):
+                self._changes[node] = change
+                read = self._converted_reads[node] = {}
+                for value in (node.inputs[position] for position in change.images):
                     read[value] = read.get(value, 0) + 1
                 images = [value for value in read if not self._is_broadcast(value)]
-                images += [node.outputs[index] for index in move.results]
-                pending += bonds.partners(node)
+                images += [node.outputs[index] for index in change.results]
+                pending += tied_edges.neighbors(node)
             else:
                 continue
             for value in images:
@@ -87,79 +90,87 @@ class Region:
                     self._images[value] = None
                     pending += value.node, *value.users
 
-    def _plan(self, node: Node) -> Move | None:
-        if (ports := node.op.ports) is None or (wish := self._wish(node)) is Wish.STAY:
+    def _plan(self, node: Node) -> Conversion | None:
+        if (ports := node.op.ports) is None or (
+            preference := self._preference(node)
+        ) is Preference.STAY:
             return None
         # A node that must move has no kernel where it is, and so no bits to keep.
-        is_sensitive = not (ports.exact or wish is Wish.MUST or self._context.may_round(node))
+        is_sensitive = not (
+            ports.exact or preference is Preference.MUST or self._context.may_round(node)
+        )
         try:
-            return moves.plan(node, self._turn, self._facts, self._exact or is_sensitive)
-        except StuckError as reason:
-            if wish is Wish.MUST and moves.rank_of_images(node, self._facts) == self._turn.rank:
+            return conversions.plan(node, self._perm, self._facts, self._exact or is_sensitive)
+        except FixedLayoutError as reason:
+            if (
+                preference is Preference.MUST
+                and conversions.rank_of_images(node, self._facts) == self._perm.rank
+            ):
                 self._context.skip(node, str(reason))
             return None
 
     def _is_broadcast(self, value: Value) -> bool:
-        return self._facts.rank(value) not in (None, self._turn.rank)
+        return self._facts.rank(value) not in (None, self._perm.rank)
 
-    def _number(self, members: dict[Node, Move]) -> None:
-        """Nodes that have to agree share a vertex."""
+    def _number(self, members: dict[Node, Conversion]) -> None:
+        """Number the vertices. Nodes that have to agree share one."""
         for number, first in enumerate(members, 2):
             if first in self._vertices:
                 continue
-            group = bonds.group_of(first)
-            obliged = [n for n in group if n in members and self._wish(n) is Wish.MUST]
-            vertex = _TURNED if obliged else number
-            if stuck := [node for node in group if node not in members]:
-                vertex = _UNTURNED
+            group = tied_edges.group_of(first)
+            obliged = [n for n in group if n in members and self._preference(n) is Preference.MUST]
+            vertex = _CONVERTED if obliged else number
+            if fixed := [node for node in group if node not in members]:
+                vertex = _UNCHANGED
                 for node in obliged:
-                    self._context.skip(node, f"it must have the layout of {stuck[0].name}")
+                    self._context.skip(node, f"it must have the layout of {fixed[0].name}")
             self._vertices.update((node, vertex) for node in group if node in members)
 
     def _weight(self, value: Value) -> int:
         shape = self._facts.shape(value)
-        if shape is not None and self._turn.moves_nothing(shape):
+        if shape is not None and self._perm.moves_nothing(shape):
             return _BYTE // 4
-        return min(_BYTE * (1 + self._facts.traffic(value, self._turn.rank)), _MAX_WEIGHT)
+        return min(_BYTE * (1 + self._facts.traffic(value, self._perm.rank)), _MAX_WEIGHT)
 
     def _net(self, value: Value) -> Net:
-        maker, move = value.node, self._moves[value.node]
-        if move and value.index in move.results:
-            ends = [self._vertices[maker]]
+        producer, change = value.node, self._changes[value.node]
+        if change and value.index in change.results:
+            ends = [self._vertices[producer]]
         else:
-            ends = [_TURNED if self.link(maker) == self._back else _UNTURNED]
-        if maker.role:
-            ends.append(_UNTURNED)
+            ends = [_CONVERTED if self.as_transpose(producer) == self._inverse else _UNCHANGED]
+        if producer.role:
+            ends.append(_UNCHANGED)
         for user, count in value.users.items():
-            if self.link(user) == self._turn:
-                ends.append(_TURNED)
+            if self.as_transpose(user) == self._perm:
+                ends.append(_CONVERTED)
                 continue
-            turned = self._turned_reads.get(user, {}).get(value, 0)
-            if turned:
+            converted = self._converted_reads.get(user, {}).get(value, 0)
+            if converted:
                 ends.append(self._vertices[user])
-            if turned < count:
-                ends.append(_UNTURNED)
+            if converted < count:
+                ends.append(_UNCHANGED)
         return Net(dict.fromkeys(ends), self._weight(value))
 
-    def _leanings(self, members: dict[Node, Move]) -> Iterator[Net]:
-        """What single nodes gain or lose by turning."""
+    def _node_nets(self, members: dict[Node, Conversion]) -> Iterator[Net]:
+        """Yield what single nodes gain or lose by being converted."""
         for node, vertex in self._vertices.items():
-            read = self._turned_reads[node]
+            read = self._converted_reads[node]
             for value in read:
                 if self._is_broadcast(value) and constant(value) is None:
-                    yield Net({vertex, _UNTURNED}, self._weight(value))
-            if self._wish(node) is Wish.PREFER:
+                    yield Net({vertex, _UNCHANGED}, self._weight(value))
+            if self._preference(node) is Preference.PREFER:
                 made = (node.outputs[index] for index in members[node].results)
-                yield Net({vertex, _TURNED}, sum(map(self._weight, (*read, *made))))
-        for node in self._moves:
-            is_layer = self._vertices.get(node) == _TURNED
+                yield Net({vertex, _CONVERTED}, sum(map(self._weight, (*read, *made))))
+        for node in self._changes:
+            is_layer = self._vertices.get(node) == _CONVERTED
             if is_layer or (
-                self.link(node) == self._back and isinstance(node.inputs[0].node.op, Formatted)
+                self.as_transpose(node) == self._inverse
+                and isinstance(node.inputs[0].node.op, Formatted)
             ):
-                yield from (Net({vertex, _TURNED}, 1) for vertex in self._epilogue(node))
+                yield from (Net({vertex, _CONVERTED}, 1) for vertex in self._epilogue(node))
 
     def _epilogue(self, node: Node) -> Iterator[int]:
-        """A layer's bias and activation stay with it if that costs nothing: they may be fused."""
+        """Yield a layer's bias and activation, which may fuse and so follow it if that is free."""
         for _ in range(_EPILOGUE_NODES):
             if len(node.outputs[0].users) != 1:
                 return

@@ -1,7 +1,7 @@
 """Lowers a graph's peak memory by scheduling, recomputing and swapping to the host.
 
-`ordering` finds a frugal order for the nodes. `planner` or `marks` add the steps that bring
-back what was let go, `steps` builds those, and `waits` holds TensorFlow to the order.
+`ordering` finds a schedule that needs little memory. `planner` or `hints` add the steps that evict
+and restore tensors, `steps` builds those, and `control_edges` holds TensorFlow to the schedule.
 """
 
 from __future__ import annotations
@@ -9,27 +9,27 @@ from __future__ import annotations
 from graphwright.ir import Node
 from graphwright.ops.sources import Swap
 from graphwright.ops.traits import kernels
-from graphwright.passes.memory.techniques import Means, has_hint
+from graphwright.passes.memory.techniques import Techniques, has_hint
 from graphwright.rewrite import EXACT, Context, declare, edits
 
 REMOVE_SWAP = declare("remove_swap", EXACT, "A swap goes on a CPU, which has no kernel for it.")
 
 
 def run(context: Context) -> None:
-    means, nodes = Means.of(context), context.graph.nodes.values()
+    """Remove swaps that cannot run, and lower the peak if hints or the config ask for it."""
+    techniques, nodes = Techniques.of(context), context.graph.nodes.values()
     ops = {node.op for node in nodes}
     if any(isinstance(op, Swap) for op in ops):
         _drop_swaps_on_cpu(context, list(nodes))
     has_hints = any(map(has_hint, ops))
-    if has_hints or means.looks_at_the_peak:
+    if has_hints or techniques.lowers_peak:
         # By default there is nothing to do, and the imports take longer than the rest of this pass.
         from graphwright.passes.memory.driver import save_memory
 
-        save_memory(context, means, has_hints)
+        save_memory(context, techniques, has_hints)
 
 
 def _drop_swaps_on_cpu(context: Context, nodes: list[Node]) -> None:
-    """A CPU has no kernels for them."""
     for node in nodes:
         is_on_cpu = "cpu" in (context.target.device, kernels.kind_of(node.device))
         if isinstance(node.op, Swap) and is_on_cpu and node.alive and context.allows(REMOVE_SWAP):

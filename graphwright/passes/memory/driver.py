@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from graphwright.passes.memory import marks, planner, steps, sums
-from graphwright.passes.memory.goals import Goal
+from graphwright.passes.memory import hints, planner, steps, sums
+from graphwright.passes.memory.budget import Budget
 from graphwright.passes.memory.ordering import Schedule
-from graphwright.passes.memory.techniques import Means
+from graphwright.passes.memory.techniques import Techniques
 from graphwright.rewrite import Context
 
 _MOST_ROUNDS = 3
@@ -13,33 +13,33 @@ _WORTHWHILE = 0.95
 """Without a limit to meet, the peak must fall to this share."""
 
 
-def save_memory(context: Context, means: Means, has_hints: bool) -> None:
+def save_memory(context: Context, techniques: Techniques, has_hints: bool) -> None:
     """Lower the graph's peak memory by the allowed techniques."""
-    goal = Goal(context)
+    budget = Budget(context)
     if has_hints:
-        schedule = Schedule(goal.estimate())
-        steps.carry_out(context, schedule, marks.plan(context, schedule, means))
-        marks.clear(context)
-    if means.looks_at_the_peak:
-        _lower_peak(context, goal, means)
+        schedule = Schedule(budget.estimate())
+        steps.apply_plan(context, schedule, hints.plan(context, schedule, techniques))
+        hints.clear(context)
+    if techniques.lowers_peak:
+        _lower_peak(context, budget, techniques)
 
 
-def _lower_peak(context: Context, goal: Goal, means: Means) -> None:
-    """Control edges hold TensorFlow only loosely to a plan, so the result is estimated again."""
-    estimate = goal.estimate()
+def _lower_peak(context: Context, budget: Budget, techniques: Techniques) -> None:
+    """Plan and estimate again in rounds, as control edges hold TensorFlow only loosely."""
+    estimate = budget.estimate()
     for _ in range(_MOST_ROUNDS):
-        before, limit = estimate.peak_bytes, goal.limit(estimate)
-        if before <= limit and not means.unprompted:
+        before, limit = estimate.peak_bytes, budget.limit(estimate)
+        if before <= limit and not techniques.unprompted:
             break
-        if means.schedules and sums.split(context, Schedule(estimate)):
-            estimate = goal.estimate()
+        if techniques.schedules and sums.split(context, Schedule(estimate)):
+            estimate = budget.estimate()
         schedule = Schedule(estimate)
-        plan = planner.plan(context, schedule, means, limit)
+        plan = planner.plan(context, schedule, techniques, limit)
         is_better = plan.peak < (before if before > limit else _WORTHWHILE * before)
-        if not is_better or not (means.schedules or plan.recalls):
+        if not is_better or not (techniques.schedules or plan.restores):
             break
-        steps.carry_out(context, schedule, plan.steps, tightly=True)
-        estimate = goal.estimate()
+        steps.apply_plan(context, schedule, plan.steps, tightly=True)
+        estimate = budget.estimate()
         if plan.peak > limit or not limit < estimate.peak_bytes < before:
             break
-    goal.share_with_functions(estimate)
+    budget.pass_to_callees(estimate)

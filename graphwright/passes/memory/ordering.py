@@ -15,6 +15,8 @@ _SHRINKING = 4
 
 
 class Schedule:
+    """An order of the nodes, with its liveness and the buffers that are worth planning for."""
+
     def __init__(self, estimate: Estimate) -> None:
         self.estimate = estimate
         self.order = _Ordering(estimate).run()
@@ -54,7 +56,7 @@ class _Ordering:
         self._done: dict[Node, None] = {}
 
     def _sources(self, node: Node) -> list[Node]:
-        """The one that is ready last comes first: the others' results would wait for it."""
+        """List a node's predecessors, latest first: the others' results would be kept for it."""
         found = {s for s in node.predecessors() if s in self._rank and not is_back_edge(s, node)}
         return sorted(found, key=self._rank.__getitem__, reverse=True)
 
@@ -81,7 +83,7 @@ class _Ordering:
                 yield node
 
     def _run(self, node: Node) -> list[Node]:
-        """Returns the nodes that may have become free to run."""
+        """Mark a node as done, and return those that may have become free to run."""
         self._done[node] = None
         for later in self._after[node]:
             self._waiting[later] -= 1

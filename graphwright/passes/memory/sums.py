@@ -1,4 +1,4 @@
-"""An AddN holds all its operands at once. A chain of additions takes each as it comes."""
+"""Splits an AddN, which holds all operands at once, into a chain that takes each as it comes."""
 
 from __future__ import annotations
 
@@ -25,12 +25,13 @@ _WORTHWHILE = 0.1
 
 
 def split(context: Context, schedule: Schedule) -> bool:
+    """Split the sums that matter to the peak, and say whether there were any."""
     position = {node: index for index, node in enumerate(schedule.order)}
     chosen = [node for node in schedule.order if _is_worth_splitting(context, schedule, node)]
     for node in chosen:
         b = Builder(context, node)
-        total, *terms, last = sorted(node.inputs, key=lambda value: position[value.node])
-        for term in terms:
+        total, *problem, last = sorted(node.inputs, key=lambda value: position[value.node])
+        for term in problem:
             total = b.AddV2(total, term)
         edits.replace_op(context, node, total.node.op, [total, last], list(node.controls))
         context.record(SPLIT_SUM, node)
@@ -44,10 +45,10 @@ def _is_worth_splitting(context: Context, schedule: Schedule, node: Node) -> boo
     if not (dtype.is_float or dtype.is_integer) or reads_mutable(node):
         return False
     buffers = {schedule.large[value] for value in node.inputs if value in schedule.large}
-    held = sum(buffer.size for buffer in buffers if buffer.last < len(schedule.order))
+    total_bytes = sum(buffer.size for buffer in buffers if buffer.last < len(schedule.order))
     return (
         len(buffers) >= 3
-        and held >= _WORTHWHILE * schedule.estimate.peak_bytes
+        and total_bytes >= _WORTHWHILE * schedule.estimate.peak_bytes
         and not node.role & Role.OPAQUE
         and context.allows(SPLIT_SUM, [] if dtype.is_integer else [node])
     )

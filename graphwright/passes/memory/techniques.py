@@ -12,7 +12,7 @@ from graphwright.rewrite import EXACT, Context, declare
 RECOMPUTE = declare("recompute", EXACT, "A tensor is computed again later, and not kept.")
 SWAP = declare("swap", EXACT, "A tensor waits in host memory until it is needed.")
 SCHEDULE = declare(
-    "schedule", EXACT, "Control edges hold nodes to an order that needs less memory."
+    "schedule", EXACT, "Control dependencies enforce an order that needs less memory."
 )
 RECOMPUTE_HINT, SWAP_HINT = "_recompute_hint", "_swap_to_host"
 _BACKWARD_SCOPES = ("gradients/", "gradient_tape/")
@@ -24,9 +24,11 @@ def has_hint(op: Op) -> bool:
 
 
 @dataclass(frozen=True)
-class Means:
+class Techniques:
+    """What the memory pass may do in one graph."""
+
     recomputes_hinted: bool
-    swaps_marked: bool
+    swaps_hinted: bool
     recomputes: bool
     swaps: bool
     schedules: bool
@@ -34,12 +36,13 @@ class Means:
     """The user gave one, so anything may be recomputed, and no more than it takes."""
     unprompted: bool
     """Whether to lower a peak that fits already."""
-    looks_at_the_peak: bool
+    lowers_peak: bool
     scope: str
     device: str | None
 
     @classmethod
-    def of(cls, context: Context) -> Means:
+    def of(cls, context: Context) -> Techniques:
+        """Read them from the options and the config."""
         workspace = context.workspace
         options, level = workspace.options, workspace.options.config.memory_optimization
         has_limit = options.memory_limit is not None
@@ -57,21 +60,23 @@ class Means:
         knows_device = context.target.is_accelerator or options.hardware is not None
         return cls(
             recomputes_hinted=(recomputes or is_manual) and may_recompute,
-            swaps_marked=(swaps or is_manual) and may_swap,
+            swaps_hinted=(swaps or is_manual) and may_swap,
             recomputes=recomputes and may_recompute,
             swaps=swaps and may_swap,
             schedules=schedules and context.allows(SCHEDULE),
             has_limit=has_limit,
             unprompted=not has_limit and not is_default and (recomputes or schedules),
-            looks_at_the_peak=not is_manual and (has_limit or knows_device or not is_default),
+            lowers_peak=not is_manual and (has_limit or knows_device or not is_default),
             scope=options.config.memory_optimizer_target_node_name_scope,
             device=context.target.device,
         )
 
     def is_backward(self, node: Node) -> bool:
+        """Whether a node's name puts it in the backward pass."""
         scopes = (self.scope,) if self.scope else _BACKWARD_SCOPES
         return any(f"/{scope}" in f"/{node.name}" for scope in scopes)
 
     def is_on_gpu(self, node: Node) -> bool:
+        """Whether a node is sure to run on a GPU."""
         kind = kernels.kind_of(node.device) or self.device
         return kind == "gpu" and self.device != "cpu" and kernels.has_kernel(node.op, "gpu")

@@ -1,6 +1,6 @@
 """Mixed precision: matrix products and convolutions in 16 bits, with the fewest casts.
 
-`eligibility` says which nodes may change, `choice` which will, and `retyping` makes it so.
+`eligibility` says which nodes may change, `choice` which will, and `retyping` edits the graph.
 """
 
 from __future__ import annotations
@@ -37,14 +37,17 @@ _NEEDS_LOSS_SCALING = (
 
 
 def to_float16(context: Context) -> None:
+    """Convert the graph to mixed precision with float16."""
     _convert(context, dtypes.FLOAT16, USE_FLOAT16)
 
 
 def to_bfloat16(context: Context) -> None:
+    """Convert the graph to mixed precision with bfloat16."""
     _convert(context, dtypes.BFLOAT16, USE_BFLOAT16)
 
 
 def emulate_float16(context: Context) -> None:
+    """Keep float32 ops, but round the values around those that would use float16."""
     if context.allows(EMULATE_FLOAT16):
         narrowing = Narrowing(context.workspace, dtypes.FLOAT16, emulated=True)
         if chosen := choice.choose(Eligibility(context, narrowing)):
@@ -54,6 +57,7 @@ def emulate_float16(context: Context) -> None:
 
 
 def to_float32(context: Context) -> None:
+    """Convert all 16-bit arithmetic of the module to float32."""
     if context.function is None and context.allows(widening.USE_FLOAT32):
         widening.widen_module(context)
 
@@ -71,7 +75,7 @@ def _convert(context: Context, dtype: DType, rule: Rule) -> None:
         _warn_of_small_gradients(context)
     changes: dict[Node, Op] = {edits.detach_name(context, node): op for node, op in chosen.items()}
     retyping.retype(context, changes)
-    retyping.drop_idle_casts(context, changes)
+    retyping.drop_no_op_casts(context, changes)
     context.record(rule, *changes)
 
 

@@ -28,10 +28,11 @@ PASS_WEIGHTS_IN_16_BITS = declare(
 
 
 def narrow(context: Context, narrowing: Narrowing) -> None:
+    """Give each call, If and While copies of its functions that take their weights in 16 bits."""
     if context.workspace.reloadable:  # Python rebuilds gradients from the saved signatures.
         return
     for node in [node for node in context.graph.nodes.values() if isinstance(node.op, Functional)]:
-        functions = _open_functions(context, node)
+        functions = _editable_callees(context, node)
         first = isinstance(node.op, Conditional)
         positions = [
             position
@@ -43,7 +44,7 @@ def narrow(context: Context, narrowing: Narrowing) -> None:
             _rebuild(context, node, functions, positions, narrowing.dtype)
 
 
-def _open_functions(context: Context, node: Node) -> list[Function]:
+def _editable_callees(context: Context, node: Node) -> list[Function]:
     workspace, op = context.workspace, node.op
     if node.role & Role.OPAQUE or reads_mutable(node) or isinstance(op, DirectCall):
         return []
@@ -64,16 +65,18 @@ def _open_functions(context: Context, node: Node) -> list[Function]:
 
 def _is_candidate(node: Node, position: int, value: Value, narrowing: Narrowing) -> bool:
     tensor = constant(value)
-    if value.dtype is not dtypes.FLOAT32 or (tensor is not None and narrowing.misfit(tensor)):
+    if value.dtype is not dtypes.FLOAT32 or (tensor is not None and narrowing.why_unfit(tensor)):
         return False
     if isinstance(node.op, While):
         return not node.role and not node.outputs[position].users
     return tensor is not None
 
 
-def _copies(argument: Node) -> list[Node]:
-    """The argument, and the Identity nodes that hand it on. What freezing leaves of a variable's
-    read is one too, and it is kept only for the function to wait for."""
+def _aliases(argument: Node) -> list[Node]:
+    """List an argument and the Identity nodes that forward it.
+
+    Freezing leaves one for each read of a variable, as a control output of the function.
+    """
     found = [argument]
     for node in found:
         found += [n for n in node.readers() if n.op.name == "Identity" and n.role in (0, Role.KEPT)]
@@ -83,15 +86,15 @@ def _copies(argument: Node) -> list[Node]:
 def _is_read_narrow(node: Node, functions: list[Function], at: int, narrowing: Narrowing) -> bool:
     readers: list[Node] = []
     for function in functions:
-        copies = _copies(function.arguments[at])
-        found = {user: None for copy in copies for user in copy.readers() if user not in copies}
+        aliases = _aliases(function.arguments[at])
+        found = {user: None for copy in aliases for user in copy.readers() if user not in aliases}
         if isinstance(node.op, While) and function.name == node.op.body.name:
             if function.results[at] not in found:
                 return False
             del found[function.results[at]]
         readers += found
     return bool(readers) and all(
-        narrowing.class_of(reader) is ALLOW and isinstance(narrowing.form(reader), Op)
+        narrowing.class_of(reader) is ALLOW and isinstance(narrowing.narrowed(reader), Op)
         for reader in readers
     )
 
@@ -119,10 +122,10 @@ def _redirected(value: object, renamed: dict[str, str]) -> object:
 def _narrowed(
     workspace: Workspace, function: Function, caller: Op, positions: list[int], dtype: DType
 ) -> Function:
-    """The copy casts these arguments back up, which its own turn in the pass will undo."""
+    """Clone a function with 16-bit arguments. It casts them up, which this pass later undoes."""
     copy = copying.clone(workspace, function, str(dtype))
     assert copy.body is not None
-    nodes = [node for position in positions for node in _copies(copy.arguments[position])]
+    nodes = [node for position in positions for node in _aliases(copy.arguments[position])]
     if isinstance(caller, While) and function.name == caller.body.name:
         nodes += [copy.results[position] for position in positions]
     changes = {n: workspace.ops.get(n.op.name, {**n.op.attrs, "T": dtype}) for n in nodes}

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from graphwright.analysis.effects import reads_mutable
+from graphwright.analysis.traversal import closure
 from graphwright.ir import DType, Effect, Node, Op, Role, Tensor, dtypes
 from graphwright.ir.traits import ALLOW, CLEAR, DENY, INFER, PrecisionClass
 from graphwright.ops.registry import disallowed_type
@@ -33,43 +34,44 @@ _LIMITS = {
 
 
 class Narrowing:
-    """The 16-bit form of each op, where its device has one."""
+    """Finds the 16-bit version of each op, where its device has a kernel for it."""
 
     def __init__(self, workspace: Workspace, dtype: DType, emulated: bool = False) -> None:
         self.dtype = dtype
         self._workspace = workspace
         self._device = "gpu" if emulated else workspace.target.device
         self._emulated = emulated
-        self._form = functools.cache(self._form_on)
-        self.misfit = functools.cache(self._misfit)
+        self._narrow = functools.cache(self._narrow_on)
+        self.why_unfit = functools.cache(self._why_unfit)
 
     def class_of(self, node: Node) -> PrecisionClass | None:
+        """Give a node's precision class, or the one that the user stated for its op."""
         stated = self._workspace.options.precision_classes.get(node.op.name)
         return PrecisionClass(stated) if stated else node.op.precision
 
-    def form(self, node: Node) -> Op | str:
-        """The op, or why there is none."""
-        if retyping.is_held(self._workspace, node):
+    def narrowed(self, node: Node) -> Op | str:
+        """Give a node's 16-bit op, or the reason why it has none."""
+        if retyping.is_pinned(self._workspace, node):
             return "it is fed, or marked to stay as it is"
-        return self._form(node.op, None if self._emulated else kernels.kind_of(node.device))
+        return self._narrow(node.op, None if self._emulated else kernels.kind_of(node.device))
 
-    def _form_on(self, op: Op, placed: str | None) -> Op | str:
+    def _narrow_on(self, op: Op, placed: str | None) -> Op | str:
         if not op.float32_attrs or op.functions or op.effect not in (Effect.NONE, Effect.FLOW):
             return "it does not work in float32 alone"
         if placed == "cpu" and self._device not in (None, "cpu"):
             return "it is placed on the CPU"
-        form = self._workspace.ops.get(*op.with_precision(self.dtype))
-        if disallowed_type(form):
+        narrowed = self._workspace.ops.get(*op.with_precision(self.dtype))
+        if disallowed_type(narrowed):
             return f"the op does not take {self.dtype}"
         # A portable graph must still run wherever it ran.
         for kind in (self._device,) if self._device else ("cpu", "gpu"):
             is_needed = self._device or kernels.has_kernel(op, kind)
-            if is_needed and not kernels.has_kernel(form, kind):
+            if is_needed and not kernels.has_kernel(narrowed, kind):
                 return f"a {kind} has no {self.dtype} kernel for it"
-        return form
+        return narrowed
 
-    def _misfit(self, tensor: Tensor) -> str | None:
-        """Why this constant cannot be stored in 16 bits."""
+    def _why_unfit(self, tensor: Tensor) -> str | None:
+        """Say why this constant cannot be stored in 16 bits, if it cannot."""
         numbers, limits = tensor.stored, _LIMITS[self.dtype]
         if tensor.dtype is not dtypes.FLOAT32 or numbers is None:
             return None
@@ -82,6 +84,8 @@ class Narrowing:
 
 
 class Eligibility:
+    """Sorts the nodes into those that must work in 16 bits, those that may, and the rest."""
+
     def __init__(self, context: Context, narrowing: Narrowing) -> None:
         self._narrowing = narrowing
         self.order = order = context.graph.ordered()
@@ -90,25 +94,25 @@ class Eligibility:
         self.optional: dict[Node, Op] = {}
         if not any(self._is_float32(node, ALLOW) for node in order):
             return
-        misfits = self._misfits()
+        unfit = self._unfit_readers()
         for node in order:
             if self._is_float32(node, ALLOW):
-                form = misfits.get(node) or narrowing.form(node)
-                if isinstance(form, str):
-                    context.skip(node, form)
+                narrowed = unfit.get(node) or narrowing.narrowed(node)
+                if isinstance(narrowed, str):
+                    context.skip(node, narrowed)
                 else:
-                    self.required[node] = form
-        self._admit_others(misfits)
+                    self.required[node] = narrowed
+        self._admit_others(unfit)
 
     def _is_float32(self, node: Node, kind: PrecisionClass) -> bool:
         return self._classes[node] is kind and bool(node.op.float32_attrs)
 
-    def _misfits(self) -> dict[Node, str]:
-        """The nodes that read a constant which needs float32, and why."""
+    def _unfit_readers(self) -> dict[Node, str]:
+        """Find the nodes that read a constant which needs float32, each with the reason."""
         found: dict[Node, str] = {}
         for node in self.order:
             tensor = constant(node.outputs[0]) if node.op.name == "Const" and node.outputs else None
-            if reason := tensor and self._narrowing.misfit(tensor):
+            if reason := tensor and self._narrowing.why_unfit(tensor):
                 found.update((n, reason) for n in node.readers() if found.get(n) != _OVERFLOW)
 
         def passes_it_on(node: Node) -> bool:
@@ -120,26 +124,26 @@ class Eligibility:
             found.update(dict.fromkeys(_float32_readers(node), _OVERFLOW))
         return found
 
-    def _admit_others(self, misfits: dict[Node, str]) -> None:
-        denied = [node for node in self.order if self._classes[node] is DENY or node in misfits]
-        delicate = _downstream(denied, lambda node: node not in self.required)
-        forms = {}
+    def _admit_others(self, unfit: dict[Node, str]) -> None:
+        denied = [node for node in self.order if self._classes[node] is DENY or node in unfit]
+        after_denied = _downstream(denied, lambda node: node not in self.required)
+        narrow_ops = {}
         for node in reversed(self.order):
             kind = self._classes[node]
-            if kind not in (INFER, CLEAR) or node.role & Role.KEPT or node in misfits:
+            if kind not in (INFER, CLEAR) or node.role & Role.KEPT or node in unfit:
                 continue
             if kind is CLEAR and reads_mutable(node):
                 continue  # It may hand on the variable's own buffer, which a cast would not.
-            # A delicate value may be rounded early only if all that reads it rounds it anyway.
-            rounders = (n in self.required or n in forms for n in _float32_readers(node))
-            if node in delicate and (kind is INFER or not all(rounders)):
+            # What follows a denied op may be rounded early only if all its readers round anyway.
+            rounders = (n in self.required or n in narrow_ops for n in _float32_readers(node))
+            if node in after_denied and (kind is INFER or not all(rounders)):
                 continue
-            if isinstance(form := self._narrowing.form(node), Op):
-                forms[node] = form
-        reached = _downstream(self.required, forms.__contains__)
-        for node, form in reversed(forms.items()):
+            if isinstance(narrowed := self._narrowing.narrowed(node), Op):
+                narrow_ops[node] = narrowed
+        reached = _downstream(self.required, narrow_ops.__contains__)
+        for node, narrowed in reversed(narrow_ops.items()):
             if node in reached or self._classes[node] is CLEAR:
-                self.optional[node] = form
+                self.optional[node] = narrowed
 
 
 def _float32_readers(node: Node) -> list[Node]:
@@ -147,11 +151,4 @@ def _float32_readers(node: Node) -> list[Node]:
 
 
 def _downstream(starts: Iterable[Node], passes: Callable[[Node], bool]) -> set[Node]:
-    pending = list(starts)
-    found = set(pending)
-    for node in pending:
-        for reader in _float32_readers(node):
-            if reader not in found and passes(reader):
-                found.add(reader)
-                pending.append(reader)
-    return found
+    return set(closure(starts, lambda node: filter(passes, _float32_readers(node))))

@@ -8,23 +8,24 @@ from graphwright.ir import Effect, Node, Op, Taint, Value
 from graphwright.ir.dtypes import FLOAT16, FLOAT32
 from graphwright.ir.traits import CLEAR
 from graphwright.passes.precision.eligibility import Narrowing
-from graphwright.passes.precision.retyping import Converter
+from graphwright.passes.precision.retyping import CastCache
 from graphwright.rewrite import Context, edits
 
 
-def round_around(context: Context, narrowing: Narrowing, forms: Mapping[Node, Op]) -> None:
-    converter = Converter(context)
+def round_around(context: Context, narrowing: Narrowing, narrow_ops: Mapping[Node, Op]) -> None:
+    """Round the operands and results of these nodes to float16 and back."""
+    casts = CastCache(context)
     # An op that does no arithmetic has nothing to round.
     working = {
-        edits.detach_name(context, node): form
-        for node, form in forms.items()
+        edits.detach_name(context, node): narrowed
+        for node, narrowed in narrow_ops.items()
         if narrowing.class_of(node) is not CLEAR and node.op.effect is Effect.NONE
     }
 
     def rounded(value: Value, reader: Node | None) -> Value:
-        narrow = converter.convert(value, FLOAT32, FLOAT16, reader)
+        narrow = casts.convert(value, FLOAT32, FLOAT16, reader)
         narrow.node.taints &= ~Taint.MUTABLE
-        return converter.convert(narrow, FLOAT16, FLOAT32, None)
+        return casts.convert(narrow, FLOAT16, FLOAT32, None)
 
     results = [
         v for n, f in working.items() for v in n.outputs if f.output_dtypes[v.index] is FLOAT16
@@ -35,10 +36,10 @@ def round_around(context: Context, narrowing: Narrowing, forms: Mapping[Node, Op
             done.add(new := rounded(value, None))
             for reader in readers:
                 context.graph.replace_input(reader, value, new)
-    for node, form in working.items():
-        pairs = zip(node.inputs, form.input_dtypes, strict=True)
+    for node, narrowed in working.items():
+        pairs = zip(node.inputs, narrowed.input_dtypes, strict=True)
         inputs = [
             rounded(v, node) if dtype is FLOAT16 and v not in done else v for v, dtype in pairs
         ]
         context.graph.set_inputs(node, inputs)
-    converter.remove_unread_constants()
+    casts.remove_unread_constants()

@@ -1,4 +1,4 @@
-"""Gives nodes ops of other element types, and mends the edges whose ends then disagree."""
+"""Changes the element types of nodes, and puts casts on the edges whose ends then disagree."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ def is_worth_copying(tensor: Tensor) -> bool:
     return tensor.stored_bytes <= _COPIED_BYTES
 
 
-def is_held(workspace: Workspace, node: Node) -> bool:
-    """A custom gradient's node stays, but its type is fixed only if that gradient was saved."""
+def is_pinned(workspace: Workspace, node: Node) -> bool:
+    """Whether a node's type is fixed. A custom gradient's is only if that gradient was saved."""
     op, role = node.op, node.role | workspace.role_of(node.op)
     if op.name == "IdentityN" and role == Role.PINNED and not workspace.reloadable:
         others = {key: value for key, value in op.attrs.items() if key != "_gradient_op_type"}
@@ -26,11 +26,13 @@ def is_held(workspace: Workspace, node: Node) -> bool:
     return bool(role & Role.OPAQUE)
 
 
-def is_idle_cast(op: Op) -> bool:
+def is_no_op_cast(op: Op) -> bool:
+    """Whether the op casts a type to itself."""
     return op.name == "Cast" and op.attr("SrcT") is op.attr("DstT")
 
 
 def retype(context: Context, changes: Mapping[Node, Op]) -> None:
+    """Give these nodes new ops, and cast or store anew what no longer fits."""
     outputs = [value for node in changes for value in node.outputs]
     readers = dict.fromkeys((*changes, *(user for value in outputs for user in value.users)))
     # An unknown op says nothing of its types, so these are taken from its neighbours.
@@ -39,9 +41,9 @@ def retype(context: Context, changes: Mapping[Node, Op]) -> None:
         node: changes[node].input_dtypes if node in changes else had[node] for node in readers
     }
     for node, op in changes.items():
-        set_op(context, node, op)
+        _set_op(context, node, op)
     stored = _store_constants(context, wanted)
-    converter = Converter(context)
+    casts = CastCache(context)
     for node in readers:
         inputs = list(node.inputs)
         for position, (value, dtype) in enumerate(zip(inputs, wanted[node], strict=True)):
@@ -49,22 +51,21 @@ def retype(context: Context, changes: Mapping[Node, Op]) -> None:
             found = (value.dtype if is_changed else had[node][position]).base
             if found is not dtype.base:
                 is_fresh = value.node in changes
-                inputs[position] = converter.convert(
-                    value, found, dtype, None if is_fresh else node
-                )
+                inputs[position] = casts.convert(value, found, dtype, None if is_fresh else node)
         if inputs != node.inputs:
             context.graph.set_inputs(node, inputs)
-    converter.remove_unread_constants()
+    casts.remove_unread_constants()
 
 
-def set_op(context: Context, node: Node, op: Op) -> None:
+def _set_op(context: Context, node: Node, op: Op) -> None:
+    """Replace a node's op, and keep its outputs' shapes."""
     context.graph.set_op(node, op, node.extras)
     for value in node.outputs:
         value.type = value.type._replace(dtype=value.dtype)
 
 
 def _store_constants(context: Context, wanted: Mapping[Node, Iterable[DType]]) -> set[Node]:
-    """Those that are now read in one other type change in place."""
+    """Convert in place the constants that are now read in one other type, and return them."""
     asked: dict[Value, set[DType]] = {}
     for node, dtypes in wanted.items():
         for value, dtype in zip(node.inputs, dtypes, strict=True):
@@ -75,20 +76,21 @@ def _store_constants(context: Context, wanted: Mapping[Node, Iterable[DType]]) -
         if tensor is None or others or dtype is tensor.dtype or node.role:
             continue
         if all(user in wanted for user in value.users):
-            attrs = {**node.op.attrs, "dtype": dtype, "value": converted(tensor, dtype)}
-            set_op(context, node, context.workspace.ops.get("Const", attrs))
+            attrs = {**node.op.attrs, "dtype": dtype, "value": _converted(tensor, dtype)}
+            _set_op(context, node, context.workspace.ops.get("Const", attrs))
             stored.add(node)
     return stored
 
 
-def converted(tensor: Tensor, dtype: DType) -> Tensor:
+def _converted(tensor: Tensor, dtype: DType) -> Tensor:
+    """Round or widen a constant."""
     assert tensor.stored is not None
     with np.errstate(all="ignore"):
         return Tensor(dtype, tensor.shape, tensor.stored.astype(dtype.numpy))
 
 
-class Converter:
-    """Makes each conversion of a value once."""
+class CastCache:
+    """Builds each cast of a value once."""
 
     def __init__(self, context: Context) -> None:
         self._context = context
@@ -96,31 +98,33 @@ class Converter:
         self._copied: dict[Node, None] = {}
 
     def remove_unread_constants(self) -> None:
+        """Remove the constants whose readers all got converted copies."""
         for node in self._copied:
             if edits.is_unused(node) and not node.control_successors:
                 self._context.graph.remove(node)
 
     def convert(self, value: Value, source: DType, target: DType, reader: Node | None) -> Value:
-        """A buffer that gets overwritten is read no earlier than `reader` would have read it."""
+        """Cast a value. A buffer that gets overwritten is read no earlier than by `reader`."""
         late = reader if value.node.taints & Taint.MUTABLE else None
         if (value, target, late) not in self._made:
             self._made[value, target, late] = self._make(value, source, target, late)
         return self._made[value, target, late]
 
     def _make(self, value: Value, source: DType, target: DType, late: Node | None) -> Value:
-        context, maker = self._context, value.node
-        ops, name = context.workspace.ops, f"{maker.name}/to_{target}"
+        context, producer = self._context, value.node
+        ops, name = context.workspace.ops, f"{producer.name}/to_{target}"
         tensor = constant(value)
         if tensor is not None and is_worth_copying(tensor):
-            self._copied[maker] = None
-            op = ops.constant(converted(tensor, target))
-            return edits.add(context, name, op, (), maker.controls, maker.device).outputs[0]
+            self._copied[producer] = None
+            op = ops.constant(_converted(tensor, target))
+            return edits.add(context, name, op, (), producer.controls, producer.device).outputs[0]
         op = ops.get("Cast", {"SrcT": source, "DstT": target})
-        waits = edits.controls_for_read(context, late, value) if late else []
-        return edits.add(context, name, op, [value], waits, maker.device).outputs[0]
+        controls = edits.controls_for_read(context, late, value) if late else []
+        return edits.add(context, name, op, [value], controls, producer.device).outputs[0]
 
 
-def drop_idle_casts(context: Context, nodes: Iterable[Node]) -> None:
+def drop_no_op_casts(context: Context, nodes: Iterable[Node]) -> None:
+    """Bypass those of the nodes that now cast a type to itself."""
     for node in nodes:
-        if node.alive and is_idle_cast(node.op):
+        if node.alive and is_no_op_cast(node.op):
             edits.replace_with_value(context, node, node.inputs[0])

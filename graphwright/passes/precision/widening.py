@@ -1,4 +1,4 @@
-"""The way back: a model in float16 or bfloat16 computes in float32.
+"""Converts a model from float16 or bfloat16 to float32.
 
 All graphs of the module change at once, so that functions and tensor lists change with them.
 Feeds, fetches, variables and exported functions keep their types, behind casts.
@@ -27,6 +27,7 @@ USE_FLOAT32 = declare("use_float32", LOSSY, "Ops in 16 bits compute in float32."
 
 
 def widen_module(main: Context) -> None:
+    """Convert the main graph and all functions."""
     workspace = main.workspace
     functions = workspace.module.functions.values()
     inner = (Context(workspace, f.body, f, skipped=main.skipped) for f in functions if f.body)
@@ -66,7 +67,7 @@ class _Widener:
         ]
         for node in callers:
             if (
-                retyping.is_held(self._workspace, node)
+                retyping.is_pinned(self._workspace, node)
                 or isinstance(node.op, DirectCall)
                 or not isinstance(node.op, Functional)
             ):
@@ -81,7 +82,7 @@ class _Widener:
         if isinstance(op, FunctionBoundary) or op.functions:
             return self._may_change(node, function)
         is_known = isinstance(op, TensorListOp | Identity | IdentityN | AddN | ZerosLike)
-        is_seen = retyping.is_held(self._workspace, node) or (function is None and node.role)
+        is_seen = retyping.is_pinned(self._workspace, node) or (function is None and node.role)
         return (is_known or op.effect is Effect.FLOW) and not is_seen
 
     def _may_change(self, node: Node, function: Function | None) -> bool:
@@ -90,7 +91,7 @@ class _Widener:
             return function is not None and function.name not in self._fixed
         if op.functions:
             return self._fixed.isdisjoint(op.functions)
-        if op.signature is None or op.reads_bits or retyping.is_held(self._workspace, node):
+        if op.signature is None or op.reads_bits or retyping.is_pinned(self._workspace, node):
             return False
         is_ref = any(dtype.is_ref for dtype in op.output_dtypes)
         return op.effect in (Effect.NONE, Effect.FLOW) and not is_ref
@@ -113,7 +114,8 @@ class _Widener:
         return list(changes)
 
     def _widened(self, op: Op) -> Op | None:
-        """Constants follow their readers."""
+        """Give the float32 version of a 16-bit op. Constants have none: they follow their
+        readers."""
         if op.signature is None or op.name == "Const":
             return None
         attrs = {key: _wide(value) for key, value in op.attrs.items()}

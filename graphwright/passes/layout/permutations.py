@@ -1,4 +1,4 @@
-"""The two ways to move an image's channels: to the last axis, or to the one after the batch."""
+"""The permutations that move an image's channels to the last axis, or to the second."""
 
 from __future__ import annotations
 
@@ -17,45 +17,52 @@ MOVE_CHANNELS_LAST = declare(
 T = TypeVar("T")
 
 
-class Turn(NamedTuple):
-    """A tensor is turned when it has been transposed by `order`."""
+class Permutation(NamedTuple):
+    """The `perm` of a Transpose between channels-first and channels-last."""
 
     order: tuple[int, ...]
 
     @classmethod
-    def of(cls, rank: int, to_first: bool) -> Turn:
+    def of(cls, rank: int, to_first: bool) -> Permutation:
+        """Make the permutation of this rank and direction."""
         last = rank - 1
         return cls((0, last, *range(1, last)) if to_first else (0, *range(2, rank), 1))
 
     @property
     def rank(self) -> int:
+        """The number of axes."""
         return len(self.order)
 
     @property
     def to_first(self) -> bool:
+        """Whether it moves the channels before the spatial axes."""
         return self.order[-1] != 1
 
     @property
-    def back(self) -> Turn:
-        return Turn.of(self.rank, not self.to_first)
+    def inverse(self) -> Permutation:
+        """The permutation that undoes it."""
+        return Permutation.of(self.rank, not self.to_first)
 
     @property
     def rule(self) -> Rule:
+        """The rule under which a region changes this way."""
         return MOVE_CHANNELS_FIRST if self.to_first else MOVE_CHANNELS_LAST
 
     def apply(self, items: Sequence[T]) -> tuple[T, ...]:
-        """One item for each axis, in the new order."""
+        """Reorder a sequence that has one item for each axis."""
         return tuple(items[axis] for axis in self.order)
 
     def axis(self, old: int) -> int:
+        """Find where an axis goes."""
         return self.order.index(old % self.rank)
 
     def keeps_order_of(self, axes: Iterable[int]) -> bool:
+        """Whether these axes stay in their order."""
         places = [self.axis(axis) for axis in axes]
         return places == sorted(places)
 
     def padded(self, shape: Shape) -> Shape:
-        """As broadcasting sees it."""
+        """Prepend ones up to the rank, as broadcasting does."""
         return (1,) * (self.rank - len(shape)) + shape
 
     def moves_nothing(self, shape: Shape) -> bool:
@@ -63,14 +70,18 @@ class Turn(NamedTuple):
         return self.keeps_order_of(i for i, dim in enumerate(self.padded(shape)) if dim != 1)
 
 
-TURNS = {
-    turn.order: turn for rank in (4, 5) for turn in (Turn.of(rank, False), Turn.of(rank, True))
+PERMUTATIONS = {
+    perm.order: perm
+    for rank in (4, 5)
+    for perm in (Permutation.of(rank, False), Permutation.of(rank, True))
 }
 
 
-def turn_of(node: Node) -> Turn | None:
-    """The turn that this node makes, if it is a Transpose that may be bypassed."""
-    if node.op.name != "Transpose" or node.op.signature is None:
+def permutation_of(node: Node) -> Permutation | None:
+    """Find the permutation of a Transpose that moves channels and may be bypassed."""
+    if node.op.name != "Transpose":
         return None
     order = None if node.role & Role.OPAQUE else constant(node.inputs[1])
-    return None if order is None or len(order.shape) != 1 else TURNS.get(order.type.ints or ())
+    return (
+        None if order is None or len(order.shape) != 1 else PERMUTATIONS.get(order.type.ints or ())
+    )

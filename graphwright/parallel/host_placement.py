@@ -25,7 +25,7 @@ def _may_repeat(op: Op) -> bool:
 
 
 def on_host(module: Module, fed: set[Node], target: Target) -> dict[Node, str]:
-    """With the reason for each. A variable that one of them uses stays there too."""
+    """Find the nodes that run on the host, each with the reason. Their variables do too."""
     order = module.main.ordered()
     when, reason = conditions(order), functools.cache(_Reasons(module, target).of)
     found = dict.fromkeys(fed, "it is fed")
@@ -36,13 +36,13 @@ def on_host(module: Module, fed: set[Node], target: Target) -> dict[Node, str]:
             found.setdefault(node, why)
         elif target.collectives.in_clusters and _is_sized_by_values(node):
             found.setdefault(node, "the size of its result depends on the data")
-    twins: dict[object, list[Node]] = defaultdict(list)
+    aliases: dict[object, list[Node]] = defaultdict(list)
     for node in order:
         if isinstance(node.op, Variable):
-            twins[resource_key(node)].append(node)
+            aliases[resource_key(node)].append(node)
     pending = list(found)
     for node in pending:
-        others = twins[resource_key(node)] if isinstance(node.op, Variable) else ()
+        others = aliases[resource_key(node)] if isinstance(node.op, Variable) else ()
         for other in (*_sharing_state(node), *others):
             if other not in found:
                 found[other] = "its variable or resource is used by a node on the host"
@@ -71,7 +71,7 @@ def _sharing_state(node: Node) -> Iterator[Node]:
 
 
 def _takes_reference(expected: dtypes.DType | None, source: Node) -> bool:
-    """An unknown op may write to any reference that it is given."""
+    """Whether an operand is a reference. An unknown op may write to any that it is given."""
     if expected is None:
         return any(dtype.is_ref for dtype in source.op.output_dtypes)
     return expected.is_ref
@@ -79,7 +79,7 @@ def _takes_reference(expected: dtypes.DType | None, source: Node) -> bool:
 
 class _Reasons:
     def __init__(self, module: Module, target: Target) -> None:
-        self._module, self._target, self._calls = module, target, CallGraph(module)
+        self._target, self._calls = target, CallGraph(module)
 
     def of(self, op: Op) -> str | None:
         if op.signature is None:
@@ -100,10 +100,7 @@ class _Reasons:
         return f"it has no {kind} kernel" if lacks_kernel and op.name != "NoOp" else None
 
     def _has_only_repeatable(self, op: Op) -> bool:
-        bodies = [self._module.functions[name].body for name in self._calls.reachable(op.functions)]
-        if not bodies or None in bodies:
-            return False
-        inner = {node.op for body in bodies if body for node in body.nodes.values()}
-        return all(
+        inner = {node.op for node in self._calls.inner_nodes(op)}
+        return bool(inner) and all(
             _may_repeat(x) or isinstance(x, Functional | Flow | FunctionBoundary) for x in inner
         )

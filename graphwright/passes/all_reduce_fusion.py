@@ -1,7 +1,7 @@
 """Merges small all-reduces into larger ones, in the order in which their operands become ready.
 
 Two all-reduces may share a bucket if the longest chain of collectives after each is equally long.
-Then neither waits for the other, and merging many such sets at once makes no cycle.
+Then neither depends on the other, and merging many such sets at once makes no cycle.
 """
 
 from __future__ import annotations
@@ -39,6 +39,7 @@ _MAY_DIFFER = ("instance_key", "_has_manual_control_dependencies", "_gradient_op
 
 
 def run(context: Context) -> None:
+    """Merge the all-reduces of the graph into buckets of up to `bucket_size` bytes."""
     graph, options = context.graph, context.workspace.options
     enabled = set(options.config.scoped_allocator_opts.enable_op or _MERGEABLE)
     for name in sorted(enabled - set(_MERGEABLE)):
@@ -71,7 +72,7 @@ def _similar_sets(context: Context, enabled: set[str]) -> list[list[Instance]]:
     contracted, fetches, when = Contracted(order, found), needed_by(order), conditions(order)
     heights: dict[Node, int] = {}
     for node in reversed(contracted.order):
-        after = (heights.get(follower, 0) for follower in contracted.successors[node])
+        after = (heights.get(successor, 0) for successor in contracted.successors[node])
         heights[node] = max(after, default=0) + isinstance(node.op, Communication)
     uses = Counter((instance.group, instance.key) for instance in found)
     leaders = {instance.members[0]: instance for instance in found}
@@ -85,7 +86,7 @@ def _similar_sets(context: Context, enabled: set[str]) -> list[list[Instance]]:
         ):
             continue
         if first.op.name in enabled and all(when[n] == ALWAYS and _is_movable(n) for n in members):
-            each = tuple((fetches[node], *_likeness(node)) for node in members)
+            each = tuple((fetches[node], *_merge_key(node)) for node in members)
             sets[instance.group, heights[first], each].append(instance)
     return list(sets.values())
 
@@ -98,7 +99,7 @@ def _is_movable(node: Node) -> bool:
     return is_free and shapes.all_ints(x.type.shape) is not None
 
 
-def _likeness(node: Node) -> tuple[Hashable, ...]:
+def _merge_key(node: Node) -> tuple[Hashable, ...]:
     attrs = frozenset(item for item in node.op.attrs.items() if item[0] not in _MAY_DIFFER)
     tokens = tuple(node.inputs[4:])
     return node.op.name, attrs, node.device, tokens
@@ -121,8 +122,8 @@ def _buckets(similar: list[Instance], limit: int) -> Iterator[list[Instance]]:
         yield bucket
 
 
-class _Placed(Builder):
-    """Its constants, too, get the private attributes that say which cluster a node is in."""
+class _ClusterBuilder(Builder):
+    """A builder that gives constants, too, the attributes which name a node's cluster."""
 
     def apply(self, op: Op, *inputs: Value) -> Value:
         attrs = {**edits.inherited_attrs(self.root.op), **op.attrs}
@@ -130,8 +131,8 @@ class _Placed(Builder):
 
 
 def _merge(context: Context, nodes: Sequence[Node]) -> None:
-    """One device's all-reduces become the first of them, on their operands laid end to end."""
-    first, b = nodes[0], _Placed(context, nodes[0])
+    """Replace one device's all-reduces by one, on their operands laid end to end."""
+    first, b = nodes[0], _ClusterBuilder(context, nodes[0])
     sizes = [shapes.all_ints(node.inputs[0].type.shape) or () for node in nodes]
     lengths = b.indices([elements(node.inputs[0].type) for node in nodes])
     flat, axis = b.indices([-1]), b.indices(0)

@@ -1,4 +1,4 @@
-"""What the memory pass aims for, and what the config lets it do."""
+"""How much memory a graph needs, and how much it may use."""
 
 from __future__ import annotations
 
@@ -17,24 +17,27 @@ _USABLE = 0.8
 _TYPICAL_SIZE = 64
 
 
-class _Share(NamedTuple):
+class _CalleeBudget(NamedTuple):
     """What a function is called with, and the memory that its callers leave it."""
 
     arguments: Types
     room: int
 
 
-class Goal:
+class Budget:
+    """The memory limit of one graph: the user's, the device's, or what its callers leave."""
+
     def __init__(self, context: Context) -> None:
         self._context = context
         self._options: Options = context.workspace.options
-        self._shares: dict[str, _Share] = context.workspace.cache.setdefault(Goal, {})
-        self._share: _Share | None = (
-            self._shares.get(context.function.name) if context.function else None
+        self._callees: dict[str, _CalleeBudget] = context.workspace.cache.setdefault(Budget, {})
+        self._own: _CalleeBudget | None = (
+            self._callees.get(context.function.name) if context.function else None
         )
         self._model = CostModel(context.workspace.module, context.target.hardware)
 
     def estimate(self) -> Estimate:
+        """Estimate the graph as it now stands."""
         graph, function = self._context.graph, self._context.function
         if function is None:
             usage = self._context.workspace.usage
@@ -46,7 +49,7 @@ class Goal:
             results = [*function.results, *function.control_results]
             known = [node.outputs[0].type for node in function.arguments]
             pairs = zip(
-                function.arguments, self._share.arguments if self._share else known, strict=True
+                function.arguments, self._own.arguments if self._own else known, strict=True
             )
             inputs = {node: [argument] for node, argument in pairs}
         if self._options.memory_limit is None:
@@ -54,8 +57,9 @@ class Goal:
         return self._model.estimate(graph, results, inputs)
 
     def limit(self, estimate: Estimate) -> int:
-        if self._share:
-            return self._share.room
+        """Give the bytes that feeds and intermediate results may take."""
+        if self._own:
+            return self._own.room
         if self._options.memory_limit is not None:
             return self._options.memory_limit
         inputs = self._context.workspace.usage.inputs.values()
@@ -63,15 +67,16 @@ class Goal:
             return MOST  # A guess cannot show that the device is too small.
         return int(_USABLE * self._context.target.hardware.memory_bytes - estimate.parameter_bytes)
 
-    def share_with_functions(self, estimate: Estimate) -> None:
+    def pass_to_callees(self, estimate: Estimate) -> None:
+        """Record for each called function its argument types and the memory that is left for it."""
         liveness, limit = estimate.liveness, self.limit(estimate)
         for node, in_use in zip(liveness.order, liveness.profile, strict=True):
             inside = max(estimate.scratch.get(node, 0), liveness.allocated_by(node))
             for name in node.op.functions:
                 if (arguments := self._model.arguments.get(name)) is not None:
-                    known = self._shares.get(name)
+                    known = self._callees.get(name)
                     room = max(0, min(limit - in_use + inside, known.room if known else MOST))
-                    self._shares[name] = _Share(arguments, room)
+                    self._callees[name] = _CalleeBudget(arguments, room)
 
 
 def _with_typical_sizes(known: TensorType) -> TensorType:
