@@ -49,6 +49,7 @@ class DType:
 
     @property
     def is_quantized(self) -> bool:
+        """Whether it is qint8 or the like."""
         return self.kind == "quantized"
 
     @property
@@ -68,18 +69,22 @@ class DType:
 
     @property
     def is_float(self) -> bool:
+        """Whether it is a real floating-point type."""
         return self.kind == "float"
 
     @property
     def is_integer(self) -> bool:
+        """Whether it is a plain integer type, which a quantized one is not."""
         return self.kind in ("int", "uint")
 
     @property
     def is_complex(self) -> bool:
+        """Whether it is a complex type."""
         return self.kind == "complex"
 
     @property
     def is_ref(self) -> bool:
+        """Whether it is the type of a reference variable's output."""
         return self.code > _REF_OFFSET
 
     @property
@@ -89,6 +94,7 @@ class DType:
 
     @property
     def ref(self) -> DType:
+        """The type of a reference to a variable of this type."""
         return self if self.is_ref else from_code(self.code + _REF_OFFSET)
 
 

@@ -53,11 +53,13 @@ class Argument:
     is_ref: bool = False
 
     def count(self, attrs: Attrs) -> int:
+        """Count the tensors that it stands for."""
         if self.type_list_attr:
             return len(attrs[self.type_list_attr])
         return attrs[self.number_attr] if self.number_attr else 1
 
     def dtypes(self, attrs: Attrs) -> tuple[DType, ...]:
+        """Give the type of each of its tensors."""
         if self.type_list_attr:
             found = tuple(attrs[self.type_list_attr])
         else:
@@ -91,11 +93,12 @@ class Bodies(Protocol):
 
     def result_types(
         self, function: FunctionRef, arguments: Sequence[TensorType]
-    ) -> list[TensorType] | None: ...
+    ) -> list[TensorType] | None:
+        """Infer a function's result types for these arguments, if it is known."""
 
 
 class Op:
-    """Immutable, and shared by all nodes that have the same op and attributes.
+    """An op with its attributes, shared by all nodes that have the same ones.
 
     A subclass lists the attributes that it reads as annotated fields; they are filled from the
     node or from the op's defaults. It states its traits by overriding the class attributes and
@@ -223,14 +226,14 @@ class Op:
         return self.canonical or self
 
     def attr(self, name: str) -> Any:
-        """An attribute's value, else its default, else None."""
+        """Read an attribute, or else its default, or else None."""
         if name in self.attrs:
             return self.attrs[name]
         return self.signature.defaults.get(name) if self.signature else None
 
     @functools.cached_property
     def input_dtypes(self) -> tuple[DType, ...]:
-        """Empty for an unknown op."""
+        """The type of each operand; empty for an unknown op."""
         if self.signature is None:
             return ()
         attrs = {**self.signature.defaults, **self.attrs}
@@ -360,30 +363,32 @@ class Op:
 
     @property
     def has_kernel(self) -> bool:
+        """Whether it has a `compute`, and so can be folded."""
         return type(self).compute is not Op.compute
 
     def infer(self, *inputs: Any, **_: Any) -> Inferred:
-        """Output types from input `TensorType`s; a list for ops with several outputs.
+        """Infer the output type from the input `TensorType`s, or a list if there are several.
 
         It may assume that the op succeeds, and raise ShapeError when it cannot.
         """
         return None
 
     def compute(self, *inputs: Any, **_: Any) -> Computed:
-        """Output arrays from read-only input arrays; raises wherever TensorFlow would fail."""
+        """Compute the outputs from read-only arrays, and raise wherever TensorFlow would fail."""
         raise Unsupported(f"{self.name} has no kernel")
 
     def outputs_for(self, *inputs: Any) -> list[Array]:
-        """What `compute` gives, as one array for each output."""
+        """Call `compute`, and return one array for each output."""
         computed = self.compute(*inputs)
         return list(map(np.asarray, computed if isinstance(computed, list) else [computed]))
 
     @property
     def can_run(self) -> bool:
+        """Whether the NumPy executor can run it by `run`."""
         return self.has_kernel or type(self).run is not Op.run
 
     def run(self, *inputs: Any, **_: Any) -> Computed:
-        """`compute` for an executor: any of the results that TensorFlow may give will do.
+        """Compute for an executor, to which any result that TensorFlow may give will do.
 
         Override it where there is a faster way, or alone for an op that is never to be folded.
         """

@@ -18,6 +18,7 @@ from graphwright.ir.traits import (
     Ports,
 )
 from graphwright.ops.elementwise import Gradient, Row, Unary
+from graphwright.ops.families import KeepsShape
 from graphwright.ops.numeric import (
     FLOAT,
     FULL_FLOAT,
@@ -101,13 +102,15 @@ Gradient.define(
 
 
 class Leaky(Numeric):
+    """LeakyRelu or its gradient."""
+
     exact_for = FULL_FLOAT
     precision = INFER
     may_overwrite_operand = True
     alpha: float
 
     def leak(self, values: Array, x: Array) -> Array:
-        """`values` where `x` is positive, and a fraction of them elsewhere."""
+        """Keep `values` where `x` is positive, and scale them by `alpha` elsewhere."""
         self.require_kernel()
         if values.shape != x.shape:
             raise ShapeError("the operands must have one shape")
@@ -115,11 +118,8 @@ class Leaky(Numeric):
 
 
 @register()
-class LeakyRelu(Leaky):
+class LeakyRelu(Leaky, KeepsShape):
     elementwise = True
-
-    def infer(self, x: TensorType) -> Inferred:
-        return x.with_shape(x.shape)
 
     def compute(self, x: Array) -> Computed:
         return self.leak(x, x)
@@ -139,12 +139,13 @@ class LeakyReluGrad(Leaky):
 
 
 class OverClasses(Numeric):
-    """The last axis holds the logit of each class."""
+    """An op whose last axis holds the logit of each class."""
 
     precision = DENY
     flops_per_element = 5
 
     def log_softmax(self, logits: Array) -> Array:
+        """Compute the log-probabilities, in the working precision."""
         self.require_kernel()
         if not logits.ndim:
             raise ShapeError("the logits must have an axis")
@@ -156,14 +157,11 @@ class OverClasses(Numeric):
         return result
 
 
-class Normalizing(OverClasses):
+class Normalizing(OverClasses, KeepsShape):
     """Softmax or its logarithm."""
 
     conditioning = SMOOTH
     may_overwrite_operand = is_row_wise = True
-
-    def infer(self, logits: TensorType) -> Inferred:
-        return logits.with_shape(logits.shape)
 
 
 @register()

@@ -14,14 +14,11 @@ class AlongChannels(Numeric):
 
     accepts = NUMBER
 
-    @property
-    def data_format(self) -> str:
-        return self.attr("data_format") or "NHWC"
-
     def channel_axis(self, rank: int) -> int:
+        """Find the channel axis of an operand of this rank."""
         if rank < 2:
             raise ShapeError("the input must have at least two axes")
-        return 1 if self.data_format == "NCHW" else rank - 1
+        return 1 if self.is_channels_first else rank - 1
 
 
 class FormattedBias(Formatted):

@@ -28,6 +28,8 @@ _SCALAR = TensorType(dtypes.INT32, ())
 
 
 class Kind(enum.Enum):
+    """The pattern in which an op exchanges tensors."""
+
     ALL_REDUCE = "all-reduce"
     ALL_GATHER = "all-gather"
     REDUCE_SCATTER = "reduce-scatter"
@@ -86,10 +88,13 @@ class Communication(Distributed):
 
 
 class Collective(Communication):
+    """One device's node of a collective that several devices run together."""
+
     conditioning = SUM  # Also where a communicator is among the operands.
 
     def setting(self, name: str, operands: Sequence[Any]) -> Any:
-        """What the first version of an op has as an attribute, later ones take as an operand."""
+        """Read what the first version of an op has as an attribute, and later ones as an
+        operand."""
         assert self.signature is not None
         names = [argument.name for argument in self.signature.inputs]
         return operands[names.index(name)] if name in names else self.attr(name)
@@ -100,7 +105,7 @@ class Collective(Communication):
         return self.kind, self.attr("T")
 
     def exchange(self, tensors: Sequence[Array | None]) -> list[Array]:
-        """None stands for a member that sends nothing."""
+        """Compute each member's result from what all send. None is a member that sends nothing."""
         sent = [x for x in tensors if x is not None]
         _require_alike(sent)
         return self._results(sent, len(tensors))
@@ -124,14 +129,18 @@ class MergeableAllReduce(Communication):
 
 @register("CollectiveReduceV3")
 class AllReduce(Collective):
+    """Gives each member the combination of all members' tensors."""
+
     kind = Kind.ALL_REDUCE
 
     @property
     def merge(self) -> str:
+        """How the tensors are combined: Add, Mul, Min or Max."""
         return str(self.attr("merge_op") or self.attr("reduction"))
 
     @property
     def averages(self) -> bool:
+        """Whether the result is divided by the size of the group."""
         return bool(self.attr("final_op") == "Div")
 
     @property
@@ -139,6 +148,7 @@ class AllReduce(Collective):
         return *super().agreement, self.merge, self.averages
 
     def finished(self, total: Array, size: int) -> Array:
+        """Apply the final op to the combined tensor."""
         if not self.averages:
             return total
         divisor = np.asarray(size, total.dtype)
@@ -159,6 +169,8 @@ class _KeyedAllReduce(AllReduce, MergeableAllReduce):
 
 @register("CollectiveReduceScatterV2")
 class ReduceScatter(AllReduce):
+    """An all-reduce of which each member gets one block of rows."""
+
     kind = Kind.REDUCE_SCATTER
 
     def infer(self, x: TensorType, *keys: TensorType) -> Inferred:
@@ -171,6 +183,8 @@ class ReduceScatter(AllReduce):
 
 @register("CollectiveGather", "CollectiveGatherV2")
 class AllGather(Collective):
+    """Gives each member the concatenation of all members' tensors."""
+
     kind = Kind.ALL_GATHER
 
     def infer(self, x: TensorType, *keys: TensorType) -> Inferred:
@@ -191,6 +205,8 @@ class AllToAll(Collective):
 
 @register(*(f"CollectiveBcast{end}{v}" for end in ("Send", "Recv") for v in ("", "V2")))
 class Broadcast(Collective):
+    """Gives each member the tensor of the one that sends."""
+
     kind = Kind.BROADCAST
 
     @property
@@ -213,7 +229,7 @@ class Broadcast(Collective):
 
 
 def group_of(assignment: Array, rank: int) -> tuple[int, list[int]]:
-    """The number of the row that lists this rank, and that row."""
+    """Find the row of a group assignment that lists this rank, and return its number and itself."""
     for number, row in enumerate(assignment.tolist() if assignment.ndim == 2 else ()):
         if rank in row:
             return number, row
@@ -222,6 +238,8 @@ def group_of(assignment: Array, rank: int) -> tuple[int, list[int]]:
 
 @register("CollectiveAssignGroupV2")
 class AssignGroup(Distributed):
+    """Looks up a device's group size and key in a group assignment."""
+
     blocks = True
 
     def infer(self, *_: TensorType) -> Inferred:
@@ -234,13 +252,16 @@ class AssignGroup(Distributed):
 
 @register("CollectiveInitializeCommunicator")
 class Communicator(Distributed):
-    """Its handle stands for its operands: a group's key, a rank, and the group's size."""
+    """Makes a handle that stands for its operands: a group's key, a rank, and its size."""
 
     blocks = True
 
 
 class CrossReplica(Communication):
+    """One node of a TPU cluster that exchanges tensors among the replicas."""
+
     def exchange(self, tensors: Sequence[Array], assignment: Array) -> list[Array]:
+        """Compute each replica's result within the groups of this assignment."""
         _require_alike(tensors)
         if assignment.ndim != 2 or sorted(assignment.flat) != list(range(len(tensors))):
             raise ValueError(f"{assignment.tolist()} must list each of {len(tensors)} replicas")
@@ -263,6 +284,8 @@ class CrossReplicaSum(CrossReplica, MergeableAllReduce):
 
 @register("AllToAll")
 class CrossReplicaAllToAll(CrossReplica):
+    """Splits each replica's tensor, and joins the parts that all send to one replica."""
+
     kind = Kind.ALL_TO_ALL
     concat_dimension: int
     split_dimension: int
@@ -282,10 +305,12 @@ class CrossReplicaAllToAll(CrossReplica):
 
 @register("CollectivePermute")
 class Permute(CrossReplica):
+    """Sends each replica's tensor to one other."""
+
     kind = Kind.PERMUTE
 
     def exchange(self, tensors: Sequence[Array], assignment: Array) -> list[Array]:
-        """The assignment pairs sources with targets. A replica that is no target gets zeros."""
+        """Send by pairs of source and target. A replica that is no target gets zeros."""
         sources = {target: tensors[source] for source, target in assignment.tolist()}
         return [sources.get(i, namespace(x).zeros_like(x)) for i, x in enumerate(tensors)]
 
@@ -296,17 +321,23 @@ class ClusterBoundary(Distributed):
 
 @register("TPUReplicatedInput")
 class ReplicatedInput(ClusterBoundary):
+    """Passes one value for each replica into a cluster."""
+
     def infer(self, *each: TensorType) -> Inferred:
         return functools.reduce(TensorType.join, each)
 
 
 @register("TPUReplicatedOutput")
 class ReplicatedOutput(ClusterBoundary):
+    """Passes each replica's value out of a cluster."""
+
     def infer(self, x: TensorType) -> Inferred:
         return [x.with_shape(x.shape)] * len(self.output_dtypes)
 
 
 @register("XlaReplicaId")
 class ReplicaId(Distributed):
+    """Gives the number of the replica that runs it."""
+
     def infer(self) -> Inferred:
         return _SCALAR

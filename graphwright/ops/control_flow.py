@@ -139,17 +139,18 @@ class Recv(Transfer):
 
 
 class Functional(Op):
-    """Its effect is that of its functions: graphwright.analysis.effects fills it in."""
+    """An op that calls functions. Its effect is theirs, which `analysis.effects` fills in."""
 
     declared_effect, declared_harmless = Effect.WRITES, True
 
     def invocations(
         self, bodies: Bodies, inputs: Sequence[TensorType]
     ) -> list[tuple[FunctionRef, Sequence[TensorType]]]:
-        """Each function that may run, with types that hold of its arguments every time."""
+        """List each function that may run, with the types that its arguments always have."""
         raise NotImplementedError
 
     def infer_through(self, bodies: Bodies, inputs: Sequence[TensorType]) -> Inferred:
+        """Infer the output types from those of its functions."""
         results = [bodies.result_types(*call) for call in self.invocations(bodies, inputs)]
         known = [r for r in results if r is not None and len(r) == len(self.output_dtypes)]
         if len(known) < len(results):
@@ -159,8 +160,11 @@ class Functional(Op):
 
 @register("PartitionedCall", "StatefulPartitionedCall")
 class Call(Functional):
+    """A call of one function."""
+
     @property
     def callee(self) -> FunctionRef:
+        """The function that it calls."""
         function: FunctionRef = self.attrs["f"]
         return function
 
@@ -194,8 +198,11 @@ class DirectCall(Call):
 
 
 class Conditional(Functional):
+    """An If or a Case, whose first operand selects the branch."""
+
     @property
     def alternatives(self) -> tuple[FunctionRef, ...]:
+        """Its branches."""
         raise NotImplementedError
 
     @property
@@ -203,6 +210,7 @@ class Conditional(Functional):
         return self.alternatives
 
     def chosen(self, selector: int) -> FunctionRef:
+        """Find the branch that runs for this value of the first operand."""
         raise NotImplementedError
 
     def invocations(

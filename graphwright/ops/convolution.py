@@ -43,14 +43,15 @@ def _as_rows(x: Array, lead: int) -> Array:
 
 
 class Convolution(Sliding, Contraction):
-    """Each group of input channels feeds its own share of the output channels."""
+    """A convolution or one of its gradients. Each group of input channels has its own outputs."""
 
     precision = ALLOW
     may_alias_operand = False
     is_depthwise: ClassVar[bool] = False
 
     def grouped(self, filters: Sequence[int], channels: int) -> tuple[int, ...]:
-        """The filter's shape as [window..., input channels of a group, groups, their outputs]."""
+        """Give the filter's shape as [window..., a group's input channels, groups, their
+        outputs]."""
         if len(filters) != self.rank:
             raise ShapeError(f"the filter must have rank {self.rank}")
         *window, depth, width = filters
@@ -65,6 +66,7 @@ class Convolution(Sliding, Contraction):
         return elements(image) * count_of((filters.shape or ())[: -2 if self.is_depthwise else -1])
 
     def convolve(self, x: Array, filters: Array) -> Array:
+        """Convolve an image with a filter."""
         self.require_plain(x, filters)
         # Kernels differ in whether they multiply the padding, and 0 * inf is NaN.
         require_finite(x, filters)
@@ -83,6 +85,7 @@ class Convolution(Sliding, Contraction):
         )
 
     def convolve_back(self, sizes: Array, filters: Array, gradient: Array) -> Array:
+        """Compute the gradient of an image of these sizes."""
         stated = sizes.ravel().tolist()
         filters, gradient = self.working(filters), self.channels_last(self.working(gradient))
         is_partial = len(stated) == self.rank - 2

@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import numpy as np
 
-from graphwright.ir import Array, Computed, Inferred, Op, ShapeError, TensorType, Unsupported
+from graphwright.ir import Array, Computed, ShapeError, Unsupported
 from graphwright.ops import indices
+from graphwright.ops.families import KeepsShape
 from graphwright.ops.registry import register
 
 
-class _Translation(Op):
+class _Translation(KeepsShape):
     src_format: str
     dst_format: str
-
-    def infer(self, x: TensorType) -> Inferred:
-        return x.with_shape(x.shape)
 
     def _formats(self) -> tuple[str, str]:
         source, target = self.src_format, self.dst_format

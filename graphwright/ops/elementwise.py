@@ -52,7 +52,7 @@ class Row:
 
 
 def fitting(item: Dim, dtype: DType) -> Dim:
-    """The item, unless it would wrap around in int32 or int64."""
+    """Return the item, or None if it would wrap around in int32 or int64."""
     if item is None:
         return None
     limit = _INDEX_LIMITS[dtype]
@@ -60,7 +60,7 @@ def fitting(item: Dim, dtype: DType) -> Dim:
 
 
 def overflowing(item: Dim, operands: Shape) -> Dim:
-    """A sum or product of these items, as the graph's own integer arithmetic gives it."""
+    """Mark a sum or a product of symbolic sizes as one that may wrap around."""
     if isinstance(item, Symbolic) and item not in operands:
         return item._replace(may_wrap=True)
     return item
@@ -68,6 +68,7 @@ def overflowing(item: Dim, operands: Shape) -> Dim:
 
 @strict_only
 def require_broadcastable(*arrays: Array) -> None:
+    """Decline operands that broadcast along more axes than TensorFlow's kernels take."""
     if max(x.ndim for x in arrays) > _MAX_BROADCAST_RANK:
         distinct = {x.shape for x in arrays if x.size != 1}
         if len(distinct) > 1:
@@ -93,6 +94,8 @@ class Tabled(Numeric):
 
 
 class Unary(Tabled):
+    """An element-wise function of one operand."""
+
     elementwise = True
 
     def infer(self, x: TensorType) -> Inferred:
@@ -100,6 +103,8 @@ class Unary(Tabled):
 
 
 class Binary(Tabled):
+    """An element-wise function of two broadcast operands."""
+
     elementwise = True
 
     def infer(self, x: TensorType, y: TensorType) -> Inferred:
@@ -126,7 +131,7 @@ class Binary(Tabled):
 
 
 class Gradient(Tabled):
-    """Two operands of one shape. It is not marked element-wise, because it does not broadcast."""
+    """The gradient of an element-wise function. Its two operands do not broadcast."""
 
     is_backward = may_overwrite_operand = is_row_wise = True
     conditioning = SMOOTH

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from graphwright.ir import Op, ShapeError, TensorType, dtypes
+from graphwright.ir import Inferred, Op, ShapeError, TensorType, dtypes
 from graphwright.ir.sizes import Types, elements
 from graphwright.ir.traits import ALLOW, INFER, SMOOTH
 
@@ -45,6 +45,13 @@ class Combining(Op):
     """An op that merges elements in one way: a reduction, a scatter or an assignment."""
 
     combiner: ClassVar[Combiner] = UPDATE
+
+
+class KeepsShape(Op):
+    """An op whose one result has the type and the shape of its first operand."""
+
+    def infer(self, x: TensorType, *_: TensorType) -> Inferred:
+        return x.with_shape(x.shape)
 
 
 class Forwarding(Op):

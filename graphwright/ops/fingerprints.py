@@ -26,6 +26,7 @@ def _word(text: bytes, start: int, size: int = 8) -> int:
 
 
 def fingerprint64(text: bytes) -> int:
+    """Hash a string as FarmHash's Fingerprint64 does."""
     size, factor = len(text), _K2 + 2 * len(text)
     if size > 64:
         return _of_long(text)

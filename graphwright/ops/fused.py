@@ -33,15 +33,17 @@ _UNARY = ("Relu", "Relu6", "Elu", "Tanh", "Sigmoid")
 
 
 class Fused(Op):
-    """An executor runs it as the plain ops that it stands for."""
+    """Several ops in one kernel. An executor runs the plain ops that it stands for."""
 
     def plain(self, name: str, **attrs: Any) -> Op:
+        """Make one of the plain ops, with the attributes of this one that it takes."""
         signature = signatures.signature(name)
         assert signature is not None
         own = {key: value for key, value in self.attrs.items() if key in signature.attr_kinds}
         return make(name, own | attrs)
 
     def unfused(self, apply: Apply, operands: Sequence[Any]) -> list[Any]:
+        """Compute the outputs by applying the plain ops one after another."""
         raise NotImplementedError
 
     def run(self, *operands: Array) -> Computed:
@@ -117,6 +119,8 @@ derive(FusedProduct, "_FusedMatMul", precision=ALLOW)
 
 @register("_FusedBatchNormEx")
 class FusedBatchNormEx(Fused):
+    """A batch normalization, an optional addition, and an optional Relu."""
+
     def unfused(self, apply: Apply, operands: Sequence[Any]) -> list[Any]:
         y, *statistics = apply(self.plain("FusedBatchNormV3"), *operands[:5])
         for side in operands[5:]:

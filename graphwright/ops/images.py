@@ -15,11 +15,13 @@ from graphwright.ops.windows import stated_shape
 
 
 class Resampling(Op):
+    """A resize of images, or its gradient."""
+
     align_corners: bool
     half_pixel_centers: bool
 
     def sources(self, size: int, new_size: int) -> tuple[Array, Array, Array]:
-        """For each new position: the two old ones around it, and the weight of the second."""
+        """Give for each new position the two old ones around it, and the weight of the second."""
         if min(size, new_size) < 1:
             raise ShapeError("an image must have a positive size")
         has_corners = self.align_corners and new_size > 1
@@ -34,6 +36,7 @@ class Resampling(Op):
         return low, high, exact - np.floor(exact)
 
     def transposed(self, dy: Array, sizes: tuple[int, ...]) -> Array:
+        """Compute the gradient of images of these sizes."""
         for axis, size in zip((1, 2), sizes, strict=True):
             (low, high, weight), xp = self.sources(size, dy.shape[axis]), namespace(dy)
             rows, weight = xp.moveaxis(dy, axis, 0), weight.reshape(-1, 1, 1, 1)
@@ -62,6 +65,8 @@ class ResizeBicubic(Op):
 
 @register("ResizeBilinear")
 class Resize(Resampling, ResizeBicubic):
+    """A resize by linear interpolation, or to the nearest pixel."""
+
     def run(self, images: Array, size: Array) -> Computed:
         x = images.astype(self.output_dtypes[0].numpy)
         for axis, new_size in zip((2, 1), indices.vector(size)[::-1], strict=True):

@@ -52,6 +52,7 @@ def _gathered(x: TensorType, where: TensorType, axis: int | None, batch_dims: in
 
 
 def gather(x: Array, where: Array, axis: int, batch_dims: int) -> Array:
+    """Gather along an axis as GatherV2 does."""
     axis, batch, shape = _layout(x.shape, where.shape, axis, batch_dims)
     if is_strict() or 0 not in shape:  # TensorFlow checks no index if it has nothing to copy.
         indices.require_within(where, x.shape[axis])
@@ -99,7 +100,7 @@ class Gather(Gathering):
 
 
 def coordinates(where: Array, shape: tuple[int, ...]) -> tuple[Array, ...]:
-    """The NumPy index for positions whose coordinates lie along the last axis of `where`."""
+    """Make the NumPy index for positions whose coordinates lie along the last axis of `where`."""
     if not where.ndim or not 0 < where.shape[-1] <= min(len(shape), 7):
         raise Unsupported("a position needs one to seven coordinates, and an axis for each")
     columns = tuple(where[..., axis] for axis in range(where.shape[-1]))

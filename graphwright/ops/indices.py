@@ -27,7 +27,7 @@ MAX_ELEMENTS = 2**24
 
 
 def entries(t: TensorType) -> Shape | None:
-    """The elements of a short integer tensor, with None for each that is not known."""
+    """List the elements of a short integer tensor, with None for each that is not known."""
     if t.items is not None:
         return t.items
     size = t.size
@@ -35,32 +35,36 @@ def entries(t: TensorType) -> Shape | None:
 
 
 def only_item(t: TensorType) -> Dim:
+    """Give the one element of a tensor, as far as it is known."""
     return t.items[0] if t.items is not None and len(t.items) == 1 else None
 
 
 def only_int(t: TensorType) -> int | None:
+    """Give the one element of a tensor, if it is a known number."""
     item = only_item(t)
     return item if isinstance(item, int) else None
 
 
 def as_size(dim: Dim) -> Dim:
+    """Check that a dimension is not negative."""
     if isinstance(dim, int) and dim < 0:
         raise ShapeError(f"{dim} is not a size")
     return dim
 
 
 def as_shape(t: TensorType) -> Shape | None:
-    """The shape that a vector of sizes describes."""
+    """Read a vector of sizes as a shape."""
     dims = entries(t)
     return None if dims is None else tuple(map(as_size, dims))
 
 
 def unsized(x: TensorType) -> TensorType:
-    """The same element type and rank."""
+    """Keep a type's element type and rank, and forget its sizes."""
     return x.with_shape(None if x.shape is None else (None,) * len(x.shape))
 
 
 def resized(shape: Shape, axis: int, size: Dim) -> Shape:
+    """Replace one size of a shape."""
     return (*shape[:axis], size, *shape[axis + 1 :])
 
 
@@ -73,12 +77,12 @@ def is_followed(dtype: DType, shape: Shape | None) -> bool:
 
 
 def holding(dtype: DType, shape: Shape, items: Shape) -> TensorType:
-    """A type of static shape with these contents, if they are few enough to follow."""
+    """Make a type of static shape with these contents, if they are few enough to track."""
     return TensorType(dtype, shape, items if len(items) <= shapes.MAX_ITEMS else None)
 
 
 def picked(x: TensorType, positions: Sequence[Iterable[int]]) -> Shape | None:
-    """The items of `x` at every combination of the given positions along its axes."""
+    """Select the items of `x` at every combination of the given positions along its axes."""
     items, shape = x.items, shapes.all_ints(x.shape)
     if not items or shape is None:
         return None
@@ -89,17 +93,19 @@ def picked(x: TensorType, positions: Sequence[Iterable[int]]) -> Shape | None:
 
 
 def scalar(x: Array) -> Array:
+    """Check that an array is a scalar."""
     if x.ndim:
         raise ShapeError("expected a scalar")
     return x
 
 
 def lenient_scalar(x: Array) -> Array:
-    """Older ops also take a vector of one element for a scalar."""
+    """Read a scalar, or a vector of one element, which older ops take for one."""
     return x.reshape(()) if x.shape == (1,) else scalar(x)
 
 
 def vector(x: Array) -> tuple[int, ...]:
+    """Read a vector of integers."""
     if x.ndim != 1:
         raise ShapeError("expected a vector")
     require_small(x.shape)
@@ -107,6 +113,7 @@ def vector(x: Array) -> tuple[int, ...]:
 
 
 def sizes(x: Array) -> tuple[int, ...]:
+    """Read a vector of integers that are not negative."""
     found = vector(x)
     if found and min(found) < 0:
         raise ShapeError("a size is negative")
@@ -114,12 +121,13 @@ def sizes(x: Array) -> tuple[int, ...]:
 
 
 def box(corner: Iterable[int], extents: Iterable[int]) -> tuple[Any, ...]:
-    """The NumPy index of a box. It gives a view even of a scalar."""
+    """Make the NumPy index of a box. It gives a view even of a scalar."""
     spans = zip(corner, extents, strict=True)
     return (*(slice(start, start + length) for start, length in spans), ...)
 
 
 def require_within(positions: Array, size: int) -> None:
+    """Raise unless all positions are from 0 to below `size`."""
     if positions.size and not 0 <= int(positions.min()) <= int(positions.max()) < size:
         decline("what an index out of range does depends on the device")
         stray = positions[(positions < 0) | (positions >= size)].flat[0]
@@ -128,16 +136,18 @@ def require_within(positions: Array, size: int) -> None:
 
 @strict_only
 def require_small(shape: Iterable[int]) -> None:
+    """Decline a tensor that is too large to fold."""
     if math.prod(shape) > MAX_ELEMENTS:
         raise Unsupported("the tensor is too large")
 
 
 @strict_only
 def require_rank_at_most(rank: int, limit: int) -> None:
+    """Decline a rank for which TensorFlow has no kernel."""
     if rank > limit:
         raise Unsupported(f"TensorFlow's kernel is built for at most {limit} axes")
 
 
 def zero_like(x: Array) -> Array:
-    """The scalar that TensorFlow fills gaps with."""
+    """Make the scalar that TensorFlow fills gaps with."""
     return np.array(b"" if x.dtype == dtypes.STRING.numpy else 0, x.dtype)

@@ -81,6 +81,7 @@ class BatchMatMul(Product):
     adj_y: bool
 
     def result_shape(self, x: Shape, y: Shape) -> Shape:
+        """Compute the product's shape, or raise ShapeError."""
         if len(x) < 2 or len(y) < 2:
             raise ShapeError("the operands must have at least two axes")
         combine = shapes.merge_shapes if self.name == "BatchMatMul" else shapes.broadcast

@@ -125,6 +125,7 @@ class BroadcastArgs(Op):
 
 
 def may_be_one(dim: Dim) -> bool:
+    """Whether a dimension could be 1 in some run."""
     return dim is None or shapes.may_wrap(dim) or (dim if isinstance(dim, int) else dim.factor) == 1
 
 

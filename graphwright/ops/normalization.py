@@ -53,12 +53,13 @@ class BatchNorm(Formatted, Numeric):
         return (name, attrs) if "U" in attrs else (f"{name}V2", {**attrs, "U": dtypes.FLOAT32})
 
     def channel_axis(self, rank: int) -> int:
+        """Find the channel axis of an image of this rank."""
         if rank not in (4, 5):
             raise ShapeError("the input must have four or five axes")
         return 1 if self.is_channels_first else rank - 1
 
     def axes(self, x: Array) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        """The axes that statistics are taken over, and the shape in which those broadcast."""
+        """Give the axes that statistics are taken over, and the shape in which those broadcast."""
         channels = self.channel_axis(x.ndim)
         others = tuple(axis for axis in range(x.ndim) if axis != channels)
         return others, (x.shape[channels],) + (1,) * (x.ndim - channels - 1)

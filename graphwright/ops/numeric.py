@@ -46,14 +46,15 @@ class Numeric(Op):
 
     @strict_only
     def require_kernel(self, *operands: Array) -> None:
-        """An op whose result may be smaller than its operands passes them, to have them sized."""
+        """Decline a type without a kernel, and any of these operands that is a huge splat."""
         if any(x.size > _MAX_REPEATED_ELEMENTS and 0 in x.strides for x in operands):
             raise Unsupported("a huge uniform operand must not become memory")
         if self.operand_dtype not in self.accepts:
             raise Unsupported(f"{self.name} has no kernel for {self.operand_dtype}")
 
     def working(self, x: Array) -> Array:
-        """The operand in the type to compute in: when folding the widest, unless bits match."""
+        """Convert an operand to the type to compute in: the widest when folding, unless bits
+        match."""
         if self.exact or self.operand_dtype not in _INEXACT:
             return x
         if not is_strict():
@@ -64,7 +65,7 @@ class Numeric(Op):
         return x.astype(np.float64, copy=False)
 
     def rounded(self, result: Any, output: int = 0) -> Array:
-        """A result in the type of an output."""
+        """Round a result to the type of an output."""
         array = np.asarray(result).astype(self.output_dtypes[output].numpy, copy=False)
         if self.operand_dtype.is_complex and not self.exact:
             require_finite(array)
@@ -72,35 +73,37 @@ class Numeric(Op):
 
     @strict_only
     def require_short_sum(self, terms: int) -> None:
-        """TensorFlow may round each partial sum to 16 bits, and then drifts far from the truth."""
+        """Decline a long 16-bit sum: TensorFlow may round each partial sum, and drift far."""
         if terms > _MAX_HALF_TERMS and self.operand_dtype in HALF:
             raise Unsupported("a long 16-bit accumulation depends on its order")
 
 
 def widened(x: Array) -> Array:
-    """16-bit floats as float32, for which NumPy has fast kernels."""
+    """Convert 16-bit floats to float32, for which NumPy has fast kernels."""
     return x.astype(np.float32) if x.itemsize == 2 and is_float(x) else x
 
 
 def namespace(*arrays: Any) -> Any:
-    """numpy, or jax.numpy if one of these is JAX's. A kernel that uses it serves both executors."""
+    """Return numpy, or jax.numpy if an array is JAX's, so that a kernel serves both executors."""
     foreign = (x for x in arrays if not isinstance(x, np.ndarray | np.generic | int | float))
     return next((x.__array_namespace__() for x in foreign if x is not None), np)
 
 
 def is_float(x: Array) -> bool:
+    """Whether an array holds real floats, bfloat16 included."""
     return dtypes.from_numpy(x.dtype).is_float
 
 
 @strict_only
 def require_finite(*arrays: Array) -> None:
+    """Decline NaN and infinity."""
     if not all(np.isfinite(x).all() for x in arrays):
         raise Unsupported("kernels treat NaN and infinity differently")
 
 
 @strict_only
 def require_headroom(*arrays: Array) -> None:
-    """A product of up to four such numbers is finite, so the order of its factors is harmless."""
+    """Decline numbers of which four could overflow when multiplied in some order."""
     for x in arrays:
         if not (np.abs(x) <= _HEADROOM[dtypes.from_numpy(x.dtype)]).all():
             raise Unsupported("an intermediate result may overflow")
@@ -108,7 +111,7 @@ def require_headroom(*arrays: Array) -> None:
 
 @strict_only
 def require_moderate(*arrays: Array) -> None:
-    """Formulas that agree elsewhere overflow and underflow at different points."""
+    """Decline very large and very small numbers, at which equivalent formulas disagree."""
     for x in arrays:
         size = np.abs(x)
         if not (((size > 1 / _MODERATE) & (size < _MODERATE)) | (size == 0)).all():
@@ -117,18 +120,20 @@ def require_moderate(*arrays: Array) -> None:
 
 @strict_only
 def require_no_negative_zero(*arrays: Array) -> None:
+    """Decline -0."""
     if any(is_float(x) and (np.signbit(x) & (x == 0)).any() for x in arrays):
         raise Unsupported("the sign of the resulting zero depends on the processor")
 
 
 @strict_only
 def require_no_nan(*arrays: Array) -> None:
+    """Decline NaN."""
     if any(is_float(x) and np.isnan(x).any() for x in arrays):
         raise Unsupported("comparing with NaN depends on the processor")
 
 
 @strict_only
 def require_total_order(*arrays: Array) -> None:
-    """Which of 0 and -0, or of NaN and a number, is the greater differs between kernels."""
+    """Decline NaN and -0, on whose order kernels disagree."""
     require_no_nan(*arrays)
     require_no_negative_zero(*arrays)

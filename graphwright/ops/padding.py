@@ -7,23 +7,26 @@ import numpy as np
 from graphwright.ir import Array, Computed, Inferred, Op, Shape, ShapeError, TensorType, shapes
 from graphwright.ir.traits import CLEAR, Ports
 from graphwright.ops import indices
+from graphwright.ops.families import KeepsShape
 from graphwright.ops.registry import register
 
 
 def padded_shape(shape: Shape, pads: Shape) -> Shape:
-    """`pads` is flat: before and after the first axis, then the second, and so on."""
+    """Pad a shape. `pads` is flat: before and after the first axis, then the second, and so on."""
     if len(pads) != 2 * len(shape):
         raise ShapeError("each axis needs two paddings")
     return tuple(map(shapes.total, zip(shape, pads[::2], pads[1::2], strict=True)))
 
 
 def padding_pairs(paddings: Array, rank: int) -> list[tuple[int, int]]:
+    """Read a paddings operand as one pair for each axis."""
     if paddings.shape != (rank, 2) or (paddings < 0).any():
         raise ShapeError("each axis needs two paddings, neither of them negative")
     return [(before, after) for before, after in paddings.tolist()]
 
 
 def pad(x: Array, pads: list[tuple[int, int]], filler: Array) -> Array:
+    """Pad an array with a constant."""
     axes = list(zip(x.shape, pads, strict=True))
     result = np.full([before + size + after for size, (before, after) in axes], filler)
     result[indices.box((before for before, _ in pads), x.shape)] = x
@@ -74,11 +77,8 @@ class MirrorPad(Op):
 
 
 @register()
-class MatrixBandPart(Op):
+class MatrixBandPart(KeepsShape):
     moves_data = True
-
-    def infer(self, x: TensorType, lower: TensorType, upper: TensorType) -> Inferred:
-        return x.with_shape(x.shape)
 
     def compute(self, x: Array, lower: Array, upper: Array) -> Computed:
         rows, columns = x.shape[-2:]

@@ -26,13 +26,14 @@ _BLOCKS_PER_TRUNCATED_GROUP = 4
 
 
 def words(numbers: Any) -> list[Any]:
-    """The low and the high half of each integer, extended to 64 bits."""
+    """Split each integer, extended to 64 bits, into its low and its high half."""
     is_wide = numbers.dtype.itemsize == 8
     halves = ((x, x >> 32 if is_wide else x >> 31) for x in numbers.reshape(-1, 1))
     return [half.astype(np.uint32) for pair in halves for half in pair]
 
 
 def advanced(counter: Sequence[Any], steps: Sequence[Any]) -> list[Any]:
+    """Add to a counter of several 32-bit words."""
     total, carry = [], np.uint32(0)
     for word, step in zip(
         counter, [*steps, np.uint32(0), np.uint32(0), np.uint32(0)], strict=False
@@ -55,18 +56,20 @@ def _product(x: Any, factor: int) -> tuple[Any, Any]:
 
 
 class Stream(NamedTuple):
+    """A key and a counter, from which Philox generates random words."""
+
     key: Sequence[Any]
     counter: Sequence[Any]
 
     @classmethod
     def scrambled(cls, seeds: Array) -> Stream:
-        """As the stateless ops derive it from two integers."""
+        """Derive a stream from two integers, as the stateless ops do."""
         key = [np.array([word], np.uint32) for word in _SCRAMBLING_KEY]
         mixed = cls(key, words(seeds)).blocks(np.zeros(1, np.uint32)).reshape(4, 1)
         return cls([mixed[0], mixed[1]], [0 * mixed[0], 0 * mixed[0], mixed[2], mixed[3]])
 
     def blocks(self, offsets: Array) -> Any:
-        """Four words for each offset from the counter."""
+        """Generate four words for each offset from the counter."""
         xp = namespace(*self.key, *self.counter)
         (a, b, c, d), key = advanced(self.counter, [xp.asarray(offsets)]), self.key
         for _ in range(10):
@@ -80,10 +83,12 @@ class Stream(NamedTuple):
         return self.blocks(xp.arange(-(-count // 4), dtype=np.uint32)).ravel()
 
     def uniform(self, count: int, dtype: DType) -> Any:
+        """Draw floats from 0 up to 1."""
         width = 2 if dtype is dtypes.FLOAT64 else 1
         return _fractions(self._words(count * width), dtype)[:count].astype(dtype.numpy)
 
     def normal(self, count: int, dtype: DType) -> Any:
+        """Draw from the standard normal distribution."""
         width = 2 if dtype is dtypes.FLOAT64 else 1
         return _normals(self._words(count * width), dtype)[:count].astype(dtype.numpy)
 
@@ -100,6 +105,7 @@ class Stream(NamedTuple):
         return xp.take_along_axis(drawn, places[:, :group], 1).ravel()[:count].astype(dtype.numpy)
 
     def integers(self, count: int, low: Array, high: Array) -> Any:
+        """Draw integers from `low` up to `high`."""
         if low.dtype.itemsize == 4:
             drawn = self._words(count)
         else:

@@ -45,7 +45,7 @@ class Pool(Pooling, Sliding):
             raise ShapeError(f"strides must have {len(self.ksize)} positive elements")
 
     def window(self) -> tuple[int, ...] | None:
-        """None for the rare pooling across channels, and for vectorized formats."""
+        """Give the spatial window; None for pooling across channels, and for vectorized formats."""
         if self.data_format == "NCHW_VECT_C":
             return None
         if len(self.ksize) != self.rank or min(self.ksize) < 1:
@@ -66,6 +66,7 @@ class Pool(Pooling, Sliding):
         return elements(outputs[0]) * count_of(self.ksize)
 
     def spatial_window(self) -> tuple[int, ...]:
+        """Give the spatial window, or decline if there is none."""
         if (window := self.window()) is None:
             raise Unsupported("pooling across channels is not computed")
         if self.padding == "EXPLICIT":
@@ -73,7 +74,7 @@ class Pool(Pooling, Sliding):
         return window
 
     def pool(self, x: Array, combine: np.ufunc, filler: float) -> Array:
-        """Of an image with its channels last."""
+        """Reduce each window of an image that has its channels last."""
         first, *others = self.taps(x, self.spatial_window(), filler)
         total = first.copy()
         for tap in others:
@@ -81,7 +82,7 @@ class Pool(Pooling, Sliding):
         return total
 
     def population(self, image: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-        """How many elements each window covers. Padding does not count towards a mean."""
+        """Count the elements that each window covers. Padding does not count towards a mean."""
         return self.pool(np.ones((1, *image[1:-1], 1), dtype), np.add, 0)
 
 
@@ -126,7 +127,7 @@ class MaxPoolGrad(Pool):
 
     @staticmethod
     def ties(tap: Any, largest: Any) -> Any:
-        """Where TensorFlow's 3D kernel takes an element for its window's largest."""
+        """Find where TensorFlow's 3D kernel takes an element for its window's largest."""
         return abs(tap - largest) < _TIE
 
     def infer(self, x: TensorType, *_: TensorType) -> Inferred:

@@ -37,7 +37,7 @@ class Levels(NamedTuple):
 
     @classmethod
     def of(cls, op: FakeQuantRange, low: Any, high: Any, barrier: Barrier = np.asarray) -> Levels:
-        """The op's levels between these bounds."""
+        """Compute the op's levels between these bounds."""
         xp, is_unset = namespace(low, high), (low == 0) & (high == 0)
         first, last = np.float32(op.narrow_range), np.float32(2**op.num_bits - 1)
         width = xp.where(is_unset, np.float32(1), high - low)
@@ -49,7 +49,7 @@ class Levels(NamedTuple):
         return cls(low, high, step, steps_per_unit, is_unset)
 
     def nearest(self, x: Any, by_division: bool, barrier: Barrier = np.asarray) -> Any:
-        """The level nearest to each element."""
+        """Round each element to the nearest level."""
         xp = namespace(x, self.low)
         steps_to_zero = xp.floor(barrier(-self.low * self.steps_per_unit) + _ONE_HALF)
         above_low = xp.maximum(xp.minimum(x, self.high), self.low) - self.low
@@ -61,7 +61,7 @@ class Levels(NamedTuple):
         return xp.where(self.is_unset, np.float32(0), level * self.step)
 
     def outside(self, x: Any) -> tuple[Any, Any]:
-        """Which elements lie below the range, and which above. An unset range holds all."""
+        """Find the elements below the range, and those above. An unset range holds all."""
         return (x < self.low) & ~self.is_unset, (x > self.high) & ~self.is_unset
 
 
@@ -72,7 +72,7 @@ class FakeQuantRange(Op):
     narrow_range: bool
 
     def bounds(self, *given: Array) -> tuple[Any, ...]:
-        """The low and the high end of the range."""
+        """Give the low and the high end of the range."""
         if not 2 <= self.num_bits <= 16:
             raise ValueError("num_bits must be from 2 to 16")
         if not given and not self.attr("min") < self.attr("max"):
@@ -80,7 +80,7 @@ class FakeQuantRange(Op):
         return given or (np.float32(self.attr("min")), np.float32(self.attr("max")))
 
     def levels(self, x: Array, *given: Array) -> Levels:
-        """Raises unless the bounds fit `x`."""
+        """Compute the levels, or raise if the bounds do not fit `x`."""
         low, high = self.bounds(*given)
         if "PerChannel" not in self.name:
             if low.ndim or high.ndim:
@@ -138,9 +138,11 @@ class QuantizedContraction(Contraction):
 
 @register("FakeQuantWithMinMaxVarsPerChannel")
 class FakeQuant(QuantizationEmulation, FakeQuantRange):
+    """Rounds floats to evenly spaced levels between two bounds."""
+
     @property
     def by_division(self) -> bool:
-        """The other kernels multiply by the step's reciprocal."""
+        """Whether its kernel divides by the step. The others multiply by its reciprocal."""
         return self.name == "FakeQuantWithMinMaxVars"
 
     def compute(self, x: Array, *bounds: Array) -> Computed:
@@ -159,10 +161,12 @@ class FakeQuantWithMinMaxArgs(FakeQuant):
 
 @register(*(f"{name}Gradient" for name in FORWARD))
 class FakeQuantGradient(FakeQuantRange):
+    """The gradient of a fake quantization, for its operand and its bounds."""
+
     is_backward = True
 
     def shared_out(self, dy: Any, x: Any, levels: Levels) -> list[Any]:
-        """An element's gradient goes to itself, or to the bound that it lies beyond."""
+        """Give each element's gradient to itself, or to the bound that it lies beyond."""
         (below, above), axes = levels.outside(x), tuple(range(x.ndim - levels.low.ndim))
         results = [dy * ~(below | above), (dy * below).sum(axes), (dy * above).sum(axes)]
         return results[: len(self.output_dtypes)]

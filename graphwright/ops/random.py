@@ -10,6 +10,7 @@ import numpy as np
 
 from graphwright.ir import Array, Computed, Inferred, Op, TensorType, Unsupported
 from graphwright.ops import indices, philox
+from graphwright.ops.families import KeepsShape
 from graphwright.ops.numeric import namespace
 from graphwright.ops.philox import Stream
 from graphwright.ops.registry import derive, register, register_matching
@@ -20,6 +21,7 @@ _PHILOX, _AUTO_SELECT = 1, 3
 
 
 def stream_of(key: Array, counter: Array, algorithm: Array) -> Stream:
+    """Make the stream that a key and a counter operand describe."""
     if int(algorithm) not in (_PHILOX, _AUTO_SELECT):
         raise Unsupported("Philox is the only generator")
     return Stream(philox.words(key), philox.words(counter))
@@ -50,10 +52,13 @@ class _FromGenerator(Random):
 
 
 class Distribution(Random):
+    """An op that fills a shape from a uniform, normal or truncated normal distribution."""
+
     def infer(self, shape: TensorType, *_: TensorType) -> Inferred:
         return TensorType(self.output_dtypes[0], indices.as_shape(shape))
 
     def draw(self, stream: Stream, shape: Array, *bounds: Array) -> Array:
+        """Draw a tensor of this shape from a stream."""
         sizes, dtype = indices.sizes(shape), self.output_dtypes[0]
         count = math.prod(sizes)
         if bounds:
@@ -69,13 +74,15 @@ class Distribution(Random):
 
 @register(*STATEFUL)
 class Sample(Distribution):
+    """A stateful random op, whose counter advances with each run."""
+
     seed: int
     seed2: int
 
     def draw_next(
         self, position: Array, entropy: Sequence[Any], shape: Array, *bounds: Array
     ) -> tuple[Array, Array]:
-        """The sample, and the position after it. A position is two words, at first zeros.
+        """Draw a sample, and return the position after it. A position is two words, at first 0.
 
         The four words of `entropy` stand in for the seeds if the op has none.
         """
@@ -92,12 +99,16 @@ class Sample(Distribution):
 
 @register(*STATELESS)
 class SampleFromSeeds(Distribution):
+    """A stateless random op that takes two seeds."""
+
     def run(self, shape: Array, seeds: Array, *bounds: Array) -> Computed:
         return self.draw(Stream.scrambled(seeds), shape, *bounds)
 
 
 @register(*(f"{name}V2" for name in STATELESS))
 class SampleFromCounter(Distribution):
+    """A stateless random op that takes a key and a counter."""
+
     def run(
         self, shape: Array, key: Array, counter: Array, algorithm: Array, *bounds: Array
     ) -> Computed:
@@ -106,6 +117,8 @@ class SampleFromCounter(Distribution):
 
 @register("StatelessRandomGetKeyCounter", "StatelessRandomGetKeyCounterAlg")
 class KeyAndCounter(Random):
+    """Derives a key and a counter from two seeds."""
+
     def run(self, seeds: Array) -> Computed:
         halves = (
             namespace(seeds).concatenate(part).astype(np.uint64) for part in Stream.scrambled(seeds)
@@ -115,6 +128,5 @@ class KeyAndCounter(Random):
 
 
 @register()
-class RandomShuffle(Random):
-    def infer(self, x: TensorType) -> Inferred:
-        return x.with_shape(x.shape)
+class RandomShuffle(Random, KeepsShape):
+    """Permutes the rows of its operand."""

@@ -24,12 +24,14 @@ def _multiply_adds(x: TensorType, *weights: TensorType) -> int:
 
 @register("LSTMBlockCell")
 class LSTMCell(Contraction):
+    """One step of an LSTM."""
+
     precision = ALLOW
 
     def step(
         self, projected: Any, cell: Any, hidden: Any, w: Any, *peepholes: Any, clip: Any = None
     ) -> list[Any]:
-        """`projected` is the input's part of the gates, bias included."""
+        """Compute one step. `projected` is the input's part of the gates, bias included."""
         xp = namespace(projected, cell, hidden, w)
         i, second, third, o = xp.split(projected + hidden @ w[len(w) - hidden.shape[1] :], 4, 1)
         f, candidate = (second, third) if self.name == "BlockLSTMV2" else (third, second)

@@ -20,7 +20,7 @@ from graphwright.ir import (
 from graphwright.ir.sizes import Types, elements
 from graphwright.ir.traits import CLEAR, DENY, INHERITED, SMOOTH, Outputs, Ports
 from graphwright.ops.elementwise import fitting, overflowing
-from graphwright.ops.families import ADD, MAX, MIN, MUL, Combiner, Combining
+from graphwright.ops.families import ADD, MAX, MIN, MUL, Combiner, Combining, KeepsShape
 from graphwright.ops.numeric import (
     BOOL,
     INDEX,
@@ -69,6 +69,7 @@ class Reduction(Combining, Numeric):
         raise NotImplementedError
 
     def reduced_shape(self, shape: Shape, axes: Axes) -> Shape:
+        """Give the shape that is left when these axes are reduced."""
         if self.keep_dims:
             return tuple(1 if axis in axes else dim for axis, dim in enumerate(shape))
         return tuple(dim for axis, dim in enumerate(shape) if axis not in axes)
@@ -152,6 +153,8 @@ class Prod(Reduction):
 
 
 class Extreme(Reduction):
+    """Max or Min."""
+
     accepts = REAL
     exact_for = REAL
     precision, conditioning, sign = CLEAR, SMOOTH, INHERITED
@@ -166,6 +169,8 @@ class Extreme(Reduction):
 
 
 class Quantifier(Reduction):
+    """All or Any."""
+
     accepts = BOOL
 
     def reduce(self, x: Array, axes: Axes, terms: int) -> Any:
@@ -181,6 +186,8 @@ derive(Op, "EuclideanNorm", precision=DENY)
 
 @register("ArgMax", "ArgMin")
 class ArgExtreme(Numeric):
+    """ArgMax or ArgMin."""
+
     accepts = REAL | BOOL
     exact_for = REAL | BOOL
     ports = _FEWER_AXES
@@ -194,7 +201,8 @@ class ArgExtreme(Numeric):
         return TensorType(self.output_dtypes[0], x.shape[:along] + x.shape[along + 1 :])
 
     def comparable(self, x: Array) -> Array:
-        """Floats as TensorFlow's CPU ranks them: NaN and infinity lose to any finite number."""
+        """Clamp floats as TensorFlow's CPU ranks them: NaN and infinity lose to any finite
+        number."""
         xp = namespace(x)
         limit = xp.finfo(x.dtype).max
         ranked: Array = xp.fmax(x, -limit) if self.name == "ArgMax" else xp.fmin(x, limit)
@@ -215,15 +223,14 @@ class ArgExtreme(Numeric):
 
 
 @register("Cumsum", "Cumprod")
-class Scan(Numeric):
+class Scan(Numeric, KeepsShape):
+    """A cumulative sum or product."""
+
     accepts = NUMBER
     precision = DENY
     ports = Ports(axes=1, exact=False)
     exclusive: bool
     reverse: bool
-
-    def infer(self, x: TensorType, _: TensorType) -> Inferred:
-        return x.with_shape(x.shape)
 
     def compute(self, x: Array, axis: Array) -> Computed:
         self.require_kernel(x)

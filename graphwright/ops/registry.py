@@ -146,7 +146,7 @@ class Misfit(Op):
 
 
 def misfit(signature: Signature, attrs: Attrs) -> str | None:
-    """Why these attributes do not fit the op as graphwright knows it, or None."""
+    """Say why these attributes do not fit the op as graphwright knows it, if they do not."""
     for name, value in attrs.items():
         kind = signature.attr_kinds.get(name)
         if kind is None:
@@ -172,7 +172,7 @@ def misfit(signature: Signature, attrs: Attrs) -> str | None:
 
 
 def disallowed_type(op: Op) -> str | None:
-    """Says which type attribute has a value that the op does not allow, if one has."""
+    """Say which type attribute has a value that the op does not allow, if one has."""
     for name, allowed in op.signature.allowed.items() if op.signature else ():
         value = op.attr(name)
         if allowed and not set(value if type(value) is tuple else (value,)) <= set(allowed):
@@ -187,7 +187,7 @@ def _is_of_kind(value: Any, kind: str) -> bool:
 
 
 def make(name: str, attrs: Attrs, function: Signature | None = None) -> Op:
-    """The op, or a direct call of `function`. If we cannot vouch for it, it is opaque."""
+    """Make an op, or a direct call of `function`. One that does not fit its signature is opaque."""
     signature = function or signatures.signature(name)
     if signature is None:
         return Op(name, attrs)
@@ -214,6 +214,7 @@ class OpTable:
         self._equivalent: dict[Hashable, Op] = {}
 
     def get(self, name: str, attrs: Attrs) -> Op:
+        """Find or make the op with this name and these attributes."""
         if name == "Const" and len(attrs) == 2:
             value = attrs.get("value")
             if type(value) is Tensor and attrs.get("dtype") is value.dtype:
@@ -230,21 +231,23 @@ class OpTable:
         return op
 
     def with_attrs(self, op: Op, attrs: Attrs) -> Op:
-        """The same op with these attributes instead of its own. A misfit stays one."""
+        """Find the same op with these attributes instead of its own. A misfit stays one."""
         if isinstance(op, Misfit):
             return Misfit(op.written_name, attrs, op.reason)
         return self.get(op.name, attrs)
 
     def identity(self, kinds: tuple[DType, ...], private: Attrs | None = None) -> Op:
-        """The op that passes on values of these types: NoOp, Identity or IdentityN."""
+        """Find the op that forwards values of these types: NoOp, Identity or IdentityN."""
         name = ("NoOp", "Identity", "IdentityN")[min(len(kinds), 2)]
         typed = {"T": kinds[0] if len(kinds) == 1 else kinds} if kinds else {}
         return self.get(name, {**(private or {}), **typed})
 
     def has_constant(self, tensor: Tensor) -> bool:
+        """Whether a Const of this value has been made."""
         return tensor in self._constants
 
     def constant(self, tensor: Tensor) -> Op:
+        """Find or make the Const of this value."""
         op = self._constants.get(tensor)
         if op is None:
             # Half of a frozen model's nodes are constants, so they skip the checks of `make`.

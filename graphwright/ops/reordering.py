@@ -20,20 +20,17 @@ from graphwright.ir import (
 )
 from graphwright.ir.traits import CLEAR, Ports
 from graphwright.ops import indices, padding
-from graphwright.ops.families import Formatted
+from graphwright.ops.families import Formatted, KeepsShape
 from graphwright.ops.registry import derive, register
 from graphwright.ops.strict import decline
 
 
-class _KeepsShape(Op):
+class _Reordering(KeepsShape):
     moves_data = True
-
-    def infer(self, x: TensorType, *_: TensorType) -> Inferred:
-        return x.with_shape(x.shape)
 
 
 @register()
-class ReverseV2(_KeepsShape):
+class ReverseV2(_Reordering):
     precision = CLEAR
     ports = Ports(axes=1)
 
@@ -43,11 +40,11 @@ class ReverseV2(_KeepsShape):
         return np.flip(x, listed) if listed else x
 
 
-derive(_KeepsShape, "Reverse", precision=CLEAR)
+derive(_Reordering, "Reverse", precision=CLEAR)
 
 
 @register()
-class ReverseSequence(_KeepsShape):
+class ReverseSequence(_Reordering):
     precision = CLEAR
 
     seq_dim: int
@@ -68,7 +65,7 @@ class ReverseSequence(_KeepsShape):
 
 
 @register()
-class Roll(_KeepsShape):
+class Roll(_Reordering):
     def compute(self, x: Array, shifts: Array, axes: Array) -> Computed:
         if not x.ndim or shifts.shape != axes.shape:
             raise ShapeError("the input needs an axis, and each listed axis a shift")

@@ -14,7 +14,7 @@ from graphwright.ir import (
     shapes,
 )
 from graphwright.ops import indices
-from graphwright.ops.families import ADD, MAX, MIN, SUB, Combining, Indexing
+from graphwright.ops.families import ADD, MAX, MIN, SUB, Combining, Indexing, KeepsShape
 from graphwright.ops.indexing import coordinates
 from graphwright.ops.registry import derive, register
 from graphwright.ops.strict import decline, strict_only
@@ -69,22 +69,16 @@ class ScatterNd(TensorScatter):
 
 
 @register()
-class TensorScatterAdd(TensorScatter):
+class TensorScatterAdd(TensorScatter, KeepsShape):
     exact, combiner = False, ADD
-
-    def infer(self, x: TensorType, where: TensorType, updates: TensorType) -> Inferred:
-        return x.with_shape(x.shape)
 
     def compute(self, x: Array, where: Array, updates: Array) -> Computed:
         return _added(x.copy(), where, updates)
 
 
 @register()
-class TensorScatterUpdate(TensorScatter):
+class TensorScatterUpdate(TensorScatter, KeepsShape):
     moves_data = True
-
-    def infer(self, x: TensorType, where: TensorType, updates: TensorType) -> Inferred:
-        return x.with_shape(x.shape)
 
     def compute(self, x: Array, where: Array, updates: Array) -> Computed:
         targets = _targets(where, updates, x.shape)

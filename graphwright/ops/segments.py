@@ -49,7 +49,7 @@ def _segmented(x: TensorType, ids: TensorType) -> Inferred:
 
 
 class SortedSegments(SegmentReduction):
-    """A segment without rows gives 0."""
+    """A segment reduction whose ids ascend. A segment without rows gives 0."""
 
     bounded = True
 
@@ -93,7 +93,7 @@ def _neutral(combine: np.ufunc, dtype: np.dtype[Any]) -> Any:
 
 
 class UnsortedSegments(SegmentReduction):
-    """Rows with a negative id are dropped."""
+    """A segment reduction with ids in any order. Rows with a negative id are dropped."""
 
     def infer(self, x: TensorType, ids: TensorType, count: TensorType) -> Inferred:
         if x.shape is None or ids.shape is None:
@@ -122,7 +122,7 @@ SPARSE = ("SparseSegmentSum", "SparseSegmentMean", "SparseSegmentSqrtN")
 
 
 def segment_divisors(name: str, counts: Array, rank: int) -> Array:
-    """What the sum of each segment of these sizes is divided by."""
+    """Compute what the sum of each segment of these sizes is divided by."""
     power = 1 if "Mean" in name else 0.5 if "SqrtN" in name else 0
     divisors: Array = counts.clip(1) ** power
     return divisors.reshape(-1, *[1] * (rank - 1))
@@ -130,6 +130,8 @@ def segment_divisors(name: str, counts: Array, rank: int) -> Array:
 
 @register(*SPARSE, *(f"{name}WithNumSegments" for name in SPARSE))
 class SparseSegments(Indexing):
+    """Gathers rows, and reduces them by segment."""
+
     def infer(
         self, x: TensorType, rows: TensorType, ids: TensorType, *count: TensorType
     ) -> Inferred:
@@ -149,6 +151,8 @@ class SparseSegments(Indexing):
 
 @register(*(f"{name}Grad" for name in SPARSE))
 class SparseSegmentsGradient(Indexing):
+    """The gradient of a sparse segment reduction."""
+
     is_backward = True
 
     def run(self, dy: Array, rows: Array, ids: Array, count: Array) -> Computed:

@@ -17,6 +17,7 @@ from graphwright.ir import (
 )
 from graphwright.ir.traits import CLEAR, OF_LOWER_BOUND, SMOOTH, Ports
 from graphwright.ops.elementwise import require_broadcastable
+from graphwright.ops.families import KeepsShape
 from graphwright.ops.numeric import LONG_UNSIGNED, REAL, Numeric, require_total_order
 from graphwright.ops.registry import register
 from graphwright.ops.strict import decline
@@ -59,7 +60,7 @@ class SelectV2(Op):
 
 
 @register()
-class ClipByValue(Numeric):
+class ClipByValue(Numeric, KeepsShape):
     """Each bound is a scalar or has the operand's shape."""
 
     accepts = REAL - LONG_UNSIGNED
@@ -67,9 +68,6 @@ class ClipByValue(Numeric):
     precision, conditioning, clamps, sign = CLEAR, SMOOTH, True, OF_LOWER_BOUND
     ports = Ports(None)
     broadcasts = True
-
-    def infer(self, x: TensorType, *_: TensorType) -> Inferred:
-        return x.with_shape(x.shape)
 
     def compute(self, x: Array, low: Array, high: Array) -> Computed:
         self.require_kernel()

@@ -21,6 +21,8 @@ _LEAST_ENERGY = 1e-12
 
 @register(*TRANSFORMS)
 class Fourier(Op):
+    """A forward or inverse Fourier transform over the last one to three axes."""
+
     def run(self, x: Array, lengths: Array | None = None) -> Computed:
         rank = int(self.name[-2]) if self.name.endswith("D") else 1
         transform = getattr(namespace(x).fft, self.name.rstrip("23D").lower() + "n")

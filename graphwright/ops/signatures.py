@@ -20,15 +20,18 @@ def _lines() -> dict[str, str]:
 
 
 def names() -> list[str]:
+    """List the ops that TensorFlow registers."""
     return list(_lines())
 
 
 def op_def(name: str) -> OpDef | None:
+    """Parse the OpDef of an op, if there is one of this name."""
     line = _lines().get(name)
     return text_format.Parse(line.removeprefix("op {")[:-1], OpDef()) if line else None
 
 
 def signature(name: str) -> Signature | None:
+    """Find the signature of an op, if there is one of this name."""
     return _registered(name) if name in _lines() else None
 
 
@@ -40,6 +43,7 @@ def _registered(name: str) -> Signature:
 
 
 def from_op_def(op: OpDef) -> Signature:
+    """Convert an OpDef."""
     return Signature(
         name=op.name,
         inputs=tuple(map(_argument, op.input_arg)),
@@ -60,6 +64,7 @@ def _argument(arg: OpDef.ArgDef) -> Argument:
 
 
 def shape_attr(shape: TensorShapeProto) -> ShapeAttr:
+    """Convert a TensorShapeProto."""
     dims = tuple(dim.size if dim.size >= 0 else None for dim in shape.dim)
     return ShapeAttr(None if shape.unknown_rank else dims)
 

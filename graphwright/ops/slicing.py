@@ -79,7 +79,7 @@ _WHOLE = _Span()
 
 
 class Masked(Op):
-    """The attributes that spell a Python subscript."""
+    """An op with the mask attributes that spell a Python subscript."""
 
     moves_data = True
     begin_mask: int
@@ -159,7 +159,7 @@ class Masked(Op):
         }
 
     def uncut_axes(self, shape: Shape, *bounds: TensorType) -> list[tuple[int, int]]:
-        """Each axis that is taken in full, with its place in the result."""
+        """List each axis that is taken in full, with its place in the result."""
         found, old, new = [], 0, 0
         for part, size in self._cuts(shape, *bounds) or ():
             if type(part) is _Span and part.is_whole(size):
@@ -170,7 +170,8 @@ class Masked(Op):
     def index(
         self, begin: tuple[int, ...], end: tuple[int, ...], strides: tuple[int, ...]
     ) -> tuple[Any, ...]:
-        """The NumPy index: a slice, an int, None or Ellipsis for each entry of the operands."""
+        """Make the NumPy index: a slice, an int, None or Ellipsis for each entry of the
+        operands."""
         parts = self._subscript(begin, end, strides)
         for i, part in enumerate(parts):
             if type(part) is _Span:
@@ -180,6 +181,7 @@ class Masked(Op):
         return tuple(parts)
 
     def view(self, x: Array, begin: Array, end: Array, strides: Array) -> Array:
+        """Subscript an array without copying it."""
         indices.require_rank_at_most(x.ndim, _MAX_RANK)
         index = self.index(indices.vector(begin), indices.vector(end), indices.vector(strides))
         # With an ellipsis, NumPy gives a view even of a single element.

@@ -43,7 +43,7 @@ derive(Op, "HostConst", is_resident=True)
 
 
 def constant(value: Value) -> Tensor | None:
-    """The tensor that a value is in every run, if we can read it."""
+    """Give the tensor that a value is in every run, if it is a readable constant."""
     node = value.node
     op = node.op
     if type(op) is Const and not node.role & Role.FED and op.value.is_readable:
@@ -53,14 +53,14 @@ def constant(value: Value) -> Tensor | None:
 
 @register("PlaceholderWithDefault")
 class Placeholder(Op):
-    """Whether the declared shape holds is for the caller to say, so there is no shape rule."""
+    """A feed. Whether its declared shape holds is for the caller to say, so it has no `infer`."""
 
     declared_effect, declared_harmless = Effect.SOURCE, True
     conditioning = SMOOTH
     dtype: DType
 
     def declared_dims(self, producer: int) -> Shape | None:
-        """Old files write an unknown shape as an empty one."""
+        """Read the declared shape. Old files write an unknown one as an empty one."""
         dims: Shape | None = self.attr("shape").dims
         return None if dims == () and producer < _FIRST_PRODUCER_WITH_SCALARS else dims
 
@@ -80,11 +80,15 @@ class FunctionBoundary(Op):
 
 @register("_Arg")
 class FunctionArgument(FunctionBoundary):
+    """An argument of a function."""
+
     is_resident = True
 
 
 @register("_Retval")
 class FunctionResult(FunctionBoundary):
+    """A result of a function."""
+
     is_view = True
 
 

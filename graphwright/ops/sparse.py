@@ -68,6 +68,8 @@ class Bincount(Indexing):
 
 @register("UpperBound", "LowerBound")
 class Bound(Op):
+    """UpperBound or LowerBound: a binary search in each sorted row."""
+
     def run(self, rows: Array, values: Array) -> Computed:
         xp, side = namespace(rows, values), "right" if self.name == "UpperBound" else "left"
         found = [xp.searchsorted(*pair, side=side) for pair in zip(rows, values, strict=True)]

@@ -5,7 +5,17 @@ from __future__ import annotations
 from typing import ClassVar
 
 from graphwright.ir import DType, Effect, Inferred, Op, ShapeAttr, TensorType, dtypes
-from graphwright.ops.families import ADD, DIV, MUL, SUB, Combiner, Combining, Indexing, Measurement
+from graphwright.ops.families import (
+    ADD,
+    DIV,
+    MUL,
+    SUB,
+    Combiner,
+    Combining,
+    Indexing,
+    KeepsShape,
+    Measurement,
+)
 from graphwright.ops.registry import class_of, derive, register, register_matching
 from graphwright.ops.slicing import Masked
 
@@ -155,13 +165,10 @@ class SparseOptimizerUpdate(OptimizerUpdate, Indexing):
     is_sparse = True
 
 
-class InPlace(Combining):
+class InPlace(Combining, KeepsShape):
     """An op that overwrites the buffer of its first operand."""
 
     declared_effect, declared_harmless = Effect.WRITES, True
-
-    def infer(self, x: TensorType, *_: TensorType) -> Inferred:
-        return x.with_shape(x.shape)
 
 
 derive(InPlace, "InplaceUpdate _ParallelConcatUpdate")

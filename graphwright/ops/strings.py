@@ -17,16 +17,18 @@ from graphwright.ops.registry import derive, register
 
 
 def texts(items: Iterable[Any], shape: Sequence[int] = (-1,)) -> Array:
+    """Make an array of bytes objects."""
     return np.array(list(items), object).reshape(shape)
 
 
 def as_bytes(given: Any) -> Array:
-    """A caller's strings as an array of objects, with each `str` in UTF-8."""
+    """Convert a caller's strings to an array of objects, with each `str` in UTF-8."""
     array = np.asarray(given, object)
     return texts((x.encode() if isinstance(x, str) else x for x in array.flat), array.shape)
 
 
 def encoded(op: Op, attr: str) -> bytes:
+    """Read a string attribute as bytes."""
     return str(op.attr(attr)).encode(errors="surrogateescape")
 
 
@@ -62,6 +64,8 @@ _PER_ELEMENT: dict[str, Callable[[Op, Any], Any]] = {
 
 @register(*_PER_ELEMENT.keys() - {"AsString"})
 class PerElement(Op):
+    """An op that converts each element on its own, from or to a string."""
+
     def run(self, x: Array) -> Computed:
         return texts((_PER_ELEMENT[self.name](self, item) for item in x.ravel().tolist()), x.shape)
 

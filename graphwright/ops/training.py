@@ -19,13 +19,14 @@ FORMULAS: dict[str, Formula] = {}
 
 
 def named_operands(op: Op, operands: Sequence[Any]) -> dict[str, Any]:
+    """Map the names of an update's operands to their values. The gradient is always `grad`."""
     assert op.signature is not None
     named = {arg.name: x for arg, x in zip(op.signature.inputs, operands, strict=True)}
     named["grad"] = named.pop("delta", named.get("grad"))
     return named
 
 
-def optimizer(*stems: str) -> Callable[[Formula], Formula]:
+def _optimizer(*stems: str) -> Callable[[Formula], Formula]:
     def decorate(formula: Formula) -> Formula:
         prefixes = ("Apply", "SparseApply", "ResourceApply", "ResourceSparseApply")
         names = {prefix + stem for prefix in prefixes for stem in stems}
@@ -47,38 +48,40 @@ def _shrunk(x: Any, rate: Any, l1: Any, l2: Any) -> Any:
     return namespace(x).sign(x) * _maximum(abs(x) - rate * l1, 0) / (1 + rate * l2)
 
 
-@optimizer("GradientDescent")
-def descent(_: Op, var: Array, alpha: Array, grad: Array) -> New:
+@_optimizer("GradientDescent")
+def _descent(_: Op, var: Array, alpha: Array, grad: Array) -> New:
     return (var - alpha * grad,)
 
 
-@optimizer("ProximalGradientDescent")
-def proximal_descent(_: Op, var: Array, alpha: Array, l1: Array, l2: Array, grad: Array) -> New:
+@_optimizer("ProximalGradientDescent")
+def _proximal_descent(_: Op, var: Array, alpha: Array, l1: Array, l2: Array, grad: Array) -> New:
     return (_shrunk(var - alpha * grad, alpha, l1, l2),)
 
 
-@optimizer("Momentum")
-def with_momentum(op: Op, var: Array, accum: Array, lr: Array, grad: Array, momentum: Array) -> New:
+@_optimizer("Momentum")
+def _with_momentum(
+    op: Op, var: Array, accum: Array, lr: Array, grad: Array, momentum: Array
+) -> New:
     accum = accum * momentum + grad
     return var - lr * (grad + accum * momentum if op.attr("use_nesterov") else accum), accum
 
 
-@optimizer("KerasMomentum")
-def keras_momentum(
+@_optimizer("KerasMomentum")
+def _keras_momentum(
     op: Op, var: Array, accum: Array, lr: Array, grad: Array, momentum: Array
 ) -> New:
     accum = accum * momentum - lr * grad
     return var + (accum * momentum - lr * grad if op.attr("use_nesterov") else accum), accum
 
 
-@optimizer("Adagrad", "AdagradV2")
-def adagrad(op: Op, var: Array, accum: Array, lr: Array, grad: Array, epsilon: Any = 0) -> New:
+@_optimizer("Adagrad", "AdagradV2")
+def _adagrad(op: Op, var: Array, accum: Array, lr: Array, grad: Array, epsilon: Any = 0) -> New:
     accum = accum + grad * grad if op.attr("update_slots") else accum
     return var - lr * grad / (_sqrt(accum) + epsilon), accum
 
 
-@optimizer("ProximalAdagrad")
-def proximal_adagrad(
+@_optimizer("ProximalAdagrad")
+def _proximal_adagrad(
     _: Op, var: Array, accum: Array, lr: Array, l1: Array, l2: Array, grad: Array
 ) -> New:
     accum = accum + grad * grad
@@ -86,8 +89,8 @@ def proximal_adagrad(
     return _shrunk(var - rate * grad, rate, l1, l2), accum
 
 
-@optimizer("Adadelta")
-def adadelta(
+@_optimizer("Adadelta")
+def _adadelta(
     _: Op,
     var: Array,
     accum: Array,
@@ -102,8 +105,8 @@ def adadelta(
     return var - lr * step, accum, accum_update * rho + step * step * (1 - rho)
 
 
-@optimizer("Adam", "AdamWithAmsgrad")
-def adam(
+@_optimizer("Adam", "AdamWithAmsgrad")
+def _adam(
     op: Op, var: Array, m: Array, v: Array, grad: Array, vhat: Array | None = None, **k: Array
 ) -> New:
     rate = k["lr"] * _sqrt(1 - k["beta2_power"]) / (1 - k["beta1_power"])
@@ -113,14 +116,14 @@ def adam(
     return var - step * rate / (_sqrt(slots[-1]) + k["epsilon"]), *slots
 
 
-@optimizer("AdaMax")
-def adamax(_: Op, var: Array, m: Array, v: Array, grad: Array, **k: Array) -> New:
+@_optimizer("AdaMax")
+def _adamax(_: Op, var: Array, m: Array, v: Array, grad: Array, **k: Array) -> New:
     m, v = m + (grad - m) * (1 - k["beta1"]), _maximum(k["beta2"] * v, abs(grad))
     return var - k["lr"] / (1 - k["beta1_power"]) * (m / (v + k["epsilon"])), m, v
 
 
-@optimizer("RMSProp", "CenteredRMSProp")
-def rms_prop(
+@_optimizer("RMSProp", "CenteredRMSProp")
+def _rms_prop(
     _: Op, var: Array, ms: Array, mom: Array, grad: Array, mg: Array | None = None, **k: Array
 ) -> New:
     ms = ms + (grad * grad - ms) * (1 - k["rho"])
@@ -130,8 +133,8 @@ def rms_prop(
     return var - mom, *means, ms, mom
 
 
-@optimizer("Ftrl", "FtrlV2")
-def ftrl(
+@_optimizer("Ftrl", "FtrlV2")
+def _ftrl(
     op: Op,
     var: Array,
     accum: Array,

@@ -20,7 +20,7 @@ _MAX_WINDOW_ELEMENTS = 2**12
 
 
 def stated_shape(sizes: TensorType, rank: int) -> Shape:
-    """The shape that a vector of sizes describes, where the kernel demands this rank."""
+    """Read a vector of sizes as a shape, where the kernel demands this rank."""
     return sizes.with_shape(as_shape(sizes)).dims(rank)
 
 
@@ -33,10 +33,11 @@ class WindowDimension(NamedTuple):
     """None for SAME, which pads so that every stride starts a window."""
 
     def extent(self, window: int) -> int:
+        """Give the span of a window of this size, with its dilation."""
         return (window - 1) * self.dilation + 1
 
     def positions(self, size: Dim, window: Dim) -> Dim:
-        """The number of positions."""
+        """Count the window's positions along an axis of this size."""
         if self.padding is None:
             slack = 0
         elif isinstance(window, int):
@@ -65,7 +66,7 @@ class WindowDimension(NamedTuple):
 
 
 class Sliding(Formatted, Numeric):
-    """`data_format` has a letter for each axis, of which N is the batch and C the channels."""
+    """An op that slides a window over the spatial axes of a batch of images."""
 
     data_format: str
     strides: tuple[int, ...]
@@ -73,16 +74,19 @@ class Sliding(Formatted, Numeric):
 
     @property
     def rank(self) -> int:
+        """The number of axes of its images."""
         return 5 if "3D" in self.name else 4
 
     @property
     def channel_axis(self) -> int:
+        """The axis that holds the channels, counted from the start."""
         if self.data_format not in (("NHWC", "NCHW") if self.rank == 4 else ("NDHWC", "NCDHW")):
             raise ShapeError(f"cannot read the format {self.data_format!r}")
         return self.data_format.index("C")
 
     @property
     def spatial(self) -> slice:
+        """The slice that selects the spatial axes."""
         return slice(2, None) if self.channel_axis == 1 else slice(1, -1)
 
     @property
@@ -91,6 +95,7 @@ class Sliding(Formatted, Numeric):
         return range(self.rank)[self.spatial]
 
     def image_shape(self, batch: Dim, spatial: Sequence[Dim], channels: Dim) -> Shape:
+        """Put sizes in the order of its format."""
         if self.channel_axis == 1:
             return (batch, channels, *spatial)
         return (batch, *spatial, channels)
@@ -100,7 +105,7 @@ class Sliding(Formatted, Numeric):
             self.dimensions()
 
     def dimensions(self) -> list[WindowDimension]:
-        """One for each spatial axis."""
+        """Give the stride, dilation and padding of each spatial axis."""
         rank = self.rank
         dilations = self.attr("dilations") or (1,) * rank
         explicit = self.attr("explicit_paddings") or ()
@@ -125,6 +130,7 @@ class Sliding(Formatted, Numeric):
         ]
 
     def positions(self, image: Shape, window: Shape) -> Shape:
+        """Count the window's positions along each spatial axis."""
         return tuple(map(WindowDimension.positions, self.dimensions(), image[self.spatial], window))
 
     def known_pads(
@@ -136,21 +142,24 @@ class Sliding(Formatted, Numeric):
         return None if None in found else [pair for pair in found if pair]
 
     def channels_last(self, x: Array) -> Array:
+        """Transpose an image from its format to channels-last."""
         if x.ndim != self.rank:
             raise ShapeError(f"the operands must have rank {self.rank}")
         return x.transpose(0, *range(2, x.ndim), 1) if self.channel_axis == 1 else x
 
     def in_own_format(self, x: Array) -> Array:
+        """Transpose an image from channels-last to its format."""
         return x.transpose(0, -1, *range(1, x.ndim - 1)) if self.channel_axis == 1 else x
 
     def sizes_channels_last(self, sizes: Sequence[int]) -> tuple[int, ...]:
+        """Reorder an image's sizes from its format to channels-last."""
         if len(sizes) != self.rank or min(sizes) < 0:
             raise ShapeError(f"expected {self.rank} sizes")
         return (sizes[0], *sizes[self.spatial], sizes[self.channel_axis])
 
     @strict_only
     def require_plain(self, *operands: Array) -> None:
-        """TensorFlow's own CPU kernels take channels-last images only."""
+        """Decline empty operands and channels-first, which TensorFlow's own CPU kernels refuse."""
         self.require_kernel(*operands)
         if self.channel_axis == 1 or not all(x.size for x in operands):
             raise Unsupported("channels come first, or an operand is empty")
@@ -158,9 +167,11 @@ class Sliding(Formatted, Numeric):
     # From here on, images have their channels last.
 
     def pads(self, image: Sequence[int], window: Sequence[int]) -> list[tuple[int, int]]:
+        """Give the padding of each spatial axis."""
         return list(map(WindowDimension.pads, self.dimensions(), image[1:-1], window))
 
     def counts(self, image: Sequence[int], window: Sequence[int]) -> tuple[int, ...]:
+        """Count the window's positions, and decline a window that is too large."""
         found = shapes.all_ints(
             tuple(map(WindowDimension.positions, self.dimensions(), image[1:-1], window))
         )
@@ -179,7 +190,7 @@ class Sliding(Formatted, Numeric):
         return shape, tuple(slice(before, before + size) for size, (before, _) in pairs)
 
     def patches(self, x: Array, window: Sequence[int], filler: float = 0) -> Array:
-        """A view with the axes [batch, positions..., window..., channels]."""
+        """View an image with the axes [batch, positions..., window..., channels]."""
         counts, (shape, inside) = self.counts(x.shape, window), self._canvas(x.shape, window)
         if tuple(shape) != x.shape:
             canvas = np.full(shape, filler, x.dtype) if filler else np.zeros(shape, x.dtype)
@@ -195,7 +206,7 @@ class Sliding(Formatted, Numeric):
         return view
 
     def taps(self, x: Array, window: Sequence[int], filler: float = 0) -> Iterator[Array]:
-        """For each offset in the window, the part of the padded image that passes under it."""
+        """Yield for each offset in the window the part of the padded image that passes under it."""
         by_offset = np.moveaxis(
             self.patches(x, window, filler), range(-x.ndim + 1, -1), range(x.ndim - 2)
         )
@@ -208,7 +219,7 @@ class Sliding(Formatted, Numeric):
         gradient: Array,
         share: Callable[[int], Array],
     ) -> Array:
-        """The transpose of `taps`: sums the share of each tap into an image of this shape."""
+        """Sum the share of each tap into an image of this shape: the transpose of `taps`."""
         dimensions, counts = self.dimensions(), self.counts(image, window)
         if gradient.shape[:-1] != (image[0], *counts):
             raise ShapeError("the gradient does not have the shape of the result")

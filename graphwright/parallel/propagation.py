@@ -264,10 +264,10 @@ class ShardingPlan:
 
     def _why_replicated(self, node: Node, axis: int) -> str:
         if reason := self._reasons.get(node):
-            return f"it runs whole on the host, as {reason}"
+            return f"it runs once, on the host, as {reason}"
         if rule_of(node) is None:
-            return f"{node.op.name} has no sharding rule, so it runs whole on gathered inputs"
-        return f"{node.op.name} needs all of axis {axis} here, so it runs whole on gathered inputs"
+            return f"{node.op.name} has no sharding rule, so it runs replicated"
+        return f"{node.op.name} needs all of axis {axis} here, so it runs replicated"
 
     def _propagate_backward(self, node: Node) -> None:
         if len(node.outputs) != 1 or node in self._reasons or node.role & Role.KEPT:

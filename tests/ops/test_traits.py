@@ -54,6 +54,7 @@ def versions_by_name():
 NOT_TRAITS = {
     *("fields", "input_dtypes", "colocation_groups", "float32_attrs", "callees", "ports"),
     *("declared_effect", "declared_harmless", "has_kernel", "can_run", "exact", "bounded"),
+    "equivalent",
 }
 PROPERTIES = {
     name: lambda op, name=name: getattr(op, name)
@@ -71,7 +72,7 @@ RUN = "xla numpy"
 TENSOR_ARRAYS = "Close Concat Gather Grad Read Scatter Size Split Write"
 EXCEPTIONS = {
     "the first has no data_format": {"BiasAdd": "layout"},
-    "the first does not broadcast": {"Select": "elementwise may_alias_operand"},
+    "the first does not broadcast": {"Select": "elementwise is_row_wise may_alias_operand"},
     "the first takes a mask of axes": {"Reverse": f"layout {RUN} sharding"},
     "one takes the forward operand for its shape, and no current release writes it": {
         f"Conv{rank}DBackprop{what}": f"layout {RUN} sharding"

@@ -115,7 +115,7 @@ def test_it_runs_whole_and_the_report_says_so(name):
     network = built(lambda: WHOLE[name](image()))
     optimized = lowered(network, 4)
     agrees(network, optimized)
-    assert any("runs whole" in reason for reason in skipped(optimized).values())
+    assert any("runs replicated" in reason for reason in skipped(optimized).values())
     assert any("autoparallel skipped" in note for note in optimized.report.notes)
 
 

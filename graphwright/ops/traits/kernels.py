@@ -24,12 +24,15 @@ _KIND_IN_NAME = re.compile(r"(?:^|/)(?:device:)?(?:XLA_)?(CPU|GPU|TPU)", re.IGNO
 
 
 class Kernel(NamedTuple):
+    """One registration of a kernel for an op."""
+
     device: str
     host_arguments: frozenset[str]
     """The inputs and outputs that stay in host memory although the kernel is a device's."""
     admitted: dict[str, frozenset[str]]
 
     def admits(self, op: Op) -> bool:
+        """Whether the op's attributes meet its type constraints."""
         for name, values in self.admitted.items():
             stated = op.attr(name)
             if not values.issuperset(map(str, stated if type(stated) is tuple else (stated,))):
@@ -38,12 +41,12 @@ class Kernel(NamedTuple):
 
 
 def has_kernel(op: Op, device_kind: str) -> bool:
-    """The kind is cpu, gpu or xla. A tpu is taken to run what XLA compiles for a CPU."""
+    """Whether a cpu, a gpu or xla can run the op. A tpu runs what XLA compiles for a CPU."""
     return kernel(op, device_kind) is not None
 
 
 def kernel(op: Op, device_kind: str) -> Kernel | None:
-    """The one that TensorFlow would pick."""
+    """Find the kernel that TensorFlow would pick."""
     device, registered = _TABLE_OF.get(device_kind, device_kind), _registered(op.name)
     for wanted in (device,) if device == "xla" else (device, _FALLBACK):
         for candidate in registered:
@@ -54,13 +57,13 @@ def kernel(op: Op, device_kind: str) -> Kernel | None:
 
 @functools.lru_cache(maxsize=1024)
 def kind_of(device: str) -> str | None:
-    """cpu, gpu or tpu, if a node's device names one."""
+    """Find cpu, gpu or tpu in a device's name."""
     found = _KIND_IN_NAME.search(device)
     return found[1].lower() if found else None
 
 
 def host_of(device: str) -> str:
-    """The CPU of the job, replica and task that a device names."""
+    """Name the CPU of a device's job, replica and task."""
     return "".join(f"/{part}" for part in _TASK.findall(device)) + HOST
 
 

@@ -22,7 +22,7 @@ _IGNORES_UNKNOWN_ATTRIBUTES = "2.5"
 
 
 def requirements(op: Op, target: str) -> dict[str, int]:
-    """What the op asks of TensorFlow, in words, each with the first GraphDef version to have it."""
+    """List in words what the op asks of TensorFlow, each with the first version to have it."""
     since, name = _since(op.written_name), op.written_name
     found = {name: since[""]} if "" in since else {}
     for key in sorted(since.keys() & op.attrs.keys()):
@@ -41,12 +41,12 @@ def requirements(op: Op, target: str) -> dict[str, int]:
 
 
 def first_version(op: Op, target: str) -> int:
-    """The first GraphDef version that runs the op, or 0 if all known ones do."""
+    """Find the first GraphDef version that runs the op, or 0 if all known ones do."""
     return max(requirements(op, target).values(), default=0)
 
 
 def name_of(version: int) -> str | None:
-    """The latest release up to this GraphDef version, such as 2.15. None if it is before all."""
+    """Name the latest release up to this GraphDef version, such as 2.15, if there is one."""
     return next((name for name, own in reversed(_versions().items()) if own <= version), None)
 
 

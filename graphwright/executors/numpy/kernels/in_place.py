@@ -57,6 +57,6 @@ def in_place_kernel(op: Op) -> Callable[..., Any] | None:
     """Find the op's kernel. It takes as `out` an operand of the result's shape, or None."""
     if op.attr("T") not in FULL_FLOAT:
         return None
-    if isinstance(op, BiasAdd) and op.data_format == "NHWC":
+    if isinstance(op, BiasAdd) and not op.is_channels_first:
         return functools.partial(_bias_add, op)
     return _KERNELS.get(op.name)
