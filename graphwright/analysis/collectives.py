@@ -14,7 +14,7 @@ from graphwright.analysis.traversal import find_cycle, skip_identities, topologi
 from graphwright.errors import InputError
 from graphwright.ir import Array, Effect, Node, Role, ShapeError, Unsupported, Value, shapes
 from graphwright.ir.graph import is_back_edge
-from graphwright.ops.collectives import AssignGroup, Collective, Communicator, Kind, group_of
+from graphwright.ops.collectives import AssignGroup, Collective, Communicator, Exchange, group_of
 from graphwright.ops.sources import Const
 
 _MAX_KEY_DEPTH = 8
@@ -184,7 +184,7 @@ def _disagreement(instance: Instance) -> str | None:
     if any(op.agreement != instance.op.agreement for op in ops):
         return "has members that differ in their op, element type, merge op or final op"
     senders = sum(op.sends for op in ops)
-    if instance.op.kind is Kind.BROADCAST and (senders > 1 or instance.is_complete > senders):
+    if instance.op.kind is Exchange.BROADCAST and (senders > 1 or instance.is_complete > senders):
         return f"has {senders} senders"
     shape = None
     for node, op in zip(instance.members, ops, strict=True):

@@ -5,10 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from graphwright.ir import Node, Op, Tensor, TensorType, Unsupported, dtypes, shapes
+from graphwright.ir.sizes import Types, elements, is_sized
 from graphwright.ops.sources import Placeholder
 from graphwright.ops.state import Variable
-from graphwright.ops.traits import costs
-from graphwright.ops.traits.costs import Types
 
 
 def declared_types(node: Node) -> Types:
@@ -33,7 +32,7 @@ def with_items(op: Op, inputs: Types, outputs: Types) -> Types:
         return outputs
     if all(known.ints is not None for known in outputs):
         return outputs
-    is_small = all(costs.is_sized(t) and costs.elements(t) <= shapes.MAX_ITEMS for t in outputs)
+    is_small = all(is_sized(t) and elements(t) <= shapes.MAX_ITEMS for t in outputs)
     if not is_small and not op.bounded:
         return outputs
     try:

@@ -8,11 +8,20 @@ from graphwright.analysis.traversal import closure
 from graphwright.ir import Effect, Graph, Node
 from graphwright.ops.control_flow import Exit, Recv, Send, Switch
 from graphwright.ops.families import Contraction, Measurement
-from graphwright.ops.runtime import NextElement, Restore, Save, Summary, TableInitializer
-from graphwright.ops.sources import Check, FunctionArgument, NoOp, Placeholder
+from graphwright.ops.runtime import NextElement, Restore, Save, SummaryOp, TableInitializer
+from graphwright.ops.sources import Assertion, FunctionArgument, NoOp, Placeholder
 from graphwright.ops.state import Assignment, SliceAssignment, VariableQuery, VariableUpdate
 
-_HOUSEKEEPING = VariableUpdate, VariableQuery, TableInitializer, Save, Restore, Summary, Send, NoOp
+_HOUSEKEEPING = (
+    VariableUpdate,
+    VariableQuery,
+    TableInitializer,
+    Save,
+    Restore,
+    SummaryOp,
+    Send,
+    NoOp,
+)
 _HOUSEKEEPING_SCOPE = re.compile(r"(^|/)(gradients|gradient_tape|save|Initializer)(_\d+)?/")
 _INPUTS = Placeholder, NextElement, FunctionArgument, Recv
 
@@ -49,7 +58,7 @@ def _assigns(node: Node) -> bool:
 
 def _is_housekeeping(node: Node) -> bool:
     op = node.op
-    is_assertion = isinstance(op, Check) and not node.outputs
+    is_assertion = isinstance(op, Assertion) and not node.outputs
     is_listed = op.is_written_as(*_HOUSEKEEPING) or op.name == "MakeIterator"
     return is_listed or is_assertion or bool(_HOUSEKEEPING_SCOPE.search(node.name))
 

@@ -15,7 +15,7 @@ from graphwright.executors.interface import Device, Setup
 from graphwright.executors.placement import Placement
 from graphwright.executors.program import Program
 from graphwright.ir import Module, Node, Op, dtypes
-from graphwright.ops.collectives import Collective, Kind
+from graphwright.ops.collectives import Collective, Exchange
 from graphwright.ops.control_flow import Call
 from graphwright.ops.registry import class_of
 
@@ -52,7 +52,9 @@ def require_runnable(node: Node, device: Device, placement: Placement) -> None:
         return
     if placement.find(node.device) is None:
         raise InputError(f"the collective {node.name!r} needs {node.device}, which is not there")
-    is_direct = node.op.kind in (Kind.REDUCE_SCATTER, Kind.ALL_TO_ALL) and device.kind == "cpu"
+    is_direct = (
+        node.op.kind in (Exchange.REDUCE_SCATTER, Exchange.ALL_TO_ALL) and device.kind == "cpu"
+    )
     if is_direct or node.op.takes_communicator:
         raise InputError(
             f"a TensorFlow session cannot run {node.name!r} ({node.op.name}) on a {device.kind}: "

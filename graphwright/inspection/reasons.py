@@ -7,9 +7,9 @@ from collections.abc import Mapping
 
 from graphwright.analysis.effects import reads_mutable
 from graphwright.ir import Effect, Graph, Node, Op, Role
+from graphwright.ops.families import Contraction
 from graphwright.ops.sources import Const, Placeholder
 from graphwright.ops.state import Variable
-from graphwright.ops.traits import costs
 from graphwright.rewrite import ROUNDING, RuleSet, Workspace, constant
 from graphwright.rewrite.patterns import Pattern
 from graphwright.rewrite.rules import Numerics, PatternRule
@@ -120,7 +120,9 @@ def _doubts_about_operands(node: Node) -> list[str]:
     found = []
     if any(value.node.op.name == "ReadVariableOp" for value in node.inputs):
         found.append("An operand is a variable's value, and nothing can be folded into that.")
-    if any(costs.is_product(value.node.op) and not value.has_one_use for value in node.inputs):
+    if any(
+        isinstance(value.node.op, Contraction) and not value.has_one_use for value in node.inputs
+    ):
         found.append(
             "The layer before it has another reader or is an output, so it cannot join it."
         )

@@ -27,7 +27,7 @@ _MERGES = {"Add": "add", "Mul": "multiply", "Min": "minimum", "Max": "maximum"}
 _SCALAR = TensorType(dtypes.INT32, ())
 
 
-class Kind(enum.Enum):
+class Exchange(enum.Enum):
     """The pattern in which an op exchanges tensors."""
 
     ALL_REDUCE = "all-reduce"
@@ -76,7 +76,7 @@ class Communication(Distributed):
     """An op that exchanges tensors with other devices."""
 
     blocks = True
-    kind: ClassVar[Kind]
+    kind: ClassVar[Exchange]
 
     @property
     def sends(self) -> bool:
@@ -131,7 +131,7 @@ class MergeableAllReduce(Communication):
 class AllReduce(Collective):
     """Gives each member the combination of all members' tensors."""
 
-    kind = Kind.ALL_REDUCE
+    kind = Exchange.ALL_REDUCE
 
     @property
     def merge(self) -> str:
@@ -171,7 +171,7 @@ class _KeyedAllReduce(AllReduce, MergeableAllReduce):
 class ReduceScatter(AllReduce):
     """An all-reduce of which each member gets one block of rows."""
 
-    kind = Kind.REDUCE_SCATTER
+    kind = Exchange.REDUCE_SCATTER
 
     def infer(self, x: TensorType, *keys: TensorType) -> Inferred:
         size = self._size((x, *keys))
@@ -185,7 +185,7 @@ class ReduceScatter(AllReduce):
 class AllGather(Collective):
     """Gives each member the concatenation of all members' tensors."""
 
-    kind = Kind.ALL_GATHER
+    kind = Exchange.ALL_GATHER
 
     def infer(self, x: TensorType, *keys: TensorType) -> Inferred:
         size = self._size((x, *keys))
@@ -197,7 +197,7 @@ class AllGather(Collective):
 
 @register("CollectiveAllToAllV2", "CollectiveAllToAllV3")
 class AllToAll(Collective):
-    kind = Kind.ALL_TO_ALL
+    kind = Exchange.ALL_TO_ALL
 
     def _results(self, sent: list[Array], size: int) -> list[Array]:
         return _shuffled(sent)
@@ -207,7 +207,7 @@ class AllToAll(Collective):
 class Broadcast(Collective):
     """Gives each member the tensor of the one that sends."""
 
-    kind = Kind.BROADCAST
+    kind = Exchange.BROADCAST
 
     @property
     def sends(self) -> bool:
@@ -276,7 +276,7 @@ class CrossReplica(Communication):
 
 @register()
 class CrossReplicaSum(CrossReplica, MergeableAllReduce):
-    kind = Kind.ALL_REDUCE
+    kind = Exchange.ALL_REDUCE
 
     def _results(self, sent: list[Array]) -> list[Array]:
         return [_merged(sent, "Add")] * len(sent)
@@ -286,7 +286,7 @@ class CrossReplicaSum(CrossReplica, MergeableAllReduce):
 class CrossReplicaAllToAll(CrossReplica):
     """Splits each replica's tensor, and joins the parts that all send to one replica."""
 
-    kind = Kind.ALL_TO_ALL
+    kind = Exchange.ALL_TO_ALL
     concat_dimension: int
     split_dimension: int
     split_count: int
@@ -307,7 +307,7 @@ class CrossReplicaAllToAll(CrossReplica):
 class Permute(CrossReplica):
     """Sends each replica's tensor to one other."""
 
-    kind = Kind.PERMUTE
+    kind = Exchange.PERMUTE
 
     def exchange(self, tensors: Sequence[Array], assignment: Array) -> list[Array]:
         """Send by pairs of source and target. A replica that is no target gets zeros."""

@@ -55,14 +55,14 @@ def _product(x: Any, factor: int) -> tuple[Any, Any]:
     return x_high * high + (first >> 16) + (second >> 16), x * np.uint32(factor)
 
 
-class Stream(NamedTuple):
+class PhiloxStream(NamedTuple):
     """A key and a counter, from which Philox generates random words."""
 
     key: Sequence[Any]
     counter: Sequence[Any]
 
     @classmethod
-    def scrambled(cls, seeds: Array) -> Stream:
+    def scrambled(cls, seeds: Array) -> PhiloxStream:
         """Derive a stream from two integers, as the stateless ops do."""
         key = [np.array([word], np.uint32) for word in _SCRAMBLING_KEY]
         mixed = cls(key, words(seeds)).blocks(np.zeros(1, np.uint32)).reshape(4, 1)

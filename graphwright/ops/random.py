@@ -12,7 +12,7 @@ from graphwright.ir import Array, Computed, Inferred, Op, TensorType, Unsupporte
 from graphwright.ops import indices, philox
 from graphwright.ops.families import KeepsShape
 from graphwright.ops.numeric import namespace
-from graphwright.ops.philox import Stream
+from graphwright.ops.philox import PhiloxStream
 from graphwright.ops.registry import derive, register, register_matching
 
 STATEFUL = ("RandomUniform", "RandomStandardNormal", "TruncatedNormal", "RandomUniformInt")
@@ -20,11 +20,11 @@ STATELESS = tuple(f"Stateless{name.replace('Standard', '')}" for name in STATEFU
 _PHILOX, _AUTO_SELECT = 1, 3
 
 
-def stream_of(key: Array, counter: Array, algorithm: Array) -> Stream:
+def stream_of(key: Array, counter: Array, algorithm: Array) -> PhiloxStream:
     """Make the stream that a key and a counter operand describe."""
     if int(algorithm) not in (_PHILOX, _AUTO_SELECT):
         raise Unsupported("Philox is the only generator")
-    return Stream(philox.words(key), philox.words(counter))
+    return PhiloxStream(philox.words(key), philox.words(counter))
 
 
 @register_matching(
@@ -57,7 +57,7 @@ class Distribution(Random):
     def infer(self, shape: TensorType, *_: TensorType) -> Inferred:
         return TensorType(self.output_dtypes[0], indices.as_shape(shape))
 
-    def draw(self, stream: Stream, shape: Array, *bounds: Array) -> Array:
+    def draw(self, stream: PhiloxStream, shape: Array, *bounds: Array) -> Array:
         """Draw a tensor of this shape from a stream."""
         sizes, dtype = indices.sizes(shape), self.output_dtypes[0]
         count = math.prod(sizes)
@@ -90,7 +90,7 @@ class Sample(Distribution):
             philox.words(np.array([self.seed, self.seed2])) if self.seed or self.seed2 else entropy
         )
         start = [position[:1], position[1:]]
-        sample = self.draw(Stream(seeds[:2], [*start, *seeds[2:]]), shape, *bounds)
+        sample = self.draw(PhiloxStream(seeds[:2], [*start, *seeds[2:]]), shape, *bounds)
         after = philox.advanced(
             start, philox.words(np.array(sample.size * philox.RESERVED_PER_ELEMENT))
         )
@@ -102,7 +102,7 @@ class SampleFromSeeds(Distribution):
     """A stateless random op that takes two seeds."""
 
     def run(self, shape: Array, seeds: Array, *bounds: Array) -> Computed:
-        return self.draw(Stream.scrambled(seeds), shape, *bounds)
+        return self.draw(PhiloxStream.scrambled(seeds), shape, *bounds)
 
 
 @register(*(f"{name}V2" for name in STATELESS))
@@ -121,7 +121,8 @@ class KeyAndCounter(Random):
 
     def run(self, seeds: Array) -> Computed:
         halves = (
-            namespace(seeds).concatenate(part).astype(np.uint64) for part in Stream.scrambled(seeds)
+            namespace(seeds).concatenate(part).astype(np.uint64)
+            for part in PhiloxStream.scrambled(seeds)
         )
         outputs = [each[::2] | each[1::2] << np.uint64(32) for each in halves]
         return [*outputs, np.array(_PHILOX, np.int32)][: len(self.output_dtypes)]

@@ -197,7 +197,7 @@ derive(_Blocking, "RandomShuffleQueue RandomShuffleQueueV2", is_random=True)
 
 
 @register_matching(r"\w*Summary\w*")
-class Summary(Op):
+class SummaryOp(Op):
     """An op that makes or writes a record for TensorBoard."""
 
 

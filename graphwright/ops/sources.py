@@ -163,7 +163,7 @@ class Debugging(Op):
 
 
 @register("Assert")
-class Check(Debugging):
+class Assertion(Debugging):
     """An op that fails the run unless its operand is as it should be."""
 
 
@@ -176,7 +176,7 @@ class ObservedIdentity(Debugging, Forwarding):
 
 
 @register("CheckNumerics", "CheckNumericsV2", versions=True)
-class CheckNumerics(ObservedIdentity, Check):
+class CheckNumerics(ObservedIdentity, Assertion):
     """Fails on NaN and infinity."""
 
 

@@ -16,12 +16,11 @@ from graphwright.ops.families import (
     KeepsShape,
     Measurement,
 )
-from graphwright.ops.registry import class_of, derive, register, register_matching
+from graphwright.ops.registry import derive, register, register_matching
 from graphwright.ops.slicing import Masked
 
 ANONYMOUS = "cd2c89b7-88b7-44c8-ad83-06c2a9158347"
 """The shared name by which TensorFlow asks for a resource that is not shared."""
-VARIABLE_OPS = ("VarHandleOp", "Variable", "VariableV2")
 
 
 def makes_resource(op: Op) -> bool:
@@ -32,11 +31,7 @@ def makes_resource(op: Op) -> bool:
     return op.attr("shared_name") is not None or (is_new_handle and op.name != "_Arg")
 
 
-def updates_variable(op_name: str) -> bool:
-    return issubclass(class_of(op_name), VariableUpdate)
-
-
-@register(*VARIABLE_OPS)
+@register("VarHandleOp", "Variable", "VariableV2")
 class Variable(Op):
     """A variable. Assignments can change its shape, so `shape` need not hold."""
 

@@ -11,9 +11,9 @@ from graphwright.analysis.reachability import ancestors
 from graphwright.formats import graph_def, references
 from graphwright.formats.model import Model, Part
 from graphwright.ir import Module, Node, TensorType
+from graphwright.ir.sizes import MOST
 from graphwright.ops import OpTable
 from graphwright.ops.collectives import CLUSTER, Communication, CrossReplica
-from graphwright.ops.traits.costs import MOST
 from graphwright.optimizer import safety_net
 from graphwright.optimizer.collector import collector_paused
 from graphwright.optimizer.interface import Interface, resolve

@@ -26,7 +26,7 @@ from graphwright.rewrite import Context, edits
 FIRST_CORE = "/device:TPU_REPLICATED_CORE:0"
 
 
-class TpuCluster:
+class ClusterBuilder:
     """Builds the nodes that mark a cluster, and those that pass values into and out of it."""
 
     def __init__(
@@ -94,12 +94,12 @@ def enclose(program: ReplicaProgram) -> Graph:
     context, graph = program.context, program.context.graph
     order = list(graph.ordered())
     groups = _groups(program, order)
-    clusters = [TpuCluster(context, f"cluster_{i}", program.count) for i in range(len(groups))]
+    clusters = [ClusterBuilder(context, f"cluster_{i}", program.count) for i in range(len(groups))]
     homes = {node: c for c, nodes in zip(clusters, groups, strict=True) for node in nodes}
     shards = functools.cache(functools.partial(_shards, program))
 
     @functools.cache
-    def seen_from(cluster: TpuCluster | None, value: Value) -> Value:
+    def seen_from(cluster: ClusterBuilder | None, value: Value) -> Value:
         source, home = value.node, homes.get(value.node)
         if isinstance(source.op, ReplicatedOutput):
             inner = source.inputs[0]

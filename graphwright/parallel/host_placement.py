@@ -13,7 +13,7 @@ from graphwright.ops.control_flow import Flow, Functional
 from graphwright.ops.random import Sample
 from graphwright.ops.resource_keys import resource_key
 from graphwright.ops.segments import UnsortedSegments
-from graphwright.ops.sources import Check, Const, FunctionBoundary
+from graphwright.ops.sources import Assertion, Const, FunctionBoundary
 from graphwright.ops.state import Variable, VariableAccess
 from graphwright.ops.traits.kernels import has_kernel
 from graphwright.target import Target
@@ -21,7 +21,9 @@ from graphwright.target import Target
 
 def _may_repeat(op: Op) -> bool:
     """Whether each replica may run it on its own copies, and they all get the same."""
-    return op.effect is Effect.NONE or (isinstance(op, Check | VariableAccess) and not op.is_random)
+    return op.effect is Effect.NONE or (
+        isinstance(op, Assertion | VariableAccess) and not op.is_random
+    )
 
 
 def on_host(module: Module, fed: set[Node], target: Target) -> dict[Node, str]:
@@ -84,7 +86,7 @@ class _Reasons:
     def of(self, op: Op) -> str | None:
         if op.signature is None:
             return "its op is unknown"
-        if isinstance(op, Const | Check):
+        if isinstance(op, Const | Assertion):
             return None
         kinds = {dtype.base for dtype in (*op.input_dtypes, *op.output_dtypes)}
         if dtypes.STRING in kinds or op.attr("dtype") is dtypes.STRING:

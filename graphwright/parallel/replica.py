@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from graphwright.ir import DType, Node, Op, Value, dtypes, shapes
-from graphwright.ops.collectives import Kind
+from graphwright.ops.collectives import Exchange
 from graphwright.ops.families import ADD, Combiner
 from graphwright.ops.reductions import reduction_by
 from graphwright.ops.sources import Const
@@ -120,12 +120,12 @@ class ReplicaBuilder(HostBuilder):
         is_sized = shapes.all_ints(x.type.shape) is not None and x.type.size != 0
         if self._collectives.in_clusters or not (is_possible and is_sized):
             return x
-        return self._collective(Kind.BROADCAST, x)
+        return self._collective(Exchange.BROADCAST, x)
 
     def all_reduce(self, x: Value, merge: Combiner = ADD) -> Value:
         """Combine partial results into a replicated value."""
         if not self._collectives.in_clusters:
-            return self._collective(Kind.ALL_REDUCE, x, merge_op=merge.value, final_op="Id")
+            return self._collective(Exchange.ALL_REDUCE, x, merge_op=merge.value, final_op="Id")
         if merge is ADD and (x.dtype.is_float or x.dtype is dtypes.INT32):
             return self.CrossReplicaSum(x, self._everyone())
         each = self.ExpandDims(self.cast(x, _CARRIED_AS.get(x.dtype, x.dtype)), self.indices(0))
@@ -141,10 +141,12 @@ class ReplicaBuilder(HostBuilder):
             multiples = self._with_rows(self.OnesLike(self.Shape(x)), "Mul")
             return self.all_to_all(self.Tile(x, multiples), 1, 0, 0)
         if isinstance(x.type.size, int) and x.type.size:
-            return self._collective(Kind.ALL_GATHER, x)
+            return self._collective(Exchange.ALL_GATHER, x)
         # Gathering no elements crashes TensorFlow, so each replica sends one more.
         flat = self.Pad(self.Reshape(x, self.indices([-1])), self.indices([[0, 1]]))
-        rows = self.Reshape(self._collective(Kind.ALL_GATHER, flat), self.indices([self.count, -1]))
+        rows = self.Reshape(
+            self._collective(Exchange.ALL_GATHER, flat), self.indices([self.count, -1])
+        )
         own = self.Slice(rows, self.indices([0, 0]), self.Pack([self.indices(-1), self.Size(x)]))
         return self.Reshape(own, self._with_rows(self.Shape(x), "Mul"))
 
@@ -162,7 +164,7 @@ class ReplicaBuilder(HostBuilder):
         if not self._collectives.reduce_scatter:  # XLA fuses the pair.
             return self.own_shard(self.all_reduce(x, merge), rank, axis)
         rows = self.moved(x, rank, axis, 0)
-        block = self._collective(Kind.REDUCE_SCATTER, rows, merge_op=merge.value, final_op="Id")
+        block = self._collective(Exchange.REDUCE_SCATTER, rows, merge_op=merge.value, final_op="Id")
         return self.moved(block, rank, 0, axis)
 
     def all_to_all(self, x: Value, rank: int, old: int, new: int) -> Value:
@@ -176,19 +178,19 @@ class ReplicaBuilder(HostBuilder):
         sizes = self.ConcatV2([part, self.indices([self.count])], self.indices(0))
         order = self.indices([*range(new), rank, *range(new, rank)])
         parts = self.Reshape(x, self.GatherV2(sizes, order, self.indices(0)))
-        received = self._collective(Kind.ALL_TO_ALL, self.moved(parts, rank + 1, new, 0))
+        received = self._collective(Exchange.ALL_TO_ALL, self.moved(parts, rank + 1, new, 0))
         return self.Reshape(self.moved(received, rank + 1, 0, old), self.scaled(part, rank, old))
 
     def _everyone(self) -> Value:
         return self.indices(np.arange(self.count)[None])
 
-    def _collective(self, kind: Kind, x: Value, **attrs: Any) -> Value:
+    def _collective(self, kind: Exchange, x: Value, **attrs: Any) -> Value:
         """Build a collective whose blocks go by replica number. TensorFlow's go by rank."""
         carried = self._carried(x)
-        if kind in (Kind.REDUCE_SCATTER, Kind.ALL_TO_ALL):
+        if kind in (Exchange.REDUCE_SCATTER, Exchange.ALL_TO_ALL):
             carried = self._permuted_blocks(carried, self._rank_order().replicas)
         result = self._by_rank(kind, carried, **attrs)
-        if kind in (Kind.ALL_GATHER, Kind.ALL_TO_ALL):
+        if kind in (Exchange.ALL_GATHER, Exchange.ALL_TO_ALL):
             result = self._permuted_blocks(result, self._rank_order().ranks)
         return self.cast(result, x.dtype)
 
@@ -205,7 +207,7 @@ class ReplicaBuilder(HostBuilder):
                 self.program, self.root
             )  # All fetches share it, so it has no controls.
             own = b._carried(b.Reshape(b.number(), b.indices([1])))
-            replicas = b.cast(b._by_rank(Kind.ALL_GATHER, own), dtypes.INT32)
+            replicas = b.cast(b._by_rank(Exchange.ALL_GATHER, own), dtypes.INT32)
             self.program.rank_order = RankOrder(replicas, b.InvertPermutation(replicas))
         return self.program.rank_order
 
@@ -216,10 +218,10 @@ class ReplicaBuilder(HostBuilder):
         permuted = self.GatherV2(blocks, order, self.indices(0))
         return self.Reshape(permuted, self.Shape(x) if static is None else self.indices(static))
 
-    def _by_rank(self, kind: Kind, x: Value, **attrs: Any) -> Value:
+    def _by_rank(self, kind: Exchange, x: Value, **attrs: Any) -> Value:
         attrs["communication_hint"] = self._collectives.library
         name = kind.op_name
-        tokens: list[list[Value]] = [] if kind is Kind.BROADCAST else [[]]
+        tokens: list[list[Value]] = [] if kind is Exchange.BROADCAST else [[]]
         size, key = self.indices(self.count), self.indices(next(self.program.keys))
         if shapes.all_ints(x.type.shape) is not None:
             return self.build(name, x, size, self.indices(_GROUP), key, *tokens, **attrs)
@@ -228,6 +230,6 @@ class ReplicaBuilder(HostBuilder):
         flat = self.Reshape(x, self.indices([-1]))
         result = self.build(name, flat, size, key, self.Size(flat), *tokens, **attrs)
         shape = self.Shape(x)
-        if kind in (Kind.ALL_GATHER, Kind.REDUCE_SCATTER):
-            shape = self._with_rows(shape, "Mul" if kind is Kind.ALL_GATHER else "FloorDiv")
+        if kind in (Exchange.ALL_GATHER, Exchange.REDUCE_SCATTER):
+            shape = self._with_rows(shape, "Mul" if kind is Exchange.ALL_GATHER else "FloorDiv")
         return self.Reshape(result, shape)

@@ -122,7 +122,7 @@ def _buckets(similar: list[Instance], limit: int) -> Iterator[list[Instance]]:
         yield bucket
 
 
-class _ClusterBuilder(Builder):
+class _InheritingBuilder(Builder):
     """A builder that gives constants, too, the attributes which name a node's cluster."""
 
     def apply(self, op: Op, *inputs: Value) -> Value:
@@ -132,7 +132,7 @@ class _ClusterBuilder(Builder):
 
 def _merge(context: Context, nodes: Sequence[Node]) -> None:
     """Replace one device's all-reduces by one, on their operands laid end to end."""
-    first, b = nodes[0], _ClusterBuilder(context, nodes[0])
+    first, b = nodes[0], _InheritingBuilder(context, nodes[0])
     sizes = [shapes.all_ints(node.inputs[0].type.shape) or () for node in nodes]
     lengths = b.indices([elements(node.inputs[0].type) for node in nodes])
     flat, axis = b.indices([-1]), b.indices(0)

@@ -15,7 +15,7 @@ from graphwright.ops.collectives import CLUSTER, CrossReplica
 from graphwright.ops.sources import Placeholder
 from graphwright.ops.state import Variable
 from graphwright.option_forms import names
-from graphwright.parallel.clusters import TpuCluster
+from graphwright.parallel.clusters import ClusterBuilder
 from graphwright.protos.graph_pb2 import GraphDef
 from graphwright.rewrite import constant
 from graphwright.tpu.editing import GraphEditor
@@ -64,7 +64,7 @@ class Computation:
         metadata = {"use_spmd_for_xla_partitioning": self.xla_options.use_spmd_for_xla_partitioning}
         if device_assignment is not None:
             metadata |= _assignment(device_assignment, count)
-        self.cluster = TpuCluster(editor.context, self._free_scope(), count, metadata)
+        self.cluster = ClusterBuilder(editor.context, self._free_scope(), count, metadata)
         self.enclosed: list[Node] = []
 
     def _output(self, name: str) -> Value | Node:

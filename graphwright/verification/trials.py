@@ -15,7 +15,7 @@ from graphwright.executors.program import Program
 from graphwright.formats.references import node_name
 from graphwright.ir import Array, Effect, Value
 from graphwright.ops.control_flow import Functional
-from graphwright.ops.sources import Check
+from graphwright.ops.sources import Assertion
 from graphwright.ops.state import Variable, VariableUpdate
 from graphwright.verification import lineage, skip_reasons
 from graphwright.verification.lineage import Lineage
@@ -142,7 +142,7 @@ class Runner:
         self.close()
         run = self.program.subgraph(trial.feeds_of(self.program), trial.fetches)
         ops = {n.op for n in self.program.reachable_nodes(run) if n.op.effect is Effect.WRITES}
-        writes = [op for op in ops if not isinstance(op, Functional | Check)]
+        writes = [op for op in ops if not isinstance(op, Functional | Assertion)]
         session = self._session = self.open(trial, _SETUP)
         # Without fetches, the trial is of the initializers, which run once in a session.
         if trial.fetches and all(isinstance(op, VariableUpdate) for op in writes):

@@ -4,7 +4,7 @@ import pytest
 
 import graphwright
 from graphwright.executors.xla.table import LOWERINGS
-from graphwright.ops.traits import costs
+from graphwright.ops.sources import SWAP_IN, SWAP_OUT
 from tests.executors.edges import elementwise, oracle, stateful, tensors
 
 FAMILIES = {
@@ -37,8 +37,8 @@ WITHOUT_A_REFERENCE = {
     *["ConfigureDistributedTPU", "ShutdownDistributedTPU", "XlaSetDynamicDimensionSize"],
     *["XlaReplicaId", "CrossReplicaSum", "AllToAll", "CollectivePermute"],
     *["_FusedConv3D", "_FusedDepthwiseConv2dNative", "_FusedBatchNormEx"],
-    costs.SWAP_IN,
-    costs.SWAP_OUT,
+    SWAP_IN,
+    SWAP_OUT,
     # These compute nothing from a tensor's elements.
     *["_Retval", "FakeParam", "InitializeTableFromTextFileV2"],
     *["CollectiveAssignGroupV2", "CollectiveInitializeCommunicator"],

@@ -20,7 +20,7 @@ def image():
     return batch("x", 4, 4, 4)
 
 
-SPLIT = {
+SHARDED = {
     "broadcasts": lambda x: tf.maximum(x * w(4, 1, 4), x[:, :1]) - w(4),
     "select": lambda x: v1.where(x[:, 0, 0, 0] > 0, x, tf.where(x > 0.5, 1.0, -x)),
     "sum": lambda x: tf.reduce_sum(x, [0, 2], keepdims=True),
@@ -37,6 +37,7 @@ SPLIT = {
         x + tf.fill(tf.shape(x), x.shape[1] * 1.0) * tf.broadcast_to(w(4), tf.shape(x))
     ),
     "concat": lambda x: tf.concat(tf.split(x, 2, 1)[::-1] + tf.split(x, [1, 3], 1), 1),
+    "old_concat": lambda x: raw.Concat(concat_dim=2, values=[tf.sin(x), tf.exp(x)]),
     "stack": lambda x: tf.stack(tf.unstack(x, axis=2)[::-1]),
     "pad": lambda x: tf.pad(x, [[0, 0], [1, 2], [0, 0], [0, 1]]),
     "slice": lambda x: tf.slice(x, [0, 1, 0, 0], [-1, 2, 4, 1])[None, ..., 1:, 0],
@@ -60,10 +61,11 @@ WITHOUT_FLOATS = {
     "truth": lambda x: [tf.reduce_any(x > 0.95, 0), tf.reduce_all(x > -0.95, 0)],
     "counting": lambda x: tf.reduce_sum(tf.one_hot(tf.argmax(x, 3), 4, dtype=tf.int64), 0),
     "top_k": lambda x: list(tf.math.top_k(x, 2)),
+    "conv": lambda x: raw.Conv(input=x, filter=w(3, 3, 4, 2), strides=[1] * 4, padding="SAME"),
     "segments": lambda x: tf.math.unsorted_segment_sum(x, ids("i", 3), 3),
 }
 
-WHOLE = {
+REPLICATED = {
     "scan_of_batch": lambda x: tf.cumsum(x, 0),
     "rows": lambda x: x[1:3],
     "repeated": lambda x: tf.tile(x, [2, 1, 1, 1]),
@@ -93,9 +95,9 @@ def agrees(network, optimized, runner="stock"):
     )
 
 
-@pytest.mark.parametrize("name", SPLIT)
-def test_it_stays_split(name):
-    network = built(with_gradient, SPLIT[name], name not in NO_GRADIENT)
+@pytest.mark.parametrize("name", SHARDED)
+def test_it_stays_sharded(name):
+    network = built(with_gradient, SHARDED[name], name not in NO_GRADIENT)
     optimized = lowered(network, 4)
     agrees(network, optimized)
     assert (skipped(optimized), optimized.ops["CollectiveGatherV2"]) == ({}, 0)
@@ -110,16 +112,16 @@ def test_other_merges_and_types(name, target):
     assert not skipped(optimized)
 
 
-@pytest.mark.parametrize("name", WHOLE)
-def test_it_runs_whole_and_the_report_says_so(name):
-    network = built(lambda: WHOLE[name](image()))
+@pytest.mark.parametrize("name", REPLICATED)
+def test_it_runs_replicated_and_the_report_says_so(name):
+    network = built(lambda: REPLICATED[name](image()))
     optimized = lowered(network, 4)
     agrees(network, optimized)
     assert any("runs replicated" in reason for reason in skipped(optimized).values())
     assert any("autoparallel skipped" in note for note in optimized.report.notes)
 
 
-def test_switch_and_merge_run_on_the_host_and_the_batch_is_split_again():
+def test_switch_and_merge_run_on_the_host_and_the_batch_is_sharded_again():
     def build():
         x = image()
         with switch_merge():

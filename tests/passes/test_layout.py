@@ -200,7 +200,7 @@ def test_nchw_for_a_cpu_runs_with_onednn(tmp_path):
     assert_near([np.load(tmp_path / "y.npy")], network.run()[:1])
 
 
-def test_a_node_that_cannot_turn_is_named_and_the_rest_turn():
+def test_a_node_that_cannot_change_is_named_and_the_rest_change():
     def network():
         m = Images(True)
         y = m.conv(m.input())

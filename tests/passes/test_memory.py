@@ -141,7 +141,7 @@ def test_a_fetch_needs_no_more_feeds_or_effects_than_it_did():
     assert not {"labels", "count"} & upstream(result.graph_def.node, "out0")
 
 
-def test_a_wait_that_one_node_may_take_is_not_handed_on_to_another():
+def test_a_control_edge_that_one_node_may_take_is_not_handed_on_to_another():
     text = (
         plain.placeholder("x")
         + plain.const("c", 1)
@@ -287,7 +287,7 @@ def _marked_for_swapping(position):
 
 
 @pytest.mark.parametrize("position", [v1.AttrValue(i=1), v1.AttrValue(list={"i": [1]})])
-def test_a_marked_operand_is_swapped(position):
+def test_a_hinted_operand_is_swapped(position):
     network = built(_marked_for_swapping, position)
     result = network.optimized(level("MANUAL"), target="gpu")
     assert result.expression(result.nodes["sum"].input[1]).startswith(
@@ -300,6 +300,6 @@ def test_a_marked_operand_is_swapped(position):
 @pytest.mark.parametrize(
     ("position", "target", "why"), [(1, "cpu", "placed on a GPU"), (2, "gpu", "does not have")]
 )
-def test_a_mark_that_cannot_be_followed_is_named(position, target, why):
+def test_a_hint_that_cannot_be_followed_is_named(position, target, why):
     result = same(built(_marked_for_swapping, v1.AttrValue(i=position)), target=target)
     assert why in result.report.passes[-1].skipped["sum"]

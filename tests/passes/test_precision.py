@@ -225,7 +225,7 @@ def test_bfloat16_and_inference_need_no_loss_scaling():
     assert not mixed(lambda: dense(tf.stop_gradient(vectors()), 0)).report.warnings
 
 
-def test_a_reference_variable_is_cast_after_the_update_that_its_reader_waits_for():
+def test_a_reference_variable_is_cast_after_the_update_that_its_reader_depends_on():
     def build():
         x, v = vectors(), v1.Variable(noise(0, 32, 32), use_resource=False)
         first = tf.matmul(x, v)
@@ -329,7 +329,7 @@ def halves_left(result):
 
 @pytest.mark.parametrize("config", [HALF, BFLOAT])
 @pytest.mark.parametrize("build", [lambda: Images(False).residual_network(), _recurrence])
-def test_the_way_back_leaves_no_16_bit_node(config, build):
+def test_to_float32_leaves_no_16_bit_node(config, build):
     network = built(build)
     narrow = network.optimized(config)
     wide = network.optimized(source=narrow.graph_def, to_float32=True)
@@ -338,7 +338,7 @@ def test_the_way_back_leaves_no_16_bit_node(config, build):
     assert_near(network.run(wide), network.run(), 2e-2)
 
 
-def test_the_way_back_keeps_the_types_of_feeds_fetches_variables_and_bits():
+def test_to_float32_keeps_the_types_of_feeds_fetches_variables_and_bits():
     def build():
         x, v = feed("x", noise(0, 4, 8), np.float16), v1.Variable(np.float16(noise(1, 8, 8)))
         y = tf.tanh(x @ v)
@@ -350,7 +350,7 @@ def test_the_way_back_keeps_the_types_of_feeds_fetches_variables_and_bits():
     assert_near(network.run(result), network.run(), 2e-3)
 
 
-def test_the_way_back_reaches_into_a_keras_lstm():
+def test_to_float32_reaches_into_a_keras_lstm():
     inputs = keras.Input((5, 4))
     hidden = keras.layers.LSTM(8, return_sequences=True, dtype="mixed_float16")(inputs)
     model = keras.Model(inputs, keras.layers.Dense(2)(hidden))

@@ -15,7 +15,7 @@ from graphwright.executors.xla.values import Handle
 from graphwright.ir import Effect, FunctionRef, Graph, Node, Op, Value
 from graphwright.ops.collectives import Collective
 from graphwright.ops.resource_keys import ResourceKey, resource_key
-from graphwright.ops.sources import Check
+from graphwright.ops.sources import Assertion
 from graphwright.ops.state import Variable
 
 
@@ -74,7 +74,7 @@ def _lateness(node: Node) -> int:
     """Collectives are put off too, so that the devices have long stretches of work between them."""
     if isinstance(node.op, Collective):
         return 1
-    return 2 * (node.op.effect is Effect.WRITES and type(node.op) is not Check)
+    return 2 * (node.op.effect is Effect.WRITES and type(node.op) is not Assertion)
 
 
 class Schedules:

@@ -14,7 +14,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from graphwright.executors.xla.values import REPLICAS, Traced
-from graphwright.ops.collectives import AllReduce, Collective, Kind
+from graphwright.ops.collectives import AllReduce, Collective, Exchange
 
 Location: TypeAlias = Any
 """A JAX device, or None for a value that each process holds on its own first device."""
@@ -57,17 +57,17 @@ def exchanger(
 @functools.lru_cache(maxsize=256)
 def _program(op: Collective, devices: tuple[Any, ...], sender: int) -> tuple[Any, Any]:
     def on_device(x: Traced) -> Traced:
-        if op.kind is Kind.ALL_GATHER:
+        if op.kind is Exchange.ALL_GATHER:
             return lax.all_gather(x, REPLICAS, tiled=True)
-        if op.kind is Kind.ALL_TO_ALL:
+        if op.kind is Exchange.ALL_TO_ALL:
             return lax.all_to_all(x, REPLICAS, 0, 0, tiled=True)
-        if op.kind is Kind.BROADCAST:
+        if op.kind is Exchange.BROADCAST:
             return lax.all_gather(x, REPLICAS)[sender]
         assert isinstance(op, AllReduce)
         if op.merge != "Add":  # XLA has no product, and its extremes may drop a NaN.
             results = op.exchange(list(lax.all_gather(x, REPLICAS)))
             return jnp.stack(results)[lax.axis_index(REPLICAS)]
-        is_whole = op.kind is Kind.ALL_REDUCE
+        is_whole = op.kind is Exchange.ALL_REDUCE
         total = lax.psum(x, REPLICAS) if is_whole else lax.psum_scatter(x, REPLICAS, tiled=True)
         return op.finished(total, len(devices))
 

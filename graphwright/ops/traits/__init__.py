@@ -1,1 +1,1 @@
-"""What passes need to know of ops, one table for each aspect."""
+"""What is generated from TensorFlow: its kernels, and the release in which each op appeared."""

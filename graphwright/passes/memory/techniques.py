@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from graphwright.ir import Node, Op
 from graphwright.ops.traits import kernels
@@ -23,8 +23,7 @@ def has_hint(op: Op) -> bool:
     return RECOMPUTE_HINT in op.attrs or SWAP_HINT in op.attrs
 
 
-@dataclass(frozen=True)
-class Techniques:
+class Techniques(NamedTuple):
     """What the memory pass may do in one graph."""
 
     recomputes_hinted: bool
