@@ -1,4 +1,4 @@
-"""When the nodes of Switch/Merge control flow run: in which loop frames, and on which branches."""
+"""Control dependence in Switch/Merge graphs: each node's loop frames and branch predicates."""
 
 from __future__ import annotations
 
@@ -9,15 +9,16 @@ from typing import TypeAlias
 from graphwright.analysis.traversal import skip_identities
 from graphwright.ir import Node, Taint, Value
 from graphwright.ir.graph import is_back_edge
-from graphwright.ops.control_flow import Enter, Exit, Merge, Switch
+from graphwright.ops.control_flow import Enter, Exit, Merge, Recv, Switch
 
 Condition: TypeAlias = tuple[frozenset[Hashable], ...]
-"""For each frame from the outermost, what must hold. Nodes with equal ones run equally often."""
+"""A set of predicates for each frame, outermost first. Equal conditions run equally often."""
 
 ALWAYS: Condition = (frozenset(),)
 
 
 def conditions(order: Iterable[Node]) -> dict[Node, Condition]:
+    """Compute the condition under which each node runs. The nodes are in topological order."""
     found: dict[Node, Condition] = {}
 
     def of(value: Value) -> Condition:
@@ -32,7 +33,7 @@ def conditions(order: Iterable[Node]) -> dict[Node, Condition]:
             continue
         operands = [of(value) for value in node.inputs if not is_back_edge(value.node, node)]
         if isinstance(node.op, Merge):
-            found[node] = _either(operands, node)
+            found[node] = _merged(operands, node)
             continue
         levels = itertools.zip_longest(
             ALWAYS, *operands, *map(found.__getitem__, node.controls), fillvalue=frozenset()
@@ -42,7 +43,7 @@ def conditions(order: Iterable[Node]) -> dict[Node, Condition]:
             condition += (frozenset([node.op.frame_name]),)
         elif isinstance(node.op, Exit):
             condition = condition[:-1] or ALWAYS
-        elif node.op.written_name in ("_Recv", "_HostRecv"):
+        elif node.op.is_written_as(Recv):
             condition = _and(condition, node)
         found[node] = condition
     return found
@@ -52,8 +53,8 @@ def _and(condition: Condition, fact: Hashable) -> Condition:
     return (*condition[:-1], condition[-1] | {fact})
 
 
-def _either(operands: list[Condition], merge: Node) -> Condition:
-    """The two sides of one predicate cancel. Any other Merge has a condition of its own."""
+def _merged(operands: list[Condition], merge: Node) -> Condition:
+    """Join a Merge's conditions: two sides of one predicate cancel, and all else is a new one."""
     first = operands[0] if operands else ALWAYS
     if all(operand == first for operand in operands):
         return first

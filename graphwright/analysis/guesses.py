@@ -1,4 +1,4 @@
-"""Types that are likely rather than certain. They serve estimates, never rewrites."""
+"""Guesses types that are likely rather than certain. They serve estimates, never rewrites."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from graphwright.ops.state import Variable
 
 
 def declared_types(node: Node) -> Types:
+    """Return the type that a placeholder or a variable declares; nothing for other nodes."""
     op = node.op
     if not isinstance(op, Placeholder | Variable):
         return []
@@ -21,13 +22,13 @@ def declared_types(node: Node) -> Types:
 
 
 def with_sizes(known: TensorType, size: int = 1) -> TensorType:
-    """With numbers for an input's sizes, all that follows from it has known sizes too."""
+    """Replace unknown sizes by a number, so that all that follows has known sizes too."""
     shape = known.shape and tuple(dim if type(dim) is int else size for dim in known.shape)
     return known._replace(shape=shape)
 
 
 def with_items(op: Op, inputs: Types, outputs: Types) -> Types:
-    """Do the arithmetic on shapes that inference leaves to constant folding."""
+    """Evaluate the shape arithmetic that inference leaves to constant folding."""
     if not inputs or not op.has_kernel or any(known.ints is None for known in inputs):
         return outputs
     if all(known.ints is not None for known in outputs):

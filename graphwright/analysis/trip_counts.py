@@ -1,4 +1,4 @@
-"""How often a counted loop is likely to run. Good for estimates only."""
+"""Estimates the trip counts of counted loops. No rewrite's correctness may rest on them."""
 
 from __future__ import annotations
 
@@ -8,16 +8,16 @@ from graphwright.analysis.traversal import skip_identities
 from graphwright.ir import Node, TensorType, Value
 from graphwright.ops.control_flow import Enter, Exit, Merge
 
-Types = Mapping[Value, TensorType]
-"""Those of a loop's first iteration."""
+_Types = Mapping[Value, TensorType]
+"""The types in a loop's first iteration."""
 
 _MOST_TESTS = 16
 
 
 def trip_count(
-    predicate: Value, types: Types, successor: Callable[[Node], TensorType | None]
+    predicate: Value, types: _Types, successor: Callable[[Node], TensorType | None]
 ) -> int | None:
-    """`successor` gives the type that a loop variable has in the second iteration."""
+    """Estimate a trip count. `successor` gives a loop variable's type in the second iteration."""
     counts, tests = [], [predicate]
     for test in tests:
         node = _source(test)
@@ -38,13 +38,13 @@ def _source(value: Value) -> Node:
     return _source(node.inputs[0]) if node.op.name == "LoopCond" else node
 
 
-def frame_counts(order: list[Node], types: Types) -> dict[Node, list[int | None]]:
-    """For each node inside Switch/Merge loops, the trip counts of the loops around it."""
+def frame_counts(order: list[Node], types: _Types) -> dict[Node, list[int | None]]:
+    """Map each node inside Switch/Merge loops to the trip counts of the loops around it."""
     frames: dict[Node, tuple[str, ...]] = {}
     counts: dict[str, int | None] = {}
 
     def successor(merge: Node) -> TensorType | None:
-        returning = (v for v in merge.inputs if v.node.op.name == "NextIteration")
+        returning = (v for v in merge.inputs if v.node.op.gives_back_edge)
         return next(map(types.get, returning), None) if isinstance(merge.op, Merge) else None
 
     for node in order:

@@ -1,4 +1,4 @@
-"""The structure verifier: is this a graph that TensorFlow would accept?"""
+"""The structure verifier, which checks that TensorFlow would accept a graph."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from graphwright.ops import registry
 
 
 def faults(graph: Graph) -> Iterator[str]:
-    """What is wrong with the graph. An op that we do not know is not a fault."""
+    """Describe each fault of the graph. An unknown op is not one."""
     for name, node in graph.nodes.items():
         if node.name != name or not node.alive:
             yield f"node {name!r} is misnamed or deleted"

@@ -9,9 +9,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from graphwright.formats import wire
-from graphwright.ops import signatures
+from graphwright.ops import names_of, signatures
+from graphwright.ops.sources import FunctionBoundary
 from graphwright.protos.saved_model_pb2 import MetaGraphDef
 
+_INTERNAL_OPS = frozenset(names_of(FunctionBoundary))
 _GRAPH_DEF = _META_GRAPHS = 2
 
 
@@ -42,7 +44,7 @@ class Part:
         header = MetaGraphDef()
         header.CopyFrom(self.header)
         if listed := header.meta_info_def.stripped_op_list.op:
-            missing = sorted(set(op_names) - {op.name for op in listed} - {"_Arg", "_Retval"})
+            missing = sorted(set(op_names) - {op.name for op in listed} - _INTERNAL_OPS)
             listed.extend(op for op in map(signatures.op_def, missing) if op is not None)
             listed.sort(key=lambda op: op.name)
         return Part(graph, header)

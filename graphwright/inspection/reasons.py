@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from graphwright.analysis.effects import reads_mutable
 from graphwright.ir import Effect, Graph, Node, Op, Role
 from graphwright.ops.families import Contraction
-from graphwright.ops.sources import Const, Placeholder
-from graphwright.ops.state import Variable
+from graphwright.ops.sources import Const, FunctionBoundary, Placeholder
+from graphwright.ops.state import Variable, VariableRead
 from graphwright.rewrite import ROUNDING, RuleSet, Workspace, constant
 from graphwright.rewrite.patterns import Pattern
 from graphwright.rewrite.rules import Numerics, PatternRule
@@ -72,7 +72,7 @@ class Reasons:
             return f"It is a variable, so its value is not known.{advice}"
         if isinstance(op, Placeholder):
             return "It is an input. --bind would fix its value."
-        if op.name in ("_Arg", "_Retval"):
+        if isinstance(op, FunctionBoundary):
             return "It is an argument or a result of its function."
         if node.role & Role.FED:
             return "It may be fed or overwritten, so nothing can be assumed of its value."
@@ -118,7 +118,7 @@ class Reasons:
 
 def _doubts_about_operands(node: Node) -> list[str]:
     found = []
-    if any(value.node.op.name == "ReadVariableOp" for value in node.inputs):
+    if any(isinstance(value.node.op, VariableRead) for value in node.inputs):
         found.append("An operand is a variable's value, and nothing can be folded into that.")
     if any(
         isinstance(value.node.op, Contraction) and not value.has_one_use for value in node.inputs

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import json
-import re
 from dataclasses import dataclass
 
 from graphwright.analysis.outputs import likely_outputs
@@ -15,6 +14,7 @@ from graphwright.formats.model import Model, Part
 from graphwright.inspection import reading
 from graphwright.ir import Module, Node, Shape, Value, dtypes, shapes
 from graphwright.ops import OpTable, signatures
+from graphwright.ops.portability import requirement
 from graphwright.ops.sources import Placeholder
 from graphwright.ops.state import Variable
 from graphwright.optimizer import costing, interface
@@ -26,17 +26,6 @@ from graphwright.protos.saved_model_pb2 import MetaGraphDef, TensorInfo
 from graphwright.surgery import selection
 
 FORMAT_VERSION = 1
-
-_NOT_PORTABLE = {
-    r"(Eager)?PyFunc.*": "it calls Python",
-    r"_Mkl.*": "it needs oneDNN",
-    r"_(?!Arg$|Retval$).*": "it is internal to TensorFlow",
-    r"(Block(LSTM|GRU)|(LSTM|GRU)BlockCell).*": "only TensorFlow's own kernels run it",
-    r"(Cudnn|Nccl).*": "it needs an NVIDIA GPU",
-    r"Xla.*": "it needs XLA",
-    r".*TPU.*|CrossReplicaSum": "it needs a TPU",
-    r"Collective.*": "it needs its peers on other devices",
-}
 
 
 @dataclass
@@ -115,7 +104,7 @@ def _summary(model: Model, part: Part, options: Options) -> GraphSummary:
     custom = {
         k: n for k, n in counts.items() if not (signatures.signature(k) or k in ops.functions)
     }
-    reasons = {k: why for k in counts for p, why in _NOT_PORTABLE.items() if re.fullmatch(p, k)}
+    reasons = {k: need.value for k in counts if (need := requirement(k))}
     return GraphSummary(
         tags=list(header.meta_info_def.tags),
         tensorflow_version=header.meta_info_def.tensorflow_version,

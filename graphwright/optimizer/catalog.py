@@ -124,7 +124,8 @@ BUILTINS = (
     Builtin("remap", "remapping", "remap", LAST, _with_fused_kernels),
     Builtin("memory", "memory_optimization", "memory", LAST,
             lambda kind, _: kind != RewriterConfig.NO_MEM_OPT),
-    Builtin("store_weights", "", "storage", LAST, lambda _, o: o.store_weights != "unchanged",
+    Builtin("store_weights", "", "weight_compression", LAST,
+            lambda _, o: o.store_weights != "unchanged",
             always=True),
     Builtin("xla", "", "jit", LAST, lambda _, o: o.xla != "off"),
 )

@@ -5,48 +5,38 @@ from __future__ import annotations
 from collections import Counter
 
 from graphwright.analysis.effects import reads_mutable
-from graphwright.ir import Function, FunctionRef, Node, Op, Role, Taint, Value, dtypes
+from graphwright.ir import Function, FunctionRef, Node, Op, Taint, Value
 from graphwright.ops.control_flow import Conditional, If
+from graphwright.ops.sources import Const
 from graphwright.passes.functions import copying, resolution
-from graphwright.passes.loops.movable import is_small_constant
+from graphwright.passes.loops.hoisting import is_plain_identity, is_small_constant
 from graphwright.rewrite import EXACT, Context, Workspace, declare
 
 SINK_INTO_BRANCH = declare(
     "sink_into_branch", EXACT, "Work that only one branch of an If or Case needs moves into it."
 )
-_HANDLES = (dtypes.RESOURCE, dtypes.VARIANT)
 
 Region = dict[Node, None]
 
 
 def run(context: Context) -> None:
+    """Sink each conditional's exclusive operands into copies of its branches."""
     if not context.workspace.module.functions:
         return
     for node in [n for n in context.graph.nodes.values() if isinstance(n.op, Conditional)]:
         context.check_time()
-        branches = _copyable_branches(context, node)
+        branches = copying.copyable_callees(context, node, len(node.inputs) - 1)
         regions = [_needed_only_by(branch, branches, node) for branch in branches]
-        if any(regions) and context.allows(SINK_INTO_BRANCH) and copying.afford(context, *branches):
+        if (
+            any(regions)
+            and context.allows(SINK_INTO_BRANCH)
+            and copying.reserve_growth(context, *branches)
+        ):
             _sink(context, node, branches, regions)
 
 
-def _copyable_branches(context: Context, node: Node) -> list[Function]:
-    assert isinstance(node.op, Conditional)
-    if node.role & Role.OPAQUE or reads_mutable(node):
-        return []
-    workspace, branches = context.workspace, list[Function]()
-    for reference in node.op.alternatives:
-        branch = workspace.module.functions.get(reference.name)
-        if branch is None or branch.body is None or len(branch.arguments) != len(node.inputs) - 1:
-            return []
-        if branch.name in workspace.effects.recursive or copying.has_private_state(context, branch):
-            return []
-        branches.append(branch)
-    return branches if len(set(branches)) == len(branches) else []
-
-
 def _needed_only_by(branch: Function, branches: list[Function], conditional: Node) -> Region:
-    """The nodes whose results reach nothing but this branch, each before its operands."""
+    """Find the nodes whose results reach only this branch, in reverse topological order."""
     others = [other.arguments for other in branches if other is not branch]
     pending = [
         value
@@ -65,7 +55,8 @@ def _needed_only_by(branch: Function, branches: list[Function], conditional: Nod
         if is_last_read and _is_movable(node, conditional):
             region[node] = None
             pending += node.inputs
-    return region if any(node.op.name not in ("Const", "Identity") for node in region) else {}
+    is_trivial = all(isinstance(n.op, Const) or is_plain_identity(n) for n in region)
+    return {} if is_trivial else region
 
 
 def _is_movable(node: Node, conditional: Node) -> bool:
@@ -74,7 +65,7 @@ def _is_movable(node: Node, conditional: Node) -> bool:
         return False
     if node.taints & Taint.MUTABLE or reads_mutable(node) or "_class" in op.attrs:
         return False
-    touches_handle = any(value.dtype in _HANDLES for value in (*node.inputs, *node.outputs))
+    touches_handle = any(value.dtype.is_container for value in (*node.inputs, *node.outputs))
     return node.device == conditional.device and not touches_handle
 
 
@@ -94,7 +85,7 @@ def _sink(context: Context, node: Node, branches: list[Function], regions: list[
 
 
 def _is_copied(value: Value) -> bool:
-    """A compiler needs to see axes and sizes as constants."""
+    """Whether to clone the value into the branch: a compiler needs axes and sizes as constants."""
     return is_small_constant(value) and not value.node.controls
 
 
@@ -106,7 +97,7 @@ def _rebuilt(
     moved: Region,
     added: list[Value],
 ) -> Function:
-    """A copy of the branch that takes the operands that stay, then the added ones."""
+    """Copy a branch with its region inside. It takes the operands that stay, then `added`."""
     copy = copying.clone(workspace, branch, "sunk")
     graph = copy.body
     assert graph is not None
@@ -119,8 +110,8 @@ def _rebuilt(
         for value in node.inputs:
             if value not in inside:
                 inside[value] = graph.add(value.node.name, value.node.op).outputs[0]
-        twin = graph.add(node.name, node.op, [inside[value] for value in node.inputs])
-        inside.update(zip(node.outputs, twin.outputs, strict=True))
+        clone = graph.add(node.name, node.op, [inside[value] for value in node.inputs])
+        inside.update(zip(node.outputs, clone.outputs, strict=True))
     for value, argument in passed:
         if value.node in region:
             graph.replace_uses(argument.outputs[0], inside[value])
@@ -133,11 +124,10 @@ def _rebuilt(
 def _with_branches(
     workspace: Workspace, op: Op, branches: list[Function], operands: list[Value]
 ) -> Op:
-    attrs = {key: value for key, value in op.attrs.items() if key != "_read_only_resource_inputs"}
-    attrs["Tin"] = tuple(value.dtype for value in operands)
     references = tuple(FunctionRef(branch.name) for branch in branches)
+    attrs: dict[str, object] = {"Tin": tuple(value.dtype for value in operands)}
     if isinstance(op, If):
         attrs["then_branch"], attrs["else_branch"] = references
     else:
         attrs["branches"] = references
-    return workspace.ops.get(op.name, attrs)
+    return workspace.op_like(op, _read_only_resource_inputs=None, **attrs)

@@ -1,4 +1,4 @@
-"""Merges nodes that apply the same op to the same operands."""
+"""Common subexpression elimination: merges nodes that apply the same op to the same operands."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ from graphwright.rewrite import EXACT, Context, declare, worklist
 MERGE_DUPLICATE = declare(
     "merge_duplicate", EXACT, "Nodes that apply the same op to the same operands become one."
 )
-_UNTOUCHABLE = Role.PINNED | Role.FED
 
 
 def run(context: Context) -> None:
+    """Merge duplicates by hash-consing. The table outlasts a round, so its keys may be stale."""
     if not context.allows(MERGE_DUPLICATE):
         return
     graph = context.graph
@@ -23,30 +23,30 @@ def run(context: Context) -> None:
         op = node.op
         if op not in mergeable:
             mergeable[op] = _is_mergeable(op)
-        if not mergeable[op] or node.role & _UNTOUCHABLE or node.taints & Taint.MUTABLE:
+        if not mergeable[op] or node.role & Role.OPAQUE or node.taints & Taint.MUTABLE:
             continue
         key = _key(node)
-        twin = table.setdefault(key, node)
-        if twin is node:
+        original = table.setdefault(key, node)
+        if original is node:
             continue
-        if not twin.alive or _key(twin) != key:
+        if not original.alive or _key(original) != key:
             table[key] = node
             continue
         if node.role:
-            if twin.role:
+            if original.role:
                 continue
-            table[key], node, twin = node, twin, node
-        for old, new in zip(node.outputs, twin.outputs, strict=True):
+            table[key], node, original = node, original, node
+        for old, new in zip(node.outputs, original.outputs, strict=True):
             graph.replace_uses(old, new)
-        for follower in list(node.control_successors):
-            graph.swap_control(follower, node, (twin,))
+        for successor in list(node.control_successors):
+            graph.swap_control(successor, node, (original,))
         graph.remove(node)
         context.record(MERGE_DUPLICATE, node)
 
 
 def _is_mergeable(op: Op) -> bool:
     if op.effect is not Effect.NONE:
-        return op.name == "Switch" and op.signature is not None
+        return op.name == "Switch"
     # A tensor list with one owner is updated in place; a shared one is copied at each update.
     return dtypes.VARIANT not in op.output_dtypes
 

@@ -4,19 +4,18 @@ from __future__ import annotations
 
 from graphwright.analysis.effects import mark_taints
 from graphwright.ir import Role
+from graphwright.ops import names_of
+from graphwright.ops.sources import Debugging
 from graphwright.rewrite import EXACT, Context, declare, edits
 
 _RULES = {
-    name: declare(f"strip_{name}", EXACT, f"{name} becomes {replacement}.")
-    for replacement, names in {
-        "a NoOp": ("Assert", "PrintV2"),
-        "an Identity": ("CheckNumerics", "CheckNumericsV2", "Print"),
-    }.items()
-    for name in names
+    name: declare(f"strip_{name}", EXACT, f"{name} becomes a NoOp, or an Identity of its operand.")
+    for name in names_of(Debugging)
 }
 
 
 def run(context: Context) -> None:
+    """Replace each debugging op by a NoOp or an Identity with the same dependencies."""
     for node in list(context.graph.nodes.values()):
         rule = _RULES.get(node.op.name)
         if rule and node.alive and not node.role & Role.OPAQUE and context.allows(rule):

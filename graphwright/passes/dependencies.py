@@ -8,6 +8,7 @@ from collections.abc import Iterable
 
 from graphwright.analysis.reachability import AncestorSpans, nearby_ancestors
 from graphwright.ir import Node, Role
+from graphwright.ops.sources import NoOp
 from graphwright.passes.pruning import MAX_FORWARDED_CONTROLS, remove_identities
 from graphwright.rewrite import (
     EXACT,
@@ -18,16 +19,16 @@ from graphwright.rewrite import (
 )
 
 DROP_IDLE_CONTROL_EDGE = declare(
-    "drop_idle_control_edge", EXACT, "A control edge from a node that orders nothing goes."
+    "drop_idle_control_edge", EXACT, "Removes a control edge from a node that orders nothing."
 )
 DROP_IMPLIED_CONTROL_EDGE = declare(
-    "drop_implied_control_edge", EXACT, "A control edge that other dependencies imply goes."
+    "drop_implied_control_edge", EXACT, "Removes a control edge that other dependencies imply."
 )
 BYPASS_UNREAD_NODE = declare(
     "bypass_unread_node", EXACT, "An unread node hands its dependencies to its control successors."
 )
 UNREAD_NODE_TO_NO_OP = declare(
-    "unread_node_to_no_op", EXACT, "A node that only control edges leave becomes a NoOp."
+    "unread_node_to_no_op", EXACT, "A node that has only control successors becomes a NoOp."
 )
 BUNDLE_CROSS_DEVICE_CONTROLS = declare(
     "bundle_cross_device_controls",
@@ -38,13 +39,14 @@ _SEARCH_BUDGET = 24
 
 
 def run(context: Context) -> None:
-    _remove_idle(context)
-    if waiting := [node for node in _edited_since_last_run(context) if node.controls]:
+    """Simplify the control edges of the nodes that have changed, then bypass Identities."""
+    _remove_needless(context)
+    if controlled := [node for node in _edited_since_last_run(context) if node.controls]:
         if context.allows(DROP_IMPLIED_CONTROL_EDGE):
-            _remove_implied(context, waiting)
-        _remove_idle(context)
+            _remove_implied(context, controlled)
+        _remove_needless(context)
         if context.allows(BUNDLE_CROSS_DEVICE_CONTROLS):
-            _bundle_by_device(context, waiting)
+            _bundle_by_device(context, controlled)
     context.cache[run] = len(context.graph.log)
     remove_identities(context, "dependency")
 
@@ -56,42 +58,48 @@ def _edited_since_last_run(context: Context) -> Iterable[Node]:
     return [node for node in dict.fromkeys(graph.log[seen:]) if node.alive]
 
 
-def _remove_idle(context: Context) -> None:
-    for node in worklist(context, _remove_idle):
+def _remove_needless(context: Context) -> None:
+    for node in worklist(context, _remove_needless):
         if not node.control_successors:
             continue
         if not edits.control_matters(node) and context.allows(DROP_IDLE_CONTROL_EDGE):
-            followers = list(node.control_successors)
-            for follower in followers:
-                context.graph.swap_control(follower, node, ())
+            successors = list(node.control_successors)
+            for successor in successors:
+                context.graph.swap_control(successor, node, ())
             edits.remove_unused(context, [node])
-            context.record(DROP_IDLE_CONTROL_EDGE, *followers)
+            context.record(DROP_IDLE_CONTROL_EDGE, *successors)
         elif edits.is_unused(node):
             _remove_unread(context, node)
 
 
 def _remove_unread(context: Context, node: Node) -> None:
-    """Only control edges leave this node, so it need not compute anything."""
+    """Bypass a node that has only control successors, or else make it a NoOp."""
     may_go = len(node.controls) <= MAX_FORWARDED_CONTROLS and context.allows(BYPASS_UNREAD_NODE)
     if may_go and edits.bypass_controls(context, node):
         context.record(BYPASS_UNREAD_NODE, node)
         edits.remove_unused(context, [value.node for value in node.inputs])
-    elif node.op.name not in ("NoOp", "Identity") and context.allows(UNREAD_NODE_TO_NO_OP):
+    elif not _is_bare_barrier(node) and context.allows(UNREAD_NODE_TO_NO_OP):
         no_op = context.workspace.ops.get("NoOp", edits.inherited_attrs(node.op))
         edits.replace_op(context, node, no_op, (), edits.lost_dependencies(context, node, ()))
         context.record(UNREAD_NODE_TO_NO_OP, node)
 
 
-def _remove_implied(context: Context, waiting: list[Node]) -> None:
+def _is_bare_barrier(node: Node) -> bool:
+    """Whether it does no work already. An unread Identity anchors an edge to one output."""
+    return isinstance(node.op, NoOp) or node.op.name == "Identity"
+
+
+def _remove_implied(context: Context, controlled: list[Node]) -> None:
+    """Remove the control edges that other paths imply: a partial transitive reduction."""
     spans = AncestorSpans(context.graph)
     released: list[Node] = []
-    for node in waiting:
-        # Once TensorFlow inlines a call, only its control inputs hold back the whole body.
-        if not _dies_with_its_controls(node) or _may_be_inlined(node):
+    for node in controlled:
+        # Once TensorFlow inlines a call, the whole body depends only on its control inputs.
+        if not _is_ordered_by_controls(node) or _may_be_inlined(node):
             continue
         context.check_time()
         implied = _upstream_controls(node, spans)
-        # Likewise, a call's results do not wait for its effects then; only its followers do.
+        # Likewise, only a call's control successors then depend on its effects, not its results.
         for control in [control for control in node.controls if control in implied]:
             if not edits.needs_anchor(control) and not _may_be_inlined(control):
                 context.graph.swap_control(node, control, ())
@@ -101,7 +109,7 @@ def _remove_implied(context: Context, waiting: list[Node]) -> None:
 
 
 def _upstream_controls(node: Node, spans: AncestorSpans) -> set[Node]:
-    """Holds those of the node's control inputs that it waits for in another way too."""
+    """Find a set that holds those of the node's control inputs that other paths reach too."""
     sources = node.predecessors()
     controls = sorted(node.controls, key=spans.position.__getitem__)
     positions = [spans.position[control] for control in controls]
@@ -117,7 +125,7 @@ def _upstream_controls(node: Node, spans: AncestorSpans) -> set[Node]:
     return found
 
 
-def _dies_with_its_controls(node: Node) -> bool:
+def _is_ordered_by_controls(node: Node) -> bool:
     return edits.accepts_controls(node) and node.op.written_name != "ControlTrigger"
 
 
@@ -125,10 +133,10 @@ def _may_be_inlined(node: Node) -> bool:
     return bool(node.op.functions) or node.op.signature is None
 
 
-def _bundle_by_device(context: Context, waiting: list[Node]) -> None:
-    """Several control edges from one other device cost one transfer if they meet there first."""
-    for node in waiting:
-        if not node.alive or not node.device or not _dies_with_its_controls(node):
+def _bundle_by_device(context: Context, controlled: list[Node]) -> None:
+    """Join the control edges from each other device there, so that they cost one transfer."""
+    for node in controlled:
+        if not node.alive or not node.device or not _is_ordered_by_controls(node):
             continue
         by_device = defaultdict(list)
         for control in node.controls:

@@ -1,4 +1,4 @@
-"""Among interchangeable implementations, picks the one that was written for the device."""
+"""Selects, among interchangeable functions, the one that was written for the call's device."""
 
 from __future__ import annotations
 
@@ -19,10 +19,11 @@ SELECT_IMPLEMENTATION = declare(
     "A call takes the implementation that was written for its device.",
 )
 _INTERFACE, _PREFERENCE = "api_implements", "api_preferred_device"
-_HALVES_OF_A_GRADIENT = ("forward_function_name", "backward_function_name")
+_GRADIENT_PAIR_ATTRS = ("forward_function_name", "backward_function_name")
 
 
 def run(context: Context) -> None:
+    """Resolve each `api_implements` call, and each Case on a DeviceIndex, whose device is known."""
     if not context.workspace.module.functions:
         return
     for node in [node for node in context.graph.nodes.values() if node.op.functions]:
@@ -36,13 +37,13 @@ def run(context: Context) -> None:
 
 
 def _device_kind(context: Context, node: Node) -> str | None:
-    """A function may be called from any device, so only a target places its unplaced nodes."""
+    """Find where a node runs. Any device may call a function, so only a target places the rest."""
     kind = kind_of(node.device) or context.target.device
     return kind and kind.upper()
 
 
 def _resolve_device_index(context: Context, index: Node, kind: str) -> None:
-    if index.op.name != "DeviceIndex" or index.op.signature is None or index.role:
+    if index.op.name != "DeviceIndex" or index.role:
         return
     if (kind_of(index.device) or kind).upper() != kind or len(index.readers()) != 1:
         return
@@ -60,7 +61,7 @@ def _select(context: Context, call: Node, op: Call, kind: str) -> None:
         return
     if not context.allows(SELECT_IMPLEMENTATION, [call]):
         return
-    if _is_half_of_a_gradient(callee):
+    if _is_in_gradient_pair(callee):
         context.skip(call, "a forward and a backward function pass each other values of their own")
         return
     chosen = _preferred(context, callee, kind)
@@ -83,24 +84,24 @@ def _preferred(context: Context, callee: Function, kind: str) -> Function:
         for function in (callee, *context.workspace.module.functions.values())
         if function.attrs.get(_INTERFACE) == callee.attrs[_INTERFACE]
         and function.attrs.get(_PREFERENCE) == kind
-        and not _is_half_of_a_gradient(function)
+        and not _is_in_gradient_pair(function)
     )
     return next(candidates, callee)
 
 
 def _may_commit_to(context: Context, function: Function) -> bool:
-    """A copy that implements nothing can be inlined, and lets the other implementations go."""
+    """Whether to call a copy without `api_implements`, which can be inlined. Reserves its room."""
     workspace = context.workspace
     return not (
         workspace.reloadable
         or function.name in workspace.module.gradients
         or function.name in workspace.effects.recursive
         or copying.has_private_state(context, function)
-    ) and copying.afford(context, function)
+    ) and copying.reserve_growth(context, function)
 
 
-def _is_half_of_a_gradient(function: Function) -> bool:
-    return any(key in function.attrs for key in _HALVES_OF_A_GRADIENT)
+def _is_in_gradient_pair(function: Function) -> bool:
+    return any(key in function.attrs for key in _GRADIENT_PAIR_ATTRS)
 
 
 def _types(function: Function) -> list[list[object]]:

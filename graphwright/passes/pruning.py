@@ -1,17 +1,19 @@
-"""Deletes what no kept node needs, and nodes that only pass a value on."""
+"""Dead code elimination, and the removal of nodes that only forward a value."""
 
 from __future__ import annotations
 
 from graphwright.analysis.reachability import ancestors
 from graphwright.ir import Effect, Node, Role
+from graphwright.ops import names_of
 from graphwright.ops.collectives import Collective
 from graphwright.ops.control_flow import Switch, While
+from graphwright.ops.sources import StopGradient
 from graphwright.rewrite import EXACT, Context, declare, edits, worklist
 
 RELEASE_CONTROL_RESULT = declare(
     "release_control_result", EXACT, "A control result that has no effect is no longer one."
 )
-REMOVE_UNNEEDED = declare("remove_unneeded", EXACT, "What no kept node needs goes.")
+REMOVE_UNNEEDED = declare("remove_unneeded", EXACT, "Removes the nodes that no kept node needs.")
 REMOVE_IDENTITY = declare("remove_identity", EXACT, "An Identity is bypassed.")
 SPLIT_IDENTITY_N = declare(
     "split_identity_n", EXACT, "An IdentityN that orders nothing is bypassed."
@@ -20,22 +22,23 @@ DROP_UNREAD_PORTS = declare(
     "drop_unread_ports", EXACT, "An IdentityN loses the outputs that nothing reads."
 )
 MAX_FORWARDED_CONTROLS = 32
-"""Handing more on would take quadratic time along a chain whose every link adds one."""
+"""Forwarding more would take quadratic time along a chain whose every link adds one."""
 
-_PASS_ON = frozenset(("Identity", "IdentityN"))
-_STOP_GRADIENTS = frozenset(("StopGradient", "PreventGradient"))
+_IDENTITIES = frozenset(("Identity", "IdentityN"))
+_WITH_STOP_GRADIENTS = _IDENTITIES.union(names_of(StopGradient))
 
 
 def run(context: Context) -> None:
+    """Delete the nodes that no kept node needs, then bypass Identities."""
     if context.allows(RELEASE_CONTROL_RESULT):
         _release_idle_control_results(context)
     if context.allows(REMOVE_UNNEEDED):
-        remove_unneeded(context)
+        _remove_unneeded(context)
     remove_identities(context, "pruning")
 
 
 def _release_idle_control_results(context: Context) -> None:
-    """A call need not wait for what no longer has an effect, such as a frozen variable's read."""
+    """Drop the control results that no longer have an effect, such as a frozen variable's read."""
     function = context.function
     if function is None or context.workspace.reloadable:
         return
@@ -48,7 +51,7 @@ def _release_idle_control_results(context: Context) -> None:
         context.record(RELEASE_CONTROL_RESULT, *released)
 
 
-def remove_unneeded(context: Context) -> None:
+def _remove_unneeded(context: Context) -> None:
     nodes = list(context.graph.nodes.values())
     # TensorFlow may run every effect in a function, but only what is fetched in the main graph.
     in_function = context.function is not None
@@ -57,7 +60,7 @@ def remove_unneeded(context: Context) -> None:
         for node in nodes
         if node.role & Role.KEPT
         or (in_function and node.op.effect is Effect.WRITES)
-        or isinstance(node.op, Collective)  # Its peers wait for it, wherever they are.
+        or isinstance(node.op, Collective)  # Its peers block on it, wherever they are.
     )
     if unneeded := [node for node in nodes if node not in needed]:
         for node in unneeded:
@@ -66,7 +69,8 @@ def remove_unneeded(context: Context) -> None:
 
 
 def remove_identities(context: Context, key: str) -> None:
-    names = _PASS_ON if context.workspace.keep_gradients else _PASS_ON | _STOP_GRADIENTS
+    """Bypass the Identities that have changed since the pass that `key` names last ran."""
+    names = _IDENTITIES if context.workspace.keep_gradients else _WITH_STOP_GRADIENTS
     for node in worklist(context, key, names):
         if node.role or node.op.effect or not node.inputs:
             continue
@@ -97,7 +101,7 @@ def _bypass(context: Context, node: Node) -> None:
 
 
 def _drop_unread_ports(context: Context, node: Node) -> None:
-    """An IdentityN whose readers must wait for all its operands need not pass them all on."""
+    """Drop an IdentityN's unread outputs. Their operands become control dependencies."""
     read = [value for value in node.outputs if value.users]
     if read and len(read) < len(node.outputs):
         inputs = [node.inputs[value.index] for value in read]

@@ -1,10 +1,11 @@
-"""Removes shape arithmetic whose result is known well enough, even with an unknown batch size."""
+"""Folds shape arithmetic by symbolic shapes, so also where the batch size is unknown."""
 
 from __future__ import annotations
 
 import sys
 
 from graphwright.ir import Shape, ShapeError, Tensor, Value, shapes
+from graphwright.ops.reductions import Reduction
 from graphwright.rewrite import (
     EXACT,
     Builder,
@@ -13,18 +14,20 @@ from graphwright.rewrite import (
     RuleSet,
     apply_rules,
     constant,
+    one_of,
     rule,
 )
 
-REDUCTIONS = "(Sum | Prod | Max | Min | Mean | All | Any)"
+REDUCTIONS = one_of(Reduction)
 
 
 def run(context: Context) -> None:
+    """Apply this module's rules."""
     apply_rules(context, RULES)
 
 
 def static_target(shape: Shape | None) -> list[int] | None:
-    """A constant for Reshape that gives this shape: -1 can stand for one size, if none is 0."""
+    """Spell a shape as Reshape's constant operand, where -1 can stand for one size if none is 0."""
     if shape is None:
         return None
     sizes = [dim if isinstance(dim, int) else -1 for dim in shape]
@@ -44,7 +47,10 @@ def _broadcasts_to(full: Shape, a: Shape, b: Shape | None) -> bool:
 def fix_broadcast_gradient_axes(
     b: Builder, gradient: Value, axes: Value, shape: Value
 ) -> Replacement:
-    """Whether BroadcastGradientArgs lists an axis of size 1 does not matter once it is reshaped."""
+    """The Sum in a broadcast's gradient gets constant axes.
+
+    Whether BroadcastGradientArgs lists an axis of size 1 does not matter once it is reshaped.
+    """
     arguments, full = axes.node, gradient.type.shape
     if arguments.op.name != "BroadcastGradientArgs" or not b.may_look_through(arguments):
         return None
@@ -62,7 +68,10 @@ def fix_broadcast_gradient_axes(
 
 @rule(f"{REDUCTIONS}(x, axes)", EXACT)
 def reduce_all_axes(b: Builder, x: Value, axes: Value) -> Replacement:
-    """No axis may be listed twice, so a list as long as the rank holds them all."""
+    """A reduction over as many axes as its operand has gets constant axes.
+
+    No axis may be listed twice, so such a list holds them all.
+    """
     rank = x.type.rank
     if constant(axes) or rank is None or axes.type.size != rank:
         return None
@@ -73,7 +82,10 @@ def reduce_all_axes(b: Builder, x: Value, axes: Value) -> Replacement:
 def reduce_to_one_element(
     b: Builder, reduced: Value, x: Value, axes: Value, shape: Value
 ) -> Replacement:
-    """If one element is left, each axis was either reduced or of size 1."""
+    """A reduction that is reshaped to one element reduces all axes.
+
+    Each axis was either reduced or of size 1.
+    """
     rank = x.type.rank
     if constant(axes) or rank is None or b.type.size != 1:
         return None
@@ -82,12 +94,14 @@ def reduce_to_one_element(
 
 @rule("Reshape(x, shape)", EXACT)
 def reshape_to_constant(b: Builder, x: Value, shape: Value) -> Replacement:
+    """A Reshape whose result has at most one unknown size gets a constant shape."""
     target = None if constant(shape) else static_target(b.type.shape)
     return None if target is None else b.Reshape(x, b.indices(target))
 
 
 @rule("Prod(once(Shape(x)), const(axes))", EXACT)
 def product_of_shape_is_size(b: Builder, x: Value, axes: Tensor) -> Replacement:
+    """Prod(Shape(x)) -> Size(x)"""
     if b.attr("keep_dims") or axes.type.ints not in ((0,), (-1,)):
         return None
     return b.Size(x, out_type=b.type.dtype)
@@ -95,7 +109,10 @@ def product_of_shape_is_size(b: Builder, x: Value, axes: Tensor) -> Replacement:
 
 @rule("(Div | FloorDiv | TruncateDiv)(top, bottom)", EXACT)
 def cancel_sizes(b: Builder, top: Value, bottom: Value) -> Replacement:
-    """Size(a) / Size(b), where the unknown sizes cancel. Were they 0, the division would fail."""
+    """Size(a) / Size(b) -> a constant, where the unknown sizes cancel.
+
+    Were they 0, the division would fail.
+    """
     if top.type.items is None or bottom.type.items is None or b.type.shape != ():
         return None
     ratio = shapes.quotient(top.type.items[0], bottom.type.items[0])

@@ -5,6 +5,7 @@ import pstats
 
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import graphwright
 from benchmarks import shapes
@@ -89,3 +90,18 @@ def test_work_grows_in_step_with_the_graph(build):
 
     calls(10)  # Passes are imported on first use.
     assert calls(600) < 4.5 * calls(150)
+
+
+def test_only_a_call_that_stays_is_warned_of(monkeypatch):
+    monkeypatch.setattr(copying, "_FROZEN_GROWTH_BYTES", 0)
+    with tf.Graph().as_default() as built:
+        x, p = v1.placeholder(tf.float32, [2], "x"), v1.placeholder(tf.bool, [], "p")
+        wave = tf.sin(x)
+        tf.cond(p, lambda: wave * x, lambda: x, name="first")
+    graph = built.as_graph_def()
+    # A second If shares the branches, so sinking the Sin would need copies of them.
+    second = graph.node.add()
+    second.CopyFrom(next(node for node in graph.node if node.name == "first"))
+    second.name, second.input[:] = "second", ["p", "x", "x"]
+    after = optimized(graph, {"freeze": True, "fetches": ["first", "second"]})
+    assert (after.ops["Sin"], after.report.warnings) == (1, [])

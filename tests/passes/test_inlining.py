@@ -1,6 +1,8 @@
 import numpy as np
 import pytest
 import tensorflow as tf
+from tensorflow.compiler.tf2xla.python import xla
+from tensorflow.python.framework import function
 from tensorflow.python.framework.function import Defun
 
 import graphwright
@@ -320,3 +322,26 @@ def test_function_pass_alone_leaves_a_valid_graph():
         return traced(lambda x: (x, x * v.assign_add(1.0)))(vector())
 
     assert not calls(check(build, only("function"), init=INIT))
+
+
+@pytest.mark.parametrize("needs_xla", [False, True])
+def test_freezing_keeps_a_compiled_call_whose_gradient_needs_xla(needs_xla):
+    @function.Defun(tf.float32, tf.float32)
+    def gradient(x, dy):
+        return xla.sort(dy) if needs_xla else -dy
+
+    @function.Defun(tf.float32, grad_func=gradient)
+    def forward(x):
+        return x * x
+
+    @function.Defun(tf.float32, compiled=True)
+    def compiled(x):
+        return tf.gradients(forward(x), x, x)[0]
+
+    with tf.Graph().as_default() as built:
+        tf.identity(compiled(tf.compat.v1.placeholder(tf.float32, [2], "x")), "y")
+        forward.add_to_graph(built)
+    graph = built.as_graph_def()
+    result = graphwright.optimize(graph, {"min_graph_nodes": -1}, fetches=["y"], freeze=True)
+    ops = {node.op for node in type(graph).FromString(result.serialize()).node}
+    assert (compiled.name in ops) == needs_xla

@@ -12,13 +12,14 @@ from graphwright.rewrite import Context
 
 
 def run(context: Context) -> None:
+    """Inline or specialize each call, and then the calls that inlining has copied."""
     if not context.workspace.module.functions:
         return
     calls = deque(_resolved_calls(context, context.graph.nodes.values()))
     while calls:
         context.check_time()
         call = calls.popleft()
-        callee = callees.open_callee(context, call) if call.alive else None
+        callee = callees.copyable_callee(context, call) if call.alive else None
         if callee is None:
             continue
         if context.allows(inlining.INLINE_CALL) and callees.should_inline(context, call, callee):
@@ -28,7 +29,7 @@ def run(context: Context) -> None:
 
 
 def _resolved_calls(context: Context, nodes: Iterable[Node]) -> list[Node]:
-    """The calls among these nodes, each pointed at a concrete function where there is one."""
+    """List the calls among these nodes, after pointing each at a concrete function."""
     holders = [n for n in nodes if n.op.functions and not n.role & Role.OPAQUE]
     for node in holders:
         if context.allows(resolution.CALL_LIBRARY_GRADIENT):

@@ -1,4 +1,4 @@
-"""Which calls may be opened up, and which of those to inline."""
+"""Decides which calls may be inlined or specialized, and which are worth inlining."""
 
 from __future__ import annotations
 
@@ -6,7 +6,9 @@ from graphwright.analysis.effects import reads_mutable
 from graphwright.analysis.reachability import ancestors
 from graphwright.ir import Effect, Function, Node
 from graphwright.ops.control_flow import Call
+from graphwright.ops.portability import Requirement, requirement
 from graphwright.passes.functions import copying, inlining
+from graphwright.phrases import scaled
 from graphwright.rewrite import Context
 
 _BOUNDARY_MARKS = (
@@ -30,11 +32,7 @@ def is_marked(call: Node, callee: Function, *marks: str) -> bool:
 def is_boundary(context: Context, call: Node, callee: Function) -> bool:
     """Whether a compiler, a runtime or a later differentiation looks for this very call."""
     workspace = context.workspace
-    marks = (
-        _marks_that_outlast_freezing(context, callee)
-        if workspace.options.freeze
-        else _BOUNDARY_MARKS
-    )
+    marks = _marks_when_frozen(context, callee) if workspace.options.freeze else _BOUNDARY_MARKS
     return (
         callee.name in workspace.effects.recursive
         or (workspace.keep_gradients and callee.name in workspace.module.gradients)
@@ -43,22 +41,28 @@ def is_boundary(context: Context, call: Node, callee: Function) -> bool:
     )
 
 
-def _marks_that_outlast_freezing(context: Context, function: Function) -> tuple[str, ...]:
-    """Whoever freezes a model wants one flat graph, so only what is needed to run it counts."""
-    needs_xla = copying.is_or_calls(context, function.name, _xla_ops)
-    marks = ["_tf_data_function", "executor_type", *["_XlaMustCompile", "_XlaCompile"] * needs_xla]
-    return (*marks, *["api_implements"] * (context.target.device == "gpu"))
+def _marks_when_frozen(context: Context, function: Function) -> tuple[str, ...]:
+    """List the marks without which the call could not run. A frozen graph should be flat."""
+    marks: tuple[str, ...] = ("_tf_data_function", "executor_type")
+    if copying.holds_transitively(context, function.name, _has_xla_only_op):
+        marks += ("_XlaMustCompile", "_XlaCompile")
+    return (*marks, "api_implements") if context.target.device == "gpu" else marks
 
 
-def _xla_ops(context: Context, name: str) -> tuple[bool, list[str]]:
-    functions = context.workspace.module.functions
-    names = functions[name].references()
-    return any(each.startswith("Xla") for each in names), [n for n in names if n in functions]
+def _has_xla_only_op(context: Context, name: str) -> tuple[bool, list[str]]:
+    """Follows gradients too, as a SymbolicGradient runs one that no node names."""
+    module = context.workspace.module
+    names = module.functions[name].references()
+    reached = [*names, *(module.gradients.get(each, "") for each in names)]
+    needs_xla = any(
+        requirement(op) is Requirement.XLA for op in names if op not in module.functions
+    )
+    return needs_xla, [each for each in reached if each in module.functions]
 
 
-@copying.remembered
+@copying.memoized
 def _holds_custom_gradient(context: Context, function: Function) -> bool:
-    """A saved custom gradient captures tensors of the function that it was traced in."""
+    """Whether it has a saved custom gradient, which captures tensors of this very function."""
     nodes = function.body.nodes.values() if function.body is not None else ()
     return any(
         "_gradient_op_type" in node.op.attrs and context.workspace.role_of(node.op)
@@ -66,8 +70,8 @@ def _holds_custom_gradient(context: Context, function: Function) -> bool:
     )
 
 
-def open_callee(context: Context, call: Node) -> Function | None:
-    """The called function, if a copy of its body can stand in for it."""
+def copyable_callee(context: Context, call: Node) -> Function | None:
+    """Return the called function, if a copy of its body can replace it."""
     assert isinstance(call.op, Call)
     callee = context.workspace.module.functions.get(call.op.callee.name)
     if callee is None or callee.body is None or is_boundary(context, call, callee):
@@ -78,8 +82,10 @@ def open_callee(context: Context, call: Node) -> Function | None:
 
 
 def _can_move(context: Context, callee: Function) -> bool:
-    """The body of a function that is called once takes its state along. But outside a function,
-    the outputs of an unknown op have numbers that we do not know."""
+    """Whether the body can move to its only call site, taking its state along.
+
+    It may hold no unknown op: outside a function, its outputs have numbers that we do not know.
+    """
     workspace = context.workspace
     assert callee.body is not None
     is_last_call = workspace.options.freeze and workspace.call_sites()[callee.name] == 1
@@ -87,26 +93,34 @@ def _can_move(context: Context, callee: Function) -> bool:
 
 
 def should_inline(context: Context, call: Node, callee: Function) -> bool:
+    """Decide whether to inline a call of a copyable function, and reserve the room for it."""
     is_forced = context.aggressive or context.workspace.options.freeze
     if reads_mutable(call) or (is_marked(call, callee, "_noinline") and not is_forced):
         return False
     # An exported function stays in the file whatever we do, so its body would be there twice.
     if callee.name in context.workspace.module.exported:
         return False
-    if _may_have_dead_nodes(context, callee) or has_stray_effect(context, callee):
+    if _may_have_dead_nodes(context, callee) or _has_unawaited_effect(context, callee):
         return False
-    return copying.afford(context, callee, prefix=inlining.scope_of(call))
+    if copying.reserve_growth(context, callee, prefix=inlining.scope_of(call)):
+        return True
+    if context.workspace.options.freeze:
+        context.workspace.warn(
+            "the frozen graph still holds calls, as inlining them all would add more than "
+            + scaled(copying.growth_budget(context.workspace), "B")
+        )
+    return False
 
 
-@copying.remembered
+@copying.memoized
 def _may_have_dead_nodes(context: Context, function: Function) -> bool:
     assert function.body is not None
     return any(node.op.effect is Effect.FLOW for node in function.body.nodes.values())
 
 
-@copying.remembered
-def has_stray_effect(context: Context, function: Function) -> bool:
-    """One that returning does not wait for, here or in a nested branch or loop.
+@copying.memoized
+def _has_unawaited_effect(context: Context, function: Function) -> bool:
+    """Whether no result depends on some effect, here or in a nested branch or loop.
 
     A call runs such an effect, but TensorFlow may prune it once it has lowered an If or While.
     """
@@ -119,17 +133,17 @@ def has_stray_effect(context: Context, function: Function) -> bool:
 
 def may_lose_effect(context: Context, names: list[str]) -> bool:
     """Whether one of these functions, if lowered, has an effect that runs only for some results."""
-    return any(copying.is_or_calls(context, name, _unsure_effects) for name in names)
+    return any(copying.holds_transitively(context, name, _has_prunable_effect) for name in names)
 
 
-def _unsure_effects(context: Context, name: str) -> tuple[bool, set[str]]:
-    """Whether some result does not wait for an effect, and the functions that have effects."""
+def _has_prunable_effect(context: Context, name: str) -> tuple[bool, set[str]]:
+    """Tell whether some result does not depend on an effect, and list the callees with effects."""
     function = context.workspace.module.functions.get(name)
     if not (function and function.body) or context.workspace.effects.of(name) is not Effect.WRITES:
         return False, set()
     writers = {node for node in function.body.nodes.values() if node.op.effect is Effect.WRITES}
-    unsure = writers - ancestors(function.control_results)
-    is_sure = not unsure or (
-        bool(function.results) and all(unsure <= ancestors([each]) for each in function.results)
+    optional = writers - ancestors(function.control_results)
+    always_run = not optional or (
+        bool(function.results) and all(optional <= ancestors([each]) for each in function.results)
     )
-    return not is_sure, {callee for node in writers for callee in node.op.functions}
+    return not always_run, {callee for node in writers for callee in node.op.functions}

@@ -1,4 +1,4 @@
-"""Copies of function bodies: when one behaves as the original does, and what it costs."""
+"""Clones function bodies: when a clone behaves as the original does, and the budget for clones."""
 
 from __future__ import annotations
 
@@ -7,15 +7,15 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import TypeVar
 
-from graphwright.ir import DType, Effect, Function, Graph, Op, Role, Value
+from graphwright.analysis.effects import reads_mutable
+from graphwright.ir import DType, Effect, Function, Graph, Node, Op, Role, Value
 from graphwright.ops.sources import Const
 from graphwright.ops.state import InPlace
-from graphwright.phrases import scaled
 from graphwright.rewrite import Context, Workspace
 
-_Fact = TypeVar("_Fact")
-_Look = Callable[[Context, str], tuple[bool, Iterable[str]]]
-"""From a function's name to whether it has some property, and the functions to look at next."""
+_Result = TypeVar("_Result")
+_Visit = Callable[[Context, str], tuple[bool, Iterable[str]]]
+"""Tells whether the named function has some property, and lists the functions to visit next."""
 
 _BYTES_PER_NODE = 100
 """Besides names and constants."""
@@ -27,31 +27,31 @@ _SIGNATURE_ATTRS = ("_input_shapes", "forward_function_name", "backward_function
 """These describe a function's arguments and results, and a copy's will differ."""
 
 
-def remembered(
-    fact: Callable[[Context, Function], _Fact],
-) -> Callable[[Context, Function], _Fact]:
-    """Work a fact out once for all calls in a graph. Callees change only after their callers."""
+def memoized(
+    analysis: Callable[[Context, Function], _Result],
+) -> Callable[[Context, Function], _Result]:
+    """Run an analysis once for all calls in a graph. Callees change only after their callers."""
 
-    @functools.wraps(fact)
-    def recall(context: Context, function: Function) -> _Fact:
-        known: dict[Function, _Fact] = context.cache.setdefault(fact, {})
+    @functools.wraps(analysis)
+    def cached(context: Context, function: Function) -> _Result:
+        known: dict[Function, _Result] = context.cache.setdefault(analysis, {})
         if function not in known:
-            known[function] = fact(context, function)
+            known[function] = analysis(context, function)
         return known[function]
 
-    return recall
+    return cached
 
 
-def is_or_calls(context: Context, name: str, look: _Look) -> bool:
-    """Whether `look` finds something in this function, or in one that it leads to.
+def holds_transitively(context: Context, name: str, visit: _Visit) -> bool:
+    """Whether `visit` finds its property in this function, or in one that it leads to.
 
     The answer is kept for all functions on the way, so a chain of calls takes linear time.
     """
-    known: dict[str, bool] = context.workspace.cache.setdefault(look, {})
+    known: dict[str, bool] = context.workspace.cache.setdefault(visit, {})
     callers: dict[str, list[str]] = {name: []}
     found = []
     for each in (pending := [name]):
-        has_it, callees = (known[each], ()) if each in known else look(context, each)
+        has_it, callees = (known[each], ()) if each in known else visit(context, each)
         found += [each] * has_it
         for callee in callees:
             pending += [callee] * (callee not in callers)
@@ -64,9 +64,24 @@ def is_or_calls(context: Context, name: str, look: _Look) -> bool:
     return known[name]
 
 
+def copyable_callees(context: Context, node: Node, argument_count: int) -> list[Function]:
+    """List the functions of a conditional or a loop, if edited copies may replace all of them."""
+    if not node.alive or node.role & Role.OPAQUE or reads_mutable(node):
+        return []
+    workspace, found = context.workspace, list[Function]()
+    for reference in node.op.callees:
+        callee = workspace.module.functions.get(reference.name)
+        if callee is None or callee.body is None or len(callee.arguments) != argument_count:
+            return []
+        if callee.name in workspace.effects.recursive or has_private_state(context, callee):
+            return []
+        found.append(callee)
+    return found if len(set(found)) == len(found) else []
+
+
 def has_private_state(context: Context, function: Function) -> bool:
     """Whether the function, or one that it calls, has state that a copy would not share."""
-    return is_or_calls(context, function.name, _private_state)
+    return holds_transitively(context, function.name, _private_state)
 
 
 def _private_state(context: Context, name: str) -> tuple[bool, Iterable[str]]:
@@ -80,16 +95,16 @@ def _private_state(context: Context, name: str) -> tuple[bool, Iterable[str]]:
 
 
 def _owns_state(op: Op) -> bool:
-    """A seeded generator, a resource, or a buffer that is written in place."""
+    """Whether the op owns a seeded generator, a resource, or a buffer that is written in place."""
     if op.signature is None or isinstance(op, InPlace):
         return True
     is_seeded = op.effect and (op.attr("seed") or op.attr("seed2"))
     return bool(is_seeded) or "shared_name" in op.signature.attr_kinds
 
 
-@remembered
+@memoized
 def _size(context: Context, function: Function) -> tuple[int, int]:
-    """Roughly the bytes of the function's body in a file, and how many names are among them."""
+    """Estimate the bytes of the function's body in a file, and count the names among them."""
     assert function.body is not None
     nodes = [node for node in function.body.nodes.values() if node.op.name != "_Arg"]
     constants = sum(node.op.value.stored_bytes for node in nodes if type(node.op) is Const)
@@ -97,8 +112,8 @@ def _size(context: Context, function: Function) -> tuple[int, int]:
     return constants + _BYTES_PER_NODE * len(nodes) + sum(map(len, names)), len(names)
 
 
-def afford(context: Context, *functions: Function, prefix: str = "") -> bool:
-    """Whether there is room for one more copy of these functions; if so, it is taken.
+def reserve_growth(context: Context, *functions: Function, prefix: str = "") -> bool:
+    """Take the room for one more copy of these functions from the budget, or return False.
 
     A copy for the last user of a private function is free, as the original then goes.
     """
@@ -106,28 +121,26 @@ def afford(context: Context, *functions: Function, prefix: str = "") -> bool:
     sites, exported = workspace.call_sites(), workspace.module.exported
     sizes = (_size(context, f) for f in functions if sites[f.name] > 1 or f.name in exported)
     cost = sum(size + names * len(prefix) for size, names in sizes)
-    copied = workspace.cache.get(afford, 0) + cost
-    if copied > (room := _room(workspace)):
-        if workspace.options.freeze:
-            workspace.warn(
-                "the frozen graph still holds calls, as inlining them all would add more than "
-                + scaled(room, "B")
-            )
+    copied = workspace.cache.get(reserve_growth, 0) + cost
+    if copied > growth_budget(workspace):
         return False
-    workspace.cache[afford] = copied
+    workspace.cache[reserve_growth] = copied
     return True
 
 
-def _room(workspace: Workspace) -> int:
+def growth_budget(workspace: Workspace) -> int:
+    """Compute how many bytes all copies of functions may add to the module."""
     if not workspace.options.freeze:
         return _GROWTH_BYTES
-    if _room not in workspace.cache:
+    if growth_budget not in workspace.cache:
         nodes = sum(len(graph.nodes) for graph in workspace.module.graphs())
-        workspace.cache[_room] = _FROZEN_SLACK_BYTES + _FROZEN_COPIES * _BYTES_PER_NODE * nodes
-    return min(_FROZEN_GROWTH_BYTES, int(workspace.cache[_room]))
+        workspace.cache[growth_budget] = (
+            _FROZEN_SLACK_BYTES + _FROZEN_COPIES * _BYTES_PER_NODE * nodes
+        )
+    return min(_FROZEN_GROWTH_BYTES, int(workspace.cache[growth_budget]))
 
 
-def recount(workspace: Workspace, old: Op, new: Iterable[Op]) -> None:
+def update_call_sites(workspace: Workspace, old: Op, new: Iterable[Op]) -> None:
     """Keep the count of call sites current. Call it just before replacing `old` by `new`."""
     module, sites = workspace.module, workspace.call_sites()
     sites.update(name for op in new for name in op.functions)
@@ -138,6 +151,7 @@ def recount(workspace: Workspace, old: Op, new: Iterable[Op]) -> None:
 
 
 def register(workspace: Workspace, function: Function) -> None:
+    """Add a new function to the module, and count its calls."""
     workspace.call_sites().update(_called_by(function))
     workspace.add_function(function)
 
@@ -148,6 +162,7 @@ def _called_by(function: Function) -> list[str]:
 
 
 def add_argument(workspace: Workspace, function: Function, stem: str, dtype: DType) -> Value:
+    """Append an argument to a function, and return its value."""
     assert function.body is not None
     op = workspace.ops.get("_Arg", {"T": dtype, "index": 0})
     argument = function.body.add(f"{stem}_{len(function.arguments)}", op)
@@ -157,7 +172,7 @@ def add_argument(workspace: Workspace, function: Function, stem: str, dtype: DTy
 
 
 def clone(workspace: Workspace, function: Function, suffix: str) -> Function:
-    """A private copy under a new name. The caller edits it, then registers it."""
+    """Copy a function under a new name. The caller edits the copy, then registers it."""
     assert function.body is not None
     graph = Graph()
     copies = {node: graph.add_clone(node, node.name) for node in function.body.nodes.values()}

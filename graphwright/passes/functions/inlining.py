@@ -20,7 +20,7 @@ _LONGEST_SCOPE = 200
 
 
 def scope_of(call: Node) -> str:
-    """What the copies' names start with. It must not grow with each level of nested calls."""
+    """Make the prefix of the copies' names. It must not grow with each level of nested calls."""
     name = call.name
     if len(name) > _LONGEST_SCOPE:
         name = f"{name.partition('/')[0][: _LONGEST_SCOPE // 2]}/{zlib.crc32(name.encode()):08x}"
@@ -28,9 +28,11 @@ def scope_of(call: Node) -> str:
 
 
 def inline(context: Context, call: Node, callee: Function) -> list[Node]:
-    """Returns the body's copies."""
+    """Inline the call, and return the nodes that were copied from the body."""
     assert callee.body is not None
-    copying.recount(context.workspace, call.op, (n.op for n in callee.body.nodes.values()))
+    copying.update_call_sites(
+        context.workspace, call.op, (n.op for n in callee.body.nodes.values())
+    )
     start = edits.start_controls(context, call)
     copies, results = _copy_body(context, call, callee, start)
     required = set(callee.control_results)
@@ -47,7 +49,7 @@ def inline(context: Context, call: Node, callee: Function) -> list[Node]:
 def _copy_body(
     context: Context, call: Node, callee: Function, start: list[Node]
 ) -> tuple[dict[Node, Node], list[Value]]:
-    """The copy of each node, and the values that the copies return."""
+    """Copy the body. Returns each node's copy, and the values that the copies return."""
     assert callee.body is not None
     workspace, scope = context.workspace, scope_of(call)
 
@@ -65,7 +67,7 @@ def _copy_body(
         controls = [copies[control] for control in node.controls if control in copies]
         # Outside branches and loops, a constant is the same whenever it is made.
         if node.op.name != "Const" or call.taints & Taint.FLOW:
-            # Once TensorFlow inlines a nested call, its operands no longer hold all of it back.
+            # Once TensorFlow inlines a nested call, not all of it depends on its operands.
             if node.op.functions or started.isdisjoint(node.predecessors()):
                 controls += start
             started.add(node)
@@ -83,7 +85,7 @@ def _copy_body(
 def _return_to_readers(
     context: Context, call: Node, results: list[Value], done: list[Node]
 ) -> None:
-    """The call becomes the NoOp that its followers and each of its results wait for."""
+    """Turn the call into a NoOp on which its control successors and all its results depend."""
     ops, after = context.workspace.ops, [call] if done else []
     for old, new in zip(call.outputs, results, strict=True):
         if old.users:

@@ -1,4 +1,4 @@
-"""Where a node of a function's body runs once it has been copied out of the function."""
+"""Places the nodes that are copied out of a function's body."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ _GROUP_PREFIX = "loc:@"
 
 
 def device(own: str, callers: str) -> str:
-    """A node takes the job, replica and task of its caller unless it names them."""
+    """Merge two devices: a node takes its caller's job, replica and task unless it has its own."""
     if not own or "job:" in own:
         return own or callers
     task = [
@@ -24,7 +24,7 @@ def device(own: str, callers: str) -> str:
 
 
 def recolocated(workspace: Workspace, op: Op, renamed: Callable[[str], str]) -> Op:
-    """A colocation group is named after a node, so it follows that node's renaming."""
+    """Rename the op's colocation groups, each of which is named after a node."""
     if not (groups := op.colocation_groups):
         return op
     moved = tuple(

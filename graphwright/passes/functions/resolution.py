@@ -29,7 +29,7 @@ _POSITIONAL_ATTRS = ("_read_only_resource_inputs", "_gradient_op_type")
 
 
 def call_library_gradient(context: Context, node: Node) -> None:
-    """The SymbolicGradient of a function whose gradient the library names is a call of that."""
+    """Replace a SymbolicGradient by a call of the gradient function that the library names."""
     if node.op.name != "SymbolicGradient" or node.op.signature is None:
         return
     workspace, forward = context.workspace, node.op.attrs["f"]
@@ -68,7 +68,7 @@ def _bound(context: Context, call: Node, depth: int) -> Op | None:
 def _instantiate(
     context: Context, generic: Function, reference: FunctionRef, depth: int
 ) -> Function | None:
-    """Its own calls are bound at once, as the effects of a polymorphic callee are unknown."""
+    """Instantiate a function and its callees, as a polymorphic callee's effects are unknown."""
     workspace = context.workspace
     name = workspace.module.unique_function_name(f"{generic.name}_instance")
     instance = functions.instantiate(generic, name, dict(reference.attrs), workspace.ops)
@@ -82,13 +82,13 @@ def _instantiate(
 
 
 def may_specialize(workspace: Workspace, call: Node, callee: Function) -> bool:
-    """A function under another name would lose its gradient."""
+    """Whether a renamed copy may be called instead. It would lose a registered gradient."""
     has_gradient = callee.name in workspace.module.gradients
     return not (has_gradient or callees.is_marked(call, callee, "_nospecialize"))
 
 
 def call_of(workspace: Workspace, like: Call, function: Function) -> Op:
-    """The same kind of call, of another function."""
+    """Make the same kind of call op for another function."""
     attrs = {key: value for key, value in like.attrs.items() if key not in _POSITIONAL_ATTRS}
     if isinstance(like, DirectCall):
         if function.name not in workspace.ops.functions:
@@ -104,6 +104,6 @@ def call_of(workspace: Workspace, like: Call, function: Function) -> Op:
 def retarget(
     context: Context, node: Node, op: Op, inputs: Sequence[Value], controls: Iterable[Node]
 ) -> None:
-    """Give a node an op that holds other functions."""
-    copying.recount(context.workspace, node.op, [op])
+    """Give a node an op that refers to other functions, and update the count of call sites."""
+    copying.update_call_sites(context.workspace, node.op, [op])
     edits.replace_op(context, node, context.workspace.effects.annotate(op), inputs, controls)

@@ -1,4 +1,4 @@
-"""Gives a call that stays a function of its own, made for its constants and its readers."""
+"""Specializes the function of a call for its constant arguments and the results that are read."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _SMALL_BYTES = 1024
 
 
 class _Variant(NamedTuple):
-    """Calls that agree on all this share one copy."""
+    """The key of a specialization. Calls with equal keys share one copy."""
 
     function: Function
     constants: tuple[tuple[int, Tensor], ...]
@@ -51,7 +51,7 @@ def specialize(context: Context, call: Node, callee: Function) -> None:
     variant = _Variant(callee, tuple(constants.items()), tuple(value.index for value in outputs))
     copies: dict[_Variant, Function] = context.cache.setdefault(specialize, {})
     if variant not in copies:
-        if not copying.afford(context, callee):
+        if not copying.reserve_growth(context, callee):
             return
         copies[variant] = _make(workspace, variant)
 

@@ -1,34 +1,36 @@
 """Resolves control flow whose outcome is known, and moves invariant work out of loops."""
 
+from graphwright.ops.control_flow import Switch
 from graphwright.passes.loops import (
     dead_branches,
-    first_test,
+    entry_condition,
     frame_invariants,
     functional,
-    idle_frames,
-    movable,
+    hoisting,
     recurrent,
     stacks,
     while_invariants,
+    zero_trip_frames,
 )
 from graphwright.rewrite import Context
 
 
 def run(context: Context) -> None:
-    names = {op.name for op in {node.op for node in context.graph.nodes.values()}}
-    if not names.isdisjoint(("Switch", "RefSwitch")):
+    """Simplify Switch/Merge control flow, and then If, Case and While."""
+    ops = {node.op for node in context.graph.nodes.values()}
+    if any(isinstance(op, Switch) for op in ops):
         if context.allows(dead_branches.REMOVE_DEAD_BRANCH):
             dead_branches.remove(context)
-        if context.allows(first_test.SKIP_LOOP):
-            idle_frames.remove(context)
+        if context.allows(entry_condition.SKIP_LOOP):
+            zero_trip_frames.remove(context)
         if context.fired:
-            dead_branches.relax_taints(context)
-        if context.allows(movable.HOIST_INVARIANT):
+            dead_branches.recompute_taints(context)
+        if context.allows(hoisting.HOIST_INVARIANT):
             frame_invariants.hoist(context)
-    if stacks.PUSH in names and context.allows(stacks.REMOVE_UNPOPPED_PUSH):
+    if any(op.name == stacks.PUSH for op in ops) and context.allows(stacks.REMOVE_UNPOPPED_PUSH):
         stacks.remove_unpopped_pushes(context)
     if context.workspace.module.functions:
         functional.resolve(context)
         recurrent.rewrite(context)
-        if context.allows(movable.HOIST_INVARIANT):
+        if context.allows(hoisting.HOIST_INVARIANT):
             while_invariants.hoist(context)

@@ -1,4 +1,4 @@
-"""How deadness spreads from the side of a Switch that is not taken."""
+"""Propagates deadness from the outputs of a Switch that are not taken."""
 
 from __future__ import annotations
 
@@ -9,11 +9,9 @@ from graphwright.ir import Node, Value
 from graphwright.ir.graph import is_back_edge
 from graphwright.ops.control_flow import Merge
 
-_RUN_WHEN_DEAD = frozenset(("ControlTrigger", "_Send", "_HostSend"))
-
 
 class DeadRegion:
-    """All that is dead if some values are. A Merge lives while any of its operands does."""
+    """The nodes and values that are dead if some values are. A Merge needs one live operand."""
 
     def __init__(self, start: Iterable[Value]) -> None:
         self.values = dict.fromkeys(start)
@@ -25,7 +23,9 @@ class DeadRegion:
                 continue
             self.nodes[node] = None
             pending += (
-                after for after in node.control_successors if not isinstance(after.op, Merge)
+                successor
+                for successor in node.control_successors
+                if not isinstance(successor.op, Merge)
             )
             for value in node.outputs:
                 if value not in self.values:
@@ -37,7 +37,7 @@ class DeadRegion:
         for user, count in value.users.items():
             if isinstance(user.op, Merge):
                 if user not in live:
-                    live[user] = len(entries(user))
+                    live[user] = len(forward_inputs(user))
                 live[user] -= 0 if is_back_edge(value.node, user) else count
             if not live[user]:
                 killed.append(user)
@@ -45,15 +45,15 @@ class DeadRegion:
 
     @property
     def merges(self) -> list[Node]:
-        """The Merge nodes that lose an operand and live on."""
+        """The live Merge nodes that have a dead operand."""
         return [merge for merge in self._live_operands if merge not in self.nodes]
 
     @property
     def is_observed(self) -> bool:
-        """Whether something outside the graph's own data flow could miss one of the nodes."""
-        return any(node.role or node.op.written_name in _RUN_WHEN_DEAD for node in self.nodes)
+        """Whether a node must stay although it is dead: it has a role, or runs even then."""
+        return any(node.role or node.op.runs_when_dead for node in self.nodes)
 
 
-def entries(merge: Node) -> list[Value]:
-    """A Merge's operands, without a loop's back edges."""
+def forward_inputs(merge: Node) -> list[Value]:
+    """List a Merge's operands, without a loop's back edges."""
     return [value for value in merge.inputs if not is_back_edge(value.node, merge)]

@@ -1,4 +1,4 @@
-"""Moves work that is the same in every iteration out of a Switch/Merge loop's frame.
+"""Loop-invariant code motion for Switch/Merge loops.
 
     Enter(a), Enter(b) -> Mul      becomes      Mul(a, b) -> Enter -> Identity
 
@@ -10,32 +10,33 @@ from __future__ import annotations
 from graphwright.analysis.effects import reads_mutable
 from graphwright.ir import Node, Taint, Value
 from graphwright.ops.control_flow import Enter
-from graphwright.passes.loops import movable
+from graphwright.passes.loops import hoisting
 from graphwright.rewrite import Context, edits
 
 
 def hoist(context: Context) -> None:
+    """Move each node that reads only loop constants, and cannot fail, into the outer frame."""
     for node in [node for node in context.graph.ordered() if node.taints & Taint.FRAME]:
-        if not node.alive or not movable.is_movable(context, node) or reads_mutable(node):
+        if not node.alive or not hoisting.is_movable(context, node) or reads_mutable(node):
             continue
         context.check_time()
-        origins = [_behind_identity(value) for value in node.inputs]
+        origins = [_skip_plain_identity(value) for value in node.inputs]
         enters = [value.node for value in origins if _is_constant_enter(value.node)]
         if (
             enters
-            and all(value.node in enters or movable.is_small_constant(value) for value in origins)
-            and movable.cannot_fail(node, [value.type for value in node.inputs])
+            and all(value.node in enters or hoisting.is_small_constant(value) for value in origins)
+            and hoisting.cannot_fail(node, [value.type for value in node.inputs])
         ):
             _move_out(context, node, origins, enters)
 
 
-def _behind_identity(value: Value) -> Value:
-    return value.node.inputs[0] if movable.is_plain_identity(value.node) else value
+def _skip_plain_identity(value: Value) -> Value:
+    return value.node.inputs[0] if hoisting.is_plain_identity(value.node) else value
 
 
 def _is_constant_enter(node: Node) -> bool:
     op = node.op
-    return isinstance(op, Enter) and op.name == "Enter" and op.is_constant and not node.role
+    return isinstance(op, Enter) and op.is_constant and not op.is_ref_form and not node.role
 
 
 def _move_out(context: Context, node: Node, origins: list[Value], enters: list[Node]) -> None:
@@ -46,8 +47,8 @@ def _move_out(context: Context, node: Node, origins: list[Value], enters: list[N
         else edits.add(context, value.node.name, value.node.op, (), outer_frame).outputs[0]
         for value in origins
     ]
-    waits = [control for enter in enters for control in enter.controls]
-    moved = edits.add(context, f"{node.name}/hoisted", node.op, operands, waits, node.device)
+    controls = [control for enter in enters for control in enter.controls]
+    moved = edits.add(context, f"{node.name}/hoisted", node.op, operands, controls, node.device)
     attrs = {key: value for key, value in enters[0].op.attrs.items() if key != "_class"}
     op = context.workspace.ops.get("Enter", {**attrs, "T": node.outputs[0].dtype})
     entered = edits.add(context, f"{node.name}/Enter", op, moved.outputs, (), node.device)
@@ -58,4 +59,4 @@ def _move_out(context: Context, node: Node, origins: list[Value], enters: list[N
     for enter in enters:
         if enter.alive and not enter.has_readers and not enter.control_successors:
             context.graph.remove(enter)
-    context.record(movable.HOIST_INVARIANT, node)
+    context.record(hoisting.HOIST_INVARIANT, node)

@@ -1,11 +1,11 @@
-"""If, Case and While whose selector or first test is known."""
+"""Folds If, Case and While nodes whose selector or entry condition is constant."""
 
 from __future__ import annotations
 
 from graphwright.ir import Effect, Node, Role
 from graphwright.ops.control_flow import Conditional, While
 from graphwright.passes.functions import callees, copying, resolution
-from graphwright.passes.loops import first_test
+from graphwright.passes.loops import entry_condition
 from graphwright.rewrite import EXACT, Context, declare, edits
 
 CALL_CHOSEN_BRANCH = declare(
@@ -16,14 +16,15 @@ CALL_CHOSEN_BRANCH = declare(
 
 
 def resolve(context: Context) -> None:
+    """Replace each such conditional by a call, and each zero-trip While by its inputs."""
     for node in [node for node in context.graph.ordered() if node.op.functions]:
         context.check_time()
         if not node.alive or node.role & Role.OPAQUE:
             continue
         if isinstance(node.op, Conditional) and context.allows(CALL_CHOSEN_BRANCH):
             _call_chosen_branch(context, node, node.op)
-        elif isinstance(node.op, While) and context.allows(first_test.SKIP_LOOP):
-            _skip_idle_loop(context, node, node.op)
+        elif isinstance(node.op, While) and context.allows(entry_condition.SKIP_LOOP):
+            _skip_zero_trip_loop(context, node, node.op)
 
 
 def _call_chosen_branch(context: Context, node: Node, op: Conditional) -> None:
@@ -38,7 +39,8 @@ def _call_chosen_branch(context: Context, node: Node, op: Conditional) -> None:
         return
     if callees.may_lose_effect(context, [branch.name]):
         return
-    name = "PartitionedCall" if op.name.startswith("Stateless") else "StatefulPartitionedCall"
+    assert op.signature is not None
+    name = "StatefulPartitionedCall" if op.signature.is_stateful else "PartitionedCall"
     attrs = {
         **edits.inherited_attrs(op),
         "f": chosen,
@@ -50,10 +52,10 @@ def _call_chosen_branch(context: Context, node: Node, op: Conditional) -> None:
     context.record(CALL_CHOSEN_BRANCH, node)
 
 
-def _skip_idle_loop(context: Context, node: Node, op: While) -> None:
+def _skip_zero_trip_loop(context: Context, node: Node, op: While) -> None:
     if not node.inputs or context.workspace.effects.of(op.cond.name) > Effect.READS:
         return
-    if first_test.of_while(context, node) is False:
-        copying.recount(context.workspace, op, ())
+    if entry_condition.of_while(context, node) is False:
+        copying.update_call_sites(context.workspace, op, ())
         edits.replace_with_identity(context, node, node.inputs, node.controls)
-        context.record(first_test.SKIP_LOOP, node)
+        context.record(entry_condition.SKIP_LOOP, node)

@@ -1,69 +1,64 @@
-"""Moves work that is the same in every iteration out of a While's body.
+"""Loop-invariant code motion for While loops.
 
-Each moved value that the body still reads becomes one more, unchanging, loop variable.
+Each hoisted value that the body still reads becomes one more loop variable, which is invariant.
 """
 
 from __future__ import annotations
 
-from graphwright.analysis.effects import reads_mutable
 from graphwright.analysis.reachability import ancestors
 from graphwright.analysis.traversal import skip_identities
 from graphwright.ir import Function, FunctionRef, Node, Op, Role, ShapeAttr, TensorType, Value
 from graphwright.ops.control_flow import While
 from graphwright.passes.functions import copying, placement, resolution
-from graphwright.passes.loops import first_test, movable
+from graphwright.passes.loops import entry_condition, hoisting
 from graphwright.rewrite import Context, Workspace, edits
-
-POSITIONAL_ATTRS = ("_num_original_outputs", "_read_only_resource_inputs")
 
 
 def hoist(context: Context) -> None:
+    """Give each While with invariant work a copy of its body without it, and do the work first."""
     # Python's gradient of a reloaded While relies on the layout of its loop variables.
     if context.workspace.reloadable:
         return
     for loop in [node for node in context.graph.nodes.values() if isinstance(node.op, While)]:
         context.check_time()
-        if not loop.alive or loop.role & Role.OPAQUE or reads_mutable(loop):
-            continue
         if functions := copyable_functions(context, loop):
             cond, body = functions
             invariants = _invariants(context, loop, body)
-            if _carried(invariants) and copying.afford(context, cond, body):
+            if _live_out(invariants) and copying.reserve_growth(context, cond, body):
                 _rebuild(context, loop, cond, body, invariants)
 
 
-def copyable_functions(context: Context, loop: Node) -> tuple[Function, Function] | None:
-    assert isinstance(loop.op, While)
-    workspace = context.workspace
-    cond, body = (workspace.module.functions.get(f.name) for f in (loop.op.cond, loop.op.body))
-    if cond is None or body is None or cond.body is None or body.body is None:
-        return None
-    if {len(cond.arguments), len(body.arguments), len(body.results)} != {len(loop.inputs)}:
-        return None
-    for function in (cond, body):
-        is_recursive = function.name in workspace.effects.recursive
-        if is_recursive or copying.has_private_state(context, function):
-            return None
-    return None if cond is body else (cond, body)
+def copyable_functions(context: Context, loop: Node) -> list[Function]:
+    """List a While's condition and body, if edited copies may replace them; else nothing."""
+    functions = copying.copyable_callees(context, loop, len(loop.inputs))
+    return functions if functions and len(functions[1].results) == len(loop.inputs) else []
+
+
+def with_functions(
+    workspace: Workspace, op: Op, cond: Function, body: Function, **attrs: object
+) -> Op:
+    """Make a While op for other loop variables, without the attributes that count them."""
+    attrs |= {"_num_original_outputs": None, "_read_only_resource_inputs": None}
+    return workspace.op_like(op, cond=FunctionRef(cond.name), body=FunctionRef(body.name), **attrs)
 
 
 def _invariants(context: Context, loop: Node, body: Function) -> dict[Node, None]:
-    """In order, the body's nodes that can be computed before the loop."""
+    """Find the body's nodes that can be computed before the loop, in topological order."""
     assert body.body is not None
     workspace = context.workspace
-    types = _unchanging_variables(loop, body)
+    types = _invariant_variables(loop, body)
     needed = ancestors([*body.results, *body.control_results])
-    runs = first_test.of_while(context, loop)
+    runs = entry_condition.of_while(context, loop)
     found: dict[Node, None] = {}
     for node in body.body.ordered():
         if node.controls or node not in needed or not all(v in types for v in node.inputs):
             continue
         operands = [types[value] for value in node.inputs]
-        if _is_incidental(node):
+        if _is_trivial(node):
             moves = not workspace.role_of(node.op)
         else:
-            moves = movable.is_movable(context, node) and bool(
-                runs or movable.cannot_fail(node, operands)
+            moves = hoisting.is_movable(context, node) and bool(
+                runs or hoisting.cannot_fail(node, operands)
             )
         if moves:
             types[node.outputs[0]] = workspace.inference.output_types(node.op, operands)[0]
@@ -71,7 +66,7 @@ def _invariants(context: Context, loop: Node, body: Function) -> dict[Node, None
     return found
 
 
-def _unchanging_variables(loop: Node, body: Function) -> dict[Value, TensorType]:
+def _invariant_variables(loop: Node, body: Function) -> dict[Value, TensorType]:
     types = {}
     for argument, result, initial in zip(body.arguments, body.results, loop.inputs, strict=True):
         value = skip_identities(result.inputs[0])
@@ -80,42 +75,45 @@ def _unchanging_variables(loop: Node, body: Function) -> dict[Value, TensorType]
     return types
 
 
-def _is_incidental(node: Node) -> bool:
-    """Whether the node is no work in itself, and moves only for the sake of its readers."""
+def _is_trivial(node: Node) -> bool:
+    """Whether the node does no work, and is hoisted only for the sake of its readers."""
     if node.op.name == "Const":
-        return bool(node.outputs) and movable.is_small_constant(node.outputs[0])
-    return movable.is_plain_identity(node)
+        return bool(node.outputs) and hoisting.is_small_constant(node.outputs[0])
+    return hoisting.is_plain_identity(node)
 
 
-def _carried(invariants: dict[Node, None]) -> list[Node]:
-    """Those whose value the rest of the body reads. Folding deals with constant ones."""
+def _live_out(invariants: dict[Node, None]) -> list[Node]:
+    """List the invariants that the rest of the body reads. Folding deals with constant ones."""
     varying: set[Node] = set()
     for node in invariants:
         if any(v.node in varying or v.node not in invariants for v in node.inputs):
             varying.add(node)
-    work = {node for node in varying if not _is_incidental(node)}
+    work = {node for node in varying if not _is_trivial(node)}
     return [n for n in invariants if n in work and not work.issuperset(n.readers())]
 
 
 def _rebuild(
     context: Context, loop: Node, cond: Function, body: Function, invariants: dict[Node, None]
 ) -> None:
-    workspace, carried = context.workspace, _carried(invariants)
+    workspace, live_out = context.workspace, _live_out(invariants)
     copies = _copy_before(context, loop, body, invariants)
-    initial = [copies[node.outputs[0]] for node in carried]
+    initial = [copies[node.outputs[0]] for node in live_out]
     cond, body = (copying.clone(workspace, function, "hoisted") for function in (cond, body))
     assert body.body is not None
-    for node in carried:
+    for node in live_out:
         _add_loop_variable(workspace, cond, body, body.body.nodes[node.name].outputs[0])
     for node in [body.body.nodes[node.name] for node in reversed(invariants)]:
         if not node.has_readers and not node.control_successors:
             body.body.remove(node)
     for function in (cond, body):
         copying.register(workspace, function)
-    op = _longer(workspace, loop.op, cond, body, initial)
+    attrs = {"T": loop.op.attrs["T"] + tuple(value.dtype for value in initial)}
+    if shapes := loop.op.attrs.get("output_shapes"):
+        attrs["output_shapes"] = shapes + tuple(ShapeAttr(x.type.static_dims) for x in initial)
+    op = with_functions(workspace, loop.op, cond, body, **attrs)
     resolution.retarget(context, loop, op, [*loop.inputs, *initial], loop.controls)
     edits.remove_unused(context, [copies[node.outputs[0]].node for node in invariants])
-    context.record(movable.HOIST_INVARIANT, *carried)
+    context.record(hoisting.HOIST_INVARIANT, *live_out)
 
 
 def _copy_before(
@@ -132,7 +130,7 @@ def _copy_before(
 
 
 def _add_loop_variable(workspace: Workspace, cond: Function, body: Function, value: Value) -> None:
-    """Both functions take one more argument; the body reads it for `value`, and returns it."""
+    """Give both functions one more argument, which the body reads for `value` and returns."""
     copying.add_argument(workspace, cond, "hoisted", value.dtype)
     argument = copying.add_argument(workspace, body, "hoisted", value.dtype)
     assert body.body is not None
@@ -141,12 +139,3 @@ def _add_loop_variable(workspace: Workspace, cond: Function, body: Function, val
     result = body.body.add(f"result:{argument.node.name}_out", op, [argument])
     result.role = Role.KEPT | Role.PINNED
     body.results.append(result)
-
-
-def _longer(workspace: Workspace, op: Op, cond: Function, body: Function, added: list[Value]) -> Op:
-    attrs = {key: value for key, value in op.attrs.items() if key not in POSITIONAL_ATTRS}
-    attrs.update(cond=FunctionRef(cond.name), body=FunctionRef(body.name))
-    attrs["T"] += tuple(value.dtype for value in added)
-    if attrs.get("output_shapes"):
-        attrs["output_shapes"] += tuple(ShapeAttr(value.type.static_dims) for value in added)
-    return workspace.ops.get(op.name, attrs)

@@ -40,7 +40,7 @@ def narrow(context: Context, narrowing: Narrowing) -> None:
             if _is_candidate(node, position, value, narrowing)
             and _is_read_narrow(node, functions, position, narrowing)
         ]
-        if positions and copying.afford(context, *functions):
+        if positions and copying.reserve_growth(context, *functions):
             _rebuild(context, node, functions, positions, narrowing.dtype)
 
 
@@ -108,7 +108,7 @@ def _rebuild(
     key = "T" if isinstance(op, While) else "Tin"
     attrs[key] = tuple(dtype if i in positions else old for i, old in enumerate(op.attrs[key]))
     new = workspace.effects.annotate(workspace.ops.get(op.name, attrs))
-    copying.recount(workspace, op, [new])
+    copying.update_call_sites(workspace, op, [new])
     retyping.retype(context, {node: new})
     context.record(PASS_WEIGHTS_IN_16_BITS, node)
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from graphwright.analysis.effects import reads_mutable
-from graphwright.ir import Role
 from graphwright.ops.control_flow import While
 from graphwright.passes.loops.recurrent import blocks, projections
 from graphwright.passes.loops.recurrent.loop import Loop
@@ -12,13 +10,12 @@ from graphwright.rewrite import Context
 
 
 def rewrite(context: Context) -> None:
+    """Give each recurrent loop a block kernel, or else hoist its input projection."""
     # Python's gradient of a reloaded While relies on the layout of its loop variables.
     if context.workspace.reloadable and context.may_be_differentiated:
         return
     for node in [node for node in context.graph.ordered() if isinstance(node.op, While)]:
         context.check_time()
-        if not node.alive or node.role & Role.OPAQUE or reads_mutable(node):
-            continue
         if functions := copyable_functions(context, node):
             loop = Loop(context, node, *functions)
             if not blocks.use_kernel(loop):

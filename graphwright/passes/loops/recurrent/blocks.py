@@ -1,4 +1,4 @@
-"""Replaces a recognized cell, or its whole loop, by TensorFlow's kernel for it."""
+"""Replaces a recognized cell, or its whole loop, by TensorFlow's block kernel."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from graphwright.analysis import compilation
 from graphwright.ir import Array, Effect, Function, Taint, Tensor, Value, dtypes, shapes
 from graphwright.ops.traits.kernels import has_kernel
 from graphwright.passes.loops.recurrent import cells
-from graphwright.passes.loops.recurrent.cells import Gru, Linear, Lstm
+from graphwright.passes.loops.recurrent.cells import Affine, Gru, Lstm
 from graphwright.passes.loops.recurrent.loop import Loop, operands
 from graphwright.passes.remap import kernels
 from graphwright.rewrite import (
@@ -35,6 +35,7 @@ CELL_AS_BLOCK = declare(
 
 
 def use_kernel(loop: Loop) -> bool:
+    """Replace the loop by one kernel, or else its cell. Returns whether either was done."""
     context = loop.context
     if context.may_be_differentiated or not kernels.engine(context, loop.node):
         return False
@@ -43,10 +44,8 @@ def use_kernel(loop: Loop) -> bool:
         kernels.engine(context, node) for node in loop.body.body.nodes.values()
     ):
         return False
-    nodes = [
-        node for node in loop.body.body.nodes.values() if node.op.name in ("Mul", "Add", "AddV2")
-    ]
-    found = (cells.lstm(loop, x) or cells.gru(loop, x) for node in nodes for x in node.outputs)
+    nodes = loop.body.body.nodes.values()
+    found = (cells.lstm(loop, node) or cells.gru(loop, node) for node in nodes)
     cell = next((each for each in found if each and _fits(loop, each)), None)
     if cell is None:
         return False
@@ -66,7 +65,7 @@ def use_kernel(loop: Loop) -> bool:
 
 
 def _fits(loop: Loop, cell: Lstm | Gru) -> bool:
-    """The kernels do not broadcast, take no empty weights, and exist for few types."""
+    """Whether a kernel fits: they do not broadcast, need weights, and exist for few types."""
     element, workspace = loop.element(cell.x), loop.context.workspace
     assert element is not None
     shape = element.sequence.type.dims(3)[1], len(cell.gates[0].bias)
@@ -81,7 +80,7 @@ def _fits(loop: Loop, cell: Lstm | Gru) -> bool:
     return is_sized and has_weights and has_kernel(op, workspace.target.likely_device)
 
 
-def _joined(cell: Lstm | Gru, chosen: Sequence[Linear]) -> tuple[Array, Array]:
+def _packed_weights(cell: Lstm | Gru, chosen: Sequence[Affine]) -> tuple[Array, Array]:
     weights = np.block(
         [[gate.terms[source] for gate in chosen] for source in (cell.x, cell.hidden)]
     )
@@ -93,7 +92,7 @@ def _replace_cell(context: Context, cell: Lstm | Gru, body: Function) -> None:
     assert graph is not None
     name = cell.new_hidden.node.name
 
-    def own(value: Value) -> Value:
+    def cloned(value: Value) -> Value:
         return graph.nodes[value.node.name].outputs[value.index]
 
     def const(array: Array) -> Value:
@@ -104,34 +103,39 @@ def _replace_cell(context: Context, cell: Lstm | Gru, body: Function) -> None:
 
     if isinstance(cell, Lstm):
         # LSTMBlockCell would refuse an empty batch, so this is a sequence of one step.
-        weights, bias = map(const, _joined(cell, cell.gates))
+        weights, bias = map(const, _packed_weights(cell, cell.gates))
         unused = [const(np.zeros_like(cell.gates[0].bias))] * 3
-        (step,) = add("ExpandDims", own(cell.x), const(np.array(0, np.int32)))
-        start = step, own(cell.cell), own(cell.hidden)
+        (step,) = add("ExpandDims", cloned(cell.x), const(np.array(0, np.int32)))
+        start = step, cloned(cell.cell), cloned(cell.hidden)
         block = add("BlockLSTMV2", const(np.array(1, np.int64)), *start, weights, *unused, bias)
         for old, new in (cell.new_cell, block[1]), (cell.new_hidden, block[6]):
-            graph.replace_uses(own(old), *add("Squeeze", new, squeeze_dims=(0,)))
+            graph.replace_uses(cloned(old), *add("Squeeze", new, squeeze_dims=(0,)))
     else:
         matrices, biases = zip(
-            _joined(cell, cell.gates[:2]), _joined(cell, cell.gates[2:]), strict=True
+            _packed_weights(cell, cell.gates[:2]),
+            _packed_weights(cell, cell.gates[2:]),
+            strict=True,
         )
         block = add(
-            "GRUBlockCell", own(cell.x), own(cell.hidden), *map(const, (*matrices, *biases))
+            "GRUBlockCell", cloned(cell.x), cloned(cell.hidden), *map(const, (*matrices, *biases))
         )
-        graph.replace_uses(own(cell.new_hidden), block[-1])
+        graph.replace_uses(cloned(cell.new_hidden), block[-1])
 
 
 def _replace_loop(loop: Loop, cell: Lstm) -> bool:
-    node, element, steps = loop.node, loop.element(cell.x), loop.steps()
+    node, element, steps = loop.node, loop.element(cell.x), loop.trip_count()
     assert element is not None
     if (
         node.op.effect is not Effect.NONE
         or node.taints & Taint.FLOW
-        or not loop.counts(element.time)
+        or not loop.is_counter(element.time)
     ):
         return False
     hidden, state = loop.variable(cell.hidden) or 0, loop.variable(cell.cell) or 0
-    if loop.following[hidden] is not cell.new_hidden or loop.following[state] is not cell.new_cell:
+    if (
+        loop.next_values[hidden] is not cell.new_hidden
+        or loop.next_values[state] is not cell.new_cell
+    ):
         return False
     if not steps or element.sequence.type.dims(3)[0] != steps:
         return False
@@ -140,7 +144,7 @@ def _replace_loop(loop: Loop, cell: Lstm) -> bool:
     finals = [_final(loop, cell, i, steps) for i in wanted]
     if None in finals:
         return False
-    weights, bias = (b.const(Tensor.of(array)) for array in _joined(cell, cell.gates))
+    weights, bias = (b.const(Tensor.of(array)) for array in _packed_weights(cell, cell.gates))
     unused = [b.const(Tensor.of(np.zeros_like(cell.gates[0].bias)))] * 3
     start = element.sequence, node.inputs[state], node.inputs[hidden]
     block = b.BlockLSTMV2(b.const(steps, dtypes.INT64), *start, weights, *unused, bias).node
@@ -158,22 +162,22 @@ _Final = Callable[[Builder, dict[Value, Value]], Value]
 
 
 def _final(loop: Loop, cell: Lstm, variable: int, steps: int) -> _Final | None:
-    """How to get a variable's last value from the states of all steps."""
-    following, initial = loop.following[variable], loop.node.inputs[variable]
+    """Find how to build a loop variable's final value from the states of all time steps."""
+    next_values, initial = loop.next_values[variable], loop.node.inputs[variable]
     states = cell.new_cell, cell.new_hidden
-    if loop.is_unchanging(variable):
+    if loop.is_invariant(variable):
         return lambda *_: initial
-    if loop.counts(loop.body.arguments[variable].outputs[0]):
+    if loop.is_counter(loop.body.arguments[variable].outputs[0]):
         return lambda b, _: b.const(steps, initial.dtype)
-    if following in states:
-        return lambda b, each: b.GatherV2(each[following], b.indices(steps - 1), b.indices(0))
-    write, made = operands(following, "TensorListSetItem"), initial.node
+    if next_values in states:
+        return lambda b, each: b.GatherV2(each[next_values], b.indices(steps - 1), b.indices(0))
+    write, made = operands(next_values, "TensorListSetItem"), initial.node
     if write is None or loop.variable(write[0]) != variable or write[2] not in states:
         return None
     length = (
         made.inputs[1].type.ints if made.op.name == "TensorListReserve" and not made.role else None
     )
-    if length == (steps,) and loop.counts(write[1]):
+    if length == (steps,) and loop.is_counter(write[1]):
         return lambda b, each: _list_of(b, each[write[2]], made.inputs[0])
     if length == (1,) and loop.is_number(write[1], 0):
         return lambda b, each: _list_of(

@@ -1,98 +1,113 @@
-"""Recognizes LSTM and GRU cells by what they compute, however their weights are cut and joined."""
+"""Recognizes LSTM and GRU cells by what they compute, however their weights are split."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from graphwright.analysis.traversal import skip_identities
-from graphwright.ir import Array, Tensor, Value
+from graphwright.ir import Array, Node, Tensor, Value
+from graphwright.ops.bias import BiasAddition
+from graphwright.ops.binary import Add
+from graphwright.ops.joining import Splitting
 from graphwright.ops.slicing import StridedSlice
 from graphwright.passes.loops.recurrent.loop import Loop, operands
+from graphwright.rewrite import Pattern
 
-_ADDITIONS = ("Add", "AddV2", "BiasAdd")
+_LSTM = Pattern("""
+    Mul(Sigmoid(output), Tanh(maybe(Identity(
+        new_cell := Add(Mul(Sigmoid(forget), cell), Mul(Sigmoid(input), Tanh(candidate)))
+    ))))
+""")
+_GRU = Pattern("Add(Mul(z := Sigmoid(update), hidden), Mul(Sub(one, z), Tanh(candidate)))")
+_RESET_STATE = Pattern("Mul(Sigmoid(reset), state)")
 _MAX_DEPTH = 12
 
 
-class Linear(NamedTuple):
-    """The sum of each value times its matrix, and a bias."""
+class Affine(NamedTuple):
+    """An affine function: the sum of each value times its matrix, plus a bias."""
 
     terms: dict[Value, Array]
     bias: Array
 
-    def columns(self, chosen: Array) -> Linear:
-        return Linear({x: w[:, chosen] for x, w in self.terms.items()}, self.bias[chosen])
+    def columns(self, chosen: Array) -> Affine:
+        """Restrict the function to some columns of its result."""
+        return Affine({x: w[:, chosen] for x, w in self.terms.items()}, self.bias[chosen])
 
 
 class Lstm(NamedTuple):
+    """A recognized LSTM cell."""
+
     x: Value
     hidden: Value
     cell: Value
     new_hidden: Value
     new_cell: Value
-    gates: list[Linear]
+    gates: list[Affine]
     """Input, forget, candidate and output."""
 
 
 class Gru(NamedTuple):
-    """The kind that applies its reset gate before the product, as TensorFlow's kernel does."""
+    """A recognized GRU cell that applies its reset gate before the product, as the kernel does."""
 
     x: Value
     hidden: Value
     new_hidden: Value
-    gates: list[Linear]
+    gates: list[Affine]
     """Reset, update and candidate."""
 
 
-def _linear(loop: Loop, value: Value, depth: int = 0) -> Linear | None:
+def _affine(loop: Loop, value: Value, depth: int = 0) -> Affine | None:
     node = (value := skip_identities(value)).node
-    if depth > _MAX_DEPTH or node.op.signature is None or node.op.attr("data_format") == "NCHW":
+    op = node.op
+    if depth > _MAX_DEPTH or op.is_channels_first:
         return None
-    if node.op.name == "MatMul":
+    if op.name == "MatMul":
         return _product(loop, value)
-    if node.op.name in _ADDITIONS:
+    if isinstance(op, Add | BiasAddition):
         return _sum(loop, node.inputs, depth)
-    position = int(node.op.name == "Split")
-    is_cut = node.op.name in ("Split", "SplitV", "StridedSlice")
-    whole = _linear(loop, node.inputs[position], depth + 1) if is_cut else None
+    if not isinstance(op, Splitting | StridedSlice):
+        return None
+    position = op.data_operand if isinstance(op, Splitting) else 0
+    whole = _affine(loop, node.inputs[position], depth + 1)
     chosen = whole and _columns(loop, value, position, len(whole.bias))
     return whole.columns(chosen) if whole and isinstance(chosen, np.ndarray) else None
 
 
-def _product(loop: Loop, value: Value) -> Linear | None:
+def _product(loop: Loop, value: Value) -> Affine | None:
     op, (x, weights) = value.node.op, map(skip_identities, value.node.inputs)
-    matrix = loop.known(weights)
+    matrix = loop.constant(weights)
     if matrix is None or matrix.ndim != 2 or op.attr("transpose_a"):
         return None
     matrix = matrix.T if op.attr("transpose_b") else matrix
     terms = {x: matrix}
     if (parts := operands(x, "ConcatV2")) and len(parts) == 3 and parts[0] is not parts[1]:
-        element, axis = loop.element(parts[0]), loop.known(parts[2])
+        element, axis = loop.element(parts[0]), loop.constant(parts[2])
         width = element.sequence.type.dims(3)[2] if element else None
         if isinstance(width, int) and axis is not None and axis in (1, -1):
             terms = {parts[0]: matrix[:width], parts[1]: matrix[width:]}
-    return Linear(terms, np.zeros(matrix.shape[1], matrix.dtype))
+    return Affine(terms, np.zeros(matrix.shape[1], matrix.dtype))
 
 
-def _sum(loop: Loop, summands: list[Value], depth: int) -> Linear | None:
+def _sum(loop: Loop, summands: list[Value], depth: int) -> Affine | None:
     for first, second in (summands, summands[::-1]):
-        if (bias := loop.known(second)) is not None:
-            rest = _linear(loop, first, depth + 1)
+        if (bias := loop.constant(second)) is not None:
+            rest = _affine(loop, first, depth + 1)
             is_vector = rest is not None and bias.shape in ((), rest.bias.shape)
-            return Linear(rest.terms, rest.bias + bias) if rest and is_vector else None
-    a, b = (_linear(loop, x, depth + 1) for x in summands)
+            return Affine(rest.terms, rest.bias + bias) if rest and is_vector else None
+    a, b = (_affine(loop, x, depth + 1) for x in summands)
     if a is None or b is None or a.bias.shape != b.bias.shape or a.terms.keys() & b.terms.keys():
         return None
-    return Linear(a.terms | b.terms, a.bias + b.bias)
+    return Affine(a.terms | b.terms, a.bias + b.bias)
 
 
 def _columns(loop: Loop, value: Value, position: int, width: int) -> Array | None:
-    """Which columns a cut takes, if it leaves the rows alone."""
+    """Find the columns that a split or a slice takes, if it keeps all rows."""
     op = value.node.op
+    assert isinstance(op, Splitting | StridedSlice)
     arrays = [
-        np.arange(width)[None] if i == position else loop.known(x)
+        np.arange(width)[None] if i == position else loop.constant(x)
         for i, x in enumerate(value.node.inputs)
     ]
     known = [array for array in arrays if array is not None]
@@ -104,77 +119,56 @@ def _columns(loop: Loop, value: Value, position: int, width: int) -> Array | Non
                 (None, width), *(Tensor.of(x).type for x in known[1:])
             )
         else:
-            keeps_rows = known[0 if position else 2].item() in (1, -1)
+            keeps_rows = known[op.axis_operand].item() in (1, -1)
         chosen = op.outputs_for(*known)[value.index]
     except ValueError:
         return None
     return chosen[0] if keeps_rows and chosen.ndim == 2 else None
 
 
-def _either_way(value: Value, *names: str) -> list[list[Value]]:
-    pair = operands(value, *names)
-    return [pair, pair[::-1]] if pair else []
+def _gates(loop: Loop, *values: Value) -> list[Affine]:
+    """Read each value as an affine function; nothing if one is not."""
+    gates = [gate for value in values if (gate := _affine(loop, value))]
+    return gates if len(gates) == len(values) else []
 
 
-def _gate(loop: Loop, value: Value, function: str) -> Linear | None:
-    argument = operands(value, function)
-    return _linear(loop, argument[0]) if argument else None
-
-
-def _gated(loop: Loop, value: Value) -> Iterator[tuple[Linear, Value, Value]]:
-    """Each reading of the value as sigmoid(gate) * other: the gate, its sigmoid and the other."""
-    for sigmoid, other in _either_way(value, "Mul"):
-        if gate := _gate(loop, sigmoid, "Sigmoid"):
-            yield gate, sigmoid, other
-
-
-def _inputs(loop: Loop, gates: list[Linear]) -> tuple[Value, Value] | None:
-    """The element and the state, if each gate is of just these two."""
+def _inputs(loop: Loop, gates: list[Affine]) -> tuple[Value, Value] | None:
+    """Find the input and the hidden state, if every gate is a function of just these two."""
+    if not gates:
+        return None
     sources, units = list(gates[0].terms), len(gates[0].bias)
     if len(sources) != 2 or any(
-        set(gate.terms) != set(sources) or len(gate.bias) != units for gate in gates
+        g.terms.keys() != {*sources} or len(g.bias) != units for g in gates
     ):
         return None
     x, hidden = sources if loop.element(sources[0]) else sources[::-1]
-    is_cell = loop.element(x) and loop.variable(hidden) is not None
-    return (
-        (x, hidden) if is_cell and all(len(gate.terms[hidden]) == units for gate in gates) else None
-    )
+    is_square = all(len(gate.terms[hidden]) == units for gate in gates)
+    is_cell = is_square and loop.element(x) and loop.variable(hidden) is not None
+    return (x, hidden) if is_cell else None
 
 
-def lstm(loop: Loop, value: Value) -> Lstm | None:
-    for output, _, squashed in _gated(loop, value):
-        for new_cell in operands(squashed, "Tanh") or ():
-            for kept, written in _either_way(new_cell, "Add", "AddV2"):
-                for forget, _, cell in _gated(loop, kept):
-                    for admit, _, candidate in _gated(loop, written):
-                        gate = _gate(loop, candidate, "Tanh")
-                        gates = [admit, forget, gate, output] if gate else []
-                        if (
-                            gates
-                            and loop.variable(cell) is not None
-                            and (found := _inputs(loop, gates))
-                        ):
-                            return Lstm(*found, cell, value, new_cell, gates)
+def lstm(loop: Loop, node: Node) -> Lstm | None:
+    """Recognize the node as the new hidden state of an LSTM cell."""
+    for match in _LSTM.matches(node):
+        gates = _gates(loop, match["input"], match["forget"], match["candidate"], match["output"])
+        cell = skip_identities(match["cell"])
+        if loop.variable(cell) is not None and (found := _inputs(loop, gates)):
+            return Lstm(*found, cell, node.outputs[0], match["new_cell"], gates)
     return None
 
 
-def gru(loop: Loop, value: Value) -> Gru | None:
-    for kept, written in _either_way(value, "Add", "AddV2"):
-        for update, sigmoid, hidden in _gated(loop, kept):
-            for rest, squashed in _either_way(written, "Mul"):
-                pair, candidate = operands(rest, "Sub"), _gate(loop, squashed, "Tanh")
-                if not (pair and candidate and pair[1] is sigmoid and loop.is_number(pair[0], 1)):
-                    continue
-                for term in candidate.terms:
-                    for reset, _, state in _gated(loop, term):
-                        terms = {hidden if x is term else x: w for x, w in candidate.terms.items()}
-                        gates = [reset, update, Linear(terms, candidate.bias)]
-                        found = (
-                            _inputs(loop, gates)
-                            if state is hidden and hidden not in candidate.terms
-                            else None
-                        )
-                        if found and found[1] is hidden:
-                            return Gru(*found, value, gates)
+def gru(loop: Loop, node: Node) -> Gru | None:
+    """Recognize the node as the new hidden state of a GRU cell."""
+    for match in _GRU.matches(node):
+        hidden, candidate = skip_identities(match["hidden"]), _affine(loop, match["candidate"])
+        if not candidate or hidden in candidate.terms or not loop.is_number(match["one"], 1):
+            continue
+        for term in candidate.terms:
+            for inner in _RESET_STATE.matches(term.node):
+                gates = _gates(loop, inner["reset"], match["update"])
+                if gates and skip_identities(inner["state"]) is hidden:
+                    terms = {hidden if x is term else x: w for x, w in candidate.terms.items()}
+                    gates.append(Affine(terms, candidate.bias))
+                    if (found := _inputs(loop, gates)) and found[1] is hidden:
+                        return Gru(*found, node.outputs[0], gates)
     return None

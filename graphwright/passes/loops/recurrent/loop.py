@@ -1,4 +1,4 @@
-"""What is known of a While's variables: which are constant, count the steps, or hold a sequence."""
+"""Classifies a While's variables as constants, counters and input sequences, and rebuilds it."""
 
 from __future__ import annotations
 
@@ -8,26 +8,23 @@ from typing import NamedTuple
 
 from graphwright.analysis.reachability import ancestors
 from graphwright.analysis.traversal import skip_identities
-from graphwright.ir import Array, Effect, Function, FunctionRef, Node, Unsupported, Value
-from graphwright.ops.control_flow import While
+from graphwright.ir import Array, Effect, Function, Node, Unsupported, Value
+from graphwright.ops import versions
 from graphwright.passes.functions import copying, resolution
-from graphwright.passes.loops.while_invariants import POSITIONAL_ATTRS
+from graphwright.passes.loops.while_invariants import with_functions
 from graphwright.rewrite import Context, constant, edits
 
 _MAX_DEPTH = 8
 
 
-def operands(value: Value, *names: str) -> list[Value] | None:
+def operands(value: Value, op_name: str) -> list[Value] | None:
+    """List the operands of the value's producer if that is the named op, skipping Identities."""
     node = skip_identities(value).node
-    return (
-        list(map(skip_identities, node.inputs))
-        if node.op.name in names and node.op.signature
-        else None
-    )
+    return list(map(skip_identities, node.inputs)) if node.op.name in versions(op_name) else None
 
 
-class Element(NamedTuple):
-    """The step's element of a list that was made of a tensor before the loop."""
+class SequenceRead(NamedTuple):
+    """A read of one time step from a tensor list that was made of `sequence` before the loop."""
 
     variable: int
     time: Value
@@ -35,68 +32,69 @@ class Element(NamedTuple):
 
 
 class Loop:
+    """A While node together with its condition and body."""
+
     def __init__(self, context: Context, node: Node, cond: Function, body: Function) -> None:
         self.context, self.node, self.cond, self.body = context, node, cond, body
-        self.following = [skip_identities(result.inputs[0]) for result in body.results]
-        """What each variable is in the next step."""
+        self.next_values = [skip_identities(result.inputs[0]) for result in body.results]
+        """Each loop variable's value in the next iteration."""
         self._positions = {
             argument.outputs[0]: i
             for each in (cond, body)
             for i, argument in enumerate(each.arguments)
         }
-        self.known = functools.cache(self._known)
+        self.constant = functools.cache(self._constant)
 
     def variable(self, value: Value) -> int | None:
+        """Find the position of the loop variable that the value is, if it is one."""
         return self._positions.get(skip_identities(value))
 
     def initial(self, value: Value) -> Value | None:
+        """Find the While's operand for a value that is a loop variable."""
         return None if (i := self.variable(value)) is None else self.node.inputs[i]
 
-    def is_unchanging(self, variable: int) -> bool:
-        return self.variable(self.following[variable]) == variable
+    def is_invariant(self, variable: int) -> bool:
+        """Whether the body returns this loop variable unchanged."""
+        return self.variable(self.next_values[variable]) == variable
 
-    def _known(self, value: Value, depth: int = 0) -> Array | None:
-        """The array that a value of the body or the test is in every step."""
+    def _constant(self, value: Value, depth: int = 0) -> Array | None:
+        """Evaluate a value of the body or the condition that is the same in every iteration."""
         value = skip_identities(value)
         op, variable = value.node.op, self.variable(value)
-        if variable is not None and not self.is_unchanging(variable):
+        if variable is not None and not self.is_invariant(variable):
             return None
         if tensor := constant(value if variable is None else self.node.inputs[variable]):
             return tensor.array
-        if (
-            op.effect is not Effect.NONE
-            or not op.moves_data
-            or not op.has_kernel
-            or depth > _MAX_DEPTH
-        ):
+        if op.effect or not op.moves_data or not op.has_kernel or depth > _MAX_DEPTH:
             return None
-        arrays = [self.known(x, depth + 1) for x in value.node.inputs]
+        arrays = [self.constant(x, depth + 1) for x in value.node.inputs]
         try:
             return None if any(x is None for x in arrays) else op.outputs_for(*arrays)[value.index]
         except (Unsupported, ValueError):
             return None
 
     def is_number(self, value: Value, number: float) -> bool:
-        array = self.known(value)
+        """Whether the value is this scalar in every iteration."""
+        array = self.constant(value)
         return array is not None and not array.ndim and bool(array == number)
 
-    def counts(self, value: Value) -> bool:
-        """Whether it is 0 in the first step, 1 in the second, and so on."""
+    def is_counter(self, value: Value) -> bool:
+        """Whether the value is an induction variable that starts at 0 and has a step of 1."""
         if (i := self.variable(value)) is None or self.node.inputs[i].type.ints != (0,):
             return False
-        terms = operands(self.following[i], "Add", "AddV2")
+        terms = operands(self.next_values[i], "Add")
         return terms is not None and self.variable(terms[0]) == i and self.is_number(terms[1], 1)
 
-    def steps(self) -> int | None:
-        """How often the body runs, if the test only compares counters with constants."""
+    def trip_count(self) -> int | None:
+        """Compute the trip count, if the condition only compares counters with constants."""
         bounds, tests = [], [result.inputs[0] for result in self.cond.results]
         for test in tests:
             if (both := operands(test, "LogicalAnd")) and len(tests) < _MAX_DEPTH:
                 tests += both
             elif (
                 (pair := operands(test, "Less"))
-                and self.counts(pair[0])
-                and (end := self.known(pair[1])) is not None
+                and self.is_counter(pair[0])
+                and (end := self.constant(pair[1])) is not None
                 and not end.ndim
             ):
                 bounds.append(int(end))
@@ -104,64 +102,70 @@ class Loop:
                 return None
         return min(bounds, default=None)
 
-    def element(self, value: Value) -> Element | None:
+    def element(self, value: Value) -> SequenceRead | None:
+        """Recognize the value as a read from an input sequence of rank 3."""
         read = operands(value, "TensorListGetItem")
-        if read is None or (i := self.variable(read[0])) is None or not self.is_unchanging(i):
+        if read is None or (i := self.variable(read[0])) is None or not self.is_invariant(i):
             return None
         made = self.node.inputs[i].node
         if made.op.name != "TensorListFromTensor" or made.role or made.inputs[0].type.rank != 3:
             return None
-        return Element(i, read[1], made.inputs[0])
+        return SequenceRead(i, read[1], made.inputs[0])
 
     def rebuild(self, edit: Callable[[Function], None], inputs: list[Value]) -> bool:
-        """Gives the loop an edited copy of its body, less the variables that nothing reads."""
+        """Give the loop an edited copy of its body, and drop the variables that nothing reads.
+
+        Returns False, and changes nothing, if the module has no room for the copy.
+        """
         context, workspace, node = self.context, self.context.workspace, self.node
-        if not copying.afford(context, self.cond, self.body):
+        if not copying.reserve_growth(context, self.cond, self.body):
             return False
         cond, body = (copying.clone(workspace, f, "recurrent") for f in (self.cond, self.body))
         edit(body)
-        idle = [
-            i for i in range(len(inputs)) if self.is_unchanging(i) and not node.outputs[i].users
+        unread = [
+            i for i in range(len(inputs)) if self.is_invariant(i) and not node.outputs[i].users
         ]
         if context.may_be_differentiated:
             # TensorFlow's gradient finds the counter and its limit by position, and cannot extend
-            # a While that waits for a dropped operand by a control edge.
-            idle = [i for i in idle if i > 1 and not inputs[i].node.taints]
-        others = [result for i, result in enumerate(body.results) if i not in idle]
-        used = _needed(body, others) | _needed(cond, cond.results)
+            # a While that has a control dependency on a dropped operand.
+            unread = [i for i in unread if i > 1 and not inputs[i].node.taints]
+        others = [result for i, result in enumerate(body.results) if i not in unread]
+        used = _live_nodes(body, others) | _live_nodes(cond, cond.results)
         kept = [
             i
             for i in range(len(inputs))
             if node.role
-            or i not in idle
+            or i not in unread
             or not used.isdisjoint((cond.arguments[i], body.arguments[i]))
         ]
         body.results = [body.results[i] for i in kept]
         for function in (cond, body):
             function.arguments = [function.arguments[i] for i in kept]
             assert function.body is not None
-            needed = _needed(function, [*function.results, *function.arguments])
+            needed = _live_nodes(function, [*function.results, *function.arguments])
             for dead in [each for each in function.body.nodes.values() if each not in needed]:
                 function.body.remove(dead)
             copying.register(workspace, function)
-        attrs = {key: value for key, value in node.op.attrs.items() if key not in POSITIONAL_ATTRS}
-        attrs |= {
-            key: tuple(attrs[key][i] for i in kept)
+        attrs = {
+            key: tuple(entries[i] for i in kept)
             for key in ("T", "output_shapes")
-            if attrs.get(key)
+            if (entries := node.op.attrs.get(key))
         }
-        op = workspace.ops.get(
-            node.op.name, attrs | {"cond": FunctionRef(cond.name), "body": FunctionRef(body.name)}
-        )
-        assert isinstance(op, While)
-        waits = edits.anchors(context, [x for i, x in enumerate(inputs) if i not in kept])
+        op = with_functions(workspace, node.op, cond, body, **attrs)
+        dropped = edits.anchors(context, [x for i, x in enumerate(inputs) if i not in kept])
         context.graph.keep_outputs(node, [node.outputs[i] for i in kept])
-        resolution.retarget(context, node, op, [inputs[i] for i in kept], [*node.controls, *waits])
+        resolution.retarget(
+            context, node, op, [inputs[i] for i in kept], [*node.controls, *dropped]
+        )
         return True
 
 
-def _needed(function: Function, roots: list[Node]) -> set[Node]:
-    """What is left of a frozen variable's read is a control result, but need not run."""
+def _live_nodes(function: Function, roots: list[Node]) -> set[Node]:
+    """Find the nodes that the roots and the function's effects need.
+
+    A function without effects loses its control dependencies, such as what is left of a frozen
+    variable's read.
+    """
     assert function.body is not None
     effects = [
         n

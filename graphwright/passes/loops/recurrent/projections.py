@@ -1,4 +1,4 @@
-"""Multiplies a whole sequence by a loop's input weights at once, before the loop."""
+"""Hoists a recurrent cell's input projection: one MatMul handles the whole sequence."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import functools
 
 from graphwright.ir import Function, Node, Taint, Tensor, dtypes
 from graphwright.ops.numeric import FULL_FLOAT
-from graphwright.passes.loops.recurrent.loop import Element, Loop
+from graphwright.passes.loops.recurrent.loop import Loop, SequenceRead
 from graphwright.rewrite import (
     ROUNDING,
     Builder,
@@ -23,10 +23,11 @@ HOIST_PROJECTION = declare(
 
 
 def hoist(loop: Loop) -> None:
+    """Replace one input sequence of the loop by its product with the weights, plus the bias."""
     assert loop.body.body is not None
     reads = [node for node in loop.body.body.nodes.values() if node.op.name == "TensorListGetItem"]
     for read in reads if not (loop.node.role or loop.node.taints & Taint.FLOW) else ():
-        element, product = loop.element(read.outputs[0]), _sole_reader(read)
+        element, product = loop.element(read.outputs[0]), _only_successor(read)
         if (
             element
             and product
@@ -36,17 +37,16 @@ def hoist(loop: Loop) -> None:
             return
 
 
-def _sole_reader(node: Node) -> Node | None:
-    value = node.outputs[0]
-    return next(iter(value.users)) if value.has_one_use and not node.control_successors else None
+def _only_successor(node: Node) -> Node | None:
+    return None if node.control_successors else node.outputs[0].sole_user
 
 
-def _is_only_read_by(loop: Loop, element: Element, read: Node) -> bool:
-    """So the list may hold the products instead."""
+def _is_only_read_by(loop: Loop, element: SequenceRead, read: Node) -> bool:
+    """Whether nothing else sees the list, so that it may hold the products instead."""
     i, result = element.variable, loop.body.results[element.variable]
     users = loop.body.arguments[i].outputs[0].users
     is_returned = (
-        user is result or (user.op.name == "Identity" and _sole_reader(user) is result)
+        user is result or (user.op.name == "Identity" and _only_successor(user) is result)
         for user in users
         if user is not read
     )
@@ -55,20 +55,17 @@ def _is_only_read_by(loop: Loop, element: Element, read: Node) -> bool:
     )
 
 
-def _hoist(loop: Loop, element: Element, read: Node, product: Node) -> bool:
+def _hoist(loop: Loop, element: SequenceRead, read: Node, product: Node) -> bool:
     context, sequence, op = loop.context, element.sequence, product.op
-    weights = (
-        loop.known(product.inputs[1])
-        if op.name == "MatMul" and not op.attr("transpose_a")
-        else None
-    )
+    is_projection = op.name == "MatMul" and not op.attr("transpose_a")
+    weights = loop.constant(product.inputs[1]) if is_projection else None
     if weights is None or weights.ndim != 2 or not weights.size or sequence.dtype not in FULL_FLOAT:
         return False
     weights = weights.T if op.attr("transpose_b") else weights
     if sequence.type.dims(3)[2] != len(weights) or not context.allows(HOIST_PROJECTION, [product]):
         return False
-    reader, width = _sole_reader(product), weights.shape[1]
-    bias = loop.known(reader.inputs[1]) if reader and reader.op.name == "BiasAdd" else None
+    reader, width = _only_successor(product), weights.shape[1]
+    bias = loop.constant(reader.inputs[1]) if reader and reader.op.name == "BiasAdd" else None
     b = Builder(context, sequence.node if sequence.node.op.signature else loop.node)
     rows = b.MatMul(b.Reshape(sequence, b.indices([-1, len(weights)])), b.const(Tensor.of(weights)))
     if bias is not None:

@@ -1,4 +1,4 @@
-"""Whether a loop's body runs at least once. None where that is not known.
+"""Evaluates a loop's condition on entry, which tells whether its body runs at least once.
 
 Inference follows integers but not comparisons, so those are evaluated here.
 """
@@ -10,14 +10,15 @@ from collections.abc import Callable
 from graphwright.ir import Node, Role, Tensor, TensorType, Unsupported, Value, dtypes
 from graphwright.ir.tensor import Array
 from graphwright.ops.control_flow import Merge, While
-from graphwright.passes.loops.deadness import entries
+from graphwright.passes.loops.deadness import forward_inputs
 from graphwright.rewrite import EXACT, Context, declare
 
-SKIP_LOOP = declare("skip_loop", EXACT, "A loop whose first test is false goes.")
+SKIP_LOOP = declare("skip_loop", EXACT, "Removes a loop whose condition is false on entry.")
 _MAX_DEPTH = 6
 
 
 def of_while(context: Context, loop: Node) -> bool | None:
+    """Evaluate a While's condition on its initial values; None if the result is unknown."""
     assert isinstance(loop.op, While)
     workspace = context.workspace
     cond = workspace.module.functions.get(loop.op.cond.name)
@@ -27,27 +28,28 @@ def of_while(context: Context, loop: Node) -> bool | None:
         return None
     declared = {arg: [value.type] for arg, value in zip(cond.arguments, loop.inputs, strict=True)}
     types = workspace.inference.suppose(cond.body, declared)
-    return _decide(cond.results[0].inputs[0], types.__getitem__)
+    return _truth(cond.results[0].inputs[0], types.__getitem__)
 
 
 def of_frame(loop_cond: Node) -> bool | None:
-    return _decide(loop_cond.inputs[0], _type_on_entry)
+    """Evaluate a Switch/Merge loop's LoopCond in its first iteration; None if unknown."""
+    return _truth(loop_cond.inputs[0], _type_on_entry)
 
 
 def _type_on_entry(value: Value) -> TensorType:
     node = value.node
     if isinstance(node.op, Merge) and not value.index and not node.role:
-        first, *others = entries(node) or [value]
+        first, *others = forward_inputs(node) or [value]
         return value.type if others else first.type
     return value.type
 
 
-def _decide(test: Value, type_of: Callable[[Value], TensorType]) -> bool | None:
-    answer = _scalar(test, type_of, _MAX_DEPTH)
+def _truth(test: Value, type_of: Callable[[Value], TensorType]) -> bool | None:
+    answer = _evaluate(test, type_of, _MAX_DEPTH)
     return None if answer is None else bool(answer)
 
 
-def _scalar(value: Value, type_of: Callable[[Value], TensorType], depth: int) -> Array | None:
+def _evaluate(value: Value, type_of: Callable[[Value], TensorType], depth: int) -> Array | None:
     known, node = type_of(value), value.node
     if known.shape == () and known.ints is not None:
         return Tensor.of(known.ints[0], known.dtype).array
@@ -55,7 +57,7 @@ def _scalar(value: Value, type_of: Callable[[Value], TensorType], depth: int) ->
     is_followed = op.name == "Identity" or (op.elementwise and value.dtype is dtypes.BOOL)
     if not is_followed or op.effect or node.role & Role.FED or not depth:
         return None
-    operands = [_scalar(operand, type_of, depth - 1) for operand in node.inputs]
+    operands = [_evaluate(operand, type_of, depth - 1) for operand in node.inputs]
     if op.name == "Identity":
         return operands[0]
     if any(operand is None for operand in operands):

@@ -1,4 +1,4 @@
-"""Stores large float32 constants in fewer bits, with ops that turn them back into float32."""
+"""Stores large float32 constants in fewer bits, with ops that convert them back to float32."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from graphwright.rewrite import (
     LOSSY,
     Builder,
     Context,
+    commit,
     declare,
-    edits,
 )
 
 STORE_WEIGHT = declare(
@@ -28,25 +28,25 @@ class _Stored(NamedTuple):
     values: Array
     scales: Array | None
     error: float
-    """The norm of what rounding changed, over the weight's own."""
+    """The norm of the rounding error, relative to the weight's norm."""
 
 
 def run(context: Context) -> None:
+    """Compress each weight to the form that `--store-weights` names, and record its error."""
     workspace, nodes = context.workspace, list(context.graph.nodes.values())
     if not workspace.options.freeze and any(isinstance(node.op, Variable) for node in nodes):
         workspace.warn("--store-weights leaves variables as they are; add --freeze")
     if not context.allows(STORE_WEIGHT):
         return
+    form = workspace.options.store_weights
     for node in filter(_is_weight, nodes):
         context.check_time()
         assert isinstance(node.op, Const)
         weight = node.op.value.array
         with np.errstate(all="ignore"):
-            stored = (_as_int8 if workspace.options.store_weights == "int8" else _as_float16)(
-                weight
-            )
+            stored = _as_int8(weight) if form == "int8" else _as_float16(weight)
         if not np.isfinite(stored.error):
-            context.skip(node, f"{workspace.options.store_weights} cannot hold its values")
+            context.skip(node, f"{form} cannot hold its values")
             continue
         _replace(context, node, stored)
         workspace.weight_errors[node.name] = max(
@@ -56,7 +56,7 @@ def run(context: Context) -> None:
 
 
 def _is_weight(node: Node) -> bool:
-    """Vectors are biases and statistics: small, and the first to suffer from rounding."""
+    """Whether it is a large float32 matrix. Vectors are small, and suffer most from rounding."""
     if not isinstance(node.op, Const) or node.role & Role.OPAQUE:
         return False
     value = node.op.value
@@ -77,7 +77,7 @@ def _as_float16(weight: Array) -> _Stored:
 
 
 def _as_int8(weight: Array) -> _Stored:
-    """With a scale for each index of whichever axis loses least. Zero stays zero."""
+    """Quantize symmetrically, with per-channel scales along the axis that gives the least error."""
     most = weight.size // _FEWEST_PER_SCALE
     axes: list[int | None] = [axis for axis, size in enumerate(weight.shape) if 1 < size <= most]
     return min(
@@ -93,11 +93,8 @@ def _scaled_along(weight: Array, axis: int | None) -> _Stored:
 
 
 def _replace(context: Context, node: Node, stored: _Stored) -> None:
-    b, controls = Builder(context, node), list(node.controls)
+    b = Builder(context, node)
     result = b.Cast(b.const(Tensor.of(stored.values)), DstT=dtypes.FLOAT32)
     if stored.scales is not None:
         result = b.Mul(result, b.const(Tensor.of(stored.scales)))
-    for source in (each for each in b.created if not each.inputs):  # They keep it in its loop.
-        context.graph.add_controls(source, controls)
-    edits.replace_op(context, node, result.node.op, result.node.inputs, ())
-    context.graph.remove(result.node)
+    commit(b, result)

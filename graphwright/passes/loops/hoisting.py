@@ -1,4 +1,4 @@
-"""Which nodes may run before their loop, if their operands do not change in it."""
+"""Decides which loop-invariant nodes are worth hoisting, and safe to run speculatively."""
 
 from __future__ import annotations
 
@@ -11,12 +11,10 @@ HOIST_INVARIANT = declare(
     "hoist_invariant", EXACT, "Work that is the same in every iteration moves out of its loop."
 )
 _SMALL_BYTES = 1024
-_BROADCASTING = frozenset(
-    ("Add", "AddV2", "Sub", "Mul", "RealDiv", "Pow", "Maximum", "Minimum", "SquaredDifference")
-)
 
 
 def is_movable(context: Context, node: Node) -> bool:
+    """Whether the node is pure float work that may leave its loop."""
     op = node.op
     if op.effect or op.functions or op.name == "Identity" or "_class" in op.attrs:
         return False
@@ -27,17 +25,18 @@ def is_movable(context: Context, node: Node) -> bool:
 
 
 def is_small_constant(value: Value) -> bool:
-    """Whether moved work may take a copy of this operand along."""
+    """Whether the value is a constant that is cheap to clone along with its reader."""
     tensor = constant(value)
     return tensor is not None and tensor.stored_bytes <= _SMALL_BYTES and not value.node.role
 
 
 def is_plain_identity(node: Node) -> bool:
+    """Whether the node is an Identity without an effect or a role."""
     return node.op.name == "Identity" and not node.op.effect and not node.role
 
 
 def cannot_fail(node: Node, operands: Sequence[TensorType]) -> bool:
-    """Hoisted work also runs when the loop does not, so it must not be able to raise."""
+    """Whether the node is safe to speculate: hoisted work also runs when the loop does not."""
     op = node.op
     if not all(operand.dtype.is_float for operand in operands):
         return False
@@ -46,7 +45,7 @@ def cannot_fail(node: Node, operands: Sequence[TensorType]) -> bool:
         if (len(a), len(b)) != (2, 2):
             return False
         return shapes.same((a[not op.attr("transpose_a")],), (b[op.attr("transpose_b")],))
-    if op.name in _BROADCASTING:
+    if op.elementwise and len(operands) == 2:
         left, right = (operand.shape for operand in operands)
         return () in (left, right) or shapes.same(left, right)
     return op.elementwise and len(operands) == 1
