@@ -23,7 +23,7 @@ _FEED = Role.KEPT | Role.PINNED | Role.FED
 
 @dataclass
 class Interface:
-    """The nodes that the outside refers to. They go by name, as a custom pass rebuilds the graph."""
+    """The nodes that the outside refers to, by name, as a custom pass rebuilds the graph."""
 
     roles: dict[str, int] = field(default_factory=dict)
     captured: list[tuple[str, str]] = field(default_factory=list)
