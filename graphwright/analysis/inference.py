@@ -6,6 +6,7 @@ so two values with the same symbol have the same size in every run.
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -25,6 +26,7 @@ from graphwright.ir import (
 )
 from graphwright.ir.shapes import UNKNOWN_TYPE
 from graphwright.ops.control_flow import Functional
+from graphwright.ops.sources import Const
 
 Declared = Mapping[Node, Sequence[TensorType]]
 """The types of sources and feeds that are to be believed."""
@@ -33,6 +35,7 @@ INFERENCE_ERRORS = ValueError, IndexError, ArithmeticError
 """What `Op.infer` raises for operands that the op does not take."""
 
 _BODY_VISITS_PER_NODE = 30
+_SOURCE, _TYPE = Effect.SOURCE, operator.attrgetter("type")
 
 
 class Inference:
@@ -60,10 +63,12 @@ class Inference:
         """Infer one node's outputs. Returns the readers that this made stale."""
         node.stale = False
         op = node.op
-        if op.effect is Effect.SOURCE or node.role & Role.FED or op.signature is None:
+        if node.role & Role.FED or op.effect is _SOURCE or op.signature is None:
             types, has_gaps = self.declared.get(node) or _unknown_outputs(node), True
+        elif type(op) is Const and not op.value.dtype.is_ref:
+            types, has_gaps = (op.value.type,), False
         else:
-            key = (op, *[value.type for value in node.inputs])
+            key = (op, *map(_TYPE, node.inputs))
             types, has_gaps = self._outputs.get(key) or self._apply_rule(key)
         affected: list[Node] = []
         for value, new in zip(node.outputs, types):  # noqa: B905 (hot)

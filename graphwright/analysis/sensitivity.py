@@ -55,6 +55,9 @@ class Sensitivity:
         """How much of each graph's log has been read."""
         self._outdated: set[Graph] = set()
         self._pending: dict[Node, None] = {}
+        self._static: set[Node] = set()
+        self._deferred: dict[Node, None] = {}
+        """Work on constants alone makes only constants sensitive, which few ask about."""
         self._cleared: set[Node] = set()
         """Nodes on constants whose error is known to stay small."""
 
@@ -77,6 +80,7 @@ class Sensitivity:
             return False
         # What is computed from constants can be tried out, which also shows cancellation.
         if (growth := error_bounds.follow(node)) is None:
+            self._settle(node)
             return self._level_after(node) > 0
         if growth.is_magnified or any(self._is_exposed(*use) for use in growth.uses):
             return True
@@ -85,6 +89,7 @@ class Sensitivity:
 
     def _is_exposed(self, value: Value, reader: Node) -> bool:
         """Whether this reader makes a difference of a constant's small relative error."""
+        self._settle(reader)
         if reader.op.functions or isinstance(reader.op, FunctionResult):
             return value in self._levels
         positions = (i for i, operand in enumerate(reader.inputs) if operand is value)
@@ -102,7 +107,17 @@ class Sensitivity:
         self._follow([graph])
         pending = self._pending
         while pending:
-            self._visit(pending.popitem()[0])
+            if (node := pending.popitem()[0]) in self._static:
+                self._deferred[node] = None
+            else:
+                self._visit(node)
+
+    def _settle(self, node: Node) -> None:
+        """Catch up on the deferred work, if the levels around this node depend on it."""
+        if node in self._static:
+            self._pending, self._deferred = self._deferred, {}
+            while self._pending:
+                self._visit(self._pending.popitem()[0])
 
     def _restart(self, graph: Graph) -> None:
         self._outdated.remove(graph)
@@ -119,7 +134,14 @@ class Sensitivity:
         for graph in graphs:
             start, self._followed[graph] = self._followed.get(graph), len(graph.log)
             for node in graph.nodes.values() if start is None else dict.fromkeys(graph.log[start:]):
-                if not node.alive or not (node.inputs or node.op.functions):
+                if not node.alive:
+                    continue
+                if _is_static(node, self._static):
+                    self._static.add(node)
+                elif node in self._static:  # Its readers are no longer static either.
+                    self._static.clear()
+                    self._pending |= self._deferred
+                if not (node.inputs or node.op.functions):
                     continue
                 if node.op.functions:
                     bodies = (function.body for function in self._calls.add(node))
@@ -193,6 +215,13 @@ def _level_at_edge(node: Node, operand: Value) -> int:
 def _is_plain_power(exponent: Value) -> bool:
     tensor = constant(exponent)
     return tensor is not None and any(map(tensor.is_all, _PLAIN_POWERS))
+
+
+def _is_static(node: Node, static: set[Node]) -> bool:
+    for value in node.inputs:
+        if value.node not in static:
+            return False
+    return not (node.op.effect or node.op.functions)
 
 
 def _written(node: Node, traits: _Traits) -> list[Value]:

@@ -19,7 +19,7 @@ from graphwright.ops.signatures import shape_attr
 from graphwright.protos.graph_pb2 import AttrValue, NameAttrList
 from graphwright.protos.tensor_pb2 import TensorProto, TensorShapeProto
 
-_TENSOR = 8
+_LIST, _STRING, _TENSOR = 1, 2, 8
 _FIELDS: dict[type, str] = {
     str: "s",
     int: "i",
@@ -37,6 +37,12 @@ def decode(data: Buffer) -> Any:
     found = wire.fields(data)
     if len(found) == 1 and found[0][:2] == (_TENSOR, wire.DELIMITED):
         return tensors.decode(data[found[0][3] :])
+    if len(found) == 1 and found[0][:2] == (_STRING, wire.DELIMITED):
+        return str(data[found[0][3] :], "utf-8", "surrogateescape")
+    if len(found) == 1 and found[0][:2] == (_LIST, wire.DELIMITED):  # As `_class` is.
+        items = wire.fields(data, found[0][3])
+        if all(item[:2] == (_STRING, wire.DELIMITED) for item in items):
+            return tuple(str(data[at:stop], "utf-8", "surrogateescape") for *_, at, stop in items)
     proto = AttrValue.FromString(bytes(data))
     value = from_proto(proto)
     # Whatever we do not model, such as a named dimension or a newer field, is kept whole.

@@ -12,6 +12,7 @@ from graphwright.formats.nodes import Unlinked
 from graphwright.ir import CycleError, Graph, Node, Value
 from graphwright.ops import registry
 from graphwright.ops.registry import Misfit
+from graphwright.ops.sources import Const
 
 
 def add_nodes(graph: Graph, unlinked: list[Unlinked]) -> None:
@@ -21,20 +22,16 @@ def add_nodes(graph: Graph, unlinked: list[Unlinked]) -> None:
         if nodes.setdefault(node.name, node) is not node:
             raise InputError(f"two nodes are named {node.name!r}")
         expected = node.op.input_count
-        if expected is not None and expected != (count := _operand_count(inputs)):
+        count = len(inputs)
+        for text in inputs:
+            count -= text[:1] == "^"
+        if expected is not None and expected != count:
             reason = f"has {count} inputs, not {expected}"
             extras = node.extras
             graph.keep_outputs(node, [])
             graph.set_op(node, Misfit(node.op.name, node.op.attrs, reason), extras)
     if "" in nodes:
         raise InputError(f"a {nodes[''].op.name} node has no name")
-
-
-def _operand_count(inputs: list[str]) -> int:
-    count = len(inputs)
-    for text in inputs:
-        count -= text[:1] == "^"
-    return count
 
 
 def link(graph: Graph, unlinked: list[Unlinked], resolve: Callable[[Graph, str], Value]) -> None:
@@ -70,6 +67,8 @@ def mistyped(graph: Graph) -> dict[Node, Misfit]:
     disallowed = functools.cache(registry.disallowed_type)
     for node in graph.nodes.values():
         op = node.op
+        if type(op) is Const:  # It takes any type, and there are many.
+            continue
         reason = disallowed(op)
         for value, needed in zip(node.inputs, op.input_dtypes):  # noqa: B905 (hot)
             made = value.node.op.output_dtypes

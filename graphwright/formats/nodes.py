@@ -6,23 +6,18 @@ is decoded once and encoded once, which is most of why reading and writing are f
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple, TypeAlias
-
-import numpy as np
+from typing import Any, TypeAlias
 
 from graphwright.errors import InputError
-from graphwright.formats import attributes, wire
+from graphwright.formats import attributes, tensors, wire
 from graphwright.ir import Extras, Node, Op, ShapeAttr, Tensor
 from graphwright.ops import OpTable
-from graphwright.ops.sources import Const
 
 _NAME, _OP, _INPUT, _DEVICE, _ATTR = 1, 2, 3, 4, 5
 _SHAPE_HINT = "_output_shapes"
 _CACHED_BYTES = 1024
 _SHOWN_ELEMENTS = 16
-_VALUE_KEY = wire.delimited(1, b"value")
-_PATH_TO_CONTENT = 2, 8, 4
-"""From an attribute's entry to its value, its tensor, and that tensor's content."""
+_FRAMES_PER_LENGTH = 4
 
 Unlinked: TypeAlias = tuple[Node, list[str]]
 """A node, and its inputs as the file spells them."""
@@ -30,60 +25,22 @@ _Tail: TypeAlias = tuple[Op, str, Extras | None]
 """What the remainder of a NodeDef holds: the op with its attributes, the device, and extras."""
 
 
-class _ConstLayout(NamedTuple):
-    """The bytes of a Const's remainder around its tensor's content. Weights of one type and shape
-    differ in that content only, so the rest need not be parsed again."""
-
-    before: bytes
-    after: bytes
-    tensor_start: int
-    example: Tensor
-    device: str
-    extras: Extras | None
-
-    @staticmethod
-    def of(tail: Any, found: list[wire.Field], known: _Tail) -> _ConstLayout | None:
-        """None unless the tensor ends in dense content."""
-        op, device, extras = known
-        if type(op) is not Const or len(op.attrs) != 2 or op.value.dtype.numpy in (None, object):
-            return None
-        path = [f for f in found if f[0] == _ATTR and tail[f[3] : f[3] + 7] == _VALUE_KEY][-1:]
-        for number in _PATH_TO_CONTENT:
-            inner = wire.fields(tail, *path[-1][3:]) if path else []
-            if not inner or inner[-1][:2] != (number, wire.DELIMITED):
-                return None
-            path.append(inner[-1])
-        start, stop = path[-1][3:]
-        before, after = bytes(tail[:start]), bytes(tail[stop:])
-        is_dense = stop > start and stop - start == op.value.stored_bytes
-        return (
-            _ConstLayout(before, after, path[-2][3], op.value, device, extras) if is_dense else None
-        )
-
-    def tensor(self, tail: Any) -> Tensor | None:
-        start, stop = len(self.before), len(tail) - len(self.after)
-        if tail[:start] != self.before or tail[stop:] != self.after:
-            return None
-        dtype = self.example.dtype
-        stored = np.frombuffer(tail[start:stop], dtype.numpy)
-        return Tensor(dtype, self.example.shape, stored, tail[self.tensor_start : stop])
-
-
 class NodeReader:
     """Reads the NodeDefs of one file."""
 
     def __init__(self, ops: OpTable) -> None:
         self.ops = ops
-        self._tails: dict[tuple[bytes, bytes], _Tail] = {}
-        self._layouts: dict[int, _ConstLayout] = {}
+        self._tails: dict[tuple[bytes, bytes | frozenset[bytes]], _Tail] = {}
+        """By an op's name, and the remainder's bytes or, as maps have no order, its fields."""
         self._entries: dict[bytes, tuple[str, Any]] = {}
+        self._frames: dict[int, list[tensors.Frame]] = {}
 
     def read(self, view: memoryview) -> Unlinked:
         """Make a node without edges from an encoded NodeDef."""
-        small = len(view) <= _CACHED_BYTES
+        end = len(view)
+        small = end <= _CACHED_BYTES
         data: Any = view.tobytes() if small else view
-        name, op_name, inputs = "", b"", []
-        at, end = 0, len(data)
+        name, op_name, inputs, at = "", b"", [], 0
         while at < end - 1 and (tag := data[at]) in (0x0A, 0x12, 0x1A):
             length, start = data[at + 1], at + 2
             if length >= 0x80:
@@ -99,52 +56,65 @@ class NodeReader:
             raise wire.WireError("a node's field runs past its end")
         tail = data[at:]
         known = self._tails.get((op_name, tail)) if small else None
-        layout = self._layouts.get(len(tail)) if known is None and op_name == b"Const" else None
-        if layout and (tensor := layout.tensor(tail)):
-            known = self.ops.constant(tensor), layout.device, layout.extras
-        elif known is None:
-            found = wire.fields(tail)
-            if any(field[0] <= _INPUT and field[1] == wire.DELIMITED for field in found):
-                return self.read(_in_field_order(view))
+        if known is None:
             try:
-                known = self._read_tail(op_name.decode(), tail, found)
+                known = self._read_tail(op_name, tail, small)
             except InputError as error:
                 raise InputError(f"node {name!r}: {error}") from None
+            if known is None:
+                return self.read(_in_field_order(view))
             if small:
                 self._tails[op_name, tail] = known
-            if op_name == b"Const" and (layout := _ConstLayout.of(tail, found, known)):
-                self._layouts[len(tail)] = layout
         return Node(name, *known), inputs
 
-    def _read_tail(self, op_name: str, tail: Any, found: list[wire.Field]) -> _Tail:
+    def _read_tail(self, op_name: bytes, tail: Any, small: bool) -> _Tail | None:
+        """None if it holds a field that belongs before it."""
+        found = wire.fields(tail)
+        key = (op_name, frozenset([tail[f[2] : f[4]] for f in found])) if small else None
+        if key and (known := self._tails.get(key)):
+            return known
         device, rest = "", b""
         attrs: dict[str, Any] = {}
         for number, kind, start, at, stop in found:
-            if number == _ATTR and kind == wire.DELIMITED:
-                key, attrs[key] = self._read_entry(tail[at:stop])
-            elif number == _DEVICE and kind == wire.DELIMITED:
+            if kind != wire.DELIMITED or number > _ATTR:
+                rest += tail[start:stop]
+            elif number == _ATTR:
+                attr, attrs[attr] = self._read_entry(tail[at:stop])
+            elif number == _DEVICE:
                 device = str(tail[at:stop], "utf-8")
             else:
-                rest += tail[start:stop]
+                return None
+        is_unordered = len(found) == len(attrs) + bool(device)
         hint = attrs.pop(_SHAPE_HINT, None)
-        if type(hint) is not tuple or not all(type(shape) is ShapeAttr for shape in hint):
+        if type(hint) is not tuple or not hint or type(hint[0]) is not ShapeAttr:
             hint = None
         if not op_name:
             raise InputError("it has no op")
-        value = attrs.get("value") if op_name == "Const" else None
+        value = attrs.get("value") if op_name == b"Const" else None
         if type(value) is Tensor and attrs.get("dtype", value.dtype) is not value.dtype:
             raise InputError(f"it is declared {attrs['dtype']}, but its value is {value.dtype}")
-        return self.ops.get(op_name, attrs), device, Extras(hint, rest) if hint or rest else None
+        extras = Extras(hint, rest) if hint or rest else None
+        known = self.ops.get(op_name.decode(), attrs), device, extras
+        if key and is_unordered:
+            self._tails[key] = known
+        return known
 
     def _read_entry(self, entry: Any) -> tuple[str, Any]:
         if small := len(entry) <= _CACHED_BYTES:
             entry = bytes(entry)
             if known := self._entries.get(entry):
                 return known
-        parts = {number: entry[at:stop] for number, _, _, at, stop in wire.fields(entry)}
-        known = str(parts.get(1, b""), "utf-8"), attributes.decode(parts.get(2, b""))
+        for frame in self._frames.get(len(entry), ()):
+            if tensor := frame.read(entry):
+                return "value", tensor
+        parts = {number: (at, stop) for number, _, _, at, stop in wire.fields(entry)}
+        key, value = (entry[slice(*parts.get(number, (0, 0)))] for number in (1, 2))
+        known = str(key, "utf-8"), attributes.decode(value)
         if small:
             self._entries[entry] = known
+        if known[0] == "value" and type(known[1]) is Tensor and parts[2][1] == len(entry):
+            frames = self._frames.setdefault(len(entry), [])
+            frames[:] = [*tensors.Frame.around(known[1], entry), *frames[:_FRAMES_PER_LENGTH]]
         return known
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -29,6 +30,39 @@ _LIST_FIELDS = {
     dtypes.STRING: "string_val",
 }
 _QUANTIZED_BYTES = {11: 1, 12: 1, 13: 4, 15: 2, 16: 2}
+
+
+class Frame(NamedTuple):
+    """The bytes before a dense tensor's content, in a message that ends with that content.
+
+    Weights of one type and shape have the same frame, so it need not be parsed again.
+    """
+
+    prefix: bytes
+    start: int
+    """Where the TensorProto starts."""
+    example: Tensor
+
+    @staticmethod
+    def around(tensor: Tensor, message: Buffer) -> list[Frame]:
+        """The frame of a tensor that was decoded from the end of this message, if it has one."""
+        encoded, size = tensor.encoded, tensor.stored_bytes
+        if not encoded or tensor.dtype.numpy in (None, object):
+            return []
+        head, start = len(encoded) - size, len(message) - len(encoded)
+        last = wire.fields(encoded)[-1]
+        if last[:2] != (_CONTENT, wire.DELIMITED) or last[3] != head or not size:
+            return []
+        prefix = bytes(message[: start + head])
+        return [Frame(prefix, start, tensor)] if prefix[start:] == encoded[:head] else []
+
+    def read(self, message: Buffer) -> Tensor | None:
+        """The tensor in a message of the same length, if that has this frame."""
+        prefix, start, example = self
+        if message[: len(prefix)] != prefix:
+            return None
+        stored = np.frombuffer(message, example.dtype.numpy, offset=len(prefix))
+        return Tensor(example.dtype, example.shape, stored, message[start:])
 
 
 def decode(data: Buffer) -> Tensor:

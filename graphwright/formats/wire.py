@@ -55,6 +55,9 @@ def fields(data: Buffer, start: int = 0, end: int | None = None) -> list[Field]:
             if at < end and data[at] < 0x80:
                 length = data[at]
                 at += 1
+            elif at + 1 < end and data[at + 1] < 0x80:
+                length = data[at] & 0x7F | data[at + 1] << 7
+                at += 2
             else:
                 length, at = read_varint(data, at)
             stop = at + length

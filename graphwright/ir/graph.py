@@ -7,6 +7,7 @@ anywhere but in this module.
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterable, Sequence
 from typing import Final, NamedTuple
 
@@ -16,6 +17,7 @@ from graphwright.ir.op import Op
 from graphwright.ir.shapes import UNKNOWN_TYPE, TensorType
 
 _MANY_OPERANDS = 32
+_PRODUCER = operator.attrgetter("node")
 
 
 class Role:
@@ -149,7 +151,7 @@ class Node:
 
     def predecessors(self) -> list[Node]:
         """The producers of the operands, and then the control inputs."""
-        return [*[value.node for value in self.inputs], *self.controls]
+        return [*map(_PRODUCER, self.inputs), *self.controls]
 
     def output(self, index: int) -> Value:
         """The output of this number. An unknown op has as many as are asked for."""

@@ -34,7 +34,7 @@ class Tensor:
     which exist only as `encoded`, the TensorProto that was read.
     """
 
-    __slots__ = ("_hash", "dtype", "encoded", "shape", "size", "stored")
+    __slots__ = ("_hash", "dtype", "encoded", "is_readable", "shape", "size", "stored")
 
     def __init__(
         self,
@@ -48,6 +48,12 @@ class Tensor:
         self.size = math.prod(shape)
         self.stored = stored
         self.encoded = encoded
+        self.is_readable = (
+            stored is not None
+            and len(shape) <= _NUMPY_MAX_RANK
+            and (self.size <= _MAX_PADDED_ELEMENTS or len(stored) in (1, self.size))
+        )
+        """Whether `array` exists and costs no unreasonable memory."""
         self._hash: int | None = None
 
     @classmethod
@@ -63,14 +69,6 @@ class Tensor:
         """A splat: a tensor of one repeated element."""
         stored = np.asarray(value, dtype.numpy).reshape(1)
         return cls(dtype, shape, stored if all(shape) else stored[:0])
-
-    @property
-    def is_readable(self) -> bool:
-        """Whether `array` exists and costs no unreasonable memory."""
-        stored = self.stored
-        if stored is None or len(self.shape) > _NUMPY_MAX_RANK:
-            return False
-        return len(stored) in (1, self.size) or self.size <= _MAX_PADDED_ELEMENTS
 
     @property
     def is_compact(self) -> bool:

@@ -18,8 +18,9 @@ from graphwright.rewrite import Context, Workspace
 
 def fetches_backward_pass(interface: Interface, graph: Graph) -> bool:
     """Whether a fetch that the user or a signature names needs a gradient or an update."""
-    needed = ancestors(graph.nodes[name] for name in interface.requested)
-    return any(node.op.is_backward for node in needed)
+    backward = [node for node in graph.nodes.values() if node.op.is_backward]
+    requested = (graph.nodes[name] for name in interface.requested)
+    return bool(backward) and not ancestors(requested).isdisjoint(backward)
 
 
 def has_variables(module: Module) -> bool:
@@ -73,7 +74,8 @@ def _analyze(workspace: Workspace, graph: Graph, arguments: Sequence[Node] = ())
     graph.sort()
     role_of = functools.cache(workspace.role_of)
     for node in graph.nodes.values():
-        node.role |= role_of(node.op)
+        if type(node.op) is not Const or len(node.op.attrs) > 2:
+            node.role |= role_of(node.op)
     mark_taints(graph, workspace.effects, arguments)
 
 
@@ -81,8 +83,9 @@ def repair_colocation(graph: Graph, ops: OpTable) -> None:
     """Where the node that a group is named after has gone, name it after a remaining member."""
     leaders: dict[str, str] = {}
     for node in graph.nodes.values():
-        if not (groups := node.op.colocation_groups):
+        if "_class" not in node.op.attrs:
             continue
+        groups = node.op.colocation_groups
         repaired = tuple(
             group
             if not group.startswith("loc:@") or group[5:] in graph.nodes

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from graphwright.formats import graph_def
+from graphwright.ops.sources import Const
 from graphwright.ops.traits import releases
 from graphwright.phrases import listing
 from graphwright.rewrite import Workspace
@@ -12,6 +13,7 @@ def requirements(workspace: Workspace) -> dict[str, int]:
     """What the module's ops ask of TensorFlow, each with the first GraphDef version to have it."""
     device = workspace.target.likely_device
     ops = {node.op for graph in workspace.module.graphs() for node in graph.nodes.values()}
+    ops = {op for op in ops if type(op) is not Const}
     return {what: since for op in ops for what, since in releases.requirements(op, device).items()}
 
 

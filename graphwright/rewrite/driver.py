@@ -3,8 +3,9 @@ devices, control edges and sensitive values."""
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterable
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from graphwright.ir import Effect, Node, Op, Role, Taint, Tensor, Value
 from graphwright.rewrite import edits
@@ -15,6 +16,7 @@ from graphwright.rewrite.rules import ROUNDING, PatternRule, Replacement, RuleSe
 from graphwright.rewrite.worklist import worklist
 
 _REWRITES_PER_NODE = 20
+_PRODUCER_NAME = operator.attrgetter("node.op.name")
 _Candidate: TypeAlias = tuple[PatternRule, bool]
 """A rule to try, and whether it rounds."""
 
@@ -27,17 +29,17 @@ def apply_rules(context: Context, rules: RuleSet, *, readers_first: bool = False
     """Rewrite the graph to a fixed point. With `readers_first`, the largest pattern wins."""
     context.workspace.observer.rules_applied(context, rules)
     key = rules, context.numerics
-    candidates: dict[tuple[Op, tuple[str, ...]], list[_Candidate]]
+    candidates: dict[tuple[Any, ...], list[_Candidate]]
     candidates = context.cache.setdefault(key, {})
     budget = _REWRITES_PER_NODE * (len(context.graph.nodes) + 50)
     for node in worklist(context, key, rules.op_names, readers_first):
         operands = node.inputs
         if not operands or node.role & Role.OPAQUE:
             continue
-        shape = node.op, tuple([value.node.op.name for value in operands[:4]])
+        shape: tuple[Any, ...] = node.op, *map(_PRODUCER_NAME, operands[:4])
         found = candidates.get(shape)
         if found is None:
-            found = candidates[shape] = _candidates(context, rules, *shape)
+            found = candidates[shape] = _candidates(context, rules, node.op, shape[1:])
         for rule, rounds in found:
             if (matches := rule.pattern.matches(node)) and _try(
                 context, rule, rounds, node, matches

@@ -200,9 +200,12 @@ def _is_cheap_to_forward(sources: int, targets: int) -> bool:
 
 def bypass(context: Context, node: Node, values: Sequence[Value], controls: list[Node]) -> bool:
     """Delete a node whose outputs equal `values` once `controls` have run, if that is safe."""
-    if node.role or not all(_may_read_directly(node, value) for value in values):
+    if node.role:
         return False
-    readers, successors = node.readers(), list(node.control_successors)
+    for value in values:
+        if not _may_read_directly(node, value):
+            return False
+    readers, successors = node.readers() if controls else [], node.control_successors
     if controls and not (
         _is_cheap_to_forward(len(controls), len(readers) + len(successors))
         and all(map(accepts_controls, readers))
@@ -277,7 +280,7 @@ def _crossings(sources: Iterable[Node], targets: Collection[Node]) -> int:
 
 def is_unused(node: Node) -> bool:
     """Whether the node matters only as a link between control edges, if at all."""
-    return node.op.effect <= Effect.READS and not node.role and not node.has_readers
+    return not (node.role or node.has_readers) and node.op.effect <= Effect.READS
 
 
 def remove_unused(context: Context, candidates: Iterable[Node]) -> None:

@@ -215,7 +215,7 @@ def _scaled_weights(b: Builder, layer: Node, scale: Array, shift: Array) -> Tens
         if weights.shape[-2] != len(scale):  # The channels are in groups.
             return None
         scale, shift = scale[:, None], shift[:, None]
-    return layers.times(weights, scale, shift)
+    return layers.times(b, weights, scale, shift)
 
 
 def _as_two_ops(

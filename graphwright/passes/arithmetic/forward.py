@@ -73,7 +73,7 @@ def fold_into_next_layer(b: Builder, weights: Tensor) -> Replacement:
     is_unpadded = layer.op.attr("padding") in (None, "VALID") or layers.is_pointwise(layer)
     if shift.any() and not (is_unpadded and np.abs(shift).max() <= _LARGEST_SHIFT):
         return None
-    if (scaled := layers.times(weights, _along_inputs(layer, scale))) is None:
+    if (scaled := layers.times(b, weights, _along_inputs(layer, scale))) is None:
         return None
     result = b.apply(layer.op, x, b.const(scaled))
     if not shift.any():
@@ -106,7 +106,7 @@ def scale_across_relu(b: Builder, x: Value, weights: Tensor) -> Replacement:
     if (found := _input_scaling(b, x)) is None or found[1].min() <= 0:
         return None
     x, scale, shift = found
-    if (scaled := layers.times(weights, _along_inputs(layer, scale))) is None:
+    if (scaled := layers.times(b, weights, _along_inputs(layer, scale))) is None:
         return None
     if shift.any():
         x = b.BiasAdd(x, b.const(shift / scale), data_format=layers.bias_format(layer))

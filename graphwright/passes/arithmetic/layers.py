@@ -14,6 +14,7 @@ from graphwright.rewrite import Builder, constant, one_of
 FORWARD = one_of(Layer)
 ANY = one_of(Layer, TransposedConvolution)
 """The layers as patterns spell them, without and with transposed convolutions."""
+_SMALL_BYTES, _BLOCK_BYTES = 2**15, 2**25
 _SMALLEST_HIDING_BIAS = 1e-12
 """A denormal weight adds less than its last bit, for any input up to 1e18."""
 
@@ -80,18 +81,31 @@ def trained_weights(b: Builder, layer: Node) -> Tensor | None:
     return weights if weights and b.context.origins.is_trained_layer(layer) else None
 
 
-def times(weights: Tensor, scale: Array, bias: Array | float = 0) -> Tensor | None:
+def _allocate(b: Builder, like: Array) -> Array:
+    """Room for new weights. NumPy asks for huge pages for large arrays only, and page faults cost
+    more than the arithmetic, so weights are cut from blocks that are large."""
+    if like.nbytes < _SMALL_BYTES:
+        return np.empty(like.shape, like.dtype)
+    cache, size = b.context.workspace.cache, -(-like.nbytes // 64) * 64
+    block = cache.get(_allocate, ())
+    block = block if len(block) >= size else np.empty(max(size, _BLOCK_BYTES), np.uint8)
+    cache[_allocate] = block[size:]
+    return np.ndarray(like.shape, like.dtype, block)
+
+
+def times(b: Builder, weights: Tensor, scale: Array, bias: Array | float = 0) -> Tensor | None:
     """The scaled weights, unless one overflows, or underflows where no bias hides that."""
-    dtype = weights.array.dtype
+    array = weights.array
+    dtype = array.dtype
     try:
         with np.errstate(all="raise"):
-            return Tensor.of(weights.array * scale.astype(dtype))
+            return Tensor.of(np.multiply(array, scale.astype(dtype), out=_allocate(b, array)))
     except FloatingPointError:
         pass
     # Weight decay leaves nearly denormal weights in the dead channels of real networks.
     with np.errstate(all="ignore"):
-        scaled, smallest = (weights.array * scale).astype(dtype), np.finfo(dtype).tiny
-    is_lost = (np.abs(scaled) < smallest) & (np.abs(weights.array) >= smallest) & (scale != 0)
+        scaled, smallest = (array * scale).astype(dtype), np.finfo(dtype).tiny
+    is_lost = (np.abs(scaled) < smallest) & (np.abs(array) >= smallest) & (scale != 0)
     is_missed = is_lost & (np.abs(bias) < _SMALLEST_HIDING_BIAS)
     return Tensor.of(scaled) if np.isfinite(scaled).all() and not is_missed.any() else None
 
