@@ -30,14 +30,18 @@ _FAILURES = (Unsupported, ValueError, IndexError, TypeError, ArithmeticError)
 
 class _Estimate(NamedTuple):
     value: Array
-    error: Array | float | None = None
-    """A bound for each element, or one relative bound for all, which is far cheaper to follow.
-    None if the value is TensorFlow's to the bit."""
+    error: Array | None = None
+    """A bound for each element."""
+    relative: float = 0
+    """Or else one relative bound for all, which is far cheaper to follow."""
+
+    @property
+    def is_exact(self) -> bool:
+        return self.error is None and not self.relative
 
     @property
     def absolute_error(self) -> Array:
-        assert self.error is not None
-        return _share_of(self.value, self.error) if isinstance(self.error, float) else self.error
+        return _share_of(self.value, self.relative) if self.error is None else self.error
 
 
 class ErrorGrowth(NamedTuple):
@@ -60,7 +64,7 @@ def follow(root: Node) -> ErrorGrowth | None:
         reached, uses = {root: None}, list[tuple[Value, Node]]()
         for node in (pending := [root]):
             for value, estimate in zip(node.outputs, evaluator.outputs(node) or (), strict=True):
-                if estimate.error is None:
+                if estimate.is_exact:
                     continue
                 known = {user: evaluator.outputs(user) for user in value.users}
                 others = [user for user, outputs in known.items() if outputs is None]
@@ -81,7 +85,7 @@ def _is_too_large(value: Value, estimate: _Estimate, readers: list[Node]) -> boo
     if not (readers or value.node.role):
         return False
     tolerated = _TOLERATED_ULPS[estimate.value.real.itemsize] * _epsilon(estimate.value.dtype)
-    if isinstance(estimate.error, float) and estimate.error <= tolerated:
+    if 0 < estimate.relative <= tolerated:
         return False
     size = np.abs(as_double(estimate.value))
     if not value.node.role and all(map(_adds, readers)):
@@ -136,7 +140,7 @@ def _can_be_tried(node: Node) -> bool:
 def _apply(op: Op, operands: list[_Estimate]) -> list[_Estimate]:
     arrays = [operand.value for operand in operands]
     results = op.outputs_for(*arrays)
-    inexact = [i for i, operand in enumerate(operands) if operand.error is not None]
+    inexact = [i for i, operand in enumerate(operands) if not operand.is_exact]
     if op.exact and not inexact:
         return list(map(_Estimate, results))
     response = op.conditioning
@@ -145,10 +149,10 @@ def _apply(op: Op, operands: list[_Estimate]) -> list[_Estimate]:
         raise Unsupported("moving each operand by its error would step over a tie")
     ulps = _KERNEL_ULPS if not op.exact else 0 if op.moves_data or response is STEP else 0.5
     is_one_float = len(results) == 1 and op.output_dtypes[0].is_float
-    relative = [x.error for x in operands if isinstance(x.error, float)]
+    relative = [x.relative for x in operands if x.relative]
     keeps_relative = not inexact or op.name == "Mul" or isinstance(op, Rearrangement)
     if keeps_relative and len(relative) == len(inexact) and is_one_float:
-        return [_Estimate(results[0], sum(relative, ulps * _epsilon(results[0].dtype)))]
+        return [_Estimate(results[0], None, sum(relative, ulps * _epsilon(results[0].dtype)))]
     errors = [_own_error(result, ulps) for result in results]
     for position in inexact:
         for changes in _changes(op, operands, position, results):
