@@ -190,3 +190,17 @@ def test_shapes_pass_through_quantization_and_its_constants_stay():
     old, new = ({node.name: node for node in each.node} for each in (before, after))
     assert tf.make_ndarray(new["shape"].attr["value"].tensor).tolist() == [2, 3]
     assert (new["weights"], new["y"].op) == (old["weights"], "Dequantize")
+
+
+def test_xla_is_not_given_an_op_whose_random_numbers_it_would_change():
+    def draw(seed):
+        return tf.random.stateless_truncated_normal([64], seed)
+
+    compiled = tf.function(draw, jit_compile=True)
+    assert not np.allclose(draw([1, 2]), compiled([1, 2]))
+    with tf.Graph().as_default() as graph:
+        tf.exp(draw(tf.compat.v1.placeholder(tf.int32, (2,))), name="y")
+    result = graphwright.optimize(graph.as_graph_def(), fetches=["y"], xla="graph")
+    nodes = tf.compat.v1.GraphDef.FromString(result.serialize()).node
+    marked = {node.op for node in nodes if "_XlaCompile" in node.attr}
+    assert "Exp" in marked and "StatelessTruncatedNormalV2" not in marked
