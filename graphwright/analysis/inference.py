@@ -12,7 +12,6 @@ from typing import Any
 
 from graphwright import limits
 from graphwright.ir import (
-    Effect,
     FunctionRef,
     Graph,
     Inferred,
@@ -24,6 +23,7 @@ from graphwright.ir import (
     Value,
     shapes,
 )
+from graphwright.ir.op import SOURCE
 from graphwright.ir.shapes import UNKNOWN_TYPE
 from graphwright.ops.control_flow import Functional
 from graphwright.ops.sources import Const
@@ -35,7 +35,7 @@ INFERENCE_ERRORS = ValueError, IndexError, ArithmeticError
 """What `Op.infer` raises for operands that the op does not take."""
 
 _BODY_VISITS_PER_NODE = 30
-_SOURCE, _TYPE = Effect.SOURCE, operator.attrgetter("type")
+_TYPE = operator.attrgetter("type")
 
 
 class Inference:
@@ -63,7 +63,7 @@ class Inference:
         """Infer one node's outputs. Returns the readers that this made stale."""
         node.stale = False
         op = node.op
-        if node.role & Role.FED or op.effect is _SOURCE or op.signature is None:
+        if node.role & Role.FED or op.effect is SOURCE or op.signature is None:
             types, has_gaps = self.declared.get(node) or _unknown_outputs(node), True
         elif type(op) is Const and not op.value.dtype.is_ref:
             types, has_gaps = (op.value.type,), False
@@ -111,7 +111,7 @@ class Inference:
         types: dict[Value, TensorType] = {}
         for node in graph.ordered():
             op = node.op
-            if op.effect is Effect.SOURCE or node.role & Role.FED or op.signature is None:
+            if op.effect is SOURCE or node.role & Role.FED or op.signature is None:
                 outputs = declared.get(node) or _unknown_outputs(node)
             else:
                 outputs = self.output_types(op, [types.get(v, UNKNOWN_TYPE) for v in node.inputs])

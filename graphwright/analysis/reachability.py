@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterable, Sequence
 
-from graphwright.ir import Effect, Graph, Node, Role
+from graphwright.ir import Graph, Node, Role
 from graphwright.ir.graph import topological_order
+from graphwright.ir.op import FLOW
 
 Span = tuple[int, int]
+_END = operator.itemgetter(1)
 
 
 def ancestors(roots: Iterable[Node]) -> set[Node]:
@@ -39,7 +42,7 @@ def needed_by(order: Sequence[Node]) -> dict[Node, int]:
 def waits_for_all_inputs(node: Node) -> bool:
     """Whether all inputs run first. Not so for a Merge, a fed node, or a call once inlined."""
     op = node.op
-    if op.effect is Effect.FLOW:
+    if op.effect is FLOW:
         return op.name == "Switch"
     return not (node.role & Role.FED or op.functions or op.signature is None)
 
@@ -49,14 +52,17 @@ def nearby_ancestors(nodes: Iterable[Node], budget: int) -> set[Node]:
     found: set[Node] = set()
     pending = list(nodes)
     for node in pending:
-        if len(node.inputs) + len(node.controls) > budget or not waits_for_all_inputs(node):
+        edges = len(node.inputs) + len(node.controls)
+        if not 0 < edges <= budget or not waits_for_all_inputs(node):
             continue
+        budget -= edges
         for source in node.predecessors():
-            budget -= 1
             if source not in found:
                 found.add(source)
                 if source.taints:
                     pending.append(source)
+        if not budget:
+            break
     return found
 
 
@@ -75,9 +81,10 @@ class AncestorSpans:
         self._longest: dict[Node, Span] = {}
         for end, node in enumerate(topological_order([*sinks, *nodes])):
             start, longest = end, (end, end)
-            if waits_for_all_inputs(node):
-                sources = node.predecessors()
-                for low, high in sorted([self._own[s] for s in sources], key=_end, reverse=True):
+            if (sources := node.predecessors()) and waits_for_all_inputs(node):
+                for low, high in sorted(
+                    map(self._own.__getitem__, sources), key=_END, reverse=True
+                ):
                     if high >= start - 1 and low < start:
                         start = low
                 for source in sources:
@@ -93,7 +100,3 @@ class AncestorSpans:
         start, end = self._own[node]
         low, high = self._longest[node]
         return (start, end - 1), (low, min(high, end - 1))
-
-
-def _end(span: Span) -> int:
-    return span[1]

@@ -37,6 +37,10 @@ class Effect(enum.IntEnum):
     """Switch, Merge and the ops that open and close loop frames."""
 
 
+_, SOURCE, READS, WRITES, FLOW = Effect
+"""For hot code: looking a member up on its enum takes as long as a call."""
+
+
 class Unsupported(Exception):
     """A kernel cannot promise TensorFlow's result for these operands."""
 

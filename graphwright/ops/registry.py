@@ -223,12 +223,20 @@ class OpTable:
         key = name, frozenset(entries)
         op = self._exact.get(key)
         if op is None:
-            op = self._exact[key] = make(name, attrs, self.functions.get(name))
+            op = self._exact[key] = self._make(name, attrs)
             if op.signature is not None and (defaults := op.signature.defaults):
                 stated = [e for e in entries if e[1] != _comparable(defaults.get(e[0]))]
                 first = self._equivalent.setdefault((name, frozenset(stated)), op)
                 op.canonical = None if first is op else first  # A cycle would outlive the run.
         return op
+
+    def _make(self, name: str, attrs: Attrs) -> Op:
+        """Many ops of a training graph differ only in their colocation, which no class reads."""
+        if type(attrs.get("_class")) is tuple and FunctionRef not in map(type, attrs["_class"]):
+            plain = self.get(name, {k: value for k, value in attrs.items() if k != "_class"})
+            if plain.signature is not None and not plain.functions:
+                return _copy(plain, attrs=attrs, canonical=None)
+        return make(name, attrs, self.functions.get(name))
 
     def with_attrs(self, op: Op, attrs: Attrs) -> Op:
         """Find the same op with these attributes instead of its own. A misfit stays one."""
@@ -251,15 +259,19 @@ class OpTable:
         op = self._constants.get(tensor)
         if op is None:
             # Half of a frozen model's nodes are constants, so they skip the checks of `make`.
-            template = _constant_template(tensor.dtype)
-            op = self._constants[tensor] = object.__new__(type(template))
-            attrs = {"dtype": tensor.dtype, "value": tensor}
-            vars(op).update(vars(template), attrs=attrs, value=tensor)
+            attrs, template = {"dtype": tensor.dtype, "value": tensor}, _constant_op(tensor.dtype)
+            op = self._constants[tensor] = _copy(template, attrs=attrs, value=tensor)
         return op
 
 
+def _copy(op: Op, **changes: Any) -> Op:
+    copy = object.__new__(type(op))
+    vars(copy).update(vars(op), **changes)
+    return copy
+
+
 @functools.lru_cache(maxsize=64)
-def _constant_template(dtype: DType) -> Op:
+def _constant_op(dtype: DType) -> Op:
     return make("Const", {"dtype": dtype, "value": Tensor(dtype, (), None)})
 
 

@@ -258,7 +258,8 @@ class Attempt:
             yield
         finally:
             report.seconds += time.perf_counter() - start
-            report.rules = dict(fired + Counter(report.rules))
+            if fired:
+                report.rules = dict(fired + Counter(report.rules))
 
     def _run_custom(self, step: Step, fired: Counter[str]) -> Context:
         self.tidy()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 import importlib
 from collections.abc import Callable
 from typing import NamedTuple
@@ -86,9 +87,16 @@ class Builtin(NamedTuple):
 
     def load(self) -> Callable[[Context], None]:
         """Import the function that runs the pass."""
-        module = importlib.import_module(f"graphwright.passes.{self.module}")
-        run: Callable[[Context], None] = getattr(module, self.entry.partition(":")[2] or "run")
-        return run
+        return _imported(self.entry)
+
+
+@functools.cache
+def _imported(entry: str) -> Callable[[Context], None]:
+    module, _, name = entry.partition(":")
+    run: Callable[[Context], None] = getattr(
+        importlib.import_module(f"graphwright.passes.{module}"), name or "run"
+    )
+    return run
 
 
 _MIXED = "auto_mixed_precision"

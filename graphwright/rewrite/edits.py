@@ -11,7 +11,8 @@ from typing import Any
 
 from graphwright.analysis.effects import is_transparent, taints_of
 from graphwright.analysis.reachability import nearby_ancestors
-from graphwright.ir import Effect, Extras, Node, Op, Role, Taint, Value
+from graphwright.ir import Extras, Node, Op, Role, Taint, Value
+from graphwright.ir.op import READS, SOURCE
 from graphwright.ops.control_flow import Functional, Merge, Recv, Switch
 from graphwright.ops.sources import FunctionArgument, FunctionResult, RequiredInput
 from graphwright.rewrite.context import Context
@@ -182,9 +183,9 @@ def _is_worth_tracing(node: Node, traced: set[Node], kept: Collection[Value]) ->
 def control_matters(control: Node) -> bool:
     """Whether a control edge from here can matter: for meaning, or to schedule real work."""
     if control.taints:
-        is_bare_source = control.op.effect is Effect.SOURCE and not control.predecessors()
+        is_bare_source = control.op.effect is SOURCE and not control.predecessors()
         return not is_bare_source or isinstance(control.op, FunctionArgument)
-    return bool(control.inputs or control.controls) and control.op.effect is not Effect.SOURCE
+    return bool(control.inputs or control.controls) and control.op.effect is not SOURCE
 
 
 def accepts_controls(node: Node) -> bool:
@@ -280,7 +281,7 @@ def _crossings(sources: Iterable[Node], targets: Collection[Node]) -> int:
 
 def is_unused(node: Node) -> bool:
     """Whether the node matters only as a link between control edges, if at all."""
-    return not (node.role or node.has_readers) and node.op.effect <= Effect.READS
+    return not (node.role or node.has_readers) and node.op.effect <= READS
 
 
 def remove_unused(context: Context, candidates: Iterable[Node]) -> None:
@@ -292,6 +293,6 @@ def remove_unused(context: Context, candidates: Iterable[Node]) -> None:
             continue
         if not node.control_successors:
             context.graph.remove(node)
-        elif node.op.effect is Effect.SOURCE or not bypass_controls(context, node):
+        elif node.op.effect is SOURCE or not bypass_controls(context, node):
             continue
         pending += node.predecessors()
