@@ -117,11 +117,6 @@ def versions(name: str) -> frozenset[str]:
     return _VERSIONS.get(name) or frozenset((name,))
 
 
-def unversioned(name: str) -> str:
-    """Strip the version, such as V2, from an op's name."""
-    return name[:-2] if name[-2:-1] == "V" and name[-1].isdigit() else name
-
-
 class Misfit(Op):
     """A known op that is not as we know it: a newer version, or a malformed node.
 

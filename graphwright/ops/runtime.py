@@ -175,7 +175,7 @@ derive(TpuOp, "TPUPartitionedOutput TPUPartitionedOutputV2", declared_harmless=T
 
 
 @register_matching(r"_Nccl\w+ _?Xla(Send|Recv)\w* (Send|Recv)TPU\w+")
-class _Exchange(ContextBound):
+class _CrossDevice(ContextBound):
     blocks = True
 
 

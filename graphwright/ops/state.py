@@ -99,9 +99,6 @@ class ResourceGather(VariableGather):
 class VariableUpdate(VariableAccess):
     """An op that changes a variable. One that takes a reference gives it again."""
 
-    is_sparse: ClassVar[bool] = False
-    """An operand lists the positions that change."""
-
     def infer(self, variable: TensorType, *_: TensorType) -> Inferred:
         # The shape of a reference is known only if no assignment changes it.
         gives_reference = any(dtype.is_ref for dtype in self.output_dtypes)
@@ -129,7 +126,6 @@ derive(Assignment, "AssignSub AssignSubVariableOp", combiner=SUB)
 class VariableScatter(VariableUpdate, Combining, Indexing):
     """An op that combines updates into listed rows of a variable."""
 
-    is_sparse = True
     is_nd: ClassVar[bool] = False
     """A position has coordinates on several axes, and is not just a row."""
 
@@ -156,8 +152,6 @@ class OptimizerUpdate(VariableUpdate):
 @register_matching(r"(Resource)?SparseApply\w+")
 class SparseOptimizerUpdate(OptimizerUpdate, Indexing):
     """One step of a training algorithm, on listed rows."""
-
-    is_sparse = True
 
 
 class InPlace(Combining, KeepsShape):

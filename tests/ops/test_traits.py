@@ -1,6 +1,7 @@
 """Traits over the whole registry, and the families that have no NumPy kernel."""
 
 import functools
+import re
 from collections import defaultdict
 from types import SimpleNamespace
 
@@ -16,9 +17,13 @@ from graphwright.executors.xla.table import LOWERINGS
 from graphwright.ir import FunctionRef, Op, ShapeAttr, Tensor, TensorType, dtypes
 from graphwright.ops import signatures
 from graphwright.ops.control_flow import Merge, NextIteration, Recv
-from graphwright.ops.registry import Misfit, unversioned
+from graphwright.ops.registry import Misfit
 from graphwright.ops.sources import RequiredInput
 from graphwright.parallel.rules import rule_of
+
+
+def unversioned(name):
+    return re.sub(r"V\d$", "", name)
 
 
 def typical(name):
