@@ -38,7 +38,11 @@ def to_jax(
         executors.require(executor)
     model = loading.load(source).with_checkpoint(checkpoint)
     program = Program.of(model, names(tags, "tags"), names(initializers, "initializers"))
-    fed, fetched = names(feeds, "feeds"), names(fetches, "fetches")
+    subgraph = program.subgraph(names(feeds, "feeds"), names(fetches, "fetches"))
     from graphwright.executors.xla.function import JaxFunction
+    from graphwright.executors.xla.tracing import TraceOptions
 
-    return JaxFunction(program, fed, fetched, ordered, host, host_results or {}, check_indices)
+    options = TraceOptions(
+        check_indices, orders_effects=ordered, calls_back=True, host_results=host_results or {}
+    )
+    return JaxFunction(program, subgraph, options, host)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from graphwright.analysis.reachability import ancestors
 from graphwright.executors.program import Program
-from graphwright.formats import references, startup
+from graphwright.formats import linking, references, startup
 from graphwright.ir import Effect, Shape
 from graphwright.ops.runtime import Restore, TableInitializer
 from graphwright.ops.state import Assign
@@ -48,15 +48,15 @@ def sinks(program: Program) -> list[str]:
 
 def initializer_kind(program: Program, fetch: str) -> str | None:
     """Say whether a fetch initializes `variables` or `tables`, or return None if neither."""
-    subgraph = program.subgraph((), [fetch])
-    root = subgraph.nodes[0].op
-    if (root.output_dtypes and not isinstance(root, Assign)) or subgraph.unfed():
+    root = linking.find_named(program.module.main, fetch, "fetch").op
+    if root.output_dtypes and not isinstance(root, Assign):
         return None
+    subgraph = program.subgraph((), [fetch])
     nodes = program.reachable_nodes(subgraph)
     assignments = [node for node in nodes if isinstance(node.op, Assign)]
     # An update such as `v.assign(v + 1)` is no initializer: its value comes from the variable.
     is_update = any(n.inputs[0].node in ancestors([n.inputs[1].node]) for n in assignments)
-    if is_update or any(node.op.is_written_as(Restore) for node in nodes):
+    if is_update or subgraph.unfed() or any(node.op.is_written_as(Restore) for node in nodes):
         return None
     if assignments:
         return "variables"

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
 
+from graphwright.analysis.subgraph import find_fetch
 from graphwright.errors import InputError, RunError
 from graphwright.executors import feeding, requests, samples
 from graphwright.executors.host_arrays import host_array
@@ -18,12 +18,12 @@ from graphwright.executors.requests import Request
 from graphwright.executors.samples import Guess
 from graphwright.formats import arrays
 from graphwright.formats.references import node_name
-from graphwright.ir import Array, Node, Shape
+from graphwright.ir import Array, Node, Shape, Value
 from graphwright.ops.random import Sample
 from graphwright.ops.state import Variable, VariableUpdate
 from graphwright.options import Options
 from graphwright.surgery import binding
-from graphwright.verification import Check, responsiveness, skip_reasons
+from graphwright.verification import Check, responsiveness
 from graphwright.verification.comparison import distances, is_alike, is_inexact
 from graphwright.verification.lineage import Lineage
 from graphwright.verification.trials import VARIABLE, ReferenceRun, Runner, Trial
@@ -63,14 +63,16 @@ class ReferenceRuns:
 
     def _runnable(self, feeds: list[str], fetches: list[str]) -> list[str]:
         skip_reason = self._runner.skip_reason
-        is_refused = fetches and skip_reason(feeds, fetches)
-        reasons = {name: skip_reason(feeds, [name]) for name in fetches} if is_refused else {}
+        is_skipped = fetches and skip_reason(feeds, fetches)
+        reasons = {name: skip_reason(feeds, [name]) for name in fetches} if is_skipped else {}
         self.uncompared |= {name: reason for name, reason in reasons.items() if reason}
-        kept = (name for name in fetches if not reasons.get(name))
-        return [
-            name if skip_reasons.is_tensor(self.program, name) else f"^{node_name(name)}"
-            for name in kept
-        ]
+        return [self._fetchable(name) for name in fetches if not reasons.get(name)]
+
+    def _fetchable(self, name: str) -> str:
+        """A handle or a list cannot be fetched, so its node is only run."""
+        fetch = find_fetch(self.program.module.main, name)
+        is_opaque = isinstance(fetch, Value) and fetch.dtype.is_container
+        return f"^{node_name(name)}" if is_opaque else name
 
     def _first_values(self, initializers: list[str]) -> dict[str, Array]:
         """Choose both models' starting variables: saved, else initialized, else seeded."""
@@ -80,7 +82,7 @@ class ReferenceRuns:
             try:
                 first = self._runner.run(trial)
                 values = {name.removeprefix(VARIABLE): x for name, x in first.items()}
-                self._keep(trial, first, {}, targets)
+                self._record(trial, first, {}, targets)
             except (RunError, InputError) as error:
                 self.uncompared |= dict.fromkeys(initializers, f"the original fails: {error}")
         for name, node in program.module.main.nodes.items():
@@ -117,18 +119,24 @@ class ReferenceRuns:
         writes = any(node.op.is_written_as(VariableUpdate) for node in nodes)
         trial = Trial(self._given, fetches, self._variables, self._tables, writes)
         lineages = trial.lineages(program, [*fed, *unfed], self._bound)
+
+        def seeded(guess: Guess, draw: int) -> ReferenceRun:
+            drawn = samples.sample(program, open_feeds, guess, self._check.seed + (draw << 32))
+            complete = trial.with_feeds(drawn)
+            return self._record(complete, self._runner.run(complete), lineages, fetches)
+
         guesses, failures = [], []
         for first_guess in _FIRST_GUESSES if open_feeds else _FIRST_GUESSES[:1]:
             for guess in self._guesses(open_feeds, first_guess):
                 try:
-                    first = self._seeded(trial, lineages, open_feeds, guess, 0)
+                    first = seeded(guess, 0)
                 except (RunError, InputError) as error:
                     failures.append(error)
                     continue
                 guesses.append(guess)
                 with contextlib.suppress(RunError, InputError):
                     if open_feeds:
-                        second = self._seeded(trial, lineages, open_feeds, guess, 1)
+                        second = seeded(guess, 1)
                         first.paired, second.paired = second.results, first.results
                 break
         if not guesses:
@@ -137,15 +145,13 @@ class ReferenceRuns:
         unresponsive = responsiveness.unresponsive(self.runs[count:])
         if varied := [name for name in self._given if name not in self._bound]:
             unresponsive = self._vary_given(self.runs[count], varied, unresponsive)
-        doubtful = (
-            unresponsive | responsiveness.weakly_responsive(self.runs[count:])
-            if open_feeds
-            else set()
-        )
-        for draw, (spread, is_positive) in enumerate(_SPREADS if doubtful else (), 2):
+        doubtful = unresponsive | responsiveness.weakly_responsive(self.runs[count:])
+        for draw, (spread, is_positive) in enumerate(
+            _SPREADS if doubtful and open_feeds else (), 2
+        ):
             guess = guesses[0]._replace(spread=spread, is_positive=is_positive)
             with contextlib.suppress(RunError, InputError):
-                run = self._seeded(trial, lineages, open_feeds, guess, draw)
+                run = seeded(guess, draw)
                 run.results = {name: x for name, x in run.results.items() if name in doubtful}
                 run.is_unusual = True
         unresponsive = responsiveness.unresponsive(self.runs[count:], unresponsive)
@@ -166,19 +172,6 @@ class ReferenceRuns:
                 tried.append(sizes)
                 yield guess
 
-    def _seeded(
-        self,
-        trial: Trial,
-        lineages: Mapping[str, Lineage],
-        open_feeds: Mapping[str, Shape | None],
-        guess: Guess,
-        draw: int,
-    ) -> ReferenceRun:
-        """Draw numbers for the open feeds, and make a reference run on them."""
-        drawn = samples.sample(self.program, open_feeds, guess, self._check.seed + (draw << 32))
-        trial = dataclasses.replace(trial, feeds={**trial.feeds, **drawn})
-        return self._keep(trial, self._runner.run(trial), lineages, list(trial.fetches))
-
     def _vary_given(self, run: ReferenceRun, names: list[str], unresponsive: set[str]) -> set[str]:
         """Find the results that do not respond when the user's inputs change.
 
@@ -190,9 +183,8 @@ class ReferenceRuns:
         def results_for(feeds: Mapping[str, Array]) -> dict[str, Array] | None:
             if all(np.array_equal(x, given[name]) for name, x in feeds.items()):
                 return None
-            trial = dataclasses.replace(run.trial, feeds={**run.trial.feeds, **feeds})
             with contextlib.suppress(RunError, InputError):
-                return self._runner.run(trial)
+                return self._runner.run(run.trial.with_feeds(feeds))
             return None
 
         seed = self._check.seed
@@ -205,7 +197,7 @@ class ReferenceRuns:
             lambda: results_for(samples.sample(self.program, shapes, Guess(), seed)),
         )
 
-    def _keep(
+    def _record(
         self,
         trial: Trial,
         results: dict[str, Array],
@@ -226,9 +218,8 @@ class ReferenceRuns:
                 is_coarse = not is_inexact(x) and any(node.op.is_nondeterministic for node in nodes)
                 if is_coarse or any(_differ(x, again[name]) for again in repeats):
                     del results[name]
-                    self.uncompared[name if trial.fetches else f"the first value of {name}"] = (
-                        reason
-                    )
+                    label = name if trial.fetches else f"the first value of {name}"
+                    self.uncompared[label] = reason
         if self._replicas > 1 and trial.feeds:
             for name in list(results):
                 nodes = cone([name] if name in roots else roots)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from graphwright.executors.interface import Executor
 from graphwright.executors.program import Program
-from graphwright.ir import Module, Op, dtypes
+from graphwright.ir import Module, Op
 from graphwright.ops import signatures
 from graphwright.ops.families import Formatted
 from graphwright.ops.fused import Fused
@@ -38,24 +38,12 @@ def _ops_that_may_run(program: Program, feeds: Sequence[str], fetches: Sequence[
     module = program.module
     # Setting or reading a variable runs its control inputs, and nothing is fed then.
     variables = [f"^{n.name}" for n in module.main.nodes.values() if isinstance(n.op, Variable)]
-    runs = (
-        program.subgraph(feeds, fetches),
-        program.initialization(),
-        program.subgraph((), variables),
-    )
+    runs = program.subgraph(feeds, fetches), program.subgraph((), variables)
+    roots = [node for run in (*runs, program.initialization()) for node in run.nodes]
     # TensorFlow may also call a function's gradient, or another implementation of it.
-    nodes = program.calls.with_inner_nodes([node for run in runs for node in run.nodes])
-    return {
-        op
-        for op in {node.op for node in nodes}
-        if op.written_name not in module.functions or signatures.signature(op.written_name)
-    }
-
-
-def is_tensor(program: Program, fetch: str) -> bool:
-    """Whether a fetch has a value to compare, which a handle or a list has not."""
-    results = program.subgraph((), [fetch]).results
-    return all(value.dtype not in (dtypes.RESOURCE, dtypes.VARIANT) for value in results)
+    ops = {node.op for node in program.calls.with_inner_nodes(roots)}
+    calls = {name for name in module.functions if not signatures.signature(name)}
+    return {op for op in ops if op.written_name not in calls}
 
 
 def needs_gpu(module: Module) -> bool:

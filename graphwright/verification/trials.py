@@ -40,6 +40,10 @@ class Trial:
     writes: bool = False
     """Whether to compare the variables afterwards."""
 
+    def with_feeds(self, feeds: Mapping[str, Array]) -> Trial:
+        """Copy the trial with these feeds added or replaced."""
+        return dataclasses.replace(self, feeds={**self.feeds, **feeds})
+
     def renamed(self, spelling: Callable[[str], str]) -> Trial:
         """Copy the trial for a model whose inputs and outputs were renamed."""
         feeds = {spelling(name): x for name, x in self.feeds.items()}

@@ -18,6 +18,7 @@ from graphwright.executors.xla.values import (
     NeedsValueError,
     Operand,
     Traced,
+    abstract,
     is_known,
     is_static,
 )
@@ -132,7 +133,7 @@ def _call_back(
     packed = [
         jax.ShapeDtypeStruct((*slot.shape, slot.dtype.itemsize // 4), np.uint32)
         if x64.is_64_bit(slot.dtype)
-        else jax.ShapeDtypeStruct(slot.shape, slot.dtype)
+        else abstract(slot)
         for slot in slots
     ]
     if is_pure:

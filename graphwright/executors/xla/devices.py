@@ -71,10 +71,8 @@ def started(setup: Setup, program: Program) -> Setup:
 class DeviceAssignment:
     """Maps a session's nodes to JAX devices."""
 
-    def __init__(
-        self, module: Module, setup: Setup, present: Sequence[Device], placement: Placement
-    ) -> None:
-        self._placement, self._is_distributed = placement, setup.hosts is not None
+    def __init__(self, module: Module, setup: Setup, present: Sequence[Device]) -> None:
+        self._placement, self._is_distributed = Placement(setup, present), setup.hosts is not None
         kinds = {kind: of_kind(kind, setup) for kind in {device.kind for device in present}}
         self._devices = {device: kinds[device.kind][device.number] for device in present}
         own, count = kinds[setup.device], cluster_size(module)
@@ -96,27 +94,25 @@ class DeviceAssignment:
         found = self._placement.find(node.device) if node.device and not self.mesh else None
         return self._devices.get(found) if found else None
 
-    def split(self, step: TracedStep) -> dict[Node, Location] | None:
-        """Locate each node, or return None if the step is to be one program on one device."""
+    def split(self, step: TracedStep) -> dict[Node, Location]:
+        """Locate each node, or none if the step is to be one program on one device."""
         locations: dict[Node, Location] = {}
         for node in step.schedule.order:
             handles = (x.node for x in node.inputs if x.dtype is dtypes.RESOURCE)
-            locations[node] = self.location(node) or next(
-                filter(None, map(locations.get, handles)), None
-            )
+            colocated = next(filter(None, map(locations.get, handles)), None)
+            locations[node] = self.location(node) or colocated
         is_split = self._is_distributed or bool(set(locations.values()) - {None, self.local_device})
         reason = _why_one_device(step, locations) if is_split else None
         if reason and self._is_distributed and not self.mesh:
             raise InputError(f"the step cannot be spread over processes: {reason}")
-        is_split = is_split and not reason and not self.mesh
+        if reason or self.mesh or not is_split:
+            locations = {}
         named = {jax_device: device for device, jax_device in self._devices.items()}
         for node, name in step.names.items():
             if node.device and not node.device.startswith("/device:TPU:"):
                 self._placement.check(node)
-            self._placement.log(
-                name, named[(locations.get(node) if is_split else None) or self.local_device]
-            )
-        return locations if is_split else None
+            self._placement.log(name, named[locations.get(node) or self.local_device])
+        return locations
 
 
 def _why_one_device(step: TracedStep, locations: dict[Node, Location]) -> str | None:

@@ -13,9 +13,7 @@ from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 from graphwright.errors import InputError
 from graphwright.executors.placement import cluster_size
 from graphwright.executors.program import Program
-from graphwright.executors.xla.function import starting_state
-from graphwright.executors.xla.session import XlaExecutor
-from graphwright.executors.xla.step import TracedStep
+from graphwright.executors.xla.function import pure_step
 from graphwright.executors.xla.tracing import TraceOptions
 from graphwright.executors.xla.values import (
     ENTROPY,
@@ -35,17 +33,13 @@ def stablehlo(
 
     Variables that it only reads become constants.
     """
-    XlaExecutor().require_ops(program, shapes, fetches)
-    session = starting_state(program, "numpy")
     count = cluster_size(program.module)
     mesh = AbstractMesh((count,), (REPLICAS,)) if count > 1 else None
     options = TraceOptions(checks_operands=False, keeps_effects=False, mesh=mesh)
-    step = TracedStep(session.schedules, program.subgraph(shapes, fetches), session.host, options)
+    step, fixed = pure_step(program, program.subgraph(shapes, fetches), options)
     for value in (*step.schedule.parameters, *step.schedule.results):
         if not has_xla_type(value.dtype):
             raise InputError(f"{value!r} is a {value.dtype}, which StableHLO does not have")
-    values = {name: session.value(name) for name in step.variables}
-    fixed = {name: np.asarray(x) for name, x in values.items() if x is not None}
     fixed |= dict.fromkeys(step.counters, START) | {ENTROPY: np.zeros(4, np.uint32)}
 
     def run(feeds: list[Operand], state: dict[str, Operand]) -> Any:
@@ -62,11 +56,8 @@ def stablehlo(
         with enable_64_bit():
             has_state = step.counters or step.variables
             state = jax.eval_shape(run, feeds, {})[1] if has_state else {}
-            exported = jax.export.export(jax.jit(run, keep_unused=True), platforms=[platform])(
-                feeds, state
-            )
+            jitted = jax.jit(run, keep_unused=True)
+            exported = jax.export.export(jitted, platforms=[platform])(feeds, state)
     except NeedsValueError as error:
-        raise InputError(
-            f"node {error.node and error.node.name!r} cannot be compiled: {error}"
-        ) from None
+        raise InputError(error.explain("cannot be compiled")) from None
     return exported.mlir_module(), sorted(state)

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from graphwright.analysis.subgraph import Subgraph
 from graphwright.errors import InputError, RunError, suggestion
-from graphwright.executors.interface import Device, Setup
+from graphwright.executors.interface import Device, MissingOpsError, Setup
 from graphwright.executors.program import Program
 from graphwright.executors.xla import callbacks, x64
 from graphwright.executors.xla.session import XlaExecutor, XlaSession
@@ -26,47 +27,45 @@ from graphwright.executors.xla.values import (
     is_float,
     is_known,
 )
+from graphwright.formats.gradients import StoredGradient
 from graphwright.ir import Array, Module, Value
 from graphwright.ops.strings import as_bytes
 
 
-def starting_state(program: Program, host: str) -> XlaSession:
-    """Open a session that has restored the variables and filled the tables."""
-    setup = Setup(absent_device="silent")
-    return XlaSession(XlaExecutor(host), program, setup, [Device("cpu", 0)]).initialize()
+def pure_step(
+    program: Program,
+    subgraph: Subgraph,
+    options: TraceOptions,
+    host: str = "numpy",
+    gradients: Mapping[str, StoredGradient] | None = None,
+) -> tuple[TracedStep, dict[str, Array]]:
+    """Prepare a step outside any session, and read its variables after the initializers."""
+    executor, setup = XlaExecutor(host), Setup(absent_device="silent")
+    missing = XlaExecutor(host, options.calls_back).unsupported(program, subgraph)
+    if missing := missing | executor.missing_ops(program):
+        raise MissingOpsError(executor.name, missing)
+    session = XlaSession(executor, program, setup, [Device("cpu", 0)]).initialize()
+    step = TracedStep(session.schedules, subgraph, session.host, options, gradients)
+    values = {name: session.value(name) for name in step.variables}
+    return step, {name: np.asarray(x) for name, x in values.items() if x is not None}
 
 
 class JaxFunction:
     """What `to_jax` returns: a function from the feeds to a tuple of the fetches."""
 
     def __init__(
-        self,
-        program: Program,
-        feeds: Sequence[str],
-        fetches: Sequence[str],
-        ordered: bool,
-        host: str,
-        host_results: Mapping[str, Any],
-        check_indices: bool,
+        self, program: Program, subgraph: Subgraph, options: TraceOptions, host: str
     ) -> None:
-        XlaExecutor(host, calls_back=True).require_ops(program, feeds, fetches)
-        session = starting_state(program, host)
-        options = TraceOptions(
-            check_indices, orders_effects=ordered, calls_back=True, host_results=host_results
-        )
-        subgraph = program.subgraph(feeds, fetches)
-        step = TracedStep(
-            session.schedules, subgraph, session.host, options, program.custom_gradients
+        step, self._variables = pure_step(
+            program, subgraph, options, host, program.custom_gradients
         )
         self._step, self._fetches = step, subgraph.fetches
         self._has_64_bit_types = _has_64_bit_types(program.module)
         known = {node.name for node in step.names}
-        for name in host_results.keys() - known:
+        for name in options.host_results.keys() - known:
             raise InputError(
                 f"host_results names {name!r}, which does not run.{suggestion(name, known)}"
             )
-        values = {name: session.value(name) for name in step.variables}
-        self._variables = {name: np.asarray(x) for name, x in values.items() if x is not None}
         self._constants = step.constants(lambda tensor: tensor.size > 1)
 
     @property
@@ -129,9 +128,7 @@ class JaxFunction:
                 with jax.ensure_compile_time_eval() if is_eager else contextlib.nullcontext():
                     outcome = step.evaluate(feeds, state, constants)
         except NeedsValueError as error:
-            raise RunError(
-                f"node {error.node and error.node.name!r} cannot be traced: {error}"
-            ) from None
+            raise RunError(error.explain("cannot be traced")) from None
         if written := sorted(outcome.changes.keys() & step.variables.keys()):
             raise InputError(
                 f"the fetches write the variable {written[0]!r}, but a JAX function is pure"
@@ -171,7 +168,7 @@ def _as_feed(value: Value, x: Any) -> Operand:
     x = x if isinstance(x, jax.Array) else np.asarray(x)
     if value.dtype.numpy is None:
         return x
-    if is_float(x) and not (value.dtype.is_float or value.dtype.is_complex):
+    if is_float(x) and not value.dtype.is_inexact:
         raise InputError(f"{value!r} takes {value.dtype.numpy}, but it is fed {x.dtype}")
     return x
 

@@ -5,7 +5,6 @@ Every process traces all segments, to learn the shapes, and compiles those of it
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -22,7 +21,15 @@ from graphwright.executors.xla.segments import Segment
 from graphwright.executors.xla.step import StepResult, TracedStep
 from graphwright.executors.xla.tracing import Trace
 from graphwright.executors.xla.transfers import Location
-from graphwright.executors.xla.values import ENTROPY, FAILURE, Handle, Operand, Traced, is_static
+from graphwright.executors.xla.values import (
+    ENTROPY,
+    FAILURE,
+    Handle,
+    Operand,
+    Traced,
+    abstract,
+    is_static,
+)
 from graphwright.ir import Node
 
 
@@ -35,29 +42,27 @@ class _Buffer:
     location: Location
 
 
+def _buffer_like(x: Operand, location: Location) -> _Buffer:
+    return _Buffer(x.shape, x.dtype, location)
+
+
 class _Launch(NamedTuple):
     function: Callable[..., Sequence[Traced]]
     inputs: list[_Buffer]
     outputs: list[_Buffer]
 
 
+@dataclass(eq=False)
 class MultiDeviceStep:
     """A step that is partitioned into segments, and compiled for each set of shapes."""
 
-    def __init__(
-        self,
-        step: TracedStep,
-        locations: Mapping[Node, Location],
-        state_locations: Mapping[str, Location],
-        local_device: Any,
-    ) -> None:
-        self.step, self.locations, self.state_locations, self.local_device = (
-            step,
-            locations,
-            state_locations,
-            local_device,
-        )
-        self.units = segments.cut(step.schedule, locations)
+    step: TracedStep
+    locations: Mapping[Node, Location]
+    state_locations: Mapping[str, Location]
+    local_device: Any
+
+    def __post_init__(self) -> None:
+        self.units = segments.cut(self.step.schedule, self.locations)
         self._compiled: dict[Hashable, _Compiled] = {}
 
     def run(
@@ -89,10 +94,8 @@ class _Compiled:
         self._owner, self._step, self._launches = owner, step, list[_Launch]()
         self._constants: dict[_Buffer, Traced] = {}
         self._copies: dict[tuple[_Buffer, Location], _Buffer] = {}
-        fed = [x if is_static(x) else _Buffer(x.shape, x.dtype, None) for x in feeds]
-        held = {
-            k: _Buffer(x.shape, x.dtype, locations.get(k)) for k, x in state.items() if k != ENTROPY
-        }
+        fed = [x if is_static(x) else _buffer_like(x, None) for x in feeds]
+        held = {k: _buffer_like(x, locations.get(k)) for k, x in state.items() if k != ENTROPY}
         self._arguments = [*fed, *held.values()]
         self._values = dict(zip(step.schedule.parameters, fed, strict=True))
         self._state: dict[str, Operand] = {**held, ENTROPY: np.asarray(state[ENTROPY])}
@@ -130,18 +133,14 @@ class _Compiled:
         def final(x: Operand) -> Operand:
             if type(x) is not _Buffer:
                 return x
-            return (
-                arrays[x]
-                if transfers.is_local(x.location)
-                else jax.ShapeDtypeStruct(x.shape, x.dtype)
-            )
+            return arrays[x] if transfers.is_local(x.location) else abstract(x)
 
         changes = {name: final(x) for name, x in self._changes.items()}
         changes[FAILURE] = next(filter(None, (int(final(x)) for x in self._flags)), 0)
         return StepResult(list(map(final, self._results)), changes)
 
     def _constant(self, x: Operand, location: Location) -> _Buffer:
-        buffer = _Buffer(x.shape, x.dtype, location)
+        buffer = _buffer_like(x, location)
         if transfers.is_local(location):
             self._constants[buffer] = jax.device_put(x, location or self._owner.local_device)
         return buffer
@@ -154,24 +153,17 @@ class _Compiled:
             if x in self._constants and x.location is None:
                 self._copies[x, location] = self._constant(self._constants[x], location)
             else:
-                copy = self._copies[x, location] = _Buffer(x.shape, x.dtype, location)
-                move = functools.partial(
-                    transfers.moved, like=x, source=x.location, target=location
-                )
-                local_device = self._owner.local_device
-                self._launches.append(
-                    _Launch(lambda y: [move(y, local_device=local_device)], [x], [copy])
-                )
+                copy = self._copies[x, location] = _buffer_like(x, location)
+                route = x, x.location, location, self._owner.local_device
+                self._launches.append(_Launch(lambda y: [transfers.moved(y, *route)], [x], [copy]))
         return self._copies[x, location]
 
     def _exchange(self, rendezvous: Rendezvous) -> None:
-        op, devices = (
-            rendezvous.instance.op,
-            [self._owner.locations[node] for node in rendezvous.nodes],
-        )
+        op = rendezvous.instance.op
+        devices = [self._owner.locations[node] for node in rendezvous.nodes]
         sent = (self._values[value] for value in rendezvous.inputs)
         each = rendezvous.per_member(self._state[x.name] if type(x) is Handle else x for x in sent)
-        specs = [None if x is None else jax.ShapeDtypeStruct(x.shape, x.dtype) for x in each]
+        specs = [None if x is None else abstract(x) for x in each]
         try:
             results = jax.eval_shape(op.exchange, specs)
         except ValueError as error:
@@ -184,10 +176,7 @@ class _Compiled:
             self._constant(x, location) if is_static(x) else self._at(location, x)
             for x, location in zip(each, devices, strict=True)
         ]
-        outputs = [
-            _Buffer(x.shape, x.dtype, location)
-            for x, location in zip(results, devices, strict=True)
-        ]
+        outputs = list(map(_buffer_like, results, devices))
         self._values.update(zip(rendezvous.outputs, outputs, strict=True))
         exchange = transfers.exchanger(op, devices, sender, like)
         self._launches.append(_Launch(exchange, inputs, outputs))
@@ -217,7 +206,7 @@ class _Compiled:
 
             def buffered(x: Operand) -> Operand:
                 if isinstance(x, jax.Array) and id(x) not in buffers:
-                    outputs.append(buffers.setdefault(id(x), _Buffer(x.shape, x.dtype, location)))
+                    outputs.append(buffers.setdefault(id(x), _buffer_like(x, location)))
                     new.append(jnp.asarray(x))
                 return buffers[id(x)] if isinstance(x, jax.Array) else x
 
@@ -227,7 +216,7 @@ class _Compiled:
         sharding = SingleDeviceSharding(
             location if location and transfers.is_local(location) else self._owner.local_device
         )
-        specs = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding) for x in inputs]
+        specs = [abstract(x, sharding) for x in inputs]
         program = jax.jit(body, out_shardings=sharding).trace(*specs)
         self._values.update(zip(schedule.results, found[0], strict=True))
         self._state.update(found[1])

@@ -21,7 +21,6 @@ from graphwright.executors.interface import (
     MemoryStats,
     Setup,
 )
-from graphwright.executors.placement import Placement
 from graphwright.executors.program import Program
 from graphwright.executors.xla import devices, processes, transfers
 from graphwright.executors.xla.host import HostRunner
@@ -35,6 +34,7 @@ from graphwright.executors.xla.values import (
     START,
     NeedsValueError,
     Operand,
+    abstract,
     enable_64_bit,
     has_xla_type,
     is_known,
@@ -91,8 +91,8 @@ class XlaSession(ExecutorSession):
         self, executor: XlaExecutor, program: Program, setup: Setup, present: list[Device]
     ) -> None:
         super().__init__(executor, program)
-        self._placement, self._setup = Placement(setup, present), setup
-        self._assignment = devices.DeviceAssignment(program.module, setup, present, self._placement)
+        self._setup = setup
+        self._assignment = devices.DeviceAssignment(program.module, setup, present)
         self.device = self._assignment.local_device
         self._multi_device: dict[TracedStep, MultiDeviceStep] = {}
         self.schedules = Schedules(program.bodies)
@@ -121,9 +121,8 @@ class XlaSession(ExecutorSession):
         options = TraceOptions(is_cancelled=self._is_cancelled, mesh=self._assignment.mesh)
         step = TracedStep(self.schedules, subgraph, self.host, options)
         if locations := self._assignment.split(step):
-            self._locations |= {
-                step.names[n]: locations[n] for n in locations if isinstance(n.op, Sample)
-            }
+            random = (node for node in locations if isinstance(node.op, Sample))
+            self._locations |= {step.names[node]: locations[node] for node in random}
             self._multi_device[step] = MultiDeviceStep(
                 step, locations, self._locations, self.device
             )
@@ -213,7 +212,7 @@ class XlaSession(ExecutorSession):
         try:
             return step.evaluate(feeds, state, weights)
         except NeedsValueError as error:
-            raise RunError(f"node {error.node and error.node.name!r}: {error}") from None
+            raise RunError(error.explain("cannot run")) from None
 
     def _placed(self, x: Operand) -> Operand:
         if is_static(x) and (x.dtype == object or x.dtype.names):
@@ -226,7 +225,7 @@ class XlaSession(ExecutorSession):
         if location is None or x.dtype == object:
             return self._placed(x)
         if not transfers.is_local(location):
-            return jax.ShapeDtypeStruct(x.shape, x.dtype)
+            return abstract(x)
         is_there = isinstance(x, jax.Array) and x.committed and x.device == location
         return x if is_there else jax.device_put(x, location)
 
@@ -251,9 +250,8 @@ class XlaSession(ExecutorSession):
         return {name: np.asarray(x) for name, x in values.items() if is_known(x)}
 
     def _held(self) -> int:
-        return sum(
-            x.nbytes for x in (*self._state.values(), *self._weights.values()) if is_known(x)
-        )
+        held = *self._state.values(), *self._weights.values()
+        return sum(x.nbytes for x in held if is_known(x))
 
     def memory(self) -> MemoryStats:
         """The CPU has no allocator to ask, so there the compiler's own figures serve."""

@@ -22,6 +22,7 @@ from graphwright.executors.xla.values import (
     NeedsValueError,
     Operand,
     Traced,
+    abstract,
     is_static,
 )
 
@@ -154,5 +155,5 @@ def eval_template(function: Callable[[Operand], Operand], template: Operand) -> 
         argument = filled(template, map(Slot.fit, slots, arrays))
         found.append(template_of(function(argument), outer))
 
-    jax.eval_shape(attempt, *(jax.ShapeDtypeStruct(slot.shape, slot.dtype) for slot in slots))
+    jax.eval_shape(attempt, *map(abstract, slots))
     return found[0]

@@ -56,15 +56,18 @@ class _Fixed(NamedTuple):
     content: bytes
 
 
+def _is_small(x: Operand) -> bool:
+    return bool(x.size <= _MAX_SHAPE_ELEMENTS)
+
+
 def _require_rendezvous(schedule: TraceSchedule) -> None:
     """Raise unless all members of each collective are known, and in this graph."""
-    all_rendezvous = [group for group in schedule.groups.values() if isinstance(group, Rendezvous)]
-    if all_rendezvous:
-        needed = set(schedule.order)
-        collectives.require_no_deadlock(
-            [n for n in topological_order(schedule.order) if n in needed]
-        )
-    for instance in (rendezvous.instance for rendezvous in all_rendezvous):
+    groups = dict.fromkeys(schedule.groups.values())
+    instances = [group.instance for group in groups if isinstance(group, Rendezvous)]
+    if instances:
+        needed, order = set(schedule.order), topological_order(schedule.order)
+        collectives.require_no_deadlock([node for node in order if node in needed])
+    for instance in instances:
         if instance.is_computed or not instance.is_complete:
             raise InputError(
                 f"the xla executor cannot find all members of {instance}: its keys must be "
@@ -140,17 +143,9 @@ class TracedStep:
             try:
                 return use(fixed, self._fixed_weights, free, state, weights)
             except NeedsValueError as error:
-                blamed = [i for i in error.needed if type(i) is int and is_known(feeds[i])]
-                sizes = {
-                    i
-                    for i in blamed
-                    if not is_float(feeds[i]) and feeds[i].size <= _MAX_SHAPE_ELEMENTS
-                }
-                small = {
-                    k
-                    for k in error.needed
-                    if k in weights and weights[k].size <= _MAX_SHAPE_ELEMENTS
-                }
+                arrays = {i: x for i, x in enumerate(feeds) if is_known(x) and not is_float(x)}
+                sizes = {i for i in error.needed if i in arrays and _is_small(arrays[i])}
+                small = {k for k in error.needed if k in weights and _is_small(weights[k])}
                 if sizes:
                     self._fixed_feeds |= sizes
                 elif small and len(small) == len(set(error.needed)):

@@ -39,6 +39,10 @@ class NeedsValueError(Exception):
         self.needed = list(needed)
         self.node: Node | None = None
 
+    def explain(self, failure: str) -> str:
+        """Word an error that names the node."""
+        return f"node {self.node and self.node.name!r} {failure}: {self}"
+
 
 @dataclass(frozen=True)
 class Handle:
@@ -103,6 +107,11 @@ def is_float(x: Operand) -> bool:
 def is_inexact(x: Operand) -> bool:
     """Whether this is an array of real or complex floats, which can have a gradient."""
     return hasattr(x, "dtype") and bool(jax.numpy.issubdtype(x.dtype, np.inexact))
+
+
+def abstract(x: Operand, sharding: Any = None) -> Any:
+    """Keep just the shape and the type of an array."""
+    return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
 
 
 def opaque(x: Operand) -> Traced:
