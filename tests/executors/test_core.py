@@ -6,6 +6,9 @@ import tensorflow as tf
 from google.protobuf import text_format
 
 import graphwright
+from graphwright.executors import host_arrays, interface
+from graphwright.executors.program import Program
+from graphwright.formats import loading
 from graphwright.ops.state import ANONYMOUS
 from tests.passes.test_specialization import FEEDS, POLYMORPHIC_CALLS, _library
 from tests.support import replicas
@@ -133,3 +136,44 @@ def test_a_polymorphic_function_runs_for_each_type(executor):
     with graphwright.Runtime(executor).load(graph_def) as session:
         results = list(map(np.array, session.run(FEEDS, ["out0", "out1"])))
     assert_agree(results, [np.float32(1.5**4), np.int32(3**4)])
+
+
+class Tiny(interface.Executor):
+    """All that a new executor has to write. It knows only the ops that have kernels."""
+
+    name = "tiny"
+
+    def devices(self, setup):
+        return interface.logical_cpus(1)
+
+    def unsupported(self, program, subgraph):
+        return program.bodies.unsupported(subgraph, lambda n: n.op.can_run or n.op.name == "Const")
+
+    def open(self, program, setup):
+        return TinySession(self, program)
+
+
+class TinySession(interface.ExecutorSession):
+    read_variables = dict
+    write_variables = memory = lambda *_: None
+
+    def compile(self, subgraph):
+        def execute(feeds, cancelled):
+            values = dict(zip(subgraph.feeds, feeds, strict=True))
+            for node in subgraph.ordered():
+                operands = [values[value] for value in node.inputs]
+                result = node.op.run(*operands) if operands else host_arrays.constant(node.op)
+                values[node.outputs[0]] = result
+            return [values[value] for value in subgraph.results]
+
+        return execute
+
+
+def test_an_executor_needs_only_the_core():
+    network = built(lambda: [(y := feed("x", [1.0, 2.0]) * 3), tf.random.uniform([]) + y])
+    program = Program.of(loading.load(network.graph_def))
+    with Tiny().start(program, interface.Setup()) as session:
+        tripled, target = session.run({"x": np.float32([1, 2])}, ["out0", "^out0"])
+        assert (tripled.tolist(), target) == ([3, 6], None)
+        with pytest.raises(graphwright.InputError, match=r"tiny executor lacks .*RandomUniform"):
+            session.run({"x": np.float32([1, 2])}, ["out1"])
