@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     import networkx
 
     from graphwright.inspection.difference import Difference
-    from graphwright.inspection.summary import Summary
+    from graphwright.inspection.summary import ModelSummary
 
 
 class Result:
@@ -43,6 +43,7 @@ class Result:
 
     @property
     def report(self) -> Report:
+        """What the run did."""
         return self._optimized.report
 
     @property
@@ -50,7 +51,7 @@ class Result:
         return self._optimized.model
 
     def serialize(self) -> bytes:
-        """The binary message, of the same kind as the input."""
+        """Return the binary message, of the same kind as the input."""
         model = self._optimized.model
         return b"".join(saving.encoded(model, model.kind))
 
@@ -112,19 +113,19 @@ def optimize(
 
 
 def inputs_of(verify: bool | Check) -> object:
-    """The feeds that verifying was given, which may be a file."""
+    """Return the feeds that verification was given, which may be a file."""
     return verify.inputs if isinstance(verify, Check) else None
 
 
 def reported(result: Result, files: SideFiles) -> Result:
-    """Writes the report. Saving the result later will spare it, and the dump."""
+    """Write the report, and keep a later `save` from overwriting it or the dump."""
     with files.reported(result._optimized):
         result._in_use += files.written.items()
         return result
 
 
 def verified(model: Model, result: Result, options: Options, verify: bool | Check) -> Result:
-    """Raises `OptimizationError` on a mismatch, and names the rewrite that caused it."""
+    """Verify the result if asked. A mismatch raises an error that names the rewrite at fault."""
     if verify:
         from graphwright.verification import bisection
 
@@ -171,8 +172,8 @@ def inspect(
     signatures: Iterable[str] = (),
     tags: Iterable[str] = (),
     hardware: str | os.PathLike[str] | Mapping[str, Any] | None = None,
-) -> Summary:
-    """A model's signatures, likely inputs and outputs, ops and costs. See docs/looking.md."""
+) -> ModelSummary:
+    """Summarize a model's signatures, inputs, outputs, ops and costs. See docs/looking.md."""
     from graphwright.inspection import summary
 
     given = {"fetches": fetches, "feeds": feeds, "signatures": signatures, "tags": tags}
@@ -181,7 +182,7 @@ def inspect(
 
 
 def diff(first: Any, second: Any, *, tags: Iterable[str] = ()) -> Difference:
-    """How two models differ, by the names of their nodes. The result is false if they do not."""
+    """Compare two models by the names of their nodes. The result is false if they do not differ."""
     from graphwright.inspection import difference
 
     return difference.compare(loading.load(first), loading.load(second), names(tags, "tags"))
@@ -203,4 +204,5 @@ def optimize_model(
     observer: Observer | None = None,
     is_for_one_file: bool = False,
 ) -> Result:
+    """Optimize a model that has been loaded, with options that have been checked."""
     return Result(meta.optimize(model, options, progress, observer, is_for_one_file), options)

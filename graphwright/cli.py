@@ -41,6 +41,7 @@ def commands() -> None:
 
 
 def main() -> None:
+    """Runs the command, and turns errors into messages and exit statuses."""
     gc.disable()  # The process ends with the run, and collecting a large graph takes seconds.
     streams.guard()
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # Its start-up notices would bury ours.

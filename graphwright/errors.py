@@ -29,7 +29,7 @@ class PeerError(RunError):
 
 @contextlib.contextmanager
 def concerning(subject: object) -> Iterator[None]:
-    """An `InputError` from within names the subject first."""
+    """Prefixes the subject to the message of any `InputError` from the block."""
     try:
         yield
     except InputError as error:
@@ -37,12 +37,13 @@ def concerning(subject: object) -> Iterator[None]:
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
-    """A sentence naming the nearest choice, with a leading space; empty if none is near."""
+    """Makes a sentence that suggests the nearest choice, with a leading space, if one is near."""
     nearest = difflib.get_close_matches(word, choices, n=1)
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
 
 
 def check_choice(what: str, value: str, choices: Collection[str]) -> None:
+    """Raises `InputError`, with a suggestion, unless the value is one of the choices."""
     if value not in choices:
         hint = suggestion(str(value), choices) or f" Choose from {', '.join(choices)}."
         raise InputError(f"unknown {what} {value!r}.{hint}")

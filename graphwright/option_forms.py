@@ -15,7 +15,7 @@ from graphwright.errors import InputError, check_choice
 _UNITS = {"": 1, "k": 1000, "m": 1000**2, "g": 1000**3, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 
 
-class Form:
+class OptionForm:
     """The type of an option as a keyword argument, as a flag and as a message field."""
 
     keyword_type: str
@@ -44,7 +44,7 @@ class Form:
         return field
 
 
-class Switch(Form):
+class OnOff(OptionForm):
     """On or off."""
 
     keyword_type, field_type = "bool", "optional bool"
@@ -56,7 +56,7 @@ class Switch(Form):
         return bool(value)
 
 
-class Choice(Form):
+class OneOf(OptionForm):
     """One of a few words, of which the first is the default. Errors call it by `noun`."""
 
     keyword_type, field_type = "str", "optional string"
@@ -72,7 +72,7 @@ class Choice(Form):
         check_choice(self.noun, value, self.choices)
 
 
-class Size(Form):
+class ByteSize(OptionForm):
     """A number of bytes, which may be written with a unit."""
 
     keyword_type, field_type, metavar = "int | str", "optional int64", "SIZE"
@@ -94,7 +94,7 @@ class Size(Form):
         return None if value is None else min(value, 2**63 - 1)
 
 
-class Device(Form):
+class HardwareSpec(OptionForm):
     """A hardware preset, or a description of a device."""
 
     keyword_type = "str | os.PathLike[str] | Mapping[str, Any]"
@@ -104,7 +104,7 @@ class Device(Form):
         return hardware.read_hardware(value)
 
 
-class Names(Form):
+class NameList(OptionForm):
     """A list of names, for which the flag is repeated."""
 
     keyword_type, field_type = "Iterable[str]", "repeated string"
@@ -119,7 +119,7 @@ class Names(Form):
         return names(value, name)
 
 
-class Pairs(Form):
+class Pairs(OptionForm):
     """A dict, whose entries flags and messages spell as KEY=VALUE."""
 
     field_type = "repeated string"
@@ -163,7 +163,7 @@ class Pairs(Form):
         return dict(map(self.parse, field))
 
 
-class Axes(Pairs):
+class AxisPairs(Pairs):
     """A dict from tensor names to axes."""
 
     def __init__(self) -> None:
@@ -176,7 +176,7 @@ class Axes(Pairs):
         return name, int(number)
 
 
-class Shapes(Pairs):
+class ShapePairs(Pairs):
     """A dict from tensor names to shapes, in which None or `?` is an unknown size."""
 
     def __init__(self) -> None:

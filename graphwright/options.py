@@ -17,7 +17,17 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from graphwright import hardware as hardware_presets
 from graphwright.errors import InputError, check_choice
-from graphwright.option_forms import Axes, Choice, Device, Form, Names, Pairs, Shapes, Size, Switch
+from graphwright.option_forms import (
+    AxisPairs,
+    ByteSize,
+    HardwareSpec,
+    NameList,
+    OneOf,
+    OnOff,
+    OptionForm,
+    Pairs,
+    ShapePairs,
+)
 from graphwright.protos.hardware_pb2 import Hardware
 from graphwright.protos.rewriter_config_pb2 import RewriterConfig
 
@@ -38,7 +48,7 @@ class Option(NamedTuple):
     """Its field number in messages, which must never change."""
     field: str
     """Its name in messages and job files."""
-    form: Form
+    form: OptionForm
     markdown: str
     """What it means, with links relative to docs/."""
 
@@ -59,7 +69,7 @@ class Option(NamedTuple):
         return re.sub(r"\[(.*?)\]\(.*?\)|`", r"\1", self.documentation)
 
 
-def _option(group: str, number: int, name: str, form: Form, markdown: str) -> Any:
+def _option(group: str, number: int, name: str, form: OptionForm, markdown: str) -> Any:
     declaration = Option(group, number, name, form, markdown)
     return field(default_factory=form.default, metadata={"option": declaration})
 
@@ -80,71 +90,71 @@ class Options:
     """From a config that was given as a ConfigProto."""
 
     # fmt: off
-    fetches: tuple[str, ...] = _interface(2, "fetch", Names(),
+    fetches: tuple[str, ...] = _interface(2, "fetch", NameList(),
         "An output to keep, as `node` or `node:0`. "
         "Default: the signatures' outputs, else every node that nothing uses.")
-    feeds: tuple[str, ...] = _interface(3, "feed", Names(),
+    feeds: tuple[str, ...] = _interface(3, "feed", NameList(),
         "An input. The graph is [cut](surgery.md#cutting) there.")
-    shapes: Mapping[str, tuple[int | None, ...]] = _interface(4, "shape", Shapes(),
+    shapes: Mapping[str, tuple[int | None, ...]] = _interface(4, "shape", ShapePairs(),
         "State a feed's shape, and write it into the placeholder.")
-    trust_shapes: bool = _interface(5, "trust_shapes", Switch(),
+    trust_shapes: bool = _interface(5, "trust_shapes", OnOff(),
         "The declared shapes of placeholders always hold.")
 
-    freeze: bool = _surgery(11, "freeze", Switch(),
+    freeze: bool = _surgery(11, "freeze", OnOff(),
         "[Turn variables into constants](freezing.md), and drop all that only training needs.")
-    signatures: tuple[str, ...] = _surgery(12, "signature", Names("KEY"),
+    signatures: tuple[str, ...] = _surgery(12, "signature", NameList("KEY"),
         "A signature to keep. With an object graph, it needs `--freeze`. Default: all.")
-    tags: tuple[str, ...] = _surgery(13, "tags", Names("A,B"),
+    tags: tuple[str, ...] = _surgery(13, "tags", NameList("A,B"),
         "The one graph to keep, of a SavedModel with several.")
     bindings: Mapping[str, str] = _surgery(14, "bind", Pairs("NAME=VALUE", "Any"),
         "[Fix a placeholder's value](surgery.md#binding), as in `is_training=false`.")
     renames: Mapping[str, str] = _surgery(15, "rename", Pairs("OLD=NEW"),
         "[Rename](surgery.md#renaming) an input or an output.")
-    clear_devices: bool = _surgery(16, "clear_devices", Switch(),
+    clear_devices: bool = _surgery(16, "clear_devices", OnOff(),
         "Remove the device of every node.")
     devices: Mapping[str, str] = _surgery(17, "replace_device", Pairs("OLD=NEW"),
         "[Move the nodes](surgery.md#devices) of one device to another. `*` stands for all nodes.")
     store_weights: str = _surgery(18, "store_weights",
-        Choice("form of weights", "unchanged", "float16", "int8"),
+        OneOf("form of weights", "unchanged", "float16", "int8"),
         "[Round the weights](surgery.md#smaller-weights) for a smaller file. "
         "The graph still computes in float32.")
 
-    exact: bool = _rules(7, "exact", Switch(),
+    exact: bool = _rules(7, "exact", OnOff(),
         "Apply only rules that keep every bit.")
-    fold_limit: int = _rules(8, "fold_limit", Size("100KiB"),
+    fold_limit: int = _rules(8, "fold_limit", ByteSize("100KiB"),
         "Fold no constant this large, unless as much is freed.")
-    disabled_rules: tuple[str, ...] = _rules(9, "disable_rule", Names(),
+    disabled_rules: tuple[str, ...] = _rules(9, "disable_rule", NameList(),
         "A rule not to apply, by its name in the report.")
-    inference_only: bool = _rules(10, "inference_only", Switch(),
+    inference_only: bool = _rules(10, "inference_only", OnOff(),
         "Nobody will take gradients of the result, so StopGradient and custom gradients may go.")
 
-    target: str = _device(6, "target", Choice("target", *TARGETS),
+    target: str = _device(6, "target", OneOf("target", *TARGETS),
         "Where the result will run. It decides the [layout](layout.md) and kernels of unplaced "
         "nodes. `cpu` and `gpu` get [fused](passes.md#remap) and [block](passes.md#loop) kernels, "
         "which only TensorFlow runs.")
-    hardware: Hardware | None = _device(20, "hardware", Device(),
+    hardware: Hardware | None = _device(20, "hardware", HardwareSpec(),
         "A [description of the device](memory.md#hardware), or one of "
         f"{', '.join(hardware_presets.PRESETS)}.")
-    memory_limit: int | None = _device(21, "memory_limit", Size(),
+    memory_limit: int | None = _device(21, "memory_limit", ByteSize(),
         "The peak that the [memory pass](memory.md#the-memory-pass) aims for.")
     precision_classes: Mapping[str, str] = _device(22, "precision_class",
         Pairs("OP=CLASS", check=lambda c: check_choice("precision class", c, _PRECISION_CLASSES)),
         "Move an op to another [class of mixed precision](precision.md#classes): "
         f"{', '.join(_PRECISION_CLASSES)}.")
-    to_float32: bool = _device(23, "to_float32", Switch(),
+    to_float32: bool = _device(23, "to_float32", OnOff(),
         "Turn float16 and bfloat16 into float32.")
-    onednn: bool = _device(24, "onednn", Switch(),
+    onednn: bool = _device(24, "onednn", OnOff(),
         "With `--target cpu`, also use the [fused kernels](passes.md#remap) that fail unless "
         "`TF_ENABLE_ONEDNN_OPTS` is 1.")
-    xla: str = _device(25, "xla", Choice("xla scope", "off", "regions", "graph"),
+    xla: str = _device(25, "xla", OneOf("xla scope", "off", "regions", "graph"),
         "Have TensorFlow [compile](passes.md#xla) the whole graph, or its regions between layers.")
 
-    shards: Mapping[str, int] = _parallel(30, "shard", Axes(),
+    shards: Mapping[str, int] = _parallel(30, "shard", AxisPairs(),
         "[Shard a tensor](parallel.md#sharding-by-annotation) across the replicas. "
         "The name may hold `*`.")
-    shard_optimizer: bool = _parallel(31, "shard_optimizer", Switch(),
+    shard_optimizer: bool = _parallel(31, "shard_optimizer", OnOff(),
         "Shard the trained variables, their optimizer's state and their updates.")
-    bucket_size: int = _parallel(32, "bucket_size", Size("16MiB"),
+    bucket_size: int = _parallel(32, "bucket_size", ByteSize("16MiB"),
         "The size up to which [all-reduces are fused](parallel.md#buckets).")
     # fmt: on
 

@@ -6,12 +6,13 @@ from collections.abc import Sequence
 
 
 def listing(names: Sequence[str], most: int = 5) -> str:
+    """Joins the first few names with commas, and counts the rest."""
     more = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(names[:most]) + more
 
 
 def scaled(amount: float, unit: str = "") -> str:
-    """To three digits, in powers of 1000: "1.29 GB"."""
+    """Formats an amount to three digits, in powers of 1000, such as 1.29 GB."""
     for prefix in ("", "k", "M", "G", "T", "P", "E"):
         if amount < 999.5 or prefix == "E":
             break

@@ -6,7 +6,7 @@ import re
 import textwrap
 from pathlib import Path
 
-from graphwright.option_forms import Choice, Pairs
+from graphwright.option_forms import OneOf, Pairs
 from graphwright.options import OPTIONS
 from graphwright.settings import keywords
 
@@ -36,7 +36,7 @@ def proto_fields() -> str:
     lines = []
     for option in OPTIONS.values():
         form = option.form
-        notation = f"{form.metavar}: " if isinstance(form, Choice | Pairs) else ""
+        notation = f"{form.metavar}: " if isinstance(form, OneOf | Pairs) else ""
         comment = textwrap.wrap(notation + option.help, 95, break_on_hyphens=False)
         lines += [f"  // {line}\n" for line in comment]
         lines.append(f"  {form.field_type} {option.field} = {option.number};\n")

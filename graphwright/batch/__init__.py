@@ -1,1 +1,1 @@
-"""Job files: many optimizations in one run that can be resumed."""
+"""BatchJob files: many optimizations in one run that can be resumed."""

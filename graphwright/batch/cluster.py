@@ -11,9 +11,9 @@ from dataclasses import replace
 from typing import Any
 
 from graphwright.batch import work
-from graphwright.batch.planning import Job
+from graphwright.batch.planning import BatchJob
 from graphwright.batch.runners import Results
-from graphwright.batch.work import Outcome, Status, Task
+from graphwright.batch.work import JobOutcome, Status, Task
 from graphwright.errors import GraphwrightError, InputError, OptimizationError
 from graphwright.version import VERSION
 
@@ -21,7 +21,7 @@ _MUST_SHARE = "Workers must share this machine's files and paths."
 
 
 def run(address: str, warn: Callable[[str], None], tasks: Sequence[Task]) -> Results:
-    """The scheduler hands a lost worker's jobs to the others."""
+    """Runs the tasks on the cluster. The scheduler hands a lost worker's jobs to the others."""
     distributed = _import_dask()
     try:
         client = distributed.Client(address, set_as_default=False)
@@ -35,7 +35,7 @@ def run(address: str, warn: Callable[[str], None], tasks: Sequence[Task]) -> Res
         batch, running = uuid.uuid4().hex, distributed.as_completed(loop=client.loop)
         numbers: dict[str, int] = {}
 
-        def collect(future: Any) -> tuple[int, Outcome]:
+        def collect(future: Any) -> tuple[int, JobOutcome]:
             number = numbers[future.key]
             return number, _confirmed(tasks[number].job, _outcome(future))
 
@@ -43,7 +43,7 @@ def run(address: str, warn: Callable[[str], None], tasks: Sequence[Task]) -> Res
             try:
                 task = replace(task, inputs=work.input_digests(task.job))
             except (OSError, GraphwrightError) as error:
-                yield number, Outcome(Status.FAILED, error=work.describe(error))
+                yield number, JobOutcome(Status.FAILED, error=work.describe(error))
                 continue
             numbers[key := f"graphwright-{batch}-{number}"] = number
             running.add(client.submit(_perform, task, VERSION, key=key))
@@ -52,29 +52,29 @@ def run(address: str, warn: Callable[[str], None], tasks: Sequence[Task]) -> Res
         yield from map(collect, running)
 
 
-def _outcome(future: Any) -> Outcome:
+def _outcome(future: Any) -> JobOutcome:
     try:
-        outcome: Outcome = future.result()
+        outcome: JobOutcome = future.result()
     except _import_dask().KilledWorker:
-        return Outcome(Status.FAILED, error="every worker that took the job died")
+        return JobOutcome(Status.FAILED, error="every worker that took the job died")
     except Exception as error:
-        return Outcome(Status.FAILED, error=f"on the cluster: {work.describe(error)}")
+        return JobOutcome(Status.FAILED, error=f"on the cluster: {work.describe(error)}")
     return outcome
 
 
-def _confirmed(job: Job, outcome: Outcome) -> Outcome:
-    """A worker's word counts only if this machine sees the same output."""
-    if outcome.product is None or work.is_intact(job, outcome.product):
+def _confirmed(job: BatchJob, outcome: JobOutcome) -> JobOutcome:
+    """Fails a job whose output this machine does not see as the worker does."""
+    if outcome.output_digest is None or work.is_intact(job, outcome.output_digest):
         return outcome
     # NFS remembers that a name was missing until its folder is opened again.
     for folder in (*reversed(job.output.parents), job.output):
         with contextlib.suppress(OSError):
             os.scandir(folder).close()
-    if work.is_intact(job, outcome.product):
+    if work.is_intact(job, outcome.output_digest):
         return outcome
     seen = "sees other bytes there" if os.path.lexists(job.output) else "cannot see it"
     error = f"the worker has the output, but this machine {seen}. {_MUST_SHARE}"
-    return Outcome(Status.FAILED, outcome.seconds, error=error)
+    return JobOutcome(Status.FAILED, outcome.seconds, error=error)
 
 
 def _import_dask() -> Any:
@@ -86,10 +86,12 @@ def _import_dask() -> Any:
     return distributed
 
 
-def _perform(task: Task, version: str) -> Outcome:
+def _perform(task: Task, version: str) -> JobOutcome:
     if version != VERSION:
-        return Outcome(Status.FAILED, error=f"the worker has graphwright {VERSION}, not {version}")
+        return JobOutcome(
+            Status.FAILED, error=f"the worker has graphwright {VERSION}, not {version}"
+        )
     if not task.job.input.exists():
         cause = f"the worker cannot see it. {_MUST_SHARE}"
-        return Outcome(Status.FAILED, error=f"{task.job.input}: {cause}")
+        return JobOutcome(Status.FAILED, error=f"{task.job.input}: {cause}")
     return work.perform(task)

@@ -14,7 +14,7 @@ FORMAT_VERSION = 1
 
 
 @dataclass
-class Entry:
+class JobEntry:
     """A `job` or the `defaults`, as written."""
 
     line: int = 1
@@ -25,19 +25,23 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class JobFile:
-    path: Path
-    defaults: Entry
-    jobs: list[Entry]
+class ParsedJobFile:
+    """The entries of a job file."""
 
-    def place(self, entry: Entry) -> str:
+    path: Path
+    defaults: JobEntry
+    jobs: list[JobEntry]
+
+    def place(self, entry: JobEntry) -> str:
+        """Names the file and the entry's line, for an error message."""
         return f"{self.path}: line {entry.line}"
 
 
-def read(path: Path) -> JobFile:
+def read(path: Path) -> ParsedJobFile:
+    """Reads a job file, and checks its syntax and its version."""
     content = _content(path)
     outline = _outline(content)
-    file = JobFile(path, (outline["defaults"] or [Entry()])[0], outline["job"])
+    file = ParsedJobFile(path, (outline["defaults"] or [JobEntry()])[0], outline["job"])
     if text.is_json(content):
         message = _parse_json(content, file)
     else:
@@ -63,15 +67,15 @@ def _content(path: Path) -> str:
     return content
 
 
-def _outline(content: str) -> dict[str, list[Entry]]:
-    """Where each entry starts and which fields it names. Both syntaxes nest in the same way."""
-    entries: dict[str, list[Entry]] = {"defaults": [], "job": []}
+def _outline(content: str) -> dict[str, list[JobEntry]]:
+    """Finds where each entry starts and which fields it names, in either syntax."""
+    entries: dict[str, list[JobEntry]] = {"defaults": [], "job": []}
     tokens = list(text.tokens(content))
     if tokens and tokens[0][1] == "{":
         del tokens[0]
     words = ["", *(token[1] for token in tokens), ""]
     names = [""]  # The latest field at each open level.
-    entry = Entry()
+    entry = JobEntry()
     for (line, word), before, after in zip(tokens, words, words[2:], strict=False):
         if word == ":" or (word in ("{", "<") and before.isidentifier()):
             names[-1] = fields.snake_case(before.strip('"'))
@@ -81,7 +85,7 @@ def _outline(content: str) -> dict[str, list[Entry]]:
                 entry.named_in_config.add(names[2])
         if word in ("{", "<"):
             if len(names) == 1:
-                entry = Entry(line)
+                entry = JobEntry(line)
                 entries.get(names[0], []).append(entry)
             names.append("")
         elif word in ("}", ">") and len(names) > 1:
@@ -89,7 +93,7 @@ def _outline(content: str) -> dict[str, list[Entry]]:
     return entries
 
 
-def _parse_json(content: str, file: JobFile) -> jobs_pb2.JobFile:
+def _parse_json(content: str, file: ParsedJobFile) -> jobs_pb2.JobFile:
     loaded = fields.load_json(content, str(file.path))
     defaults, jobs = loaded.pop("defaults", None), loaded.pop("job", [])
     message = fields.merge(loaded, jobs_pb2.JobFile(), str(file.path))

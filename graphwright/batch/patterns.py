@@ -20,13 +20,15 @@ _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]*)\}")
 
 @dataclass(frozen=True)
 class Glob:
+    """An input pattern with wildcards."""
+
     root: Path
     """The folders before the first wildcard."""
     parts: tuple[str, ...]
 
     @classmethod
     def parse(cls, folder: Path, pattern: str) -> Glob | None:
-        """None for a plain path. A file that is really named `a[1].pb` is one."""
+        """Parses a pattern. None for a plain path, such as an existing file named `a[1].pb`."""
         if not _WILDCARD.search(pattern) or os.path.lexists(folder / pattern):
             return None
         parts = PurePath(pattern).parts
@@ -34,11 +36,12 @@ class Glob:
         return cls(folder.joinpath(*fixed), parts[len(fixed) :])
 
     def found(self) -> list[PurePath]:
-        """The matches, relative to the root."""
+        """Lists the matches, relative to the root."""
         names = glob.glob("/".join(self.parts), root_dir=self.root, recursive=True)  # noqa: PTH207
         return sorted(set(map(PurePath, names)))
 
     def would_find(self, relative: PurePath) -> bool:
+        """Tells whether a path would match if it existed."""
         return _matches(relative.parts, self.parts)
 
 
@@ -54,7 +57,7 @@ def _matches(names: Sequence[str], parts: Sequence[str]) -> bool:
 
 
 def fill(pattern: str, match: PurePath, role: str) -> str:
-    """The output or checkpoint for one input, which is given relative to its glob's root."""
+    """Fills in an output or checkpoint pattern for one input, relative to its glob's root."""
     values = {"name": match.name, "stem": match.stem, "dir": str(match.parent), "path": str(match)}
     choices = ", ".join(f"{{{name}}}" for name in values)
     for name in (found[1] for found in _PLACEHOLDER.finditer(pattern)):

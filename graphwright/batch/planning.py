@@ -1,4 +1,4 @@
-"""From a job file to the jobs it stands for, with every fault that can be seen before they run."""
+"""Expands a job file into jobs, and collects every fault that can be seen before they run."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 
 from graphwright.batch import patterns
-from graphwright.batch.job_file import Entry, JobFile
-from graphwright.batch.settings import Settings
+from graphwright.batch.defaults import Defaults
+from graphwright.batch.job_file import JobEntry, ParsedJobFile
 from graphwright.errors import InputError, suggestion
 from graphwright.formats import checkpoints, saving
 from graphwright.formats.loading import SAVED_MODEL_FILES
@@ -22,7 +22,9 @@ from graphwright.support import paths
 
 
 @dataclass(frozen=True)
-class Job:
+class BatchJob:
+    """One optimization, with its paths resolved."""
+
     line: int
     input: Path
     output: Path
@@ -42,33 +44,35 @@ class Job:
         return self.input.parent if self.input.name in SAVED_MODEL_FILES else self.input
 
     def checkpoint_files(self) -> list[Path]:
-        """Of the checkpoint that is given, or that freezing would find beside the input."""
+        """Lists the files of the checkpoint that is given, or that lies beside the input."""
         model = Model(Kind.META_GRAPH, [], "", self.input).with_checkpoint(self.checkpoint)
         return checkpoints.files_apart(model) if self.options.freeze else []
 
 
 @dataclass
-class Batch:
-    jobs: list[Job] = field(default_factory=list)
+class BatchPlan:
+    """The jobs of a file, and its faults."""
+
+    jobs: list[BatchJob] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)
 
 
 def plan(
-    file: JobFile,
+    file: ParsedJobFile,
     own_files: Mapping[str, Path],
     passes_are_local: bool,
     files_read: Mapping[str, Path] | None = None,
-) -> Batch:
-    """Besides the jobs' files, the run writes `own_files` and reads `files_read`, by their role."""
-    planner = _Planner(file, passes_are_local)
+) -> BatchPlan:
+    """Plans a batch that also writes `own_files` and reads `files_read`, both by role."""
+    planner = _BatchPlanner(file, passes_are_local)
     planner.expand()
     planner.check_paths(own_files, files_read or {})
     return planner.batch
 
 
-class _Planner:
-    def __init__(self, file: JobFile, passes_are_local: bool) -> None:
-        self.batch = Batch()
+class _BatchPlanner:
+    def __init__(self, file: ParsedJobFile, passes_are_local: bool) -> None:
+        self.batch = BatchPlan()
         self._file = file
         self._folder = file.path.absolute().parent
         self._passes_are_local = passes_are_local
@@ -87,13 +91,13 @@ class _Planner:
         with self._noting_faults(defaults.line):
             if defaults.message.input:
                 raise InputError("the defaults cannot have an input")
-            settings = Settings(self._folder, defaults)
-            settings.of(Entry())
+            settings = Defaults(self._folder, defaults)
+            settings.of(JobEntry())
             for entry in self._file.jobs:
                 with self._noting_faults(entry.line):
                     self._add(entry, settings.of(entry))
 
-    def _add(self, entry: Entry, options: Options) -> None:
+    def _add(self, entry: JobEntry, options: Options) -> None:
         defaults = self._file.defaults
         source, output = entry.message.input, entry.message.output or defaults.message.output
         for name, path in ("input", source), ("output", output):
@@ -107,7 +111,7 @@ class _Planner:
         if entry.message.checkpoint and not options.freeze:
             raise InputError("the checkpoint is of no use without `freeze: true`")
         jobs = [
-            Job(
+            BatchJob(
                 entry.line,
                 path,
                 self._folder / patterns.fill(output, match, "output"),
@@ -180,6 +184,8 @@ def _claim(claims: paths.Claims, path: Path, role: str, owner: str) -> None:
 def _nearest_name(missing: Path) -> str:
     names = [entry.name for entry in missing.parent.glob("*")]
     for form in "NFC", "NFD":
-        if (twin := unicodedata.normalize(form, missing.name)) != missing.name and twin in names:
-            return f" On disk, its accents are in Unicode form {form}: {twin!a}."
+        if (
+            variant := unicodedata.normalize(form, missing.name)
+        ) != missing.name and variant in names:
+            return f" On disk, its accents are in Unicode form {form}: {variant!a}."
     return suggestion(missing.name, names)

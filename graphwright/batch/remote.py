@@ -1,4 +1,4 @@
-"""Has a service do the optimizing, and waits for a turn when its queue is full."""
+"""Runs jobs through a service, and retries with backoff while its queue is full."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ import grpc
 
 from graphwright import api
 from graphwright.batch import work
-from graphwright.batch.work import Outcome, Task
+from graphwright.batch.work import JobOutcome, Task
 from graphwright.errors import OptimizationError
 from graphwright.formats.model import Model
 from graphwright.options import Options
@@ -24,15 +24,19 @@ _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 5.0
 
 
 class Remote:
+    """A connection to the service, shared by the batch's threads."""
+
     def __init__(self, server: Mapping[str, Any]) -> None:
         self._client = client.Client(**server)
         self._closed = threading.Event()
         self._software = functools.cache(lambda: client.server_software(self._client))
 
-    def perform(self, task: Task) -> Outcome:
+    def perform(self, task: Task) -> JobOutcome:
+        """Does one job, unless it is up to date."""
         return work.perform(task, self._optimize, self._software)
 
     def close(self) -> None:
+        """Cancels the requests and the retries in progress."""
         self._closed.set()
         self._client.close()
 

@@ -8,12 +8,12 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Any, TypeAlias
 
 from graphwright.batch import work
-from graphwright.batch.work import Outcome, Status, Task
+from graphwright.batch.work import JobOutcome, Status, Task
 from graphwright.errors import GraphwrightError
 from graphwright.support.machine import core_count
 from graphwright.support.pool import WorkerPool
 
-Results: TypeAlias = Generator[tuple[int, Outcome], None, None]
+Results: TypeAlias = Generator[tuple[int, JobOutcome], None, None]
 """Each task's index and outcome, as the tasks end. Closing it stops those that remain."""
 Runner: TypeAlias = Callable[[Sequence[Task]], Results]
 
@@ -21,19 +21,21 @@ _REQUESTS_AT_ONCE = 4
 
 
 def on_processes(workers: int | None, tasks: Sequence[Task]) -> Results:
+    """Runs the tasks in a pool of worker processes."""
     size = min(workers or core_count(), len(tasks))
 
-    def perform(task: Task) -> Outcome:
+    def perform(task: Task) -> JobOutcome:
         try:
             return pool.run(work.perform, task)
         except GraphwrightError as error:
-            return Outcome(Status.FAILED, error=str(error))
+            return JobOutcome(Status.FAILED, error=str(error))
 
     with WorkerPool(size, preload=[work.__name__]) as pool:
         yield from _on_threads(perform, tasks, size, abort=pool.close)
 
 
 def on_server(server: Mapping[str, Any], workers: int | None, tasks: Sequence[Task]) -> Results:
+    """Runs the tasks as concurrent requests to a service."""
     from graphwright.batch.remote import Remote
 
     with contextlib.closing(Remote(server)) as remote:
@@ -41,7 +43,10 @@ def on_server(server: Mapping[str, Any], workers: int | None, tasks: Sequence[Ta
 
 
 def _on_threads(
-    perform: Callable[[Task], Outcome], tasks: Sequence[Task], size: int, abort: Callable[[], None]
+    perform: Callable[[Task], JobOutcome],
+    tasks: Sequence[Task],
+    size: int,
+    abort: Callable[[], None],
 ) -> Results:
     with ThreadPoolExecutor(size) as threads:
         try:

@@ -19,16 +19,16 @@ _APPLICATION_ID = int.from_bytes(b"gwbs")
 
 
 class Record(NamedTuple):
-    recipe: str
-    """The cache key of the job."""
-    product: str
-    """A digest of the output."""
+    """What is remembered of a finished job."""
+
+    cache_key: str
+    output_digest: str
     report: str
     """As JSON."""
 
 
-class State:
-    """Records by output. Paths are kept relative, so that a store can move with its state."""
+class StateFile:
+    """The records by output. Paths are relative, so that a store can move with its state."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -71,22 +71,26 @@ class State:
         )
 
     def get(self, output: Path) -> Record | None:
+        """Returns the record of an output, if there is one."""
         query = "SELECT recipe, product, report FROM done WHERE output = ?"
         with self._explaining():
             row = self._database.execute(query, (self._key(output),)).fetchone()
         return Record(*row) if row else None
 
     def put(self, output: Path, record: Record) -> None:
+        """Stores the record of an output."""
         with self._explaining():
             self._database.execute(
                 "REPLACE INTO done VALUES (?,?,?,?)", (self._key(output), *record)
             )
 
     def forget(self, output: Path) -> None:
+        """Deletes the record of an output."""
         with self._explaining():
             self._database.execute("DELETE FROM done WHERE output = ?", (self._key(output),))
 
     def close(self) -> None:
+        """Closes the database, which releases its lock."""
         self._database.close()
 
     def _key(self, output: Path) -> bytes:

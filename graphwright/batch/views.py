@@ -10,20 +10,23 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from graphwright.batch.planning import Job
-from graphwright.batch.work import Outcome, Status
+from graphwright.batch.planning import BatchJob
+from graphwright.batch.work import JobOutcome, Status
 from graphwright.phrases import listing
 from graphwright.report.terminal import columns, printable
 
 FORMAT_VERSION = 1
 
 
-class Views:
-    def __init__(self, folder: Path, jobs: Sequence[Job]) -> None:
+class BatchDisplay:
+    """Formats jobs and their outcomes, with paths relative to the job file."""
+
+    def __init__(self, folder: Path, jobs: Sequence[BatchJob]) -> None:
         self._folder = folder
         self._jobs = jobs
 
     def listing(self) -> str:
+        """Lists the jobs, for a dry run."""
         rows = [
             (str(job.line), self._path(job.input), self._path(job.output)) for job in self._jobs
         ]
@@ -31,17 +34,17 @@ class Views:
         return "\n".join([*_table([("line", "input", "output"), *rows], "><<"), total])
 
     @contextlib.contextmanager
-    def progress(self) -> Iterator[Callable[[Job, Outcome], None]]:
-        """A bar on a terminal, and in a log, one line for each job that ends."""
+    def progress(self) -> Iterator[Callable[[BatchJob, JobOutcome], None]]:
+        """Shows progress: a bar on a terminal, else one line for each job that ends."""
         counts: Counter[Status] = Counter()
         total = len(self._jobs)
 
-        def log(job: Job, outcome: Outcome) -> None:
+        def log(job: BatchJob, outcome: JobOutcome) -> None:
             counts[outcome.status] += 1
             line = f"[{counts.total()}/{total}] {outcome.status} {self._path(job.output)}"
             print(printable(line), file=sys.stderr, flush=True)
 
-        def advance(_: Job, outcome: Outcome) -> None:
+        def advance(_: BatchJob, outcome: JobOutcome) -> None:
             counts[outcome.status] += 1
             bar.update(task, advance=1, description=_tally(counts))
 
@@ -57,7 +60,8 @@ class Views:
             task = bar.add_task("", total=total)
             yield advance
 
-    def table(self, outcomes: Sequence[Outcome], seconds: float) -> str:
+    def table(self, outcomes: Sequence[JobOutcome], seconds: float) -> str:
+        """Formats the closing table."""
         rows = [("output", "status", "nodes", "bytes", "time")]
         for job, outcome in zip(self._jobs, outcomes, strict=True):
             report = _report(outcome)
@@ -70,8 +74,8 @@ class Views:
         tally = _tally(Counter(outcome.status for outcome in outcomes))
         return "\n".join([*_table(rows, "<<>>>"), f"{tally} in {seconds:.1f} s"])
 
-    def remarks(self, outcomes: Sequence[Outcome]) -> list[str]:
-        """Warnings, each once however many jobs share it, and then errors."""
+    def remarks(self, outcomes: Sequence[JobOutcome]) -> list[str]:
+        """Lists the warnings, each once however many jobs share it, and then the errors."""
         warned: dict[str, list[str]] = {}
         errors = []
         for job, outcome in zip(self._jobs, outcomes, strict=True):
@@ -82,7 +86,8 @@ class Views:
         warnings = [f"warning: {listing(paths, 3)}: {text}" for text, paths in warned.items()]
         return [printable(line) for line in warnings + errors]
 
-    def summary(self, outcomes: Sequence[Outcome], seconds: float) -> str:
+    def summary(self, outcomes: Sequence[JobOutcome], seconds: float) -> str:
+        """Formats the JSON summary."""
         counts = Counter(outcome.status for outcome in outcomes)
         content = {
             "format_version": FORMAT_VERSION,
@@ -106,7 +111,7 @@ class Views:
         return str(path.relative_to(self._folder) if path.is_relative_to(self._folder) else path)
 
 
-def _report(outcome: Outcome) -> Any:
+def _report(outcome: JobOutcome) -> Any:
     return json.loads(outcome.report) if outcome.report else None
 
 

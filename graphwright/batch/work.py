@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from graphwright import api
-from graphwright.batch.planning import Job
+from graphwright.batch.planning import BatchJob
 from graphwright.batch.state import Record
 from graphwright.errors import GraphwrightError, InputError
 from graphwright.formats import folders, loading
@@ -28,6 +28,8 @@ _own_software = functools.cache(installed_software)
 
 
 class Status(enum.StrEnum):
+    """How a job ended."""
+
     DONE = "done"
     SKIPPED = "skipped"
     PARTIAL = "partial"
@@ -37,14 +39,18 @@ class Status(enum.StrEnum):
 
 @dataclass(frozen=True)
 class Task:
-    job: Job
+    """A job as a worker gets it, with the record of its last run."""
+
+    job: BatchJob
     previous: Record | None
     inputs: list[str] | None = None
     """The digests that the input's files must have, if another machine has sent the job."""
 
 
 @dataclass(frozen=True)
-class Outcome:
+class JobOutcome:
+    """What a worker reports of a job."""
+
     status: Status
     seconds: float = 0.0
     report: str | None = None
@@ -52,15 +58,15 @@ class Outcome:
     error: str | None = None
     record: Record | None = None
     """What to remember, if the job is newly done."""
-    product: str | None = None
-    """A digest of the output, unless the job failed."""
+    output_digest: str | None = None
+    """None if the job failed."""
 
 
 def perform(
     task: Task,
     optimizer: Optimizer = api.optimize_model,
     software: Callable[[], list[str]] = list,
-) -> Outcome:
+) -> JobOutcome:
     """Does the job unless it is up to date. `software` lists what a remote `optimizer` runs on."""
     job, previous, start = task.job, task.previous, time.monotonic()
     try:
@@ -71,22 +77,29 @@ def perform(
                 f"{job.input}: the worker sees other bytes there than this machine did. "
                 "The folder is not shared, or the input has changed."
             )
-        recipe = cache_key([*_own_software(), *software()], job.options, inputs)
-        if previous and previous.recipe == recipe and is_intact(job, previous.product):
+        key = cache_key([*_own_software(), *software()], job.options, inputs)
+        if previous and previous.cache_key == key and is_intact(job, previous.output_digest):
             seconds = time.monotonic() - start
-            return Outcome(Status.SKIPPED, seconds, previous.report, product=previous.product)
+            return JobOutcome(
+                Status.SKIPPED, seconds, previous.report, output_digest=previous.output_digest
+            )
         result = optimizer(loading.load(job.input).with_checkpoint(job.checkpoint), job.options)
         result.save(job.output_name)
-        record = Record(recipe, _product(job), result.report.to_json())
+        record = Record(key, _output_digest(job), result.report.to_json())
     except Exception as error:
-        return Outcome(Status.FAILED, time.monotonic() - start, error=describe(error))
+        return JobOutcome(Status.FAILED, time.monotonic() - start, error=describe(error))
     seconds = time.monotonic() - start
     if not is_complete(result.report):
-        return Outcome(Status.PARTIAL, seconds, record.report, product=record.product)
-    return Outcome(Status.DONE, seconds, record.report, record=record, product=record.product)
+        return JobOutcome(
+            Status.PARTIAL, seconds, record.report, output_digest=record.output_digest
+        )
+    return JobOutcome(
+        Status.DONE, seconds, record.report, record=record, output_digest=record.output_digest
+    )
 
 
 def describe(error: BaseException) -> str:
+    """Makes a one-line message of an exception."""
     if isinstance(error, MemoryError):
         return "there is not enough memory for this model"
     if isinstance(error, OSError) and error.filename:
@@ -94,27 +107,27 @@ def describe(error: BaseException) -> str:
     return str(error) if isinstance(error, GraphwrightError) else f"{type(error).__name__}: {error}"
 
 
-def input_digests(job: Job) -> list[str]:
+def input_digests(job: BatchJob) -> list[str]:
     """Hashes the input and its checkpoint."""
     return [_digest(path) for path in (job.source, *job.checkpoint_files())]
 
 
-def _product(job: Job) -> str:
-    """A digest of the output, without the other things that a user keeps in its folder."""
+def _output_digest(job: BatchJob) -> str:
+    """Hashes the output, without the other things that a user keeps in its folder."""
     copied = [entry.name for entry in job.source.glob("*") if not is_staging(entry.name)]
     return _digest(job.output, only={*folders.ENTRIES, *copied})
 
 
-def is_intact(job: Job, digest: str) -> bool:
+def is_intact(job: BatchJob, digest: str) -> bool:
     """Tells whether this machine sees the job's output, with that digest."""
     try:
-        return _product(job) == digest
+        return _output_digest(job) == digest
     except (OSError, InputError):
         return False
 
 
 def _digest(path: Path, above: tuple[Path, ...] = (), only: Container[str] | None = None) -> str:
-    """Of a file's bytes, or of all names and bytes in a folder. Links are followed."""
+    """Hashes a file's bytes, or all names and bytes in a folder. Links are followed."""
     if path.is_file():
         with path.open("rb") as stream:
             return hashlib.file_digest(stream, "sha256").hexdigest()

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import click
 
 from graphwright.errors import InputError
-from graphwright.option_forms import Choice, Names, Pairs, Size, Switch, parse_size
+from graphwright.option_forms import ByteSize, NameList, OneOf, OnOff, Pairs, parse_size
 from graphwright.options import OPTIONS
 from graphwright.settings.arguments import options_of
 from graphwright.settings.config import read_config
@@ -101,13 +101,13 @@ def _flag(name: str, group: str) -> Callable[[Command], Command]:
     option = OPTIONS[name]
     settings: dict[str, Any] = {"metavar": option.form.metavar}
     match form := option.form:
-        case Switch():
+        case OnOff():
             settings = {"is_flag": True}
-        case Choice():
+        case OneOf():
             settings = {"type": click.Choice(form.choices)}
-        case Size():
+        case ByteSize():
             settings |= {"type": SIZE}
-        case Names():
+        case NameList():
             settings |= {"multiple": True}
         case Pairs():
             settings |= {"multiple": True, "type": _Parsed(form.parse)}

@@ -15,14 +15,14 @@ from typing import Any
 import click
 
 from graphwright.batch import cluster, job_file, planning, runners
-from graphwright.batch.planning import Job
-from graphwright.batch.state import State
-from graphwright.batch.views import Views
-from graphwright.batch.work import Outcome, Status, Task
+from graphwright.batch.planning import BatchJob
+from graphwright.batch.state import StateFile
+from graphwright.batch.views import BatchDisplay
+from graphwright.batch.work import JobOutcome, Status, Task
 from graphwright.commands import _flags as flags
 from graphwright.errors import GraphwrightError, InputError
 from graphwright.formats import saving
-from graphwright.report.terminal import printable
+from graphwright.report.terminal import printable, warn
 from graphwright.support import output
 from graphwright.support.paths import Claims
 
@@ -76,21 +76,21 @@ def batch(
     planned = planning.plan(file, own_files, is_local, flags.files_read())
     if planned.faults:
         _refuse(planned.faults)
-    views = Views(path.absolute().parent, planned.jobs)
+    views = BatchDisplay(path.absolute().parent, planned.jobs)
     if dry_run:
         click.echo(views.listing())
         return
 
     start = time.monotonic()
-    with contextlib.closing(State(state_file)) as records, views.progress() as advance:
+    with contextlib.closing(StateFile(state_file)) as records, views.progress() as advance:
         outcomes = _run_all(planned.jobs, run, records, force, advance)
     seconds = time.monotonic() - start
     click.echo(views.table(outcomes, seconds))
     for remark in views.remarks(outcomes):
         click.echo(remark, err=True)
     if summary is not None:
-        with output.file(summary) as draft:
-            draft.write_text(views.summary(outcomes, seconds), encoding="utf-8")
+        with output.file(summary) as staged:
+            staged.write_text(views.summary(outcomes, seconds), encoding="utf-8")
     if any(outcome.status is Status.FAILED for outcome in outcomes):
         sys.exit(1)
 
@@ -101,21 +101,21 @@ def _runner(
     if scheduler is not None:
         if server is not None or workers is not None:
             raise click.UsageError("--scheduler goes with neither --server nor --workers")
-        return functools.partial(cluster.run, scheduler, _warn)
+        return functools.partial(cluster.run, scheduler, lambda warning: warn([warning]))
     if server is not None:
         return functools.partial(runners.on_server, server, workers)
     return functools.partial(runners.on_processes, workers)
 
 
 def _run_all(
-    jobs: Sequence[Job],
+    jobs: Sequence[BatchJob],
     run: runners.Runner,
-    state: State,
+    state: StateFile,
     force: bool,
-    advance: Callable[[Job, Outcome], None],
-) -> list[Outcome]:
+    advance: Callable[[BatchJob, JobOutcome], None],
+) -> list[JobOutcome]:
     tasks = [Task(job, None if force else state.get(job.output)) for job in jobs]
-    outcomes: dict[int, Outcome] = {}
+    outcomes: dict[int, JobOutcome] = {}
     try:
         with contextlib.closing(run(tasks)) as results:
             for number, outcome in results:
@@ -139,7 +139,3 @@ def _refuse(faults: list[str]) -> None:
     if len(faults) > _MOST_FAULTS:
         click.echo(f"error: and {len(faults) - _MOST_FAULTS} more", err=True)
     sys.exit(2)
-
-
-def _warn(warning: str) -> None:
-    click.echo(f"warning: {printable(warning)}", err=True)

@@ -15,7 +15,7 @@ import click
 
 from graphwright.commands import _flags as flags
 from graphwright.commands import _running_flags as running_flags
-from graphwright.commands._choice import Choice
+from graphwright.commands._selection import RunSelection
 from graphwright.executors import samples
 from graphwright.formats import arrays
 from graphwright.formats.references import node_name
@@ -49,14 +49,14 @@ def bench(
 ) -> None:
     """Measure a model's latency and memory, or compare those of two."""
     gc.enable()
-    first, engine = Choice.of(source, **wanted), Runtime(**runtime)
+    first, engine = RunSelection.of(source, **wanted), Runtime(**runtime)
     fetches, given = first.request.fetches, arrays.read(inputs) if inputs else {}
     feeds = given | samples.sample(first.program, first.open_feeds(given, shapes), samples.Guess())
     wanted["fetches"] = fetches
-    choices = [first, Choice.of(other, **wanted)] if other else [first]
+    selections = [first, RunSelection.of(other, **wanted)] if other else [first]
     with contextlib.ExitStack() as stack:
         sessions, steps = [], []
-        for program in (choice.program for choice in choices):
+        for program in (selection.program for selection in selections):
             own = {k: x for k, x in feeds.items() if node_name(k) in program.module.main.nodes}
             engine._require(program, own, fetches)
             sessions.append(stack.enter_context(engine._start(program)))
@@ -68,11 +68,11 @@ def bench(
             rounds.append(list(map(_timed, steps)))  # In turns, so that both meet the same noise.
         peaks = [session.memory().peak_bytes for session in sessions]
     rows = [("model", "first run", "median", "fastest", "slowest", "peak memory")]
-    for choice, cold, times, peak in zip(
-        choices, firsts, zip(*rounds, strict=True), peaks, strict=True
+    for selection, cold, times, peak in zip(
+        selections, firsts, zip(*rounds, strict=True), peaks, strict=True
     ):
         figures = map(terminal.latency, (cold, statistics.median(times), min(times), max(times)))
-        rows.append((terminal.printable(choice.model.origin), *figures, scaled(peak, "B")))  # type: ignore[arg-type]
+        rows.append((terminal.printable(selection.model.origin), *figures, scaled(peak, "B")))  # type: ignore[arg-type]
     click.echo("\n".join(terminal.columns(rows, "<>>>>>")))
     fed = ", ".join(f"{name} {list(x.shape)}" for name, x in feeds.items()) or "no feed"
     click.echo(

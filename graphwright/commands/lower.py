@@ -10,7 +10,7 @@ import click
 from graphwright import executors
 from graphwright.commands import _flags as flags
 from graphwright.commands import _running_flags as running_flags
-from graphwright.commands._choice import Choice
+from graphwright.commands._selection import RunSelection
 from graphwright.executors import samples
 from graphwright.formats import saving
 from graphwright.phrases import listing
@@ -43,17 +43,17 @@ def lower(
     executors.require("xla")
     from graphwright.executors.xla import export
 
-    choice = Choice.of(source, **wanted)
-    saving.claim_file(saving.claims_of(choice.model, flags.files_read()), output, "the output")
-    program, fetches = choice.program, choice.request.fetches
-    stated = choice.open_feeds((), dict.fromkeys(feeds) | shapes)
+    selection = RunSelection.of(source, **wanted)
+    saving.claim_file(saving.claims_of(selection.model, flags.files_read()), output, "the output")
+    program, fetches = selection.program, selection.request.fetches
+    stated = selection.open_feeds((), dict.fromkeys(feeds) | shapes)
     sizes = {
         name: samples.sizes(program, name, dims, samples.Guess(size=1))
         for name, dims in stated.items()
     }
     text, state = export.stablehlo(program, sizes, fetches, platform)
-    with safe_output.file(output) as draft:
-        draft.write_text(text, encoding="utf-8")
+    with safe_output.file(output) as staged:
+        staged.write_text(text, encoding="utf-8")
     lines = [f"takes {name} {list(shape)}" for name, shape in sizes.items()]
     lines.append(f"gives {', '.join(fetches)}")
     if state:

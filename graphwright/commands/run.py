@@ -9,7 +9,7 @@ import click
 
 from graphwright.commands import _flags as flags
 from graphwright.commands import _running_flags as running_flags
-from graphwright.commands._choice import Choice
+from graphwright.commands._selection import RunSelection
 from graphwright.errors import InputError
 from graphwright.executors.host_arrays import host_array
 from graphwright.formats import arrays, saving
@@ -47,16 +47,18 @@ def run(
     **wanted: Any,
 ) -> None:
     """Run a model."""
-    choice, feeds = Choice.of(source, **wanted), arrays.read(inputs) if inputs else {}
+    selection, feeds = RunSelection.of(source, **wanted), arrays.read(inputs) if inputs else {}
     if output is not None:
-        saving.claim_file(saving.claims_of(choice.model, flags.files_read()), output, "the output")
+        saving.claim_file(
+            saving.claims_of(selection.model, flags.files_read()), output, "the output"
+        )
         if Path(output).suffix != ".npz":
             raise InputError(f"{output}: the output must be an .npz file")
-    fetches, engine = choice.request.fetches, Runtime(**runtime)
-    engine._require(choice.program, feeds, fetches)
-    if unfed := choice.program.subgraph(feeds, fetches).unfed():
+    fetches, engine = selection.request.fetches, Runtime(**runtime)
+    engine._require(selection.program, feeds, fetches)
+    if unfed := selection.program.subgraph(feeds, fetches).unfed():
         raise InputError(f"--inputs must hold {', '.join(node.name for node in unfed)}")
-    with engine._start(choice.program) as session:
+    with engine._start(selection.program) as session:
         for _ in range(steps):
             pairs = zip(fetches, session.run(feeds, fetches), strict=True)
             results = {name: host_array(x) for name, x in pairs if x is not None}

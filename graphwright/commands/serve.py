@@ -82,7 +82,7 @@ def serve(
 
     gc.enable()  # Unlike the other commands, this one runs for months.
     server.run(
-        server.Settings(
+        server.ServerSettings(
             listen=Address.parse(listen),
             metrics=None if metrics is None else Address.parse(metrics),
             credentials=Credentials.read(tls_cert, tls_key, tls_client_ca, token_file),

@@ -59,9 +59,9 @@ def tune(
         saving.claim_model(claims, model, output, is_final=not (options.freeze or options.tags))
         saving.claim_file(claims, job, "the job file")
         tuned = tune_model(model, options, check, seconds, threads, progress)
-        with safe_output.file(job) as draft:
+        with safe_output.file(job) as staged:
             content = _job_file(tuned._options, source, checkpoint, output, Path(job))
-            draft.write_text(content, encoding="utf-8")
+            staged.write_text(content, encoding="utf-8")
             tuned.result.save(output)
     rows = [
         (a.choice, f"{a.speedup:.2f}x" if a.speedup else "", terminal.printable(a.outcome))

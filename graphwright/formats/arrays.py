@@ -14,7 +14,7 @@ from graphwright.support import output
 
 
 def read(path: Path) -> dict[str, Array]:
-    """Pickled objects are refused: they could run code."""
+    """Reads an .npz file. Pickled objects are refused, as they could run code."""
     try:
         with path.open("rb") as stream:
             if not zipfile.is_zipfile(stream):
@@ -26,12 +26,12 @@ def read(path: Path) -> dict[str, Array]:
 
 
 def write(path: Path, arrays: Mapping[str, Array]) -> None:
-    """The format has neither bfloat16 nor objects, so they become float32 and byte strings."""
+    """Writes an .npz file, in which bfloat16 becomes float32 and objects become byte strings."""
     for name, array in arrays.items():
         if array.dtype == object and any(text.endswith(b"\0") for text in array.flat):
             raise InputError(f"{path}: an .npz file would drop the zero bytes that end {name!r}")
     # numpy.savez would take a tensor that is called `file` for its own argument.
-    with output.file(path) as draft, zipfile.ZipFile(draft, "w") as archive:
+    with output.file(path) as staged, zipfile.ZipFile(staged, "w") as archive:
         for name, array in arrays.items():
             stored = {"object": "S", "bfloat16": "float32"}.get(array.dtype.name)
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:

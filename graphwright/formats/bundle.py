@@ -31,15 +31,17 @@ _FILE_SUFFIX = re.compile(r"\.(index|meta|data-\d{5}-of-\d{5})$")
 
 
 def index_file(prefix: Path) -> Path:
+    """Names the index of a checkpoint."""
     return Path(f"{prefix}.index")
 
 
 def shard_file(prefix: Path, number: int = 0, count: int = 1) -> Path:
+    """Names one data file of a checkpoint."""
     return Path(f"{prefix}.data-{number:05}-of-{count:05}")
 
 
 def find_prefix(given: Path) -> Path:
-    """The prefix that a user means by a prefix, by one of its files, or by its folder."""
+    """Finds the checkpoint that a user means by its prefix, one of its files, or its folder."""
     for prefix in given, Path(_FILE_SUFFIX.sub("", str(given))):
         if index_file(prefix).is_file():
             return prefix
@@ -70,7 +72,7 @@ def _is_table(path: Path) -> bool:
 
 
 class Bundle:
-    """Opening one reads only its index. Each tensor is read, and checked, when it is asked for."""
+    """A checkpoint. Opening it reads only the index; a tensor is read and checked on demand."""
 
     def __init__(self, prefix: Path) -> None:
         self.prefix = prefix
@@ -97,20 +99,23 @@ class Bundle:
         return (key.decode(errors="surrogateescape") for key in self._entries if key[:1] != b"\0")
 
     def dtype(self, key: str) -> DType:
+        """Returns a tensor's element type."""
         return dtypes.from_code(self._entries[_encoded(key)].dtype)
 
     def shape(self, key: str) -> tuple[int, ...]:
+        """Returns a tensor's whole shape."""
         return _shape(self._entries[_encoded(key)])
 
     def checksum(self, key: str) -> int:
+        """Combines the checksums of a tensor's slices."""
         return functools.reduce(operator.xor, (entry.crc32c for *_, entry in self._pieces(key)))
 
     def size(self, key: str) -> int:
-        """In bytes."""
+        """Returns a tensor's size in bytes."""
         return sum(entry.size for _, _, entry in self._pieces(key))
 
     def read(self, key: str, region: Region | None = None) -> Array:
-        """A tensor or a part of it, however it was sliced when saved. Not to be written to."""
+        """Reads a tensor or a part of it, however it was sliced. The result is read-only."""
         dtype = self.dtype(key)
         if dtype.numpy is None:
             raise InputError(f"{self.index}: cannot read {key!r}, whose type is {dtype}")
@@ -193,7 +198,7 @@ class Bundle:
 
     @contextlib.contextmanager
     def _opened(self, key: str, entry: BundleEntryProto) -> Iterator[BinaryIO]:
-        """The shard, at the entry's start. A failure in the block names the file and the key."""
+        """Opens the shard at the entry's start. A failure in the block names the file and key."""
         path = shard_file(self.prefix, entry.shard_id, self._header.num_shards)
         try:
             with path.open("rb") as stream:
@@ -207,6 +212,7 @@ class Bundle:
 
 
 def sizes(region: Region) -> tuple[int, ...]:
+    """Returns the shape of a region."""
     return tuple(stop - start for start, stop in region)
 
 
@@ -233,8 +239,11 @@ def _check(entry: BundleEntryProto, crc: int) -> None:
 
 
 def _strings(data: bytes, count: int) -> tuple[Array, int]:
-    """Stored are the lengths, their checksum and the contents. The checksum of it all takes the
-    lengths as four bytes each."""
+    """Decodes a string tensor, and computes its checksum.
+
+    Stored are the lengths, their checksum and the contents. The checksum of it all takes the
+    lengths as four bytes each.
+    """
     lengths, at = [], 0
     for _ in range(count):
         length, at = wire.read_varint(data, at)
@@ -247,7 +256,7 @@ def _strings(data: bytes, count: int) -> tuple[Array, int]:
 
 
 def _slice_key(key: str, part: TensorSliceProto) -> bytes:
-    """A zero, the name, the rank and the extents, in a code whose bytes sort as the values do."""
+    """Encodes a slice's key: a zero, the name, the rank and the extents, in OrderedCode."""
     name = re.sub(rb"[\x00\xff]", lambda m: m[0] + bytes([m[0][0] ^ 0xFF]), _encoded(key))
     rank = bytes([1, len(part.extent)]) if part.extent else b"\0"
     bounds = (n for e in part.extent for n in (e.start, e.length if e.HasField("length") else -1))
@@ -255,6 +264,6 @@ def _slice_key(key: str, part: TensorSliceProto) -> bytes:
 
 
 def _ordered_number(number: int) -> bytes:
-    """Two's complement, with as many leading bits flipped as there are bytes."""
+    """Encodes a number in two's complement, with one leading bit flipped for each byte."""
     size = max(number, ~number).bit_length() // 7 + 1
     return ((number % (1 << 8 * size)) ^ (((1 << size) - 1) << 7 * size)).to_bytes(size, "big")

@@ -70,7 +70,7 @@ def _is_part_of(folder: Path, file: Path) -> bool:
 
 
 def _model_files(folder: Path) -> set[Path]:
-    """Those that TensorFlow writes and loads, relative to the folder. Not all need exist."""
+    """Lists the files that TensorFlow writes and loads, relative to the folder, there or not."""
     found = set(_FIXED_FILES)
     for file in folder.glob("variables/*"):
         if _CHECKPOINT_FILE.fullmatch(file.name) and not file.is_dir():
@@ -87,36 +87,36 @@ def write(model: Model, graph: wire.Chunks, name: Name, warn: Callable[[str], No
     """Writes a SavedModel with this encoded graph, and the other files of the model's folder."""
     warnings: list[str] = []
 
-    def reconcile(existing: Path, draft: Path) -> set[Path]:
+    def reconcile(existing: Path, staged: Path) -> set[Path]:
         old = _model_files(existing)
-        for file in _spare_others(existing, draft):
+        for file in _spare_others(existing, staged):
             warnings.append(f"{Path(name) / file} stays, although the input has another")
         if _warmup_is_a_copy(model, existing):
             old.add(warmup.FILE)
-        elif not (draft / warmup.FILE).exists() and (cut := _fit_warmup(model, existing, draft)):
+        elif not (staged / warmup.FILE).exists() and (cut := _fit_warmup(model, existing, staged)):
             warnings.append(cut.describe(Path(name) / warmup.FILE))
         return old
 
-    with output.folder(name, _KEYS, reconcile, warnings.append) as draft:
+    with output.folder(name, _KEYS, reconcile, warnings.append) as staged:
         if model.folder is not None:
             left = _NOT_COPIED if model.kept_keys is None else (*_NOT_COPIED, *OUTDATED_BY_FREEZING)
-            _copy_contents(model.folder, draft, left)
-            _fit_warmup(model, draft, draft)
-        (draft / "variables").mkdir(exist_ok=True)
+            _copy_contents(model.folder, staged, left)
+            _fit_warmup(model, staged, staged)
+        (staged / "variables").mkdir(exist_ok=True)
         if model.kept_keys and (prefix := checkpoints.prefix_of(model)):
-            Bundle(prefix).copy(model.kept_keys, draft / checkpoints.IN_SAVED_MODEL)
+            Bundle(prefix).copy(model.kept_keys, staged / checkpoints.IN_SAVED_MODEL)
         loading.check_unchanged(model)
-        with (draft / SAVED_MODEL_FILES[0]).open("wb") as stream:
+        with (staged / SAVED_MODEL_FILES[0]).open("wb") as stream:
             stream.writelines(graph)
     for warning in warnings:
         warn(warning)
 
 
-def _fit_warmup(model: Model, source: Path, draft: Path) -> warmup.Selection | None:
-    """If the model cannot answer all of a folder's warm-up requests, the draft gets the rest."""
+def _fit_warmup(model: Model, source: Path, staged: Path) -> warmup.UsableRequests | None:
+    """Stages only the warm-up requests that the model can answer, if those are not all."""
     if selection := warmup.select(source / warmup.FILE, model):
-        (draft / warmup.FILE).parent.mkdir(exist_ok=True)
-        (draft / warmup.FILE).write_bytes(records.encode(selection.kept))
+        (staged / warmup.FILE).parent.mkdir(exist_ok=True)
+        (staged / warmup.FILE).write_bytes(records.encode(selection.kept))
     return selection
 
 
@@ -128,9 +128,9 @@ def _warmup_is_a_copy(model: Model, existing: Path) -> bool:
     return old is not None and new is not None and set(old) <= set(new)
 
 
-def _spare_others(existing: Path, draft: Path, within: Path = Path()) -> Iterator[Path]:
+def _spare_others(existing: Path, staged: Path, within: Path = Path()) -> Iterator[Path]:
     """Drops what the input only brought along, if its name is taken. Yields those that differ."""
-    for entry in sorted((draft / within).iterdir()):
+    for entry in sorted((staged / within).iterdir()):
         relative = within / entry.name
         place = existing / relative
         is_needed = relative in (*_FIXED_FILES, warmup.FILE) or str(relative) in DATA_FOLDERS
@@ -138,7 +138,7 @@ def _spare_others(existing: Path, draft: Path, within: Path = Path()) -> Iterato
             continue
         if str(relative) in _SHARED_FOLDERS and entry.is_dir():
             if not place.is_symlink():  # A link is not written through: the whole folder arrives.
-                yield from _spare_others(existing, draft, relative)
+                yield from _spare_others(existing, staged, relative)
             continue
         if not _is_in(entry, place):
             yield relative
@@ -157,7 +157,7 @@ def _is_in(new: Path, place: Path) -> bool:
 def _copy_contents(
     source: Path, target: Path, left: tuple[str, ...], above: tuple[Path, ...] = ()
 ) -> None:
-    """Links are followed and permissions are not copied, so the result stands on its own."""
+    """Copies a folder, following links and leaving permissions, so the copy stands on its own."""
     with paths.explaining(source):
         real, entries = source.resolve(), list(source.iterdir())
     if any(folder.is_relative_to(real) for folder in (*above, target)):

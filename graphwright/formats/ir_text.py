@@ -24,6 +24,7 @@ _MOST_CHARACTERS = 200
 
 
 def lines(module: Module) -> Iterator[str]:
+    """Prints a module: the main graph, and then each function."""
     yield from ("graph {", *_body(module.main, set()), "}")
     for function in module.functions.values():
         if function.body is None:
@@ -33,7 +34,7 @@ def lines(module: Module) -> Iterator[str]:
         yield from ("", f"function {function.name}({', '.join(arguments)}) {{")
         yield from _body(function.body, {*function.arguments, *function.results})
         results = ", ".join(operand(node.inputs[0]) for node in function.results)
-        yield from (f"  return {results}{_waits(function.control_results)}", "}")
+        yield from (f"  return {results}{_controls(function.control_results)}", "}")
 
 
 def _body(graph: Graph, hidden: set[Node]) -> Iterator[str]:
@@ -43,28 +44,31 @@ def _body(graph: Graph, hidden: set[Node]) -> Iterator[str]:
             attrs = f" {{{stated}}}" if (stated := attributes(node)) else ""
             device = f" on {node.device}" if node.device else ""
             result = f" : {types(node)}" if node.outputs else ""
-            yield f"  %{node.name} = {call}{attrs}{_waits(list(node.controls))}{device}{result}"
+            yield f"  %{node.name} = {call}{attrs}{_controls(list(node.controls))}{device}{result}"
 
 
-def _waits(nodes: list[Node]) -> str:
+def _controls(nodes: list[Node]) -> str:
     return f" after {', '.join(f'%{node.name}' for node in nodes)}" if nodes else ""
 
 
 def operand(value: Value) -> str:
+    """Prints a value as an operand."""
     return f"%{value.node.name}" + (f":{value.index}" if value.index else "")
 
 
 def spelled_type(known: TensorType) -> str:
+    """Prints a type, such as `f32[?,8]`."""
     held = f"<{spelled_type(known.held)}>" if known.held else ""
     return f"{known.dtype}{held or shapes.spelled(known.shape)}"
 
 
 def types(node: Node) -> str:
+    """Prints the types of a node's outputs."""
     return ", ".join(spelled_type(value.type._replace(dtype=value.dtype)) for value in node.outputs)
 
 
 def attributes(node: Node) -> str:
-    """Without defaults, and what the operands and results show already."""
+    """Prints a node's attributes, but not defaults or what its operands and results show."""
     signature, implied = node.op.signature, set[str]()
     for arg in (*signature.inputs, *signature.outputs) if signature else ():
         implied |= {arg.type_attr, arg.number_attr, arg.type_list_attr}
@@ -74,6 +78,7 @@ def attributes(node: Node) -> str:
 
 
 def attribute(value: Any) -> str:
+    """Prints an attribute's value, shortened if it is long."""
     match value:
         case Tensor() if value.is_readable and (value.size <= _MOST_ELEMENTS or value.is_compact):
             shown = value.array if value.size <= _MOST_ELEMENTS else value.array.flat[0]

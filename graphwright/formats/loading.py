@@ -1,4 +1,4 @@
-"""Finds out what a file holds from its content, and says so when it is not a model."""
+"""Loads a model, detecting its format by content, and explains a file that is not one."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any
 
 from graphwright import limits
 from graphwright.errors import InputError, concerning
-from graphwright.formats import wire
+from graphwright.formats import sorted_table, wire
 from graphwright.formats.graph_def import explaining_damage
 from graphwright.formats.model import Kind, Model
 from graphwright.protos.graph_pb2 import GraphDef
@@ -28,13 +28,12 @@ DATA_FOLDERS = ("variables", "assets")
 
 _NOT_A_MODEL = "it is not a GraphDef, MetaGraphDef or SavedModel"
 _CHECKPOINT = "it is part of a checkpoint, which holds no graph; give the .meta file or SavedModel"
-_TABLE_MAGIC = bytes.fromhex("57fb808b247547db")
-_BINARY_IMPOSTORS = {
+_OTHER_BINARY_FORMATS = {
     b"\x89HDF": "it is an HDF5 (Keras) file; export it as a SavedModel first",
     b"PK\x03\x04": "it is a zip archive (or a .keras file); unpack or export it first",
     b"\x1f\x8b": "it is compressed with gzip; unpack it first",
 }
-_TEXT_IMPOSTORS = {
+_OTHER_TEXT_FORMATS = {
     r"\s*model_checkpoint_path": _CHECKPOINT,
     r"\s*[{\[]": f"{_NOT_A_MODEL}, but JSON",
     r"\s*\Z": "it is empty",
@@ -45,7 +44,7 @@ _OP_NAME = re.compile(rb"[A-Za-z_][\w>./<-]*")
 
 
 def load(source: Any) -> Model:
-    """A model from a path, bytes, or a protobuf message of ours or of TensorFlow's."""
+    """Loads a model from a path, bytes, or a protobuf message of ours or of TensorFlow's."""
     if isinstance(source, str | os.PathLike):
         return _load_path(Path(source))
     if isinstance(source, bytes | bytearray | memoryview):
@@ -59,7 +58,7 @@ def load(source: Any) -> Model:
 
 
 def load_scratch(path: Path) -> Model:
-    """As `load` of the file's bytes, without copying them. The file must never change."""
+    """Loads a file as bytes, by mapping it into memory. The file must never change."""
     with path.open("rb") as stream:
         data = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) if stream.read(1) else b""
     return _decode(memoryview(data), "the input")
@@ -99,7 +98,7 @@ def check_unchanged(model: Model) -> None:
 
 
 def stamp(path: Path) -> tuple[int, int] | None:
-    """A file's size and time. None for anything else."""
+    """Returns a file's size and modification time, or None if it is not a file."""
     status = path.stat() if path.is_file() else None
     return None if status is None else (status.st_size, status.st_mtime_ns)
 
@@ -137,7 +136,7 @@ def _decode(data: bytes | memoryview, origin: str, kind: Kind | None = None) -> 
 
 def _kind_of_text(content: str, origin: str) -> Kind:
     text.check_not_failed_download(content, origin, "a model")
-    for pattern, reason in _TEXT_IMPOSTORS.items():
+    for pattern, reason in _OTHER_TEXT_FORMATS.items():
         if re.match(pattern, content):
             raise InputError(f"{origin}: {reason}")
     for name in text.first_fields(content):
@@ -150,10 +149,10 @@ def _kind_of_text(content: str, origin: str) -> Kind:
 def _kind_of_binary(data: memoryview) -> Kind:
     if not data:
         raise InputError("it is empty")
-    for magic, reason in _BINARY_IMPOSTORS.items():
+    for magic, reason in _OTHER_BINARY_FORMATS.items():
         if data[: len(magic)] == magic:
             raise InputError(reason)
-    if data[-8:] == _TABLE_MAGIC:
+    if data[-8:] == sorted_table.MAGIC:
         raise InputError(_CHECKPOINT)
     if bytes(data[4:8]) == b"TFL3":
         raise InputError("it is a TensorFlow Lite model; give the model it was converted from")
@@ -170,7 +169,7 @@ def _kind_of_binary(data: memoryview) -> Kind:
 
 
 def _first(data: memoryview, number: int) -> memoryview:
-    """The first payload of a field, or as much of it as is there; empty if there is none."""
+    """Finds the first payload of a field, or as much of it as is there; empty if there is none."""
     at = 0
     try:
         while at < len(data):

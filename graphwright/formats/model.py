@@ -18,6 +18,8 @@ _GRAPH_DEF = _META_GRAPHS = 2
 
 
 class Kind(enum.Enum):
+    """The message that a model's file holds."""
+
     GRAPH_DEF = "GraphDef"
     META_GRAPH = "MetaGraphDef"
     SAVED_MODEL = "SavedModel"
@@ -25,22 +27,24 @@ class Kind(enum.Enum):
 
 @dataclass(frozen=True)
 class Part:
-    """One encoded GraphDef, and what its MetaGraphDef says besides."""
+    """One encoded GraphDef, and the rest of its MetaGraphDef as `header`."""
 
     graph: wire.Chunks
     header: MetaGraphDef = field(default_factory=MetaGraphDef)
 
     @classmethod
     def of_meta_graph(cls, data: memoryview) -> Part:
+        """Splits an encoded MetaGraphDef, without copying its graph."""
         graphs, rest = wire.split(data, _GRAPH_DEF)
         return cls([wire.merged(graphs)], MetaGraphDef.FromString(rest))
 
     @property
     def graph_bytes(self) -> memoryview:
+        """The encoded GraphDef in one piece."""
         return wire.merged([memoryview(chunk) for chunk in self.graph])
 
     def with_graph(self, graph: wire.Chunks, op_names: Iterable[str]) -> Part:
-        """The same header around another graph. Its op list, if it has one, covers new ops too."""
+        """Puts another graph under the same header, adding new ops to its op list if it has one."""
         header = MetaGraphDef()
         header.CopyFrom(self.header)
         if listed := header.meta_info_def.stripped_op_list.op:
@@ -50,6 +54,7 @@ class Part:
         return Part(graph, header)
 
     def meta_graph(self) -> wire.Chunks:
+        """Encodes the whole MetaGraphDef."""
         header = self.header.SerializeToString(deterministic=True)
         # Fields go in number order, as every other writer puts them.
         cut = next((f[2] for f in wire.fields(header) if f[0] > _GRAPH_DEF), len(header))
@@ -58,6 +63,8 @@ class Part:
 
 @dataclass(frozen=True)
 class Model:
+    """A model as its file has it: encoded graphs, and where its other files are."""
+
     kind: Kind
     parts: list[Part]
     origin: str
@@ -77,6 +84,7 @@ class Model:
 
     @classmethod
     def decode(cls, kind: Kind, data: memoryview, origin: str) -> Model:
+        """Splits a file's bytes into parts, leaving the graphs encoded."""
         if kind is Kind.GRAPH_DEF:
             return cls(kind, [Part([data])], origin)
         if kind is Kind.META_GRAPH:
@@ -85,12 +93,15 @@ class Model:
         return cls(kind, list(map(Part.of_meta_graph, meta_graphs)), origin, rest=rest)
 
     def with_parts(self, parts: list[Part]) -> Model:
+        """Returns a copy with other graphs."""
         return replace(self, parts=parts)
 
     def with_checkpoint(self, prefix: str | os.PathLike[str] | None) -> Model:
+        """Returns a copy that takes its variables from this checkpoint, if one is given."""
         return self if prefix is None else replace(self, checkpoint=Path(prefix))
 
     def encode(self, kind: Kind) -> wire.Chunks:
+        """Encodes the model as a message of any kind. Only a SavedModel holds several parts."""
         if kind is Kind.GRAPH_DEF:
             return self.parts[0].graph
         if kind is Kind.META_GRAPH:

@@ -13,12 +13,14 @@ _LENGTH, _CHECKSUM = struct.Struct("<Q"), struct.Struct("<I")
 
 
 def encode(payloads: Iterable[bytes]) -> bytes:
-    """The content of a file with these records."""
-    return b"".join(_sealed(_LENGTH.pack(len(each))) + _sealed(each) for each in payloads)
+    """Encodes a file of these records."""
+    return b"".join(
+        _with_checksum(_LENGTH.pack(len(each))) + _with_checksum(each) for each in payloads
+    )
 
 
 def decode(data: bytes) -> list[bytes] | None:
-    """The records of a file. None if it is damaged, or of another format."""
+    """Decodes a file's records; None if it is damaged, or of another format."""
     payloads, at = [], 0
     while at + _LENGTH.size <= len(data):
         start = at + _LENGTH.size + _CHECKSUM.size
@@ -29,5 +31,5 @@ def decode(data: bytes) -> list[bytes] | None:
     return payloads if at == len(data) else None
 
 
-def _sealed(data: bytes) -> bytes:
+def _with_checksum(data: bytes) -> bytes:
     return data + _CHECKSUM.pack(sorted_table.masked(google_crc32c.value(data)))

@@ -37,10 +37,12 @@ class References:
 
 
 def node_name(tensor: str) -> str:
+    """Strips the port and the control mark from a tensor's name."""
     return split_port(tensor.removeprefix("^"))[0]
 
 
 def references(meta: MetaGraphDef, nodes: Container[str]) -> References:
+    """Collects the nodes and functions that a MetaGraphDef's header refers to."""
     found = References()
     for key in sorted(meta.signature_def):
         signature = meta.signature_def[key]
@@ -78,6 +80,7 @@ def references(meta: MetaGraphDef, nodes: Container[str]) -> References:
 
 
 def tensors(info: TensorInfo) -> Iterator[tuple[str, ShapeAttr]]:
+    """Yields the name and the stated shape of each tensor of a signature's input or output."""
     unknown = ShapeAttr(None)
     if info.name:
         # Hand-made and old signatures leave the shape empty to mean "unknown".
@@ -89,7 +92,7 @@ def tensors(info: TensorInfo) -> Iterator[tuple[str, ShapeAttr]]:
 
 
 def names_within(blob: bytes, nodes: Container[str], depth: int = 0) -> Iterator[str]:
-    """Node names in a collection's entry, which may be any message, JSON or a pickle."""
+    """Finds node names in a collection's entry, which may be any message, JSON or a pickle."""
     if _NAME_LIKE.fullmatch(blob) and (name := node_name(blob.decode())) in nodes:
         yield name
     try:

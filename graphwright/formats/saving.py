@@ -19,19 +19,19 @@ _TEXT_SUFFIXES = (".pbtxt", ".prototxt", ".txtpb", ".textproto")
 
 
 def sources(model: Model, others: Mapping[str, Path]) -> list[tuple[str, Path]]:
-    """All that a run reads, with its role: the model, its checkpoint and `others`."""
+    """Lists all that a run reads, by role: the model, its checkpoint and `others`."""
     own = [("the input", path) for path in (model.folder, model.path) if path is not None]
     own += [("the checkpoint", file) for file in checkpoints.files_apart(model)]
     return [*own, *others.items()]
 
 
 def claims_of(model: Model, others: Mapping[str, Path]) -> Claims:
-    """The `sources`, to hold outputs against."""
+    """Claims all that a run reads, so that no output may overlap it."""
     return Claims(sources(model, others))
 
 
 def claim_model(claims: Claims, model: Model, name: Name, is_final: bool = True) -> Kind:
-    """What an output's name asks for. Raises if writing there would lose or overwrite something.
+    """Checks that writing a model there loses nothing, and returns the kind that the name means.
 
     Unless the model `is_final`, it may yet lose what only a folder could hold.
     """
@@ -91,7 +91,7 @@ def _check_fits_one_file(model: Model, name: Name) -> None:
 
 
 def anchored(model: Model) -> Model:
-    """The model, with its files named so that a change of directory or of a link is no matter."""
+    """Resolves the model's paths, so that a later change of directory or link does not matter."""
     folder, path, files = model.folder, model.path, checkpoints.files_apart(model)
     files = [file.parent.resolve() / file.name for file in files]
     still_needed = {file: loading.stamp(file) for file in files if model.kept_keys}
@@ -105,7 +105,7 @@ def anchored(model: Model) -> Model:
 
 
 def warnings(model: Model) -> list[str]:
-    """What is amiss with the other files of a SavedModel's folder, given this graph."""
+    """Lists what is wrong with the other files of a SavedModel's folder, given this graph."""
     found = []
     if missing := checkpoints.missing_file(model):
         found.append(
@@ -118,6 +118,7 @@ def warnings(model: Model) -> list[str]:
 
 
 def encoded(model: Model, kind: Kind) -> wire.Chunks:
+    """Encodes a model, and refuses one past protobuf's size limit."""
     chunks = model.encode(kind)
     if (size := wire.size(chunks)) > limits.MAX_MESSAGE_BYTES:
         raise OptimizationError(f"the result has {size:,} bytes, past protobuf's limit of 2 GiB")
@@ -132,7 +133,7 @@ def save(model: Model, name: Name, kind: Kind, warn: Callable[[str], None]) -> N
         return
     if Path(name).suffix.lower() in _TEXT_SUFFIXES:
         chunks = [_as_text(chunks, kind, f"{name}: {model.origin} cannot be written as text")]
-    with output.file(name) as draft, draft.open("wb") as stream:
+    with output.file(name) as staged, staged.open("wb") as stream:
         stream.writelines(chunks)
 
 

@@ -17,7 +17,7 @@ from graphwright.protos.saved_model_pb2 import MetaGraphDef, SignatureDef
 
 @dataclass(frozen=True)
 class Endpoints:
-    """What a SavedModel needs to know of a graph."""
+    """What a SavedModel needs to know of a graph, kept for when the IR has been freed."""
 
     inputs: dict[str, TensorType]
     outputs: dict[str, TensorType]
@@ -27,6 +27,7 @@ class Endpoints:
     def of(
         cls, graph: Graph, header: MetaGraphDef, feeds: Sequence[str], fetches: Sequence[str]
     ) -> Endpoints:
+        """Collects the types of a graph's feeds and fetches."""
         restores = node_name(header.saver_def.restore_op_name) in graph.nodes
         ops = {node.op for node in graph.nodes.values()}
         has_variables = any(isinstance(op, Variable) for op in ops)
@@ -80,8 +81,7 @@ def _signature(ends: Endpoints) -> SignatureDef:
             key = re.sub(r"\W", "_", name.removesuffix(":0"))
             while key in infos:
                 key += "_"
-            info, dims = infos[key], known.shape
+            info = infos[key]
             info.name, info.dtype = name, known.dtype.code  # type: ignore[assignment]
-            static = None if dims is None else tuple(d if type(d) is int else None for d in dims)
-            info.tensor_shape.CopyFrom(attributes.to_proto(ShapeAttr(static)).shape)
+            info.tensor_shape.CopyFrom(attributes.to_proto(ShapeAttr(known.static_dims)).shape)
     return signature

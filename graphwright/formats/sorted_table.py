@@ -18,12 +18,12 @@ _UINT32 = struct.Struct("<I")
 
 
 def masked(crc: int) -> int:
-    """A checksum as files store it: rotated, so that one of data with checksums in it is sound."""
+    """Masks a checksum as files store it, so that data with embedded checksums is checked well."""
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
 
 def read(data: bytes) -> dict[bytes, bytes]:
-    """Raises ValueError if the table is damaged."""
+    """Decodes a table. Raises ValueError if it is damaged."""
     if len(data) < _FOOTER_BYTES or not data.endswith(MAGIC):
         raise ValueError("it does not end as an index does")
     footer = data[-_FOOTER_BYTES:]
@@ -53,7 +53,7 @@ def _block(data: bytes, handle: bytes) -> bytes:
 
 
 def _pairs(block: bytes) -> Iterator[tuple[bytes, bytes]]:
-    """Each key is stored as what it adds to a prefix of the one before."""
+    """Yields a block's entries. Each key is stored as what it adds to a prefix of the last."""
     end = len(block) - 4 * (int.from_bytes(block[-4:], "little") + 1)
     at, key = 0, b""
     while at < end:
@@ -91,6 +91,7 @@ def _inflate(data: bytes) -> bytes:
 
 
 def write(entries: Mapping[bytes, bytes]) -> bytes:
+    """Encodes a table, without compression."""
     out = bytearray()
     index: list[tuple[bytes, bytes]] = []
     pending: list[tuple[bytes, bytes]] = []

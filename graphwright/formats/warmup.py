@@ -19,7 +19,7 @@ _REQUEST = _TASKS = _MODEL_SPEC = _KEY = 1
 _INPUTS, _OUTPUT_FILTER, _SIGNATURE_NAME = 2, 3, 3
 
 
-class Selection(NamedTuple):
+class UsableRequests(NamedTuple):
     """The requests of a file that a model can answer."""
 
     kept: list[bytes]
@@ -27,7 +27,7 @@ class Selection(NamedTuple):
     """For each of the others, what it names that the model lacks."""
 
     def describe(self, file: Path) -> str:
-        """A sentence on those that were left out."""
+        """Makes a warning about the requests that were left out."""
         count, missing = len(self.reasons), listing(list(dict.fromkeys(self.reasons)))
         return (
             f"{count} of the {count + len(self.kept)} warm-up requests in {file} "
@@ -35,23 +35,23 @@ class Selection(NamedTuple):
         )
 
 
-class _Call(NamedTuple):
+class _SignatureCall(NamedTuple):
     signature: str
     inputs: list[str]
     outputs: list[str]
 
 
 def read(file: Path) -> list[bytes] | None:
-    """The requests in a file. None if there is no such file, or it is not a TFRecord file."""
+    """Reads the requests in a file; None if there is no such file, or it is not a TFRecord file."""
     try:
         return records.decode(file.read_bytes()) if file.is_file() else None
     except OSError:
         return None
 
 
-def select(file: Path, model: Model) -> Selection | None:
-    """None if no request has to be left out. What cannot be understood stays."""
-    selection = Selection([], [])
+def select(file: Path, model: Model) -> UsableRequests | None:
+    """Selects the requests that the model can answer, or that are not understood; None if all."""
+    selection = UsableRequests([], [])
     for request in read(file) or ():
         try:
             calls = list(_calls(request))
@@ -65,7 +65,7 @@ def select(file: Path, model: Model) -> Selection | None:
     return selection if selection.reasons else None
 
 
-def _missing(calls: list[_Call], header: MetaGraphDef) -> Iterator[str]:
+def _missing(calls: list[_SignatureCall], header: MetaGraphDef) -> Iterator[str]:
     for name, inputs, outputs in calls:
         if (signature := header.signature_def.get(name)) is None:
             yield f"the signature {name!r}"
@@ -74,12 +74,12 @@ def _missing(calls: list[_Call], header: MetaGraphDef) -> Iterator[str]:
             yield from (f"the output {key!r}" for key in outputs if key not in signature.outputs)
 
 
-def _calls(log: bytes) -> Iterator[_Call]:
+def _calls(log: bytes) -> Iterator[_SignatureCall]:
     for request in *_at(log, _PREDICT, _REQUEST), *_at(log, _PREDICT_STREAMED, _REQUEST):
         inputs, outputs = _texts(request, _INPUTS, _KEY), _texts(request, _OUTPUT_FILTER)
-        yield _Call(_signature(request), inputs, outputs)
+        yield _SignatureCall(_signature(request), inputs, outputs)
     for path in (_CLASSIFY, _REQUEST), (_REGRESS, _REQUEST), (_MULTI_INFERENCE, _REQUEST, _TASKS):
-        yield from (_Call(_signature(request), [], []) for request in _at(log, *path))
+        yield from (_SignatureCall(_signature(request), [], []) for request in _at(log, *path))
 
 
 def _signature(request: bytes) -> str:
@@ -92,7 +92,7 @@ def _texts(message: bytes, *path: int) -> list[str]:
 
 
 def _at(message: bytes, *path: int) -> list[bytes]:
-    """The payloads at the end of a path of field numbers."""
+    """Lists the payloads at the end of a path of field numbers."""
     if not path:
         return [message]
     inner, _ = wire.split(memoryview(message), path[0])

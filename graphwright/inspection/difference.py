@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 @dataclass
 class Changes:
-    """From names to descriptions."""
+    """What was removed, added and changed, as descriptions by name."""
 
     removed: dict[str, str] = field(default_factory=dict)
     added: dict[str, str] = field(default_factory=dict)
@@ -35,6 +35,8 @@ class Changes:
 
 @dataclass
 class Difference:
+    """How two models differ. It is false if they do not."""
+
     ops: dict[str, tuple[int, int]]
     """The counts that differ."""
     signatures: Changes
@@ -48,11 +50,13 @@ class Difference:
         return bool(self.signatures or self.functions or self.nodes or self.variables)
 
     def to_json(self) -> str:
+        """Returns what `graphwright diff --json` prints."""
         content = {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
         return json.dumps(content, indent=2) + "\n"
 
 
 def compare(first: Model, second: Model, tags: Sequence[str] = ()) -> Difference:
+    """Compares two models. `tags` choose among the graphs of a SavedModel."""
     models = first, second
     parts = [startup.tagged(m, tags if m.kind is Kind.SAVED_MODEL else ()) for m in models]
     with collector_paused():
@@ -103,7 +107,7 @@ def _size(function: Function) -> str:
 
 
 def _function_changes(old: Function, new: Function) -> Iterator[str]:
-    """What their nodes do not show."""
+    """Describes the changes of a function that its nodes do not show."""
     if None in (old.body, new.body) and old.source.encoded != new.source.encoded:
         yield "its definition differs"
     for subject in "arguments", "results", "control_results":
@@ -122,6 +126,7 @@ def _nodes(module: Module, functions: set[str]) -> dict[str, Node]:
 
 
 def node_changes(old: Node, new: Node) -> Iterator[str]:
+    """Describes each way in which two nodes differ."""
     if old.op.written_name != new.op.written_name:
         yield f"{old.op.written_name} -> {new.op.written_name}"
         return
@@ -160,7 +165,7 @@ def _are_alike(first: Any, second: Any) -> bool:
 
 
 def _have_same_bits(first: Any, second: Any) -> bool:
-    """One tensor can be encoded in several ways."""
+    """Compares two tensors by their elements, as one can be encoded in several ways."""
     if not _are_alike(first, second):
         return False
     a, b = (
@@ -179,7 +184,7 @@ def _gap(first: Any, second: Any) -> str:
 
 
 def _saved(model: Model) -> dict[str, str]:
-    """The index has a checksum of each tensor, so no weight is read."""
+    """Describes each saved variable by the checksum in the index, so no weight is read."""
     prefix = checkpoints.prefix_of(model)
     if prefix is None or not bundle.index_file(prefix).exists():
         return {}

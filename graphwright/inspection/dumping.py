@@ -36,13 +36,13 @@ def claim(claims: Claims, name: Name) -> None:
 
 @contextlib.contextmanager
 def dumping(folder: Path, warn: Callable[[str], None]) -> Iterator[Observer]:
-    """An earlier dump is replaced. If the run fails, what was dumped until then stays."""
+    """Yields an observer that replaces the dump. If the run fails, what it dumped stays."""
     failure = None
-    with output.folder(folder, [_FIRST], lambda old, _: _dumped_files(old), warn) as draft:
+    with output.folder(folder, [_FIRST], lambda old, _: _dumped_files(old), warn) as staged:
         try:
-            yield _Dumper(draft)
+            yield _Dumper(staged)
         except Exception as error:
-            if not (draft / _FIRST).exists() or isinstance(error, OSError):
+            if not (staged / _FIRST).exists() or isinstance(error, OSError):
                 raise
             failure = error
     if failure is not None:
@@ -50,7 +50,7 @@ def dumping(folder: Path, warn: Callable[[str], None]) -> Iterator[Observer]:
 
 
 def _dumped_files(folder: Path) -> list[Path]:
-    """Each graph of a dump has an event file, which tells it from a user's graph beside it."""
+    """Lists an old dump's files. An event file tells a dumped graph from a user's own."""
     found = [_FIRST]
     for file in output.files_in(folder / _FOR_TENSORBOARD):
         if file.name == events.FILE_NAME:
@@ -95,5 +95,5 @@ class _Dumper(Observer):
 
 
 def _plain(name: str) -> str:
-    """A model's names must not choose where a file goes."""
+    """Makes a name safe as a file name: a model must not choose where a file goes."""
     return re.sub(r"[^A-Za-z0-9_-]", "_", name)[:_LONGEST_NAME]

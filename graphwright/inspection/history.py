@@ -20,7 +20,9 @@ from graphwright.rewrite.rules import Numerics
 _P = ParamSpec("_P")
 
 
-class Event(NamedTuple):
+class NodeEvent(NamedTuple):
+    """One thing that a rule did to a node."""
+
     step: str
     rule: str
     what: str
@@ -29,7 +31,7 @@ class Event(NamedTuple):
     """The node that the rule was applied at, if that is another; or the new name."""
 
 
-class Span(NamedTuple):
+class PassSpan(NamedTuple):
     """One run of one pass on one graph."""
 
     step: str
@@ -40,15 +42,15 @@ class Span(NamedTuple):
 
 
 @dataclass
-class Story:
-    """Of one part of a model. The keys are a function's name, or none, and then a node's."""
+class PartHistory:
+    """The history of one MetaGraphDef, by function name (empty for the main graph) and node."""
 
-    events: dict[str, dict[str, list[Event]]] = field(default_factory=lambda: defaultdict(dict))
+    events: dict[str, dict[str, list[NodeEvent]]] = field(default_factory=lambda: defaultdict(dict))
     reasons: dict[str, dict[str, list[str]]] = field(default_factory=dict)
 
 
 def _until_it_fails(hook: Callable[Concatenate[History, _P], None]) -> Callable[..., None]:
-    """A fault in the history must not pass for one of the pass that it follows."""
+    """Turns a hook's failure into a warning, so that it is not blamed on the running pass."""
 
     @functools.wraps(hook)
     def guarded(history: History, /, *args: _P.args, **kwargs: _P.kwargs) -> None:
@@ -60,9 +62,11 @@ def _until_it_fails(hook: Callable[Concatenate[History, _P], None]) -> Callable[
 
 
 class History(Observer):
+    """An observer that records the events of each node and the time of each pass."""
+
     def __init__(self) -> None:
-        self.stories: list[Story] = []
-        self.spans: list[Span] = []
+        self.parts: list[PartHistory] = []
+        self.spans: list[PassSpan] = []
         self.rules: dict[RuleSet, Numerics] = {}
         """Each set that was applied, and the loosest class that was allowed of it."""
         self.warnings: list[str] = []
@@ -71,14 +75,14 @@ class History(Observer):
 
     @_until_it_fails
     def graph_read(self, module: Module) -> None:
-        self._story, self._visited = Story(), set[str]()
+        self._part, self._visited = PartHistory(), set[str]()
         self._positions: dict[Graph, int] = {}
         self._known: dict[str, dict[Node, tuple[str, str]]] = {}
         """The name and the op that each node had when last seen."""
         for function, graph in reading.named_graphs(module):
-            self._meet(function, graph)
+            self._snapshot(function, graph)
 
-    def _meet(self, function: str, graph: Graph) -> None:
+    def _snapshot(self, function: str, graph: Graph) -> None:
         self._positions[graph] = len(graph.log)
         self._known[function] = {
             node: (node.name, node.op.written_name) for node in graph.nodes.values()
@@ -89,7 +93,7 @@ class History(Observer):
         self._step, self._started = name, time.perf_counter()
         self._visited.add(function := _name_of(context))
         if context.graph not in self._positions:
-            self._meet(function, context.graph)
+            self._snapshot(function, context.graph)
 
     def rules_applied(self, context: Context, rules: RuleSet) -> None:
         self.rules[rules] = context.numerics
@@ -107,8 +111,8 @@ class History(Observer):
             if not node.alive:
                 what = "removed" if known.pop(node, None) else ""
             elif name != node.name:
-                self._add(function, name, Event(self._step, rule, "renamed to", node.name))
-                self._add(function, node.name, Event(self._step, rule, "renamed from", name))
+                self._add(function, name, NodeEvent(self._step, rule, "renamed to", node.name))
+                self._add(function, node.name, NodeEvent(self._step, rule, "renamed from", name))
                 what = ""
             elif op != node.op.written_name:
                 what = (
@@ -120,36 +124,36 @@ class History(Observer):
                 known[node] = node.name, node.op.written_name
             if what:
                 self._add(
-                    function, name, Event(self._step, rule, what, "" if node in roots else at)
+                    function, name, NodeEvent(self._step, rule, what, "" if node in roots else at)
                 )
         self._positions[graph] = len(graph.log)
 
     def _follow_custom_pass(self, graph: Graph, rule: str) -> None:
-        """It gives back a new graph, whose nodes can be matched only by name."""
+        """Matches the nodes of the new graph that a custom pass returns, by name."""
         before = dict(self._known[""].values())
         for name in before.keys() - graph.nodes.keys():
-            self._add("", name, Event(self._step, rule, "removed"))
+            self._add("", name, NodeEvent(self._step, rule, "removed"))
         self._positions[graph] = len(graph.log)
         self._known[""] = {n: (k, before[k]) for k, n in graph.nodes.items() if k in before}
 
-    def _add(self, function: str, name: str, event: Event) -> None:
-        self._story.events[function].setdefault(name, []).append(event)
+    def _add(self, function: str, name: str, event: NodeEvent) -> None:
+        self._part.events[function].setdefault(name, []).append(event)
 
     @_until_it_fails
     def pass_ends(self, context: Context, name: str) -> None:
         self.rewritten(context, "", ())
         start, seconds = self._started - self._opened, time.perf_counter() - self._started
-        self.spans.append(Span(name, _name_of(context), start, seconds, dict(context.fired)))
+        self.spans.append(PassSpan(name, _name_of(context), start, seconds, dict(context.fired)))
 
     @_until_it_fails
     def graph_done(self, workspace: Workspace) -> None:
-        why = reasons.Reasons(workspace, self.rules)
+        why = reasons.Explainer(workspace, self.rules)
         for function, graph in reading.named_graphs(workspace.module):
-            self._story.reasons[function] = {
+            self._part.reasons[function] = {
                 name: why.of(graph, node) if function in self._visited else [reasons.UNVISITED]
                 for name, node in graph.nodes.items()
             }
-        self.stories.append(self._story)
+        self.parts.append(self._part)
         del self._positions, self._known
 
 

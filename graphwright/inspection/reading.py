@@ -1,4 +1,4 @@
-"""Reads a graph for people: every declared shape is believed."""
+"""Reads a graph for inspection, which trusts every declared shape."""
 
 from __future__ import annotations
 
@@ -17,11 +17,13 @@ from graphwright.optimizer import function_order
 
 
 def module_of(model: Model, part: Part, ops: OpTable | None = None) -> Module:
+    """Imports one part of a model."""
     with concerning(model.origin):
         return graph_def.read(part.graph_bytes, ops or OpTable())
 
 
 def infer_types(module: Module) -> None:
+    """Infers the types in all graphs, from the declared and traced shapes."""
     inference = Inference(module)
     for node in module.main.nodes.values():
         if isinstance(node.op, Placeholder):
@@ -38,19 +40,19 @@ def infer_types(module: Module) -> None:
 
 
 def named_graphs(module: Module) -> Iterator[tuple[str, Graph]]:
-    """The main graph has no name."""
+    """Yields each graph after its function's name, which is empty for the main graph."""
     yield "", module.main
     yield from ((name, f.body) for name, f in module.functions.items() if f.body is not None)
 
 
 def own_nodes(module: Module) -> list[Node]:
-    """Without those that stand for the arguments and results of functions."""
+    """Lists all nodes but the arguments and results of functions."""
     functions = module.functions.values()
     boundary = {node for each in functions for node in (*each.arguments, *each.results)}
     return [n for graph in module.graphs() for n in graph.nodes.values() if n not in boundary]
 
 
 def op_counts(module: Module) -> dict[str, int]:
-    """The commonest first."""
+    """Counts the nodes of each op, the commonest first."""
     counts = Counter(node.op.written_name for node in own_nodes(module))
     return dict(sorted(counts.items(), key=lambda entry: (-entry[1], entry[0])))

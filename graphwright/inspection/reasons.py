@@ -30,13 +30,16 @@ _EFFECTS = {
 }
 
 
-class Reasons:
+class Explainer:
+    """Explains the nodes of a result, given the rule sets that were applied."""
+
     def __init__(self, workspace: Workspace, applied: Mapping[RuleSet, Numerics]) -> None:
         self._options, self._target, self._applied = workspace.options, workspace.target, applied
         self._sensitivity = workspace.sensitivity
-        self._rules_for = functools.cache(self._serving)
+        self._rules_for = functools.cache(self._applicable_rules)
 
     def of(self, graph: Graph, node: Node) -> list[str]:
+        """Lists the reasons why a node is as it is."""
         if barrier := self._barrier(node):
             return [barrier]
         found = (
@@ -44,10 +47,10 @@ class Reasons:
         )
         if all(constant(value) is not None for value in node.inputs) and node.inputs:
             found.append(self._why_not_folded(node.op))
-        found += _doubts_about_operands(node)
+        found += _operand_remarks(node)
         if self._may_round(node) and self._sensitivity.is_sensitive(graph, node):
             found.append(_SENSITIVE)
-        verdicts = {rule: _hindrance(node, rule, ban) for rule, ban in self._rules_for(node.op)}
+        verdicts = {rule: _near_miss(node, rule, ban) for rule, ban in self._rules_for(node.op)}
         found += (
             f"The rule {rule.name} looks for {rule.text}, but {why}."
             for rule, why in verdicts.items()
@@ -96,8 +99,8 @@ class Reasons:
             "--fold-limit or depends on the platform, or folding is off."
         )
 
-    def _serving(self, op: Op) -> list[tuple[PatternRule, str]]:
-        """Each rule that is written for this op, and what keeps it from applying if it fits."""
+    def _applicable_rules(self, op: Op) -> list[tuple[PatternRule, str]]:
+        """Lists the rules for this op, each with what would forbid it if it matched."""
         found = {}
         for rules, allowed in self._applied.items():
             for rule in (
@@ -116,7 +119,7 @@ class Reasons:
         return list(found.items())
 
 
-def _doubts_about_operands(node: Node) -> list[str]:
+def _operand_remarks(node: Node) -> list[str]:
     found = []
     if any(isinstance(value.node.op, VariableRead) for value in node.inputs):
         found.append("An operand is a variable's value, and nothing can be folded into that.")
@@ -131,8 +134,8 @@ def _doubts_about_operands(node: Node) -> list[str]:
     return found
 
 
-def _hindrance(node: Node, rule: PatternRule, ban: str) -> str | None:
-    """Why a rule that nearly applies does not. A pattern that names no producer fits any node."""
+def _near_miss(node: Node, rule: PatternRule, ban: str) -> str | None:
+    """Says why a rule that nearly applies does not. A pattern without producers fits any node."""
     if not (rule.pattern.names_producers and node.outputs):
         return ban if ban == _DISABLED else None
     if rule.pattern.matches(node):

@@ -1,4 +1,4 @@
-"""What a model takes, gives, holds and costs."""
+"""Summarizes a model's inputs, outputs, ops and costs."""
 
 from __future__ import annotations
 
@@ -40,13 +40,17 @@ class Port:
 
 
 @dataclass
-class Signature:
+class SignatureSummary:
+    """The inputs and outputs of a signature."""
+
     inputs: list[Port]
     outputs: list[Port]
 
 
 @dataclass
 class GraphSummary:
+    """The summary of one MetaGraphDef, or of a plain graph."""
+
     tags: list[str]
     tensorflow_version: str
     nodes: int
@@ -54,7 +58,7 @@ class GraphSummary:
     variables: int
     assets: list[str]
     devices: list[str]
-    signatures: dict[str, Signature]
+    signatures: dict[str, SignatureSummary]
     inputs: list[Port]
     outputs: list[Port]
     """Those that were named; in a graph without signatures, the likely ones."""
@@ -66,26 +70,33 @@ class GraphSummary:
 
 
 @dataclass
-class Summary:
+class ModelSummary:
+    """What `inspect` finds in a model."""
+
     format: str
     bytes: int
     graphs: list[GraphSummary]
 
     def to_json(self) -> str:
+        """Returns what `graphwright inspect --json` prints."""
         content = {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
         return json.dumps(content, indent=2) + "\n"
 
 
-def summarize(model: Model, options: Options) -> Summary:
+def summarize(model: Model, options: Options) -> ModelSummary:
+    """Summarizes the graphs and signatures that the options select."""
     size = wire.size(model.encode(model.kind))
     model = selection.select(model, options, is_looking=True).model
     with collector_paused():
-        return Summary(model.kind.value, size, [_summary(model, p, options) for p in model.parts])
+        return ModelSummary(
+            model.kind.value, size, [_summary(model, p, options) for p in model.parts]
+        )
 
 
-def signatures_of(header: MetaGraphDef) -> dict[str, Signature]:
+def signatures_of(header: MetaGraphDef) -> dict[str, SignatureSummary]:
+    """Summarizes the signatures of a MetaGraphDef."""
     return {
-        name: Signature(
+        name: SignatureSummary(
             *(
                 [p for key in sorted(side) for p in _ports(key, side[key])]
                 for side in (each.inputs, each.outputs)
@@ -156,7 +167,7 @@ def _port(value: Value) -> Port:
 
 
 def _ports(key: str, info: TensorInfo) -> list[Port]:
-    """A sparse or ragged one is several tensors."""
+    """Lists the tensors of an input or output; a sparse or ragged one has several."""
     dtype = dtypes.from_code(info.dtype).base.name
     if info.name:
         return [Port(info.name, dtype, _listed(signatures.shape_attr(info.tensor_shape).dims), key)]
@@ -172,4 +183,5 @@ def _listed(dims: Shape | None) -> list[int | None] | None:
 
 
 def spelled(port: Port) -> str:
+    """Formats a port's type and shape."""
     return port.dtype + shapes.spelled(None if port.shape is None else tuple(port.shape))

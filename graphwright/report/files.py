@@ -29,6 +29,8 @@ _PAGE_SUFFIXES = (".html", ".htm")
 
 @dataclass
 class SideFiles:
+    """The report and the dump of one run."""
+
     model: Model
     options: Options
     report: Path | None
@@ -66,7 +68,7 @@ class SideFiles:
 
     @contextlib.contextmanager
     def observer(self) -> Iterator[Observers]:
-        """To follow a run in this process."""
+        """Yields the observers that the report and the dump need to follow a run."""
         with contextlib.ExitStack() as stack:
             observers = Observers()
             if self._is_page:
@@ -83,19 +85,19 @@ class SideFiles:
 
     @contextlib.contextmanager
     def reported(self, optimized: Optimized) -> Iterator[None]:
-        """The report appears only if the block succeeds."""
+        """Writes the report, which appears only if the block succeeds."""
         report = optimized.report
         report.warnings += self._warnings
         if self.report is None:
             yield
             return
-        with output.file(self.report) as draft:
+        with output.file(self.report) as staged:
             # Written first, so that a disk which is too full for it leaves the old model alone.
-            draft.write_text(self._content(optimized), encoding="utf-8")
+            staged.write_text(self._content(optimized), encoding="utf-8")
             remarks = [*report.notes, *report.warnings]
             yield
             if remarks != [*report.notes, *report.warnings]:
-                draft.write_text(self._content(optimized), encoding="utf-8")
+                staged.write_text(self._content(optimized), encoding="utf-8")
 
     def _content(self, optimized: Optimized) -> str:
         if not self._is_page:

@@ -18,7 +18,7 @@ from typing import Any
 from graphwright.formats import ir_text
 from graphwright.formats.model import Model, Part
 from graphwright.inspection import difference, reading
-from graphwright.inspection.history import History, Story
+from graphwright.inspection.history import History, PartHistory
 from graphwright.ir import Graph, Module, Node
 from graphwright.optimizer import safety_net
 from graphwright.optimizer.collector import collector_paused
@@ -80,8 +80,8 @@ class _Content:
 
     def as_data(self) -> dict[str, Any]:
         report, history, (before, after) = self._report, self._history, self._models
-        stories = history.stories if history else [Story() for _ in before.parts]
-        parts = zip(before.parts, after.parts, stories, strict=True)
+        histories = history.parts if history else [PartHistory() for _ in before.parts]
+        parts = zip(before.parts, after.parts, histories, strict=True)
         graphs = [graph for each in parts for graph in self._graphs(*each)]
         old, new = self._ops
         return {
@@ -110,7 +110,7 @@ class _Content:
         """Interns a text, and returns its number."""
         return self._texts.setdefault(text, len(self._texts))
 
-    def _graphs(self, before: Part, after: Part, story: Story) -> list[dict[str, Any]]:
+    def _graphs(self, before: Part, after: Part, part_history: PartHistory) -> list[dict[str, Any]]:
         modules: list[Module] = list(map(reading.module_of, self._models, (before, after)))
         for module, counts in zip(modules, self._ops, strict=True):
             reading.infer_types(module)
@@ -126,10 +126,10 @@ class _Content:
                 "changes": _changes(old[name], new[name]) if name in old and name in new else [],
                 "events": [
                     [node, [[*map(self._text, event)] for event in events]]
-                    for node, events in story.events.get(name, {}).items()
+                    for node, events in part_history.events.get(name, {}).items()
                 ],
                 "reasons": [
-                    list(map(self._text, story.reasons.get(name, {}).get(node.name, ())))
+                    list(map(self._text, part_history.reasons.get(name, {}).get(node.name, ())))
                     for node in (new[name].ordered() if name in new else ())
                 ],
             }

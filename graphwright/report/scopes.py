@@ -34,14 +34,14 @@ class View:
 Item: TypeAlias = Node | View
 
 
-def is_drawn(node: Node) -> bool:
-    """Constants would double the boxes, and are listed with their readers."""
+def _is_drawn(node: Node) -> bool:
+    """Tells whether a node gets a box. Constants would double them, and are listed instead."""
     return node.op.name != "Const" or not node.has_readers
 
 
 def fold(order: Sequence[Node]) -> tuple[list[View], dict[Node, View]]:
-    """The views, outermost first, and the one in which each node is drawn."""
-    nodes = list(filter(is_drawn, order))
+    """Returns the views, outermost first, and the view in which each node is drawn."""
+    nodes = list(filter(_is_drawn, order))
     items = _items(nodes, "", 0)
     while len(items) == 1 and isinstance(items[0], View):  # There is nothing to choose yet.
         items = items[0].items
@@ -86,11 +86,12 @@ def _run(items: list[Item], scope: str) -> Item:
 
 
 def label(item: Item, scope: str) -> str:
+    """Names an item as it is shown within a scope."""
     return item.label if isinstance(item, View) else item.name.removeprefix(scope)
 
 
 def _connect(nodes: list[Node], views: list[View], home: dict[Node, View]) -> None:
-    """An edge shows in the view that holds both its ends, and leads out of those further in."""
+    """Adds each edge to the view that holds both its ends, and to the inner views it leaves."""
     trails: dict[View, list[Item]] = {}
     for view in views:
         trails[view] = [*trails[view.parent], view] if view.parent else [view]

@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Iterator, Sequence
 
 from graphwright.inspection.difference import Changes, Difference
-from graphwright.inspection.summary import GraphSummary, Port, Summary, spelled
+from graphwright.inspection.summary import GraphSummary, ModelSummary, Port, spelled
 from graphwright.phrases import listing, scaled
 from graphwright.report.terminal import columns, figures, printable
 
@@ -14,7 +14,8 @@ _WIDTH = 100
 _MOST_PORTS = 30
 
 
-def of_model(summary: Summary) -> str:
+def of_model(summary: ModelSummary) -> str:
+    """Formats the summary of a model."""
     lines = [f"{summary.format}, {scaled(summary.bytes, 'B')} without variables and assets"]
     for graph in summary.graphs:
         lines += _graph(graph)
@@ -63,6 +64,7 @@ def _indented(rows: Sequence[Sequence[str]], alignments: str) -> Iterator[str]:
 
 
 def of_difference(difference: Difference, most: int | None) -> str:
+    """Formats a difference, with at most so many changes of each kind."""
     if not difference:
         return "The nodes, functions, signatures and variables are the same."
     lines: list[str] = []

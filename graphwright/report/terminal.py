@@ -23,19 +23,21 @@ FIELDS = {
 
 
 def printable(text: str) -> str:
+    """Escapes the characters that a terminal would not show as text."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def warn(warnings: Iterable[str]) -> None:
+    """Prints warnings to standard error."""
     for warning in warnings:
         print(f"warning: {printable(warning)}", file=sys.stderr)
 
 
 @contextlib.contextmanager
 def progress() -> Iterator[Callable[[str], None]]:
-    """A spinner with the current step and the time so far, if someone is watching."""
+    """Shows a spinner with the current step and the time so far, on a terminal only."""
     if not sys.stderr.isatty():
         yield lambda _: None
         return
@@ -49,7 +51,7 @@ def progress() -> Iterator[Callable[[str], None]]:
 
 
 def summary(report: Report) -> str:
-    """What a run did. Print the report's warnings after this, as it may add to them."""
+    """Formats what a run did. Print the report's warnings after this, as it may add to them."""
     with safety_net.under("writing the summary", report.warnings):
         return _summary(report)
     return ""
@@ -83,6 +85,7 @@ def _summary(report: Report) -> str:
 
 
 def figures(cost: Cost) -> dict[str, str]:
+    """Formats the fields of a cost, by their labels."""
     spelled = (
         scaled(cost.flops),
         scaled(cost.bytes_moved, "B"),
@@ -94,12 +97,14 @@ def figures(cost: Cost) -> dict[str, str]:
 
 
 def latency(seconds: float) -> str:
+    """Formats the time of one run of a model."""
     if seconds >= 0.1:
         return duration(seconds)
     return f"{seconds * 1e3:.2f} ms" if seconds >= 1e-4 else f"{seconds * 1e6:.1f} us"
 
 
 def plan_table(plan: Plan, everything: bool) -> str:
+    """Formats a plan. With `everything`, it also lists the passes that would not run."""
     rows = [("step", "pass", "rounds", "")]
     for number, step in enumerate(plan.steps, 1):
         remark = "custom" if step.builtin is None else "aggressive" if step.aggressive else ""
@@ -114,16 +119,18 @@ def plan_table(plan: Plan, everything: bool) -> str:
 
 
 def rule_table() -> str:
-    """Every rule, with its pass, class and summary."""
+    """Formats every rule, with its pass, class and summary."""
     rows = [(e.owner, e.rule.name, e.numerics, e.rule.summary) for e in rule_index.entries()]
     return "\n".join(columns([("pass", "rule", "class", "rewrite"), *rows], "<<<<"))
 
 
 def duration(seconds: float) -> str:
+    """Formats a time in milliseconds or seconds."""
     return f"{seconds * 1000:.0f} ms" if seconds < 1 else f"{seconds:.2f} s"
 
 
 def columns(rows: Sequence[Sequence[str]], alignments: str) -> Iterable[str]:
+    """Lays rows out in columns, each aligned by its `<` or `>`."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         cells = zip(row, alignments, widths, strict=True)

@@ -1,4 +1,4 @@
-"""Results on disk, named after everything that they depend on. The least recently used go first."""
+"""Caches results on disk, keyed by all that they depend on, and evicts the least recently used."""
 
 from __future__ import annotations
 
@@ -19,8 +19,11 @@ _HEX = "[0-9a-f]"
 
 
 class Cache:
-    """Entries appear by renaming, and are checked when read. So a crash or a power cut can lose
-    an entry, but never turn it into a wrong answer."""
+    """The cache of results.
+
+    Entries appear by renaming, and are checked when read. So a crash or a power cut can lose an
+    entry, but never turn it into a wrong answer.
+    """
 
     def __init__(self, folder: Path, most_bytes: int, software: list[str]) -> None:
         self._folder, self._most_bytes = folder, most_bytes
@@ -28,9 +31,9 @@ class Cache:
         self._lock = threading.Lock()
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            for draft in folder.glob(f"{_HEX * 32}.draft"):
-                draft.unlink()
-            (probe := self._draft()).touch()
+            for temporary in folder.glob(f"{_HEX * 32}.draft"):
+                temporary.unlink()
+            (probe := self._temporary_path()).touch()
             probe.unlink()
             found = [(path.stat(), path.stem) for path in folder.glob(f"{_HEX * 64}.result")]
         except OSError as error:
@@ -41,8 +44,9 @@ class Cache:
         self.size = sum(self._sizes.values())
         self._make_room(0)
 
-    def key(self, order: results.Order) -> str:
-        upload, options, omit_costs = order
+    def key(self, work_item: results.WorkItem) -> str:
+        """Computes the key of a request."""
+        upload, options, omit_costs = work_item
         inputs: list[object] = [upload.is_folder, omit_costs]
         read = {"": upload.graph} | (upload.checkpoint if options.freeze else {})
         for name, path in sorted(read.items()):
@@ -51,7 +55,7 @@ class Cache:
         return cache_key(self._software, options, inputs)
 
     def open(self, key: str) -> BinaryIO | None:
-        """The stream stays readable even if the entry is evicted."""
+        """Opens an entry if it is intact. The stream stays readable if the entry is evicted."""
         with self._lock:
             if key not in self._sizes:
                 return None
@@ -67,23 +71,24 @@ class Cache:
         return None
 
     def put(self, key: str, result: Path) -> None:
-        size, draft = result.stat().st_size, self._draft()
+        """Stores a result file, unless it is larger than the whole cache."""
+        size, temporary = result.stat().st_size, self._temporary_path()
         if size > self._most_bytes:
             return
-        results.seal(result)
+        results.write_checksum(result)
         try:
             try:
-                draft.hardlink_to(result)
+                temporary.hardlink_to(result)
             except OSError:
-                shutil.copyfile(result, draft)
+                shutil.copyfile(result, temporary)
             with self._lock:
                 self._remove(key)
                 self._make_room(size)
-                draft.replace(self._path(key))
+                temporary.replace(self._path(key))
                 self._sizes[key] = size
                 self.size += size
         finally:
-            draft.unlink(missing_ok=True)
+            temporary.unlink(missing_ok=True)
 
     def _make_room(self, size: int) -> None:
         while self.size + size > self._most_bytes:
@@ -97,5 +102,5 @@ class Cache:
     def _path(self, key: str) -> Path:
         return self._folder / f"{key}.result"
 
-    def _draft(self) -> Path:
+    def _temporary_path(self) -> Path:
         return self._folder / f"{uuid.uuid4().hex}.draft"

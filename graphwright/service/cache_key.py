@@ -1,4 +1,4 @@
-"""When a stored result may stand in for new work, in the service's cache and in a batch alike."""
+"""Decides when a stored result may replace new work, for the service's cache and for batches."""
 
 from __future__ import annotations
 

@@ -90,7 +90,7 @@ class Client:
         report: str | os.PathLike[str] | None = None,
         **arguments: Unpack[Arguments],
     ) -> api.Result:
-        """As `graphwright.optimize`, without `dump`. A failed request is an `OptimizationError`."""
+        """Optimize as `graphwright.optimize` does. A failed request is an `OptimizationError`."""
         options = options_of(config, arguments).using(inputs=api.inputs_of(verify), **self._files)
         model = loading.load(source).with_checkpoint(checkpoint)
         files = SideFiles.of(model, options, report, None)
@@ -105,9 +105,10 @@ def optimize_model(
     progress: Callable[[str], None] = lambda _: None,
     omit_costs: bool = False,
 ) -> api.Result:
-    """A SavedModel's other files stay here, and `save` copies them. Freezing sends its variables.
+    """Optimizes a loaded model on the server.
 
-    With `omit_costs`, the report's costs are worked out here, if anyone reads them.
+    A SavedModel's other files stay here, and `save` copies them; only freezing sends its variables.
+    With `omit_costs`, the report's costs are computed here, if anyone reads them.
     """
     opening = OptimizeStreamRequest(options=options_to_proto(options), omit_costs=omit_costs)
     if options.freeze and checkpoints.files_apart(model):
@@ -189,7 +190,7 @@ def _explained(error: grpc.RpcError, address: Address, origin: str) -> Graphwrig
 
 
 class _RemoteResult(api.Result):
-    """The optimized graph stayed on the server, so a SavedModel's signatures come from there."""
+    """A server's result. The IR stayed there, so a SavedModel's signatures come from there."""
 
     def __init__(self, model: Model, options: Options, outcome: Outcome, encoded: bytes) -> None:
         super().__init__(meta.Optimized(model, messages.report_from_proto(outcome.report)), options)

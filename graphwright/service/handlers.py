@@ -20,7 +20,7 @@ from graphwright.protos import service_pb2 as rpc
 from graphwright.service import messages, results, transfer
 from graphwright.service.cache import Cache
 from graphwright.service.cache_key import is_complete
-from graphwright.service.monitoring import Call, Monitor
+from graphwright.service.monitoring import Monitor, Rpc
 from graphwright.settings.messages import options_from_proto
 from graphwright.support.pool import WorkerPool
 from graphwright.version import VERSION
@@ -38,6 +38,8 @@ class QueueFullError(OptimizationError):
 
 
 class Handlers:
+    """The RPCs of the Optimizer service, and the admission of requests."""
+
     def __init__(
         self,
         pool: WorkerPool,
@@ -53,7 +55,8 @@ class Handlers:
         self._lock = threading.Lock()
         self.admitted = 0
 
-    def optimize(self, call: Call, requests: Iterator[bytes]) -> Responses:
+    def optimize(self, call: Rpc, requests: Iterator[bytes]) -> Responses:
+        """Handles `Optimize`, whose request and response are one message each."""
         request = _parse(rpc.OptimizeRequest, next(requests, b""))
         response, model = rpc.OptimizeResponse(), bytearray()
         items = self._optimize(call, request, [rpc.Chunk(data=request.model)], lambda _: None)
@@ -67,7 +70,9 @@ class Handlers:
         response.model = bytes(model)
         yield response
 
-    def optimize_stream(self, call: Call, requests: Iterator[bytes]) -> Responses:
+    def optimize_stream(self, call: Rpc, requests: Iterator[bytes]) -> Responses:
+        """Handles `OptimizeStream`."""
+
         def on_step(step: str) -> None:
             call.stream.offer(Response(step=messages.encodable(step)))
 
@@ -75,7 +80,8 @@ class Handlers:
         first = next(parsed, rpc.OptimizeStreamRequest())
         yield from self._optimize(call, first, _chunks(call, first, parsed), on_step)
 
-    def list_passes(self, call: Call, requests: Iterator[bytes]) -> Responses:
+    def list_passes(self, call: Rpc, requests: Iterator[bytes]) -> Responses:
+        """Handles `ListPasses`."""
         request = _parse(rpc.ListPassesRequest, next(requests, b""))
         plan = make_plan(options_from_proto(request.options))
         response = rpc.ListPassesResponse(warnings=plan.warnings, version=VERSION)
@@ -94,7 +100,7 @@ class Handlers:
 
     def _optimize(
         self,
-        call: Call,
+        call: Rpc,
         request: rpc.OptimizeRequest | rpc.OptimizeStreamRequest,
         chunks: Iterable[rpc.Chunk],
         on_step: Callable[[str], None],
@@ -105,11 +111,11 @@ class Handlers:
             upload = transfer.receive(chunks, Path(scratch), self._most_upload_bytes)
             call.facts["bytes_received"] = upload.size
             sizes = transfer.ChunkSizes.after(upload.size, call.seconds)
-            order = results.Order(upload, options, request.omit_costs)
+            work_item = results.WorkItem(upload, options, request.omit_costs)
             # Warm-up requests are fitted to the result by the worker, and are no part of an entry.
-            key = self._cache.key(order) if self._cache and not upload.warmup_requests else ""
+            key = self._cache.key(work_item) if self._cache and not upload.warmup_requests else ""
             cached = self._look_up(key)
-            with cached or self._compute(call, order, key, on_step) as result:
+            with cached or self._compute(call, work_item, key, on_step) as result:
                 outcome, name = results.read_outcome(result)
                 outcome.cached = call.facts["cached"] = cached is not None
                 call.facts["nodes_before"] = outcome.report.nodes_before
@@ -123,7 +129,7 @@ class Handlers:
 
     @contextlib.contextmanager
     def _admission(self) -> Iterator[None]:
-        """A request keeps its place from upload to download, which bounds the scratch space too."""
+        """Holds a slot from upload to download, which bounds the scratch space too."""
         with self._lock:
             if self.admitted >= self._most_requests:
                 raise QueueFullError("the queue is full; try again later")
@@ -142,10 +148,12 @@ class Handlers:
         return found
 
     def _compute(
-        self, call: Call, order: results.Order, key: str, on_step: Callable[[str], None]
+        self, call: Rpc, work_item: results.WorkItem, key: str, on_step: Callable[[str], None]
     ) -> BinaryIO:
-        target = order.upload.graph.with_name("result")
-        self._pool.run(results.produce, order, target, wanted=call.stream.is_open, on_step=on_step)
+        target = work_item.upload.graph.with_name("result")
+        self._pool.run(
+            results.produce, work_item, target, wanted=call.stream.is_open, on_step=on_step
+        )
         with target.open("rb") as stream:
             report = results.read_outcome(stream)[0].report
         self._monitor.optimized(report)
@@ -158,7 +166,7 @@ class Handlers:
 
 
 def _chunks(
-    call: Call, first: rpc.OptimizeStreamRequest, rest: Iterator[rpc.OptimizeStreamRequest]
+    call: Rpc, first: rpc.OptimizeStreamRequest, rest: Iterator[rpc.OptimizeStreamRequest]
 ) -> Iterator[rpc.Chunk]:
     if first.HasField("chunk"):
         yield first.chunk

@@ -12,16 +12,18 @@ from graphwright.protos import report_pb2
 
 
 def report_to_proto(report: Report) -> report_pb2.Report:
+    """Converts a report to its message."""
     return report_pb2.Report(**encodable(dataclasses.asdict(report.settled())))
 
 
 def report_from_proto(message: report_pb2.Report) -> Report:
+    """Converts a message to a report."""
     report: Report = _decoded(Report, message)
     return report
 
 
 def _decoded(kind: Any, value: Any) -> Any:
-    """The report's classes and messages have the same fields, so the annotations say it all."""
+    """Converts a message by a class's annotations, as both have the same fields."""
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if origin is list:
         return [_decoded(arguments[0], item) for item in value]
@@ -40,7 +42,7 @@ def _decoded(kind: Any, value: Any) -> Any:
 
 
 def encodable(value: Any) -> Any:
-    """Protobuf's strings must be UTF-8, and text that quotes a damaged model may not be."""
+    """Escapes the strings in a value that are not UTF-8, as protobuf refuses them."""
     if isinstance(value, str):
         return value.encode(errors="backslashreplace").decode()
     if isinstance(value, dict):

@@ -26,6 +26,7 @@ _BUCKETS = 0.001, 0.005, 0.025, 0.1, 0.25, 1, 2.5, 10, 25, 100, 250, 1000
 
 
 def log(event: str, **fields: Any) -> None:
+    """Writes one event to standard error, as a line of JSON."""
     now = datetime.now(UTC).isoformat(timespec="milliseconds")
     line = json.dumps({"format_version": LOG_FORMAT_VERSION, "time": now, "event": event, **fields})
     with suppress(OSError):  # A full disk or a closed pipe is no reason to fail a request.
@@ -34,7 +35,7 @@ def log(event: str, **fields: Any) -> None:
 
 
 @dataclass
-class Call:
+class Rpc:
     """One request, and what its log line will say."""
 
     method: str
@@ -45,10 +46,13 @@ class Call:
 
     @property
     def seconds(self) -> float:
+        """The time since the request arrived."""
         return time.monotonic() - self.started
 
 
 class Monitor(Collector):
+    """The server's metrics."""
+
     def __init__(self, pool: WorkerPool, cache: Cache | None) -> None:
         self._pool, self._cache = pool, cache
         self.registry = prometheus.CollectorRegistry()
@@ -75,10 +79,12 @@ class Monitor(Collector):
         yield CounterMetricFamily("graphwright_workers_replaced", "Workers lost.", pool.replaced)
 
     def optimized(self, report: Report) -> None:
+        """Records the time that each pass took."""
         for entry in report.passes:
             self._pass_seconds.labels(entry.name).observe(entry.seconds)
 
-    def finished(self, call: Call, status: grpc.StatusCode) -> None:
+    def finished(self, call: Rpc, status: grpc.StatusCode) -> None:
+        """Counts and logs a request that has ended."""
         self._requests.labels(call.method, status.name).inc()
         self._request_seconds.labels(call.method).observe(call.seconds)
         log(

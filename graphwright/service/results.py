@@ -20,22 +20,23 @@ from graphwright.service.transfer import CHUNK_BYTES, UNNAMED, Upload
 from graphwright.support import pool
 
 _FORMAT = b"graphwright result 1\n"
-_SEAL = struct.Struct(f"<{len(_FORMAT)}sI")
+_HEADER = struct.Struct(f"<{len(_FORMAT)}sI")
 """The format, and a checksum of all that follows."""
 _SIZES = struct.Struct("<QQ")
 """Of the outcome, and of the graph's file name. The graph comes last."""
 
 
-class Order(NamedTuple):
-    """All that a result depends on."""
+class WorkItem(NamedTuple):
+    """A request as a worker gets it: all that its result depends on."""
 
     upload: Upload
     options: Options
     omit_costs: bool
 
 
-def produce(order: Order, target: Path) -> None:
-    upload, options, omit_costs = order
+def produce(work_item: WorkItem, target: Path) -> None:
+    """Optimizes an upload, and writes the result file to `target`."""
+    upload, options, omit_costs = work_item
     model = loading.load_scratch(upload.graph)
     if upload.is_folder and model.kind is not Kind.SAVED_MODEL:
         raise InputError(f"{UNNAMED}: it is a {model.kind.value}; give the file, not its folder")
@@ -65,31 +66,32 @@ def produce(order: Order, target: Path) -> None:
 def _write(path: Path, outcome: Outcome, name: str, graph: wire.Chunks) -> None:
     heads = outcome.SerializeToString(), name.encode()
     with path.open("xb") as stream:
-        stream.writelines([bytes(_SEAL.size), _SIZES.pack(*map(len, heads)), *heads, *graph])
+        stream.writelines([bytes(_HEADER.size), _SIZES.pack(*map(len, heads)), *heads, *graph])
 
 
-def seal(path: Path) -> None:
-    """From now on, `is_intact` can tell whether the file has changed."""
+def write_checksum(path: Path) -> None:
+    """Fills in a result file's header, so that `is_intact` can detect a later change."""
     with path.open("r+b") as stream:
-        expected = _seal_of(stream)
+        expected = _header_of(stream)
         stream.seek(0)
         stream.write(expected)
 
 
 def is_intact(stream: BinaryIO) -> bool:
-    return stream.read(_SEAL.size) == _seal_of(stream) and stream.tell() > _SEAL.size
+    """Tells whether a result file has this format and matches its checksum."""
+    return stream.read(_HEADER.size) == _header_of(stream) and stream.tell() > _HEADER.size
 
 
-def _seal_of(stream: BinaryIO) -> bytes:
-    stream.seek(_SEAL.size)
+def _header_of(stream: BinaryIO) -> bytes:
+    stream.seek(_HEADER.size)
     checksum = 0
     while data := stream.read(CHUNK_BYTES):
         checksum = zlib.crc32(data, checksum)
-    return _SEAL.pack(_FORMAT, checksum)
+    return _HEADER.pack(_FORMAT, checksum)
 
 
 def read_outcome(stream: BinaryIO) -> tuple[Outcome, str]:
     """Returns the outcome and the graph's file name, and leaves the stream at the graph."""
-    stream.seek(_SEAL.size)
+    stream.seek(_HEADER.size)
     outcome, name = map(stream.read, _SIZES.unpack(stream.read(_SIZES.size)))
     return Outcome.FromString(outcome), name.decode()

@@ -22,11 +22,14 @@ TOKEN_VARIABLE = "GRAPHWRIGHT_TOKEN"
 
 @dataclass(frozen=True)
 class Address:
+    """A host and a port."""
+
     host: str
     port: int
 
     @classmethod
     def parse(cls, text: str) -> Address:
+        """Parses HOST:PORT. An IPv6 host is in brackets."""
         match = re.fullmatch(r"(?:\[([0-9a-fA-F:.]+)\]|([\w.-]+)):([0-9]{1,5})", text, re.ASCII)
         # To gRPC, unix:80 is a socket file named 80.
         if match is None or int(match[3]) > 65535 or match[2] in ("unix", "unix-abstract"):
@@ -38,6 +41,7 @@ class Address:
 
     @property
     def is_loopback(self) -> bool:
+        """Whether only this machine can reach it."""
         try:
             return ipaddress.ip_address(self.host).is_loopback
         except ValueError:
@@ -46,7 +50,7 @@ class Address:
 
 @dataclass(frozen=True)
 class Credentials:
-    """What one end proves itself with, and the authority that it trusts for the other."""
+    """One end's certificate and token, and the authority that it trusts for the other end."""
 
     certificate: bytes | None
     key: bytes | None = field(repr=False)
@@ -57,6 +61,7 @@ class Credentials:
     def read(
         cls, certificate: File | None, key: File | None, authority: File | None, token: File | None
     ) -> Credentials:
+        """Reads and checks the files. The token may come from the environment instead."""
         if (certificate is None) != (key is None):
             raise InputError("a TLS certificate and its key must be given together")
         found = cls(_read(certificate), _read(key), _read(authority), _read_token(token))
@@ -75,10 +80,11 @@ class Credentials:
 
     @property
     def protect_a_server(self) -> bool:
-        """Traffic is private, and callers must prove who they are."""
+        """Whether traffic is encrypted and callers must authenticate."""
         return bool(self.certificate and (self.authority or self.token))
 
     def for_server(self) -> grpc.ServerCredentials | None:
+        """Makes gRPC's server credentials; None without a certificate."""
         if self.key is None or self.certificate is None:
             if self.authority:
                 raise InputError("--tls-client-ca needs --tls-cert and --tls-key")
@@ -87,9 +93,11 @@ class Credentials:
         return grpc.ssl_server_credentials(pairs, self.authority, bool(self.authority))
 
     def for_client(self) -> grpc.ChannelCredentials:
+        """Makes gRPC's channel credentials."""
         return grpc.ssl_channel_credentials(self.authority, self.key, self.certificate)
 
     def accepts(self, authorization: str) -> bool:
+        """Checks an `authorization` header against the token, if there is one."""
         scheme, _, token = authorization.partition(" ")
         return self.token is None or (
             scheme.lower() == "bearer" and hmac.compare_digest(token.encode(), self.token.encode())

@@ -1,4 +1,4 @@
-"""A server's life: start, listen, drain."""
+"""Starts the server, and drains it when it is told to stop."""
 
 from __future__ import annotations
 
@@ -23,13 +23,13 @@ from graphwright.protos import service_pb2
 from graphwright.service import results
 from graphwright.service.cache import Cache
 from graphwright.service.cache_key import installed_software
-from graphwright.service.gate import Gate
 from graphwright.service.handlers import MAX_MESSAGE_BYTES, Handlers
+from graphwright.service.interceptor import Interceptor
 from graphwright.service.monitoring import Monitor, log
 from graphwright.service.security import Address, Credentials
 from graphwright.service.streams import Stream
 from graphwright.support import machine
-from graphwright.support.pool import Limits, WorkerPool
+from graphwright.support.pool import WorkerLimits, WorkerPool
 from graphwright.version import VERSION
 
 SERVICE = service_pb2.DESCRIPTOR.services_by_name["Optimizer"].full_name
@@ -40,7 +40,7 @@ _WORKERS_SHARE = 0.75
 """Of the memory, by default. The rest is for the server, and for growth between two samples."""
 _MEMORY_FOR_A_WORKER = 2**29
 """By default there are no more workers than can have this much each."""
-_LAST_WORDS_SECONDS = 2
+_SHUTDOWN_GRACE_SECONDS = 2
 _GRPC_SETTINGS = [
     ("grpc.so_reuseport", 0),  # Otherwise a second server would silently share the port.
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
@@ -54,7 +54,7 @@ _GRPC_SETTINGS = [
 
 
 @dataclass(frozen=True)
-class Settings:
+class ServerSettings:
     """The flags of `graphwright serve`."""
 
     listen: Address
@@ -86,7 +86,7 @@ class Settings:
             )
 
 
-def run(settings: Settings) -> None:
+def run(settings: ServerSettings) -> None:
     """Serves until SIGTERM or SIGINT, and then until the requests in progress have ended."""
     signals: list[int] = []  # A signal handler must take no lock, so this is no Event.
     for number in signal.SIGTERM, signal.SIGINT:
@@ -98,22 +98,22 @@ def run(settings: Settings) -> None:
     log("stopped")
 
 
-async def _serve(settings: Settings, signals: list[int]) -> None:
+async def _serve(settings: ServerSettings, signals: list[int]) -> None:
     tls, software = settings.credentials.for_server(), installed_software()
     cache = Cache(settings.cache, settings.cache_size, software) if settings.cache else None
     workers, limits = _pool_settings(settings)
-    places = workers + settings.queue
+    capacity = workers + settings.queue
     async with contextlib.AsyncExitStack() as stack:
-        threads = stack.enter_context(ThreadPoolExecutor(places + _SPARE_THREADS))
+        threads = stack.enter_context(ThreadPoolExecutor(capacity + _SPARE_THREADS))
         pool = stack.enter_context(WorkerPool(workers, limits, [results.__name__]))
         monitor = Monitor(pool, cache)
-        handlers = Handlers(pool, cache, monitor, places, settings.max_upload, software)
-        gate = _gate(settings, handlers, monitor, threads)
-        server, checks = await _assemble(gate)
+        handlers = Handlers(pool, cache, monitor, capacity, settings.max_upload, software)
+        interceptor = _interceptor(settings, handlers, monitor, threads)
+        server, checks = await _assemble(interceptor)
         metrics = settings.metrics and stack.enter_context(_metrics(settings.metrics, monitor))
         address = _bind(server, settings.listen, tls)
         await server.start()
-        stack.push_async_callback(_stop, server, gate)
+        stack.push_async_callback(_stop, server, interceptor)
         memory = min(limits.worker_memory, limits.total_memory)
         facts = {"workers": workers, "worker_memory": memory, "max_seconds": limits.seconds}
         log("listening", address=address, metrics=metrics, version=VERSION, **facts)
@@ -129,23 +129,23 @@ async def _serve(settings: Settings, signals: list[int]) -> None:
             await asyncio.sleep(0.05)
 
 
-async def _stop(server: grpc.aio.Server, gate: Gate) -> None:
-    await server.stop(_LAST_WORDS_SECONDS)
-    await asyncio.gather(*gate.calls)
+async def _stop(server: grpc.aio.Server, interceptor: Interceptor) -> None:
+    await server.stop(_SHUTDOWN_GRACE_SECONDS)
+    await asyncio.gather(*interceptor.calls)
 
 
-def _pool_settings(settings: Settings) -> tuple[int, Limits]:
-    """Workers share their memory by default, as an equal part each may be too small for a model."""
+def _pool_settings(settings: ServerSettings) -> tuple[int, WorkerLimits]:
+    """Sizes the pool. Workers share their memory by default, as equal parts may be too small."""
     memory = int(machine.memory_bytes() * _WORKERS_SHARE)
     workers = settings.workers or max(1, min(machine.core_count(), memory // _MEMORY_FOR_A_WORKER))
     if settings.worker_memory is None:
-        return workers, Limits(settings.max_seconds, total_memory=memory)
-    return workers, Limits(settings.max_seconds, worker_memory=settings.worker_memory)
+        return workers, WorkerLimits(settings.max_seconds, total_memory=memory)
+    return workers, WorkerLimits(settings.max_seconds, worker_memory=settings.worker_memory)
 
 
-def _gate(
-    settings: Settings, handlers: Handlers, monitor: Monitor, threads: ThreadPoolExecutor
-) -> Gate:
+def _interceptor(
+    settings: ServerSettings, handlers: Handlers, monitor: Monitor, threads: ThreadPoolExecutor
+) -> Interceptor:
     methods = {
         f"/{SERVICE}/Optimize": handlers.optimize,
         f"/{SERVICE}/OptimizeStream": handlers.optimize_stream,
@@ -154,11 +154,11 @@ def _gate(
     open_stream = functools.partial(
         Stream, stall_seconds=settings.stall_seconds, most_seconds=settings.max_seconds
     )
-    return Gate(methods, settings.credentials, monitor, threads, open_stream)
+    return Interceptor(methods, settings.credentials, monitor, threads, open_stream)
 
 
-async def _assemble(gate: Gate) -> tuple[grpc.aio.Server, health.aio.HealthServicer]:
-    server = grpc.aio.server(interceptors=[gate], options=_GRPC_SETTINGS)
+async def _assemble(interceptor: Interceptor) -> tuple[grpc.aio.Server, health.aio.HealthServicer]:
+    server = grpc.aio.server(interceptors=[interceptor], options=_GRPC_SETTINGS)
     checks = health.aio.HealthServicer()
     await checks.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import grpc
 
 from graphwright.errors import OptimizationError
-from graphwright.support.pool import CancelledError
+from graphwright.support.pool import TaskCancelledError
 
 Context: TypeAlias = "grpc.aio.ServicerContext[bytes, bytes]"
 
@@ -23,7 +23,7 @@ class StalledError(OptimizationError):
 
 
 class Stream:
-    """Only the time spent waiting for the client counts against it, not the server's own."""
+    """Reads and writes one call's messages. Only time spent waiting for the client is limited."""
 
     def __init__(self, context: Context, stall_seconds: float, most_seconds: float) -> None:
         self._context = context
@@ -35,10 +35,11 @@ class Stream:
         self._bytes_moved = 0
 
     def is_open(self) -> bool:
+        """Tells whether the client is still there."""
         return not self._closed.done()
 
     def close(self) -> None:
-        """Ends every wait, on any thread, with a `CancelledError`."""
+        """Ends every wait, on any thread, with a `TaskCancelledError`."""
         self._closed.set_result(None)
 
     def progressed(self, size: int) -> None:
@@ -106,7 +107,7 @@ class Stream:
         self._idle_seconds += waited
         self._waited_seconds += waited
         if not self.is_open() or (operation.done() and operation.exception()):
-            raise CancelledError("the client has hung up")
+            raise TaskCancelledError("the client has hung up")
         if operation.done():
             return operation.result()
         if until_stalled <= until_overdue:
@@ -121,7 +122,7 @@ class Stream:
 
 
 def _started(operation: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
-    """gRPC cannot take back a read or a write. One that is given up fails when its call ends."""
+    """Starts a read or a write, which gRPC cannot cancel. One given up fails when its call ends."""
     task = asyncio.create_task(operation)
     task.add_done_callback(lambda _: task.cancelled() or task.exception())
     return task

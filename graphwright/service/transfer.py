@@ -1,4 +1,4 @@
-"""A model's files on their way between a client and a scratch folder, in chunks."""
+"""Moves a model's files between a client and a scratch folder, in chunks."""
 
 from __future__ import annotations
 
@@ -35,6 +35,8 @@ class TooLargeError(OptimizationError):
 
 @dataclass(frozen=True)
 class Upload:
+    """The files of one request, in its scratch folder."""
+
     graph: Path
     is_folder: bool
     others: dict[str, Path]
@@ -43,14 +45,16 @@ class Upload:
 
     @property
     def checkpoint(self) -> dict[str, Path]:
+        """The files of the model's checkpoint."""
         return {name: path for name, path in self.others.items() if _IN_CHECKPOINT.fullmatch(name)}
 
     @property
     def warmup_requests(self) -> Path | None:
+        """The file of warm-up requests, if there is one."""
         return self.others.get(warmup.FILE.as_posix())
 
     def laid_out(self) -> Path:
-        """A folder in which the checkpoint's files have their names."""
+        """Returns a folder in which the checkpoint's files have their own names."""
         folder = self.graph.with_name("model")
         if not folder.exists():
             (folder / checkpoints.IN_SAVED_MODEL).parent.mkdir(parents=True)
@@ -59,7 +63,7 @@ class Upload:
         return folder
 
     def after_freezing(self, kept_keys: Iterable[str]) -> dict[str, Path]:
-        """The files that go with the frozen graph."""
+        """Lists the files that go with the frozen graph, writing a smaller checkpoint if needed."""
         files = {
             name: path
             for name, path in self.others.items()
@@ -75,7 +79,7 @@ class Upload:
 
 
 def checkpoint_in(folder: Path) -> dict[str, Path]:
-    """The files of a SavedModel's checkpoint, by their names in an upload."""
+    """Lists the files of a SavedModel's checkpoint, by their names in an upload."""
     files = {
         path.relative_to(folder).as_posix(): path for path in sorted(folder.glob("variables/*"))
     }
@@ -83,7 +87,7 @@ def checkpoint_in(folder: Path) -> dict[str, Path]:
 
 
 def receive(chunks: Iterable[Chunk], scratch: Path, most_bytes: int) -> Upload:
-    """Files are stored under numbers, so that the sender cannot choose where."""
+    """Stores an upload's files under numbers, so that the sender cannot choose where they go."""
     files: dict[str, Path] = {}
     size = 0
     for name, pieces in itertools.groupby(chunks, lambda chunk: chunk.path):
@@ -118,6 +122,7 @@ def _check_name(name: str, earlier: dict[str, Path]) -> None:
 
 
 def send(files: Mapping[str, Path], sizes: ChunkSizes) -> Iterator[Chunk]:
+    """Yields the chunks of some files."""
     for name, path in files.items():
         with path.open("rb") as stream:
             yield Chunk(path=name, data=sizes.read(stream))  # An empty file, too, has one.
@@ -137,7 +142,7 @@ class ChunkSizes:
 
     @classmethod
     def after(cls, size: int, seconds: float) -> ChunkSizes:
-        """For a link that has just carried `size` bytes in that time."""
+        """Starts at the rate of a link that has just carried `size` bytes in that time."""
         return cls(CHUNK_BYTES if seconds < 1 else int(size / seconds))
 
     def read(self, stream: BinaryIO) -> bytes:

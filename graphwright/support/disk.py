@@ -1,4 +1,4 @@
-"""What the operating system offers for durable files: syncing, locking and permissions."""
+"""Syncs, locks and copies the permissions of files."""
 
 from __future__ import annotations
 

@@ -33,7 +33,7 @@ def memory_bytes(root: Path = _ROOT) -> int:
 
 
 def _cgroups(controller: str, root: Path) -> Iterator[Path]:
-    """This process's cgroup and those above it, whose limits hold too, in versions 1 and 2.
+    """Yields this process's cgroup and those above it, whose limits hold too, in v1 and v2.
 
     A container may see its own cgroup at the top, and the folders below it then do not exist.
     """

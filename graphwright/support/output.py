@@ -1,6 +1,6 @@
-"""The one writer: an output appears whole or not at all, and replaces only what it is.
+"""Writes each output atomically: it appears whole or not at all, and replaces only its own files.
 
-A file or a new folder is drafted beside its place and renamed. An existing folder stays, as it may
+A file or a new folder is staged beside its place and renamed. An existing folder stays, as it may
 be a mount point and hold other things. Its key files, without which nothing loads, leave first and
 arrive last, and the journal of `staging` undoes a switch that was cut short.
 """
@@ -61,16 +61,16 @@ def recover(name: Name) -> None:
 
 @contextlib.contextmanager
 def file(name: Name) -> Iterator[Path]:
-    """A path to write a file to. It takes the place of `name` if the block succeeds."""
+    """Yields a staging path to write a file to, which replaces `name` if the block succeeds."""
     check(name, is_folder=False)
     recover(name)
     with _explaining_failure(name):
         target = Path(name).resolve()
         _make_folder(target.parent)
         with staging.opened(target.parent, target.name) as stage:
-            yield (draft := stage / "new")
-            disk.sync(draft, target if target.exists() else None)
-            draft.replace(target)
+            yield (staged := stage / "new")
+            disk.sync(staged, target if target.exists() else None)
+            staged.replace(target)
             disk.sync(target.parent)
 
 
@@ -81,12 +81,12 @@ def folder(
     reconcile: Callable[[Path, Path], Collection[Path]],
     warn: Callable[[str], None],
 ) -> Iterator[Path]:
-    """An empty folder to fill. Its files go to the folder `name` if the block succeeds.
+    """Yields an empty staging folder, whose files move to `name` if the block succeeds.
 
-    If that exists, `reconcile(existing, draft)` lists the old files to remove, and may edit the
-    draft. Any other file that is in the way gets a new name, and `warn` is told. `keys` leave in
-    their order and arrive in reverse; the draft must have one that lies at its top. These paths
-    are relative to the folder.
+    If `name` exists, `reconcile(existing, staged)` lists the old files to remove, and may edit the
+    staged ones. Any other file that is in the way gets a new name, and `warn` is told. `keys` leave
+    in their order and arrive in reverse; one of them must lie at the top of the staged folder.
+    These paths are relative to the folder.
     """
     check(name, is_folder=True)
     recover(name)
@@ -95,24 +95,24 @@ def folder(
         _make_folder(target.parent)
         home = (target, "") if target.is_dir() else (target.parent, target.name)
         stage = stack.enter_context(staging.opened(*home))
-        (draft := stage / "new").mkdir()
-        yield draft
+        (staged := stage / "new").mkdir()
+        yield staged
         if stage.parent != target:
-            if _renamed(draft, target):
+            if _renamed(staged, target):
                 return
             stage = stack.enter_context(staging.opened(target, ""))
-            draft = draft.rename(stage / "new")
-        _sync_tree(draft)  # The slow part, before other runs have to wait.
-        staging.take_turn(stage)
-        plan = _Plan(target, draft, stage / "old", reconcile(target, draft))
-        plan.carry_out(keys)
+            staged = staged.rename(stage / "new")
+        _sync_tree(staged)  # The slow part, before other runs have to wait.
+        staging.await_exclusive_access(stage)
+        plan = _Replacement(target, staged, stage / "old", reconcile(target, staged))
+        plan.apply(keys)
         for source, kept in plan.set_aside:
             shown = Path(name) / source.relative_to(target)
             warn(f"{shown} was in the way, and is now {kept.name}")
 
 
 def files_in(top: Path) -> list[Path]:
-    """The files and links at any depth of a folder, relative to it. No link is followed."""
+    """Lists the files and links at any depth of a folder, relative to it. No link is followed."""
     if top.is_symlink() or not top.is_dir():
         return []
     return [
@@ -131,23 +131,23 @@ def have_same_bytes(first: Path, second: Path) -> bool:
     return first.is_file() and second.is_file() and filecmp.cmp(first, second, shallow=False)
 
 
-class _Plan:
-    """The renames that put a draft's files into an existing folder."""
+class _Replacement:
+    """The renames that put the staged files into an existing folder."""
 
-    def __init__(self, target: Path, draft: Path, trash: Path, old: Collection[Path]) -> None:
-        self._target, self._draft, self._trash = target, draft, trash
+    def __init__(self, target: Path, staged: Path, trash: Path, old: Collection[Path]) -> None:
+        self._target, self._staged, self._trash = target, staged, trash
         self._old = {self._first_link(each) for each in old if os.path.lexists(target / each)}
         self._arriving: list[Move] = []
         self.set_aside: list[Move] = []
-        self._merge(draft, target)
+        self._merge(staged, target)
 
     def _first_link(self, relative: Path) -> Path:
-        """What lies behind a link may be another model's, so the link goes in its stead."""
+        """Finds the first link on a path. It is removed in place of what may be another model's."""
         above = (self._target / parent for parent in reversed(relative.parents[:-1]))
         return next(filter(Path.is_symlink, above), self._target / relative)
 
-    def _merge(self, draft: Path, existing: Path) -> None:
-        for new in sorted(draft.iterdir()):
+    def _merge(self, staged: Path, existing: Path) -> None:
+        for new in sorted(staged.iterdir()):
             place = existing / new.name
             if new.is_dir() and _is_real_folder(place):
                 self._merge(new, place)
@@ -166,7 +166,7 @@ class _Plan:
             if not any(os.path.lexists(path.with_name(name)) for path in (place, new))
         )
 
-    def carry_out(self, keys: Sequence[Path]) -> None:
+    def apply(self, keys: Sequence[Path]) -> None:
         ranks = {self._target / key: rank for rank, key in enumerate(keys)}
         old = sorted(self._old, key=lambda path: (ranks.get(path, len(ranks)), path))
         arriving = sorted(self._arriving, key=lambda move: -ranks.get(move.target, len(ranks)))
@@ -178,12 +178,12 @@ class _Plan:
         staging.switch(self._trash.parent, moves, barriers=len(ranks.keys() & self._old))
         emptied = {above for path in old for above in path.relative_to(self._target).parents[:-1]}
         for each in sorted(emptied, reverse=True):
-            if not (self._draft / each).exists():
+            if not (self._staged / each).exists():
                 with contextlib.suppress(OSError):  # It holds something else.
                     (self._target / each).rmdir()
 
     def _sync(self, new: Path, place: Path, old: Sequence[Path]) -> None:
-        """A file that replaces none, such as another shard, is as private as its old neighbours."""
+        """Syncs a new file. One that replaces none gets the permissions of its old neighbours."""
         if new.is_dir():
             for inner in new.iterdir():
                 self._sync(inner, place / inner.name, old)
@@ -193,13 +193,13 @@ class _Plan:
             disk.sync(new, next(filter(Path.is_file, itertools.chain([place], beside, old)), None))
 
 
-def _renamed(draft: Path, target: Path) -> bool:
-    """False if a folder has appeared there since the draft was begun."""
-    _sync_tree(draft)
+def _renamed(staged: Path, target: Path) -> bool:
+    """Renames the staged folder, or returns False if a folder has appeared at the target."""
+    _sync_tree(staged)
     if target.is_dir():
         return False
     try:
-        draft.rename(target)
+        staged.rename(target)
     except OSError:
         if target.is_dir():
             return False

@@ -40,7 +40,7 @@ class Overlap(NamedTuple):
 
 
 class Claims:
-    """The paths that a run uses. Finding an overlap takes no longer for there being many."""
+    """The paths that a run reads and writes, indexed so that finding an overlap is quick."""
 
     def __init__(self, inputs: Iterable[tuple[str, Path]] = ()) -> None:
         self._read, self._written = _Index(is_read=True), _Index(is_read=False)
@@ -67,7 +67,7 @@ class Claims:
         return None
 
     def require_apart(self, name: Name, owner: str) -> None:
-        """As `add_output`, but an overlap is an `InputError`."""
+        """Claims a path to write, and raises `InputError` if it overlaps another."""
         if not os.fspath(name):
             raise InputError(f"the name of {owner} is empty")
         with explaining(name):
@@ -107,7 +107,7 @@ class _Index:
 
 
 def _identity(real: Path) -> _Identity:
-    """The inode sees through hard links, bind mounts and file systems that ignore case."""
+    """Identifies a file by inode, which sees through hard links, bind mounts and case folding."""
     try:
         status = real.stat()
     except OSError:
@@ -116,7 +116,7 @@ def _identity(real: Path) -> _Identity:
 
 
 def _reached(top: Path, through_links: bool) -> Iterator[Path]:
-    """What is in a folder and may have another name: folders, links' targets, hard links."""
+    """Yields what in a folder may have another name: folders, links' targets and hard links."""
     pending, seen = [top], {top}
     while pending:
         try:

@@ -41,13 +41,13 @@ class TimeLimitError(OptimizationError):
     """The task needed more time than it may have."""
 
 
-class CancelledError(OptimizationError):
+class TaskCancelledError(OptimizationError):
     """Nobody waits for the task any more."""
 
 
 @dataclass(frozen=True)
-class Limits:
-    """A task that passes one of these is stopped. Memory is resident memory, in bytes."""
+class WorkerLimits:
+    """The limits past which a task is stopped. Memory is resident memory, in bytes."""
 
     seconds: float = math.inf
     """In a worker. The wait for one does not count."""
@@ -57,18 +57,18 @@ class Limits:
 
 
 class WorkerPool:
-    """Any number of threads may submit tasks. They are served in order of arrival."""
+    """A pool of processes. Any thread may submit tasks, which are served in order of arrival."""
 
     def __init__(
-        self, size: int, limits: Limits | None = None, preload: Sequence[str] = ()
+        self, size: int, limits: WorkerLimits | None = None, preload: Sequence[str] = ()
     ) -> None:
         """Each worker imports the modules in `preload` while it waits for its first task."""
-        self._limits, self._preload = limits or Limits(), tuple(preload)
+        self._limits, self._preload = limits or WorkerLimits(), tuple(preload)
         self._most_idle_memory = min(self._limits.worker_memory, self._limits.total_memory / size)
         self._changed = threading.Condition()
         self._idle = deque(_Worker(self._preload) for _ in range(size))
         self._busy: set[_Worker] = set()
-        self._line: deque[object] = deque()
+        self._queue: deque[object] = deque()
         self._closed = False
         self.replaced = 0
 
@@ -80,10 +80,12 @@ class WorkerPool:
 
     @property
     def waiting(self) -> int:
-        return len(self._line)
+        """The number of tasks that wait for a worker."""
+        return len(self._queue)
 
     @property
     def busy(self) -> int:
+        """The number of workers that have a task."""
         return len(self._busy)
 
     def run(
@@ -105,7 +107,7 @@ class WorkerPool:
             is_bloated = worker.measure() > self._most_idle_memory
             reusable = not isinstance(value, MemoryLimitError) and not is_bloated
         except (EOFError, OSError):
-            raise WorkerDiedError(f"the worker process {worker.obituary()}") from None
+            raise WorkerDiedError(f"the worker process {worker.cause_of_death()}") from None
         finally:
             self._give_back(worker, reusable)
         if not succeeded:
@@ -147,7 +149,7 @@ class WorkerPool:
 
     def _check_wanted(self, wanted: Callable[[], bool]) -> None:
         if self._closed or not wanted():
-            raise CancelledError("the work was cancelled")
+            raise TaskCancelledError("the work was cancelled")
 
     def _check_limits(self, worker: _Worker, seconds: float) -> None:
         limits, held = self._limits, worker.measure()
@@ -166,14 +168,14 @@ class WorkerPool:
 
     def _take(self, wanted: Callable[[], bool]) -> _Worker:
         with self._changed:
-            self._line.append(ticket := object())
+            self._queue.append(ticket := object())
             try:
                 self._check_wanted(wanted)
-                while not (self._idle and self._line[0] is ticket):
+                while not (self._idle and self._queue[0] is ticket):
                     self._changed.wait(_POLL_SECONDS * 5)
                     self._check_wanted(wanted)
             finally:
-                self._line.remove(ticket)
+                self._queue.remove(ticket)
                 self._changed.notify_all()
             if not self._idle[0].is_alive():
                 self._idle[0] = self._replacement(self._idle[0])
@@ -216,7 +218,7 @@ class _Worker:
         self._process.kill()
         self._process.join()
 
-    def obituary(self) -> str:
+    def cause_of_death(self) -> str:
         self._process.join(1)
         code = self._process.exitcode
         if code is None:
@@ -228,7 +230,7 @@ _parent: Connection | None = None
 
 
 def report_step(step: str) -> None:
-    """For a task to say what it is doing. Outside a worker, it does nothing."""
+    """Tells the pool what the running task is doing. Outside a worker, it does nothing."""
     if _parent is not None:
         _parent.send(step)
 

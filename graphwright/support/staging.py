@@ -1,7 +1,7 @@
-"""Hidden folders in which outputs are drafted, and the journal that can undo a replacement.
+"""Hidden folders in which outputs are staged, and the journal that can undo a replacement.
 
 A run holds the lock in its staging folder for as long as it lives, so any other run can tell a
-draft from a leftover. A staging folder is named after its output, and only runs that write the
+live one from a leftover. A staging folder is named after its output, and only runs that write the
 same output look into it.
 """
 
@@ -46,7 +46,7 @@ def is_switching(folder: Path) -> bool:
 
 @contextlib.contextmanager
 def opened(folder: Path, name: str) -> Iterator[Path]:
-    """A private staging folder within `folder`, for its entry `name`, or for itself with ""."""
+    """Yields a private staging folder in `folder`, for its entry `name`, or for itself if empty."""
     while True:
         staging = folder / f"{_prefix(name)}{os.urandom(6).hex()}.tmp"
         staging.mkdir(mode=0o700)
@@ -69,7 +69,7 @@ def recover(folder: Path, name: str) -> None:
 
 @contextlib.contextmanager
 def _owning(staging: Path, is_new: bool) -> Iterator[bool]:
-    """A run's own end and the recovery from its death are one and the same."""
+    """Locks a staging folder, and rolls back and removes it at the end, as recovery does too."""
     with contextlib.ExitStack() as stack:
         try:
             is_locked = stack.enter_context(disk.locked(staging / _LOCK))
@@ -88,7 +88,7 @@ def _owning(staging: Path, is_new: bool) -> Iterator[bool]:
                 shutil.rmtree(staging, ignore_errors=True)
 
 
-def take_turn(staging: Path) -> None:
+def await_exclusive_access(staging: Path) -> None:
     """Waits until no other run is switching the folder. An empty journal then holds them off."""
     folder, journal = staging.parent, staging / _JOURNAL
     deadline = time.monotonic() + _LONGEST_WAIT_SECONDS

@@ -37,7 +37,7 @@ class _Lossy(io.RawIOBase):
 
 
 def guard() -> None:
-    """From now on, printing never raises: not for a failed write, nor for a name's encoding."""
+    """Makes printing never raise: not for a failed write, nor for a name's encoding."""
     # A file that got the number of a closed stream would get what libraries print, too.
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(descriptor, True)

@@ -3,7 +3,7 @@ import shutil
 from graphwright.options import Options
 from graphwright.protos import service_pb2 as rpc
 from graphwright.service import cache, cache_key
-from graphwright.service.results import Order
+from graphwright.service.results import WorkItem
 from graphwright.service.transfer import Upload
 
 
@@ -68,7 +68,7 @@ def test_the_key_follows_the_installed_software(tmp_path, site, monkeypatch):
     def key():
         upload = Upload(tmp_path / "graph", False, {}, 0)
         return cache.Cache(tmp_path, 0, cache_key.installed_software()).key(
-            Order(upload, Options(), omit_costs=False)
+            WorkItem(upload, Options(), omit_costs=False)
         )
 
     (tmp_path / "graph").touch()

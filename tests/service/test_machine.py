@@ -1,4 +1,4 @@
-"""Limits from cgroups, in folders laid out as Linux lays them out."""
+"""WorkerLimits from cgroups, in folders laid out as Linux lays them out."""
 
 import psutil
 import pytest

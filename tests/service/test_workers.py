@@ -9,7 +9,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import graphwright
 from graphwright.protos import service_pb2 as rpc
-from graphwright.support.pool import Limits, MemoryLimitError, WorkerPool
+from graphwright.support.pool import MemoryLimitError, WorkerLimits, WorkerPool
 from tests.support.calls import failure, holding, stream
 from tests.support.server import eventually
 from tests.support.tasks import hoard
@@ -149,7 +149,10 @@ def test_by_default_memory_and_time_are_limited(server):
 
 def test_of_workers_that_share_a_memory_limit_only_the_largest_is_stopped(tmp_path, marker):
     """Either task fits alone, and is past an equal share."""
-    with WorkerPool(3, Limits(total_memory=400 * 10**6)) as pool, ThreadPoolExecutor() as threads:
+    with (
+        WorkerPool(3, WorkerLimits(total_memory=400 * 10**6)) as pool,
+        ThreadPoolExecutor() as threads,
+    ):
         try:
             largest = threads.submit(pool.run, hoard, 240 * 10**6, tmp_path / "largest")
             eventually((tmp_path / "largest").exists)

@@ -1,4 +1,4 @@
-"""The part of a model that `run`, `bench` and `lower` were asked for."""
+"""Selects the part of a model that `run`, `bench` and `lower` were asked for."""
 
 from __future__ import annotations
 
@@ -16,7 +16,9 @@ from graphwright.ir import Shape
 
 
 @dataclass
-class Choice:
+class RunSelection:
+    """A model, its program, and the feeds and fetches to run."""
+
     model: Model
     program: Program
     request: Request
@@ -30,7 +32,8 @@ class Choice:
         signature: str | None,
         fetches: Sequence[str],
         initializers: Sequence[str],
-    ) -> Choice:
+    ) -> RunSelection:
+        """Loads a model. The fetches default to its signature's, else to its unread nodes."""
         model = loading.load(source).with_checkpoint(checkpoint)
         program = Program.of(model, [tags], initializers)
         feeding.check_names(program, fetches, "fetch")
@@ -54,7 +57,7 @@ class Choice:
     def open_feeds(
         self, given: Iterable[str], shapes: Mapping[str, Shape | None]
     ) -> dict[str, Shape | None]:
-        """The feeds that the fetches need beside these, with their stated shapes."""
+        """Finds the feeds that the fetches need besides the given ones, with any stated shapes."""
         program, given = self.program, list(given)
         taken = {feeding.fed_value(program, name) for name in given}
         stated = {

@@ -21,14 +21,14 @@ from grpc import StatusCode
 
 from graphwright.errors import GraphwrightError, InputError, OptimizationError
 from graphwright.service.handlers import QueueFullError
-from graphwright.service.monitoring import Call, Monitor
+from graphwright.service.monitoring import Monitor, Rpc
 from graphwright.service.security import Credentials
 from graphwright.service.streams import Context, StalledError, Stream
 from graphwright.service.transfer import TooLargeError
 from graphwright.support import pool
 
-Handler: TypeAlias = Callable[[Call, Iterator[bytes]], Generator[Message, None, None]]
-_Answer: TypeAlias = Callable[[Call], Awaitable[None]]
+Handler: TypeAlias = Callable[[Rpc, Iterator[bytes]], Generator[Message, None, None]]
+_Answer: TypeAlias = Callable[[Rpc], Awaitable[None]]
 
 _OPEN_TO_ALL = "/grpc.health.v1.Health/"
 """Load balancers rarely hold a token."""
@@ -54,9 +54,11 @@ _STATUSES = {
 """The first that fits."""
 
 
-class Gate(grpc.aio.ServerInterceptor):
-    """On the wire, a unary call is a stream of one message. So every handler here is a stream of
-    bytes, and can refuse a call before reading it, and a malformed message with a proper status."""
+class Interceptor(grpc.aio.ServerInterceptor):
+    """Serves every method as a stream of bytes, as a unary call is a stream of one message.
+
+    So a handler can refuse a call before reading it, and a malformed message with a proper status.
+    """
 
     def __init__(
         self,
@@ -89,28 +91,28 @@ class Gate(grpc.aio.ServerInterceptor):
         return grpc.stream_stream_rpc_method_handler(behavior)
 
     async def _run(self, method: str, answer: _Answer, _: object, context: Context) -> None:
-        """gRPC cancels this when the client hangs up. The work then winds down, to clean up."""
-        call = Call(method, context.peer(), self._open_stream(context))
+        """Runs a call. If the client hangs up, gRPC cancels this, but the work still cleans up."""
+        call = Rpc(method, context.peer(), self._open_stream(context))
         self.calls.add(task := asyncio.create_task(self._conclude(answer, call, context)))
         task.add_done_callback(self.calls.remove)
         with contextlib.closing(call.stream):
             await asyncio.shield(task)
 
-    async def _conclude(self, answer: _Answer, call: Call, context: Context) -> None:
+    async def _conclude(self, answer: _Answer, call: Rpc, context: Context) -> None:
         status = None
         try:
             await answer(call)
             status = StatusCode.OK
         except Exception as error:
-            if call.stream.is_open() and not isinstance(error, pool.CancelledError):
+            if call.stream.is_open() and not isinstance(error, pool.TaskCancelledError):
                 status = _fail(context, error, call.facts)
         status = status or _why_abandoned(context, call.seconds)
         context.set_code(status)
         await self._on_thread(self._monitor.finished, call, status)  # The log may block.
-        with contextlib.suppress(StalledError, pool.CancelledError):
+        with contextlib.suppress(StalledError, pool.TaskCancelledError):
             await call.stream.flush()  # The status must not overtake a step.
 
-    async def _relay(self, handler: Handler, call: Call) -> None:
+    async def _relay(self, handler: Handler, call: Rpc) -> None:
         """Runs the handler on a thread from one response to the next, and sends each."""
         stream = call.stream
         first = await stream.read()
@@ -141,14 +143,14 @@ class Gate(grpc.aio.ServerInterceptor):
                 await handler.unary_stream(request, stream)
         except DecodeError:
             _fail(context, InputError("the request is not a valid message"), {})
-        except (StalledError, pool.CancelledError) as error:
+        except (StalledError, pool.TaskCancelledError) as error:
             _fail(context, error, {})
 
     def _on_thread(self, function: Callable[..., Any], *arguments: Any) -> asyncio.Future[Any]:
         return asyncio.wrap_future(self._threads.submit(function, *arguments))
 
 
-async def _refuse(call: Call) -> None:
+async def _refuse(call: Rpc) -> None:
     raise _TokenError("the bearer token is missing or wrong")
 
 
@@ -166,7 +168,7 @@ def _fail(context: Context, error: Exception, facts: dict[str, Any]) -> StatusCo
 
 
 def _why_abandoned(context: Context, seconds: float) -> StatusCode:
-    """A client hangs up at its deadline, which reached the server late and rounded up."""
+    """Tells a deadline from a cancellation. The deadline reached the server late, rounded up."""
     remaining = context.time_remaining()
     expired = remaining is not None and remaining < 0.1 + 0.03 * seconds
     return StatusCode.DEADLINE_EXCEEDED if expired else StatusCode.CANCELLED

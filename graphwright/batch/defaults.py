@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from graphwright.batch.job_file import Entry
+from graphwright.batch.job_file import JobEntry
 from graphwright.options import Options
 from graphwright.protos import options_pb2
 from graphwright.settings.config import read_config
@@ -17,19 +17,22 @@ from graphwright.support import fields
 _FIELDS = frozenset(options_pb2.Options.DESCRIPTOR.fields_by_name) - {"config"}
 
 
-class Settings:
-    def __init__(self, folder: Path, defaults: Entry) -> None:
+class Defaults:
+    """The `defaults` of a job file."""
+
+    def __init__(self, folder: Path, defaults: JobEntry) -> None:
         self._config_file = functools.cache(lambda name: read_config(folder / name))
         self._defaults = options_pb2.Options()
         self._apply(defaults, self._defaults)
 
-    def of(self, entry: Entry) -> Options:
+    def of(self, entry: JobEntry) -> Options:
+        """Returns the options of one job."""
         merged = options_pb2.Options()
         merged.CopyFrom(self._defaults)
         self._apply(entry, merged)
         return options_from_proto(merged)
 
-    def _apply(self, entry: Entry, options: options_pb2.Options) -> None:
+    def _apply(self, entry: JobEntry, options: options_pb2.Options) -> None:
         job = entry.message
         fields.check_enums(job.config, "config")
         if job.config_file:
