@@ -41,6 +41,7 @@ _WORKERS_SHARE = 0.75
 _MEMORY_FOR_A_WORKER = 2**29
 """By default there are no more workers than can have this much each."""
 _SHUTDOWN_GRACE_SECONDS = 2
+_ALLOCATOR_THRESHOLD_BYTES = 8 * 2**20
 _GRPC_SETTINGS = [
     ("grpc.so_reuseport", 0),  # Otherwise a second server would silently share the port.
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
@@ -94,8 +95,17 @@ def run(settings: ServerSettings) -> None:
     if sys.platform == "linux":  # Each connection is an open file, and the usual limit is 1,024.
         _, most_files = psutil.Process().rlimit(psutil.RLIMIT_NOFILE)
         psutil.Process().rlimit(psutil.RLIMIT_NOFILE, (most_files, most_files))
+    _keep_freed_chunks()
     asyncio.run(_serve(settings, signals))
     log("stopped")
+
+
+def _keep_freed_chunks() -> None:
+    """Keeps glibc from returning each chunk's memory to the system, only to fault it in again.
+
+    Freeing one large block raises its thresholds for mapping and trimming; see mallopt(3).
+    """
+    bytes(_ALLOCATOR_THRESHOLD_BYTES)
 
 
 async def _serve(settings: ServerSettings, signals: list[int]) -> None:
