@@ -95,7 +95,10 @@ def _from_bytes(data: bytes, origin: str) -> Config:
             if (message := _exactly(kind, data)) is not None:
                 return _extract(message, origin)
     if content is None:
-        raise InputError(f"{origin}: is not a RewriterConfig or a ConfigProto, or is damaged")
+        raise InputError(
+            f"{origin}: is not a RewriterConfig or a ConfigProto, or is damaged: "
+            "it is no binary config, and has bytes that text cannot have"
+        )
     return _from_text(content, origin)
 
 

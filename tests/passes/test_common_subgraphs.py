@@ -47,7 +47,7 @@ def test_devices_and_control_inputs_tell_nodes_apart():
 
 
 @pytest.mark.parametrize(("fetches", "names"), [(["b:0"], {"b"}), (["a:0", "b:0"], {"a", "b"})])
-def test_fetched_twin_survives(fetches, names):
+def test_fetched_duplicate_survives(fetches, names):
     def build():
         x = vector()
         return [tf.sin(x, name=name) for name in "abc"]
@@ -55,7 +55,7 @@ def test_fetched_twin_survives(fetches, names):
     assert check(build, CSE, fetches=fetches).nodes.keys() & set("abc") == names
 
 
-def test_followers_move_to_the_survivor():
+def test_control_successors_move_to_the_survivor():
     def build():
         x = vector()
         with tf.control_dependencies([tf.sin(x, name="first"), tf.sin(x)]):

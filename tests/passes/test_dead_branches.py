@@ -268,7 +268,7 @@ class TestFirstTest:
         assert check(build).rules["skip_loop"] == 1
 
 
-def test_idle_loop_inside_a_running_one():
+def test_zero_trip_loop_inside_a_running_one():
     def build():
         y = vector("y", 1)
 
@@ -290,7 +290,7 @@ def test_loop_pass_alone_leaves_a_valid_graph():
 
 
 @pytest.mark.parametrize("is_nested", [False, True])
-def test_an_if_stays_if_its_branch_has_an_effect_that_nothing_waits_for(is_nested):
+def test_an_if_stays_if_its_branch_has_an_effect_that_nothing_depends_on(is_nested):
     """A lowered If drops that effect, and a call would run it."""
 
     def build():

@@ -100,7 +100,7 @@ def test_edges_into_and_out_of_a_call_are_not_implied_by_its_operands():
 
 
 @pytest.mark.parametrize("name", ["pruning", "dependency"])
-def test_a_wait_for_a_branchs_result_does_not_become_a_wait_for_the_if(name):
+def test_a_dependency_on_a_branchs_result_does_not_become_one_on_the_if(name):
     """Outside tf.function, a branch has no control results, so the If alone orders nothing."""
 
     def build():

@@ -95,7 +95,7 @@ def test_call_without_results_still_has_its_effect():
     assert not calls(check(build, init=INIT))
 
 
-def test_effect_that_nothing_awaits_is_not_inlined():
+def test_effect_that_nothing_depends_on_is_not_inlined():
     def build():
         @Defun(tf.float32)
         def noisy(x):

@@ -95,7 +95,7 @@ def test_reads_of_a_variable_stay(make):
     assert not check(build, init=INIT).rules["hoist_invariant"]
 
 
-def test_effect_keeps_waiting_for_a_loop_variable():
+def test_effect_keeps_depending_on_a_loop_variable():
     """Nothing else orders one iteration's effect after the last one's."""
 
     def build():

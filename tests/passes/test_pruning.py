@@ -41,7 +41,7 @@ def test_effect_in_a_function_stays():
     assert (result.function_ops["AssignAddVariableOp"], result.function_ops["Cos"]) == (1, 0)
 
 
-def test_call_stops_waiting_for_what_has_lost_its_effect():
+def test_call_stops_depending_on_what_has_lost_its_effect():
     def checked(x):
         tf.debugging.check_numerics(tf.cos(x), "cosine")
         return tf.sin(x)

@@ -57,9 +57,9 @@ def specialize(context: Context, call: Node, callee: Function) -> None:
 
     op = resolution.call_of(workspace, call.op, copies[variant])
     inputs = [value for index, value in enumerate(call.inputs) if index not in constants]
-    waits = edits.anchors(context, (call.inputs[index] for index in constants))
+    anchors = edits.anchors(context, (call.inputs[index] for index in constants))
     context.graph.keep_outputs(call, outputs)
-    resolution.retarget(context, call, op, inputs, [*call.controls, *waits])
+    resolution.retarget(context, call, op, inputs, [*call.controls, *anchors])
     context.record(SPECIALIZE_CALL, call)
 
 
