@@ -34,7 +34,6 @@ from graphwright.protos.rewriter_config_pb2 import RewriterConfig
 if TYPE_CHECKING:
     from graphwright.protos.session_config_pb2 import OptimizerOptions
 
-TARGETS = ("portable", "cpu", "gpu", "tpu")
 _PRECISION_CLASSES = ("allow", "infer", "clear", "deny")
 _MAX_REPLICAS = 1024
 
@@ -128,7 +127,7 @@ class Options:
     inference_only: bool = _rules(10, "inference_only", OnOff(),
         "Nobody will take gradients of the result, so StopGradient and custom gradients may go.")
 
-    target: str = _device(6, "target", OneOf("target", *TARGETS),
+    target: str = _device(6, "target", OneOf("target", "portable", "cpu", "gpu", "tpu"),
         "Where the result will run. It decides the [layout](layout.md) and kernels of unplaced "
         "nodes. `cpu` and `gpu` get [fused](passes.md#remap) and [block](passes.md#loop) kernels, "
         "which only TensorFlow runs.")

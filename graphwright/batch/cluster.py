@@ -64,13 +64,13 @@ def _outcome(future: Any) -> JobOutcome:
 
 def _confirmed(job: BatchJob, outcome: JobOutcome) -> JobOutcome:
     """Fails a job whose output this machine does not see as the worker does."""
-    if outcome.output_digest is None or work.is_intact(job, outcome.output_digest):
+    if outcome.record is None or work.is_intact(job, outcome.record.output_digest):
         return outcome
     # NFS remembers that a name was missing until its folder is opened again.
     for folder in (*reversed(job.output.parents), job.output):
         with contextlib.suppress(OSError):
             os.scandir(folder).close()
-    if work.is_intact(job, outcome.output_digest):
+    if work.is_intact(job, outcome.record.output_digest):
         return outcome
     seen = "sees other bytes there" if os.path.lexists(job.output) else "cannot see it"
     error = f"the worker has the output, but this machine {seen}. {_MUST_SHARE}"

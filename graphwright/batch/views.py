@@ -6,14 +6,14 @@ import contextlib
 import json
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from graphwright.batch.planning import BatchJob
 from graphwright.batch.work import JobOutcome, Status
 from graphwright.phrases import listing
-from graphwright.report.terminal import columns, printable
+from graphwright.report.terminal import printable, table
 
 FORMAT_VERSION = 1
 
@@ -31,7 +31,7 @@ class BatchDisplay:
             (str(job.line), self._path(job.input), self._path(job.output)) for job in self._jobs
         ]
         total = f"{len(rows)} job{'s' * (len(rows) != 1)}"
-        return "\n".join([*_table([("line", "input", "output"), *rows], "><<"), total])
+        return "\n".join([table([("line", "input", "output"), *rows], "><<"), total])
 
     @contextlib.contextmanager
     def progress(self) -> Iterator[Callable[[BatchJob, JobOutcome], None]]:
@@ -60,7 +60,7 @@ class BatchDisplay:
             task = bar.add_task("", total=total)
             yield advance
 
-    def table(self, outcomes: Sequence[JobOutcome], seconds: float) -> str:
+    def results(self, outcomes: Sequence[JobOutcome], seconds: float) -> str:
         """Formats the closing table."""
         rows = [("output", "status", "nodes", "bytes", "time")]
         for job, outcome in zip(self._jobs, outcomes, strict=True):
@@ -72,7 +72,7 @@ class BatchDisplay:
             time = f"{outcome.seconds:.2f} s"
             rows.append((self._path(job.output), outcome.status, nodes, size, time))
         tally = _tally(Counter(outcome.status for outcome in outcomes))
-        return "\n".join([*_table(rows, "<<>>>"), f"{tally} in {seconds:.1f} s"])
+        return "\n".join([table(rows, "<<>>>"), f"{tally} in {seconds:.1f} s"])
 
     def remarks(self, outcomes: Sequence[JobOutcome]) -> list[str]:
         """Lists the warnings, each once however many jobs share it, and then the errors."""
@@ -112,12 +112,8 @@ class BatchDisplay:
 
 
 def _report(outcome: JobOutcome) -> Any:
-    return json.loads(outcome.report) if outcome.report else None
+    return json.loads(outcome.record.report) if outcome.record else None
 
 
 def _tally(counts: Counter[Status]) -> str:
     return ", ".join(f"{counts[status]} {status}" for status in Status if counts[status])
-
-
-def _table(rows: Sequence[Sequence[str]], alignments: str) -> Iterable[str]:
-    return columns([[printable(cell) for cell in row] for row in rows], alignments)

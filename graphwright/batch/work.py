@@ -53,13 +53,9 @@ class JobOutcome:
 
     status: Status
     seconds: float = 0.0
-    report: str | None = None
-    """As JSON. A skipped job has that of the run which did the work."""
-    error: str | None = None
     record: Record | None = None
-    """What to remember, if the job is newly done."""
-    output_digest: str | None = None
-    """None if the job failed."""
+    """None if the job failed. A skipped job has that of the run which did the work."""
+    error: str | None = None
 
 
 def perform(
@@ -69,6 +65,10 @@ def perform(
 ) -> JobOutcome:
     """Does the job unless it is up to date. `software` lists what a remote `optimizer` runs on."""
     job, previous, start = task.job, task.previous, time.monotonic()
+
+    def outcome(status: Status, record: Record) -> JobOutcome:
+        return JobOutcome(status, time.monotonic() - start, record)
+
     try:
         # Taken first, so that an input which changes during the work counts as new next time.
         inputs = input_digests(job)
@@ -79,23 +79,13 @@ def perform(
             )
         key = cache_key([*_own_software(), *software()], job.options, inputs)
         if previous and previous.cache_key == key and is_intact(job, previous.output_digest):
-            seconds = time.monotonic() - start
-            return JobOutcome(
-                Status.SKIPPED, seconds, previous.report, output_digest=previous.output_digest
-            )
+            return outcome(Status.SKIPPED, previous)
         result = optimizer(loading.load(job.input).with_checkpoint(job.checkpoint), job.options)
         result.save(job.output_name)
         record = Record(key, _output_digest(job), result.report.to_json())
     except Exception as error:
         return JobOutcome(Status.FAILED, time.monotonic() - start, error=describe(error))
-    seconds = time.monotonic() - start
-    if not is_complete(result.report):
-        return JobOutcome(
-            Status.PARTIAL, seconds, record.report, output_digest=record.output_digest
-        )
-    return JobOutcome(
-        Status.DONE, seconds, record.report, record=record, output_digest=record.output_digest
-    )
+    return outcome(Status.DONE if is_complete(result.report) else Status.PARTIAL, record)
 
 
 def describe(error: BaseException) -> str:

@@ -16,6 +16,7 @@ from graphwright.settings.arguments import options_of
 from graphwright.settings.config import read_config
 
 Command: TypeAlias = Callable[..., None]
+Decorator: TypeAlias = Callable[[Command], Command]
 
 
 class _Parsed(click.ParamType):  # type: ignore[type-arg]  # Not generic in click 8.1.
@@ -58,46 +59,37 @@ class GroupedCommand(click.Command):
                 formatter.write_dl(rows)
 
 
-def grouped(group: str, *names: str, **settings: Any) -> Callable[[Command], Command]:
+def grouped(group: str, *names: str, **settings: Any) -> Decorator:
     """Declares a flag that the help lists under the heading `group`."""
     return click.option(*names, cls=_GroupedOption, group=group, **settings)
 
 
-def with_options(command: Command, *options: Callable[[Command], Command]) -> Command:
-    """Adds flags to a command, in the order given."""
-    for option in reversed(options):
-        command = option(command)
-    return command
+def combined(*flags: Decorator) -> Decorator:
+    """Combines flags into one decorator, which adds them in the order given."""
+    return lambda command: functools.reduce(lambda c, flag: flag(c), reversed(flags), command)
 
 
-def optimization_options(command: Command) -> Command:
-    """Adds every flag of `Options`, and passes them to the command as `options`."""
+def gathered(argument: str, build: Callable[..., object], *flags: Decorator) -> Decorator:
+    """Combines flags whose values go to `build`, whose result the command gets as `argument`."""
+    names = [str(each.name) for each in click.command()(combined(*flags)(lambda: None)).params]
 
-    @functools.wraps(command)
-    def gathering(config: Path | None, overrides: tuple[str, ...], **others: Any) -> None:
-        given = {name: others.pop(name) for name in OPTIONS}
-        command(options=options_of(read_config(config, overrides), given), **others)
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def gathering(**values: Any) -> None:
+            built = build(**{name: values.pop(name) for name in names})
+            command(**values, **{argument: built})
 
-    return with_options(
-        gathering,
-        file_option("--config", "A RewriterConfig or ConfigProto: text, JSON or binary."),
-        click.option(
-            "--set",
-            "overrides",
-            multiple=True,
-            metavar="FIELD=VALUE",
-            help="Override a config field.",
-        ),
-        *(_flag(name, option.group) for name, option in OPTIONS.items()),
-    )
+        return combined(*flags)(gathering)
+
+    return decorate
 
 
-def option_flags(*names: str) -> Callable[[Command], Command]:
+def option_flags(*names: str) -> Decorator:
     """Adds some of the flags of `optimize` to another command."""
-    return lambda command: with_options(command, *(_flag(name, "Options") for name in names))
+    return combined(*(_flag(name, "Options") for name in names))
 
 
-def _flag(name: str, group: str) -> Callable[[Command], Command]:
+def _flag(name: str, group: str) -> Decorator:
     option = OPTIONS[name]
     settings: dict[str, Any] = {"metavar": option.form.metavar}
     match form := option.form:
@@ -133,39 +125,42 @@ def files_read() -> dict[str, Path]:
     }
 
 
-def file_option(
-    name: str, description: str, group: str = "Options"
-) -> Callable[[Command], Command]:
+def file_option(name: str, description: str, group: str = "Options") -> Decorator:
     """Declares a flag that names an input file."""
     return grouped(group, name, type=PATH, metavar="FILE", help=description)
 
 
-def server_options(command: Command) -> Command:
-    """Adds the flags of a `Client`, and passes its arguments, or None, as `server`."""
-    names, group = ("tls", "tls_ca", "tls_cert", "tls_key", "token_file", "timeout"), "Server"
+def _server(address: str | None, **flags: Any) -> dict[str, Any] | None:
+    """Collects the keyword arguments of a `Client`, if there is a server."""
+    given = {name: value for name, value in flags.items() if value}
+    if given and address is None:
+        raise click.UsageError(f"--{next(iter(given)).replace('_', '-')} needs --server")
+    return None if address is None else {"address": address, **given}
 
-    @functools.wraps(command)
-    def gathering(address: str | None, **others: Any) -> None:
-        given = {name: value for name in names if (value := others.pop(name))}
-        if given and address is None:
-            raise click.UsageError(f"--{next(iter(given)).replace('_', '-')} needs --server")
-        command(server=None if address is None else {"address": address, **given}, **others)
 
-    return with_options(
-        gathering,
-        grouped(group, "--server", "address", metavar="HOST:PORT", help="Optimize on this server."),
-        grouped(group, "--tls", is_flag=True, help="Use TLS, and trust the public authorities."),
-        file_option("--tls-ca", "Use TLS, and trust this authority.", group),
-        file_option("--tls-cert", "This client's certificate, for mutual TLS.", group),
-        file_option("--tls-key", "That certificate's private key.", group),
-        file_option(
-            "--token-file", "Holds the server's token. Default: $GRAPHWRIGHT_TOKEN.", group
-        ),
-        grouped(
-            group,
-            "--timeout",
-            type=click.FloatRange(0, min_open=True),
-            metavar="SECONDS",
-            help="Give up on a request to the server after this long.",
-        ),
-    )
+optimization_options = gathered(
+    "options",
+    lambda config, overrides, **given: options_of(read_config(config, overrides), given),
+    file_option("--config", "A RewriterConfig or ConfigProto: text, JSON or binary."),
+    click.option(
+        "--set", "overrides", multiple=True, metavar="FIELD=VALUE", help="Override a config field."
+    ),
+    *(_flag(name, option.group) for name, option in OPTIONS.items()),
+)
+server_options = gathered(
+    "server",
+    _server,
+    grouped("Server", "--server", "address", metavar="HOST:PORT", help="Optimize on this server."),
+    grouped("Server", "--tls", is_flag=True, help="Use TLS, and trust the public authorities."),
+    file_option("--tls-ca", "Use TLS, and trust this authority.", "Server"),
+    file_option("--tls-cert", "This client's certificate, for mutual TLS.", "Server"),
+    file_option("--tls-key", "That certificate's private key.", "Server"),
+    file_option("--token-file", "Holds the server's token. Default: $GRAPHWRIGHT_TOKEN.", "Server"),
+    grouped(
+        "Server",
+        "--timeout",
+        type=click.FloatRange(0, min_open=True),
+        metavar="SECONDS",
+        help="Give up on a request to the server after this long.",
+    ),
+)

@@ -85,7 +85,7 @@ def batch(
     with contextlib.closing(StateFile(state_file)) as records, views.progress() as advance:
         outcomes = _run_all(planned.jobs, run, records, force, advance)
     seconds = time.monotonic() - start
-    click.echo(views.table(outcomes, seconds))
+    click.echo(views.results(outcomes, seconds))
     for remark in views.remarks(outcomes):
         click.echo(remark, err=True)
     if summary is not None:
@@ -119,7 +119,7 @@ def _run_all(
     try:
         with contextlib.closing(run(tasks)) as results:
             for number, outcome in results:
-                if outcome.record is not None:
+                if outcome.record and outcome.status is Status.DONE:
                     state.put(jobs[number].output, outcome.record)
                 elif outcome.status is Status.PARTIAL:
                     state.forget(jobs[number].output)

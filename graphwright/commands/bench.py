@@ -67,13 +67,15 @@ def bench(
         while len(rounds) < _LEAST_RUNS or time.monotonic() < end:
             rounds.append(list(map(_timed, steps)))  # In turns, so that both meet the same noise.
         peaks = [session.memory().peak_bytes for session in sessions]
-    rows = [("model", "first run", "median", "fastest", "slowest", "peak memory")]
+    rows: list[tuple[str, ...]] = [
+        ("model", "first run", "median", "fastest", "slowest", "peak memory")
+    ]
     for selection, cold, times, peak in zip(
         selections, firsts, zip(*rounds, strict=True), peaks, strict=True
     ):
         figures = map(terminal.latency, (cold, statistics.median(times), min(times), max(times)))
-        rows.append((terminal.printable(selection.model.origin), *figures, scaled(peak, "B")))  # type: ignore[arg-type]
-    click.echo("\n".join(terminal.columns(rows, "<>>>>>")))
+        rows.append((selection.model.origin, *figures, scaled(peak, "B")))
+    click.echo(terminal.table(rows, "<>>>>>"))
     fed = ", ".join(f"{name} {list(x.shape)}" for name, x in feeds.items()) or "no feed"
     click.echo(
         terminal.printable(f"{len(rounds)} runs on the {runtime['executor']} executor, with {fed}")

@@ -13,9 +13,7 @@ from graphwright.running import Runtime
 
 @click.command()
 @click.option("--executor", type=running_flags.EXECUTORS, help="Default: all.")
-@click.option(
-    "--cpu-devices", type=int, default=1, metavar="N", help="Split the CPU into this many."
-)
+@running_flags.cpu_devices_option
 def devices(executor: str | None, cpu_devices: int) -> None:
     """List the devices that each executor can use."""
     rows = [("executor", "device", "memory", "")]
@@ -26,4 +24,4 @@ def devices(executor: str | None, cpu_devices: int) -> None:
         for device in Runtime(name, cpu_devices=cpu_devices).devices():
             memory = scaled(device.memory_bytes, "B") if device.memory_bytes else ""
             rows.append((name, device.name, memory, device.description))
-    click.echo("\n".join(terminal.columns(rows, "<<><")))
+    click.echo(terminal.table(rows, "<<><"))

@@ -27,7 +27,7 @@ def inspect(source: Path, as_json: bool, ir: bool, **others: Any) -> None:
     if ir:
         module = reading.module_of(model, startup.tagged(model, options.tags))
         reading.infer_types(module)
-        click.echo("\n".join(map(terminal.printable, ir_text.lines(module))))
+        click.echo(terminal.joined(ir_text.lines(module)))
     elif as_json:
         click.echo(summary.summarize(model, options).to_json(), nl=False)
     else:

@@ -58,7 +58,7 @@ def lower(
     lines.append(f"gives {', '.join(fetches)}")
     if state:
         lines.append(f"then takes and gives, in the order of their names: {listing(state)}")
-    click.echo("\n".join(map(terminal.printable, lines)))
+    click.echo(terminal.joined(lines))
     known = {
         name: samples.declared_shape(program, name) if dims is None else dims
         for name, dims in stated.items()

@@ -70,11 +70,8 @@ def run(
 
 
 def _table(results: dict[str, Array]) -> str:
-    rows = [
-        (terminal.printable(name), f"{x.dtype}{list(x.shape)}", terminal.printable(_first_items(x)))
-        for name, x in results.items()
-    ]
-    return "\n".join(terminal.columns(rows, "<<<")) if rows else "It ran, and gave no tensor."
+    rows = [(name, f"{x.dtype}{list(x.shape)}", _first_items(x)) for name, x in results.items()]
+    return terminal.table(rows, "<<<") if rows else "It ran, and gave no tensor."
 
 
 def _first_items(x: Array, count: int = 4) -> str:

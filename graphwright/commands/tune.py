@@ -63,23 +63,13 @@ def tune(
             content = _job_file(tuned._options, source, checkpoint, output, Path(job))
             staged.write_text(content, encoding="utf-8")
             tuned.result.save(output)
-    rows = [
-        (a.choice, f"{a.speedup:.2f}x" if a.speedup else "", terminal.printable(a.outcome))
-        for a in tuned.attempts
-    ]
-    click.echo("\n".join(terminal.columns([("choice", "speed", ""), *rows], "<><")))
-    click.echo(
-        terminal.printable(
-            f"{tuned.speedup:.2f}x as fast as untuned. `graphwright batch {job}` writes it again."
-        )
-    )
-    verdict = tuned.result.verdict
-    terminal.warn(
-        [
-            *tuned.result.report.warnings,
-            *(verdict.lines() if verdict and not verdict.passed else ()),
-        ]
-    )
+    rows = [(a.choice, f"{a.speedup:.2f}x" if a.speedup else "", a.outcome) for a in tuned.attempts]
+    click.echo(terminal.table([("choice", "speed", ""), *rows], "<><"))
+    repeat = f"`graphwright batch {terminal.printable(job)}` writes it again."
+    click.echo(f"{tuned.speedup:.2f}x as fast as untuned. {repeat}")
+    terminal.warn(tuned.result.report.warnings)
+    if (verdict := tuned.result.verdict) and not verdict.passed:
+        terminal.warn(verdict.lines())
 
 
 def _job_file(

@@ -27,5 +27,5 @@ def verify(original: Path, other: Path, check: Check, **others: Any) -> None:
     """Run two models on the same inputs. The status is 0 only if all results agree."""
     gc.enable()
     verdict = api.verify(original, other, check, **others)
-    click.echo("\n".join(map(terminal.printable, verdict.lines())))
+    click.echo(terminal.joined(verdict.lines()))
     sys.exit(not verdict.passed)

@@ -56,15 +56,15 @@ def operand(value: Value) -> str:
     return f"%{value.node.name}" + (f":{value.index}" if value.index else "")
 
 
-def spelled_type(known: TensorType) -> str:
+def _type(known: TensorType) -> str:
     """Prints a type, such as `f32[?,8]`."""
-    held = f"<{spelled_type(known.held)}>" if known.held else ""
+    held = f"<{_type(known.held)}>" if known.held else ""
     return f"{known.dtype}{held or shapes.spelled(known.shape)}"
 
 
 def types(node: Node) -> str:
     """Prints the types of a node's outputs."""
-    return ", ".join(spelled_type(value.type._replace(dtype=value.dtype)) for value in node.outputs)
+    return ", ".join(_type(value.type._replace(dtype=value.dtype)) for value in node.outputs)
 
 
 def attributes(node: Node) -> str:

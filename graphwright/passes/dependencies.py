@@ -10,13 +10,7 @@ from graphwright.analysis.reachability import AncestorSpans, nearby_ancestors
 from graphwright.ir import Node, Role
 from graphwright.ops.sources import NoOp
 from graphwright.passes.pruning import MAX_FORWARDED_CONTROLS, remove_identities
-from graphwright.rewrite import (
-    EXACT,
-    Context,
-    declare,
-    edits,
-    worklist,
-)
+from graphwright.rewrite import EXACT, Context, declare, edits, worklist
 
 DROP_IDLE_CONTROL_EDGE = declare(
     "drop_idle_control_edge", EXACT, "Removes a control edge from a node that orders nothing."

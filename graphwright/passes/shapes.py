@@ -18,7 +18,7 @@ from graphwright.rewrite import (
     rule,
 )
 
-REDUCTIONS = one_of(Reduction)
+_REDUCTIONS = one_of(Reduction)
 
 
 def run(context: Context) -> None:
@@ -66,7 +66,7 @@ def fix_broadcast_gradient_axes(
     return b.Reshape(gradient, shape)
 
 
-@rule(f"{REDUCTIONS}(x, axes)", EXACT)
+@rule(f"{_REDUCTIONS}(x, axes)", EXACT)
 def reduce_all_axes(b: Builder, x: Value, axes: Value) -> Replacement:
     """A reduction over as many axes as its operand has gets constant axes.
 
@@ -78,7 +78,7 @@ def reduce_all_axes(b: Builder, x: Value, axes: Value) -> Replacement:
     return b.like(b.root.op, x, b.indices(range(rank)))
 
 
-@rule(f"Reshape(reduced := once({REDUCTIONS}(x, axes)), shape)", EXACT)
+@rule(f"Reshape(reduced := once({_REDUCTIONS}(x, axes)), shape)", EXACT)
 def reduce_to_one_element(
     b: Builder, reduced: Value, x: Value, axes: Value, shape: Value
 ) -> Replacement:

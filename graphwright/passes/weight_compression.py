@@ -9,13 +9,7 @@ import numpy as np
 from graphwright.ir import Array, Node, Role, Tensor, dtypes
 from graphwright.ops.sources import Const
 from graphwright.ops.state import Variable
-from graphwright.rewrite import (
-    LOSSY,
-    Builder,
-    Context,
-    commit,
-    declare,
-)
+from graphwright.rewrite import LOSSY, Builder, Context, commit, declare
 
 STORE_WEIGHT = declare(
     "store_weight", LOSSY, "A large float32 constant is stored as float16 or int8."

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from graphwright.inspection.difference import Changes, Difference
 from graphwright.inspection.summary import GraphSummary, ModelSummary, Port, spelled
 from graphwright.phrases import listing, scaled
-from graphwright.report.terminal import columns, figures, printable
+from graphwright.report.terminal import figures, joined, table
 
 _WIDTH = 100
 _MOST_PORTS = 30
@@ -19,7 +19,7 @@ def of_model(summary: ModelSummary) -> str:
     lines = [f"{summary.format}, {scaled(summary.bytes, 'B')} without variables and assets"]
     for graph in summary.graphs:
         lines += _graph(graph)
-    return "\n".join(map(printable, lines))
+    return joined(lines)
 
 
 def _graph(graph: GraphSummary) -> Iterator[str]:
@@ -32,7 +32,7 @@ def _graph(graph: GraphSummary) -> Iterator[str]:
         "assets": listing(graph.assets),
         "devices": listing(graph.devices),
     }
-    yield from ("", *columns([(label, fact) for label, fact in facts.items() if fact], "<<"))
+    yield from ("", *table((row for row in facts.items() if row[1]), "<<").splitlines())
     for name, signature in graph.signatures.items():
         yield from _ports(f"signature {name}", signature.inputs, signature.outputs)
     if graph.outputs:
@@ -60,7 +60,7 @@ def _ports(title: str, inputs: list[Port], outputs: list[Port]) -> Iterator[str]
 
 
 def _indented(rows: Sequence[Sequence[str]], alignments: str) -> Iterator[str]:
-    return (f"  {line}" for line in columns(rows, alignments))
+    return (f"  {line}" for line in table(rows, alignments).splitlines())
 
 
 def of_difference(difference: Difference, most: int | None) -> str:
@@ -70,10 +70,10 @@ def of_difference(difference: Difference, most: int | None) -> str:
     lines: list[str] = []
     if difference.ops:
         rows = [(op, f"{a:,}", f"{b:,}", f"{b - a:+,}") for op, (a, b) in difference.ops.items()]
-        lines += ("", *columns([("op", "A", "B", ""), *rows], "<>>>"))
+        lines += ("", *table([("op", "A", "B", ""), *rows], "<>>>").splitlines())
     for title in "signatures", "functions", "variables", "nodes":
         lines += _changes(title, getattr(difference, title), most)
-    return "\n".join(map(printable, lines[1:]))
+    return joined(lines[1:])
 
 
 def _changes(title: str, changes: Changes, most: int | None) -> Iterator[str]:

@@ -29,6 +29,11 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
+def joined(lines: Iterable[str]) -> str:
+    """Escapes each line, and joins them."""
+    return "\n".join(map(printable, lines))
+
+
 def warn(warnings: Iterable[str]) -> None:
     """Prints warnings to standard error."""
     for warning in warnings:
@@ -65,7 +70,7 @@ def _summary(report: Report) -> str:
     ]
     notes = list(report.notes)
     if (before := report.cost_before) and (after := report.cost_after):
-        sizes += [("", "", ""), (f"estimates ({printable(after.device)})", "", "")]
+        sizes += [("", "", ""), (f"estimates ({after.device})", "", "")]
         sizes += [(label, was, figures(after)[label]) for label, was in figures(before).items()]
         if before.collectives or after.collectives:
             sizes.append(
@@ -81,7 +86,7 @@ def _summary(report: Report) -> str:
     total = f"{sum(entry.changes for entry in report.passes):,}"
     passes.append(("total, with reading", total, duration(report.seconds)))
     rows = [*sizes, ("", "", ""), ("pass", "changes", "time"), *passes]
-    return "\n".join([*columns(rows, "<>>"), *(f"note: {printable(n)}" for n in notes)])
+    return "\n".join([table(rows, "<>>"), *(f"note: {printable(n)}" for n in notes)])
 
 
 def figures(cost: Cost) -> dict[str, str]:
@@ -108,20 +113,19 @@ def plan_table(plan: Plan, everything: bool) -> str:
     rows = [("step", "pass", "rounds", "")]
     for number, step in enumerate(plan.steps, 1):
         remark = "custom" if step.builtin is None else "aggressive" if step.aggressive else ""
-        rounds = plan.runs_of(step)
-        rows.append((str(number), printable(step.name), str(rounds), remark))
+        rows.append((str(number), step.name, str(plan.runs_of(step)), remark))
     if everything:
         planned = {step.name for step in plan.steps}
         states = {builtin.name: "off" for builtin in BUILTINS}
         states |= dict.fromkeys(custom.names(), "custom, off")
         rows += [("-", name, "0", state) for name, state in states.items() if name not in planned]
-    return "\n".join(columns(rows, "><><")) if len(rows) > 1 else "No pass would run."
+    return table(rows, "><><") if len(rows) > 1 else "No pass would run."
 
 
 def rule_table() -> str:
     """Formats every rule, with its pass, class and summary."""
     rows = [(e.owner, e.rule.name, e.numerics, e.rule.summary) for e in rule_index.entries()]
-    return "\n".join(columns([("pass", "rule", "class", "rewrite"), *rows], "<<<<"))
+    return table([("pass", "rule", "class", "rewrite"), *rows], "<<<<")
 
 
 def duration(seconds: float) -> str:
@@ -129,9 +133,9 @@ def duration(seconds: float) -> str:
     return f"{seconds * 1000:.0f} ms" if seconds < 1 else f"{seconds:.2f} s"
 
 
-def columns(rows: Sequence[Sequence[str]], alignments: str) -> Iterable[str]:
-    """Lays rows out in columns, each aligned by its `<` or `>`."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        cells = zip(row, alignments, widths, strict=True)
-        yield "  ".join(f"{cell:{align}{width}}" for cell, align, width in cells).rstrip()
+def table(rows: Iterable[Sequence[str]], alignments: str) -> str:
+    """Lays escaped rows out in columns, each aligned by its `<` or `>`."""
+    escaped = [list(map(printable, row)) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*escaped, strict=True)]
+    form = "  ".join(f"{{:{side}{width}}}" for side, width in zip(alignments, widths, strict=False))
+    return "\n".join(form.format(*row).rstrip() for row in escaped)

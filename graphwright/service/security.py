@@ -14,6 +14,7 @@ from typing import TypeAlias
 import grpc
 
 from graphwright.errors import InputError
+from graphwright.support import paths
 
 File: TypeAlias = str | os.PathLike[str]
 
@@ -105,10 +106,8 @@ class Credentials:
 
 
 def _read(path: File | None) -> bytes | None:
-    try:
+    with paths.explaining(path or ""):
         return None if path is None else Path(path).read_bytes()
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from None
 
 
 def _read_token(path: File | None) -> str | None:

@@ -6,13 +6,15 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from google.protobuf.message import DecodeError, Message
 
 from graphwright import limits
 from graphwright.errors import InputError
+from graphwright.protos.graph_pb2 import GraphDef
 from graphwright.protos.rewriter_config_pb2 import RewriterConfig
+from graphwright.protos.saved_model_pb2 import MetaGraphDef, SavedModel
 from graphwright.support import fields, schema, text
 
 if TYPE_CHECKING:
@@ -26,27 +28,13 @@ class Config(NamedTuple):
     optimizer_options: OptimizerOptions | None = None
 
 
-ConfigSource: TypeAlias = (
-    str | os.PathLike[str] | bytes | Mapping[str, Any] | Message | Config | None
-)
-
 _INLINE = "the config"
-_MODEL_FIELDS = frozenset(
-    [
-        "node",
-        "library",
-        "versions",
-        "meta_info_def",
-        "graph_def",
-        "saved_model_schema_version",
-        "meta_graphs",
-    ]
-)
+_MODELS = GraphDef, MetaGraphDef, SavedModel
 _NOT_IN_A_PATH = re.compile(r"[\n{<#]|:(?![\\/])|^\s*$")
 
 
-def read_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Config:
-    """Copies the source's settings into new messages, and applies `FIELD=VALUE` overrides."""
+def read_config(source: Any, overrides: Sequence[str] = ()) -> Config:
+    """Copies a config from a path, text, bytes, a dict or a message, and applies overrides."""
     config = _read(source)
     for override in overrides:
         fields.override(config.rewriter, override)
@@ -119,7 +107,7 @@ def _from_mapping(settings: Mapping[str, Any], origin: str) -> Config:
 def _blank_message(names: Sequence[str], origin: str) -> Message:
     """Makes an empty message of the type that has these top-level fields."""
     if names and not any(name in RewriterConfig.DESCRIPTOR.fields_by_name for name in names):
-        if _MODEL_FIELDS.intersection(names):
+        if any(name in kind.DESCRIPTOR.fields_by_name for kind in _MODELS for name in names):
             raise _model_error(origin)
         for kind in _session_types():
             if any(name in kind.DESCRIPTOR.fields_by_name for name in names):
@@ -174,9 +162,6 @@ def _exactly(kind: type[Message], data: bytes) -> Any:
 
 
 def _is_binary_model(data: bytes) -> bool:
-    from graphwright.protos.graph_pb2 import GraphDef
-    from graphwright.protos.saved_model_pb2 import MetaGraphDef, SavedModel
-
     graphs = [_parsed(GraphDef, data)]
     if meta_graph := _parsed(MetaGraphDef, data):
         graphs.append(meta_graph.graph_def)

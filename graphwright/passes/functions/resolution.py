@@ -9,13 +9,7 @@ from graphwright.formats import functions
 from graphwright.ir import Function, FunctionRef, Node, Op, Value
 from graphwright.ops.control_flow import Call, DirectCall
 from graphwright.passes.functions import callees, copying
-from graphwright.rewrite import (
-    EXACT,
-    Context,
-    Workspace,
-    declare,
-    edits,
-)
+from graphwright.rewrite import EXACT, Context, Workspace, declare, edits
 
 CALL_LIBRARY_GRADIENT = declare(
     "call_library_gradient",

@@ -7,14 +7,7 @@ from typing import NamedTuple
 from graphwright.ir import Function, Node, Tensor
 from graphwright.ops.control_flow import Call
 from graphwright.passes.functions import copying, resolution
-from graphwright.rewrite import (
-    EXACT,
-    Context,
-    Workspace,
-    constant,
-    declare,
-    edits,
-)
+from graphwright.rewrite import EXACT, Context, Workspace, constant, declare, edits
 
 SPECIALIZE_CALL = declare(
     "specialize_call",

@@ -14,14 +14,7 @@ from graphwright.passes.loops.recurrent import cells
 from graphwright.passes.loops.recurrent.cells import Affine, Gru, Lstm
 from graphwright.passes.loops.recurrent.loop import Loop, operands
 from graphwright.passes.remap import kernels
-from graphwright.rewrite import (
-    ROUNDING,
-    Builder,
-    Context,
-    Feature,
-    declare,
-    edits,
-)
+from graphwright.rewrite import ROUNDING, Builder, Context, Feature, declare, edits
 
 LSTM_AS_BLOCK = declare(
     "lstm_as_block", ROUNDING, "An LSTM loop becomes one BlockLSTMV2.", needs=Feature.FUSED_KERNELS
@@ -178,13 +171,9 @@ def _final(loop: Loop, cell: Lstm, variable: int, steps: int) -> _Final | None:
         made.inputs[1].type.ints if made.op.name == "TensorListReserve" and not made.role else None
     )
     if length == (steps,) and loop.is_counter(write[1]):
-        return lambda b, each: _list_of(b, each[write[2]], made.inputs[0])
+        return lambda b, each: b.TensorListFromTensor(each[write[2]], made.inputs[0])
     if length == (1,) and loop.is_number(write[1], 0):
-        return lambda b, each: _list_of(
-            b, b.GatherV2(each[write[2]], b.indices([steps - 1]), b.indices(0)), made.inputs[0]
+        return lambda b, each: b.TensorListFromTensor(
+            b.GatherV2(each[write[2]], b.indices([steps - 1]), b.indices(0)), made.inputs[0]
         )
     return None
-
-
-def _list_of(b: Builder, tensor: Value, element_shape: Value) -> Value:
-    return b.TensorListFromTensor(tensor, element_shape)

@@ -7,13 +7,7 @@ import functools
 from graphwright.ir import Function, Node, Taint, Tensor, dtypes
 from graphwright.ops.numeric import FULL_FLOAT
 from graphwright.passes.loops.recurrent.loop import Loop, SequenceRead
-from graphwright.rewrite import (
-    ROUNDING,
-    Builder,
-    Context,
-    declare,
-    edits,
-)
+from graphwright.rewrite import ROUNDING, Builder, Context, declare, edits
 
 HOIST_PROJECTION = declare(
     "hoist_projection",
