@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from graphwright.errors import InputError
-from graphwright.formats import events, graph_def
+from graphwright.formats import graph_def, records, wire
 from graphwright.ir import Graph, Module
 from graphwright.rewrite.context import Context, Workspace
 from graphwright.rewrite.observing import Observer
@@ -18,6 +18,9 @@ from graphwright.support.paths import Claims, Name
 
 _FIRST = Path("00_input.pb")
 _FOR_TENSORBOARD = "tensorboard"
+_EVENT_FILE = "events.out.tfevents.0.graphwright"
+_FILE_VERSION, _GRAPH_DEF = 3, 4
+"""Field numbers of TensorBoard's Event message."""
 _LONGEST_NAME = 100
 
 
@@ -53,7 +56,7 @@ def _dumped_files(folder: Path) -> list[Path]:
     """Lists an old dump's files. An event file tells a dumped graph from a user's own."""
     found = [_FIRST]
     for file in output.files_in(folder / _FOR_TENSORBOARD):
-        if file.name == events.FILE_NAME:
+        if file.name == _EVENT_FILE:
             found += [_FOR_TENSORBOARD / file, Path(f"{file.parent}.pb")]
     return found
 
@@ -89,9 +92,9 @@ class _Dumper(Observer):
             each.mkdir(parents=True, exist_ok=True)
         with (folder / f"{stem}.pb").open("wb") as stream:
             stream.writelines(graph_def.write(module))
-        (run / events.FILE_NAME).write_bytes(
-            events.of_graph(graph_def.write(module, without_weights=True))
-        )
+        graph = wire.framed(_GRAPH_DEF, graph_def.write(module, without_weights=True))
+        events = wire.delimited(_FILE_VERSION, b"brain.Event:2"), b"".join(graph)
+        (run / _EVENT_FILE).write_bytes(records.encode(events))
 
 
 def _plain(name: str) -> str:

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from graphwright.analysis import compilation
-from graphwright.ir import Array, Effect, Function, Taint, Tensor, Value, dtypes, shapes
+from graphwright.ir import Array, Function, Taint, Tensor, Value, dtypes, shapes
 from graphwright.ops.traits.kernels import has_kernel
-from graphwright.passes.loops.recurrent import cells
-from graphwright.passes.loops.recurrent.cells import Affine, Gru, Lstm
+from graphwright.passes.loops.recurrent.cells import Cell, recognize
 from graphwright.passes.loops.recurrent.loop import Loop, operands
 from graphwright.passes.remap import kernels
-from graphwright.rewrite import ROUNDING, Builder, Context, Feature, declare, edits
+from graphwright.rewrite import ROUNDING, Builder, Context, Feature, commit, declare, edits
 
 LSTM_AS_BLOCK = declare(
     "lstm_as_block", ROUNDING, "An LSTM loop becomes one BlockLSTMV2.", needs=Feature.FUSED_KERNELS
@@ -33,57 +31,38 @@ def use_kernel(loop: Loop) -> bool:
     if context.may_be_differentiated or not kernels.engine(context, loop.node):
         return False
     assert loop.body.body is not None
-    if compilation.is_compiled_function(loop.body) or not all(
-        kernels.engine(context, node) for node in loop.body.body.nodes.values()
-    ):
-        return False
     nodes = loop.body.body.nodes.values()
-    found = (cells.lstm(loop, node) or cells.gru(loop, node) for node in nodes)
-    cell = next((each for each in found if each and _fits(loop, each)), None)
-    if cell is None:
+    has_kernels = all(kernels.engine(context, node) for node in nodes)
+    if compilation.is_compiled_function(loop.body) or not has_kernels:
         return False
-    states = [cell.new_hidden.node, *([cell.new_cell.node] if isinstance(cell, Lstm) else [])]
-    if (
-        isinstance(cell, Lstm)
-        and context.allows(LSTM_AS_BLOCK, states)
-        and _replace_loop(loop, cell)
-    ):
+    found = (cell for node in nodes for cell in recognize(loop, node) if _fits(loop, cell))
+    if (cell := next(found, None)) is None:
+        return False
+    rounded = [state.node for state in cell.new_states]
+    if cell.is_lstm and context.allows(LSTM_AS_BLOCK, rounded) and _replace_loop(loop, cell):
         context.record(LSTM_AS_BLOCK, loop.node)
         return True
     edit = functools.partial(_replace_cell, context, cell)
-    if context.allows(CELL_AS_BLOCK, states) and loop.rebuild(edit, list(loop.node.inputs)):
+    if context.allows(CELL_AS_BLOCK, rounded) and loop.rebuild(edit, list(loop.node.inputs)):
         context.record(CELL_AS_BLOCK, loop.node)
         return True
     return False
 
 
-def _fits(loop: Loop, cell: Lstm | Gru) -> bool:
+def _fits(loop: Loop, cell: Cell) -> bool:
     """Whether a kernel fits: they do not broadcast, need weights, and exist for few types."""
-    element, workspace = loop.element(cell.x), loop.context.workspace
-    assert element is not None
-    shape = element.sequence.type.dims(3)[1], len(cell.gates[0].bias)
-    states = map(
-        loop.initial, (cell.hidden, cell.cell) if isinstance(cell, Lstm) else (cell.hidden,)
-    )
-    op = workspace.ops.get(
-        "BlockLSTMV2" if isinstance(cell, Lstm) else "GRUBlockCell", {"T": cell.x.dtype}
-    )
-    is_sized = all(x is not None and shapes.same(x.type.shape, shape) for x in states)
+    workspace = loop.context.workspace
+    shape = cell.read.sequence.type.dims(3)[1], len(cell.gates[0].bias)
+    op = workspace.ops.get("BlockLSTMV2" if cell.is_lstm else "GRUBlockCell", {"T": cell.x.dtype})
+    is_sized = all(x and shapes.same(x.type.shape, shape) for x in map(loop.initial, cell.states))
     has_weights = all(x.size for gate in cell.gates for x in gate.terms.values())
     return is_sized and has_weights and has_kernel(op, workspace.target.likely_device)
 
 
-def _packed_weights(cell: Lstm | Gru, chosen: Sequence[Affine]) -> tuple[Array, Array]:
-    weights = np.block(
-        [[gate.terms[source] for gate in chosen] for source in (cell.x, cell.hidden)]
-    )
-    return weights, np.concatenate([gate.bias for gate in chosen])
-
-
-def _replace_cell(context: Context, cell: Lstm | Gru, body: Function) -> None:
+def _replace_cell(context: Context, cell: Cell, body: Function) -> None:
     graph, ops, kind = body.body, context.workspace.ops, {"T": cell.x.dtype}
     assert graph is not None
-    name = cell.new_hidden.node.name
+    name = cell.new_states[0].node.name
 
     def cloned(value: Value) -> Value:
         return graph.nodes[value.node.name].outputs[value.index]
@@ -94,86 +73,66 @@ def _replace_cell(context: Context, cell: Lstm | Gru, body: Function) -> None:
     def add(op: str, *inputs: Value, **attrs: object) -> list[Value]:
         return graph.add(f"{name}/{op}", ops.get(op, kind | attrs), inputs).outputs
 
-    if isinstance(cell, Lstm):
+    x, *states = map(cloned, (cell.x, *cell.states))
+    if cell.is_lstm:
         # LSTMBlockCell would refuse an empty batch, so this is a sequence of one step.
-        weights, bias = map(const, _packed_weights(cell, cell.gates))
-        unused = [const(np.zeros_like(cell.gates[0].bias))] * 3
-        (step,) = add("ExpandDims", cloned(cell.x), const(np.array(0, np.int32)))
-        start = step, cloned(cell.cell), cloned(cell.hidden)
-        block = add("BlockLSTMV2", const(np.array(1, np.int64)), *start, weights, *unused, bias)
-        for old, new in (cell.new_cell, block[1]), (cell.new_hidden, block[6]):
+        weights, bias = map(const, cell.weights())
+        peepholes = [const(np.zeros_like(cell.gates[0].bias))] * 3
+        start = *add("ExpandDims", x, const(np.array(0, np.int32))), *states[::-1]
+        block = add("BlockLSTMV2", const(np.array(1, np.int64)), *start, weights, *peepholes, bias)
+        for old, new in zip(cell.new_states[::-1], (block[1], block[6]), strict=True):
             graph.replace_uses(cloned(old), *add("Squeeze", new, squeeze_dims=(0,)))
     else:
-        matrices, biases = zip(
-            _packed_weights(cell, cell.gates[:2]),
-            _packed_weights(cell, cell.gates[2:]),
-            strict=True,
-        )
-        block = add(
-            "GRUBlockCell", cloned(cell.x), cloned(cell.hidden), *map(const, (*matrices, *biases))
-        )
-        graph.replace_uses(cloned(cell.new_hidden), block[-1])
+        matrices, biases = zip(cell.weights(slice(2)), cell.weights(slice(2, 3)), strict=True)
+        block = add("GRUBlockCell", x, *states, *map(const, (*matrices, *biases)))
+        graph.replace_uses(cloned(cell.new_states[0]), block[-1])
 
 
-def _replace_loop(loop: Loop, cell: Lstm) -> bool:
-    node, element, steps = loop.node, loop.element(cell.x), loop.trip_count()
-    assert element is not None
-    if (
-        node.op.effect is not Effect.NONE
-        or node.taints & Taint.FLOW
-        or not loop.is_counter(element.time)
-    ):
+def _replace_loop(loop: Loop, cell: Cell) -> bool:
+    context, node, sequence, steps = loop.context, loop.node, cell.read.sequence, loop.trip_count()
+    if node.op.effect or node.taints & Taint.FLOW or not loop.is_counter(cell.read.time):
         return False
-    hidden, state = loop.variable(cell.hidden) or 0, loop.variable(cell.cell) or 0
-    if (
-        loop.next_values[hidden] is not cell.new_hidden
-        or loop.next_values[state] is not cell.new_cell
-    ):
+    variables = [loop.variable(state) or 0 for state in cell.states]
+    is_recurrent = [loop.next_values[i] for i in variables] == cell.new_states
+    if not is_recurrent or not steps or sequence.type.dims(3)[0] != steps:
         return False
-    if not steps or element.sequence.type.dims(3)[0] != steps:
-        return False
-    b = Builder(loop.context, node)
-    wanted = [i for i, value in enumerate(node.outputs) if value.users or node.role]
-    finals = [_final(loop, cell, i, steps) for i in wanted]
-    if None in finals:
-        return False
-    weights, bias = (b.const(Tensor.of(array)) for array in _packed_weights(cell, cell.gates))
-    unused = [b.const(Tensor.of(np.zeros_like(cell.gates[0].bias)))] * 3
-    start = element.sequence, node.inputs[state], node.inputs[hidden]
-    block = b.BlockLSTMV2(b.const(steps, dtypes.INT64), *start, weights, *unused, bias).node
-    loop.context.graph.add_controls(block, node.controls)
-    over_time = {cell.new_cell: block.outputs[1], cell.new_hidden: block.outputs[6]}
-    results = [final(b, over_time) for final in finals if final]
-    loop.context.graph.keep_outputs(node, [node.outputs[i] for i in wanted])
-    edits.replace_with_identity(
-        loop.context, node, results, [*node.controls, *edits.anchors(loop.context, node.inputs)]
-    )
+    b = Builder(context, node)
+    weights, bias = (b.const(Tensor.of(array)) for array in cell.weights())
+    peepholes = [b.const(Tensor.of(np.zeros_like(cell.gates[0].bias)))] * 3
+    start = sequence, *(node.inputs[i] for i in reversed(variables))
+    block = b.BlockLSTMV2(b.const(steps, dtypes.INT64), *start, weights, *peepholes, bias).node
+    histories = dict(zip(cell.new_states, (block.outputs[6], block.outputs[1]), strict=True))
+    wanted = [value for value in node.outputs if value.users or node.role]
+    results = [x for value in wanted if (x := _final(b, loop, value.index, histories, steps))]
+    if len(results) < len(wanted):
+        return commit(b, None)
+    context.graph.add_controls(block, node.controls)
+    context.graph.keep_outputs(node, wanted)
+    controls = [*node.controls, *edits.anchors(context, node.inputs)]
+    edits.replace_with_identity(context, node, results, controls)
     return True
 
 
-_Final = Callable[[Builder, dict[Value, Value]], Value]
-
-
-def _final(loop: Loop, cell: Lstm, variable: int, steps: int) -> _Final | None:
-    """Find how to build a loop variable's final value from the states of all time steps."""
-    next_values, initial = loop.next_values[variable], loop.node.inputs[variable]
-    states = cell.new_cell, cell.new_hidden
+def _final(
+    b: Builder, loop: Loop, variable: int, histories: dict[Value, Value], steps: int
+) -> Value | None:
+    """Build a loop variable's final value from each state's values at all time steps."""
+    updated, initial = loop.next_values[variable], loop.node.inputs[variable]
     if loop.is_invariant(variable):
-        return lambda *_: initial
+        return initial
     if loop.is_counter(loop.body.arguments[variable].outputs[0]):
-        return lambda b, _: b.const(steps, initial.dtype)
-    if next_values in states:
-        return lambda b, each: b.GatherV2(each[next_values], b.indices(steps - 1), b.indices(0))
-    write, made = operands(next_values, "TensorListSetItem"), initial.node
-    if write is None or loop.variable(write[0]) != variable or write[2] not in states:
+        return b.const(steps, initial.dtype)
+    if updated in histories:
+        return b.GatherV2(histories[updated], b.indices(steps - 1), b.indices(0))
+    write, made = operands(updated, "TensorListSetItem"), initial.node
+    if write is None or made.op.name != "TensorListReserve" or made.role:
         return None
-    length = (
-        made.inputs[1].type.ints if made.op.name == "TensorListReserve" and not made.role else None
-    )
-    if length == (steps,) and loop.is_counter(write[1]):
-        return lambda b, each: b.TensorListFromTensor(each[write[2]], made.inputs[0])
-    if length == (1,) and loop.is_number(write[1], 0):
-        return lambda b, each: b.TensorListFromTensor(
-            b.GatherV2(each[write[2]], b.indices([steps - 1]), b.indices(0)), made.inputs[0]
-        )
+    (handle, index, item), (element_shape, length) = write, made.inputs
+    if loop.variable(handle) != variable or item not in histories:
+        return None
+    if length.type.ints == (steps,) and loop.is_counter(index):
+        return b.TensorListFromTensor(histories[item], element_shape)
+    if length.type.ints == (1,) and loop.is_number(index, 0):
+        last = b.GatherV2(histories[item], b.indices([steps - 1]), b.indices(0))
+        return b.TensorListFromTensor(last, element_shape)
     return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from graphwright.ops.bias import BiasAddition
 from graphwright.ops.binary import Add
 from graphwright.ops.joining import Splitting
 from graphwright.ops.slicing import StridedSlice
-from graphwright.passes.loops.recurrent.loop import Loop, operands
+from graphwright.passes.loops.recurrent.loop import Loop, SequenceRead, operands
 from graphwright.rewrite import Pattern
 
 _LSTM = Pattern("""
@@ -23,6 +24,7 @@ _LSTM = Pattern("""
 _GRU = Pattern("Add(Mul(z := Sigmoid(update), hidden), Mul(Sub(one, z), Tanh(candidate)))")
 _RESET_STATE = Pattern("Mul(Sigmoid(reset), state)")
 _MAX_DEPTH = 12
+_ALL = slice(None)
 
 
 class Affine(NamedTuple):
@@ -36,26 +38,27 @@ class Affine(NamedTuple):
         return Affine({x: w[:, chosen] for x, w in self.terms.items()}, self.bias[chosen])
 
 
-class Lstm(NamedTuple):
-    """A recognized LSTM cell."""
+class Cell(NamedTuple):
+    """A recognized LSTM cell, or a GRU cell that applies its reset gate before the product."""
 
     x: Value
-    hidden: Value
-    cell: Value
-    new_hidden: Value
-    new_cell: Value
+    read: SequenceRead
+    """Where `x` comes from."""
+    states: list[Value]
+    """The hidden state, and an LSTM's cell state."""
+    new_states: list[Value]
     gates: list[Affine]
-    """Input, forget, candidate and output."""
+    """Input, forget, candidate and output; or a GRU's reset, update and candidate."""
 
+    @property
+    def is_lstm(self) -> bool:
+        """Whether it is an LSTM cell."""
+        return len(self.states) == 2
 
-class Gru(NamedTuple):
-    """A recognized GRU cell that applies its reset gate before the product, as the kernel does."""
-
-    x: Value
-    hidden: Value
-    new_hidden: Value
-    gates: list[Affine]
-    """Reset, update and candidate."""
+    def weights(self, gates: slice = _ALL) -> tuple[Array, Array]:
+        """Pack the matrices and the biases of some gates, as the kernels take them."""
+        rows = [[gate.terms[x] for gate in self.gates[gates]] for x in (self.x, self.states[0])]
+        return np.block(rows), np.concatenate([gate.bias for gate in self.gates[gates]])
 
 
 def _affine(loop: Loop, value: Value, depth: int = 0) -> Affine | None:
@@ -132,33 +135,27 @@ def _gates(loop: Loop, *values: Value) -> list[Affine]:
     return gates if len(gates) == len(values) else []
 
 
-def _inputs(loop: Loop, gates: list[Affine]) -> tuple[Value, Value] | None:
-    """Find the input and the hidden state, if every gate is a function of just these two."""
-    if not gates:
+def _cell(loop: Loop, gates: list[Affine], new: list[Value], *more_states: Value) -> Cell | None:
+    """Make a cell, if every gate is a function of just the input and the hidden state."""
+    if not gates or len(gates[0].terms) != 2:
         return None
-    sources, units = list(gates[0].terms), len(gates[0].bias)
-    if len(sources) != 2 or any(
-        g.terms.keys() != {*sources} or len(g.bias) != units for g in gates
-    ):
+    (x, hidden), units = gates[0].terms, len(gates[0].bias)
+    x, hidden = (x, hidden) if loop.element(x) else (hidden, x)
+    if any(gate.terms.keys() != {x, hidden} for gate in gates):
         return None
-    x, hidden = sources if loop.element(sources[0]) else sources[::-1]
-    is_square = all(len(gate.terms[hidden]) == units for gate in gates)
-    is_cell = is_square and loop.element(x) and loop.variable(hidden) is not None
-    return (x, hidden) if is_cell else None
+    is_square = all(gate.terms[hidden].shape == (units, units) for gate in gates)
+    read, states = loop.element(x), [hidden, *more_states]
+    is_cell = is_square and None not in map(loop.variable, states)
+    return Cell(x, read, states, new, gates) if read and is_cell else None
 
 
-def lstm(loop: Loop, node: Node) -> Lstm | None:
-    """Recognize the node as the new hidden state of an LSTM cell."""
+def recognize(loop: Loop, node: Node) -> Iterator[Cell]:
+    """Yield each way to read the node as the new hidden state of a cell."""
     for match in _LSTM.matches(node):
         gates = _gates(loop, match["input"], match["forget"], match["candidate"], match["output"])
-        cell = skip_identities(match["cell"])
-        if loop.variable(cell) is not None and (found := _inputs(loop, gates)):
-            return Lstm(*found, cell, node.outputs[0], match["new_cell"], gates)
-    return None
-
-
-def gru(loop: Loop, node: Node) -> Gru | None:
-    """Recognize the node as the new hidden state of a GRU cell."""
+        new_states = [*node.outputs, match["new_cell"]]
+        if cell := _cell(loop, gates, new_states, skip_identities(match["cell"])):
+            yield cell
     for match in _GRU.matches(node):
         hidden, candidate = skip_identities(match["hidden"]), _affine(loop, match["candidate"])
         if not candidate or hidden in candidate.terms or not loop.is_number(match["one"], 1):
@@ -168,7 +165,6 @@ def gru(loop: Loop, node: Node) -> Gru | None:
                 gates = _gates(loop, inner["reset"], match["update"])
                 if gates and skip_identities(inner["state"]) is hidden:
                     terms = {hidden if x is term else x: w for x, w in candidate.terms.items()}
-                    gates.append(Affine(terms, candidate.bias))
-                    if (found := _inputs(loop, gates)) and found[1] is hidden:
-                        return Gru(*found, node.outputs[0], gates)
-    return None
+                    cell = _cell(loop, [*gates, Affine(terms, candidate.bias)], node.outputs)
+                    if cell and cell.states[0] is hidden:
+                        yield cell
