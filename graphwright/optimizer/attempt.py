@@ -234,7 +234,7 @@ class Attempt:
             with self._accounted(step.name, context):
                 if step.builtin is None:
                     context = self._run_custom(step, context.fired)
-                else:
+                elif step.builtin.has_work(context):
                     step.builtin.load()(context)
         except (HaltError, MemoryError):
             raise

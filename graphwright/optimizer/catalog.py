@@ -8,6 +8,7 @@ import importlib
 from collections.abc import Callable
 from typing import NamedTuple
 
+from graphwright.ir.op import WRITES
 from graphwright.options import Options
 from graphwright.protos.rewriter_config_pb2 import RewriterConfig
 from graphwright.rewrite import Context
@@ -58,6 +59,15 @@ def _bfloat16_by_old_name(toggle: int, options: Options) -> bool:
     return _if_asked(toggle, options) and not by_new_name
 
 
+def _has_functions(context: Context) -> object:
+    return context.workspace.module.functions
+
+
+def _has_effects(context: Context) -> object:
+    nodes = context.graph.nodes.values()
+    return _has_functions(context) or any(node.op.effect >= WRITES for node in nodes)
+
+
 class Builtin(NamedTuple):
     """A built-in pass."""
 
@@ -69,6 +79,8 @@ class Builtin(NamedTuple):
     """`module` or `module:function` within graphwright.passes; the function is `run` by default."""
     when: When = EACH_ROUND
     enabled: Callable[[int, Options], bool] = _unless_off
+    has_work: Callable[[Context], object] = bool
+    """A quick test of the graph. Importing a pass takes longer than most small graphs do."""
     prunes: bool = False
     """It removes dead code, as freezing needs after a binding."""
     reads_shapes: bool = False
@@ -107,9 +119,10 @@ _MOTION = "conditional_code_motion"
 BUILTINS = (
     Builtin("pruning", "disable_model_pruning", "pruning", EACH_ROUND, lambda off, _: not off,
             prunes=True),
-    Builtin("implementation_selector", "implementation_selector", "implementations"),
-    Builtin("function", "function_optimization", "functions", prunes=True),
-    Builtin("unfuse", "", "remap:unfuse", FIRST_ROUND, _with_remapping),
+    Builtin("implementation_selector", "implementation_selector", "implementations",
+            has_work=_has_functions),
+    Builtin("function", "function_optimization", "functions", has_work=_has_functions, prunes=True),
+    Builtin("unfuse", "", "unfuse", FIRST_ROUND, _with_remapping),
     Builtin("to_float32", "", "precision:to_float32", FIRST_ROUND, lambda _, o: o.to_float32),
     Builtin(CSE, CSE, "common_subgraphs", EACH_ROUND, _with_arithmetic),
     Builtin("debug_stripper", "debug_stripper", "debug_stripper", EACH_ROUND, _only_on),
@@ -117,9 +130,9 @@ BUILTINS = (
     Builtin("shape", "shape_optimization", "shapes", reads_shapes=True),
     Builtin("arithmetic", "arithmetic_optimization", "arithmetic", reads_shapes=True),
     Builtin("layout", "layout_optimizer", "layout", FIRST_ROUND),
-    Builtin("loop", "loop_optimization", "loops", FIRST_ROUND, prunes=True),
+    Builtin("loop", "loop_optimization", "loops", FIRST_ROUND, has_work=_has_effects, prunes=True),
     Builtin("dependency", "dependency_optimization", "dependencies", prunes=True),
-    Builtin(_MOTION, f"experimental_{_MOTION}", "code_motion", LAST),
+    Builtin(_MOTION, f"experimental_{_MOTION}", "code_motion", LAST, has_work=_has_functions),
     Builtin(_MIXED, _MIXED, "precision:to_float16", LAST, _if_asked),
     Builtin(_BFLOAT16, _BFLOAT16, "precision:to_bfloat16", LAST, _if_asked),
     Builtin(f"{_MIXED}_mkl", f"{_MIXED}_mkl", "precision:to_bfloat16", LAST, _bfloat16_by_old_name),

@@ -21,8 +21,6 @@ Region = dict[Node, None]
 
 def run(context: Context) -> None:
     """Sink each conditional's exclusive operands into copies of its branches."""
-    if not context.workspace.module.functions:
-        return
     for node in [n for n in context.graph.nodes.values() if isinstance(n.op, Conditional)]:
         context.check_time()
         branches = copying.copyable_callees(context, node, len(node.inputs) - 1)

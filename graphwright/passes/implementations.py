@@ -24,8 +24,6 @@ _GRADIENT_PAIR_ATTRS = ("forward_function_name", "backward_function_name")
 
 def run(context: Context) -> None:
     """Resolve each `api_implements` call, and each Case on a DeviceIndex, whose device is known."""
-    if not context.workspace.module.functions:
-        return
     for node in [node for node in context.graph.nodes.values() if node.op.functions]:
         kind = _device_kind(context, node)
         if kind is None or context.is_compiled(node) or node.role & Role.OPAQUE:

@@ -1,7 +1,6 @@
 """Computes what can be known before the graph runs, and simplifies around constants."""
 
 from graphwright.passes.constant_folding import effectful, evaluation, gathering, neutral, no_ops
-from graphwright.passes.loops import functional
 from graphwright.rewrite import Context, RuleSet, apply_rules
 
 RULES = RuleSet(evaluation, no_ops, neutral, gathering)
@@ -13,4 +12,6 @@ def run(context: Context) -> None:
     if effectful.simplify(context):
         apply_rules(context, RULES)
     if context.workspace.module.functions:
+        from graphwright.passes.loops import functional  # Slow to import, and often not needed.
+
         functional.resolve(context)

@@ -13,8 +13,6 @@ from graphwright.rewrite import Context
 
 def run(context: Context) -> None:
     """Inline or specialize each call, and then the calls that inlining has copied."""
-    if not context.workspace.module.functions:
-        return
     calls = deque(_resolved_calls(context, context.graph.nodes.values()))
     while calls:
         context.check_time()

@@ -1,10 +1,7 @@
-"""TensorFlow's fused kernels: emitted for a CPU or GPU, and taken apart for any other target."""
+"""Emits TensorFlow's fused kernels for a CPU or GPU."""
 
 from graphwright.passes.remap import cache_padding, fusion, placement
-from graphwright.passes.remap.unfusing import unfuse
 from graphwright.rewrite import Context, RuleSet, apply_rules
-
-__all__ = ["run", "unfuse"]
 
 FUSION_RULES, PADDING_RULES = RuleSet(fusion), RuleSet(cache_padding)
 

@@ -6,7 +6,6 @@ from typing import Any
 
 from graphwright.ir import Node, Op, Role, Unsupported, Value
 from graphwright.ops.fused import Fused
-from graphwright.passes.remap import kernels, placement
 from graphwright.rewrite import ROUNDING, Builder, Context, Feature, declare, edits
 
 UNFUSE = declare(
@@ -14,11 +13,13 @@ UNFUSE = declare(
 )
 
 
-def unfuse(context: Context) -> None:
+def run(context: Context) -> None:
     """Replace each fused op of the input by plain ones."""
     has_onednn = context.target.has(Feature.ONEDNN)
     is_for_cpu = not context.target.is_accelerator
     for node in [node for node in context.graph.nodes.values() if isinstance(node.op, Fused)]:
+        from graphwright.passes.remap import kernels, placement  # Few inputs hold fused ops.
+
         is_free = not node.role & Role.OPAQUE and node.outputs[0].dtype.is_float
         # Where the kernel does not run, there are no bits to keep.
         runs = is_for_cpu and kernels.runs_on_cpu(node.op, has_onednn)
