@@ -204,7 +204,7 @@ class CostModel:
             names = [op.callee.name]
         else:
             assert isinstance(op, Conditional)
-            names, inputs = [branch.name for branch in op.alternatives], inputs[1:]
+            names, inputs = [branch.name for branch in op.callees], inputs[1:]
         bodies = {name: body for name in names if (body := self._body(name, inputs))}
         if not bodies:
             return None

@@ -19,7 +19,7 @@ from graphwright.ir import Array, DType, Graph, Node, Shape, TensorType, Value, 
 from graphwright.ir.shapes import Dim, all_ints
 from graphwright.ops.families import Layer, Measurement
 from graphwright.ops.fused import FusedProduct
-from graphwright.ops.indexing import Gather, GatherNd, GatherV2
+from graphwright.ops.indexing import Gather, GatherNd
 from graphwright.ops.segments import SparseSegments
 from graphwright.ops.sources import Placeholder
 from graphwright.ops.state import ResourceGather, VariableGather
@@ -216,8 +216,8 @@ class _Bounds:
 def _indexed(node: Node, known: list[TensorType]) -> tuple[int | None, Dim]:
     """Find the operand that holds indices, and the size that they must stay below."""
     op, shape = node.op, (known[0].held or known[0]).shape or ()
-    if isinstance(op, Gather | GatherV2 | ResourceGather | SparseSegments):
-        axis = (known[2].ints or (0,))[0] if isinstance(op, GatherV2) else 0
+    if isinstance(op, Gather | ResourceGather | SparseSegments):
+        axis = (known[2].ints or (0,))[0] if op.name == "GatherV2" else 0
         return 1, shape[axis] if -len(shape) <= axis < len(shape) else None
     if isinstance(op, GatherNd | VariableGather):
         depth = (known[1].shape or (1,))[-1]

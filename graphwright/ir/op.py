@@ -300,7 +300,7 @@ class Op:
         """Whether TensorFlow's kernel puts its result in an operand that nothing else needs."""
         return self.elementwise
 
-    @property
+    @functools.cached_property
     def conditioning(self) -> Conditioning:
         """How it responds to rounding errors. An op that is little known is a threshold."""
         if self.signature is None:

@@ -33,7 +33,9 @@ from graphwright.ops.strict import decline
 
 SELU_SCALE = 1.0507009873554805
 SELU_SCALED_ALPHA = 1.7580993408473769
+_RAMP: dict[str, Any] = {"sign": NOT_NEGATIVE, "is_idempotent": True, "is_increasing": True}
 _GATED: dict[str, Any] = {"conditioning": THRESHOLD, "critical_operands": (1,)}
+_RAMP_GRADIENT: dict[str, Any] = {"precision": CLEAR, "ports": Ports(None), **_GATED}
 
 
 def _relu(x: Array) -> Any:
@@ -45,35 +47,19 @@ def _relu6(x: Array) -> Any:
     return np.minimum(_relu(x), np.asarray(6, x.dtype))
 
 
+def _selu(x: Array) -> Any:
+    return np.where(x < 0, SELU_SCALED_ALPHA * np.expm1(x), SELU_SCALE * x)
+
+
 def _selu_grad(dy: Array, y: Array) -> Any:
     return dy * np.where(y >= 0, SELU_SCALE, y + SELU_SCALED_ALPHA)
 
 
 Unary.define(
-    Relu=Row(
-        _relu,
-        REAL,
-        REAL,
-        precision=CLEAR,
-        sign=NOT_NEGATIVE,
-        is_idempotent=True,
-        is_increasing=True,
-    ),
-    Relu6=Row(
-        _relu6,
-        REAL,
-        REAL,
-        precision=CLEAR,
-        sign=NOT_NEGATIVE,
-        is_idempotent=True,
-        is_increasing=True,
-    ),
+    Relu=Row(_relu, REAL, REAL, precision=CLEAR, **_RAMP),
+    Relu6=Row(_relu6, REAL, REAL, precision=CLEAR, **_RAMP),
     Elu=Row(lambda x: np.where(x < 0, np.expm1(x), x), FLOAT, precision=INFER),
-    Selu=Row(
-        lambda x: np.where(x < 0, SELU_SCALED_ALPHA * np.expm1(x), SELU_SCALE * x),
-        FLOAT,
-        precision=INFER,
-    ),
+    Selu=Row(_selu, FLOAT, precision=INFER),
     Softplus=Row(
         lambda x: np.logaddexp(x, 0), FLOAT, precision=INFER, sign=POSITIVE, is_increasing=True
     ),
@@ -83,17 +69,8 @@ Unary.define(
 # Each takes the arriving gradient, and the activation's operand `x` or its result `y`.
 # Kernels either multiply by ReLU's gate or select with it, so the sign of a zero may differ.
 Gradient.define(
-    ReluGrad=Row(
-        lambda dy, x: dy * (x > 0), REAL, INTEGER, precision=CLEAR, ports=Ports(None), **_GATED
-    ),
-    Relu6Grad=Row(
-        lambda dy, x: dy * ((x > 0) & (x < 6)),
-        REAL,
-        INTEGER,
-        precision=CLEAR,
-        ports=Ports(None),
-        **_GATED,
-    ),
+    ReluGrad=Row(lambda dy, x: dy * (x > 0), REAL, INTEGER, **_RAMP_GRADIENT),
+    Relu6Grad=Row(lambda dy, x: dy * ((x > 0) & (x < 6)), REAL, INTEGER, **_RAMP_GRADIENT),
     EluGrad=Row(lambda dy, y: np.where(y < 0, dy * (y + 1), dy), FLOAT),
     SeluGrad=Row(_selu_grad, FLOAT, **_GATED),
     SoftplusGrad=Row(lambda dy, x: dy / (1 + np.exp(-x)), FLOAT),
@@ -144,7 +121,7 @@ class OverClasses(Numeric):
     precision = DENY
     flops_per_element = 5
 
-    def log_softmax(self, logits: Array) -> Array:
+    def log_softmax(self, logits: Array) -> Any:
         """Compute the log-probabilities, in the working precision."""
         self.require_kernel()
         if not logits.ndim:
@@ -153,8 +130,7 @@ class OverClasses(Numeric):
         x = self.working(logits)
         shifted = x - x.max(-1, keepdims=True, initial=-np.inf)
         require_finite(self.rounded(shifted))
-        result: Array = shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
-        return result
+        return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
 
 
 class Normalizing(OverClasses, KeepsShape):

@@ -12,17 +12,14 @@ from graphwright.ir import (
     Array,
     Attrs,
     Computed,
-    Dim,
     Inferred,
     Op,
-    ShapeError,
     Signature,
-    Symbolic,
-    TensorType,
     Unsupported,
     dtypes,
     shapes,
 )
+from graphwright.ir.shapes import Dim, ShapeError, Symbolic, TensorType
 from graphwright.ir.sizes import Types, elements
 from graphwright.ir.traits import (
     CLEAR,
@@ -75,9 +72,7 @@ def _require_divisible(x: Array, y: Array) -> None:
 
 
 def _divide(x: Array, y: Array) -> Any:
-    if x.dtype.kind not in "iu":
-        return x / y
-    return (x - _truncate_mod(x, y)) // y
+    return (x - _truncate_mod(x, y)) // y if x.dtype.kind in "iu" else x / y
 
 
 def _truncate_divide(x: Array, y: Array) -> Any:
@@ -156,21 +151,20 @@ def _complex(real: Array, imag: Array) -> Array:
     return result
 
 
-def _size_sum(a: Dim, b: Dim) -> Dim:
-    return overflowing(shapes.total((a, b)), (a, b))
+def _size_sum(*sizes: Dim) -> Dim:
+    return overflowing(shapes.total(sizes), sizes)
 
 
-def _size_product(a: Dim, b: Dim) -> Dim:
-    return overflowing(shapes.product((a, b)), (a, b))
+def _size_product(*sizes: Dim) -> Dim:
+    return overflowing(shapes.product(sizes), sizes)
 
 
 def _size_difference(a: Dim, b: Dim) -> Dim:
     if isinstance(a, int) and isinstance(b, int):
         return a - b
     if isinstance(a, Symbolic) and isinstance(b, Symbolic) and a.symbols == b.symbols:
-        return shapes.product(
-            (a.factor - b.factor, Symbolic(1, a.symbols, a.may_wrap or b.may_wrap))
-        )
+        unit = Symbolic(1, a.symbols, a.may_wrap or b.may_wrap)
+        return shapes.product((a.factor - b.factor, unit))
     return a if b == 0 else None
 
 
@@ -197,35 +191,16 @@ def _size_maximum(a: Dim, b: Dim) -> Dim:
     return a if a == b or (isinstance(b, int) and b <= 0 and not shapes.may_wrap(a)) else None
 
 
+_CLAMPS: dict[str, Any] = {"precision": CLEAR, "clamps": True}
+
 # Sub is a threshold because the difference of close numbers has few digits.
 Binary.define(
-    Sub=Row(
-        np.subtract,
-        NUMBER,
-        NUMBER,
-        follow=_size_difference,
-        precision=INFER,
-        conditioning=THRESHOLD,
-    ),
+    Sub=Row(np.subtract, NUMBER, NUMBER, _size_difference, precision=INFER, conditioning=THRESHOLD),
     Mul=Row(
-        np.multiply,
-        NUMBER,
-        REAL,
-        commutative=True,
-        follow=_size_product,
-        precision=INFER,
-        sign=OF_ALL,
+        np.multiply, NUMBER, REAL, _size_product, commutative=True, precision=INFER, sign=OF_ALL
     ),
-    Maximum=Row(
-        _extreme(np.maximum),
-        REAL,
-        REAL,
-        follow=_size_maximum,
-        precision=CLEAR,
-        clamps=True,
-        sign=OF_ANY,
-    ),
-    Minimum=Row(_extreme(np.minimum), REAL, REAL, precision=CLEAR, clamps=True, sign=OF_ALL),
+    Maximum=Row(_extreme(np.maximum), REAL, REAL, _size_maximum, sign=OF_ANY, **_CLAMPS),
+    Minimum=Row(_extreme(np.minimum), REAL, REAL, sign=OF_ALL, **_CLAMPS),
     Pow=Row(_power, FLOAT | SIGNED, SIGNED, precision=DENY, critical_operands=(0,), **POLE),
     SquaredDifference=Row(
         _squared_difference,
@@ -273,14 +248,14 @@ class _WholeDivision(Division):
 
 _Quotient.define(
     RealDiv=Row(np.divide, FLOAT | COMPLEX, FLOAT, precision=INFER, sign=OF_ALL),
-    Div=Row(_divide, NUMBER, REAL, follow=_size_quotient),
+    Div=Row(_divide, NUMBER, REAL, _size_quotient),
     DivNoNan=Row(_zero_where_right_is(np.divide), FLOAT, FLOAT),
     Xdivy=Row(_zero_where_left_is(np.divide), FLOAT, FLOAT),
 )
 _WholeDivision.define(
     TruncateDiv=Row(_truncate_divide, REAL, REAL),
-    FloorDiv=Row(_floor_divide, REAL, REAL, follow=_size_quotient, stops_gradient=True),
-    FloorMod=Row(_floor_mod, REAL, REAL, follow=_size_remainder),
+    FloorDiv=Row(_floor_divide, REAL, REAL, _size_quotient, stops_gradient=True),
+    FloorMod=Row(_floor_mod, REAL, REAL, _size_remainder),
     Mod=Row(_truncate_mod, FULL_FLOAT | INDEX, REAL),
     TruncateMod=Row(_truncate_mod, FULL_FLOAT | INDEX, REAL),
 )
@@ -303,8 +278,8 @@ class Add(Summation, Binary):
 
 _FIRST_ADDS = FLOAT | COMPLEX | SIGNED | {dtypes.UINT8, dtypes.STRING}
 Add.define(
-    Add=Row(np.add, _FIRST_ADDS, _FIRST_ADDS, follow=_size_sum),
-    AddV2=Row(np.add, NUMBER, NUMBER, follow=_size_sum),
+    Add=Row(np.add, _FIRST_ADDS, _FIRST_ADDS, _size_sum),
+    AddV2=Row(np.add, NUMBER, NUMBER, _size_sum),
 )
 interchangeable("Add", "AddV2")
 

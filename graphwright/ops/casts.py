@@ -2,19 +2,13 @@
 
 from __future__ import annotations
 
+import functools
+from typing import Any
+
 import numpy as np
 
-from graphwright.ir import (
-    Array,
-    Computed,
-    DType,
-    Inferred,
-    Op,
-    TensorType,
-    Unsupported,
-    dtypes,
-    shapes,
-)
+from graphwright.ir import Array, Computed, DType, Inferred, Op, Unsupported, dtypes, shapes
+from graphwright.ir.shapes import TensorType
 from graphwright.ir.traits import CLEAR, INHERITED, SMOOTH, STEP, THRESHOLD, Conditioning
 from graphwright.ops.elementwise import fitting
 from graphwright.ops.numeric import BOOL, FLOAT, HALF, INDEX, NUMBER, namespace
@@ -43,7 +37,7 @@ class Cast(Op):
         kept = (None if widens and shapes.may_wrap(item) else item for item in x.items)
         return TensorType(self.DstT, x.shape, tuple(fitting(item, self.DstT) for item in kept))
 
-    @property
+    @functools.cached_property
     def conditioning(self) -> Conditioning:
         if not self.DstT.is_inexact:
             return STEP
@@ -61,12 +55,11 @@ class Cast(Op):
         are_floats = {self.SrcT, self.DstT} <= FLOAT and self.SrcT not in HALF
         return self.Truncate and are_floats and _DIGITS[self.SrcT] > _DIGITS[self.DstT]
 
-    def truncated(self, x: Array) -> Array:
-        """The operand without the digits that the result's type lacks."""
+    def truncated(self, x: Array) -> Any:
+        """Clear the digits of the operand that the result's type lacks."""
         word, dropped = np.dtype(f"u{x.itemsize}"), _DIGITS[self.SrcT] - _DIGITS[self.DstT]
         kept = (x.view(word) & ~word.type(2**dropped - 1)).view(x.dtype)
-        result: Array = namespace(x).where(x == x, kept, x)
-        return result
+        return namespace(x).where(x == x, kept, x)
 
     def compute(self, x: Array) -> Computed:
         source, target = self.SrcT, self.DstT
@@ -85,7 +78,7 @@ class Cast(Op):
             x = x.astype(np.float32)
         if target.is_integer and x.dtype.kind == "f":
             _require_in_range(x, target)
-        elif source.is_integer and target.kind in ("float", "complex"):
+        elif source.is_integer and target.is_inexact:
             _require_fits_double(x)
         return _to_half(x, target) if target in HALF else x.astype(target.numpy)
 

@@ -17,6 +17,7 @@ from graphwright.ir import Array, Computed, Effect, Inferred, Op, ShapeError, Te
 from graphwright.ir.shapes import product, quotient
 from graphwright.ir.traits import SUM
 from graphwright.ops import indices
+from graphwright.ops.families import KeepsShape
 from graphwright.ops.numeric import namespace
 from graphwright.ops.registry import register
 
@@ -44,9 +45,8 @@ class Exchange(enum.Enum):
         return f"Collective{irregular.get(self.name) or self.name.title().replace('_', '')}V2"
 
 
-def _merged(tensors: Sequence[Array], merge: str) -> Array:
-    merged: Array = functools.reduce(getattr(namespace(*tensors), _MERGES[merge]), tensors)
-    return merged
+def _merged(tensors: Sequence[Array], merge: str) -> Any:
+    return functools.reduce(getattr(namespace(*tensors), _MERGES[merge]), tensors)
 
 
 def _shuffled(tensors: Sequence[Array], split_axis: int = 0, concat_axis: int = 0) -> list[Array]:
@@ -72,7 +72,7 @@ class Distributed(Op):
     declared_effect, declared_harmless = Effect.WRITES, True
 
 
-class Communication(Distributed):
+class Communication(Distributed, KeepsShape):
     """An op that exchanges tensors with other devices."""
 
     blocks = True
@@ -83,9 +83,6 @@ class Communication(Distributed):
         """Whether the first operand is a tensor for the others."""
         return True
 
-    def infer(self, x: TensorType, *_: TensorType) -> Inferred:
-        return x.with_shape(x.shape)
-
 
 class Collective(Communication):
     """One device's node of a collective that several devices run together."""
@@ -93,8 +90,7 @@ class Collective(Communication):
     conditioning = SUM  # Also where a communicator is among the operands.
 
     def setting(self, name: str, operands: Sequence[Any]) -> Any:
-        """Read what the first version of an op has as an attribute, and later ones as an
-        operand."""
+        """Read what is an attribute in an op's first version, and an operand in later ones."""
         assert self.signature is not None
         names = [argument.name for argument in self.signature.inputs]
         return operands[names.index(name)] if name in names else self.attr(name)
@@ -147,16 +143,14 @@ class AllReduce(Collective):
     def agreement(self) -> tuple[Any, ...]:
         return *super().agreement, self.merge, self.averages
 
-    def finished(self, total: Array, size: int) -> Array:
+    def finished(self, total: Array, size: int) -> Any:
         """Apply the final op to the combined tensor."""
         if not self.averages:
             return total
         divisor = np.asarray(size, total.dtype)
         if self.output_dtypes[0].is_integer:  # TensorFlow's Div rounds towards zero.
-            mean: Array = namespace(total).sign(total) * (abs(total) // divisor)
-        else:
-            mean = total / divisor
-        return mean
+            return namespace(total).sign(total) * (abs(total) // divisor)
+        return total / divisor
 
     def _results(self, sent: list[Array], size: int) -> list[Array]:
         return [self.finished(_merged(sent, self.merge), size)] * size

@@ -6,17 +6,8 @@ import functools
 from collections.abc import Sequence
 from typing import ClassVar
 
-from graphwright.ir import (
-    Attrs,
-    Bodies,
-    Effect,
-    FunctionRef,
-    Inferred,
-    Op,
-    Signature,
-    TensorType,
-    dtypes,
-)
+from graphwright.ir import Attrs, Bodies, Effect, FunctionRef, Inferred, Op, Signature, dtypes
+from graphwright.ir.shapes import TensorType
 from graphwright.ir.sizes import Types
 from graphwright.ir.traits import CLEAR, Outputs, Ports, PrecisionClass
 from graphwright.ops import signatures
@@ -143,15 +134,14 @@ class Functional(Op):
 
     declared_effect, declared_harmless = Effect.WRITES, True
 
-    def invocations(
-        self, bodies: Bodies, inputs: Sequence[TensorType]
-    ) -> list[tuple[FunctionRef, Sequence[TensorType]]]:
-        """List each function that may run, with the types that its arguments always have."""
-        raise NotImplementedError
+    def argument_types(self, bodies: Bodies, inputs: Types) -> Types:
+        """Infer the types that the arguments of each of its functions always have."""
+        return inputs
 
-    def infer_through(self, bodies: Bodies, inputs: Sequence[TensorType]) -> Inferred:
+    def infer_through(self, bodies: Bodies, inputs: Types) -> Inferred:
         """Infer the output types from those of its functions."""
-        results = [bodies.result_types(*call) for call in self.invocations(bodies, inputs)]
+        arguments = self.argument_types(bodies, inputs)
+        results = [bodies.result_types(callee, arguments) for callee in self.callees]
         known = [r for r in results if r is not None and len(r) == len(self.output_dtypes)]
         if len(known) < len(results):
             return None
@@ -171,11 +161,6 @@ class Call(Functional):
     @property
     def callees(self) -> tuple[FunctionRef, ...]:
         return (self.callee,)
-
-    def invocations(
-        self, bodies: Bodies, inputs: Sequence[TensorType]
-    ) -> list[tuple[FunctionRef, Sequence[TensorType]]]:
-        return [(self.callee, inputs)]
 
 
 @register(DIRECT_CALL)
@@ -200,23 +185,12 @@ class DirectCall(Call):
 class Conditional(Functional):
     """An If or a Case, whose first operand selects the branch."""
 
-    @property
-    def alternatives(self) -> tuple[FunctionRef, ...]:
-        """Its branches."""
-        raise NotImplementedError
-
-    @property
-    def callees(self) -> tuple[FunctionRef, ...]:
-        return self.alternatives
-
     def chosen(self, selector: int) -> FunctionRef:
         """Find the branch that runs for this value of the first operand."""
         raise NotImplementedError
 
-    def invocations(
-        self, bodies: Bodies, inputs: Sequence[TensorType]
-    ) -> list[tuple[FunctionRef, Sequence[TensorType]]]:
-        return [(branch, inputs[1:]) for branch in self.alternatives]
+    def argument_types(self, bodies: Bodies, inputs: Types) -> Types:
+        return inputs[1:]
 
 
 @register("If", "StatelessIf")
@@ -225,7 +199,7 @@ class If(Conditional):
     else_branch: FunctionRef
 
     @property
-    def alternatives(self) -> tuple[FunctionRef, ...]:
+    def callees(self) -> tuple[FunctionRef, ...]:
         return self.then_branch, self.else_branch
 
     def chosen(self, selector: int) -> FunctionRef:
@@ -237,7 +211,7 @@ class Case(Conditional):
     branches: tuple[FunctionRef, ...]
 
     @property
-    def alternatives(self) -> tuple[FunctionRef, ...]:
+    def callees(self) -> tuple[FunctionRef, ...]:
         return self.branches
 
     def chosen(self, selector: int) -> FunctionRef:
@@ -253,7 +227,7 @@ class While(Functional):
     def callees(self) -> tuple[FunctionRef, ...]:
         return self.cond, self.body
 
-    def invariants(self, bodies: Bodies, inputs: Sequence[TensorType]) -> list[TensorType]:
+    def argument_types(self, bodies: Bodies, inputs: Types) -> list[TensorType]:
         """Weaken the initial types until one more iteration keeps them."""
         types = list(inputs)
         while True:
@@ -265,14 +239,8 @@ class While(Functional):
                 return types
             types = joined
 
-    def invocations(
-        self, bodies: Bodies, inputs: Sequence[TensorType]
-    ) -> list[tuple[FunctionRef, Sequence[TensorType]]]:
-        types = self.invariants(bodies, inputs)
-        return [(self.cond, types), (self.body, types)]
-
-    def infer_through(self, bodies: Bodies, inputs: Sequence[TensorType]) -> Inferred:
-        return self.invariants(bodies, inputs)
+    def infer_through(self, bodies: Bodies, inputs: Types) -> Inferred:
+        return self.argument_types(bodies, inputs)
 
 
 derive(Op, "_If _While", declared_harmless=True)

@@ -5,21 +5,12 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
-from graphwright.ir import (
-    Array,
-    Computed,
-    Inferred,
-    Op,
-    ShapeError,
-    TensorType,
-    Unsupported,
-    dtypes,
-    shapes,
-)
+from graphwright.ir import Array, Computed, Inferred, Op, Unsupported, dtypes, shapes
+from graphwright.ir.shapes import ShapeError, TensorType
 from graphwright.ir.sizes import Types, count_of, elements
 from graphwright.ir.traits import ALLOW, SUM, Outputs, Ports
 from graphwright.ops.families import Contraction, Layer
@@ -50,8 +41,7 @@ class Convolution(Sliding, Contraction):
     is_depthwise: ClassVar[bool] = False
 
     def grouped(self, filters: Sequence[int], channels: int) -> tuple[int, ...]:
-        """Give the filter's shape as [window..., a group's input channels, groups, their
-        outputs]."""
+        """Give the filter's shape as [window..., inputs of a group, groups, outputs of a group]."""
         if len(filters) != self.rank:
             raise ShapeError(f"the filter must have rank {self.rank}")
         *window, depth, width = filters
@@ -80,32 +70,26 @@ class Convolution(Sliding, Contraction):
         else:
             weights = filters.reshape(math.prod(window) * depth, groups, width).swapaxes(0, 1)
             y = (_by_group(_as_rows(patches, x.ndim - 1), groups) @ weights).swapaxes(0, 1)
-        return self.rounded(
-            self.in_own_format(y.reshape(*patches.shape[: x.ndim - 1], groups * width))
-        )
+        y = y.reshape(*patches.shape[: x.ndim - 1], groups * width)
+        return self.rounded(self.in_own_format(y))
 
     def convolve_back(self, sizes: Array, filters: Array, gradient: Array) -> Array:
         """Compute the gradient of an image of these sizes."""
         stated = sizes.ravel().tolist()
         filters, gradient = self.working(filters), self.channels_last(self.working(gradient))
-        is_partial = len(stated) == self.rank - 2
-        image = (
-            (len(gradient), *stated, filters.shape[-2])
-            if is_partial
-            else self.sizes_channels_last(stated)
-        )
+        if len(stated) == self.rank - 2:
+            image = (len(gradient), *stated, filters.shape[-2])
+        else:
+            image = self.sizes_channels_last(stated)
         *window, depth, groups, width = self.grouped(filters.shape, image[-1])
         _same_depth(gradient.shape[-1], groups * width)
         rows = _by_group(_as_rows(gradient, gradient.ndim - 1), groups)
         taps = filters.reshape(math.prod(window), depth, groups, width).transpose(0, 2, 3, 1)
 
-        def share(tap: int) -> Array:
-            part: Array = (
-                gradient * taps[tap].ravel()
-                if depth == width == 1
-                else (rows @ taps[tap]).swapaxes(0, 1)
-            )
-            return part.reshape(*gradient.shape[:-1], image[-1])
+        def share(tap: int) -> Any:
+            if depth == width == 1:
+                return gradient * taps[tap].ravel()
+            return (rows @ taps[tap]).swapaxes(0, 1).reshape(*gradient.shape[:-1], image[-1])
 
         return self.rounded(self.in_own_format(self.spread(image, window, gradient, share)))
 
@@ -176,9 +160,8 @@ class Conv(ForwardConvolution):
     @functools.cached_property
     def fixed_rank_form(self) -> Op:
         """The Conv2D or Conv3D that computes the same, and also takes channels in groups."""
-        attrs = {
-            k: v for k, v in self.attrs.items() if v != () and k not in ("batch_dims", "groups")
-        }
+        dropped = ("batch_dims", "groups")
+        attrs = {k: v for k, v in self.attrs.items() if v != () and k not in dropped}
         attrs["data_format"] = super().format_name(self.rank, self.is_channels_first)
         return make(f"Conv{self.rank - 2}D", attrs)
 

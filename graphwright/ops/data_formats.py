@@ -39,5 +39,4 @@ class DataFormatVecPermute(_Translation):
             source, target = (axes.replace("N", "").replace("C", "") for axes in (source, target))
         if x.shape not in ((len(source),), (len(source), 2)):
             raise ShapeError("expected a value, or a pair, for each axis or each spatial axis")
-        result: Array = x[[source.index(axis) for axis in target]]
-        return result
+        return x.take([source.index(axis) for axis in target], 0)

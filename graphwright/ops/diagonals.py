@@ -6,17 +6,8 @@ import math
 
 import numpy as np
 
-from graphwright.ir import (
-    Array,
-    Computed,
-    Inferred,
-    Op,
-    Shape,
-    ShapeError,
-    TensorType,
-    Unsupported,
-    shapes,
-)
+from graphwright.ir import Array, Computed, Inferred, Op, Unsupported, shapes
+from graphwright.ir.shapes import Shape, ShapeError, TensorType
 from graphwright.ops import indices
 from graphwright.ops.registry import derive, register
 

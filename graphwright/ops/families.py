@@ -10,7 +10,7 @@ import numpy as np
 
 from graphwright.ir import Inferred, Op, ShapeError, TensorType, dtypes
 from graphwright.ir.sizes import Types, elements
-from graphwright.ir.traits import ALLOW, INFER, SMOOTH
+from graphwright.ir.traits import ALLOW, CLEAR, INFER, SMOOTH
 
 
 class Combiner(enum.Enum):
@@ -28,23 +28,25 @@ class Combiner(enum.Enum):
     @property
     def ufunc(self) -> np.ufunc | None:
         """NumPy's function for it; None for UPDATE."""
-        return _UFUNCS[self]
+        return _UFUNCS.get(self)
 
 
-_UFUNCS: dict[Combiner, np.ufunc | None] = dict(
-    zip(
-        Combiner,
-        (None, np.add, np.subtract, np.multiply, np.divide, np.minimum, np.maximum),
-        strict=True,
-    )
-)
 UPDATE, ADD, SUB, MUL, DIV, MIN, MAX = Combiner
+_UFUNCS: dict[Combiner, np.ufunc] = {ADD: np.add, SUB: np.subtract, MUL: np.multiply}
+_UFUNCS |= {DIV: np.divide, MIN: np.minimum, MAX: np.maximum}
 
 
 class Combining(Op):
     """An op that merges elements in one way: a reduction, a scatter or an assignment."""
 
     combiner: ClassVar[Combiner] = UPDATE
+
+
+class DataMovement(Op):
+    """An op that only copies elements, and so adds no error in any precision."""
+
+    moves_data = True
+    precision = CLEAR
 
 
 class KeepsShape(Op):
@@ -139,9 +141,7 @@ class Formatted(Op):
             if numbers := self.attrs.get(name):
                 if len(numbers) != len(order) * width:
                     raise ShapeError(f"its {name} do not fit {len(order)} axes")
-                attrs[name] = tuple(
-                    numbers[axis * width + i] for axis in order for i in range(width)
-                )
+                attrs[name] = tuple(numbers[k * width + i] for k in order for i in range(width))
         return attrs
 
     def format_name(self, rank: int, channels_first: bool) -> str:

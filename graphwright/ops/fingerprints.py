@@ -20,9 +20,8 @@ def _mixed(u: int, v: int, factor: int) -> int:
 
 
 def _word(text: bytes, start: int, size: int = 8) -> int:
-    return int.from_bytes(
-        text[start:][:size] if start < 0 else text[start : start + size], "little"
-    )
+    start += len(text) if start < 0 else 0
+    return int.from_bytes(text[start : start + size], "little")
 
 
 def fingerprint64(text: bytes) -> int:
@@ -34,9 +33,8 @@ def fingerprint64(text: bytes) -> int:
         return _of_medium(text, factor)
     if size >= 8:
         first, last = _word(text, 0) + _K2, _word(text, -8)
-        return _mixed(
-            _rotated(last, 37) * factor + first, (_rotated(first, 25) + last) * factor, factor
-        )
+        u, v = _rotated(last, 37) * factor + first, (_rotated(first, 25) + last) * factor
+        return _mixed(u, v, factor)
     if size >= 4:
         return _mixed(size + 8 * _word(text, 0, 4), _word(text, -4, 4), factor)
     if not text:

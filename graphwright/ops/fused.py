@@ -8,16 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from graphwright.ir import (
-    Array,
-    Computed,
-    Inferred,
-    Op,
-    ShapeError,
-    TensorType,
-    Unsupported,
-    dtypes,
-)
+from graphwright.ir import Array, Computed, Inferred, Op, Unsupported, dtypes
+from graphwright.ir.shapes import ShapeError, TensorType
 from graphwright.ir.sizes import Types
 from graphwright.ir.traits import ALLOW
 from graphwright.ops import signatures
@@ -48,9 +40,8 @@ class Fused(Op):
 
     def run(self, *operands: Array) -> Computed:
         def apply(op: Op, *arrays: Any) -> Any:
-            return op.run(
-                *(np.asarray(x, arrays[0].dtype) if type(x) is float else x for x in arrays)
-            )
+            typed = (np.asarray(x, arrays[0].dtype) if type(x) is float else x for x in arrays)
+            return op.run(*typed)
 
         return self.unfused(apply, operands)
 
@@ -95,9 +86,8 @@ class FusedProduct(Fused, Contraction):
             return apply(self.plain("Mul"), a, b)
 
         def gated(inner: str, argument: Any) -> Any:
-            return mul(
-                mul(x, 0.5), apply(self.plain("AddV2"), apply(self.plain(inner), argument), 1.0)
-            )
+            gate = apply(self.plain(inner), argument)
+            return mul(mul(x, 0.5), apply(self.plain("AddV2"), gate, 1.0))
 
         match name:
             case "LeakyRelu":
@@ -125,7 +115,6 @@ class FusedBatchNormEx(Fused):
         y, *statistics = apply(self.plain("FusedBatchNormV3"), *operands[:5])
         for side in operands[5:]:
             y = apply(self.plain("AddV2"), y, side)
-        return [
-            apply(self.plain("Relu"), y) if self.attr("activation_mode") == "Relu" else y,
-            *statistics,
-        ]
+        if self.attr("activation_mode") == "Relu":
+            y = apply(self.plain("Relu"), y)
+        return [y, *statistics]

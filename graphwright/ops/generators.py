@@ -6,22 +6,11 @@ import math
 
 import numpy as np
 
-from graphwright.ir import (
-    Array,
-    Computed,
-    Dim,
-    DType,
-    Inferred,
-    Op,
-    Shape,
-    ShapeError,
-    Symbolic,
-    TensorType,
-    Unsupported,
-    shapes,
-)
-from graphwright.ir.traits import CLEAR, NONE, STEP, Ports
+from graphwright.ir import Array, Computed, DType, Inferred, Op, Unsupported, shapes
+from graphwright.ir.shapes import Dim, Shape, ShapeError, Symbolic, TensorType
+from graphwright.ir.traits import NONE, STEP, Ports
 from graphwright.ops import indices
+from graphwright.ops.families import DataMovement
 from graphwright.ops.registry import register
 from graphwright.ops.strict import decline
 
@@ -32,11 +21,8 @@ def _uniform(dtype: DType, shape: Shape | None, item: Dim) -> TensorType:
     return TensorType(dtype, shape, (item,) * math.prod(shapes.all_ints(shape) or ()))
 
 
-class Splat(Op):
+class Splat(DataMovement):
     """An op whose result is one repeated element."""
-
-    moves_data = True
-    precision = CLEAR
 
 
 @register()
@@ -77,10 +63,8 @@ class OnesLike(_SplatLike):
 
 
 @register()
-class BroadcastTo(Op):
-    moves_data = broadcasts = True
-    keeps_splats = True
-    precision = CLEAR
+class BroadcastTo(DataMovement):
+    broadcasts = keeps_splats = True
     ports = Ports((0,), (1,))
 
     def infer(self, x: TensorType, shape: TensorType) -> Inferred:
@@ -91,10 +75,8 @@ class BroadcastTo(Op):
 
 
 @register()
-class Tile(Op):
-    moves_data = True
+class Tile(DataMovement):
     keeps_splats = True
-    precision = CLEAR
     ports = Ports((0,), (1,))
 
     def infer(self, x: TensorType, multiples: TensorType) -> Inferred:
@@ -163,8 +145,7 @@ class Range(Op):
         indices.require_small((count,))
         if abs(int(limit) - int(start)) + abs(int(delta)) > np.iinfo(start.dtype).max:
             decline("some versions of TensorFlow overflow here")
-        result: Array = start + np.arange(count, dtype=start.dtype) * delta
-        return result
+        return np.asarray(start + np.arange(count, dtype=start.dtype) * delta)
 
 
 @register()
@@ -175,8 +156,7 @@ class LinSpace(Op):
         return start.with_shape((indices.as_size(indices.only_item(count)),))
 
     def compute(self, start: Array, stop: Array, count: Array) -> Computed:
-        start = indices.scalar(start)
-        stop = indices.scalar(stop)
+        start, stop = indices.scalar(start), indices.scalar(stop)
         length = int(indices.scalar(count))
         if length <= 0:
             raise ShapeError("at least one element is needed")
@@ -184,8 +164,7 @@ class LinSpace(Op):
             raise Unsupported(f"no LinSpace of {start.dtype}")
         step = (stop - start) / np.array(max(length - 1, 1), start.dtype)
         result: Array = start + step * np.arange(length).astype(start.dtype)
-        result[-1] = stop
-        result[0] = start
+        result[-1], result[0] = stop, start
         return result
 
 
@@ -199,9 +178,7 @@ class OneHot(Op):
             raise ShapeError(f"axis {self.axis} is outside rank {rank + 1}")
         return self.axis % (rank + 1)
 
-    def infer(
-        self, hot: TensorType, depth: TensorType, on: TensorType, off: TensorType
-    ) -> Inferred:
+    def infer(self, hot: TensorType, depth: TensorType, on: TensorType, _: TensorType) -> Inferred:
         if hot.shape is None:
             return None
         axis, size = self._axis(len(hot.shape)), indices.as_size(indices.only_item(depth))

@@ -103,20 +103,18 @@ class ResizeNearestNeighborGrad(Resampling, ResizeBicubic):
 class CropAndResize(Op):
     conditioning, critical_operands = THRESHOLD, (1,)
 
-    def infer(
-        self, images: TensorType, boxes: TensorType, _: TensorType, size: TensorType
-    ) -> Inferred:
+    def infer(self, x: TensorType, boxes: TensorType, _: TensorType, size: TensorType) -> Inferred:
         # Empty boxes may have any shape, and then give no crops.
         is_matrix = boxes.shape is not None and boxes.shape[1:] == (4,)
         count = boxes.dims(2)[0] if is_matrix else None
-        return TensorType(self.output_dtypes[0], (count, *stated_shape(size, 2), images.dims(4)[3]))
+        return TensorType(self.output_dtypes[0], (count, *stated_shape(size, 2), x.dims(4)[3]))
 
-    def run(self, images: Array, boxes: Array, owners: Array, size: Array) -> Computed:
+    def run(self, images: Array, boxes: Array, owners: Array, size: Array) -> Any:
         indices.require_within(owners, len(images))
         return self.crops(images, boxes, owners, size, self.attr("method"))
 
-    def crops(self, images: Array, boxes: Array, owners: Array, size: Array, method: str) -> Array:
-        """Samples the boxes by this method. It takes JAX's arrays too."""
+    def crops(self, images: Array, boxes: Array, owners: Array, size: Array, method: str) -> Any:
+        """Sample the boxes by this method. It takes JAX's arrays too."""
         xp, boxes = namespace(images, boxes, owners), boxes.reshape(-1, 4)
         height, width = indices.vector(size)
         y = _grid(boxes[:, 0], boxes[:, 2], images.shape[1], height)[:, :, None, None]
@@ -125,9 +123,8 @@ class CropAndResize(Op):
 
         def at(row: Array, column: Array) -> Any:
             rows, columns = row.clip(0, images.shape[1] - 1), column.clip(0, images.shape[2] - 1)
-            return pixels[
-                owners[:, None, None], rows[..., 0].astype("i4"), columns[..., 0].astype("i4")
-            ]
+            rows, columns = rows[..., 0].astype("i4"), columns[..., 0].astype("i4")
+            return pixels[owners[:, None, None], rows, columns]
 
         if method == "nearest":
             crops = at(xp.floor(y + 0.5), xp.floor(x + 0.5))
@@ -139,17 +136,14 @@ class CropAndResize(Op):
             )
             crops = top + (bottom - top) * (y - xp.floor(y))
         inside = (y >= 0) & (y <= images.shape[1] - 1) & (x >= 0) & (x <= images.shape[2] - 1)
-        result: Array = xp.where(inside, crops, np.float32(self.attr("extrapolation_value")))
-        return result
+        return xp.where(inside, crops, np.float32(self.attr("extrapolation_value")))
 
 
-def _grid(start: Array, stop: Array, size: int, count: int) -> Array:
+def _grid(start: Array, stop: Array, size: int, count: int) -> Any:
     if count == 1:
-        middle: Array = 0.5 * (start + stop)[:, None] * (size - 1)
-        return middle
+        return 0.5 * (start + stop)[:, None] * (size - 1)
     step = (stop - start) * (size - 1) / (count - 1)
-    points: Array = start[:, None] * (size - 1) + np.arange(count, dtype=np.float32) * step[:, None]
-    return points
+    return start[:, None] * (size - 1) + np.arange(count, dtype=np.float32) * step[:, None]
 
 
 @register("NonMaxSuppression", "NonMaxSuppressionV2", "NonMaxSuppressionV3", "NonMaxSuppressionV4")

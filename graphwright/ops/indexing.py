@@ -7,22 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from graphwright.ir import (
-    Array,
-    Computed,
-    DType,
-    Inferred,
-    Op,
-    Shape,
-    ShapeError,
-    TensorType,
-    Unsupported,
-    dtypes,
-    shapes,
-)
-from graphwright.ir.traits import CLEAR, STEP
+from graphwright.ir import Array, Computed, DType, Inferred, Op, Unsupported, dtypes, shapes
+from graphwright.ir.shapes import Shape, ShapeError, TensorType
+from graphwright.ir.traits import STEP
 from graphwright.ops import indices
-from graphwright.ops.families import Indexing
+from graphwright.ops.families import DataMovement, Indexing
 from graphwright.ops.registry import derive, register
 from graphwright.ops.strict import decline, is_strict, strict_only
 
@@ -37,21 +26,7 @@ def _layout(source: Shape, where: Shape, axis: int, batch_dims: int) -> tuple[in
     return axis, batch, (*shared, *source[batch:axis], *where[batch:], *source[axis + 1 :])
 
 
-def _gathered(x: TensorType, where: TensorType, axis: int | None, batch_dims: int) -> Inferred:
-    if x.shape is None or where.shape is None or axis is None:
-        return None
-    axis, batch, shape = _layout(x.shape, where.shape, axis, batch_dims)
-    if not x.items or batch or not indices.is_followed(x.dtype, shape):
-        return x.with_shape(shape)
-    static, wanted = shapes.all_ints(x.shape), where.ints
-    if static is None or wanted is None or not all(0 <= i < static[axis] for i in wanted):
-        return x.with_shape(shape)
-    positions: list[Iterable[int]] = [range(size) for size in static]
-    positions[axis] = wanted
-    return TensorType(x.dtype, shape, indices.picked(x, positions))
-
-
-def gather(x: Array, where: Array, axis: int, batch_dims: int) -> Array:
+def gather(x: Array, where: Array, axis: int, batch_dims: int) -> Any:
     """Gather along an axis as GatherV2 does."""
     axis, batch, shape = _layout(x.shape, where.shape, axis, batch_dims)
     if is_strict() or 0 not in shape:  # TensorFlow checks no index if it has nothing to copy.
@@ -65,38 +40,38 @@ def gather(x: Array, where: Array, axis: int, batch_dims: int) -> Array:
     leading = [grid.reshape(grid.shape + (1,) * (where.ndim - batch)) for grid in grids]
     aligned = where.reshape(where.shape[:batch] + (1,) * (axis - batch) + where.shape[batch:])
     index: tuple[Any, ...] = (*leading, aligned, ...)
-    result: Array = x[index]
-    return result
+    return x[index]
 
 
-class Gathering(Indexing):
+class Gathering(Indexing, DataMovement):
     """An op that reads its first operand at the positions in its second."""
 
-    moves_data = reads_part = True
-    precision = CLEAR
+    reads_part = True
 
 
-@register()
-class GatherV2(Gathering):
-    may_alias_operand = False
-    batch_dims: int
-
-    def infer(self, x: TensorType, where: TensorType, axis: TensorType) -> Inferred:
-        return _gathered(x, where, indices.only_int(axis), self.batch_dims)
-
-    def compute(self, x: Array, where: Array, axis: Array) -> Computed:
-        return gather(x, where, int(indices.scalar(axis)), self.batch_dims)
-
-
-@register()
+@register("Gather", "GatherV2")
 class Gather(Gathering):
+    """Reads slices along one axis: the first, unless an operand says another."""
+
     may_alias_operand = False
 
-    def infer(self, x: TensorType, where: TensorType) -> Inferred:
-        return _gathered(x, where, 0, 0)
+    def infer(self, x: TensorType, where: TensorType, along: TensorType | None = None) -> Inferred:
+        axis = 0 if along is None else indices.only_int(along)
+        if x.shape is None or where.shape is None or axis is None:
+            return None
+        axis, batch, shape = _layout(x.shape, where.shape, axis, self.attr("batch_dims") or 0)
+        if not x.items or batch or not indices.is_followed(x.dtype, shape):
+            return x.with_shape(shape)
+        static, wanted = shapes.all_ints(x.shape), where.ints
+        if static is None or wanted is None or not all(0 <= i < static[axis] for i in wanted):
+            return x.with_shape(shape)
+        positions: list[Iterable[int]] = [range(size) for size in static]
+        positions[axis] = wanted
+        return TensorType(x.dtype, shape, indices.picked(x, positions))
 
-    def compute(self, x: Array, where: Array) -> Computed:
-        return gather(x, where, 0, 0)
+    def compute(self, x: Array, where: Array, along: Array | None = None) -> Any:
+        axis = 0 if along is None else int(indices.scalar(along))
+        return gather(x, where, axis, self.attr("batch_dims") or 0)
 
 
 def coordinates(where: Array, shape: tuple[int, ...]) -> tuple[Array, ...]:
@@ -127,8 +102,7 @@ class GatherNd(Gathering):
 
 @register()
 class Where(Op):
-    bounded = True
-    has_dynamic_size = True
+    bounded = has_dynamic_size = True
 
     def infer(self, x: TensorType) -> Inferred:
         return TensorType(dtypes.INT64, (None, x.rank))
@@ -150,8 +124,7 @@ def _require_ordered(x: Array) -> None:
 
 @register()
 class Unique(Op):
-    bounded = True
-    has_dynamic_size = True
+    bounded = has_dynamic_size = True
     conditioning = STEP
     out_idx: DType
 
@@ -170,8 +143,7 @@ derive(Op, "UniqueV2 UniqueWithCounts UniqueWithCountsV2", has_dynamic_size=True
 
 @register()
 class ListDiff(Op):
-    bounded = True
-    has_dynamic_size = True
+    bounded = has_dynamic_size = True
     out_idx: DType
 
     def infer(self, x: TensorType, y: TensorType) -> Inferred:

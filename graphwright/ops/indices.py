@@ -9,17 +9,8 @@ from typing import Any
 import numpy as np
 
 from graphwright import limits
-from graphwright.ir import (
-    Array,
-    Dim,
-    DType,
-    Shape,
-    ShapeError,
-    TensorType,
-    Unsupported,
-    dtypes,
-    shapes,
-)
+from graphwright.ir import Array, DType, Unsupported, dtypes, shapes
+from graphwright.ir.shapes import Dim, Shape, ShapeError, TensorType
 from graphwright.ops.strict import decline, strict_only
 
 MAX_ELEMENTS = 2**24
@@ -70,7 +61,7 @@ def resized(shape: Shape, axis: int, size: Dim) -> Shape:
 
 def is_followed(dtype: DType, shape: Shape | None) -> bool:
     """Whether a value of this type may have `items`."""
-    if dtype.kind not in ("int", "uint", "bool"):
+    if dtype.kind not in shapes.ITEM_KINDS:
         return False
     static = shapes.all_ints(shape)
     return static is not None and math.prod(static) <= shapes.MAX_ITEMS
@@ -120,10 +111,11 @@ def sizes(x: Array) -> tuple[int, ...]:
     return found
 
 
-def box(corner: Iterable[int], extents: Iterable[int]) -> tuple[Any, ...]:
-    """Make the NumPy index of a box. It gives a view even of a scalar."""
+def box_of(x: Array, corner: Iterable[int], extents: Iterable[int]) -> Any:
+    """View a box within an array. The ellipsis makes it a view even of a scalar."""
     spans = zip(corner, extents, strict=True)
-    return (*(slice(start, start + length) for start, length in spans), ...)
+    index: tuple[Any, ...] = (*(slice(start, start + length) for start, length in spans), ...)
+    return x[index]
 
 
 def require_within(positions: Array, size: int) -> None:

@@ -10,20 +10,11 @@ from typing import ClassVar
 
 import numpy as np
 
-from graphwright.ir import (
-    Array,
-    Computed,
-    Dim,
-    Inferred,
-    Op,
-    Shape,
-    ShapeError,
-    TensorType,
-    shapes,
-)
-from graphwright.ir.traits import CLEAR, Outputs, Ports
+from graphwright.ir import Array, Computed, Dim, Inferred, Op, Shape, ShapeError, TensorType, shapes
+from graphwright.ir.traits import Outputs, Ports
 from graphwright.ops import indices
-from graphwright.ops.registry import register
+from graphwright.ops.families import DataMovement
+from graphwright.ops.registry import derive, register
 
 
 def _joined(parts: Sequence[TensorType], shape: Shape, axis: int) -> TensorType:
@@ -45,9 +36,7 @@ def _joined(parts: Sequence[TensorType], shape: Shape, axis: int) -> TensorType:
 
 
 @register()
-class Pack(Op):
-    moves_data = True
-    precision = CLEAR
+class Pack(DataMovement):
     axis: int
 
     def infer(self, *parts: TensorType) -> Inferred:
@@ -63,9 +52,7 @@ class Pack(Op):
 
 
 @register()
-class Unpack(Op):
-    moves_data = True
-    precision = CLEAR
+class Unpack(DataMovement):
     axis: int
     num: int
 
@@ -90,54 +77,35 @@ class Unpack(Op):
         return [layers[i, ...] for i in range(self.num)]
 
 
-def _concatenated(parts: Sequence[TensorType], axis: TensorType) -> TensorType | None:
-    ranked = next((part for part in parts if part.shape is not None), None)
-    if ranked is None or ranked.shape is None:
-        return None
-    at, rank = indices.only_int(axis), len(ranked.shape)
-    if at is None:
-        return indices.unsized(ranked)
-    at = shapes.normalize_axis(at, rank)
-    columns = zip(*[part.dims(rank) for part in parts], strict=True)
-    shape = tuple(
-        shapes.total(sizes) if i == at else functools.reduce(shapes.merge, sizes)
-        for i, sizes in enumerate(columns)
-    )
-    return _joined(parts, shape, at)
-
-
-def _concatenate(parts: Sequence[Array], axis: Array) -> Array:
-    at = shapes.normalize_axis(int(indices.lenient_scalar(axis)), parts[0].ndim)
-    return np.concatenate(parts, at)
-
-
-class Concatenation(Op):
+class Concatenation(DataMovement):
     """An op that joins its operands along an axis."""
 
-    moves_data = True
-    precision = CLEAR
-
-
-@register()
-class ConcatV2(Concatenation):
-    ports = Ports(None, axes=-1)
+    axis_operand: ClassVar[int] = 0
 
     def infer(self, *inputs: TensorType) -> Inferred:
-        return _concatenated(inputs[:-1], inputs[-1])
+        parts = list(inputs)
+        at = indices.only_int(parts.pop(self.axis_operand))
+        ranked = next((part for part in parts if part.shape is not None), None)
+        if ranked is None or (rank := ranked.rank) is None:
+            return None
+        if at is None:
+            return indices.unsized(ranked)
+        at = shapes.normalize_axis(at, rank)
+        columns = zip(*[part.dims(rank) for part in parts], strict=True)
+        shape = tuple(
+            shapes.total(sizes) if i == at else functools.reduce(shapes.merge, sizes)
+            for i, sizes in enumerate(columns)
+        )
+        return _joined(parts, shape, at)
 
     def compute(self, *inputs: Array) -> Computed:
-        return _concatenate(inputs[:-1], inputs[-1])
+        parts = list(inputs)
+        at = int(indices.lenient_scalar(parts.pop(self.axis_operand)))
+        return np.concatenate(parts, shapes.normalize_axis(at, parts[0].ndim))
 
 
-@register()
-class Concat(Concatenation):
-    ports = Ports(None, axes=0)
-
-    def infer(self, axis: TensorType, *parts: TensorType) -> Inferred:
-        return _concatenated(parts, axis)
-
-    def compute(self, axis: Array, *parts: Array) -> Computed:
-        return _concatenate(parts, axis)
+derive(Concatenation, "Concat", axis_operand=0, ports=Ports(None, axes=0))
+derive(Concatenation, "ConcatV2", axis_operand=-1, ports=Ports(None, axes=-1))
 
 
 @register()
@@ -150,10 +118,8 @@ class ConcatOffset(Op):
         at = shapes.normalize_axis(at, len(zeros))
         sizes = (shape[at] for shape in described[:-1])
         starts = itertools.accumulate((0, *sizes), lambda a, b: shapes.total((a, b)))
-        return [
-            indices.holding(parts[0].dtype, (len(zeros),), indices.resized(zeros, at, start))
-            for start in starts
-        ]
+        offsets = (indices.resized(zeros, at, start) for start in starts)
+        return [indices.holding(parts[0].dtype, (len(zeros),), offset) for offset in offsets]
 
     def compute(self, axis: Array, *parts: Array) -> Computed:
         described = [indices.sizes(part) for part in parts]
@@ -166,11 +132,9 @@ class ConcatOffset(Op):
         return [np.array(offset, np.int64).astype(dtype) for offset in offsets]
 
 
-class Splitting(Op):
+class Splitting(DataMovement):
     """An op that cuts one operand into pieces along an axis."""
 
-    moves_data = True
-    precision = CLEAR
     data_operand: ClassVar[int]
     axis_operand: ClassVar[int]
     num_split: int

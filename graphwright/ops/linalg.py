@@ -7,20 +7,8 @@ import re
 
 import numpy as np
 
-from graphwright.ir import (
-    Array,
-    Attrs,
-    Computed,
-    Dim,
-    DType,
-    Inferred,
-    Shape,
-    ShapeError,
-    TensorType,
-    Unsupported,
-    dtypes,
-    shapes,
-)
+from graphwright.ir import Array, Attrs, Computed, DType, Inferred, Unsupported, dtypes, shapes
+from graphwright.ir.shapes import Dim, Shape, ShapeError, TensorType
 from graphwright.ir.sizes import Types, count_of, elements
 from graphwright.ir.traits import ALLOW
 from graphwright.ops.families import Contraction, Layer
@@ -76,7 +64,6 @@ class BatchMatMul(Product):
     """A product of stacks of matrices. In V3 the operands and the result may differ in type."""
 
     may_alias_operand = False
-
     adj_x: bool
     adj_y: bool
 
@@ -152,9 +139,8 @@ class Einsum(Product):
         ranked = [i for i, x in enumerate(operands) if x.shape is not None]
         if "." in result and any("." in t for i, t in enumerate(terms) if i not in ranked):
             return None
-        sizes, batch = self._sizes(
-            [terms[i] for i in ranked], [operands[i].shape or () for i in ranked]
-        )
+        known = [operands[i].shape or () for i in ranked]
+        sizes, batch = self._sizes([terms[i] for i in ranked], known)
         parts = (batch if label == "." else (sizes.get(label),) for label in result)
         return operands[0].with_shape(sum(parts, ()))
 

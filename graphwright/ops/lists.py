@@ -35,11 +35,8 @@ class _GivesList(TensorListOp):
 
 
 derive(_GivesList, "EmptyTensorList TensorListPushBack TensorListSplit")
-derive(
-    _GivesList,
-    "TensorListScatter TensorListScatterV2 TensorListScatterIntoExistingList",
-    checks_values=True,
-)
+derive(_GivesList, "TensorListScatter TensorListScatterV2", checks_values=True)
+derive(_GivesList, "TensorListScatterIntoExistingList", checks_values=True)
 derive(TensorListOp, "TensorListGather", checks_values=True)
 derive(TensorListOp, "TensorListConcat TensorListConcatV2 TensorListElementShape TensorListResize")
 derive(TensorListOp, "TensorListPopBack TensorListPushBackBatch TensorListConcatLists")

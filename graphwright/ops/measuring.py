@@ -4,22 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from graphwright.ir import (
-    Array,
-    Computed,
-    Dim,
-    DType,
-    Inferred,
-    Op,
-    ShapeAttr,
-    ShapeError,
-    TensorType,
-    dtypes,
-    shapes,
-)
+from graphwright.ir import Array, Computed, DType, Inferred, Op, ShapeAttr, dtypes, shapes
+from graphwright.ir.shapes import Dim, ShapeError, TensorType
 from graphwright.ir.traits import CLEAR, NONE, Outputs, Ports
 from graphwright.ops import indices
-from graphwright.ops.families import Forwarding, Measurement
+from graphwright.ops.families import DataMovement, Forwarding, Measurement
 from graphwright.ops.registry import register
 
 
@@ -38,8 +27,7 @@ def _listing(dims: shapes.Shape | None, dtype: DType) -> TensorType:
     return indices.holding(dtype, (len(dims),), _fitting(dims, dtype))
 
 
-def _array(dims: shapes.Shape | None, dtype: DType) -> Array:
-    assert dims is not None
+def _array(dims: shapes.Shape, dtype: DType) -> Array:
     return np.array(_fitting(dims, dtype), dtype.numpy)
 
 
@@ -54,7 +42,6 @@ class TensorMeasurement(Measurement):
 @register()
 class Shape(TensorMeasurement):
     ports = Ports(None, outputs=Outputs.SHAPES)
-
     out_type: DType
 
     def infer(self, x: TensorType) -> Inferred:
@@ -67,7 +54,6 @@ class Shape(TensorMeasurement):
 @register()
 class ShapeN(TensorMeasurement):
     ports = Ports(None, outputs=Outputs.SHAPES)
-
     out_type: DType
 
     def infer(self, *inputs: TensorType) -> Inferred:
@@ -100,10 +86,8 @@ class Rank(TensorMeasurement):
 
 
 @register()
-class EnsureShape(Forwarding):
-    moves_data = True
+class EnsureShape(Forwarding, DataMovement):
     is_view = True
-    precision = CLEAR
     ports = Ports()
     shape: ShapeAttr
 

@@ -2,23 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import math
 
 import numpy as np
 
-from graphwright.ir import (
-    Array,
-    Attrs,
-    Computed,
-    DType,
-    Inferred,
-    Op,
-    ShapeError,
-    TensorType,
-    Unsupported,
-    dtypes,
-    shapes,
-)
+from graphwright.ir import Array, Attrs, Computed, DType, Inferred, Op, Unsupported, dtypes, shapes
+from graphwright.ir.shapes import ShapeError, TensorType
 from graphwright.ir.traits import INFER, SMOOTH, THRESHOLD, Conditioning, Ports
 from graphwright.ops.families import Formatted
 from graphwright.ops.numeric import HALF, Numeric, namespace, require_finite, widened
@@ -74,7 +64,7 @@ class FusedBatchNorm(BatchNorm):
     flops_per_element = 4
     ports = Ports(exact=False)
 
-    @property
+    @functools.cached_property
     def conditioning(self) -> Conditioning:
         return THRESHOLD if self.is_training else SMOOTH
 
@@ -91,13 +81,12 @@ class FusedBatchNorm(BatchNorm):
         self.require_kernel()
         if self.is_training:
             raise Unsupported("the gradient reads reserves whose meaning depends on the device")
-        axis = self.channel_axis(x.ndim)
-        if any(vector.shape != (x.shape[axis],) for vector in vectors):
+        _, along = self.axes(x)
+        if any(vector.shape != along[:1] for vector in vectors):
             raise ShapeError("each parameter must have one element for each channel")
         if not x.size:
             raise Unsupported("kernels fill the statistics of an empty batch differently")
-        per_channel = (-1,) + (1,) * (x.ndim - axis - 1)
-        scale, offset, mean, variance = (self.working(v).reshape(per_channel) for v in vectors)
+        scale, offset, mean, variance = (self.working(v).reshape(along) for v in vectors)
         factor = scale / np.sqrt(variance + self.epsilon)
         y = self.rounded((self.working(x) - mean) * factor + offset)
         require_finite(y)
@@ -115,12 +104,10 @@ class FusedBatchNorm(BatchNorm):
             count = math.prod(x.shape[axis] for axis in axes)
             rate = self.attr("exponential_avg_factor")
             used = [wide.mean(axes), wide.var(axes)]
-            batch = [used[0], used[1] * (count / max(count - 1, 1))]
-            moving = (
-                batch
-                if rate == 1
-                else [(1 - rate) * a + rate * b for a, b in zip(moving, batch, strict=True)]
-            )
+            moving = [used[0], used[1] * (count / max(count - 1, 1))]
+            if rate != 1:
+                pairs = zip((mean, variance), moving, strict=True)
+                moving = [(1 - rate) * old + rate * new for old, new in pairs]
         factor = scale / xp.sqrt(used[1] + self.epsilon)
         y = (wide - used[0].reshape(along)) * factor.reshape(along)
         y += offset.reshape(along)

@@ -53,8 +53,7 @@ class Numeric(Op):
             raise Unsupported(f"{self.name} has no kernel for {self.operand_dtype}")
 
     def working(self, x: Array) -> Array:
-        """Convert an operand to the type to compute in: the widest when folding, unless bits
-        match."""
+        """Convert an operand to the type to compute in: the widest, for an inexact fold."""
         if self.exact or self.operand_dtype not in _INEXACT:
             return x
         if not is_strict():

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from graphwright.ir import Array, Computed, Inferred, Op, Shape, ShapeError, TensorType, shapes
-from graphwright.ir.traits import CLEAR, Ports
+from graphwright.ir import Array, Computed, Inferred, Shape, ShapeError, TensorType, shapes
+from graphwright.ir.traits import Ports
 from graphwright.ops import indices
-from graphwright.ops.families import KeepsShape
+from graphwright.ops.families import DataMovement, KeepsShape
 from graphwright.ops.registry import register
 
 
@@ -29,26 +29,24 @@ def pad(x: Array, pads: list[tuple[int, int]], filler: Array) -> Array:
     """Pad an array with a constant."""
     axes = list(zip(x.shape, pads, strict=True))
     result = np.full([before + size + after for size, (before, after) in axes], filler)
-    result[indices.box((before for before, _ in pads), x.shape)] = x
+    indices.box_of(result, (before for before, _ in pads), x.shape)[...] = x
     return result
 
 
-def _padded(x: TensorType, paddings: TensorType) -> TensorType:
-    pads = indices.as_shape(paddings)
-    if pads is None:
-        return indices.unsized(x)
-    return x.with_shape(padded_shape(x.dims(len(pads) // 2), pads))
+class Padding(DataMovement):
+    """An op that adds elements before and after each axis."""
 
-
-@register("Pad", "PadV2")
-class Pad(Op):
-    moves_data = True
-    precision = CLEAR
     ports = Ports((0,), (1,))
 
     def infer(self, x: TensorType, paddings: TensorType, *_: TensorType) -> Inferred:
-        return _padded(x, paddings)
+        pads = indices.as_shape(paddings)
+        if pads is None:
+            return indices.unsized(x)
+        return x.with_shape(padded_shape(x.dims(len(pads) // 2), pads))
 
+
+@register("Pad", "PadV2")
+class Pad(Padding):
     def compute(self, x: Array, paddings: Array, filler: Array | None = None) -> Computed:
         indices.require_rank_at_most(x.ndim, 6)
         filler = indices.zero_like(x) if filler is None else indices.scalar(filler)
@@ -56,14 +54,8 @@ class Pad(Op):
 
 
 @register()
-class MirrorPad(Op):
-    moves_data = True
-    precision = CLEAR
-    ports = Ports((0,), (1,))
+class MirrorPad(Padding):
     mode: str
-
-    def infer(self, x: TensorType, paddings: TensorType) -> Inferred:
-        return _padded(x, paddings)
 
     def compute(self, x: Array, paddings: Array) -> Computed:
         indices.require_rank_at_most(x.ndim, 5)

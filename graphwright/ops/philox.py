@@ -5,6 +5,7 @@ The same seeds give TensorFlow's CPU's numbers.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -35,9 +36,7 @@ def words(numbers: Any) -> list[Any]:
 def advanced(counter: Sequence[Any], steps: Sequence[Any]) -> list[Any]:
     """Add to a counter of several 32-bit words."""
     total, carry = [], np.uint32(0)
-    for word, step in zip(
-        counter, [*steps, np.uint32(0), np.uint32(0), np.uint32(0)], strict=False
-    ):
+    for word, step in itertools.zip_longest(counter, steps, fillvalue=np.uint32(0)):
         partial = word + step
         total.append(partial + carry)
         carry = ((partial < word) | (total[-1] < partial)).astype(np.uint32)
@@ -82,23 +81,17 @@ class PhiloxStream(NamedTuple):
         xp = namespace(*self.key, *self.counter)
         return self.blocks(xp.arange(-(-count // 4), dtype=np.uint32)).ravel()
 
-    def uniform(self, count: int, dtype: DType) -> Any:
-        """Draw floats from 0 up to 1."""
-        width = 2 if dtype is dtypes.FLOAT64 else 1
-        return _fractions(self._words(count * width), dtype)[:count].astype(dtype.numpy)
-
-    def normal(self, count: int, dtype: DType) -> Any:
-        """Draw from the standard normal distribution."""
-        width = 2 if dtype is dtypes.FLOAT64 else 1
-        return _normals(self._words(count * width), dtype)[:count].astype(dtype.numpy)
+    def floats(self, count: int, dtype: DType, is_uniform: bool) -> Any:
+        """Draw floats from 0 up to 1, or else from the standard normal distribution."""
+        drawn = self._words(count * (2 if dtype is dtypes.FLOAT64 else 1))
+        return (_fractions if is_uniform else _normals)(drawn, dtype)[:count].astype(dtype.numpy)
 
     def truncated_normal(self, count: int, dtype: DType) -> Any:
-        """Each group of results draws from a stretch of its own, until enough are accepted."""
+        """Draw within two deviations. Each group of results has its own stretch of the stream."""
         xp, group = namespace(*self.key, *self.counter), 2 if dtype is dtypes.FLOAT64 else 4
         blocks = _BLOCKS_PER_TRUNCATED_GROUP * (16 // group**2)
-        starts = xp.arange(-(-count // group), dtype=np.uint32) * (
-            RESERVED_PER_ELEMENT * group // 4
-        )
+        stride = RESERVED_PER_ELEMENT * group // 4
+        starts = xp.arange(-(-count // group), dtype=np.uint32) * stride
         offsets = (starts[:, None] + xp.arange(blocks, dtype=np.uint32)).ravel()
         drawn = _normals(self.blocks(offsets).ravel(), dtype).reshape(-1, blocks * group)
         places = xp.argsort((abs(drawn) >= 2) * drawn.shape[1] + xp.arange(drawn.shape[1]), 1)

@@ -10,16 +10,10 @@ import numpy as np
 from graphwright.ir import Array, Computed, Inferred, ShapeError, TensorType, Unsupported
 from graphwright.ir.sizes import Types, count_of, elements
 from graphwright.ir.traits import CLEAR, INFER, SMOOTH, THRESHOLD, Ports
+from graphwright.ops import numeric
 from graphwright.ops.families import Formatted
 from graphwright.ops.indices import vector
-from graphwright.ops.numeric import (
-    LONG_UNSIGNED,
-    REAL,
-    is_float,
-    require_finite,
-    require_total_order,
-    widened,
-)
+from graphwright.ops.numeric import LONG_UNSIGNED, REAL, is_float, widened
 from graphwright.ops.registry import derive, register
 from graphwright.ops.strict import decline
 from graphwright.ops.windows import Sliding, stated_shape
@@ -94,11 +88,11 @@ class MaxPool(Pool):
 
     def compute(self, x: Array) -> Computed:
         self.require_plain(x)
-        require_total_order(x)
+        numeric.require_total_order(x)
         filler = -math.inf if is_float(x) else np.iinfo(x.dtype).min
         result = self.pool(self.channels_last(widened(x)), np.maximum, filler)
         # TensorFlow starts from the lowest finite number, which wins against -inf.
-        require_finite(result)
+        numeric.require_finite(result)
         return self.rounded(self.in_own_format(result))
 
 
@@ -111,7 +105,7 @@ class AvgPool(Pool):
         self.require_short_sum(math.prod(self.ksize))
         x = self.channels_last(self.working(x))
         total = self.pool(x, np.add, 0)
-        require_finite(self.rounded(total))
+        numeric.require_finite(self.rounded(total))
         return self.rounded(self.in_own_format(total / self.population(x.shape, x.dtype)))
 
 
@@ -134,8 +128,7 @@ class MaxPoolGrad(Pool):
         return TensorType(self.output_dtypes[0], x.dims(self.rank))
 
     def run(self, x: Array, y: Array, dy: Array) -> Computed:
-        x = self.channels_last(widened(x))
-        dy = self.channels_last(widened(dy))
+        x, dy = self.channels_last(widened(x)), self.channels_last(widened(dy))
         window = self.spatial_window()
         taps = np.array(list(self.taps(x, window, -math.inf)))
         if self.name == "MaxPool3DGrad":
@@ -162,23 +155,19 @@ class AvgPoolGrad(Pool):
         return self.rounded(self.in_own_format(dx))
 
 
-class _WithoutKernel(Pooling):
+@register("MaxPoolGradGrad", "MaxPool3DGradGrad")
+class _MaxGradient(Pooling):
     is_backward, has_onednn_kernel = True, False
     ports = MaxPoolGrad.ports
 
 
 # In the second versions the window and the strides are operands.
-_V2_GRADIENT = Ports((0, 1, 2), (3, 4), exact=False)
-derive(_WithoutKernel, "MaxPoolGradGrad MaxPool3DGradGrad")
-derive(_WithoutKernel, "MaxPoolGradGradV2", ports=_V2_GRADIENT)
-derive(
-    _WithoutKernel, "MaxPoolGradV2", ports=_V2_GRADIENT, precision=CLEAR, critical_operands=(0, 1)
-)
-derive(
-    _WithoutKernel,
-    "MaxPoolV2",
-    ports=Ports((0,), (1, 2), exact=False),
-    precision=CLEAR,
-    conditioning=SMOOTH,
-    is_backward=False,
-)
+_V2 = Ports((0, 1, 2), (3, 4), exact=False)
+derive(_MaxGradient, "MaxPoolGradGradV2", ports=_V2)
+derive(_MaxGradient, "MaxPoolGradV2", ports=_V2, precision=CLEAR, critical_operands=(0, 1))
+
+
+@register()
+class MaxPoolV2(Pooling):
+    precision, conditioning, has_onednn_kernel = CLEAR, SMOOTH, False
+    ports = Ports((0,), (1, 2), exact=False)

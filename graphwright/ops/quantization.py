@@ -145,18 +145,13 @@ class FakeQuant(QuantizationEmulation, FakeQuantRange):
         """Whether its kernel divides by the step. The others multiply by its reciprocal."""
         return self.name == "FakeQuantWithMinMaxVars"
 
-    def compute(self, x: Array, *bounds: Array) -> Computed:
+    def compute(self, x: Array, *bounds: Array) -> Any:
         require_no_nan(x)
-        y: Array = self.levels(x, *bounds).nearest(x, self.by_division)
-        return y
+        return self.levels(x, *bounds).nearest(x, self.by_division)
 
 
+derive(FakeQuant, "FakeQuantWithMinMaxArgs", elementwise=True)
 derive(FakeQuant, "FakeQuantWithMinMaxVars", ports=Ports(exact=False))
-
-
-@register()
-class FakeQuantWithMinMaxArgs(FakeQuant):
-    elementwise = True
 
 
 @register(*(f"{name}Gradient" for name in FORWARD))

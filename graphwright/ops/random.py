@@ -63,12 +63,10 @@ class Distribution(Random):
         count = math.prod(sizes)
         if bounds:
             drawn: Array = stream.integers(count, *bounds)
-        elif "Uniform" in self.name:
-            drawn = stream.uniform(count, dtype)
+        elif "Truncated" in self.name:
+            drawn = stream.truncated_normal(count, dtype)
         else:
-            drawn = (stream.truncated_normal if "Truncated" in self.name else stream.normal)(
-                count, dtype
-            )
+            drawn = stream.floats(count, dtype, is_uniform="Uniform" in self.name)
         return drawn.reshape(sizes)
 
 
@@ -86,15 +84,12 @@ class Sample(Distribution):
 
         The four words of `entropy` stand in for the seeds if the op has none.
         """
-        seeds = (
-            philox.words(np.array([self.seed, self.seed2])) if self.seed or self.seed2 else entropy
-        )
+        stated = np.array([self.seed, self.seed2])
+        seeds = philox.words(stated) if stated.any() else entropy
         start = [position[:1], position[1:]]
         sample = self.draw(PhiloxStream(seeds[:2], [*start, *seeds[2:]]), shape, *bounds)
-        after = philox.advanced(
-            start, philox.words(np.array(sample.size * philox.RESERVED_PER_ELEMENT))
-        )
-        return sample, namespace(position).concatenate(after)
+        used = philox.words(np.array(sample.size * philox.RESERVED_PER_ELEMENT))
+        return sample, namespace(position).concatenate(philox.advanced(start, used))
 
 
 @register(*STATELESS)
@@ -109,10 +104,8 @@ class SampleFromSeeds(Distribution):
 class SampleFromCounter(Distribution):
     """A stateless random op that takes a key and a counter."""
 
-    def run(
-        self, shape: Array, key: Array, counter: Array, algorithm: Array, *bounds: Array
-    ) -> Computed:
-        return self.draw(stream_of(key, counter, algorithm), shape, *bounds)
+    def run(self, shape: Array, key: Array, counter: Array, alg: Array, *bounds: Array) -> Computed:
+        return self.draw(stream_of(key, counter, alg), shape, *bounds)
 
 
 @register("StatelessRandomGetKeyCounter", "StatelessRandomGetKeyCounterAlg")
@@ -120,10 +113,8 @@ class KeyAndCounter(Random):
     """Derives a key and a counter from two seeds."""
 
     def run(self, seeds: Array) -> Computed:
-        halves = (
-            namespace(seeds).concatenate(part).astype(np.uint64)
-            for part in PhiloxStream.scrambled(seeds)
-        )
+        xp, stream = namespace(seeds), PhiloxStream.scrambled(seeds)
+        halves = (xp.concatenate(part).astype(np.uint64) for part in stream)
         outputs = [each[::2] | each[1::2] << np.uint64(32) for each in halves]
         return [*outputs, np.array(_PHILOX, np.int32)][: len(self.output_dtypes)]
 

@@ -7,33 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from graphwright.ir import (
-    Array,
-    Computed,
-    Inferred,
-    Op,
-    Shape,
-    ShapeError,
-    TensorType,
-    shapes,
-)
+from graphwright.ir import Array, Computed, Inferred, Op, Shape, ShapeError, TensorType, shapes
 from graphwright.ir.sizes import Types, elements
 from graphwright.ir.traits import CLEAR, DENY, INHERITED, SMOOTH, Outputs, Ports
+from graphwright.ops import numeric
 from graphwright.ops.elementwise import fitting, overflowing
 from graphwright.ops.families import ADD, MAX, MIN, MUL, Combiner, Combining, KeepsShape
-from graphwright.ops.numeric import (
-    BOOL,
-    INDEX,
-    NUMBER,
-    REAL,
-    Numeric,
-    is_float,
-    namespace,
-    require_finite,
-    require_no_nan,
-    require_total_order,
-    widened,
-)
+from graphwright.ops.numeric import BOOL, INDEX, NUMBER, REAL, Numeric, is_float, require_finite
 from graphwright.ops.registry import derive, register
 from graphwright.ops.strict import decline, is_strict, strict_only
 
@@ -75,10 +55,10 @@ class Reduction(Combining, Numeric):
         return tuple(dim for axis, dim in enumerate(shape) if axis not in axes)
 
     def infer(self, x: TensorType, axes: TensorType) -> TensorType:
-        shape: Shape | None = None
         if x.shape is None:
-            pass
-        elif (known := axes.ints) is not None:
+            return x.with_shape(None)
+        shape: Shape | None = None
+        if (known := axes.ints) is not None:
             shape = self.reduced_shape(x.shape, _normalize(known, len(x.shape)))
         elif self.keep_dims:
             shape = tuple(1 if dim == 1 else None for dim in x.shape)
@@ -155,14 +135,13 @@ class Prod(Reduction):
 class Extreme(Reduction):
     """Max or Min."""
 
-    accepts = REAL
-    exact_for = REAL
+    accepts = exact_for = REAL
     precision, conditioning, sign = CLEAR, SMOOTH, INHERITED
 
     def reduce(self, x: Array, axes: Axes, terms: int) -> Any:
-        require_total_order(x)
+        numeric.require_total_order(x)
         if is_float(x):
-            x, low, high = widened(x), -math.inf, math.inf
+            x, low, high = numeric.widened(x), -math.inf, math.inf
         else:
             low, high = np.iinfo(x.dtype).min, np.iinfo(x.dtype).max
         return x.max(axes, initial=low) if self.combiner is MAX else x.min(axes, initial=high)
@@ -188,8 +167,7 @@ derive(Op, "EuclideanNorm", precision=DENY)
 class ArgExtreme(Numeric):
     """ArgMax or ArgMin."""
 
-    accepts = REAL | BOOL
-    exact_for = REAL | BOOL
+    accepts = exact_for = REAL | BOOL
     ports = _FEWER_AXES
 
     def infer(self, x: TensorType, axis: TensorType) -> Inferred:
@@ -200,22 +178,20 @@ class ArgExtreme(Numeric):
         along = shapes.normalize_axis(known[0], len(x.shape))
         return TensorType(self.output_dtypes[0], x.shape[:along] + x.shape[along + 1 :])
 
-    def comparable(self, x: Array) -> Array:
-        """Clamp floats as TensorFlow's CPU ranks them: NaN and infinity lose to any finite
-        number."""
-        xp = namespace(x)
+    def comparable(self, x: Array) -> Any:
+        """Clamp floats so that NaN and infinity lose to any finite number, as in TensorFlow."""
+        xp = numeric.namespace(x)
         limit = xp.finfo(x.dtype).max
-        ranked: Array = xp.fmax(x, -limit) if self.name == "ArgMax" else xp.fmin(x, limit)
-        return ranked
+        return xp.fmax(x, -limit) if self.name == "ArgMax" else xp.fmin(x, limit)
 
     def compute(self, x: Array, axis: Array) -> Computed:
         self.require_kernel(x)
         if self.output_dtypes[0] not in INDEX or axis.dtype.itemsize < 4 or x.ndim > _MAX_ARG_RANK:
             decline("short indices and high ranks have kernels only in part")
-        require_no_nan(x)
+        numeric.require_no_nan(x)
         along = _scalar_axis(axis, x.ndim)
         if is_float(x):
-            x = widened(x)
+            x = numeric.widened(x)
             # TensorFlow starts from the last finite number, and so never moves to an infinity.
             require_finite(x.max(along) if self.name == "ArgMax" else x.min(along))
             x = self.comparable(x)

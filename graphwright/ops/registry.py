@@ -8,17 +8,8 @@ from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 from graphwright import limits
-from graphwright.ir import (
-    Attrs,
-    DType,
-    FunctionRef,
-    Op,
-    ShapeAttr,
-    ShapeError,
-    Signature,
-    Tensor,
-    Unsupported,
-)
+from graphwright.ir import Attrs, DType, FunctionRef, Op, ShapeAttr, Signature, Tensor, Unsupported
+from graphwright.ir.shapes import ShapeError
 from graphwright.ops import signatures
 
 OpClass = TypeVar("OpClass", bound=type[Op])
@@ -35,16 +26,8 @@ _PRECAUTIONS = (
     *("runs_when_dead", "gives_back_edge", "takes_back_edge"),
 )
 """The traits that only make passes more careful, and so hold for a `Misfit` too."""
-_KINDS: dict[str, type] = {
-    "string": str,
-    "int": int,
-    "float": float,
-    "bool": bool,
-    "type": DType,
-    "shape": ShapeAttr,
-    "tensor": Tensor,
-    "func": FunctionRef,
-}
+_KINDS: dict[str, type] = {"string": str, "int": int, "float": float, "bool": bool}
+_KINDS |= {"type": DType, "shape": ShapeAttr, "tensor": Tensor, "func": FunctionRef}
 _AXES = frozenset(("axis", "batch_dim", "batch_dims", "seq_dim"))
 
 
@@ -273,8 +256,5 @@ def _constant_op(dtype: DType) -> Op:
 def _comparable(value: Any) -> Any:
     """Python equates 0.0 with -0.0 and 1 with True; attributes must not."""
     kind = type(value)
-    if kind is float or kind is bool:
-        return kind, repr(value)
-    if kind is tuple and value and type(value[0]) in (float, bool):
-        return kind, repr(value)
-    return value
+    element = type(value[0]) if kind is tuple and value else kind
+    return (kind, repr(value)) if element is float or element is bool else value

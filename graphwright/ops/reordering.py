@@ -3,24 +3,16 @@
 from __future__ import annotations
 
 import abc
+import itertools
 import math
+from typing import Any
 
 import numpy as np
 
-from graphwright.ir import (
-    Array,
-    Computed,
-    Dim,
-    Inferred,
-    Op,
-    Shape,
-    ShapeError,
-    TensorType,
-    shapes,
-)
+from graphwright.ir import Array, Computed, Dim, Inferred, Shape, ShapeError, TensorType, shapes
 from graphwright.ir.traits import CLEAR, Ports
 from graphwright.ops import indices, padding
-from graphwright.ops.families import Formatted, KeepsShape
+from graphwright.ops.families import DataMovement, Formatted, KeepsShape
 from graphwright.ops.registry import derive, register
 from graphwright.ops.strict import decline
 
@@ -46,7 +38,6 @@ derive(_Reordering, "Reverse", precision=CLEAR)
 @register()
 class ReverseSequence(_Reordering):
     precision = CLEAR
-
     seq_dim: int
     batch_dim: int
 
@@ -83,24 +74,16 @@ def _blocks(block_shape: Array, rank: int) -> tuple[int, ...]:
     return blocks
 
 
-def _interleaved(a: tuple[int, ...], b: tuple[int, ...]) -> list[int]:
-    return [item for pair in zip(a, b, strict=True) for item in pair]
-
-
 @register()
-class SpaceToBatchND(Op):
-    moves_data = True
-    precision = CLEAR
-
+class SpaceToBatchND(DataMovement):
     def infer(self, x: TensorType, block_shape: TensorType, paddings: TensorType) -> Inferred:
         blocks, pads = block_shape.ints, indices.as_shape(paddings)
         if not x.shape or blocks is None or pads is None:
             return indices.unsized(x)
         padded = padding.padded_shape(x.shape[1 : 1 + len(blocks)], pads)
         batch = shapes.product((x.shape[0], *blocks))
-        return x.with_shape(
-            (batch, *map(shapes.quotient, padded, blocks), *x.shape[1 + len(blocks) :])
-        )
+        grid = map(shapes.quotient, padded, blocks)
+        return x.with_shape((batch, *grid, *x.shape[1 + len(blocks) :]))
 
     def compute(self, x: Array, block_shape: Array, paddings: Array) -> Computed:
         blocks = _blocks(block_shape, x.ndim)
@@ -110,7 +93,7 @@ class SpaceToBatchND(Op):
         if any(size % block for size, block in zip(padded.shape[1:], blocks, strict=False)):
             raise ShapeError("the blocks must divide the padded sizes")
         grid = tuple(size // block for size, block in zip(padded.shape[1:], blocks, strict=False))
-        split = padded.reshape((len(x), *_interleaved(grid, blocks), *rest))
+        split = padded.reshape((len(x), *itertools.chain(*zip(grid, blocks, strict=True)), *rest))
         moved = np.moveaxis(split, range(2, 2 * n + 1, 2), range(n))
         return moved.reshape((len(x) * math.prod(blocks), *grid, *rest))
 
@@ -123,10 +106,7 @@ def _cropped(size: Dim, before: Dim, after: Dim) -> Dim:
 
 
 @register()
-class BatchToSpaceND(Op):
-    moves_data = True
-    precision = CLEAR
-
+class BatchToSpaceND(DataMovement):
     def _shape(self, shape: Shape, blocks: tuple[int, ...], crops: Shape) -> Shape:
         if len(blocks) >= len(shape) or len(crops) != 2 * len(blocks):
             raise ShapeError("each block size needs a spatial axis and two crops")
@@ -140,7 +120,7 @@ class BatchToSpaceND(Op):
             return indices.unsized(x)
         return x.with_shape(self._shape(x.shape, blocks, pads))
 
-    def compute(self, x: Array, block_shape: Array, crops: Array) -> Computed:
+    def compute(self, x: Array, block_shape: Array, crops: Array) -> Any:
         blocks = _blocks(block_shape, x.ndim)
         n, pads = len(blocks), padding.padding_pairs(crops, len(blocks))
         shape = shapes.all_ints(self._shape(x.shape, blocks, sum(pads, ())))
@@ -150,15 +130,12 @@ class BatchToSpaceND(Op):
         moved = np.moveaxis(split, range(n), range(2, 2 * n + 1, 2))
         spatial = [size * block for size, block in zip(x.shape[1:], blocks, strict=False)]
         whole = moved.reshape((shape[0], *spatial, *shape[1 + n :]))
-        view: Array = whole[indices.box((0, *(before for before, _ in pads)), shape[: 1 + n])]
-        return view
+        return indices.box_of(whole, (0, *(before for before, _ in pads)), shape[: 1 + n])
 
 
-class _DepthBlocks(Formatted, abc.ABC):
+class _DepthBlocks(Formatted, DataMovement, abc.ABC):
     """Trades square blocks of pixels against channels."""
 
-    moves_data = True
-    precision = CLEAR
     ports = Ports()
     has_onednn_kernel = False
     block_size: int

@@ -92,11 +92,8 @@ class Save(Op):
 
 derive(Op, "ReadFile MatchingFiles ImmutableConst", declared_effect=Effect.READS)
 # These run code, read files or change the process, although their signatures look pure.
-derive(
-    Op,
-    "PyFuncStateless GenerateVocabRemapping MlirPassthroughOp CustomAggregator",
-    declared_harmless=False,
-)
+derive(Op, "PyFuncStateless GenerateVocabRemapping", declared_harmless=False)
+derive(Op, "MlirPassthroughOp CustomAggregator", declared_harmless=False)
 
 
 @register("DecodeProtoV2", "EncodeProto")
@@ -179,13 +176,8 @@ class _CrossDevice(ContextBound):
     blocks = True
 
 
-@register_matching(
-    r"""
-    \w*(TPU|Xla|Collective|AllToAll|Dataset|DTensor|Relayout)\w* (Debug|Copy)\w* Batch Unbatch
-    """
-)
-class _OtherContextBound(ContextBound):
-    pass
+register_matching(r"\w*(TPU|Xla|Collective|AllToAll|Dataset|DTensor|Relayout)\w*")(ContextBound)
+register_matching(r"(Debug|Copy)\w* Batch Unbatch")(ContextBound)
 
 
 @register_matching(r"\w*(Queue|[Ss]tage|Barrier|Accumulator)\w*")
@@ -201,9 +193,8 @@ class SummaryOp(Op):
     """An op that makes or writes a record for TensorBoard."""
 
 
-@register_matching(r"_Mkl(Native)?(Fused)?((Batch)?MatMul|Einsum|(Depthwise)?Conv[23][Dd]\w*)")
-class _OneDnnContraction(Contraction):
-    pass
+_ONEDNN_PRODUCTS = r"_Mkl(Native)?(Fused)?((Batch)?MatMul|Einsum|(Depthwise)?Conv[23][Dd]\w*)"
+register_matching(_ONEDNN_PRODUCTS)(Contraction)
 
 
 @register_matching(r"\w+(Grad|Backprop\w*)")
@@ -211,9 +202,7 @@ class _OtherGradient(Op):
     is_backward = True
 
 
-@register_matching(r"\w*(Gather|Scatter|Segment|Sparse|InTopK|Bincount)\w*")
-class _OtherIndexing(Indexing):
-    pass
+register_matching(r"\w*(Gather|Scatter|Segment|Sparse|InTopK|Bincount)\w*")(Indexing)
 
 
 @register_matching(r"Ragged\w+")

@@ -4,15 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from graphwright.ir import (
-    Array,
-    Computed,
-    Inferred,
-    ShapeError,
-    TensorType,
-    Unsupported,
-    shapes,
-)
+from graphwright.ir import Array, Computed, Inferred, ShapeError, TensorType, Unsupported, shapes
+from graphwright.ir.shapes import Dim
 from graphwright.ops import indices
 from graphwright.ops.families import ADD, MAX, MIN, SUB, Combining, Indexing, KeepsShape
 from graphwright.ops.indexing import coordinates
@@ -98,10 +91,8 @@ class SparseToDense(Indexing):
     moves_data = True
     validate_indices: bool
 
-    def infer(
-        self, where: TensorType, shape: TensorType, values: TensorType, filler: TensorType
-    ) -> Inferred:
-        return values.with_shape(indices.as_shape(shape))
+    def infer(self, _: TensorType, shape: TensorType, *values: TensorType) -> Inferred:
+        return values[0].with_shape(indices.as_shape(shape))
 
     def compute(self, where: Array, shape: Array, values: Array, filler: Array) -> Computed:
         dims = indices.sizes(shape)
@@ -122,8 +113,7 @@ class SparseToDense(Indexing):
 
 @register("DynamicStitch", "ParallelDynamicStitch")
 class DynamicStitch(Indexing):
-    moves_data = True
-    bounded = True
+    moves_data = bounded = True
     N: int
 
     def infer(self, *inputs: TensorType) -> Inferred:
@@ -137,17 +127,13 @@ class DynamicStitch(Indexing):
         known = [positions for where in places if (positions := where.ints) is not None]
         last = max((i for positions in known for i in positions), default=-1)
         if len(known) == self.N and row == () and indices.is_followed(parts[0].dtype, (last + 1,)):
-            pairs = zip(known, parts, strict=True)
-            written = {
-                i: x
-                for at, part in pairs
-                for i, x in zip(at, part.items or [None] * len(at), strict=True)
-            }
+            written: dict[int, Dim] = {}
+            for at, part in zip(known, parts, strict=True):
+                written.update(zip(at, part.items or [None] * len(at), strict=True))
             # Where the order of writes is open, so is the result of two to one place.
             if self.name == "DynamicStitch" or len(written) == sum(map(len, known)):
-                return indices.holding(
-                    parts[0].dtype, (last + 1,), tuple(map(written.get, range(last + 1)))
-                )
+                items = tuple(map(written.get, range(last + 1)))
+                return indices.holding(parts[0].dtype, (last + 1,), items)
         return parts[0].with_shape((max(last + 1, 0) if len(known) == self.N else None, *row))
 
     def compute(self, *inputs: Array) -> Computed:
@@ -161,11 +147,11 @@ class DynamicStitch(Indexing):
         rows = np.concatenate([part.reshape((where.size, *row)) for where, part in pairs])
         # The last write to a position wins, so look for the first from the end.
         written, latest = np.unique(order[::-1], return_index=True)
+        result: Array = rows[::-1][latest]
         if not np.array_equal(written, np.arange(len(written))):
             decline("a row that nothing is written to is left uninitialized")
             indices.require_within(written, int(written[-1]) + 1)
             sparse = np.full((written[-1] + 1, *row), indices.zero_like(rows))
-            sparse[written] = rows[::-1][latest]
+            sparse[written] = result
             return sparse
-        result: Array = rows[::-1][latest]
         return result

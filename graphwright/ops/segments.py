@@ -6,14 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from graphwright.ir import (
-    Array,
-    Computed,
-    Inferred,
-    ShapeError,
-    TensorType,
-    dtypes,
-)
+from graphwright.ir import Array, Computed, Inferred, ShapeError, TensorType, dtypes
 from graphwright.ir.traits import DENY, SUM
 from graphwright.ops import indices
 from graphwright.ops.families import ADD, MAX, MIN, MUL, Combining, Indexing
@@ -121,20 +114,17 @@ derive(UnsortedSegments, "UnsortedSegmentProd", combiner=MUL, exact=False)
 SPARSE = ("SparseSegmentSum", "SparseSegmentMean", "SparseSegmentSqrtN")
 
 
-def segment_divisors(name: str, counts: Array, rank: int) -> Array:
+def segment_divisors(name: str, counts: Array, rank: int) -> Any:
     """Compute what the sum of each segment of these sizes is divided by."""
     power = 1 if "Mean" in name else 0.5 if "SqrtN" in name else 0
-    divisors: Array = counts.clip(1) ** power
-    return divisors.reshape(-1, *[1] * (rank - 1))
+    return (counts.clip(1) ** power).reshape(-1, *[1] * (rank - 1))
 
 
 @register(*SPARSE, *(f"{name}WithNumSegments" for name in SPARSE))
 class SparseSegments(Indexing):
     """Gathers rows, and reduces them by segment."""
 
-    def infer(
-        self, x: TensorType, rows: TensorType, ids: TensorType, *count: TensorType
-    ) -> Inferred:
+    def infer(self, x: TensorType, _: TensorType, ids: TensorType, *count: TensorType) -> Inferred:
         return None if count else _segmented(x, ids)
 
     def run(self, x: Array, rows: Array, ids: Array, count: Array | None = None) -> Computed:
@@ -143,10 +133,8 @@ class SparseSegments(Indexing):
         indices.require_within(ids, segments)
         total = np.zeros((segments, *x.shape[1:]), x.dtype)
         np.add.at(total, ids, x[rows])
-        means: Array = total / segment_divisors(
-            self.name, np.bincount(ids, minlength=segments), x.ndim
-        )
-        return means
+        counts = np.bincount(ids, minlength=segments)
+        return np.asarray(total / segment_divisors(self.name, counts, x.ndim))
 
 
 @register(*(f"{name}Grad" for name in SPARSE))

@@ -6,30 +6,20 @@ from typing import Any
 
 import numpy as np
 
-from graphwright.ir import (
-    Array,
-    Computed,
-    Inferred,
-    Op,
-    ShapeError,
-    TensorType,
-    shapes,
-)
+from graphwright.ir import Array, Computed, Inferred, ShapeError, TensorType, shapes
 from graphwright.ir.traits import CLEAR, OF_LOWER_BOUND, SMOOTH, Ports
 from graphwright.ops.elementwise import require_broadcastable
-from graphwright.ops.families import KeepsShape
+from graphwright.ops.families import DataMovement, KeepsShape
 from graphwright.ops.numeric import LONG_UNSIGNED, REAL, Numeric, require_total_order
 from graphwright.ops.registry import register
 from graphwright.ops.strict import decline
 
 
 @register()
-class Select(Op):
+class Select(DataMovement):
     """The condition is a scalar, has one element for each row, or has the branches' shape."""
 
-    moves_data = True
     may_overwrite_operand = True
-    precision = CLEAR
     ports = Ports(None)
 
     def infer(self, condition: TensorType, x: TensorType, y: TensorType) -> Inferred:
@@ -46,10 +36,8 @@ class Select(Op):
 
 
 @register()
-class SelectV2(Op):
-    moves_data = True
+class SelectV2(DataMovement):
     elementwise = True
-    precision = CLEAR
 
     def infer(self, condition: TensorType, x: TensorType, y: TensorType) -> Inferred:
         return x.with_shape(shapes.broadcast(shapes.broadcast(x.shape, y.shape), condition.shape))

@@ -7,21 +7,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from graphwright.ir import (
-    Array,
-    Computed,
-    Dim,
-    Inferred,
-    Op,
-    Shape,
-    ShapeError,
-    Symbolic,
-    TensorType,
-    Unsupported,
-    shapes,
-)
-from graphwright.ir.traits import CLEAR, INHERITED, SMOOTH, STEP, Outputs, Ports
+from graphwright.ir import Array, Computed, Inferred, Op, Unsupported, shapes
+from graphwright.ir.shapes import Dim, Shape, ShapeError, Symbolic, TensorType
+from graphwright.ir.traits import INHERITED, SMOOTH, STEP, Outputs, Ports
 from graphwright.ops import indices
+from graphwright.ops.families import DataMovement
 from graphwright.ops.measuring import may_be_one
 from graphwright.ops.registry import derive, register
 
@@ -82,16 +72,14 @@ def _resolved(source: Shape | None, target: Shape) -> Shape:
 
 
 def _reshaped(x: TensorType, shape: Shape) -> TensorType:
-    if x.items is None or shapes.all_ints(shape) is None:
-        return TensorType(x.dtype, shape)
-    return TensorType(x.dtype, shape, x.items)
+    is_followed = x.items is not None and shapes.all_ints(shape) is not None
+    return TensorType(x.dtype, shape, x.items if is_followed else None)
 
 
-class Rearrangement(Op):
+class Rearrangement(DataMovement):
     """An op that gives all elements of its first operand once: a reshape or a transpose."""
 
-    moves_data = keeps_splats = True
-    precision, sign = CLEAR, INHERITED
+    keeps_splats, sign = True, INHERITED
 
 
 class Reshaping(Rearrangement):
@@ -161,40 +149,34 @@ def _permutation(order: tuple[int, ...], rank: int) -> tuple[int, ...]:
     return axes
 
 
-def _transposed(x: TensorType, perm: TensorType) -> TensorType:
-    order = perm.ints
-    if order is None:
-        listed = indices.entries(perm)
-        return indices.unsized(x) if listed is None else x.with_shape((None,) * len(listed))
-    shape = x.dims(len(order))
-    result = x.with_shape(tuple([shape[axis] for axis in _permutation(order, len(order))]))
-    if x.items and (sizes := shapes.all_ints(shape)):
-        places = np.arange(len(x.items)).reshape(sizes).transpose(order).flat
-        return result._replace(items=tuple(x.items[place] for place in places))
-    return result
-
-
-@register()
-class Transpose(Rearrangement):
-    ports = Ports(axes=1, outputs=Outputs.SAME)
-
+class _Transposing(Op):
     def infer(self, x: TensorType, perm: TensorType) -> Inferred:
-        return _transposed(x, perm)
+        order = perm.ints
+        if order is None:
+            listed = indices.entries(perm)
+            return indices.unsized(x) if listed is None else x.with_shape((None,) * len(listed))
+        shape = x.dims(len(order))
+        result = x.with_shape(tuple([shape[axis] for axis in _permutation(order, len(order))]))
+        if x.items and (sizes := shapes.all_ints(shape)):
+            places = np.arange(len(x.items)).reshape(sizes).transpose(order).flat
+            return result._replace(items=tuple(x.items[place] for place in places))
+        return result
 
-    def compute(self, x: Array, perm: Array) -> Computed:
+    def compute(self, x: Array, perm: Array) -> Array:
         return x.transpose(_permutation(indices.vector(perm), x.ndim))
 
 
 @register()
-class ConjugateTranspose(Op):
+class Transpose(_Transposing, Rearrangement):
+    ports = Ports(axes=1, outputs=Outputs.SAME)
+
+
+@register()
+class ConjugateTranspose(_Transposing):
     conditioning = SMOOTH
 
-    def infer(self, x: TensorType, perm: TensorType) -> Inferred:
-        return _transposed(x, perm)
-
-    def compute(self, x: Array, perm: Array) -> Computed:
-        moved = x.transpose(_permutation(indices.vector(perm), x.ndim))
-        return moved.conj() if x.dtype.kind == "c" else moved
+    def compute(self, x: Array, perm: Array) -> Array:
+        return super().compute(x.conj() if x.dtype.kind == "c" else x, perm)
 
 
 @register()

@@ -13,9 +13,7 @@ from graphwright.ops import indices
 from graphwright.ops.numeric import namespace
 from graphwright.ops.registry import register
 
-TRANSFORMS = tuple(
-    f"{kind}{rank}" for kind in ("FFT", "IFFT", "RFFT", "IRFFT") for rank in ("", "2D", "3D")
-)
+TRANSFORMS = tuple(f"{kind}FFT{rank}" for kind in ("", "I", "R", "IR") for rank in ("", "2D", "3D"))
 _LEAST_ENERGY = 1e-12
 
 
@@ -39,10 +37,9 @@ class DecodeWav(Op):
                 raise ValueError("only 16-bit samples can be read")
             data, rate = sound.readframes(sound.getnframes()), sound.getframerate()
             samples = np.frombuffer(data, "<i2").reshape(-1, sound.getnchannels()) / 2**15
-        wanted = self.attr("desired_samples"), self.attr("desired_channels")
-        count, channels = (
-            have if want < 0 else want for want, have in zip(wanted, samples.shape, strict=True)
-        )
+        count, channels = self.attr("desired_samples"), self.attr("desired_channels")
+        count = len(samples) if count < 0 else count
+        channels = samples.shape[1] if channels < 0 else channels
         samples = samples[:count, np.minimum(np.arange(channels), samples.shape[1] - 1)]
         return [np.pad(samples, [(0, count - len(samples)), (0, 0)]), np.array(rate)]
 
@@ -62,13 +59,11 @@ class AudioSpectrogram(Op):
 class Mfcc(Op):
     def run(self, powers: Array, rate: Array) -> Computed:
         bands = self.attr("filterbank_channel_count")
-        energies = np.sqrt(powers, dtype=np.float64) @ self._filter_bank(
-            powers.shape[-1], int(rate)
-        )
+        bank = self._filter_bank(powers.shape[-1], int(rate))
+        energies = np.sqrt(powers, dtype=np.float64) @ bank
         phases = np.outer(np.arange(bands) + 0.5, np.arange(self.attr("dct_coefficient_count")))
         cosines = math.sqrt(2 / bands) * np.cos(np.pi / bands * phases)
-        coefficients: Array = np.log(np.maximum(energies, _LEAST_ENERGY)) @ cosines
-        return coefficients
+        return np.asarray(np.log(np.maximum(energies, _LEAST_ENERGY)) @ cosines)
 
     def _filter_bank(self, bins: int, rate: int) -> Array:
         """Triangles that are evenly spaced on the mel scale."""

@@ -44,15 +44,14 @@ def _registered(name: str) -> Signature:
 
 def from_op_def(op: OpDef) -> Signature:
     """Convert an OpDef."""
+    restricted = (a for a in op.attr if a.allowed_values.HasField("list"))
     return Signature(
         name=op.name,
         inputs=tuple(map(_argument, op.input_arg)),
         outputs=tuple(map(_argument, op.output_arg)),
         attr_kinds={attr.name: attr.type for attr in op.attr},
         defaults={a.name: _plain(a.default_value) for a in op.attr if a.HasField("default_value")},
-        allowed={
-            a.name: _plain(a.allowed_values) for a in op.attr if a.allowed_values.HasField("list")
-        },
+        allowed={a.name: _plain(a.allowed_values) for a in restricted},
         minimums={a.name: a.minimum for a in op.attr if a.has_minimum},
         is_stateful=op.is_stateful,
     )

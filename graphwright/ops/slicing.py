@@ -7,19 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from graphwright.ir import (
-    Array,
-    Computed,
-    Dim,
-    Inferred,
-    Op,
-    Shape,
-    ShapeError,
-    TensorType,
-    shapes,
-)
+from graphwright.ir import Array, Computed, Dim, Inferred, Op, Shape, ShapeError, TensorType, shapes
 from graphwright.ir.traits import CLEAR, Ports
 from graphwright.ops import indices
+from graphwright.ops.families import DataMovement
 from graphwright.ops.registry import register
 
 _MAX_RANK = 8
@@ -40,12 +31,8 @@ class _Span(NamedTuple):
         return slice(begin, None if self.open_end else self.end, self.stride)
 
     def positions(self, size: Dim) -> range | None:
-        if (
-            isinstance(size, int)
-            and isinstance(self.stride, int)
-            and (self.open_begin or isinstance(self.begin, int))
-            and (self.open_end or isinstance(self.end, int))
-        ):
+        begin, end = 0 if self.open_begin else self.begin, 0 if self.open_end else self.end
+        if isinstance(size, int) and shapes.all_ints((begin, end, self.stride)):
             return range(size)[self.as_slice()]
         return None
 
@@ -112,10 +99,10 @@ class Masked(Op):
                 parts.append(_Span(begin[i], end[i], stride, *left_out))
         return parts
 
-    def _cuts(self, shape: Shape, *bounds: TensorType) -> list[tuple[Any, Dim]] | None:
+    def _cuts(self, shape: Shape | None, *bounds: TensorType) -> list[tuple[Any, Dim]] | None:
         """The subscript without its ellipsis, and the size of the axis that each part cuts."""
         begin, end, strides = map(indices.entries, bounds)
-        if begin is None or end is None or strides is None:
+        if shape is None or begin is None or end is None or strides is None:
             return None
         parts = self._subscript(begin, end, strides)
         if ... not in parts:
@@ -167,11 +154,8 @@ class Masked(Op):
             old, new = old + (part is not None), new + (type(part) is not _Point)
         return found
 
-    def index(
-        self, begin: tuple[int, ...], end: tuple[int, ...], strides: tuple[int, ...]
-    ) -> tuple[Any, ...]:
-        """Make the NumPy index: a slice, an int, None or Ellipsis for each entry of the
-        operands."""
+    def index(self, begin: Shape, end: Shape, strides: Shape) -> tuple[Any, ...]:
+        """Make the NumPy index: a slice, an int, None or Ellipsis for each entry."""
         parts = self._subscript(begin, end, strides)
         for i, part in enumerate(parts):
             if type(part) is _Span:
@@ -180,13 +164,12 @@ class Masked(Op):
                 parts[i] = part.position
         return tuple(parts)
 
-    def view(self, x: Array, begin: Array, end: Array, strides: Array) -> Array:
+    def view(self, x: Array, begin: Array, end: Array, strides: Array) -> Any:
         """Subscript an array without copying it."""
         indices.require_rank_at_most(x.ndim, _MAX_RANK)
         index = self.index(indices.vector(begin), indices.vector(end), indices.vector(strides))
         # With an ellipsis, NumPy gives a view even of a single element.
-        view: Array = x[index if ... in index else (*index, ...)]
-        return view
+        return x[index if ... in index else (*index, ...)]
 
 
 @register()
@@ -195,23 +178,16 @@ class StridedSlice(Masked):
     precision = CLEAR
     ports = Ports((0,), (1, 2, 3))
 
-    def is_whole(
-        self, x: TensorType, begin: TensorType, end: TensorType, strides: TensorType
-    ) -> bool:
+    def is_whole(self, x: TensorType, *bounds: TensorType) -> bool:
         """Whether the output equals the input in every run."""
         try:
-            cuts = None if x.shape is None else self._cuts(x.shape, begin, end, strides)
+            cuts = self._cuts(x.shape, *bounds)
         except ShapeError:
             return False
-        return cuts is not None and all(
-            type(part) is _Span and part.is_whole(size) for part, size in cuts
-        )
+        return cuts is not None and all(type(cut) is _Span and cut.is_whole(n) for cut, n in cuts)
 
-    def infer(
-        self, x: TensorType, begin: TensorType, end: TensorType, strides: TensorType
-    ) -> Inferred:
-        cuts = None if x.shape is None else self._cuts(x.shape, begin, end, strides)
-        if cuts is None:
+    def infer(self, x: TensorType, *bounds: TensorType) -> Inferred:
+        if (cuts := self._cuts(x.shape, *bounds)) is None:
             return None
         shape: list[Dim] = []
         for part, size in cuts:
@@ -225,7 +201,7 @@ class StridedSlice(Masked):
             items = None if None in positions else indices.picked(x, positions)
         return TensorType(x.dtype, tuple(shape), items)
 
-    def compute(self, x: Array, begin: Array, end: Array, strides: Array) -> Computed:
+    def compute(self, x: Array, begin: Array, end: Array, strides: Array) -> Any:
         return self.view(x, begin, end, strides)
 
 
@@ -238,11 +214,10 @@ class StridedSliceGrad(Masked):
     def infer(self, shape: TensorType, *_: TensorType) -> Inferred:
         return TensorType(self.output_dtypes[0], indices.as_shape(shape))
 
-    def compute(
-        self, shape: Array, begin: Array, end: Array, strides: Array, dy: Array
-    ) -> Computed:
+    def compute(self, *operands: Array) -> Computed:
+        shape, *bounds, dy = operands
         result = np.full(indices.sizes(shape), indices.zero_like(dy))
-        window = self.view(result, begin, end, strides)
+        window = self.view(result, *bounds)
         if window.shape != dy.shape:
             raise ShapeError("the gradient must have the shape of the slice")
         window[...] = dy
@@ -262,10 +237,8 @@ def _extent(size: Dim, begin: Dim, wanted: Dim) -> Dim:
 
 
 @register()
-class Slice(Op):
-    moves_data = True
+class Slice(DataMovement):
     reads_part = keeps_splats = True
-    precision = CLEAR
     ports = Ports((0,), (1, 2))
 
     def infer(self, x: TensorType, begin: TensorType, size: TensorType) -> Inferred:
@@ -280,12 +253,11 @@ class Slice(Op):
             return TensorType(x.dtype, shape, indices.picked(x, spans))
         return x.with_shape(shape)
 
-    def compute(self, x: Array, begin: Array, size: Array) -> Computed:
+    def compute(self, x: Array, begin: Array, size: Array) -> Any:
         indices.require_rank_at_most(x.ndim, _MAX_RANK)
         starts, wanted = indices.vector(begin), indices.vector(size)
         if not len(starts) == len(wanted) == x.ndim:
             raise ShapeError("begin and size must have one element for each axis")
         extents = shapes.all_ints(tuple(map(_extent, x.shape, starts, wanted)))
         assert extents is not None
-        view: Array = x[indices.box(starts, extents)]
-        return view
+        return indices.box_of(x, starts, extents)

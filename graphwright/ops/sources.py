@@ -14,16 +14,15 @@ from graphwright.ir import (
     Inferred,
     Op,
     Role,
-    Shape,
     Signature,
     Tensor,
-    TensorType,
     Value,
     dtypes,
 )
+from graphwright.ir.shapes import Shape, TensorType
 from graphwright.ir.sizes import Types
-from graphwright.ir.traits import CLEAR, INHERITED, SMOOTH, Ports
-from graphwright.ops.families import Forwarding
+from graphwright.ir.traits import INHERITED, SMOOTH, Ports
+from graphwright.ops.families import DataMovement, Forwarding
 from graphwright.ops.registry import derive, register
 
 _FIRST_PRODUCER_WITH_SCALARS = 22
@@ -32,7 +31,6 @@ _FIRST_PRODUCER_WITH_SCALARS = 22
 @register()
 class Const(Op):
     is_resident = True
-
     value: Tensor
 
     def infer(self) -> Inferred:
@@ -107,10 +105,9 @@ class NoOp(Op):
 
 
 @register()
-class Identity(Forwarding):
-    moves_data = is_row_wise = True
-    is_view = True
-    precision, sign = CLEAR, INHERITED
+class Identity(Forwarding, DataMovement):
+    is_view = is_row_wise = True
+    sign = INHERITED
     ports = Ports()
 
     def infer(self, x: TensorType) -> Inferred:
@@ -134,10 +131,8 @@ derive(Op, "_ListToArray _ArrayToList", conditioning=SMOOTH)
 
 
 @register()
-class IdentityN(Forwarding):
-    moves_data = True
+class IdentityN(Forwarding, DataMovement):
     is_view = True
-    precision = CLEAR
 
     @property
     def float32_attrs(self) -> tuple[str, ...]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -80,10 +81,9 @@ class Bound(Op):
 
 @register()
 class Bucketize(Op):
-    def run(self, x: Array) -> Computed:
+    def run(self, x: Array) -> Any:
         xp, boundaries = namespace(x), np.array(self.attr("boundaries"), np.float32)
-        buckets: Array = xp.searchsorted(boundaries, x, side="right")
-        return buckets
+        return xp.searchsorted(boundaries, x, side="right")
 
 
 @register()

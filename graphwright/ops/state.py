@@ -5,17 +5,7 @@ from __future__ import annotations
 from typing import ClassVar
 
 from graphwright.ir import DType, Effect, Inferred, Op, ShapeAttr, TensorType, dtypes
-from graphwright.ops.families import (
-    ADD,
-    DIV,
-    MUL,
-    SUB,
-    Combiner,
-    Combining,
-    Indexing,
-    KeepsShape,
-    Measurement,
-)
+from graphwright.ops.families import Combiner, Combining, Indexing, KeepsShape, Measurement
 from graphwright.ops.registry import derive, register, register_matching
 from graphwright.ops.slicing import Masked
 
@@ -25,10 +15,9 @@ ANONYMOUS = "cd2c89b7-88b7-44c8-ad83-06c2a9158347"
 
 def makes_resource(op: Op) -> bool:
     """Whether the op creates a variable, a table, a queue or the like, and does not pass one on."""
-    is_new_handle = op.output_dtypes == (dtypes.RESOURCE,) and not (
-        op.functions or dtypes.RESOURCE in op.input_dtypes
-    )
-    return op.attr("shared_name") is not None or (is_new_handle and op.name != "_Arg")
+    may_pass_on = op.functions or dtypes.RESOURCE in op.input_dtypes or op.name == "_Arg"
+    is_new_handle = op.output_dtypes == (dtypes.RESOURCE,) and not may_pass_on
+    return op.attr("shared_name") is not None or is_new_handle
 
 
 @register("VarHandleOp", "Variable", "VariableV2")
@@ -119,8 +108,8 @@ class Assign(Assignment):
     flops_per_element = 0
 
 
-derive(Assignment, "AssignAdd AssignAddVariableOp", combiner=ADD)
-derive(Assignment, "AssignSub AssignSubVariableOp", combiner=SUB)
+derive(Assignment, "AssignAdd AssignAddVariableOp", combiner=Combiner.ADD)
+derive(Assignment, "AssignSub AssignSubVariableOp", combiner=Combiner.SUB)
 
 
 class VariableScatter(VariableUpdate, Combining, Indexing):
@@ -132,7 +121,7 @@ class VariableScatter(VariableUpdate, Combining, Indexing):
 
 for _how in Combiner:
     derive(VariableScatter, f"Scatter{_how.value} ResourceScatter{_how.value}", combiner=_how)
-    if _how not in (MUL, DIV):
+    if _how not in (Combiner.MUL, Combiner.DIV):
         _name = f"ScatterNd{_how.value}"
         derive(VariableScatter, f"{_name} Resource{_name}", combiner=_how, is_nd=True)
 
@@ -161,5 +150,5 @@ class InPlace(Combining, KeepsShape):
 
 
 derive(InPlace, "InplaceUpdate _ParallelConcatUpdate")
-derive(InPlace, "InplaceAdd", combiner=ADD)
-derive(InPlace, "InplaceSub", combiner=SUB)
+derive(InPlace, "InplaceAdd", combiner=Combiner.ADD)
+derive(InPlace, "InplaceSub", combiner=Combiner.SUB)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import operator
 import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -32,14 +33,9 @@ def encoded(op: Op, attr: str) -> bytes:
     return str(op.attr(attr)).encode(errors="surrogateescape")
 
 
-def _by_case(op: Op, text: bytes) -> bytes:
-    method = op.name.removeprefix("String").lower()
-    changed: bytes = (
-        getattr(text.decode(), method)().encode()
-        if op.attr("encoding")
-        else getattr(text, method)()
-    )
-    return changed
+def _by_case(op: Op, text: bytes) -> Any:
+    change = operator.methodcaller(op.name.removeprefix("String").lower())
+    return change(text.decode()).encode() if op.attr("encoding") else change(text)
 
 
 def _spelled(op: Op, item: Any) -> bytes:

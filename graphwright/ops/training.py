@@ -59,17 +59,13 @@ def _proximal_descent(_: Op, var: Array, alpha: Array, l1: Array, l2: Array, gra
 
 
 @_optimizer("Momentum")
-def _with_momentum(
-    op: Op, var: Array, accum: Array, lr: Array, grad: Array, momentum: Array
-) -> New:
+def _momentum(op: Op, var: Array, accum: Array, lr: Array, grad: Array, momentum: Array) -> New:
     accum = accum * momentum + grad
     return var - lr * (grad + accum * momentum if op.attr("use_nesterov") else accum), accum
 
 
 @_optimizer("KerasMomentum")
-def _keras_momentum(
-    op: Op, var: Array, accum: Array, lr: Array, grad: Array, momentum: Array
-) -> New:
+def _keras(op: Op, var: Array, accum: Array, lr: Array, grad: Array, momentum: Array) -> New:
     accum = accum * momentum - lr * grad
     return var + (accum * momentum - lr * grad if op.attr("use_nesterov") else accum), accum
 
@@ -81,25 +77,15 @@ def _adagrad(op: Op, var: Array, accum: Array, lr: Array, grad: Array, epsilon: 
 
 
 @_optimizer("ProximalAdagrad")
-def _proximal_adagrad(
-    _: Op, var: Array, accum: Array, lr: Array, l1: Array, l2: Array, grad: Array
-) -> New:
+def _proximal_adagrad(_: Op, var: Array, accum: Array, grad: Array, **k: Array) -> New:
     accum = accum + grad * grad
-    rate = lr / _sqrt(accum)
-    return _shrunk(var - rate * grad, rate, l1, l2), accum
+    rate = k["lr"] / _sqrt(accum)
+    return _shrunk(var - rate * grad, rate, k["l1"], k["l2"]), accum
 
 
 @_optimizer("Adadelta")
-def _adadelta(
-    _: Op,
-    var: Array,
-    accum: Array,
-    accum_update: Array,
-    lr: Array,
-    rho: Array,
-    epsilon: Array,
-    grad: Array,
-) -> New:
+def _adadelta(_: Op, var: Array, accum: Array, accum_update: Array, grad: Array, **k: Array) -> New:
+    lr, rho, epsilon = k["lr"], k["rho"], k["epsilon"]
     accum = accum * rho + grad * grad * (1 - rho)
     step = _sqrt(accum_update + epsilon) / _sqrt(accum + epsilon) * grad
     return var - lr * step, accum, accum_update * rho + step * step * (1 - rho)
@@ -134,23 +120,12 @@ def _rms_prop(
 
 
 @_optimizer("Ftrl", "FtrlV2")
-def _ftrl(
-    op: Op,
-    var: Array,
-    accum: Array,
-    linear: Array,
-    grad: Array,
-    lr: Array,
-    l2_shrinkage: Any = 0,
-    **k: Array,
-) -> New:
+def _ftrl(op: Op, var: Array, accum: Array, linear: Array, grad: Array, **k: Array) -> New:
+    lr, l2_shrinkage = k["lr"], k.get("l2_shrinkage", 0)
     scale = lr if op.attr("multiply_linear_by_lr") else 1
     grown = accum + grad * grad
     before, after = accum ** -k["lr_power"], grown ** -k["lr_power"]
     linear = linear + (grad + 2 * l2_shrinkage * var - (after - before) / lr * var) * scale
     excess = namespace(linear).clip(linear, -k["l1"] * scale, k["l1"] * scale) - linear
-    return (
-        namespace(excess).where(excess == 0, 0, excess / ((after / lr + 2 * k["l2"]) * scale)),
-        grown,
-        linear,
-    )
+    quadratic = (after / lr + 2 * k["l2"]) * scale
+    return namespace(excess).where(excess == 0, 0, excess / quadratic), grown, linear

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -22,36 +23,14 @@ from graphwright.ir.traits import (
     THRESHOLD,
     Conditioning,
 )
+from graphwright.ops import numeric
 from graphwright.ops.elementwise import POLE, ROUNDS, Gradient, Row, Unary
-from graphwright.ops.numeric import (
-    BOOL,
-    COMPLEX,
-    FLOAT,
-    FULL_FLOAT,
-    INDEX,
-    INTEGER,
-    NO_TYPE,
-    NUMBER,
-    REAL,
-    SIGNED,
-    require_finite,
-    require_headroom,
-    require_no_negative_zero,
-    require_total_order,
-)
+from graphwright.ops.numeric import BOOL, COMPLEX, FLOAT, FULL_FLOAT, INDEX, INTEGER, REAL, SIGNED
 from graphwright.ops.registry import derive, register
 
 _ERFC_FIT = (
-    0.154187677,
-    -0.731044003,
-    1.274340882,
-    -0.851871247,
-    0.047516870,
-    -0.066040031,
-    0.057252596,
-    0.381962183,
-    0.999169039,
-    -1.265473913,
+    *(0.154187677, -0.731044003, 1.274340882, -0.851871247, 0.047516870),
+    *(-0.066040031, 0.057252596, 0.381962183, 0.999169039, -1.265473913),
 )
 """A least-squares fit of log(erfc(x) / t) + x * x in t = 2 / (2 + x), highest power first."""
 
@@ -72,7 +51,7 @@ def _error_function(function: Callable[[float], float]) -> Callable[[Array], Arr
     """NumPy lacks these. TensorFlow's double-precision kernel gives NaN for huge operands."""
 
     def kernel(x: Array) -> Any:
-        require_headroom(x)
+        numeric.require_headroom(x)
         if x.dtype != np.float32:
             return np.fromiter(map(function, x.flat), np.float64, x.size).reshape(x.shape)
         complement = _complement_in_float32(x)
@@ -85,7 +64,7 @@ def _error_function(function: Callable[[float], float]) -> Callable[[Array], Arr
 
 
 def _sign(x: Array) -> Any:
-    require_total_order(x)
+    numeric.require_total_order(x)
     return np.sign(x)
 
 
@@ -93,15 +72,17 @@ def _round(x: Array) -> Any:
     if dtypes.from_numpy(x.dtype).is_integer:
         return x
     nearest = np.rint(x)
-    require_no_negative_zero(nearest)
+    numeric.require_no_negative_zero(nearest)
     return nearest
 
 
 def _sqrt_grad(y: Array, dy: Array) -> Any:
     dx = 0.5 * dy / np.conj(y)
-    require_finite(dx)  # Only some kernels take 0 / 0 for 0.
+    numeric.require_finite(dx)  # Only some kernels take 0 / 0 for 0.
     return np.where(dy == 0, 0, dx)
 
+
+_SQUASHES: dict[str, Any] = {"precision": INFER, "saturates": True, "is_increasing": True}
 
 # Complex functions with branch cuts or poles are left to TensorFlow. Its vectorized square root
 # and reciprocal refine an estimate, so they are not correctly rounded.
@@ -110,7 +91,7 @@ Unary.define(
     Neg=Row(np.negative, FLOAT | COMPLEX | SIGNED, REAL, precision=CLEAR, is_involution=True),
     Abs=Row(np.abs, FLOAT | SIGNED, REAL, precision=CLEAR, sign=NOT_NEGATIVE, is_idempotent=True),
     Sign=Row(_sign, FLOAT | SIGNED, REAL, conditioning=EDGE, is_idempotent=True),
-    Square=Row(np.square, NUMBER, REAL, precision=DENY, sign=NOT_NEGATIVE),
+    Square=Row(np.square, REAL | COMPLEX, REAL, precision=DENY, sign=NOT_NEGATIVE),
     Reciprocal=Row(np.reciprocal, FLOAT | COMPLEX, precision=DENY, sign=INHERITED, **POLE),
     Inv=Row(np.reciprocal, FLOAT | COMPLEX, precision=DENY, sign=INHERITED, **POLE),
     Sqrt=Row(np.sqrt, FLOAT, precision=INFER, sign=INHERITED, **POLE),
@@ -118,15 +99,8 @@ Unary.define(
     Expm1=Row(np.expm1, FLOAT, precision=DENY, is_increasing=True),
     Log=Row(np.log, FLOAT, precision=DENY, **POLE),
     Log1p=Row(np.log1p, FLOAT, precision=DENY, **POLE),
-    Sigmoid=Row(
-        lambda x: 1 / (1 + np.exp(-x)),
-        FLOAT,
-        precision=INFER,
-        sign=POSITIVE,
-        saturates=True,
-        is_increasing=True,
-    ),
-    Erf=Row(_error_function(math.erf), FLOAT, precision=INFER, saturates=True, is_increasing=True),
+    Sigmoid=Row(lambda x: 1 / (1 + np.exp(-x)), FLOAT, sign=POSITIVE, **_SQUASHES),
+    Erf=Row(_error_function(math.erf), FLOAT, **_SQUASHES),
     Erfc=Row(_error_function(math.erfc), FLOAT, precision=INFER),
     Sin=Row(np.sin, FLOAT, conditioning=THRESHOLD),
     Cos=Row(np.cos, FLOAT, conditioning=THRESHOLD, saturates=True),
@@ -136,7 +110,7 @@ Unary.define(
     Atan=Row(np.arctan, FLOAT),
     Sinh=Row(np.sinh, FLOAT, precision=DENY),
     Cosh=Row(np.cosh, FLOAT, precision=DENY, sign=POSITIVE),
-    Tanh=Row(np.tanh, FLOAT, precision=INFER, saturates=True, is_increasing=True),
+    Tanh=Row(np.tanh, FLOAT, **_SQUASHES),
     Asinh=Row(np.arcsinh, FLOAT),
     Acosh=Row(np.arccosh, FLOAT, conditioning=EDGE),
     Atanh=Row(np.arctanh, FLOAT, conditioning=EDGE),
@@ -162,11 +136,11 @@ derive(Op, "Erfinv Ndtri Lgamma Digamma", conditioning=EDGE)
 @register()
 class Exp(Unary):
     row = Row(np.exp, FLOAT | COMPLEX)
-    accepts, exact_for = FLOAT | COMPLEX, NO_TYPE
+    accepts, exact_for = FLOAT | COMPLEX, numeric.NO_TYPE
     precision, sign = DENY, POSITIVE
     saturates = is_increasing = True
 
-    @property
+    @functools.cached_property
     def conditioning(self) -> Conditioning:
         return THRESHOLD if self.operand_dtype.is_complex else SMOOTH  # As Sin and Cos are.
 

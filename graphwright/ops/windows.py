@@ -18,6 +18,8 @@ from graphwright.ops.strict import decline, strict_only
 _MAX_PADDED_ELEMENTS = 2**26
 _MAX_WINDOW_ELEMENTS = 2**12
 
+Sizes = Sequence[int]
+
 
 def stated_shape(sizes: TensorType, rank: int) -> Shape:
     """Read a vector of sizes as a shape, where the kernel demands this rank."""
@@ -122,20 +124,14 @@ class Sliding(Formatted, Numeric):
             if self.strides[axis] != 1 or dilations[axis] != 1 or any(pads[2 * axis :][:2]):
                 raise ShapeError("the window moves along spatial axes only")
         same = self.padding == "SAME"
-        return [
-            WindowDimension(
-                self.strides[i], dilations[i], None if same else (pads[2 * i], pads[2 * i + 1])
-            )
-            for i in self.spatial_axes
-        ]
+        pairs = [None if same else (pads[2 * i], pads[2 * i + 1]) for i in range(rank)]
+        return [WindowDimension(self.strides[i], dilations[i], pairs[i]) for i in self.spatial_axes]
 
     def positions(self, image: Shape, window: Shape) -> Shape:
         """Count the window's positions along each spatial axis."""
         return tuple(map(WindowDimension.positions, self.dimensions(), image[self.spatial], window))
 
-    def known_pads(
-        self, image: Shape | None, window: Sequence[int]
-    ) -> list[tuple[int, int]] | None:
+    def known_pads(self, image: Shape | None, window: Sizes) -> list[tuple[int, int]] | None:
         """The padding of each spatial axis, unless it depends on a size that is not known."""
         sizes = (image if image and len(image) == self.rank else (None,) * self.rank)[self.spatial]
         found = list(map(WindowDimension.known_pads, self.dimensions(), sizes, window))
@@ -151,7 +147,7 @@ class Sliding(Formatted, Numeric):
         """Transpose an image from channels-last to its format."""
         return x.transpose(0, -1, *range(1, x.ndim - 1)) if self.channel_axis == 1 else x
 
-    def sizes_channels_last(self, sizes: Sequence[int]) -> tuple[int, ...]:
+    def sizes_channels_last(self, sizes: Sizes) -> tuple[int, ...]:
         """Reorder an image's sizes from its format to channels-last."""
         if len(sizes) != self.rank or min(sizes) < 0:
             raise ShapeError(f"expected {self.rank} sizes")
@@ -166,22 +162,19 @@ class Sliding(Formatted, Numeric):
 
     # From here on, images have their channels last.
 
-    def pads(self, image: Sequence[int], window: Sequence[int]) -> list[tuple[int, int]]:
+    def pads(self, image: Sizes, window: Sizes) -> list[tuple[int, int]]:
         """Give the padding of each spatial axis."""
         return list(map(WindowDimension.pads, self.dimensions(), image[1:-1], window))
 
-    def counts(self, image: Sequence[int], window: Sequence[int]) -> tuple[int, ...]:
+    def counts(self, image: Sizes, window: Sizes) -> tuple[int, ...]:
         """Count the window's positions, and decline a window that is too large."""
-        found = shapes.all_ints(
-            tuple(map(WindowDimension.positions, self.dimensions(), image[1:-1], window))
-        )
+        positions = map(WindowDimension.positions, self.dimensions(), image[1:-1], window)
+        found = shapes.all_ints(tuple(positions))
         if not found or not all(found) or math.prod(window) > _MAX_WINDOW_ELEMENTS:
             decline("the window is too large")
         return found or ()
 
-    def _canvas(
-        self, image: Sequence[int], window: Sequence[int]
-    ) -> tuple[list[int], tuple[slice, ...]]:
+    def _canvas(self, image: Sizes, window: Sizes) -> tuple[list[int], tuple[slice, ...]]:
         """The shape of the padded image, and where the image lies in it."""
         pairs = list(zip(image, [(0, 0), *self.pads(image, window), (0, 0)], strict=True))
         shape = [before + size + after for size, (before, after) in pairs]
@@ -189,7 +182,7 @@ class Sliding(Formatted, Numeric):
             decline("the padded image is too large")
         return shape, tuple(slice(before, before + size) for size, (before, _) in pairs)
 
-    def patches(self, x: Array, window: Sequence[int], filler: float = 0) -> Array:
+    def patches(self, x: Array, window: Sizes, filler: float = 0) -> Array:
         """View an image with the axes [batch, positions..., window..., channels]."""
         counts, (shape, inside) = self.counts(x.shape, window), self._canvas(x.shape, window)
         if tuple(shape) != x.shape:
@@ -197,27 +190,21 @@ class Sliding(Formatted, Numeric):
             canvas[inside] = x
             x = canvas
         dimensions = list(zip(self.dimensions(), x.strides[1:-1], strict=True))
-        moves = [s.stride * step for s, step in dimensions] + [
-            s.dilation * step for s, step in dimensions
-        ]
+        moves = [s.stride * step for s, step in dimensions]
+        moves += [s.dilation * step for s, step in dimensions]
         sizes = (len(x), *counts, *window, x.shape[-1])
         steps = (x.strides[0], *moves, x.strides[-1])
         view: Array = np.lib.stride_tricks.as_strided(x, sizes, steps, writeable=False)
         return view
 
-    def taps(self, x: Array, window: Sequence[int], filler: float = 0) -> Iterator[Array]:
+    def taps(self, x: Array, window: Sizes, filler: float = 0) -> Iterator[Array]:
         """Yield for each offset in the window the part of the padded image that passes under it."""
-        by_offset = np.moveaxis(
-            self.patches(x, window, filler), range(-x.ndim + 1, -1), range(x.ndim - 2)
-        )
+        patches = self.patches(x, window, filler)
+        by_offset = np.moveaxis(patches, range(-x.ndim + 1, -1), range(x.ndim - 2))
         return (by_offset[offset] for offset in itertools.product(*map(range, window)))
 
     def spread(
-        self,
-        image: Sequence[int],
-        window: Sequence[int],
-        gradient: Array,
-        share: Callable[[int], Array],
+        self, image: Sizes, window: Sizes, gradient: Array, share: Callable[[int], Array]
     ) -> Array:
         """Sum the share of each tap into an image of this shape: the transpose of `taps`."""
         dimensions, counts = self.dimensions(), self.counts(image, window)

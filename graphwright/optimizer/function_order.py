@@ -95,7 +95,8 @@ def _note_calls(workspace: Workspace, graph: Graph, arguments: dict[str, Argumen
         unexplained = set(node.op.functions)
         if isinstance(node.op, Functional):
             inputs = [value.type for value in node.inputs]
-            for callee, types in node.op.invocations(workspace.inference, inputs):
+            types = node.op.argument_types(workspace.inference, inputs)
+            for callee in node.op.callees:
                 given = list(map(_without_symbols, types))
                 arguments[callee.name] = _either(arguments.get(callee.name, given), given)
                 unexplained.discard(callee.name)

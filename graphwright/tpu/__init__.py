@@ -10,16 +10,10 @@ from graphwright.tpu.marking import (
     outside_compilation,
     shutdown_system,
 )
-from graphwright.tpu.replication import (
-    ReplicatedGraph,
-    batch_parallel,
-    replicate,
-    rewrite,
-    shard,
-)
+from graphwright.tpu.replication import Replicated, batch_parallel, replicate, rewrite, shard
 
 __all__ = [
-    "ReplicatedGraph",
+    "Replicated",
     "XlaOptions",
     "batch_parallel",
     "bfloat16_scope",

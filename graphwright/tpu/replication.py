@@ -12,7 +12,7 @@ from graphwright.tpu import padding
 from graphwright.tpu.computation import Computation, XlaOptions
 
 
-class ReplicatedGraph(NamedTuple):
+class Replicated(NamedTuple):
     """A replicated graph, with the names by which it is run."""
 
     graph: GraphDef
@@ -31,7 +31,7 @@ def replicate(
     padding_spec: str = "auto",
     device_assignment: Any = None,
     xla_options: XlaOptions | None = None,
-) -> ReplicatedGraph:
+) -> Replicated:
     """Run a computation on each replica, with inputs and outputs of its own.
 
     `inputs` are by default all the placeholders that the outputs need; any other is shared.
@@ -68,7 +68,7 @@ def replicate(
             op = editor.ops.identity(tuple(value.dtype for value in own))
             fetches[i].append(editor.graph.add(f"replica_{i}/{name}", op, own, effects))
     kept = [*(n for each in fetches for n in each), *(x.node for each in feeds for x in each)]
-    return ReplicatedGraph(
+    return Replicated(
         c.finished(kept, keeps_inputs=False),
         [[repr(each[i]) for each in feeds] for i in replicas],
         [[node.name + ":0" * len(node.outputs) for node in each] for each in fetches],

@@ -135,7 +135,7 @@ class _Tracer:
         if isinstance(op, Conditional):
             fixed = constant(node.inputs[0]) if not operands[0].inputs else None
             selector = fixed.type.ints if fixed and not fixed.shape else None
-            possible = [op.chosen(selector[0])] if selector else op.alternatives
+            possible = [op.chosen(selector[0])] if selector else op.callees
             branches = [self._summaries.of(branch.name, *operands[1:]) for branch in possible]
             if not branches or None in branches:
                 return None

@@ -112,6 +112,24 @@ def test_other_merges_and_types(name, target):
     assert not skipped(optimized)
 
 
+def test_the_first_top_k_stays_sharded():
+    """TensorFlow can no longer run that version, so TopKV2 runs in its place."""
+    network = built(lambda: list(tf.math.top_k(image(), 2)))
+    old = built(lambda: list(tf.math.top_k(image(), 2)))
+    (node,) = (node for node in old.graph_def.node if node.op == "TopKV2")
+    node.op, node.attr["k"].i = "TopK", 2
+    del node.input[1], node.attr["Tk"], node.attr["index_type"]
+    optimized = lowered(old, 2)
+    assert optimized.ops["TopK"] == 2 and node.name not in skipped(optimized)
+    graph_def = optimized.graph_def
+    graph_def.node.extend(node for node in network.graph_def.node if node.name == "TopKV2/k")
+    for node in (node for node in graph_def.node if node.op == "TopK"):
+        node.op = "TopKV2"
+        node.input.insert(1, "TopKV2/k")
+        del node.attr["k"]
+    assert_agree(*(steps("stock", each, network, 1) for each in (graph_def, network.graph_def)))
+
+
 @pytest.mark.parametrize("name", REPLICATED)
 def test_it_runs_replicated_and_the_report_says_so(name):
     network = built(lambda: REPLICATED[name](image()))

@@ -29,7 +29,7 @@ def resolve(context: Context) -> None:
 
 def _call_chosen_branch(context: Context, node: Node, op: Conditional) -> None:
     selector, *arguments = node.inputs
-    if selector.type.shape != () or selector.type.ints is None or not op.alternatives:
+    if selector.type.shape != () or selector.type.ints is None or not op.callees:
         return
     workspace, chosen = context.workspace, op.chosen(selector.type.ints[0])
     # Calls of one function share its state, while lowered conditionals each have their own.

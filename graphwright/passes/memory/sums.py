@@ -5,14 +5,7 @@ from __future__ import annotations
 from graphwright.analysis.effects import reads_mutable
 from graphwright.ir import Node, Role
 from graphwright.passes.memory.ordering import Schedule
-from graphwright.rewrite import (
-    EXACT,
-    ROUNDING,
-    Builder,
-    Context,
-    declare,
-    edits,
-)
+from graphwright.rewrite import EXACT, ROUNDING, Builder, Context, declare, edits
 
 SPLIT_SUM = declare(
     "split_sum",

@@ -12,13 +12,7 @@ from graphwright.ir import DType, Node, Op, dtypes
 from graphwright.ops.traits.kernels import TENSOR_CORES_SINCE
 from graphwright.passes.precision import arguments, choice, emulation, retyping, widening
 from graphwright.passes.precision.eligibility import Eligibility, Narrowing
-from graphwright.rewrite import (
-    LOSSY,
-    Context,
-    Rule,
-    declare,
-    edits,
-)
+from graphwright.rewrite import LOSSY, Context, Rule, declare, edits
 
 USE_FLOAT16 = declare(
     "use_float16", LOSSY, "Products, convolutions and the ops around them compute in float16."

@@ -12,13 +12,7 @@ from graphwright.ops.control_flow import Conditional, DirectCall, Functional, Wh
 from graphwright.passes.functions import callees, copying
 from graphwright.passes.precision import retyping
 from graphwright.passes.precision.eligibility import Narrowing
-from graphwright.rewrite import (
-    LOSSY,
-    Context,
-    Workspace,
-    constant,
-    declare,
-)
+from graphwright.rewrite import LOSSY, Context, Workspace, constant, declare
 
 PASS_WEIGHTS_IN_16_BITS = declare(
     "pass_weights_in_16_bits",

@@ -15,13 +15,7 @@ from graphwright.ops.lists import TensorListOp
 from graphwright.ops.numeric import HALF
 from graphwright.ops.sources import FunctionBoundary, Identity, IdentityN
 from graphwright.passes.precision import retyping
-from graphwright.rewrite import (
-    LOSSY,
-    Context,
-    Workspace,
-    declare,
-    edits,
-)
+from graphwright.rewrite import LOSSY, Context, Workspace, declare, edits
 
 USE_FLOAT32 = declare("use_float32", LOSSY, "Ops in 16 bits compute in float32.")
 

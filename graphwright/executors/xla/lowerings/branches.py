@@ -59,7 +59,7 @@ def truth(x: Operand) -> Operand:
 
 @lowers("If", "StatelessIf", "Case", "StatelessCase")
 def branch(at: Site, selector: Operand, *operands: Operand) -> list[Operand]:
-    trace, functions, is_if = at.trace, at.op.alternatives, isinstance(at.op, If)
+    trace, functions, is_if = at.trace, at.op.callees, isinstance(at.op, If)
     selector = truth(selector) if is_if else selector
     if is_known(selector):
         return trace.call(at.op, at.op.chosen(int(selector)), operands)
