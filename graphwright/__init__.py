@@ -14,16 +14,16 @@ _LAZY = {
     "CancelledError": "executors.interface",
     "Client": "service.client",
     "PlacementWarning": "executors.placement",
-    "Hosts": "executors.hosts",
+    "Hosts": "executors.setup",
     "Runtime": "running",
     "to_jax": "jax_bridge",
     "tune": "tuning",
 }
 
 if TYPE_CHECKING:
-    from graphwright.executors.hosts import Hosts
     from graphwright.executors.interface import CancelledError
     from graphwright.executors.placement import PlacementWarning
+    from graphwright.executors.setup import Hosts
     from graphwright.jax_bridge import to_jax
     from graphwright.running import Runtime
     from graphwright.service.client import Client

@@ -11,15 +11,9 @@ from typing import Any, Self
 from graphwright import executors
 from graphwright.errors import InputError
 from graphwright.executors import feeding
-from graphwright.executors.hosts import Hosts
-from graphwright.executors.interface import (
-    CancelledError,
-    Device,
-    ExecutorSession,
-    MemoryStats,
-    Setup,
-)
+from graphwright.executors.interface import CancelledError, ExecutorSession
 from graphwright.executors.program import Program
+from graphwright.executors.setup import Device, Hosts, MemoryStats, Setup
 from graphwright.formats import loading
 from graphwright.ir import Array
 from graphwright.option_forms import names

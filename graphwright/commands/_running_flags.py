@@ -10,7 +10,7 @@ import click
 
 from graphwright import executors
 from graphwright.commands import _flags as flags
-from graphwright.executors.hosts import Hosts
+from graphwright.executors.setup import Hosts
 from graphwright.report import terminal
 from graphwright.support import paths
 from graphwright.verification import Check

@@ -8,23 +8,17 @@ from __future__ import annotations
 
 import abc
 import contextlib
-import os
-import platform
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
+from typing import Any, ClassVar, Self, TypeAlias
 
 from graphwright.analysis.subgraph import Subgraph
-from graphwright.errors import InputError, RunError, check_choice
-from graphwright.executors.hosts import Hosts
+from graphwright.errors import InputError, RunError
 from graphwright.executors.program import Program
+from graphwright.executors.setup import Device, MemoryStats, Setup
 from graphwright.formats import replicas
 from graphwright.ir import Array, Value
 
-DEVICE_KINDS = ("cpu", "gpu", "tpu")
-POLICIES = ("error", "warn", "silent")
-MAX_COUNT = 1024
 _POLL_SECONDS = 0.05
 
 Executable: TypeAlias = Callable[[list[Any], threading.Event | None], list[Any]]
@@ -44,68 +38,6 @@ class CancelledError(RunError):
 
     def __init__(self, message: str = "the run was cancelled") -> None:
         super().__init__(message)
-
-
-class Device(NamedTuple):
-    """A device that an executor can run nodes on."""
-
-    kind: str
-    """cpu, gpu or tpu."""
-    number: int
-    description: str = ""
-    memory_bytes: int | None = None
-
-    @property
-    def name(self) -> str:
-        """Such as `cpu:0`."""
-        return f"{self.kind}:{self.number}"
-
-
-def logical_cpus(count: int) -> list[Device]:
-    """Split the CPU into logical devices, which share its cores and memory."""
-    import psutil
-
-    description = f"{platform.machine()}, {os.cpu_count()} threads"
-    return [Device("cpu", n, description, psutil.virtual_memory().total) for n in range(count)]
-
-
-class MemoryStats(NamedTuple):
-    """The memory that a session uses, as its executor counts it."""
-
-    current_bytes: int
-    peak_bytes: int
-
-
-@dataclass(frozen=True)
-class Setup:
-    """How a session uses the machine."""
-
-    device: str = "cpu"
-    """The kind of device that unplaced nodes run on."""
-    cpu_devices: int = 1
-    """Into how many logical devices the CPU is split."""
-    threads: int | None = None
-    """For each device. None leaves it to the engine."""
-    absent_device: str = "warn"
-    """What placing a node on a device that is not there leads to: error, warn or silent."""
-    log_placement: Callable[[str, str], None] | None = None
-    """Called with the name of each node and of the device that runs it."""
-    engine_optimizes: bool = True
-    """Whether TensorFlow may run Grappler on the graph, as it does in production."""
-    track_memory: bool = True
-    """Whether `Session.memory` will be asked for the peak. Following it may slow a run."""
-    hosts: Hosts | None = None
-
-    def __post_init__(self) -> None:
-        check_choice("device", self.device, DEVICE_KINDS)
-        check_choice("policy for absent devices", self.absent_device, POLICIES)
-        counts = {
-            "CPU devices": self.cpu_devices,
-            "threads": 1 if self.threads is None else self.threads,
-        }
-        for what, count in counts.items():
-            if type(count) is not int or not 1 <= count <= MAX_COUNT:
-                raise InputError(f"the number of {what} must be 1 to {MAX_COUNT}, not {count!r}")
 
 
 class ExecutorSession(abc.ABC):

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 from graphwright.analysis.devices import device_rank, parse_device
 from graphwright.errors import InputError
-from graphwright.executors.interface import MAX_COUNT, Device, Setup
 from graphwright.executors.program import Program
+from graphwright.executors.setup import MAX_COUNT, Device, Setup
 from graphwright.ir import Module, Node
 from graphwright.ops.collectives import Collective
 from graphwright.ops.traits.kernels import kind_of

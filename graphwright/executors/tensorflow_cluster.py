@@ -15,8 +15,7 @@ import tensorflow as tf
 
 from graphwright.analysis.devices import device_rank
 from graphwright.errors import PeerError, RunError
-from graphwright.executors.hosts import Hosts
-from graphwright.executors.interface import Device
+from graphwright.executors.setup import Device, Hosts
 
 _RETRY_SECONDS = 0.1
 _WATCH_SECONDS = 1

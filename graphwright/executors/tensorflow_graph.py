@@ -11,9 +11,9 @@ from tensorflow.python.framework import kernels, op_def_registry
 
 from graphwright.analysis.inference import Inference
 from graphwright.errors import InputError
-from graphwright.executors.interface import Device, Setup
 from graphwright.executors.placement import Placement
 from graphwright.executors.program import Program
+from graphwright.executors.setup import Device, Setup
 from graphwright.ir import Module, Node, Op, dtypes
 from graphwright.ops.collectives import Collective, Exchange
 from graphwright.ops.control_flow import Call

@@ -5,17 +5,9 @@ from __future__ import annotations
 from typing import Any, TypeAlias
 
 from graphwright.analysis.call_sites import first_argument
-from graphwright.ir import (
-    DType,
-    Function,
-    FunctionRef,
-    Graph,
-    Node,
-    ShapeAttr,
-    Tensor,
-    Value,
-    dtypes,
-)
+from graphwright.ir import DType, Graph, Node, ShapeAttr, Tensor, Value, dtypes
+from graphwright.ir.attributes import FunctionRef
+from graphwright.ir.module import Function
 from graphwright.ops.control_flow import Call
 from graphwright.ops.families import Forwarding
 from graphwright.ops.state import VariableQuery, VariableRead

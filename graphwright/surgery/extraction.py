@@ -12,16 +12,19 @@ from graphwright.formats.checkpoints import Saved
 from graphwright.formats.model import Part
 from graphwright.formats.references import node_name
 from graphwright.ir import Graph, Node
-from graphwright.ops.state import Assignment
+from graphwright.ops.resource_keys import ResourceKey, resource_key
+from graphwright.ops.state import Assignment, makes_resource
 from graphwright.protos.saved_model_pb2 import MetaGraphDef
 from graphwright.rewrite import EXACT, declare
-from graphwright.surgery import composites, cutting, resources
+from graphwright.surgery import composites, cutting
 from graphwright.surgery.context import EditContext
 
 REMOVE_UNSERVED = declare(
     "remove_unserved", EXACT, "A node that no chosen signature needs is removed."
 )
 _LOCAL_VARIABLES = "local_variables"
+_UNKNOWN = ResourceKey("unknown", "", "")
+"""Stands for whatever state an unknown op keeps."""
 
 
 def extract(edit: EditContext) -> None:
@@ -96,13 +99,13 @@ def _with_initializers(
 ) -> set[Node]:
     """Find what the interface needs, with each initializer that touches one of its resources."""
     call_graph, needed = calls.CallGraph(edit.module), ancestors(interface)
-    used = resources.touched_by(call_graph, needed)
-    pending = {node: resources.touched_by(call_graph, ancestors([node])) for node in initializers}
+    used = touched_by(call_graph, needed)
+    pending = {node: touched_by(call_graph, ancestors([node])) for node in initializers}
     while due := [node for node, touched in pending.items() if not used.isdisjoint(touched)]:
         needed |= ancestors(due)
         used = used.union(*map(pending.pop, due))
     # A function may name a resource that is restored only through its alias in the main graph.
-    return needed | ancestors(n for n in edit.graph.nodes.values() if resources.key_of(n) in used)
+    return needed | ancestors(n for n in edit.graph.nodes.values() if key_of(n) in used)
 
 
 def _forget_training(edit: EditContext) -> None:
@@ -124,3 +127,15 @@ def _keep_collected(header: MetaGraphDef, interface: set[str]) -> None:
             collection.node_list.value[:] = kept
         else:
             del header.collection_def[key]
+
+
+def key_of(node: Node) -> ResourceKey | None:
+    """Identify the resource that a node creates, if it creates one."""
+    return resource_key(node) if makes_resource(node.op) else None
+
+
+def touched_by(call_graph: calls.CallGraph, nodes: Iterable[Node]) -> set[ResourceKey]:
+    """Find the resources that these nodes, or the functions that they call, refer to."""
+    found = call_graph.with_inner_nodes(list(nodes))
+    keys = set(filter(None, map(key_of, found)))
+    return keys | {_UNKNOWN} if any(node.op.signature is None for node in found) else keys

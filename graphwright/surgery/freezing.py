@@ -19,7 +19,7 @@ from graphwright.ops.resource_keys import ResourceKey
 from graphwright.ops.state import Variable, VariableUpdate
 from graphwright.phrases import listing, scaled
 from graphwright.rewrite import EXACT, declare, edits
-from graphwright.surgery import extraction, resources, saver
+from graphwright.surgery import extraction, saver
 from graphwright.surgery.by_value import ByValueConverter, Held
 from graphwright.surgery.context import EditContext
 from graphwright.surgery.handles import HandleTracker
@@ -41,9 +41,9 @@ def freeze(edit: EditContext) -> None:
     assert saved is not None
     aliases: dict[ResourceKey, list[Node]] = defaultdict(list)
     for node in edit.graph.nodes.values():
-        if key := resources.key_of(node):
+        if key := extraction.key_of(node):
             aliases[key].append(node)
-    at_load = resources.touched_by(calls.CallGraph(edit.module), _loading_nodes(edit))
+    at_load = extraction.touched_by(calls.CallGraph(edit.module), _loading_nodes(edit))
     reasons = _reasons_to_stay(edit, tracker, aliases)
     states = {
         key: state
@@ -98,7 +98,7 @@ def _reasons_to_stay(
 ) -> dict[ResourceKey, str]:
     call_graph = calls.CallGraph(edit.module)
     ops = {node.op for node in edit.graph.nodes.values()}
-    named_inside = {resources.key_of(node) for op in ops for node in call_graph.inner_nodes(op)}
+    named_inside = {extraction.key_of(node) for op in ops for node in call_graph.inner_nodes(op)}
     interface = set(extraction.interface_nodes(edit))
     reasons = {}
     for key, nodes in aliases.items():

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Unpack
 
 from graphwright import api
 from graphwright.errors import GraphwrightError, InputError, OptimizationError, RunError
-from graphwright.executors.interface import Setup
+from graphwright.executors.setup import Setup
 from graphwright.formats import loading
 from graphwright.formats.model import Model
 from graphwright.options import OPTIONS, Options

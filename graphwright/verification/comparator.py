@@ -12,8 +12,9 @@ from graphwright import executors
 from graphwright.analysis.error_bounds import as_double
 from graphwright.errors import InputError, RunError
 from graphwright.executors import placement
-from graphwright.executors.interface import Executor, ExecutorSession, Setup
+from graphwright.executors.interface import Executor, ExecutorSession
 from graphwright.executors.program import Program
+from graphwright.executors.setup import Setup
 from graphwright.formats.model import Model
 from graphwright.ir import Array, Unsupported, dtypes
 from graphwright.options import Options

@@ -10,8 +10,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from graphwright.errors import RunError
-from graphwright.executors.interface import Executor, ExecutorSession, Setup
+from graphwright.executors.interface import Executor, ExecutorSession
 from graphwright.executors.program import Program
+from graphwright.executors.setup import Setup
 from graphwright.formats.references import node_name
 from graphwright.ir import Array, Effect, Value
 from graphwright.ops.control_flow import Functional

@@ -3,8 +3,8 @@ import warnings
 import pytest
 
 from graphwright import InputError
-from graphwright.executors.interface import Device, Setup
 from graphwright.executors.placement import Placement, PlacementWarning
+from graphwright.executors.setup import Device, Setup
 from graphwright.ir import Node, Op
 
 DEVICES = [Device("cpu", 0), Device("cpu", 1), Device("gpu", 0)]

@@ -7,8 +7,9 @@ import tensorflow as tf
 
 from graphwright import InputError, executors
 from graphwright.errors import RunError
-from graphwright.executors.interface import CancelledError, MissingOpsError, Setup
+from graphwright.executors.interface import CancelledError, MissingOpsError
 from graphwright.executors.program import Program
+from graphwright.executors.setup import Setup
 from graphwright.formats import loading
 from tests.support.graphs import v1
 

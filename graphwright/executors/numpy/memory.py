@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from graphwright.executors.interface import MemoryStats
+from graphwright.executors.setup import MemoryStats
 
 _NEGLIGIBLE_BYTES = 256
 

@@ -11,15 +11,7 @@ import numpy as np
 from graphwright.analysis.subgraph import Subgraph
 from graphwright.errors import InputError, RunError
 from graphwright.executors import feeding, host_arrays
-from graphwright.executors.interface import (
-    Device,
-    Executable,
-    Executor,
-    ExecutorSession,
-    MemoryStats,
-    Setup,
-    logical_cpus,
-)
+from graphwright.executors.interface import Executable, Executor, ExecutorSession
 from graphwright.executors.numpy import kernels
 from graphwright.executors.numpy.interpreter import DEAD
 from graphwright.executors.numpy.kernels.variables import variable_of
@@ -28,6 +20,7 @@ from graphwright.executors.numpy.planning import Planner
 from graphwright.executors.numpy.state import SessionState, VariableBuffer
 from graphwright.executors.placement import Placement, with_enough_cpus
 from graphwright.executors.program import Program
+from graphwright.executors.setup import Device, MemoryStats, Setup, logical_cpus
 from graphwright.ir import Array, Node, Value, dtypes
 from graphwright.ops.state import Variable
 from graphwright.ops.strings import as_bytes

@@ -12,16 +12,9 @@ from jax.experimental import io_callback
 
 from graphwright.errors import RunError
 from graphwright.executors.xla import derivatives, staging, x64
+from graphwright.executors.xla.arrays import abstract, is_known, is_static
 from graphwright.executors.xla.table import Site
-from graphwright.executors.xla.values import (
-    LazyString,
-    NeedsValueError,
-    Operand,
-    Traced,
-    abstract,
-    is_known,
-    is_static,
-)
+from graphwright.executors.xla.values import LazyString, NeedsValueError, Operand, Traced
 from graphwright.ir import Array, Effect, Tensor, TensorType, dtypes, shapes
 from graphwright.ops.families import Indexing
 from graphwright.ops.generators import Range

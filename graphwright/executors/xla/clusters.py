@@ -16,6 +16,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from graphwright.executors.xla import staging
+from graphwright.executors.xla.arrays import is_known, known
 from graphwright.executors.xla.op_groups import TpuCluster
 from graphwright.executors.xla.schedule import TraceSchedule
 from graphwright.executors.xla.values import (
@@ -26,8 +27,6 @@ from graphwright.executors.xla.values import (
     Operand,
     PerReplica,
     Traced,
-    is_known,
-    known,
 )
 from graphwright.ir import Value
 from graphwright.ops.collectives import CrossReplica

@@ -17,6 +17,7 @@ import numpy as np
 from graphwright.analysis.subgraph import Subgraph
 from graphwright.errors import RunError
 from graphwright.executors.xla import callbacks, derivatives, staging
+from graphwright.executors.xla.arrays import is_inexact
 from graphwright.executors.xla.schedule import TraceSchedule
 from graphwright.executors.xla.values import (
     FAILURE,
@@ -25,7 +26,6 @@ from graphwright.executors.xla.values import (
     NeedsValueError,
     Operand,
     Traced,
-    is_inexact,
 )
 from graphwright.formats.gradients import Returned, StoredGradient
 from graphwright.ir import FunctionRef, Node, Op, Value

@@ -15,7 +15,8 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
 from graphwright.errors import RunError
-from graphwright.executors.xla.values import Operand, Traced, is_inexact
+from graphwright.executors.xla.arrays import is_inexact
+from graphwright.executors.xla.values import Operand, Traced
 
 Function = Callable[..., Traced]
 

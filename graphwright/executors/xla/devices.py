@@ -1,9 +1,12 @@
-"""Finds JAX's devices, and assigns each node to one."""
+"""Starts JAX, in one process or many, and assigns each node to one of its devices."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
+import ipaddress
+import math
 import secrets
 from collections.abc import Sequence
 from typing import Any
@@ -11,18 +14,21 @@ from typing import Any
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
+from jax.extend import backend
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from graphwright.errors import InputError
-from graphwright.executors.interface import Device, Setup
+from graphwright.errors import InputError, RunError
 from graphwright.executors.placement import Placement, cluster_size, with_enough_cpus
 from graphwright.executors.program import Program
-from graphwright.executors.xla import processes, transfers
+from graphwright.executors.setup import Device, Hosts, Setup
+from graphwright.executors.xla import transfers
 from graphwright.executors.xla.op_groups import Rendezvous
 from graphwright.executors.xla.step import TracedStep
 from graphwright.executors.xla.transfers import Location
 from graphwright.executors.xla.values import REPLICAS
 from graphwright.ir import Array, Effect, Module, Node, dtypes
+
+_joined: list[Hosts] = []
 
 
 def of_kind(kind: str, setup: Setup) -> list[Any]:
@@ -59,7 +65,7 @@ def started(setup: Setup, program: Program) -> Setup:
     cores = cluster_size(program.module) if setup.device == "cpu" else 1
     wanted = with_enough_cpus(setup, program, cores)
     if setup.hosts is not None:
-        processes.join(setup.hosts, wanted.cpu_devices)
+        join_processes(setup.hosts, wanted.cpu_devices)
         return wanted
     if wanted == setup:
         return setup
@@ -127,3 +133,54 @@ def _why_one_device(step: TracedStep, locations: dict[Node, Location]) -> str | 
         if len({locations[member] for member in group.nodes} - {None}) < len(group.nodes):
             return f"the members of {group.instance} do not have a device each"
     return None
+
+
+def join_processes(hosts: Hosts, cpu_devices: int) -> None:
+    """Wait for all processes. JAX can do this once, and only before it has computed anything."""
+    if hosts.coordinator is None:
+        raise InputError("the xla executor takes a coordinator, not a cluster spec")
+    if _joined:
+        if _joined[0] != hosts:
+            raise InputError(f"this process has joined {_joined[0].coordinator} already")
+        return
+    seconds = math.ceil(hosts.timeout)
+    try:
+        jax.config.update("jax_num_cpu_devices", cpu_devices)
+    except RuntimeError:
+        raise InputError("JAX has started already, so it cannot join other processes") from None
+    jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
+    host = hosts.coordinator.rpartition(":")[0].strip("[]")
+    if _is_loopback(host):
+        backend.register_backend_factory(
+            "cpu", functools.partial(_cpu_client, host), fail_quietly=False
+        )
+    try:
+        jax.distributed.initialize(
+            hosts.coordinator,
+            hosts.num_processes,
+            hosts.process_id,
+            cluster_detection_method="deactivate",
+            coordinator_bind_address=hosts.coordinator,
+            initialization_timeout=seconds,
+            heartbeat_timeout_seconds=seconds,
+            shutdown_timeout_seconds=seconds,
+        )
+    except RuntimeError as error:
+        raise RunError(f"cannot join the processes at {hosts.coordinator}: {error}") from None
+    _joined.append(hosts)
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _cpu_client(host: str) -> Any:
+    """Collectives would listen on the machine's own address, and JAX has no option for that."""
+    from jax._src import distributed, xla_bridge
+    from jax._src.lib import _jax
+
+    client = distributed.global_state.client
+    return xla_bridge.make_cpu_client(_jax.make_gloo_tcp_collectives(client, hostname=host))

@@ -13,17 +13,10 @@ from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 from graphwright.errors import InputError
 from graphwright.executors.placement import cluster_size
 from graphwright.executors.program import Program
+from graphwright.executors.xla.arrays import enable_64_bit, has_xla_type
 from graphwright.executors.xla.function import pure_step
 from graphwright.executors.xla.tracing import TraceOptions
-from graphwright.executors.xla.values import (
-    ENTROPY,
-    REPLICAS,
-    START,
-    NeedsValueError,
-    Operand,
-    enable_64_bit,
-    has_xla_type,
-)
+from graphwright.executors.xla.values import ENTROPY, REPLICAS, START, NeedsValueError, Operand
 
 
 def stablehlo(

@@ -13,20 +13,15 @@ import numpy as np
 
 from graphwright.analysis.subgraph import Subgraph
 from graphwright.errors import InputError, RunError, suggestion
-from graphwright.executors.interface import Device, MissingOpsError, Setup
+from graphwright.executors.interface import MissingOpsError
 from graphwright.executors.program import Program
+from graphwright.executors.setup import Device, Setup
 from graphwright.executors.xla import callbacks, x64
+from graphwright.executors.xla.arrays import is_float, is_known
 from graphwright.executors.xla.session import XlaExecutor, XlaSession
 from graphwright.executors.xla.step import StepResult, TracedStep
 from graphwright.executors.xla.tracing import TraceOptions
-from graphwright.executors.xla.values import (
-    ENTROPY,
-    FAILURE,
-    NeedsValueError,
-    Operand,
-    is_float,
-    is_known,
-)
+from graphwright.executors.xla.values import ENTROPY, FAILURE, NeedsValueError, Operand
 from graphwright.formats.gradients import StoredGradient
 from graphwright.ir import Array, Module, Value
 from graphwright.ops.strings import as_bytes

@@ -11,9 +11,11 @@ import numpy as np
 
 from graphwright import executors
 from graphwright.executors import host_arrays
-from graphwright.executors.interface import ExecutorSession, Setup
+from graphwright.executors.interface import ExecutorSession
 from graphwright.executors.program import Program
-from graphwright.executors.xla.values import Handle, LazyString, Operand, known
+from graphwright.executors.setup import Setup
+from graphwright.executors.xla.arrays import known
+from graphwright.executors.xla.values import Handle, LazyString, Operand
 from graphwright.formats import attributes
 from graphwright.formats.model import Part
 from graphwright.ir import Array, DType, Effect, Node, Op, Unsupported, dtypes

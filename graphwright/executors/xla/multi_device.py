@@ -5,6 +5,7 @@ Every process traces all segments, to learn the shapes, and compiles those of it
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -15,22 +16,69 @@ import numpy as np
 from jax.sharding import SingleDeviceSharding
 
 from graphwright.errors import RunError
-from graphwright.executors.xla import segments, staging, transfers
+from graphwright.executors.xla import staging, transfers
+from graphwright.executors.xla.arrays import abstract, is_static
 from graphwright.executors.xla.op_groups import Rendezvous
-from graphwright.executors.xla.segments import Segment
+from graphwright.executors.xla.schedule import TraceSchedule
 from graphwright.executors.xla.step import StepResult, TracedStep
 from graphwright.executors.xla.tracing import Trace
 from graphwright.executors.xla.transfers import Location
-from graphwright.executors.xla.values import (
-    ENTROPY,
-    FAILURE,
-    Handle,
-    Operand,
-    Traced,
-    abstract,
-    is_static,
-)
+from graphwright.executors.xla.values import ENTROPY, FAILURE, Handle, Operand, Traced
 from graphwright.ir import Node
+
+
+class _Segment(NamedTuple):
+    location: Location
+    schedule: TraceSchedule
+
+
+def _partition(
+    schedule: TraceSchedule, locations: Mapping[Node, Location]
+) -> list[_Segment | Rendezvous]:
+    """List segments and collectives in running order. A segment ends at a cross-device edge."""
+    levels: dict[Node, int] = {}
+    reached: dict[Location, int] = defaultdict(int)
+    members_at: dict[tuple[int, Location], list[Node]] = defaultdict(list)
+    all_rendezvous: dict[int, list[Rendezvous]] = defaultdict(list)
+    # Segments have even levels, and the collectives between them odd ones.
+    for node in schedule.order:
+        group = schedule.groups.get(node)
+        if group is not None and node is not group.nodes[0]:
+            continue
+        members, location = group.nodes if group else [node], locations[node]
+        sources = [s for member in members for s in member.predecessors() if s in levels]
+        if isinstance(group, Rendezvous):
+            level = max((levels[source] + 1 for source in sources), default=0) | 1
+            all_rendezvous[level].append(group)
+            levels.update(dict.fromkeys(members, level))
+            continue
+        after = (
+            levels[s] + (1 if s in schedule.groups else 2 * (locations[s] != location))
+            for s in sources
+        )
+        # A device keeps the schedule's order, in which reads come before the writes that they race.
+        reached[location] = levels[node] = max([reached[location], *after])
+        members_at[levels[node], location].append(node)
+    units: list[tuple[int, _Segment | Rendezvous]] = [
+        (level, rendezvous) for level, each in all_rendezvous.items() for rendezvous in each
+    ]
+    results = set(schedule.results)
+    for (level, location), nodes in members_at.items():
+        inside, given = set(nodes), set(schedule.parameters)
+        taken = (x for node in nodes for x in node.inputs if x.node not in inside or x in given)
+        made = (x for node in nodes for x in node.outputs if x not in given)
+        passed = (
+            x for x in made if x in results or any(u in levels and u not in inside for u in x.users)
+        )
+        units.append(
+            (
+                level,
+                _Segment(
+                    location, TraceSchedule(tuple(dict.fromkeys(taken)), tuple(passed), nodes)
+                ),
+            )
+        )
+    return [unit for _, unit in sorted(units, key=lambda entry: entry[0])]
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,7 +110,7 @@ class MultiDeviceStep:
     local_device: Any
 
     def __post_init__(self) -> None:
-        self.units = segments.cut(self.step.schedule, self.locations)
+        self.units = _partition(self.step.schedule, self.locations)
         self._compiled: dict[Hashable, _Compiled] = {}
 
     def run(
@@ -181,7 +229,7 @@ class _Compiled:
         exchange = transfers.exchanger(op, devices, sender, like)
         self._launches.append(_Launch(exchange, inputs, outputs))
 
-    def _trace(self, segment: Segment) -> None:
+    def _trace(self, segment: _Segment) -> None:
         (location, schedule), context = segment, self._step.context
         arguments = [self._values[value] for value in schedule.parameters]
         names = context.schedules.reachable(schedule)

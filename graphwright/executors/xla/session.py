@@ -12,34 +12,23 @@ import numpy as np
 
 from graphwright.analysis.subgraph import Subgraph
 from graphwright.errors import InputError, PeerError, RunError
-from graphwright.executors.interface import (
-    CancelledError,
-    Device,
-    Executable,
-    Executor,
-    ExecutorSession,
-    MemoryStats,
-    Setup,
-)
+from graphwright.executors.interface import CancelledError, Executable, Executor, ExecutorSession
 from graphwright.executors.program import Program
-from graphwright.executors.xla import devices, processes, transfers
-from graphwright.executors.xla.host import HostRunner
-from graphwright.executors.xla.multi_device import MultiDeviceStep
-from graphwright.executors.xla.schedule import Schedules, with_whole_clusters
-from graphwright.executors.xla.step import StepResult, TracedStep
-from graphwright.executors.xla.tracing import TraceOptions, lowering_of
-from graphwright.executors.xla.values import (
-    ENTROPY,
-    FAILURE,
-    START,
-    NeedsValueError,
-    Operand,
+from graphwright.executors.setup import Device, MemoryStats, Setup
+from graphwright.executors.xla import devices, transfers
+from graphwright.executors.xla.arrays import (
     abstract,
     enable_64_bit,
     has_xla_type,
     is_known,
     is_static,
 )
+from graphwright.executors.xla.host import HostRunner
+from graphwright.executors.xla.multi_device import MultiDeviceStep
+from graphwright.executors.xla.schedule import Schedules, with_whole_clusters
+from graphwright.executors.xla.step import StepResult, TracedStep
+from graphwright.executors.xla.tracing import TraceOptions, lowering_of
+from graphwright.executors.xla.values import ENTROPY, FAILURE, START, NeedsValueError, Operand
 from graphwright.ir import Array, Node, Value
 from graphwright.ops.collectives import Collective
 from graphwright.ops.random import Sample
@@ -59,7 +48,7 @@ class XlaExecutor(Executor):
 
     def devices(self, setup: Setup) -> list[Device]:
         if setup.hosts is not None:
-            processes.join(setup.hosts, setup.cpu_devices)
+            devices.join_processes(setup.hosts, setup.cpu_devices)
         return [
             Device(kind, number, device.device_kind, devices.memory_limit(device))
             for kind in ("cpu", "gpu", "tpu")
@@ -199,7 +188,7 @@ class XlaSession(ExecutorSession):
             except NeedsValueError:
                 del self._multi_device[step]
         if self._setup.hosts is not None and self._assignment.mesh is None:
-            raise RunError("in many processes, no shape may depend on values, and none be a string")
+            raise RunError("in many no shape may depend on values, and none be a string")
         state = {
             name: x if self._locations.get(name) is None else self._placed(x)
             for name, x in state.items()

@@ -16,15 +16,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from graphwright.executors.xla.values import (
-    Composite,
-    Handle,
-    NeedsValueError,
-    Operand,
-    Traced,
-    abstract,
-    is_static,
-)
+from graphwright.executors.xla.arrays import abstract, is_static
+from graphwright.executors.xla.values import Composite, Handle, NeedsValueError, Operand, Traced
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from graphwright.analysis.subgraph import Subgraph
 from graphwright.errors import InputError, RunError
 from graphwright.executors import feeding
 from graphwright.executors.xla import custom_gradients, lowerings  # noqa: F401 (it fills the table)
+from graphwright.executors.xla.arrays import is_float, is_known
 from graphwright.executors.xla.host import HostRunner
 from graphwright.executors.xla.op_groups import Rendezvous
 from graphwright.executors.xla.schedule import Schedules, TraceSchedule
@@ -25,8 +26,6 @@ from graphwright.executors.xla.values import (
     LazyString,
     NeedsValueError,
     Operand,
-    is_float,
-    is_known,
 )
 from graphwright.formats.gradients import StoredGradient
 from graphwright.ir import Array, Tensor

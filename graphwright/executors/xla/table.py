@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from graphwright.executors.xla.values import Operand, Traced, as_traced, ints, known, opaque
+from graphwright.executors.xla.arrays import as_traced, ints, known, opaque
+from graphwright.executors.xla.values import Operand, Traced
 from graphwright.ir import Node
 from graphwright.ops.strict import relaxed
 
@@ -107,19 +108,22 @@ def lowers(*names: str) -> Callable[[LoweringFunction], LoweringFunction]:
 
     def register(function: LoweringFunction) -> LoweringFunction:
         parameters = list(inspect.signature(function).parameters.values())[1:]
-        lowering = Lowering(function, [_CONVERSIONS.get(p.annotation) for p in parameters])
-        for name in names:
-            assert name not in LOWERINGS, f"{name} is lowered twice"
-            LOWERINGS[name] = lowering
+        conversions = (_CONVERSIONS.get(parameter.annotation) for parameter in parameters)
+        rows(*conversions, **dict.fromkeys(names, function))
         return function
 
     return register
 
 
+def rows(*conversions: Callable[[Operand], Any] | None, **functions: Callable[..., Any]) -> None:
+    """Register short functions of a `Site` and the operands, which arrive converted, or as is."""
+    assert LOWERINGS.keys().isdisjoint(functions), f"one of {list(functions)} is lowered twice"
+    LOWERINGS.update({k: Lowering(f, [*conversions] or [None]) for k, f in functions.items()})
+
+
 def define(**functions: Callable[..., Any]) -> None:
     """Register ops that are plain functions of arrays, and read no attribute."""
-    for name, function in functions.items():
-        lowers(name)(_without_site(function))
+    rows(as_traced, **{name: _without_site(function) for name, function in functions.items()})
 
 
 def share(*names: str, static: Container[int] = ()) -> None:

@@ -16,19 +16,12 @@ import numpy as np
 from graphwright.errors import RunError
 from graphwright.executors.interface import CancelledError
 from graphwright.executors.xla import callbacks, clusters, custom_gradients, derivatives, staging
+from graphwright.executors.xla.arrays import is_inexact, is_known, is_static
 from graphwright.executors.xla.host import HostRunner
 from graphwright.executors.xla.op_groups import OpGroup, Rendezvous, TpuCluster
 from graphwright.executors.xla.schedule import Schedules, TraceSchedule
 from graphwright.executors.xla.table import LOWERINGS, Lowering, Site
-from graphwright.executors.xla.values import (
-    FAILURE,
-    Handle,
-    NeedsValueError,
-    Operand,
-    is_inexact,
-    is_known,
-    is_static,
-)
+from graphwright.executors.xla.values import FAILURE, Handle, NeedsValueError, Operand
 from graphwright.formats.gradients import StoredGradient
 from graphwright.ir import Effect, FunctionRef, Graph, Node, Op, Unsupported, Value
 from graphwright.ops.control_flow import DirectCall, Merge

@@ -16,7 +16,8 @@ import numpy as np
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
-from graphwright.executors.xla.values import Operand, Traced, enable_64_bit
+from graphwright.executors.xla.arrays import enable_64_bit
+from graphwright.executors.xla.values import Operand, Traced
 
 _NARROW = {
     np.dtype(long): np.dtype(short)

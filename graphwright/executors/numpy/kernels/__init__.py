@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import inspect
 import pkgutil
 
 from graphwright.executors.host_arrays import constant
@@ -18,7 +19,7 @@ from graphwright.ops.sources import Identity
 
 def _listed(op: Op) -> KernelEntry | None:
     found = KERNELS.get("PartitionedCall" if isinstance(op, DirectCall) else op.name)
-    return found if found and found.applies(op) else None
+    return found if found and found.only in (None, op.attr("T")) else None
 
 
 def has_kernel(op: Op) -> bool:
@@ -42,7 +43,7 @@ def bind(context: KernelContext, label: str) -> Instruction:
         return Instruction(label, lambda: value, dtypes)
     if listed := _listed(op):
         function = functools.partial(listed.function, context if listed.takes_context else op)
-        return Instruction(label, function, dtypes, suspends=listed.suspends)
+        return Instruction(label, function, dtypes, suspends=inspect.isgeneratorfunction(function))
     if fast := in_place_kernel(op):
         return Instruction(label, fast, dtypes, in_place=True)
     return Instruction(label, op.compute if type(op).run is Op.run else op.run, dtypes)

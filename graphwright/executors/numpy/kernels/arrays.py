@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from graphwright.executors.numpy.kernels import lists
-from graphwright.executors.numpy.kernels.table import kernel
+from graphwright.executors.numpy.kernels.table import define, kernel
 from graphwright.ir import Array, DType, Op, Shape, shapes
 from graphwright.ops import indices
 
@@ -46,26 +47,14 @@ class _TensorArray:
 @kernel("TensorArrayV3")
 def create(op: Op, size: Array) -> list[Any]:
     shape = op.attr("element_shape").dims
-    return [
-        _TensorArray([None] * int(size), op.attr("dtype"), shape, op.attr("dynamic_size")),
-        _FLOW,
-    ]
+    array = _TensorArray([None] * int(size), op.attr("dtype"), shape, op.attr("dynamic_size"))
+    return [array, _FLOW]
 
 
 @kernel("TensorArrayGradV3")
 def gradient(op: Op, array: _TensorArray, _: Array) -> list[Any]:
     blank = _TensorArray([None] * len(array.items), array.dtype, array.element_shape, True, array)
     return [array.gradients.setdefault(op.attr("source"), blank), _FLOW]
-
-
-@kernel("TensorArraySizeV3")
-def size(_: Op, array: _TensorArray, flow: Array) -> int:
-    return len(array.items)
-
-
-@kernel("TensorArrayReadV3")
-def read(_: Op, array: _TensorArray, index: Array, flow: Array) -> Any:
-    return array.read(int(index))
 
 
 @kernel("TensorArrayWriteV3")
@@ -99,27 +88,15 @@ def concat(op: Op, array: _TensorArray, flow: Array) -> list[Any]:
     return [whole, tuple(map(len, items))]
 
 
-@kernel("TensorArrayCloseV3", "StackCloseV2")
-def close(*_: Any) -> None:
-    pass
-
-
-@dataclass(eq=False)
-class _Stack:
-    items: list[Any] = field(default_factory=list)
-
-
-@kernel("StackV2")
-def stack(*_: Any) -> _Stack:
-    return _Stack()
-
-
 @kernel("StackPushV2")
-def push(_: Op, held: _Stack, item: Any) -> Any:
-    held.items.append(item)
+def push(_: Op, stack: deque[Any], item: Any) -> Any:
+    stack.append(item)
     return item
 
 
-@kernel("StackPopV2")
-def pop(_: Op, held: _Stack) -> Any:
-    return held.items.pop()
+define(
+    TensorArraySizeV3=lambda _, array, flow: len(array.items),
+    TensorArrayReadV3=lambda _, array, index, flow: array.read(int(index)),
+    StackV2=lambda *_: deque(),
+    StackPopV2=lambda _, stack: stack.pop(),
+)

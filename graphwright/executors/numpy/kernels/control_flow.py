@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from graphwright.executors.numpy.interpreter import DEAD
-from graphwright.executors.numpy.kernels.table import kernel, stateful_kernel
+from graphwright.executors.numpy.kernels.table import define, kernel, stateful_kernel
 from graphwright.executors.numpy.state import KernelContext, Suspendable
 from graphwright.ir import Array, Op
-from graphwright.ops import indices
-from graphwright.ops.control_flow import Call, Conditional, If
+from graphwright.ops import indices, names_of
+from graphwright.ops.control_flow import Call, Conditional, If, Switch, While
 from graphwright.ops.sources import SWAP_IN, SWAP_OUT
 
 
@@ -20,14 +20,12 @@ def _truth(x: Array) -> bool:
     return bool(x.size if x.ndim else x.item())
 
 
-@stateful_kernel("PartitionedCall", "StatefulPartitionedCall")
+@stateful_kernel(*names_of(Call))
 def call(context: KernelContext, operands: list[Any]) -> Suspendable:
-    op = context.node.op
-    assert isinstance(op, Call)
-    return (yield from context.callee(op.callee)(operands))
+    return (yield from context.callee(*context.node.op.callees)(operands))
 
 
-@stateful_kernel("If", "StatelessIf", "Case", "StatelessCase")
+@stateful_kernel(*names_of(Conditional))
 def branch(context: KernelContext, operands: list[Any]) -> Suspendable:
     op = context.node.op
     assert isinstance(op, Conditional)
@@ -36,24 +34,16 @@ def branch(context: KernelContext, operands: list[Any]) -> Suspendable:
     return (yield from context.callee(chosen)(operands))
 
 
-@stateful_kernel("While", "StatelessWhile")
+@stateful_kernel(*names_of(While))
 def loop(context: KernelContext, operands: list[Any]) -> Suspendable:
-    cond, body = (
-        context.callee(context.node.op.attr("cond")),
-        context.callee(context.node.op.attr("body")),
-    )
+    cond, body = map(context.callee, context.node.op.callees)
     while _truth((yield from cond(operands.copy()))[0]):
         operands = yield from body(operands)
     return operands
 
 
-@kernel("Switch", "RefSwitch")
-def switch(_: Op, x: Any, predicate: Array) -> list[Any]:
-    return [DEAD, x] if indices.scalar(predicate) else [x, DEAD]
-
-
-@kernel("_SwitchN")
-def switch_among_many(op: Op, x: Any, index: Array) -> list[Any]:
+@kernel(*names_of(Switch))
+def switch(op: Op, x: Any, index: Array) -> list[Any]:
     outputs, chosen = [DEAD] * len(op.output_dtypes), int(indices.scalar(index))
     outputs[chosen if 0 <= chosen < len(outputs) else -1] = x
     return outputs
@@ -71,8 +61,8 @@ def forward(op: Op, x: Any) -> Any:
     return x if op.output_dtypes else None
 
 
-@kernel("NoOp", "ControlTrigger")
-def nothing(_: Op) -> None:
+@kernel("NoOp", "ControlTrigger", "DisableCopyOnRead", "TensorArrayCloseV3", "StackCloseV2")
+def nothing(*_: Any) -> None:
     pass
 
 
@@ -82,6 +72,4 @@ def fake_parameter(op: Op) -> Any:
     return np.zeros([size or 0 for size in op.attr("shape").dims or ()])
 
 
-@kernel("DeviceIndex")
-def device_index(op: Op) -> int:
-    return [*op.attr("device_names"), "CPU"].index("CPU")
+define(DeviceIndex=lambda op: [*op.attr("device_names"), "CPU"].index("CPU"))

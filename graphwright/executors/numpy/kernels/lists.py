@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from graphwright.executors.host_arrays import partial_shape
-from graphwright.executors.numpy.kernels.table import kernel
+from graphwright.executors.numpy.kernels.table import define, kernel
 from graphwright.ir import Array, Op, Shape, ShapeError, dtypes, shapes
 from graphwright.ops import indices
 
@@ -40,12 +40,8 @@ class _List:
             return _Optional(None)
         shape = shapes.merge_shapes(self.element_shape, partial_shape(stated))
         example = next((item.shape for item in self.items if item is not None), None)
-        return zeros(
-            shapes.all_ints(shape)
-            if shapes.all_ints(shape) is not None
-            else shapes.merge_shapes(shape, example),
-            op.attr("element_dtype"),
-        )
+        shape = shapes.merge_shapes(shape, example) if shapes.all_ints(shape) is None else shape
+        return zeros(shape, op.attr("element_dtype"))
 
     def item(self, op: Op, index: Any, stated: Array) -> Any:
         item = self.items[self.position(index)]
@@ -81,41 +77,16 @@ def partition(x: Array, lengths: Array) -> list[Array]:
     return np.split(x, np.cumsum(indices.sizes(lengths))[:-1]) if len(lengths) else []
 
 
-@kernel("EmptyTensorList")
-def empty(_: Op, element_shape: Array, limit: Array) -> _List:
-    return _List((), partial_shape(element_shape), int(limit))
-
-
-@kernel("TensorListReserve")
-def reserve(_: Op, element_shape: Array, length: Array) -> _List:
-    return _List((None,) * indices.sizes(length[None])[0], partial_shape(element_shape))
-
-
 @kernel("TensorListFromTensor")
 def from_tensor(_: Op, x: Array, element_shape: Array) -> _List:
     shapes.merge_shapes(shape := partial_shape(element_shape), x.shape[1:])
     return _List(tuple(rows(x)), shape)
 
 
-@kernel("TensorListSplit")
-def split(_: Op, x: Array, element_shape: Array, lengths: Array) -> _List:
-    return _List(tuple(partition(x, lengths)), partial_shape(element_shape))
-
-
-@kernel("TensorListLength")
-def length(_: Op, held: _List) -> int:
-    return len(held.items)
-
-
 @kernel("TensorListElementShape")
 def element_shape(_: Op, held: _List) -> Any:
     shape = held.element_shape
     return -1 if shape is None else tuple(-1 if size is None else size for size in shape)
-
-
-@kernel("TensorListGetItem")
-def get_item(op: Op, held: _List, index: Array, stated: Array) -> Any:
-    return held.item(op, index, stated)
 
 
 @kernel("TensorListSetItem")
@@ -152,11 +123,6 @@ def stack(op: Op, held: _List, stated: Array) -> Array:
     return held.stacked(op, range(len(held.items)), stated)
 
 
-@kernel("TensorListGather")
-def gather(op: Op, held: _List, positions: Array, stated: Array) -> Array:
-    return held.stacked(op, indices.vector(positions), stated)
-
-
 @kernel("TensorListScatterIntoExistingList")
 def scatter_into(_: Op, held: _List, x: Array, positions: Array) -> _List:
     listed = indices.sizes(positions)
@@ -190,16 +156,6 @@ def concat(op: Op, held: _List, stated: Any = None, leading: Any = ()) -> list[A
     return [np.concatenate(parts) if parts else blank(0), tuple(map(len, parts))]
 
 
-@kernel("OptionalFromValue", "OptionalNone")
-def optional(op: Op, *items: Any) -> _Optional:
-    return _Optional(None if op.name == "OptionalNone" else items)
-
-
-@kernel("OptionalHasValue")
-def has_value(_: Op, held: _Optional) -> bool:
-    return held.items is not None
-
-
 @kernel("OptionalGetValue")
 def get_value(_: Op, held: _Optional) -> list[Any]:
     if held.items is None:
@@ -214,11 +170,6 @@ def zeros_like(op: Op, x: Any) -> Any:
     return x if x.items is None else replace(x, items=tuple(zeros_like(op, i) for i in x.items))
 
 
-@kernel("AddN", only=dtypes.VARIANT)
-def add(_: Op, *terms: Any) -> Any:
-    return functools.reduce(_sum, terms)
-
-
 def _sum(a: Any, b: Any) -> Any:
     if a is None or b is None:
         return b if a is None else a
@@ -227,3 +178,17 @@ def _sum(a: Any, b: Any) -> Any:
     if a.items is None or b.items is None:
         return b if a.items is None else a
     return replace(a, items=tuple(_sum(*pair) for pair in zip(a.items, b.items, strict=True)))
+
+
+define(
+    EmptyTensorList=lambda _, shape, limit: _List((), partial_shape(shape), int(limit)),
+    TensorListReserve=lambda op, shape, size: resize(op, _List((), partial_shape(shape)), size),
+    TensorListSplit=lambda _, x, shape, sizes: _List((*partition(x, sizes),), partial_shape(shape)),
+    TensorListLength=lambda _, held: len(held.items),
+    TensorListGetItem=lambda op, held, index, shape: held.item(op, index, shape),
+    TensorListGather=lambda op, held, at, shape: held.stacked(op, indices.vector(at), shape),
+    OptionalNone=lambda _: _Optional(None),
+    OptionalFromValue=lambda _, *items: _Optional(items),
+    OptionalHasValue=lambda _, held: held.items is not None,
+)
+kernel("AddN", only=dtypes.VARIANT)(lambda _, *terms: functools.reduce(_sum, terms))

@@ -13,10 +13,8 @@ from graphwright.ops import random
 
 
 def _start() -> list[Any]:
-    return [
-        np.zeros(2, np.uint32),
-        list(np.random.default_rng().integers(2**32, size=(4, 1), dtype=np.uint32)),
-    ]
+    entropy = np.random.default_rng().integers(2**32, size=(4, 1), dtype=np.uint32)
+    return [np.zeros(2, np.uint32), list(entropy)]
 
 
 @stateful_kernel(*random.STATEFUL)

@@ -6,11 +6,10 @@ interpreter converts what it gives to the outputs' element types.
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-from graphwright.ir import DType, Op
+from graphwright.ir import DType
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -20,26 +19,16 @@ class KernelEntry(NamedTuple):
 
     function: Callable[..., Any]
     takes_context: bool
-    applies: Callable[[Op], bool]
-
-    @property
-    def suspends(self) -> bool:
-        """Whether it is a generator."""
-        return inspect.isgeneratorfunction(self.function)
+    only: DType | None
 
 
 KERNELS: dict[str, KernelEntry] = {}
 
 
-def _registering(
-    names: tuple[str, ...], takes_context: bool, only: DType | None
-) -> Callable[[Function], Function]:
+def _registering(names: tuple[str, ...], *how: Any) -> Callable[[Function], Function]:
     def decorate(function: Function) -> Function:
-        for name in names:
-            assert name not in KERNELS, f"{name} has two kernels"
-            KERNELS[name] = KernelEntry(
-                function, takes_context, lambda op: only in (None, op.attr("T"))
-            )
+        assert KERNELS.keys().isdisjoint(names), f"one of {names} has two kernels"
+        KERNELS.update(dict.fromkeys(names, KernelEntry(function, *how)))
         return function
 
     return decorate
@@ -57,3 +46,9 @@ def stateful_kernel(*names: str) -> Callable[[Function], Function]:
     blocked, on other devices say, every instruction that does not depend on it runs.
     """
     return _registering(names, True, None)
+
+
+def define(**functions: Callable[..., Any]) -> None:
+    """Register a table of short kernels, by the name of their op."""
+    for name, function in functions.items():
+        kernel(name)(function)

@@ -75,16 +75,9 @@ def find(_: Op, held: _Contents, keys: Array, default: Array) -> Array:
     if not held.is_initialized:
         raise ValueError("the table is not initialized")
     defaults = np.broadcast_to(default, keys.shape).ravel().tolist()
-    return np.array(list(map(held.get, keys.ravel().tolist(), defaults)), default.dtype).reshape(
-        keys.shape
-    )
+    found = list(map(held.get, keys.ravel().tolist(), defaults))
+    return np.array(found, default.dtype).reshape(keys.shape)
 
 
-@kernel(*_both("LookupTableSize"))
-def size(_: Op, held: _Contents) -> int:
-    return len(held)
-
-
-@kernel(*_both("LookupTableExport"))
-def export(_: Op, held: _Contents) -> list[Any]:
-    return [list(held), list(held.values())]
+kernel(*_both("LookupTableSize"))(lambda _, held: len(held))
+kernel(*_both("LookupTableExport"))(lambda _, held: [list(held), list(held.values())])

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from graphwright.executors import host_arrays
-from graphwright.executors.numpy.kernels.table import kernel, stateful_kernel
+from graphwright.executors.numpy.kernels.table import define, kernel, stateful_kernel
 from graphwright.executors.numpy.state import KernelContext, SessionState, VariableBuffer
 from graphwright.ir import Array, Node, Op, shapes
-from graphwright.ops import indices, names_of
+from graphwright.ops import indices, names_of, training
 from graphwright.ops.families import ADD
 from graphwright.ops.scattering import combine_at
 from graphwright.ops.state import Assignment, InPlace, SliceAssignment, Variable, VariableScatter
@@ -21,14 +21,9 @@ def variable_of(node: Node, state: SessionState) -> VariableBuffer:
     return state.resource(node, lambda: VariableBuffer(node.name, state.tracker))
 
 
-def updated(op: Op, variable: VariableBuffer) -> VariableBuffer | None:
+def _updated(op: Op, variable: VariableBuffer) -> VariableBuffer | None:
     """Give an update's result: the reference for an op on references, and otherwise nothing."""
     return variable if op.output_dtypes else None
-
-
-@stateful_kernel(*names_of(Variable))
-def variable(context: KernelContext) -> VariableBuffer:
-    return variable_of(context.node, context.state)
 
 
 @stateful_kernel("TemporaryVariable")
@@ -36,11 +31,6 @@ def temporary(context: KernelContext) -> VariableBuffer:
     made = VariableBuffer(context.node.name, context.state.tracker)
     made.assign(np.zeros(context.node.op.attr("shape").dims, context.node.op.attr("dtype").numpy))
     return made
-
-
-@kernel("VarIsInitializedOp", "IsVariableInitialized")
-def is_initialized(_: Op, variable: VariableBuffer) -> bool:
-    return variable.is_initialized
 
 
 @kernel("ReadVariableOp", "DestroyTemporaryVariable")
@@ -51,35 +41,20 @@ def read(op: Op, variable: VariableBuffer) -> Array:
     return value
 
 
-@kernel("VariableShape")
-def shape(_: Op, variable: VariableBuffer) -> tuple[int, ...]:
-    return variable.read().shape
-
-
-@kernel("DestroyResourceOp")
-def destroy(_: Op, resource: Any) -> None:
-    resource.clear()
-
-
-@kernel("DisableCopyOnRead")
-def disable_copy_on_read(*_: Any) -> None:
-    pass
-
-
 @kernel("Assign", "AssignVariableOp")
 def assign(op: Op, variable: VariableBuffer, value: Array) -> VariableBuffer | None:
     if op.attr("validate_shape") and variable.is_initialized:
         shapes.merge_shapes(variable.read().shape, value.shape)
     # A feed is read-only, and its owner may change it after the run.
     variable.assign(value if value.flags.writeable else value.copy())
-    return updated(op, variable)
+    return _updated(op, variable)
 
 
 @kernel("AssignAdd", "AssignSub", "AssignAddVariableOp", "AssignSubVariableOp")
 def accumulate(op: Assignment, variable: VariableBuffer, value: Array) -> VariableBuffer | None:
     shapes.merge_shapes(variable.read().shape, value.shape)
     variable.assign(variable.read() + value if op.combiner is ADD else variable.read() - value)
-    return updated(op, variable)
+    return _updated(op, variable)
 
 
 @kernel("CountUpTo", "ResourceCountUpTo")
@@ -90,15 +65,10 @@ def count_up_to(op: Op, variable: VariableBuffer) -> Array:
     return count
 
 
-@kernel("ResourceGather", "ResourceGatherNd")
-def gather(op: Op, variable: VariableBuffer, where: Array) -> Array:
-    return host_arrays.gather_variable(op, variable.read(), where)
-
-
 @kernel(*names_of(VariableScatter, SliceAssignment))
 def update_part(op: Op, variable: VariableBuffer, *operands: Array) -> VariableBuffer | None:
     host_arrays.update_variable(op, variable.writable(), *operands)
-    return updated(op, variable)
+    return _updated(op, variable)
 
 
 @kernel("InplaceUpdate", "InplaceAdd", "InplaceSub")
@@ -107,3 +77,44 @@ def update_rows(op: InPlace, x: Array, rows: Array, values: Array) -> Array:
     result, where = x.copy(), np.array(indices.vector(rows), np.int64) % len(x)
     combine_at(op.combiner.ufunc, result, (where,), values)
     return result
+
+
+def _rounds(rows: Array) -> list[Any]:
+    """Split the rows into sets without repeats, as TensorFlow applies each mention in order."""
+    order = np.argsort(rows, kind="stable")
+    ranks = np.empty(len(rows), np.intp)
+    ranks[order] = np.arange(len(rows)) - np.searchsorted(rows[order], rows[order])
+    return [ranks == rank for rank in range(ranks.max(initial=-1) + 1)]
+
+
+@kernel(*training.FORMULAS)
+def apply(op: Op, *operands: Any) -> VariableBuffer | None:
+    formula, named = training.FORMULAS[op.name], training.named_operands(op, operands)
+    variables = {name: x for name, x in named.items() if type(x) is VariableBuffer}
+    if (rows := named.pop("indices", None)) is None:
+        named |= {name: variable.read() for name, variable in variables.items()}
+        for name in variables:
+            shapes.merge_shapes(named[name].shape, named["grad"].shape)
+        for variable, value in zip(variables.values(), formula(op, **named), strict=True):
+            variable.assign(np.asarray(value, named["var"].dtype))
+    else:
+        tables, gradient = {name: v.writable() for name, v in variables.items()}, named["grad"]
+        indices.require_within(rows, len(tables["var"]))
+        shapes.merge_shapes(gradient.shape, (*rows.shape, *tables["var"].shape[1:]))
+        for chosen in _rounds(rows):
+            named |= {name: table[rows[chosen]] for name, table in tables.items()}
+            named["grad"] = gradient[chosen]
+            for table, value in zip(tables.values(), formula(op, **named), strict=True):
+                table[rows[chosen]] = value
+    return _updated(op, variables["var"])
+
+
+stateful_kernel(*names_of(Variable))(lambda context: variable_of(context.node, context.state))
+define(
+    VarIsInitializedOp=lambda _, variable: variable.is_initialized,
+    IsVariableInitialized=lambda _, variable: variable.is_initialized,
+    VariableShape=lambda _, variable: variable.read().shape,
+    DestroyResourceOp=lambda _, resource: resource.clear(),
+    ResourceGather=lambda op, variable, at: host_arrays.gather_variable(op, variable.read(), at),
+    ResourceGatherNd=lambda op, variable, at: host_arrays.gather_variable(op, variable.read(), at),
+)

@@ -10,12 +10,21 @@ import jax.numpy as jnp
 import numpy as np
 
 from graphwright.executors.xla import derivatives, staging
-from graphwright.executors.xla.table import Site, lowers
+from graphwright.executors.xla.arrays import is_known
+from graphwright.executors.xla.table import Site, lowers, rows
 from graphwright.executors.xla.tracing import Predicated, all_of
-from graphwright.executors.xla.values import Operand, Traced, is_known
-from graphwright.ir import Array
+from graphwright.executors.xla.values import Operand, Traced
 from graphwright.ops.control_flow import If
 from graphwright.ops.sources import SWAP_IN, SWAP_OUT
+
+rows(
+    StopGradient=lambda _, x: [staging.mapped(derivatives.constant, x)],
+    FakeParam=lambda _: [None],  # It takes the shape that the other branch gives.
+    # The default, as implementations for one device use ops that XLA lacks.
+    DeviceIndex=lambda at: np.array(len(at["device_names"]), np.int32),
+    PartitionedCall=lambda at, *operands: at.trace.call(at.op, at.op.callee, operands),
+    StatefulPartitionedCall=lambda at, *operands: at.trace.call(at.op, at.op.callee, operands),
+)
 
 
 @lowers("Identity", "IdentityN", "RefIdentity", "Snapshot", "DeepCopy", "GuaranteeConst")
@@ -24,32 +33,10 @@ def forward(_: Site, *operands: Operand) -> list[Operand]:
     return list(operands)
 
 
-@lowers("StopGradient")
-def stop_gradient(_: Site, x: Operand) -> Operand:
-    return staging.mapped(derivatives.constant, x)
-
-
 @lowers("PreventGradient")
 def prevent_gradient(at: Site, x: Traced) -> Traced:
     reason = at.trace.describe(at.node, f"it has no gradient. {at['message']}")
     return derivatives.without_derivative(reason, [x], [x])
-
-
-@lowers("FakeParam")
-def fake_parameter(_: Site) -> list[None]:
-    """It takes the shape that the other branch gives."""
-    return [None]
-
-
-@lowers("DeviceIndex")
-def device_index(at: Site) -> Array:
-    """Choose the default, as implementations for one device use ops that XLA lacks."""
-    return np.array(len(at["device_names"]), np.int32)
-
-
-@lowers("PartitionedCall", "StatefulPartitionedCall")
-def call(at: Site, *operands: Operand) -> list[Operand]:
-    return at.trace.call(at.op, at.op.callee, operands)
 
 
 def truth(x: Operand) -> Operand:

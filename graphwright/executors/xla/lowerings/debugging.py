@@ -8,8 +8,9 @@ import jax.numpy as jnp
 
 from graphwright.executors import printing
 from graphwright.executors.xla import callbacks
+from graphwright.executors.xla.arrays import is_static
 from graphwright.executors.xla.table import Site, lowers
-from graphwright.executors.xla.values import Operand, Traced, is_static
+from graphwright.executors.xla.values import Operand, Traced
 
 
 @lowers("Assert")

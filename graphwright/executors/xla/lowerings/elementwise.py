@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from graphwright.executors.xla.arrays import as_traced, is_float, is_inexact, opaque
 from graphwright.executors.xla.derivatives import (
     constant,
     straight_through,
@@ -16,14 +17,7 @@ from graphwright.executors.xla.derivatives import (
     with_partials,
 )
 from graphwright.executors.xla.table import Site, define, lowers, share
-from graphwright.executors.xla.values import (
-    Operand,
-    Traced,
-    as_traced,
-    is_float,
-    is_inexact,
-    opaque,
-)
+from graphwright.executors.xla.values import Operand, Traced
 from graphwright.ops.activations import SELU_SCALE, SELU_SCALED_ALPHA
 
 
@@ -186,6 +180,7 @@ define(
     RightShift=_shift(jnp.right_shift),
     Complex=lambda x, y: lax.complex(*jnp.broadcast_arrays(x, y)),
     SelectV2=jnp.where,
+    Select=lambda c, x, y: jnp.where(c.reshape(c.shape + (1,) * (x.ndim - c.ndim)), x, y),
 )
 define(
     Relu=_gated(lambda x: jnp.maximum(x, 0), lambda x: x > 0),
@@ -209,6 +204,8 @@ define(
 )
 # fmt: on
 share("Bucketize", "UpperBound", "LowerBound")
+lowers("LeakyRelu")(lambda at, x: jnp.where(x > 0, x, x * at["alpha"]))
+lowers("LeakyReluGrad")(lambda at, dy, x: jnp.where(x > 0, dy, dy * at["alpha"]))
 
 
 @lowers("ClipByValue")
@@ -266,16 +263,6 @@ def equal(at: Site, x: Traced, y: Traced) -> Any:
     if not at["incompatible_shape_error"] and any(a != b and 1 not in (a, b) for a, b in pairs):
         return jnp.asarray(at.op.name == "NotEqual")
     return x == y if at.op.name == "Equal" else x != y
-
-
-@lowers("Select")
-def select(_: Site, choice: Traced, x: Traced, y: Traced) -> Traced:
-    return jnp.where(choice.reshape(choice.shape + (1,) * (x.ndim - choice.ndim)), x, y)
-
-
-@lowers("LeakyRelu", "LeakyReluGrad")
-def leak(at: Site, *operands: Traced) -> Traced:
-    return jnp.where(operands[-1] > 0, operands[0], operands[0] * at["alpha"])
 
 
 @lowers("Cast")

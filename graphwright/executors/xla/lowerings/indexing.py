@@ -10,26 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from graphwright.executors.xla.arrays import ints, is_float, is_inexact, known
 from graphwright.executors.xla.derivatives import constant, straight_through
 from graphwright.executors.xla.table import Site, lowers
-from graphwright.executors.xla.values import (
-    Ints,
-    Operand,
-    Traced,
-    ints,
-    is_float,
-    is_inexact,
-    known,
-)
-from graphwright.ops import names_of
+from graphwright.executors.xla.values import Ints, Operand, Traced
+from graphwright.ops import names_of, segments
 from graphwright.ops.families import ADD, DIV, MAX, MIN, MUL, SUB, UPDATE, Combiner
-from graphwright.ops.segments import (
-    SortedSegments,
-    SparseSegments,
-    SparseSegmentsGradient,
-    UnsortedSegments,
-    segment_divisors,
-)
 
 _METHODS = {UPDATE: "set", ADD: "add", SUB: "subtract", MUL: "multiply", DIV: "divide"}
 _METHODS |= {MIN: "min", MAX: "max"}
@@ -149,7 +135,7 @@ def _reduced(at: Site, x: Traced, ids: Traced, count: int, how: Combiner) -> Tra
     ids = jnp.where(ids < 0, count, ids)
     if how is MUL and is_inexact(x):
         return _products(blank, ids, x)
-    if how in (MAX, MIN) and isinstance(at.op, SortedSegments) and is_float(x):
+    if how in (MAX, MIN) and isinstance(at.op, segments.SortedSegments) and is_float(x):
         blank = blank * np.inf
     return combined(blank, ids, how, x)
 
@@ -165,7 +151,7 @@ def _products(ones: Traced, ids: Traced, x: Traced) -> Traced:
     return straight_through(y, combined(jnp.zeros_like(ones), ids, ADD, slopes * x))
 
 
-@lowers(*names_of(UnsortedSegments))
+@lowers(*names_of(segments.UnsortedSegments))
 def unsorted_segments(at: Site, x: Traced, ids: Operand, count: int) -> Traced:
     return _reduced(at, x, ids, count, at.op.combiner)
 
@@ -175,28 +161,30 @@ def _require_ascending(at: Site, ids: Operand) -> None:
     at.require(ids[1:] >= ids[:-1], "the ids do not ascend")
 
 
-@lowers(*names_of(SortedSegments))
+@lowers(*names_of(segments.SortedSegments))
 def sorted_segments(at: Site, x: Traced, ids: Operand) -> Traced:
     _require_ascending(at, ids)
     count = max(ints(ids), default=-1) + 1
     sizes = jnp.bincount(jnp.asarray(ids), length=count)
     total = _reduced(at, x, ids, count, at.op.combiner)
     if at.op.is_average:
-        total = (total / segment_divisors(at.op.name, sizes, x.ndim)).astype(x.dtype)
+        total = (total / segments.segment_divisors(at.op.name, sizes, x.ndim)).astype(x.dtype)
     return jnp.where(sizes.reshape(-1, *[1] * (x.ndim - 1)) > 0, total, 0)
 
 
-@lowers(*names_of(SparseSegments))
+@lowers(*names_of(segments.SparseSegments))
 def sparse_segments(at: Site, x: Traced, rows: Traced, ids: Operand, count: int = -1) -> Traced:
     _require_ascending(at, ids)
     count = max(ints(ids), default=-1) + 1 if count < 0 else count
     total = _reduced(at, gathered(at, x, rows, 0), ids, count, ADD)
-    divisors = segment_divisors(at.op.name, jnp.bincount(jnp.asarray(ids), length=count), x.ndim)
+    divisors = segments.segment_divisors(
+        at.op.name, jnp.bincount(jnp.asarray(ids), length=count), x.ndim
+    )
     return (total / divisors).astype(x.dtype)
 
 
-@lowers(*names_of(SparseSegmentsGradient))
+@lowers(*names_of(segments.SparseSegmentsGradient))
 def sparse_segments_gradient(at: Site, dy: Traced, rows: Traced, ids: Traced, count: int) -> Traced:
     ids, rows = at.within(ids, len(dy)), at.within(rows, count)
-    shares = dy / segment_divisors(at.op.name, jnp.bincount(ids, length=len(dy)), dy.ndim)
+    shares = dy / segments.segment_divisors(at.op.name, jnp.bincount(ids, length=len(dy)), dy.ndim)
     return _reduced(at, picked(shares, (ids,)).astype(dy.dtype), rows, count, ADD)

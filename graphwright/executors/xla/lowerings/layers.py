@@ -11,9 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from graphwright.executors.xla.arrays import is_float
 from graphwright.executors.xla.derivatives import constant, straight_through
 from graphwright.executors.xla.table import LOWERINGS, PRECISION, Site, lowers, share
-from graphwright.executors.xla.values import Ints, Traced, is_float
+from graphwright.executors.xla.values import Ints, Traced
 from graphwright.ir import Array, Node, Op
 from graphwright.ops import names_of, signals
 from graphwright.ops.fused import Fused
@@ -23,6 +24,7 @@ from graphwright.ops.pooling import MaxPoolGrad
 share(*names_of(FusedBatchNormGrad), "LRN", "LSTMBlockCell", "GRUBlockCell", "ResizeBilinearGrad")
 share("ResizeBilinear", "ResizeNearestNeighbor", "ResizeNearestNeighborGrad", static=[1])
 share(*signals.TRANSFORMS, static=[1])
+lowers("Einsum")(lambda at, *xs: jnp.einsum(at["equation"], *xs, precision=PRECISION))
 
 
 @lowers("CropAndResize")
@@ -45,11 +47,6 @@ def matrix_product(at: Site, x: Traced, y: Traced) -> Traced:
     x = x.mT if at["transpose_a"] else x.mT.conj() if at["adj_x"] else x
     y = y.mT if at["transpose_b"] else y.mT.conj() if at["adj_y"] else y
     return jnp.matmul(x.astype(at.dtype()), y.astype(at.dtype()), precision=PRECISION)
-
-
-@lowers("Einsum")
-def einsum(at: Site, *operands: Traced) -> Traced:
-    return jnp.einsum(at["equation"], *operands, precision=PRECISION)
 
 
 @lowers("BiasAdd", "BiasAddV1")

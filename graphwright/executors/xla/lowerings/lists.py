@@ -10,17 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from graphwright.executors.host_arrays import partial_shape
+from graphwright.executors.xla import table
+from graphwright.executors.xla.arrays import as_traced, ints, is_known, known
 from graphwright.executors.xla.lowerings.indexing import combined, picked
 from graphwright.executors.xla.table import Site, lowers
-from graphwright.executors.xla.values import (
-    Composite,
-    Operand,
-    Traced,
-    as_traced,
-    ints,
-    is_known,
-    known,
-)
+from graphwright.executors.xla.values import Composite, Operand, Traced
 from graphwright.ir import Array, Shape, shapes
 from graphwright.ops.families import UPDATE
 
@@ -67,19 +61,9 @@ def reserve(_: Site, shape: Array, count: int) -> StackedList:
     return StackedList((None, _number(count)), count, partial_shape(shape))
 
 
-@lowers("EmptyTensorList")
-def empty(_: Site, shape: Array, limit: Operand) -> StackedList:
-    return StackedList((None, _number(0)), 0, partial_shape(shape), grows=True)
-
-
 @lowers("TensorListFromTensor")
 def from_tensor(_: Site, x: Traced, shape: Operand) -> StackedList:
     return StackedList((x, _number(len(x))), len(x), x.shape[1:])
-
-
-@lowers("TensorListLength")
-def length(_: Site, held: StackedList) -> Operand:
-    return held.length
 
 
 @lowers("TensorListElementShape")
@@ -148,16 +132,6 @@ def stack(at: Site, held: StackedList, shape: Array) -> Traced:
     return held.rows(at, partial_shape(shape))[:count]
 
 
-@lowers("OptionalFromValue", "OptionalNone")
-def optional(at: Site, *items: Operand) -> Composite:
-    return Composite((np.array(at.op.name != "OptionalNone"), *items))
-
-
-@lowers("OptionalHasValue")
-def has_value(_: Site, held: Composite) -> Operand:
-    return held.parts[0]
-
-
 @lowers("OptionalGetValue")
 def get_value(at: Site, held: Composite) -> list[Operand]:
     if len(held.parts) == 1:
@@ -175,11 +149,6 @@ def zeros_like(at: Site, x: Operand) -> Any:
     return jnp.full_like(x, as_traced(np.zeros((), x.dtype)))
 
 
-@lowers("AddN")
-def add(_: Site, *terms: Operand) -> Operand:
-    return functools.reduce(_sum, terms)
-
-
 def _sum(a: Operand, b: Operand) -> Operand:
     if a is None or b is None:
         return b if a is None else a
@@ -191,3 +160,13 @@ def _sum(a: Operand, b: Operand) -> Operand:
             return max(a, b, key=lambda held: len(held.parts))
         return Composite((a.parts[0] | b.parts[0], *map(_sum, a.parts[1:], b.parts[1:])))
     return jnp.add(as_traced(a), as_traced(b))
+
+
+table.rows(
+    EmptyTensorList=lambda at, shape, limit: replace(reserve(at, known(shape), 0), grows=True),
+    TensorListLength=lambda _, held: held.length,
+    OptionalNone=lambda _: Composite((np.array(False),)),
+    OptionalFromValue=lambda _, *items: Composite((np.array(True), *items)),
+    OptionalHasValue=lambda _, held: held.parts[0],
+    AddN=lambda _, *terms: functools.reduce(_sum, terms),
+)

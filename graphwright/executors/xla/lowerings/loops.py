@@ -2,23 +2,77 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import io_callback
 
-from graphwright.executors.xla import staging, trip_counts
+from graphwright.analysis.traversal import closure
+from graphwright.executors.xla import staging
+from graphwright.executors.xla.arrays import is_known, is_static
 from graphwright.executors.xla.lowerings.branches import truth
 from graphwright.executors.xla.lowerings.lists import StackedList
+from graphwright.executors.xla.schedule import Schedules, TraceSchedule
 from graphwright.executors.xla.table import Site, lowers
 from graphwright.executors.xla.tracing import Trace
-from graphwright.executors.xla.values import NeedsValueError, Operand, Traced, is_known
+from graphwright.executors.xla.values import NeedsValueError, Operand, Traced
+from graphwright.ir import Array, Effect, Unsupported, Value
+from graphwright.ops.control_flow import While
 
 _MAX_UNROLLED = 128
 _ITERATIONS_BETWEEN_POLLS = 4096
+_MAX_ITERATIONS = 20_000
+
+
+class _TripCount(NamedTuple):
+    iterations: int
+    final: dict[int, Array]
+    """The counters after the loop, by position."""
+
+
+class _Slice:
+    """The backward slice of some results of a function."""
+
+    def __init__(self, schedule: TraceSchedule, wanted: Iterable[int]) -> None:
+        self._schedule, self._wanted = schedule, list(wanted)
+        results = (schedule.results[position] for position in self._wanted)
+        values = set(closure(results, lambda value: value.node.inputs))
+        self.arguments = {i for i, value in enumerate(schedule.parameters) if value in values}
+        needed = {value.node for value in values.difference(schedule.parameters)}
+        self._nodes = [node for node in schedule.order if node in needed]
+
+    def run(self, arguments: Mapping[int, Array]) -> dict[int, Array]:
+        values: dict[Value, Array] = {self._schedule.parameters[i]: x for i, x in arguments.items()}
+        for node in self._nodes:
+            op, operands = node.op, (values[value] for value in node.inputs)
+            results = [op.attr("value").array] if op.name == "Const" else op.outputs_for(*operands)
+            values.update(zip(node.outputs, results, strict=True))
+        return {position: values[self._schedule.results[position]] for position in self._wanted}
+
+
+def _trip_count(schedules: Schedules, op: While, operands: Sequence[Operand]) -> _TripCount | None:
+    """Find a loop's trip count, unless it depends on traced values or is too large."""
+    cond, body = schedules.of_call(op, op.cond), schedules.of_call(op, op.body)
+    if any(node.op.effect is Effect.WRITES for node in cond.order):
+        return None
+    test = _Slice(cond, [0])
+    counters = set(test.arguments)
+    while not (advance := _Slice(body, counters)).arguments <= counters:
+        counters |= advance.arguments
+    values = {position: operands[position] for position in counters}
+    if not all(map(is_static, values.values())):
+        return None
+    try:
+        for iterations in range(_MAX_ITERATIONS):
+            if not test.run(values)[0].item():
+                return _TripCount(iterations, values)
+            values = advance.run(values)
+    except (Unsupported, ValueError, IndexError, ArithmeticError):
+        pass
+    return None
 
 
 @lowers("While", "StatelessWhile")
@@ -26,7 +80,7 @@ def loop(at: Site, *operands: Operand) -> list[Operand]:
     trace, values = at.trace, list(operands)
     leaves = staging.leaves((values, trace.state))
     if any(isinstance(x, jax.core.Tracer) for x in leaves):
-        counted = trip_counts.count(trace.context.schedules, at.op, values)
+        counted = _trip_count(trace.context.schedules, at.op, values)
         try:
             if counted:
                 return _scanned(at, values, counted)
@@ -55,7 +109,7 @@ def _fixed_point(iterate: Callable[[Operand], Operand], start: Operand) -> Opera
     return template
 
 
-def _scanned(at: Site, values: list[Operand], counted: trip_counts.TripCount) -> list[Operand]:
+def _scanned(at: Site, values: list[Operand], counted: _TripCount) -> list[Operand]:
     if not counted.iterations:
         return values
 

@@ -6,8 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from graphwright.executors.xla import derivatives
+from graphwright.executors.xla.arrays import opaque
 from graphwright.executors.xla.table import Site, lowers
-from graphwright.executors.xla.values import Traced, opaque
+from graphwright.executors.xla.values import Traced
 from graphwright.ops import quantization
 
 

@@ -6,24 +6,25 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from graphwright.executors.xla.table import Site, lowers
-from graphwright.executors.xla.values import REPLICAS, Composite, Operand, PerReplica, Traced
+from graphwright.executors.xla.arrays import known
+from graphwright.executors.xla.table import Site, lowers, rows
+from graphwright.executors.xla.values import REPLICAS, Composite, PerReplica, Traced
 from graphwright.ir import Array
 
-
-@lowers("CollectiveAssignGroupV2")
-def assign_group(at: Site, *operands: Array) -> Operand:
-    return at.op.run(*operands)
-
-
-@lowers("CollectiveInitializeCommunicator")
-def communicator(_: Site, *operands: Array) -> Composite:
-    return Composite(operands)
-
-
-@lowers("TPUReplicateMetadata", "ShutdownDistributedTPU")
-def mark(_: Site) -> None:
-    pass
+rows(
+    known,
+    CollectiveAssignGroupV2=lambda at, *operands: at.op.run(*operands),
+    CollectiveInitializeCommunicator=lambda _, *operands: Composite(operands),
+)
+rows(
+    TPUReplicateMetadata=lambda _: None,
+    ShutdownDistributedTPU=lambda _: None,
+    TPUReplicatedInput=lambda at, *each: each[0] if at["is_packed"] else PerReplica(each),
+    TPUReplicatedOutput=lambda at, x: (
+        x.parts if type(x) is PerReplica else [x] * at["num_replicas"]
+    ),
+    XlaReplicaId=lambda at: np.int32(0) if at.trace.replica is None else at.trace.replica,
+)
 
 
 @lowers("TPUCompilationResult", "ConfigureDistributedTPU")
@@ -32,32 +33,15 @@ def empty_message(_: Site) -> Array:
     return np.array(b"", object)
 
 
-@lowers("TPUReplicatedInput")
-def enter(at: Site, *each: Operand) -> Operand:
-    return each[0] if at["is_packed"] else PerReplica(each)
-
-
-@lowers("TPUReplicatedOutput")
-def leave(at: Site, each: Operand) -> list[Operand]:
-    return list(each.parts) if isinstance(each, PerReplica) else [each] * at["num_replicas"]
-
-
 @lowers("XlaSetDynamicDimensionSize")
 def drop_padding(_: Site, x: Traced, axis: int, size: int) -> Traced:
     return lax.slice_in_dim(x, 0, size, axis=axis)
 
 
-@lowers("XlaReplicaId")
-def number(at: Site) -> Operand:
-    own = at.trace.replica
-    return np.int32(0) if own is None else own
-
-
 @lowers("CrossReplicaSum", "AllToAll", "CollectivePermute")
 def exchange(at: Site, x: Traced, assignment: Array) -> Traced:
     if at.trace.replica is None:
-        alone: Traced = at.op.exchange([x], assignment)[0]
-        return alone
+        return at.op.exchange([x], assignment)[0]
     if isinstance(at.trace.replica, np.generic):
         raise ValueError("within a function, it needs replicas whose inputs have one shape")
     count = lax.axis_size(REPLICAS)

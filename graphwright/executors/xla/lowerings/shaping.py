@@ -10,40 +10,51 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from graphwright.executors.xla.arrays import as_traced, ints, is_known
 from graphwright.executors.xla.derivatives import constant
-from graphwright.executors.xla.table import Site, lowers, share
-from graphwright.executors.xla.values import (
-    Ints,
-    NeedsValueError,
-    Operand,
-    Traced,
-    as_traced,
-    ints,
-    is_known,
-)
+from graphwright.executors.xla.table import Site, lowers, rows, share
+from graphwright.executors.xla.values import Ints, NeedsValueError, Operand, Traced
 from graphwright.ir import Array, shapes
 
 share("Squeeze", "DiagPart", "SpaceToDepth", "DepthToSpace")
 share("Reshape", "ExpandDims", "Transpose", "ConjugateTranspose", "ReverseV2", static=[1])
 share("BatchToSpaceND", static=[1, 2])
+rows(
+    as_traced,
+    Pack=lambda at, *parts: jnp.stack(parts, at["axis"]),
+    OnesLike=lambda _, x: jnp.full(x.shape, as_traced(np.ones((), x.dtype))),
+    Diag=lambda _, x: jnp.diag(x.ravel()).reshape(x.shape * 2),
+)
+rows(
+    as_traced,
+    ints,
+    BroadcastTo=lambda _, x, shape: jnp.broadcast_to(x, shape),
+    Tile=lambda _, x, multiples: jnp.tile(x, multiples),
+)
+rows(
+    ints,
+    as_traced,
+    Fill=lambda _, shape, value: jnp.full(shape, value),
+    Split=lambda at, axis, x: jnp.split(x, at["num_split"], *axis),
+)
+rows(as_traced, as_traced, ints, Roll=lambda _, x, by, axes: jnp.roll(x, tuple(by.ravel()), axes))
 
 
 @lowers("Shape", "ShapeN", "Size", "Rank")
 def measure(at: Site, *operands: Operand) -> list[Array]:
-    """These stay known at trace time."""
-    of: Any = {"Size": math.prod, "Rank": len}.get(at.op.name, tuple)
-    return [np.array(of(getattr(x, "shape", ())), at.op.output_dtypes[0].numpy) for x in operands]
+    """These stay known at trace time. The op's own kernel sees arrays of the same shapes."""
+    return list(at.op.outputs_for(*(np.broadcast_to(0, getattr(x, "shape", ())) for x in operands)))
+
+
+@lowers("StridedSlice")
+def strided_slice(at: Site, x: Traced, begin: Operand, end: Operand, strides: Ints) -> Traced:
+    return x[subscript(at, x.shape, begin, end, strides)]
 
 
 @lowers("EnsureShape")
 def ensure_shape(at: Site, x: Operand) -> Operand:
     shapes.merge_shapes(at["shape"].dims, x.shape)
     return x
-
-
-@lowers("Pack")
-def pack(at: Site, *parts: Traced) -> Traced:
-    return jnp.stack(parts, at["axis"])
 
 
 @lowers("Unpack")
@@ -57,11 +68,6 @@ def concat(at: Site, *operands: Operand) -> Traced:
     parts = list(operands)
     (axis,) = ints(parts.pop(0 if at.op.name == "Concat" else -1))
     return jnp.concatenate(parts, axis)
-
-
-@lowers("Split")
-def split(at: Site, axis: int, x: Traced) -> Any:
-    return jnp.split(x, at["num_split"], axis)
 
 
 @lowers("SplitV")
@@ -103,11 +109,6 @@ def subscript(at: Site, shape: Ints, begin: Operand, end: Operand, strides: Ints
     return tuple(parts)
 
 
-@lowers("StridedSlice")
-def strided_slice(at: Site, x: Traced, begin: Operand, end: Operand, strides: Ints) -> Traced:
-    return x[subscript(at, x.shape, begin, end, strides)]
-
-
 @lowers("StridedSliceGrad")
 def strided_slice_gradient(
     at: Site, shape: Ints, begin: Operand, end: Operand, strides: Ints, dy: Traced
@@ -126,38 +127,10 @@ def pad(at: Site, x: Traced, pads: Array, filler: Traced = 0) -> Traced:
     return jnp.pad(x, pads, constant_values=constant(filler))
 
 
-@lowers("Fill")
-def fill(_: Site, shape: Ints, value: Traced) -> Traced:
-    return jnp.full(shape, value)
-
-
-@lowers("OnesLike")
-def ones_like(_: Site, x: Traced) -> Traced:
-    return jnp.full(x.shape, as_traced(np.ones((), x.dtype)))
-
-
-@lowers("BroadcastTo")
-def broadcast_to(_: Site, x: Traced, shape: Ints) -> Traced:
-    return jnp.broadcast_to(x, shape)
-
-
-@lowers("Tile")
-def tile(_: Site, x: Traced, multiples: Ints) -> Traced:
-    return jnp.tile(x, multiples)
-
-
 @lowers("OneHot")
 def one_hot(at: Site, where: Traced, depth: int, on: Traced, off: Traced) -> Traced:
-    return jnp.moveaxis(
-        jnp.where(where[..., None] == jnp.arange(depth), constant(on), constant(off)),
-        -1,
-        at["axis"],
-    )
-
-
-@lowers("Roll")
-def roll(_: Site, x: Traced, shifts: Traced, axes: Ints) -> Traced:
-    return jnp.roll(x, tuple(shifts.ravel()), axes)
+    hot = jnp.where(where[..., None] == jnp.arange(depth), constant(on), constant(off))
+    return jnp.moveaxis(hot, -1, at["axis"])
 
 
 @lowers("InvertPermutation")
@@ -169,36 +142,28 @@ def invert_permutation(at: Site, order: Traced) -> Traced:
 @lowers("ReverseSequence")
 def reverse_sequence(at: Site, x: Traced, lengths: Traced) -> Traced:
     axes = at["batch_dim"], at["seq_dim"]
-    rows = jnp.moveaxis(x, axes, (0, 1))
+    batch = jnp.moveaxis(x, axes, (0, 1))
     steps = jnp.arange(x.shape[axes[1]])
     at.require((lengths >= 0) & (lengths <= len(steps)), f"a length is not in [0, {len(steps)}]")
     ends = lengths[:, None]
     order = jnp.where(steps < ends, ends - 1 - steps, steps)
-    return jnp.moveaxis(rows[jnp.arange(len(rows))[:, None], order], (0, 1), axes)
+    return jnp.moveaxis(batch[jnp.arange(len(batch))[:, None], order], (0, 1), axes)
 
 
 @lowers("MatrixBandPart")
 def band(_: Site, x: Traced, below: Traced, above: Traced) -> Traced:
     offsets = jnp.arange(x.shape[-1]) - jnp.arange(x.shape[-2])[:, None]
-    return jnp.where(
-        ((below < 0) | (-offsets <= below)) & ((above < 0) | (offsets <= above)),
-        x,
-        jnp.zeros_like(x),
-    )
-
-
-@lowers("Diag")
-def diagonal_tensor(_: Site, x: Traced) -> Traced:
-    return jnp.diag(x.ravel()).reshape(x.shape * 2)
+    inside = ((below < 0) | (-offsets <= below)) & ((above < 0) | (offsets <= above))
+    return jnp.where(inside, x, jnp.zeros_like(x))
 
 
 @lowers("MatrixDiagV3")
 def matrix_diagonals(
-    at: Site, x: Traced, k: Array, rows: Array, columns: Array, filler: Traced
+    at: Site, x: Traced, k: Array, height: Array, width: Array, filler: Traced
 ) -> Traced:
     """The op's own kernel shows where each element goes."""
     places = np.arange(x.size, dtype=np.float64).reshape(x.shape)
-    where = np.asarray(at.op.compute(places, k, rows, columns, np.array(-1.0)), np.int32)
+    where = np.asarray(at.op.compute(places, k, height, width, np.array(-1.0)), np.int32)
     return jnp.append(x.ravel(), constant(filler))[where]
 
 

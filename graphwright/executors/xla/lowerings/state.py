@@ -12,24 +12,26 @@ import numpy as np
 from graphwright.errors import InputError
 from graphwright.executors import host_arrays
 from graphwright.executors.xla import callbacks
+from graphwright.executors.xla.arrays import as_traced, ints, known
 from graphwright.executors.xla.lowerings import indexing, shaping
-from graphwright.executors.xla.table import Site, lowers
-from graphwright.executors.xla.values import (
-    ENTROPY,
-    START,
-    Handle,
-    Operand,
-    Traced,
-    as_traced,
-    ints,
-    known,
-)
+from graphwright.executors.xla.table import Site, lowers, rows, share
+from graphwright.executors.xla.values import ENTROPY, START, Handle, Operand, Traced
 from graphwright.ir import Array, shapes
 from graphwright.ops import names_of, random, training
 from graphwright.ops.families import ADD
 from graphwright.ops.state import Variable, VariableGather, VariableScatter
 
 _MAX_LITERAL_ELEMENTS = 1024
+
+rows(
+    ReadVariableOp=lambda at, variable: at.trace.read(variable),
+    VariableShape=lambda at, variable: np.array(at.trace.read(variable).shape, at.dtype()),
+    VarIsInitializedOp=lambda at, x: np.array(at.trace.state.get(x.name) is not None),
+    IsVariableInitialized=lambda at, x: np.array(at.trace.state.get(x.name) is not None),
+    StatelessRandomGetKeyCounter=lambda at, seeds: at.op.run(seeds),
+    StatelessRandomGetKeyCounterAlg=lambda at, seeds: at.op.run(seeds),
+)
+share(*random.STATELESS, static=[0])
 
 
 @lowers("Const")
@@ -51,21 +53,6 @@ def _updated(at: Site, variable: Handle, value: Operand) -> list[Handle]:
     """Ops on references give the reference, and those on handles nothing."""
     at.trace.write(variable.name, value)
     return [variable] * len(at.op.output_dtypes)
-
-
-@lowers("ReadVariableOp")
-def read(at: Site, variable: Handle) -> Operand:
-    return at.trace.read(variable)
-
-
-@lowers("VarIsInitializedOp", "IsVariableInitialized")
-def is_initialized(at: Site, variable: Handle) -> Array:
-    return np.array(at.trace.state.get(variable.name) is not None)
-
-
-@lowers("VariableShape")
-def shape(at: Site, variable: Handle) -> Array:
-    return np.array(at.trace.read(variable).shape, at.op.output_dtypes[0].numpy)
 
 
 @lowers("Assign", "AssignVariableOp")
@@ -90,9 +77,8 @@ def gather(at: Site, variable: Handle, where: Operand) -> Operand:
     table = jnp.asarray(table)
     if at.op.name == "ResourceGatherNd":
         return indexing.gather_slices(at, table, where)
-    return indexing.gathered(
-        at, table, where, at["batch_dims"] + where.ndim * (at["batch_dims"] < 0)
-    )
+    axis = at["batch_dims"] + where.ndim * (at["batch_dims"] < 0)
+    return indexing.gathered(at, table, where, axis)
 
 
 def _strings_updated(at: Site, variable: Handle, *operands: Operand) -> list[Handle]:
@@ -127,7 +113,7 @@ def apply(at: Site, *operands: Operand) -> list[Handle]:
     named |= {name: at.trace.read(variable) for name, variable in variables.items()}
     named = {name: jnp.asarray(x) for name, x in named.items()}
     values = [named[name] for name in variables]
-    if (rows := named.pop("indices", None)) is None:
+    if (chosen := named.pop("indices", None)) is None:
         values = list(formula(at.op, **named))
     elif len(values[0]):
 
@@ -139,10 +125,10 @@ def apply(at: Site, *operands: Operand) -> list[Handle]:
             return [table.at[row].set(value, mode="drop") for table, value in new], None
 
         values, _ = jax.lax.scan(
-            update_row, values, (at.within(rows, len(values[0])), named["grad"])
+            update_row, values, (at.within(chosen, len(values[0])), named["grad"])
         )
     else:
-        at.within(rows, 0)
+        at.within(chosen, 0)
     for variable, value in zip(variables.values(), values, strict=True):
         at.trace.write(variable.name, value.astype(named["var"].dtype))
     return [variables["var"]] * len(at.op.output_dtypes)
@@ -177,19 +163,9 @@ def sample(at: Site, shape: Array, *bounds: Traced) -> Traced:
     return drawn
 
 
-@lowers(*random.STATELESS)
-def sample_from_seeds(at: Site, shape: Array, *operands: Traced) -> Traced:
-    return at.op.run(shape, *operands)
-
-
 @lowers(*(f"{name}V2" for name in random.STATELESS))
 def sample_from_counter(
     at: Site, shape: Array, key: Operand, counter: Operand, algorithm: Array, *bounds: Traced
 ) -> Traced:
     stream = random.stream_of(key, counter, known(algorithm))
     return at.op.draw(stream._replace(key=list(map(jnp.asarray, stream.key))), shape, *bounds)
-
-
-@lowers("StatelessRandomGetKeyCounter", "StatelessRandomGetKeyCounterAlg")
-def key_and_counter(at: Site, seeds: Operand) -> Any:
-    return at.op.run(seeds)

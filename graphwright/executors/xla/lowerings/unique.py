@@ -11,8 +11,9 @@ from collections.abc import Container
 import jax.numpy as jnp
 
 from graphwright.executors.xla import callbacks
+from graphwright.executors.xla.arrays import is_known
 from graphwright.executors.xla.table import NO_ROW, Site, lowers
-from graphwright.executors.xla.values import Operand, is_known
+from graphwright.executors.xla.values import Operand
 from graphwright.ir import Node, Op, Value
 from graphwright.ops.collectives import Communication
 from graphwright.ops.families import ADD, SUB
