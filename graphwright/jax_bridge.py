@@ -43,6 +43,10 @@ def to_jax(
     from graphwright.executors.xla.tracing import TraceOptions
 
     options = TraceOptions(
-        check_indices, orders_effects=ordered, calls_back=True, host_results=host_results or {}
+        check_indices,
+        orders_effects=ordered,
+        calls_back=True,
+        host_results=host_results or {},
+        gradients=program.custom_gradients,
     )
     return JaxFunction(program, subgraph, options, host)

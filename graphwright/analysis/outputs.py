@@ -12,16 +12,8 @@ from graphwright.ops.runtime import NextElement, Restore, Save, SummaryOp, Table
 from graphwright.ops.sources import Assertion, FunctionArgument, NoOp, Placeholder
 from graphwright.ops.state import Assignment, SliceAssignment, VariableQuery, VariableUpdate
 
-_HOUSEKEEPING = (
-    VariableUpdate,
-    VariableQuery,
-    TableInitializer,
-    Save,
-    Restore,
-    SummaryOp,
-    Send,
-    NoOp,
-)
+_SETTING_UP = VariableUpdate, VariableQuery, TableInitializer, Restore, NoOp
+_OUTGOING = Save, SummaryOp, Send
 _HOUSEKEEPING_SCOPE = re.compile(r"(^|/)(gradients|gradient_tape|save|Initializer)(_\d+)?/")
 _INPUTS = Placeholder, NextElement, FunctionArgument, Recv
 
@@ -59,7 +51,7 @@ def _assigns(node: Node) -> bool:
 def _is_housekeeping(node: Node) -> bool:
     op = node.op
     is_assertion = isinstance(op, Assertion) and not node.outputs
-    is_listed = op.is_written_as(*_HOUSEKEEPING) or op.name == "MakeIterator"
+    is_listed = op.is_written_as(*_SETTING_UP, *_OUTGOING) or op.name == "MakeIterator"
     return is_listed or is_assertion or bool(_HOUSEKEEPING_SCOPE.search(node.name))
 
 

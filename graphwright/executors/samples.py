@@ -97,11 +97,8 @@ def sample(
     bounds = _Bounds(program)
     labels = {value: {name} for name, value in values.items() if value.dtype.is_integer}
     if labels:
-        bounds.walk(
-            program.module.main,
-            {v.node: [types[n]] for n, v in values.items() if not v.index},
-            labels,
-        )
+        inputs = {value.node: [types[name]] for name, value in values.items() if not value.index}
+        bounds.walk(program.module.main, inputs, labels)
     return {
         name: _numbers(name, value.dtype, chosen[name], guess, seed, bounds.found.get(name))
         for name, value in values.items()

@@ -55,11 +55,8 @@ def setter(resource: Node, types: Sequence[DType], ops: OpTable) -> Op:
     is_handle = resource.op.output_dtypes == (dtypes.RESOURCE,)
     if not isinstance(resource.op, Variable):
         return ops.get("LookupTableImport" + "V2" * is_handle, {"Tin": types[0], "Tout": types[1]})
-    return (
-        ops.get("AssignVariableOp", {"dtype": types[0]})
-        if is_handle
-        else ops.get("Assign", {"T": types[0]})
-    )
+    name, type_attr = ("AssignVariableOp", "dtype") if is_handle else ("Assign", "T")
+    return ops.get(name, {type_attr: types[0]})
 
 
 def set_to(graph: Graph, resource: Node, contents: Sequence[Tensor], ops: OpTable) -> Node:

@@ -17,6 +17,7 @@ from graphwright.surgery import handles
 
 Held: TypeAlias = dict[Value, tuple[DType, ShapeAttr]]
 """The values that were handles, and are now tensors of these types and shapes."""
+_ByPosition: TypeAlias = dict[int, tuple[DType, ShapeAttr]]
 
 _STALE_ATTRS = ("_read_only_resource_inputs", "_handle_dtypes", "_handle_shapes")
 _OF_INTERCHANGEABLE_FUNCTIONS = ("api_implements", "api_preferred_device")
@@ -80,13 +81,7 @@ class ByValueConverter:
         op = self._ops.constant(tensor)
         return graph.add(f"{reader.name}/Const", op, (), controls, reader.device).outputs[0]
 
-    def _retype(
-        self,
-        graph: Graph,
-        node: Node,
-        given: dict[int, tuple[DType, ShapeAttr]],
-        passed: dict[int, tuple[DType, ShapeAttr]],
-    ) -> None:
+    def _retype(self, graph: Graph, node: Node, given: _ByPosition, passed: _ByPosition) -> None:
         op = node.op
         attrs = {key: value for key, value in op.attrs.items() if key not in _STALE_ATTRS}
         inputs = tuple(given[i][0] if i in given else t for i, t in enumerate(op.input_dtypes))
@@ -109,7 +104,7 @@ class ByValueConverter:
         name = op.value_form if isinstance(op, Forwarding) else op.name
         graph.set_op(node, self._ops.get(name, attrs))
 
-    def _copy(self, name: str, arguments: dict[int, tuple[DType, ShapeAttr]]) -> Function:
+    def _copy(self, name: str, arguments: _ByPosition) -> Function:
         """Clone a function to take values. Calls with written variables keep the original."""
         key = name, tuple((index, dtype) for index, (dtype, _) in arguments.items())
         if key in self._copies:

@@ -168,10 +168,8 @@ def _too_large(edit: EditContext, states: dict[ResourceKey, SavedResource]) -> l
 
 def _check_fits_output(edit: EditContext, checkpointed: list[SavedResource]) -> None:
     if edit.is_for_one_file and checkpointed:
-        names, size = (
-            [state.node.name for state in checkpointed],
-            sum(state.size for state in checkpointed),
-        )
+        names = [state.node.name for state in checkpointed]
+        size = sum(state.size for state in checkpointed)
         raise InputError(
             f"one file, of at most 2 GiB, cannot hold it: {scaled(size, 'B')} must stay in a "
             f"checkpoint ({listing(names, 3)}). Name a folder as the output"

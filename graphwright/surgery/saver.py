@@ -49,14 +49,9 @@ def add_saver(edit: EditContext, states: Sequence[SavedResource]) -> None:
     save = edit.add("save/SaveV2", "SaveV2", path, *where, *contents, dtypes=types)
     saved = edit.add("save/control_dependency", "Identity", path, T=dtypes.STRING)
     edit.graph.set_controls(saved, [save])
-    edit.header.saver_def.CopyFrom(
-        SaverDef(
-            filename_tensor_name=f"{path.name}:0",
-            save_tensor_name=f"{saved.name}:0",
-            restore_op_name=restore_all.name,
-            version=SaverDef.V2,
-        )
-    )
+    saver = edit.header.saver_def
+    saver.filename_tensor_name, saver.save_tensor_name = f"{path.name}:0", f"{saved.name}:0"
+    saver.restore_op_name, saver.version = restore_all.name, SaverDef.V2
     edit.kept_keys = sorted({source.key for source in sources})
 
 

@@ -33,11 +33,8 @@ def select(model: Model, options: Options, is_looking: bool = False) -> Selected
     with concerning(model.origin):
         if options.signatures:
             part = _with_signatures(part, options)
-        if (
-            options.signatures
-            and part.header.HasField("object_graph_def")
-            and not (options.freeze or is_looking)
-        ):
+        has_objects = part.header.HasField("object_graph_def")
+        if options.signatures and has_objects and not (options.freeze or is_looking):
             raise InputError("its object graph holds all signatures, so --signature needs --freeze")
         if options.freeze and not options.fetches and not startup.signatures(part.header):
             options = dataclasses.replace(options, fetches=_likely_outputs(part))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -190,11 +191,9 @@ class ReferenceRuns:
         seed = self._check.seed
         near = results_for(samples.near(given, seed))
         run.paired = run.paired or near or {}
+        far = functools.partial(samples.sample, self.program, shapes, Guess(), seed)
         return responsiveness.unresponsive_on_given(
-            run,
-            unresponsive,
-            near,
-            lambda: results_for(samples.sample(self.program, shapes, Guess(), seed)),
+            run, unresponsive, near, lambda: results_for(far())
         )
 
     def _record(

@@ -16,6 +16,7 @@ from graphwright.executors.numpy.state import SessionState, Suspendable, Variabl
 DEAD: Any = type("Dead", (), {})()
 """What a branch that is not taken computes."""
 
+_Work = Generator[str, None, None]
 _WORTH_REUSING_BYTES = 2**14
 
 
@@ -83,9 +84,7 @@ class Instruction:
         except Exception as error:
             raise self._failure(error) from error
 
-    def start(
-        self, slots: list[Any], frees: Sequence[int], state: SessionState
-    ) -> Generator[str, None, None]:
+    def start(self, slots: list[Any], frees: Sequence[int], state: SessionState) -> _Work:
         """Run a kernel that may suspend, as a generator."""
         state.progress += 1
         try:
@@ -149,11 +148,11 @@ class Block:
 
     def _run_around(
         self,
-        started: dict[Instruction, Generator[str, None, None]],
+        started: dict[Instruction, _Work],
         left: list[Instruction],
         slots: list[Any],
         reason: str,
-    ) -> Generator[str, None, None]:
+    ) -> _Work:
         """Run all that does not depend on a suspended instruction, until none is left."""
         finished: set[Instruction] = set()
         while True:
@@ -162,10 +161,7 @@ class Block:
                 if instruction in finished:
                     continue
                 self._check_cancelled()
-                if not (
-                    unknown.isdisjoint(instruction.inputs)
-                    and unknown.isdisjoint(instruction.controls)
-                ):
+                if not unknown.isdisjoint((*instruction.inputs, *instruction.controls)):
                     pass
                 elif not instruction.suspends:
                     instruction.execute(slots, (), self.state)

@@ -96,15 +96,11 @@ class Planner:
                 continue
             else:
                 instruction = self._instruction(unit, scope, device)
-                instruction.outputs, instruction.done = (
-                    [allot(value) for value in unit.outputs],
-                    allot(unit),
-                )
+                instruction.outputs = [allot(value) for value in unit.outputs]
+                instruction.done = allot(unit)
             try:
-                instruction.inputs, instruction.controls = (
-                    [slots[k] for k in data],
-                    [slots[k] for k in controls],
-                )
+                instruction.inputs = [slots[key] for key in data]
+                instruction.controls = [slots[key] for key in controls]
             except KeyError as error:
                 raise InputError(f"{error} is inside a loop, so it cannot be fed") from None
             instructions[unit] = instruction

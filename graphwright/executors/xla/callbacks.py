@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -25,38 +26,31 @@ if TYPE_CHECKING:
     from graphwright.executors.xla.tracing import TraceContext
 
 
-class _HostOperands:
-    """Operands on their way to the host. JAX would narrow 64-bit ones, so those go as pairs."""
+def _send(at: Site, operands: Sequence[Operand]) -> tuple[list[Traced], Callable[..., Operand]]:
+    """Pack operands for a callback, behind whether the node is active, and say how to unpack them.
 
-    def __init__(self, operands: Sequence[Operand]) -> None:
-        self._template = staging.template_of(operands)
-        arrays = staging.carried(self._template, staging.mapped(derivatives.constant, operands))
-        self._dtypes = [x.dtype for x in arrays]
-        self.arrays = [x64.as_words(x) if x64.is_64_bit(x.dtype) else x for x in arrays]
+    JAX would narrow 64-bit ones, so those go as words. A callback must not hold on to tracers.
+    """
+    template = staging.template_of(whole := (at.trace.is_active(), *operands))
+    arrays = staging.carried(template, staging.mapped(derivatives.constant, whole))
+    types = [x.dtype for x in arrays]
 
-    def opener(self) -> Callable[[Sequence[Any]], Operand]:
-        """A callback must not hold on to the traced arrays."""
-        template, types = self._template, self._dtypes
+    def unpack(words: Sequence[Any]) -> Operand:
+        return staging.filled(template, map(x64.from_words, map(np.array, words), types))
 
-        def opened(arrays: Sequence[Any]) -> Operand:
-            pairs = zip(map(np.array, arrays), types, strict=True)
-            whole = (x64.from_words(x, dtype) if x64.is_64_bit(dtype) else x for x, dtype in pairs)
-            return staging.filled(template, whole)
-
-        return opened
+    return list(map(x64.as_words, arrays)), unpack
 
 
 def observe(at: Site, action: Callable[..., None], operands: Sequence[Operand]) -> None:
     """Have `action` called with the operands' values whenever the node runs."""
-    host, sent = at.trace.context.host, _HostOperands([at.trace.is_active(), *operands])
-    opened = sent.opener()
+    host, (sent, unpack) = at.trace.context.host, _send(at, operands)
 
     def callback(*arrays: Any) -> None:
-        is_active, *values = opened(arrays)
+        is_active, *values = unpack(arrays)
         if is_active:
             action(*map(host.force, values))
 
-    jax.debug.callback(callback, *sent.arrays, ordered=at.trace.context.options.orders_effects)
+    jax.debug.callback(callback, *sent, ordered=at.trace.context.options.orders_effects)
 
 
 def raise_failure(context: TraceContext, number: Operand) -> None:
@@ -69,12 +63,8 @@ def raise_failure(context: TraceContext, number: Operand) -> None:
     if is_known(number):
         report(number)
     else:
-        is_ordered = context.options.orders_effects
-        jax.lax.cond(
-            number != 0,
-            lambda: jax.debug.callback(report, number, ordered=is_ordered),
-            lambda: None,
-        )
+        fail = functools.partial(jax.debug.callback, report, ordered=context.options.orders_effects)
+        jax.lax.cond(number != 0, fail, lambda _: None, number)
 
 
 def on_host(at: Site, operands: Sequence[Operand]) -> list[Operand]:
@@ -87,17 +77,14 @@ def on_host(at: Site, operands: Sequence[Operand]) -> list[Operand]:
             return context.host.compute(node, operands)
         except RunError as error:
             raise ValueError(str(error)) from None
-    strings = [value.dtype is dtypes.STRING for value in node.outputs]
-    if is_pure and all(strings):
-        return [LazyString(tuple(operands), node, port) for port in range(len(strings))]
+    results = [LazyString(tuple(operands), node, value.index) for value in node.outputs]
+    ports = [value.index for value in node.outputs if value.dtype is not dtypes.STRING]
+    if is_pure and not ports:
+        return results
     if not context.options.calls_back:
         raise NeedsValueError(*traced, why="it runs on the host, but needs computed values")
-    pending = [LazyString(tuple(operands), node, port) for port in range(len(strings))]
-    results = iter(_call_back(at, operands, [i for i, s in enumerate(strings) if not s], is_pure))
-    return [
-        text if is_string else next(results)
-        for text, is_string in zip(pending, strings, strict=True)
-    ]
+    arrays = dict(zip(ports, _call_back(at, operands, ports, is_pure), strict=True))
+    return [arrays.get(port, text) for port, text in enumerate(results)]
 
 
 def _call_back(
@@ -106,11 +93,10 @@ def _call_back(
     host, node = at.trace.context.host, at.node
     every = _declared(at) or _inferred(at, operands) or _sampled(at, operands, is_pure)
     slots = [every[port] for port in ports]
-    sent, prefix = _HostOperands([at.trace.is_active(), *operands]), at.trace.describe(node, "")
-    opened = sent.opener()
+    (sent, unpack), prefix = _send(at, operands), at.trace.describe(node, "")
 
     def callback(*arrays: Any) -> list[Array]:
-        is_active, *values = opened(arrays)
+        is_active, *values = unpack(arrays)
         results = [np.zeros(slot.shape, slot.dtype) for slot in slots]
         if is_active:
             computed = host.compute(node, values)
@@ -121,23 +107,15 @@ def _call_back(
                     f"{prefix}output {port} is {x.dtype}{list(x.shape)}, but "
                     f"{slot.dtype}{list(slot.shape)} was declared or inferred"
                 )
-        return [x64.as_words(x.copy()) if x64.is_64_bit(x.dtype) else x for x in results]
+        return [x64.as_words(x.copy()) for x in results]
 
-    packed = [
-        jax.ShapeDtypeStruct((*slot.shape, slot.dtype.itemsize // 4), np.uint32)
-        if x64.is_64_bit(slot.dtype)
-        else abstract(slot)
-        for slot in slots
-    ]
+    packed = [abstract(x64.as_words(np.empty(slot.shape, slot.dtype))) for slot in slots]
     if is_pure:
-        arrays = jax.pure_callback(callback, packed, *sent.arrays, vmap_method="sequential")
+        arrays = jax.pure_callback(callback, packed, *sent, vmap_method="sequential")
     else:
         is_ordered = at.trace.context.options.orders_effects
-        arrays = io_callback(callback, packed, *sent.arrays, ordered=is_ordered)
-    results = [
-        x64.from_words(x, slot.dtype) if x64.is_64_bit(slot.dtype) else x
-        for x, slot in zip(arrays, slots, strict=True)
-    ]
+        arrays = io_callback(callback, packed, *sent, ordered=is_ordered)
+    results = [x64.from_words(x, slot.dtype) for x, slot in zip(arrays, slots, strict=True)]
     reason = f"{prefix}it runs on the host, so it has no gradient"
     return derivatives.without_derivative(reason, results, operands)
 

@@ -51,7 +51,7 @@ def attached(
 ) -> list[Operand]:
     """Give the node's results its custom gradient, if it has one."""
     op, module = node.op, trace.context.schedules.module
-    name, known = override(op), trace.context.gradients or {}
+    name, known = override(op), trace.context.options.gradients or {}
     library = module.gradients.get(op.callee.name) if isinstance(op, Call) else None
     if not (name or library):
         return results
@@ -62,13 +62,13 @@ def attached(
             return _passed_through(inputs[0], results[0])
         if name is None:
             assert library is not None
-            return _Backward(trace, node, StoredGradient(library), operands, ()).of(inputs, results)
+            return _Backward(trace, node, StoredGradient(library), operands).of(inputs, results)
         if name not in known:
             raise _UnusableError(
                 f"the file lacks its custom gradient {name!r}. Only a SavedModel stores one, "
                 "unless it was saved with experimental_custom_gradients=False"
             )
-        return _Backward(trace, node, known[name], (), known[name].captures).of(inputs, results)
+        return _Backward(trace, node, known[name], ()).of(inputs, results)
     except _UnusableError as error:
         return derivatives.without_derivative(
             trace.describe(node, error), results, list(staging.leaves(inputs))
@@ -87,22 +87,17 @@ class _Backward:
     """The call of a gradient function. Raises `_UnusableError` if it does not fit the node."""
 
     def __init__(
-        self,
-        trace: Trace,
-        node: Node,
-        stored: StoredGradient,
-        leading: Sequence[Operand],
-        captures: Sequence[Value],
+        self, trace: Trace, node: Node, stored: StoredGradient, leading: Sequence[Operand]
     ) -> None:
         self._node, self._stored, self._context = node, stored, trace.context
         self._new_trace = functools.partial(type(trace), trace.context)
         self._returns = stored.returns or (Returned.TENSOR,) * len(node.inputs)
         function = trace.context.schedules.module.functions.get(stored.function)
-        takes = len(leading) + len(node.outputs) + len(captures)
+        takes = len(leading) + len(node.outputs) + len(stored.captures)
         counts = function and function.body and (len(function.arguments), len(function.results))
         if counts != (takes, sum(self._returns)) or len(self._returns) != len(node.inputs):
             raise _UnusableError(f"its gradient function {stored.function!r} does not fit it")
-        sources = [_source(trace, value) for value in captures]
+        sources = [_source(trace, value) for value in stored.captures]
         self._schedules = [schedule for schedule, _ in sources]
         saved = trace.is_active(), leading, trace.state, trace.weights, [x for _, x in sources]
         self._template = staging.template_of(saved)
@@ -168,9 +163,9 @@ def _no_gradient(y: Operand) -> Operand:
 
 def _source(trace: Trace, value: Value) -> tuple[TraceSchedule, list[Operand]]:
     """Schedule a captured value from those already traced, as only the gradient may need it."""
-    for graph, values in reversed(trace.frames):
-        if graph is not None and graph.nodes.get(value.node.name) is value.node:
-            there = {v: x for v, x in values.items() if x is not None}
+    for scope in reversed(trace.scopes):
+        if (graph := scope.graph) and graph.nodes.get(value.node.name) is value.node:
+            there = {v: x for v, x in scope.values.items() if x is not None}
             schedule = TraceSchedule.of(Subgraph(graph, there, [value]))
             read = dict.fromkeys((value, *(v for node in schedule.order for v in node.inputs)))
             given = tuple(v for v in read if v in there)

@@ -95,11 +95,9 @@ def without_derivative(
 
     guarded.defjvp(jvp, symbolic_zeros=True)
     inputs = [x for x in operands if isinstance(x, jax.core.Tracer) and is_inexact(x)]
-    return (
-        replacing_floats(results, lambda floats: guarded(floats, inputs))
-        if inputs
-        else list(results)
-    )
+    if not inputs:
+        return list(results)
+    return replacing_floats(results, lambda floats: guarded(floats, inputs))
 
 
 def replacing_floats(

@@ -15,6 +15,7 @@ from graphwright.executors.placement import cluster_size
 from graphwright.executors.program import Program
 from graphwright.executors.xla.arrays import enable_64_bit, has_xla_type
 from graphwright.executors.xla.function import pure_step
+from graphwright.executors.xla.step import Inputs
 from graphwright.executors.xla.tracing import TraceOptions
 from graphwright.executors.xla.values import ENTROPY, REPLICAS, START, NeedsValueError, Operand
 
@@ -36,7 +37,7 @@ def stablehlo(
     fixed |= dict.fromkeys(step.counters, START) | {ENTROPY: np.zeros(4, np.uint32)}
 
     def run(feeds: list[Operand], state: dict[str, Operand]) -> Any:
-        results, changes = step.evaluate(feeds, fixed | state, {})
+        results, changes = step.evaluate(Inputs(feeds, fixed | state, {}))
         return list(map(jnp.asarray, results)), {k: jnp.asarray(x) for k, x in changes.items()}
 
     everywhere = NamedSharding(mesh, PartitionSpec()) if mesh else None

@@ -19,20 +19,15 @@ from graphwright.executors.setup import Device, Setup
 from graphwright.executors.xla import callbacks, x64
 from graphwright.executors.xla.arrays import is_float, is_known
 from graphwright.executors.xla.session import XlaExecutor, XlaSession
-from graphwright.executors.xla.step import StepResult, TracedStep
+from graphwright.executors.xla.step import Inputs, StepResult, TracedStep
 from graphwright.executors.xla.tracing import TraceOptions
 from graphwright.executors.xla.values import ENTROPY, FAILURE, NeedsValueError, Operand
-from graphwright.formats.gradients import StoredGradient
 from graphwright.ir import Array, Module, Value
 from graphwright.ops.strings import as_bytes
 
 
 def pure_step(
-    program: Program,
-    subgraph: Subgraph,
-    options: TraceOptions,
-    host: str = "numpy",
-    gradients: Mapping[str, StoredGradient] | None = None,
+    program: Program, subgraph: Subgraph, options: TraceOptions, host: str = "numpy"
 ) -> tuple[TracedStep, dict[str, Array]]:
     """Prepare a step outside any session, and read its variables after the initializers."""
     executor, setup = XlaExecutor(host), Setup(absent_device="silent")
@@ -40,7 +35,7 @@ def pure_step(
     if missing := missing | executor.missing_ops(program):
         raise MissingOpsError(executor.name, missing)
     session = XlaSession(executor, program, setup, [Device("cpu", 0)]).initialize()
-    step = TracedStep(session.schedules, subgraph, session.host, options, gradients)
+    step = TracedStep(session.schedules, subgraph, session.host, options)
     values = {name: session.value(name) for name in step.variables}
     return step, {name: np.asarray(x) for name, x in values.items() if x is not None}
 
@@ -51,9 +46,7 @@ class JaxFunction:
     def __init__(
         self, program: Program, subgraph: Subgraph, options: TraceOptions, host: str
     ) -> None:
-        step, self._variables = pure_step(
-            program, subgraph, options, host, program.custom_gradients
-        )
+        step, self._variables = pure_step(program, subgraph, options, host)
         self._step, self._fetches = step, subgraph.fetches
         self._has_64_bit_types = _has_64_bit_types(program.module)
         known = {node.name for node in step.names}
@@ -82,12 +75,13 @@ class JaxFunction:
         state = {name: given.get(name, x) for name, x in self._variables.items()}
         state[ENTROPY] = None if key is None else jax.random.bits(key, (4,), np.uint32)
         constants = {name: given.get(name, x) for name, x in self._constants.items()}
+        inputs = Inputs(arrays, state, constants)
         evaluate = functools.partial(self._evaluate, not isinstance(jnp.zeros(()), jax.core.Tracer))
         if self._has_64_bit_types and not jax.config.jax_enable_x64:
             narrow = functools.partial(_with_narrow_results, evaluate)
-            fetched, failure = x64.call(narrow, arrays, state, constants)
+            fetched, failure = x64.call(narrow, inputs)
         else:
-            fetched, failure = evaluate(arrays, state, constants)
+            fetched, failure = evaluate(inputs)
         callbacks.raise_failure(step.context, failure)
         results = iter(fetched)
         return tuple(
@@ -104,24 +98,17 @@ class JaxFunction:
                     f"the weight {name!r} has the shape {own[name].shape}, not {jnp.shape(x)}"
                 )
 
-    def _evaluate(
-        self,
-        is_eager: bool,
-        feeds: list[Operand],
-        state: dict[str, Operand],
-        constants: dict[str, Operand],
-    ) -> tuple[list[Operand], Operand]:
+    def _evaluate(self, is_eager: bool, inputs: Inputs) -> tuple[list[Operand], Operand]:
         """Return the fetched values, and the number of the check that failed."""
         step = self._step
-        feeds = list(map(_in_own_type, step.schedule.parameters, feeds))
-        state, constants = (
-            {k: self._weight(k, x) for k, x in xs.items()} for xs in (state, constants)
-        )
+        feeds = list(map(_in_own_type, step.schedule.parameters, inputs.feeds))
+        state, constants = ({k: self._weight(k, x) for k, x in xs.items()} for xs in inputs[1:])
+        inputs = Inputs(feeds, state, constants)
         try:
-            outcome = self._compiled(feeds, state, constants)
+            outcome = self._compiled(inputs)
             if outcome is None:  # Op by op, whatever the caller has not traced is known.
                 with jax.ensure_compile_time_eval() if is_eager else contextlib.nullcontext():
-                    outcome = step.evaluate(feeds, state, constants)
+                    outcome = step.evaluate(inputs)
         except NeedsValueError as error:
             raise RunError(error.explain("cannot be traced")) from None
         if written := sorted(outcome.changes.keys() & step.variables.keys()):
@@ -134,15 +121,13 @@ class JaxFunction:
         own = self._variables.get(name, self._constants.get(name))
         return x if own is None or x is own else jnp.asarray(x, own.dtype)
 
-    def _compiled(
-        self, feeds: list[Operand], state: dict[str, Operand], constants: dict[str, Operand]
-    ) -> StepResult | None:
-        step, operands = self._step, (*feeds, *state.values())
+    def _compiled(self, inputs: Inputs) -> StepResult | None:
+        step, operands = self._step, (*inputs.feeds, *inputs.state.values())
         has_strings = any(getattr(x, "dtype", None) == np.dtype(object) for x in operands)
         if has_strings or any(value.dtype.kind == "string" for value in step.schedule.results):
             return None
         try:
-            outcome: StepResult = step.specialized(step.jitted, feeds, state, constants)
+            outcome: StepResult = step.specialized(step.jitted, inputs)
         except NeedsValueError:
             return None
         return outcome

@@ -20,7 +20,7 @@ from graphwright.executors.xla import staging, transfers
 from graphwright.executors.xla.arrays import abstract, is_static
 from graphwright.executors.xla.op_groups import Rendezvous
 from graphwright.executors.xla.schedule import TraceSchedule
-from graphwright.executors.xla.step import StepResult, TracedStep
+from graphwright.executors.xla.step import Inputs, StepResult, TracedStep
 from graphwright.executors.xla.tracing import Trace
 from graphwright.executors.xla.transfers import Location
 from graphwright.executors.xla.values import ENTROPY, FAILURE, Handle, Operand, Traced
@@ -70,14 +70,8 @@ def _partition(
         passed = (
             x for x in made if x in results or any(u in levels and u not in inside for u in x.users)
         )
-        units.append(
-            (
-                level,
-                _Segment(
-                    location, TraceSchedule(tuple(dict.fromkeys(taken)), tuple(passed), nodes)
-                ),
-            )
-        )
+        part = TraceSchedule(tuple(dict.fromkeys(taken)), tuple(passed), nodes)
+        units.append((level, _Segment(location, part)))
     return [unit for _, unit in sorted(units, key=lambda entry: entry[0])]
 
 
@@ -113,10 +107,9 @@ class MultiDeviceStep:
         self.units = _partition(self.step.schedule, self.locations)
         self._compiled: dict[Hashable, _Compiled] = {}
 
-    def run(
-        self, feeds: Sequence[Operand], state: Mapping[str, Operand], weights: Mapping[str, Operand]
-    ) -> StepResult:
+    def run(self, inputs: Inputs) -> StepResult:
         """Run the step. Another process's variables have just a shape and a dtype."""
+        feeds, state, _ = inputs
         varying = {name: x for name, x in state.items() if name != ENTROPY}
         flags = [bool(x) if x.dtype == bool and not x.ndim else None for x in feeds]
         key = *flags, *varying, *((x.shape, x.dtype) for x in (*feeds, *varying.values()))
@@ -124,21 +117,15 @@ class MultiDeviceStep:
             given = [
                 x if flag is None else np.array(flag) for x, flag in zip(feeds, flags, strict=True)
             ]
-            self._compiled[key] = _Compiled(self, given, state, weights)
+            self._compiled[key] = _Compiled(self, inputs._replace(feeds=given))
         return self._compiled[key].run([*feeds, *varying.values()])
 
 
 class _Compiled:
     """The programs and transfers for feeds and variables of certain shapes."""
 
-    def __init__(
-        self,
-        owner: MultiDeviceStep,
-        feeds: Sequence[Operand],
-        state: Mapping[str, Operand],
-        weights: Mapping[str, Operand],
-    ) -> None:
-        step, locations = owner.step, owner.state_locations
+    def __init__(self, owner: MultiDeviceStep, inputs: Inputs) -> None:
+        (feeds, state, weights), step, locations = inputs, owner.step, owner.state_locations
         self._owner, self._step, self._launches = owner, step, list[_Launch]()
         self._constants: dict[_Buffer, Traced] = {}
         self._copies: dict[tuple[_Buffer, Location], _Buffer] = {}

@@ -26,7 +26,7 @@ from graphwright.executors.xla.arrays import (
 from graphwright.executors.xla.host import HostRunner
 from graphwright.executors.xla.multi_device import MultiDeviceStep
 from graphwright.executors.xla.schedule import Schedules, with_whole_clusters
-from graphwright.executors.xla.step import StepResult, TracedStep
+from graphwright.executors.xla.step import Inputs, StepResult, TracedStep
 from graphwright.executors.xla.tracing import TraceOptions, lowering_of
 from graphwright.executors.xla.values import ENTROPY, FAILURE, START, NeedsValueError, Operand
 from graphwright.ir import Array, Node, Value
@@ -137,7 +137,7 @@ class XlaSession(ExecutorSession):
             state = {name: x for name in step.variables if (x := self.value(name)) is not None}
             state |= {k: self._state.get(k, START) for k in (*step.counters, ENTROPY)}
             try:
-                outcome = jax.block_until_ready(self._execute(step, arrays, state, weights))
+                outcome = jax.block_until_ready(self._execute(step, Inputs(arrays, state, weights)))
                 jax.effects_barrier()
             except (jax.errors.JaxRuntimeError, ValueError) as error:
                 if self._setup.hosts is not None and "Gloo" in str(error):
@@ -160,13 +160,7 @@ class XlaSession(ExecutorSession):
     def _is_cancelled(self) -> bool:
         return self._cancelled is not None and self._cancelled.is_set()
 
-    def _execute(
-        self,
-        step: TracedStep,
-        feeds: list[Operand],
-        state: dict[str, Operand],
-        weights: dict[str, Operand],
-    ) -> StepResult:
+    def _execute(self, step: TracedStep, inputs: Inputs) -> StepResult:
         def compiled(*arguments: Any) -> StepResult:
             fixed, free = arguments[:2], arguments[2:]
             arrays, structure = jax.tree.flatten(free)
@@ -177,29 +171,27 @@ class XlaSession(ExecutorSession):
                 needs = use.temp_size_in_bytes + use.output_size_in_bytes if use else 0
                 self._programs[key] = program, needs
             program, needs = self._programs[key]
-            self._peak = max(self._peak, self._held() + needs + sum(x.nbytes for x in feeds))
+            self._peak = max(self._peak, self._held() + needs + sum(x.nbytes for x in inputs.feeds))
             outcome: StepResult = program(*free)
             return outcome
 
         if step in self._multi_device and step not in self._op_by_op:
             try:
-                kept = {k: self._kept(k, x) if x is START else x for k, x in state.items()}
-                return self._multi_device[step].run(feeds, kept, weights)
+                kept = {k: self._kept(k, x) if x is START else x for k, x in inputs.state.items()}
+                return self._multi_device[step].run(inputs._replace(state=kept))
             except NeedsValueError:
                 del self._multi_device[step]
         if self._setup.hosts is not None and self._assignment.mesh is None:
             raise RunError("in many no shape may depend on values, and none be a string")
-        state = {
-            name: x if self._locations.get(name) is None else self._placed(x)
-            for name, x in state.items()
-        }
+        placed = {k: self._placed(x) for k, x in inputs.state.items() if self._locations.get(k)}
+        inputs = inputs._replace(state={**inputs.state, **placed})
         if step not in self._op_by_op:
             try:
-                return step.specialized(compiled, feeds, state, weights)
+                return step.specialized(compiled, inputs)
             except NeedsValueError:
                 self._op_by_op.add(step)
         try:
-            return step.evaluate(feeds, state, weights)
+            return step.evaluate(inputs)
         except NeedsValueError as error:
             raise RunError(error.explain("cannot run")) from None
 

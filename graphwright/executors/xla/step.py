@@ -27,7 +27,6 @@ from graphwright.executors.xla.values import (
     NeedsValueError,
     Operand,
 )
-from graphwright.formats.gradients import StoredGradient
 from graphwright.ir import Array, Tensor
 from graphwright.ir.graph import topological_order
 from graphwright.ops.random import Sample
@@ -36,6 +35,16 @@ from graphwright.ops.state import Variable
 Result = TypeVar("Result")
 
 _MAX_SHAPE_ELEMENTS = 16
+
+
+class Inputs(NamedTuple):
+    """The arguments of a step."""
+
+    feeds: Sequence[Operand]
+    state: Mapping[str, Operand]
+    """The variables, and the positions of random ops in their streams."""
+    weights: Mapping[str, Operand]
+    """Values for constants, by their unique names."""
 
 
 class StepResult(NamedTuple):
@@ -78,20 +87,15 @@ class TracedStep:
     """A subgraph as a function for `jax.jit`. A step is TensorFlow's word for one run."""
 
     def __init__(
-        self,
-        schedules: Schedules,
-        subgraph: Subgraph,
-        host: HostRunner,
-        options: TraceOptions,
-        gradients: Mapping[str, StoredGradient] | None = None,
+        self, schedules: Schedules, subgraph: Subgraph, host: HostRunner, options: TraceOptions
     ) -> None:
         feeding.require_feeds(subgraph)
         self.schedule = TraceSchedule.of(subgraph)
         for schedule in schedules.with_callees(self.schedule):
             _require_rendezvous(schedule)
         self.names, handles = schedules.reachable(self.schedule), schedules.handles
-        self.context = TraceContext(schedules, self.schedule.results, host, options, gradients)
-        used = *self.names, *custom_gradients.captured_nodes(self.names, gradients or {})
+        self.context = TraceContext(schedules, self.schedule.results, host, options)
+        used = *self.names, *custom_gradients.captured_nodes(self.names, options.gradients or {})
         self.variables = {handles[n].name: n for n in used if isinstance(n.op, Variable)}
         self.counters = [name for node, name in self.names.items() if isinstance(node.op, Sample)]
         self.jitted = jax.jit(self._with_fixed, static_argnums=(0, 1))
@@ -103,14 +107,12 @@ class TracedStep:
         found = {name: n.op.attr("value") for n, name in self.names.items() if n.op.name == "Const"}
         return {name: t.array for name, t in found.items() if t.dtype.is_float and wanted(t)}
 
-    def evaluate(
-        self, feeds: Sequence[Operand], state: Mapping[str, Operand], weights: Mapping[str, Operand]
-    ) -> StepResult:
+    def evaluate(self, inputs: Inputs) -> StepResult:
         """Trace the step. Outside `jit` this runs op by op, and every value is known."""
         blank = dict.fromkeys(self.variables) | dict.fromkeys(self.counters, START)
-        before = blank | dict(state) | {FAILURE: np.int32(0)}
-        trace = Trace(self.context, before, weights)
-        results = self.fetchable(trace.run(self.schedule, feeds))
+        before = blank | dict(inputs.state) | {FAILURE: np.int32(0)}
+        trace = Trace(self.context, before, inputs.weights)
+        results = self.fetchable(trace.run(self.schedule, inputs.feeds))
         return StepResult(results, {k: x for k, x in trace.state.items() if x is not before[k]})
 
     def fetchable(self, results: Sequence[Operand]) -> list[Operand]:
@@ -120,17 +122,12 @@ class TracedStep:
                 raise RunError(f"cannot fetch {value!r}: it is a {value.dtype}, not an array")
         return [self.context.host.force(x) if isinstance(x, LazyString) else x for x in results]
 
-    def specialized(
-        self,
-        use: Callable[..., Result],
-        feeds: Sequence[Operand],
-        state: Mapping[str, Operand],
-        weights: Mapping[str, Operand],
-    ) -> Result:
+    def specialized(self, use: Callable[..., Result], inputs: Inputs) -> Result:
         """Call `use` with the arguments of `jitted`, making static those that shapes need.
 
         Raises `NeedsValueError` if a shape needs more than integer feeds and small constants.
         """
+        feeds, _, weights = inputs
         while True:
             fixed = tuple(
                 _Fixed(i, x.dtype, x.shape, np.asarray(x).tobytes())
@@ -140,7 +137,7 @@ class TracedStep:
             taken = {item.position for item in fixed}
             free = [None if i in taken else x for i, x in enumerate(feeds)]
             try:
-                return use(fixed, self._fixed_weights, free, state, weights)
+                return use(fixed, self._fixed_weights, inputs._replace(feeds=free))
             except NeedsValueError as error:
                 arrays = {i: x for i, x in enumerate(feeds) if is_known(x) and not is_float(x)}
                 sizes = {i for i in error.needed if i in arrays and _is_small(arrays[i])}
@@ -153,19 +150,14 @@ class TracedStep:
                     raise
 
     def _with_fixed(
-        self,
-        fixed: tuple[_Fixed, ...],
-        fixed_weights: frozenset[str],
-        feeds: list[Operand],
-        state: Mapping[str, Operand],
-        weights: Mapping[str, Operand],
+        self, fixed: tuple[_Fixed, ...], fixed_weights: frozenset[str], inputs: Inputs
     ) -> StepResult:
-        feeds = list(feeds)
+        feeds = list(inputs.feeds)
         for position, dtype, shape, content in fixed:
             feeds[position] = np.frombuffer(content, dtype).reshape(shape)
-        weights = {name: x for name, x in weights.items() if name not in fixed_weights}
+        weights = {name: x for name, x in inputs.weights.items() if name not in fixed_weights}
         try:
-            return self.evaluate(feeds, state, weights)
+            return self.evaluate(Inputs(feeds, inputs.state, weights))
         except NeedsValueError as error:
             # Tracers must not leave `jit`, so a feed's position or a weight's name stands for each.
             labels = {id(x): label for label, x in (*enumerate(feeds), *weights.items())}

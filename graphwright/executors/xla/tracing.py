@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import operator
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -52,6 +53,8 @@ class TraceOptions:
     is_cancelled: Callable[[], bool] | None = None
     mesh: Any = None
     """The devices for the replicas of TPU clusters, if there are enough."""
+    gradients: Mapping[str, StoredGradient] | None = None
+    """The model's custom gradients. None if JAX will not differentiate the step."""
 
 
 @dataclass
@@ -62,8 +65,6 @@ class TraceContext:
     fetched: Container[Value]
     host: HostRunner
     options: TraceOptions
-    gradients: Mapping[str, StoredGradient] | None = None
-    """The model's custom gradients. None if JAX will not differentiate the step."""
     failures: dict[str, int] = field(default_factory=dict)
     """The message of each check, with its number."""
 
@@ -78,6 +79,29 @@ class Predicated:
 
     value: Operand
     condition: Condition | None
+
+
+@dataclass
+class _Scope:
+    """The values of one graph that is being traced."""
+
+    graph: Graph | None
+    values: dict[Value, Operand]
+    outer: Condition
+    conditions: dict[Value | Node, Condition | None] = field(default_factory=dict)
+    """Only those that differ from `outer`."""
+
+    def condition_of(self, sources: Iterable[Value | Node]) -> Condition | None:
+        condition = dict(self.outer)
+        for source in sources if self.conditions else ():
+            if (own := self.conditions.get(source, self.outer)) is None:
+                return None
+            condition.update(own)
+        return condition
+
+    def record(self, item: Value | Node, condition: Condition | None) -> None:
+        if condition is None or condition.keys() != self.outer.keys():
+            self.conditions[item] = condition
 
 
 def lowering_of(op: Op) -> Lowering | None:
@@ -106,15 +130,15 @@ class Trace:
         """Both sides of a Switch are computed, so effects have to heed this."""
         self.enclosing: tuple[Operand, ...] = ()
         """The predicates of enclosing XLA branches and loops, whose bodies `vmap` always runs."""
-        self.frames: tuple[tuple[Graph | None, Mapping[Value, Operand]], ...] = ()
-        """The values so far of each graph that is running, innermost last."""
+        self.scopes: tuple[_Scope, ...] = ()
+        """One for each graph that is running, innermost last."""
         self.replica: Operand = None
         """Within a TPU cluster, the number of the replica."""
 
     def fork(self, state: Mapping[str, Operand], *predicates: Operand) -> Trace:
         """Start the trace of a branch or a loop body, which runs where the predicates hold."""
         other = Trace(self.context, state, self.weights)
-        other.condition, other.frames, other.replica = self.condition, self.frames, self.replica
+        other.condition, other.scopes, other.replica = self.condition, self.scopes, self.replica
         other.enclosing = (*self.enclosing, *predicates)
         return other
 
@@ -158,7 +182,7 @@ class Trace:
         self, caller: Op, function: FunctionRef, arguments: Sequence[Operand]
     ) -> list[Operand]:
         """Trace a function's body inline."""
-        if len(self.frames) > _MAX_CALL_DEPTH:
+        if len(self.scopes) > _MAX_CALL_DEPTH:
             raise NeedsValueError(why="functions call each other too deeply")
         return self.run(self.context.schedules.of_call(caller, function), arguments)
 
@@ -167,26 +191,25 @@ class Trace:
     ) -> list[Operand]:
         """Trace a schedule's nodes and return its results, by default with references read."""
         values = dict(zip(schedule.parameters, arguments, strict=True))
-        conditions: dict[Value | Node, Condition | None] = {}
-        outer, is_cancelled = self.condition, self.context.options.is_cancelled
-        self.frames += ((schedule.graph, values),)
+        scope = _Scope(schedule.graph, values, self.condition)
+        self.scopes, is_cancelled = (*self.scopes, scope), self.context.options.is_cancelled
         try:
             for node in schedule.order:
                 if is_cancelled and is_cancelled():
                     raise CancelledError
                 if (group := schedule.groups.get(node)) is None:
-                    self._visit(node, values, conditions, outer)
+                    self._visit(node, scope)
                 elif node is group.nodes[0]:
-                    self._visit_group(group, values, conditions, outer)
+                    self._visit_group(group, scope)
         except NeedsValueError as error:
             error.node = error.node or node
             error.needed = _sources(node, error.needed, values, schedule)
             raise
         finally:
-            self.condition, self.frames = outer, self.frames[:-1]
+            self.condition, self.scopes = scope.outer, self.scopes[:-1]
         if not dereferences:
             return [values[value] for value in schedule.results]
-        return [self._result(v, values[v], conditions.get(v, outer)) for v in schedule.results]
+        return [self._result(v, values[v], scope.condition_of([v])) for v in schedule.results]
 
     def _result(self, value: Value, result: Operand, condition: Condition | None) -> Operand:
         dead = "it lies on a branch that was not taken"
@@ -199,74 +222,52 @@ class Trace:
         except ValueError as error:
             raise RunError(f"cannot fetch {value!r}: {error}") from None
 
-    def _visit(
-        self,
-        node: Node,
-        values: dict[Value, Operand],
-        conditions: dict[Value | Node, Condition | None],
-        outer: Condition,
-    ) -> None:
-        operands = [values[value] for value in node.inputs]
-        condition: Condition | None = outer
-        if isinstance(node.op, Merge):
-            operands = [Predicated(values[v], conditions.get(v, outer)) for v in node.inputs]
-        elif conditions:
-            condition = _condition_of([node], conditions, outer)
+    def _visit(self, node: Node, scope: _Scope) -> None:
+        operands = [scope.values[value] for value in node.inputs]
+        condition = scope.condition_of((*node.inputs, *node.controls))
+        if is_merge := isinstance(node.op, Merge):
+            operands = [Predicated(scope.values[v], scope.condition_of([v])) for v in node.inputs]
+            condition = scope.outer
         results: list[Operand] = [None] * len(node.outputs)
         if condition is not None:
             self.condition = condition
             results = self._evaluate(node, operands)
         for value, result in zip(node.outputs, results, strict=False):
-            own = condition
-            if type(result) is Predicated:
-                result, own = result.value, result.condition
-            if value not in values:
-                values[value] = result
-                if own is None or own.keys() != outer.keys():
-                    conditions[value] = own
-        if isinstance(node.op, Merge):
-            condition = results[0].condition
-        if condition is None or condition.keys() != outer.keys():
-            conditions[node] = condition
+            result = result if type(result) is Predicated else Predicated(result, condition)
+            if value not in scope.values:
+                scope.values[value] = result.value
+                scope.record(value, result.condition)
+        scope.record(node, results[0].condition if is_merge else condition)
 
-    def _visit_group(
-        self,
-        group: OpGroup,
-        values: dict[Value, Operand],
-        conditions: dict[Value | Node, Condition | None],
-        outer: Condition,
-    ) -> None:
-        condition = _condition_of(group.nodes, conditions, outer)
+    def _visit_group(self, group: OpGroup, scope: _Scope) -> None:
+        sources: list[Value | Node] = [control for n in group.nodes for control in n.controls]
+        condition = scope.condition_of([*sources, *(x for n in group.nodes for x in n.inputs)])
         results: list[Operand] = [None] * len(group.outputs)
         if condition is not None:
-            self.condition, operands = condition, [values[value] for value in group.inputs]
+            self.condition, operands = condition, [scope.values[value] for value in group.inputs]
             try:
                 if isinstance(group, TpuCluster):
                     results = clusters.run(self, group, operands)
-                elif isinstance(group, Rendezvous):
-                    results = self._exchanged(group, operands)
+                elif isinstance(group, Rendezvous):  # On one device, it is plain arithmetic.
+                    sent = (self.read(x) if isinstance(x, Handle) else x for x in operands)
+                    results = group.instance.op.exchange(group.per_member(map(jnp.asarray, sent)))
             except _BAD_OPERANDS as error:
                 raise RunError(self.describe(group.nodes[0], error)) from error
-        values.update(zip(group.outputs, results, strict=True))
-        if condition is None or condition.keys() != outer.keys():
-            conditions.update(dict.fromkeys((*group.nodes, *group.outputs), condition))
-
-    def _exchanged(self, rendezvous: Rendezvous, operands: list[Operand]) -> list[Operand]:
-        """With all members on one device, a collective is plain arithmetic."""
-        sent = (jnp.asarray(self.read(x) if isinstance(x, Handle) else x) for x in operands)
-        return rendezvous.instance.op.exchange(rendezvous.per_member(sent))
+        scope.values.update(zip(group.outputs, results, strict=True))
+        for item in itertools.chain[Value | Node](group.nodes, group.outputs):
+            scope.record(item, condition)
 
     def _evaluate(self, node: Node, operands: list[Operand]) -> list[Operand]:
         try:
             operands = self._dereferenced(node.op, operands)
-            if self.condition and self.context.gradients is not None:
+            if self.condition and self.context.options.gradients is not None:
                 operands = list(map(self._gated, operands))
             lowering = lowering_of(node.op)
             if lowering is None or _has_strings(node):
                 results = callbacks.on_host(Site(self, node), operands)
             else:
                 results = _folded(node.op, operands) or lowering(Site(self, node), operands)
-            if self.context.gradients is None:
+            if self.context.options.gradients is None:
                 return results
             return custom_gradients.attached(self, node, operands, results)
         except (Unsupported, *_BAD_OPERANDS) as error:
@@ -289,19 +290,6 @@ class Trace:
             wants = [dtype.is_ref for dtype in op.input_dtypes]
             is_ref = [ref and not wanted for ref, wanted in zip(is_ref, wants, strict=True)]
         return [self.read(x) if ref else x for x, ref in zip(operands, is_ref, strict=True)]
-
-
-def _condition_of(
-    nodes: Sequence[Node], conditions: Mapping[Value | Node, Condition | None], outer: Condition
-) -> Condition | None:
-    condition = dict(outer)
-    for node in nodes:
-        sources: list[Value | Node] = [*node.inputs, *node.controls]
-        for source in sources:
-            if (own := conditions.get(source, outer)) is None:
-                return None
-            condition.update(own)
-    return condition
 
 
 def _has_strings(node: Node) -> bool:

@@ -39,13 +39,13 @@ def narrowed(x: Operand) -> Operand:
 
 
 def as_words(x: Traced) -> Traced:
-    """View an array's bits as uint32, along a new last axis."""
-    return x[..., None].view(np.uint32)
+    """View the bits of a 64-bit array as uint32, along a new last axis. Others stay as they are."""
+    return x[..., None].view(np.uint32) if is_64_bit(x.dtype) else x
 
 
 def from_words(words: Traced, dtype: np.dtype[Any]) -> Traced:
     """Undo `as_words`."""
-    return words.view(dtype)[..., 0]
+    return words.view(dtype)[..., 0] if is_64_bit(dtype) else words
 
 
 def call(function: Callable[..., Any], *arguments: Any) -> Any:

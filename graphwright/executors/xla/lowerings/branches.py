@@ -51,11 +51,8 @@ def branch(at: Site, selector: Operand, *operands: Operand) -> list[Operand]:
     if is_known(selector):
         return trace.call(at.op, at.op.chosen(int(selector)), operands)
     last = len(functions) - 1
-    index = (
-        jnp.where(selector, 0, 1)
-        if is_if
-        else jnp.where(selector < 0, last, selector.clip(max=last))
-    )
+    index = jnp.where(selector, 0, 1) if is_if else jnp.where(selector < 0, last, selector)
+    index = index.clip(max=last)
     given = operands, trace.state
 
     def taken(number: int, arguments: Operand) -> Operand:
@@ -74,10 +71,8 @@ def switch(at: Site, x: Operand, predicate: Operand) -> list[Predicated]:
     """Unless the predicate is known, both sides are computed, and a Merge selects."""
     outer = at.trace.condition
     if is_known(predicate):
-        return [
-            Predicated(x, outer) if bool(predicate) == side else Predicated(None, None)
-            for side in (0, 1)
-        ]
+        taken, dead = Predicated(x, outer), Predicated(None, None)
+        return [dead, taken] if predicate else [taken, dead]
     sides = enumerate((~predicate, predicate))
     return [Predicated(x, {**outer, (id(predicate), side): holds}) for side, holds in sides]
 
