@@ -46,6 +46,16 @@ def test_chain_that_cannot_fail_moves_out(make, count):
 
 
 @kinds
+@pytest.mark.parametrize("name", ["FloorMod", "DivNoNan", "Atan2"])
+def test_any_float_op_that_broadcasts_safely_moves_out(make, name):
+    def build():
+        w, op = feed("w", noise(1, 3)), getattr(tf.raw_ops, name)
+        return repeat(make, trips(2), lambda y: y * op(x=w, y=w - w), feed("x", noise(2, 3)))
+
+    assert name in before_loops(check(build))
+
+
+@kinds
 @pytest.mark.parametrize(
     "risky",
     [tf.add, tf.matmul, lambda a, _: tf.gather(a, 9), lambda a, _: tf.reshape(a, [7])],
