@@ -45,26 +45,26 @@ class _TensorArray:
 
 
 @kernel("TensorArrayV3")
-def create(op: Op, size: Array) -> list[Any]:
+def _create(op: Op, size: Array) -> list[Any]:
     shape = op.attr("element_shape").dims
     array = _TensorArray([None] * int(size), op.attr("dtype"), shape, op.attr("dynamic_size"))
     return [array, _FLOW]
 
 
 @kernel("TensorArrayGradV3")
-def gradient(op: Op, array: _TensorArray, _: Array) -> list[Any]:
+def _gradient(op: Op, array: _TensorArray, _: Array) -> list[Any]:
     blank = _TensorArray([None] * len(array.items), array.dtype, array.element_shape, True, array)
     return [array.gradients.setdefault(op.attr("source"), blank), _FLOW]
 
 
 @kernel("TensorArrayWriteV3")
-def write(_: Op, array: _TensorArray, index: Array, item: Array, flow: Array) -> Array:
+def _write(_: Op, array: _TensorArray, index: Array, item: Array, flow: Array) -> Array:
     array.write(int(index), item)
     return flow
 
 
 @kernel("TensorArrayScatterV3", "TensorArraySplitV3")
-def scatter(op: Op, array: _TensorArray, first: Array, second: Array, flow: Array) -> Array:
+def _scatter(op: Op, array: _TensorArray, first: Array, second: Array, flow: Array) -> Array:
     is_split = op.name == "TensorArraySplitV3"
     items = lists.partition(first, second) if is_split else lists.rows(second)
     for index, item in zip(range(len(items)) if is_split else first.tolist(), items, strict=True):
@@ -73,7 +73,7 @@ def scatter(op: Op, array: _TensorArray, first: Array, second: Array, flow: Arra
 
 
 @kernel("TensorArrayGatherV3")
-def gather(op: Op, array: _TensorArray, positions: Array, flow: Array) -> Array:
+def _gather(op: Op, array: _TensorArray, positions: Array, flow: Array) -> Array:
     if len(positions):
         return np.stack([array.read(index) for index in positions.tolist()])
     shape = shapes.merge_shapes(array.element_shape, op.attr("element_shape").dims)
@@ -81,7 +81,7 @@ def gather(op: Op, array: _TensorArray, positions: Array, flow: Array) -> Array:
 
 
 @kernel("TensorArrayConcatV3")
-def concat(op: Op, array: _TensorArray, flow: Array) -> list[Any]:
+def _concat(op: Op, array: _TensorArray, flow: Array) -> list[Any]:
     items = list(map(array.read, range(len(array.items))))
     tail = op.attr("element_shape_except0").dims
     whole = np.concatenate(items) if items else lists.zeros(tail, array.dtype)[None][:0]
@@ -89,7 +89,7 @@ def concat(op: Op, array: _TensorArray, flow: Array) -> list[Any]:
 
 
 @kernel("StackPushV2")
-def push(_: Op, stack: deque[Any], item: Any) -> Any:
+def _push(_: Op, stack: deque[Any], item: Any) -> Any:
     stack.append(item)
     return item
 

@@ -24,7 +24,7 @@ class _Rendezvous:
 
 
 @kernel("CollectiveInitializeCommunicator")
-def communicator(_: Op, key: Array, rank: Array, size: Array) -> tuple[int, int, int]:
+def _communicator(_: Op, key: Array, rank: Array, size: Array) -> tuple[int, int, int]:
     return key.item(), rank.item(), size.item()
 
 
@@ -39,7 +39,7 @@ def _membership(context: KernelContext, op: Collective, operands: list[Any]) -> 
 
 
 @stateful_kernel(*names_of(Collective))
-def exchange(context: KernelContext, operands: list[Any]) -> Suspendable:
+def _exchange(context: KernelContext, operands: list[Any]) -> Suspendable:
     op = context.node.op
     assert isinstance(op, Collective)
     group, size, key, rank = _membership(context, op, operands)

@@ -21,12 +21,12 @@ def _truth(x: Array) -> bool:
 
 
 @stateful_kernel(*names_of(Call))
-def call(context: KernelContext, operands: list[Any]) -> Suspendable:
+def _call(context: KernelContext, operands: list[Any]) -> Suspendable:
     return (yield from context.callee(*context.node.op.callees)(operands))
 
 
 @stateful_kernel(*names_of(Conditional))
-def branch(context: KernelContext, operands: list[Any]) -> Suspendable:
+def _branch(context: KernelContext, operands: list[Any]) -> Suspendable:
     op = context.node.op
     assert isinstance(op, Conditional)
     selector = operands.pop(0)
@@ -35,7 +35,7 @@ def branch(context: KernelContext, operands: list[Any]) -> Suspendable:
 
 
 @stateful_kernel(*names_of(While))
-def loop(context: KernelContext, operands: list[Any]) -> Suspendable:
+def _loop(context: KernelContext, operands: list[Any]) -> Suspendable:
     cond, body = map(context.callee, context.node.op.callees)
     while _truth((yield from cond(operands.copy()))[0]):
         operands = yield from body(operands)
@@ -43,26 +43,26 @@ def loop(context: KernelContext, operands: list[Any]) -> Suspendable:
 
 
 @kernel(*names_of(Switch))
-def switch(op: Op, x: Any, index: Array) -> list[Any]:
+def _switch(op: Op, x: Any, index: Array) -> list[Any]:
     outputs, chosen = [DEAD] * len(op.output_dtypes), int(indices.scalar(index))
     outputs[chosen if 0 <= chosen < len(outputs) else -1] = x
     return outputs
 
 
 @kernel("Merge", "RefMerge")
-def merge(_: Op, *inputs: Any) -> list[Any]:
+def _merge(_: Op, *inputs: Any) -> list[Any]:
     return next([x, np.array(i, np.int32)] for i, x in enumerate(inputs) if x is not DEAD)
 
 
 @kernel("Enter", "Exit", "NextIteration", "RefEnter", "RefExit", "RefNextIteration", "LoopCond")
 @kernel("PlaceholderWithDefault", "RefIdentity", "GuaranteeConst", "DeepCopy", "_Retval")
 @kernel(SWAP_OUT, SWAP_IN)
-def forward(op: Op, x: Any) -> Any:
+def _forward(op: Op, x: Any) -> Any:
     return x if op.output_dtypes else None
 
 
 @kernel("NoOp", "ControlTrigger", "DisableCopyOnRead", "TensorArrayCloseV3", "StackCloseV2")
-def nothing(*_: Any) -> None:
+def _nothing(*_: Any) -> None:
     pass
 
 

@@ -15,27 +15,27 @@ from graphwright.ops import indices
 
 
 @kernel("Assert")
-def assertion(op: Op, condition: Array, *data: Array) -> None:
+def _assertion(op: Op, condition: Array, *data: Array) -> None:
     if not indices.lenient_scalar(condition):
         shown = " ".join(printing.summary(x, op.attr("summarize")) for x in data)
         raise ValueError(f"assertion failed: {shown}")
 
 
 @kernel("CheckNumerics", "CheckNumericsV2")
-def check_numerics(op: Op, x: Array) -> Array:
+def _check_numerics(op: Op, x: Array) -> Array:
     if not np.isfinite(x).all():
         raise ValueError(f"{op.attr('message')}: it has {'NaN' if np.isnan(x).any() else 'Inf'}")
     return x
 
 
 @stateful_kernel("Print", "PrintV2")
-def show(context: KernelContext, *operands: Array) -> list[Any]:
+def _show(context: KernelContext, *operands: Array) -> list[Any]:
     printing.show(context.node.op, next(context.own(itertools.count)), *operands)
     return list(operands[: len(context.node.outputs)])
 
 
 @kernel("StringFormat")
-def format_tensors(op: Op, *tensors: Array) -> bytes:
+def _format_tensors(op: Op, *tensors: Array) -> bytes:
     first, *texts = op.attr("template").split(op.attr("placeholder"))
     parts = (
         printing.outline(x, op.attr("summarize")) + t for x, t in zip(tensors, texts, strict=True)

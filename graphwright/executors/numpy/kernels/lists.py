@@ -78,53 +78,53 @@ def partition(x: Array, lengths: Array) -> list[Array]:
 
 
 @kernel("TensorListFromTensor")
-def from_tensor(_: Op, x: Array, element_shape: Array) -> _List:
+def _from_tensor(_: Op, x: Array, element_shape: Array) -> _List:
     shapes.merge_shapes(shape := partial_shape(element_shape), x.shape[1:])
     return _List(tuple(rows(x)), shape)
 
 
 @kernel("TensorListElementShape")
-def element_shape(_: Op, held: _List) -> Any:
+def _element_shape(_: Op, held: _List) -> Any:
     shape = held.element_shape
     return -1 if shape is None else tuple(-1 if size is None else size for size in shape)
 
 
 @kernel("TensorListSetItem")
-def set_item(op: Op, held: _List, index: Array, item: Any) -> _List:
+def _set_item(op: Op, held: _List, index: Array, item: Any) -> _List:
     if op.attr("resize_if_index_out_of_bounds") and index >= len(held.items):
-        held = resize(op, held, index + 1)
+        held = _resize(op, held, index + 1)
     items = list(held.items)
     items[held.position(index)] = held.checked(item)
     return held.holding(items)
 
 
 @kernel("TensorListPushBack")
-def push_back(_: Op, held: _List, item: Any) -> _List:
+def _push_back(_: Op, held: _List, item: Any) -> _List:
     if len(held.items) == held.limit:
         raise IndexError(f"the list is full at {held.limit} elements")
     return held.holding((*held.items, held.checked(item)))
 
 
 @kernel("TensorListPopBack")
-def pop_back(op: Op, held: _List, stated: Array) -> list[Any]:
+def _pop_back(op: Op, held: _List, stated: Array) -> list[Any]:
     return [held.holding(held.items[:-1]), held.item(op, len(held.items) - 1, stated)]
 
 
 @kernel("TensorListResize")
-def resize(_: Op, held: _List, size: Array) -> _List:
+def _resize(_: Op, held: _List, size: Array) -> _List:
     (wanted,) = indices.sizes(np.reshape(size, 1))
     return held.holding(held.items[:wanted] + (None,) * (wanted - len(held.items)))
 
 
 @kernel("TensorListStack")
-def stack(op: Op, held: _List, stated: Array) -> Array:
+def _stack(op: Op, held: _List, stated: Array) -> Array:
     if op.attr("num_elements") not in (-1, len(held.items)):
         raise ShapeError(f"the list has {len(held.items)} elements, not {op.attr('num_elements')}")
     return held.stacked(op, range(len(held.items)), stated)
 
 
 @kernel("TensorListScatterIntoExistingList")
-def scatter_into(_: Op, held: _List, x: Array, positions: Array) -> _List:
+def _scatter_into(_: Op, held: _List, x: Array, positions: Array) -> _List:
     listed = indices.sizes(positions)
     items = [*held.items, *[None] * (max(listed, default=-1) + 1 - len(held.items))]
     for position, row in zip(listed, rows(x), strict=True):
@@ -133,14 +133,14 @@ def scatter_into(_: Op, held: _List, x: Array, positions: Array) -> _List:
 
 
 @kernel("TensorListScatter", "TensorListScatterV2")
-def scatter(op: Op, x: Array, positions: Array, shape: Array, size: Any = -1) -> _List:
+def _scatter(op: Op, x: Array, positions: Array, shape: Array, size: Any = -1) -> _List:
     if size >= 0:
         indices.require_within(positions, int(size))
-    return scatter_into(op, _List((None,) * int(size), partial_shape(shape)), x, positions)
+    return _scatter_into(op, _List((None,) * int(size), partial_shape(shape)), x, positions)
 
 
 @kernel("TensorListConcat", "TensorListConcatV2")
-def concat(op: Op, held: _List, stated: Any = None, leading: Any = ()) -> list[Any]:
+def _concat(op: Op, held: _List, stated: Any = None, leading: Any = ()) -> list[Any]:
     shape = op.attr("element_shape").dims if stated is None else partial_shape(stated)
     known = [shape, held.element_shape, *(x.shape for x in held.items if x is not None)]
     tail = functools.reduce(shapes.merge_shapes, [s[1:] if s else None for s in known], None)
@@ -157,17 +157,17 @@ def concat(op: Op, held: _List, stated: Any = None, leading: Any = ()) -> list[A
 
 
 @kernel("OptionalGetValue")
-def get_value(_: Op, held: _Optional) -> list[Any]:
+def _get_value(_: Op, held: _Optional) -> list[Any]:
     if held.items is None:
         raise ValueError("the optional has no value")
     return list(held.items)
 
 
 @kernel("ZerosLike", only=dtypes.VARIANT)
-def zeros_like(op: Op, x: Any) -> Any:
+def _zeros_like(op: Op, x: Any) -> Any:
     if x is None or isinstance(x, np.ndarray):
         return x if x is None else np.broadcast_to(indices.zero_like(x), x.shape)
-    return x if x.items is None else replace(x, items=tuple(zeros_like(op, i) for i in x.items))
+    return x if x.items is None else replace(x, items=tuple(_zeros_like(op, i) for i in x.items))
 
 
 def _sum(a: Any, b: Any) -> Any:
@@ -182,7 +182,7 @@ def _sum(a: Any, b: Any) -> Any:
 
 define(
     EmptyTensorList=lambda _, shape, limit: _List((), partial_shape(shape), int(limit)),
-    TensorListReserve=lambda op, shape, size: resize(op, _List((), partial_shape(shape)), size),
+    TensorListReserve=lambda op, shape, size: _resize(op, _List((), partial_shape(shape)), size),
     TensorListSplit=lambda _, x, shape, sizes: _List((*partition(x, sizes),), partial_shape(shape)),
     TensorListLength=lambda _, held: len(held.items),
     TensorListGetItem=lambda op, held, index, shape: held.item(op, index, shape),

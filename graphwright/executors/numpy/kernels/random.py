@@ -18,7 +18,7 @@ def _start() -> list[Any]:
 
 
 @stateful_kernel(*random.STATEFUL)
-def sample(context: KernelContext, shape: Array, *bounds: Array) -> Array:
+def _sample(context: KernelContext, shape: Array, *bounds: Array) -> Array:
     op, held = context.node.op, context.own(_start)
     assert isinstance(op, random.Sample)
     if bounds and bounds[0] >= bounds[1] and shape.all():

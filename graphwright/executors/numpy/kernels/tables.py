@@ -36,21 +36,21 @@ def _both(*names: str) -> list[str]:
 
 
 @stateful_kernel(*_both("HashTable", "MutableHashTable"))
-def table(context: KernelContext) -> _Contents:
+def _table(context: KernelContext) -> _Contents:
     op = context.node.op
     assert isinstance(op, Table)
     return context.state.resource(context.node, lambda: _Contents(op))
 
 
 @kernel(*_both("InitializeTable", "LookupTableImport", "LookupTableInsert"))
-def insert(op: TableUpdate, held: _Contents, keys: Array, values: Array) -> None:
+def _insert(op: TableUpdate, held: _Contents, keys: Array, values: Array) -> None:
     if op.clears:
         held.clear()
     held.fill(keys.ravel().tolist(), values.ravel().tolist())
 
 
 @kernel(*_both("InitializeTableFromTextFile"))
-def read_file(op: Op, held: _Contents, path: Array) -> None:
+def _read_file(op: Op, held: _Contents, path: Array) -> None:
     lines = Path(path.item().decode(errors="surrogateescape")).read_bytes().splitlines()
     size = op.attr("vocab_size")
     if size > len(lines):
@@ -71,7 +71,7 @@ def read_file(op: Op, held: _Contents, path: Array) -> None:
 
 
 @kernel(*_both("LookupTableFind"))
-def find(_: Op, held: _Contents, keys: Array, default: Array) -> Array:
+def _find(_: Op, held: _Contents, keys: Array, default: Array) -> Array:
     if not held.is_initialized:
         raise ValueError("the table is not initialized")
     defaults = np.broadcast_to(default, keys.shape).ravel().tolist()

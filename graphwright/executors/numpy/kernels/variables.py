@@ -27,14 +27,14 @@ def _updated(op: Op, variable: VariableBuffer) -> VariableBuffer | None:
 
 
 @stateful_kernel("TemporaryVariable")
-def temporary(context: KernelContext) -> VariableBuffer:
+def _temporary(context: KernelContext) -> VariableBuffer:
     made = VariableBuffer(context.node.name, context.state.tracker)
     made.assign(np.zeros(context.node.op.attr("shape").dims, context.node.op.attr("dtype").numpy))
     return made
 
 
 @kernel("ReadVariableOp", "DestroyTemporaryVariable")
-def read(op: Op, variable: VariableBuffer) -> Array:
+def _read(op: Op, variable: VariableBuffer) -> Array:
     value, wanted = variable.read(), op.output_dtypes[0]
     if wanted.numpy is not None and value.dtype != wanted.numpy:
         raise TypeError(f"the variable {variable.name!r} holds {value.dtype}, not {wanted}")
@@ -42,7 +42,7 @@ def read(op: Op, variable: VariableBuffer) -> Array:
 
 
 @kernel("Assign", "AssignVariableOp")
-def assign(op: Op, variable: VariableBuffer, value: Array) -> VariableBuffer | None:
+def _assign(op: Op, variable: VariableBuffer, value: Array) -> VariableBuffer | None:
     if op.attr("validate_shape") and variable.is_initialized:
         shapes.merge_shapes(variable.read().shape, value.shape)
     # A feed is read-only, and its owner may change it after the run.
@@ -51,14 +51,14 @@ def assign(op: Op, variable: VariableBuffer, value: Array) -> VariableBuffer | N
 
 
 @kernel("AssignAdd", "AssignSub", "AssignAddVariableOp", "AssignSubVariableOp")
-def accumulate(op: Assignment, variable: VariableBuffer, value: Array) -> VariableBuffer | None:
+def _accumulate(op: Assignment, variable: VariableBuffer, value: Array) -> VariableBuffer | None:
     shapes.merge_shapes(variable.read().shape, value.shape)
     variable.assign(variable.read() + value if op.combiner is ADD else variable.read() - value)
     return _updated(op, variable)
 
 
 @kernel("CountUpTo", "ResourceCountUpTo")
-def count_up_to(op: Op, variable: VariableBuffer) -> Array:
+def _count_up_to(op: Op, variable: VariableBuffer) -> Array:
     if (count := variable.read()) >= op.attr("limit"):
         raise ValueError(f"the limit of {op.attr('limit')} is reached")
     variable.assign(count + np.ones((), count.dtype))
@@ -66,7 +66,7 @@ def count_up_to(op: Op, variable: VariableBuffer) -> Array:
 
 
 @kernel(*names_of(VariableScatter, SliceAssignment))
-def update_part(op: Op, variable: VariableBuffer, *operands: Array) -> VariableBuffer | None:
+def _update_part(op: Op, variable: VariableBuffer, *operands: Array) -> VariableBuffer | None:
     host_arrays.update_variable(op, variable.writable(), *operands)
     return _updated(op, variable)
 
@@ -88,7 +88,7 @@ def _rounds(rows: Array) -> list[Any]:
 
 
 @kernel(*training.FORMULAS)
-def apply(op: Op, *operands: Any) -> VariableBuffer | None:
+def _apply(op: Op, *operands: Any) -> VariableBuffer | None:
     formula, named = training.FORMULAS[op.name], training.named_operands(op, operands)
     variables = {name: x for name, x in named.items() if type(x) is VariableBuffer}
     if (rows := named.pop("indices", None)) is None:

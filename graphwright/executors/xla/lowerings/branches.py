@@ -29,12 +29,12 @@ rows(
 
 @lowers("Identity", "IdentityN", "RefIdentity", "Snapshot", "DeepCopy", "GuaranteeConst")
 @lowers("PlaceholderWithDefault", "NoOp", "_Retval", SWAP_OUT, SWAP_IN)
-def forward(_: Site, *operands: Operand) -> list[Operand]:
+def _forward(_: Site, *operands: Operand) -> list[Operand]:
     return list(operands)
 
 
 @lowers("PreventGradient")
-def prevent_gradient(at: Site, x: Traced) -> Traced:
+def _prevent_gradient(at: Site, x: Traced) -> Traced:
     reason = at.trace.describe(at.node, f"it has no gradient. {at['message']}")
     return derivatives.without_derivative(reason, [x], [x])
 
@@ -45,7 +45,7 @@ def truth(x: Operand) -> Operand:
 
 
 @lowers("If", "StatelessIf", "Case", "StatelessCase")
-def branch(at: Site, selector: Operand, *operands: Operand) -> list[Operand]:
+def _branch(at: Site, selector: Operand, *operands: Operand) -> list[Operand]:
     trace, functions, is_if = at.trace, at.op.callees, isinstance(at.op, If)
     selector = truth(selector) if is_if else selector
     if is_known(selector):
@@ -78,7 +78,7 @@ def switch(at: Site, x: Operand, predicate: Operand) -> list[Predicated]:
 
 
 @lowers("Merge", "RefMerge")
-def merge(_: Site, *inputs: Predicated) -> list[Predicated]:
+def _merge(_: Site, *inputs: Predicated) -> list[Predicated]:
     live = [(i, x.value, x.condition) for i, x in enumerate(inputs) if x.condition is not None]
     if not live:
         return [Predicated(None, None)] * 2

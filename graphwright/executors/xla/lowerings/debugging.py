@@ -23,14 +23,14 @@ def assertion(at: Site, condition: Operand, *data: Operand) -> None:
 
 
 @lowers("CheckNumerics", "CheckNumericsV2")
-def check_numerics(at: Site, x: Traced) -> Traced:
+def _check_numerics(at: Site, x: Traced) -> Traced:
     if at.trace.context.options.keeps_effects:
         at.trace.check(at.node, jnp.isfinite(x), f"{at['message']}: it has NaN or Inf")
     return x
 
 
 @lowers("Print", "PrintV2")
-def show(at: Site, *operands: Operand) -> list[Operand]:
+def _show(at: Site, *operands: Operand) -> list[Operand]:
     op, runs = at.op, itertools.count()
     if at.trace.context.options.keeps_effects:
         callbacks.observe(at, lambda *values: printing.show(op, next(runs), *values), operands)

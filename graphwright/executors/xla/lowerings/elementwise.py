@@ -209,7 +209,7 @@ lowers("LeakyReluGrad")(lambda at, dy, x: jnp.where(x > 0, dy, dy * at["alpha"])
 
 
 @lowers("ClipByValue")
-def clip(_: Site, *operands: Traced) -> Traced:
+def _clip_by_value(_: Site, *operands: Traced) -> Traced:
     if not jnp.iscomplexobj(operands[0]):
         return _clip(*operands)
     return lax.complex(*(_clip(*map(part, operands)) for part in (jnp.real, jnp.imag)))
@@ -258,7 +258,7 @@ lowers("Mod", "TruncateMod")(_division(jnp.fmod))
 
 
 @lowers("Equal", "NotEqual")
-def equal(at: Site, x: Traced, y: Traced) -> Any:
+def _equal(at: Site, x: Traced, y: Traced) -> Any:
     pairs = zip(x.shape[::-1], y.shape[::-1], strict=False)
     if not at["incompatible_shape_error"] and any(a != b and 1 not in (a, b) for a, b in pairs):
         return jnp.asarray(at.op.name == "NotEqual")
@@ -266,7 +266,7 @@ def equal(at: Site, x: Traced, y: Traced) -> Any:
 
 
 @lowers("Cast")
-def cast(at: Site, x: Traced) -> Traced:
+def _cast(at: Site, x: Traced) -> Traced:
     if at.op.truncates:
         x = straight_through(at.op.truncated(constant(x)), x)
     is_real = not jnp.issubdtype(at.dtype(), jnp.complexfloating)
@@ -276,7 +276,7 @@ def cast(at: Site, x: Traced) -> Traced:
 
 
 @lowers("Bitcast")
-def bitcast(at: Site, x: Traced) -> Traced:
+def _bitcast(at: Site, x: Traced) -> Traced:
     dtype, x = at.dtype(), constant(x)
     if dtype.itemsize > x.dtype.itemsize:
         return x.view(dtype).squeeze(-1)

@@ -53,12 +53,13 @@ def coordinates(at: Site, where: Operand, shape: Ints) -> tuple[Traced, ...]:
 
 
 @lowers("Gather", "GatherV2")
-def gather(at: Site, x: Traced, where: Operand, axis: int = 0) -> Traced:
+def _gather(at: Site, x: Traced, where: Operand, axis: int = 0) -> Traced:
     return gathered(at, x, where, axis)
 
 
 @lowers("GatherNd")
 def gather_slices(at: Site, x: Traced, where: Operand) -> Traced:
+    """Gather the slices whose coordinates are along the last axis of `where`."""
     found = picked(x, coordinates(at, where, x.shape))
     return jnp.broadcast_to(found, where.shape[:-1] + x.shape[where.shape[-1] :])
 
@@ -95,18 +96,18 @@ def _overwritten(x: Traced, where: Any, updates: Traced) -> Traced:
 
 
 @lowers("ScatterNd")
-def scatter(at: Site, where: Operand, updates: Traced, shape: Ints) -> Traced:
+def _scatter(at: Site, where: Operand, updates: Traced, shape: Ints) -> Traced:
     return scatter_into(at, jnp.zeros(shape, updates.dtype), where, updates)
 
 
 @lowers("SparseToDense")
-def densify(at: Site, where: Operand, shape: Ints, values: Traced, filler: Traced) -> Traced:
+def _densify(at: Site, where: Operand, shape: Ints, values: Traced, filler: Traced) -> Traced:
     places = coordinates(at, where.reshape(-1, len(shape)), shape)
     return combined(jnp.full(shape, filler), places, UPDATE, values)
 
 
 @lowers("DynamicStitch", "ParallelDynamicStitch")
-def stitch(at: Site, *operands: Operand) -> Traced:
+def _stitch(at: Site, *operands: Operand) -> Traced:
     places, parts = list(map(known, operands[: at["N"]])), operands[at["N"] :]
     if any((where < 0).any() for where in places):
         raise IndexError("an index is negative")
@@ -119,7 +120,7 @@ def stitch(at: Site, *operands: Operand) -> Traced:
 
 
 @lowers("TopKV2")
-def top_k(at: Site, x: Traced, k: int) -> list[Traced]:
+def _top_k(at: Site, x: Traced, k: int) -> list[Traced]:
     places = lax.top_k(jnp.where(x == 0, 0, constant(x)), k)[1]  # XLA ranks -0 below 0.
     return [jnp.take_along_axis(x, places, -1) if k else x[..., :0], places.astype(at.dtype(1))]
 
@@ -152,7 +153,7 @@ def _products(ones: Traced, ids: Traced, x: Traced) -> Traced:
 
 
 @lowers(*names_of(segments.UnsortedSegments))
-def unsorted_segments(at: Site, x: Traced, ids: Operand, count: int) -> Traced:
+def _unsorted_segments(at: Site, x: Traced, ids: Operand, count: int) -> Traced:
     return _reduced(at, x, ids, count, at.op.combiner)
 
 
@@ -162,7 +163,7 @@ def _require_ascending(at: Site, ids: Operand) -> None:
 
 
 @lowers(*names_of(segments.SortedSegments))
-def sorted_segments(at: Site, x: Traced, ids: Operand) -> Traced:
+def _sorted_segments(at: Site, x: Traced, ids: Operand) -> Traced:
     _require_ascending(at, ids)
     count = max(ints(ids), default=-1) + 1
     sizes = jnp.bincount(jnp.asarray(ids), length=count)
@@ -173,7 +174,7 @@ def sorted_segments(at: Site, x: Traced, ids: Operand) -> Traced:
 
 
 @lowers(*names_of(segments.SparseSegments))
-def sparse_segments(at: Site, x: Traced, rows: Traced, ids: Operand, count: int = -1) -> Traced:
+def _sparse_segments(at: Site, x: Traced, rows: Traced, ids: Operand, count: int = -1) -> Traced:
     _require_ascending(at, ids)
     count = max(ints(ids), default=-1) + 1 if count < 0 else count
     total = _reduced(at, gathered(at, x, rows, 0), ids, count, ADD)
@@ -184,7 +185,9 @@ def sparse_segments(at: Site, x: Traced, rows: Traced, ids: Operand, count: int 
 
 
 @lowers(*names_of(segments.SparseSegmentsGradient))
-def sparse_segments_gradient(at: Site, dy: Traced, rows: Traced, ids: Traced, count: int) -> Traced:
+def _sparse_segments_gradient(
+    at: Site, dy: Traced, rows: Traced, ids: Traced, count: int
+) -> Traced:
     ids, rows = at.within(ids, len(dy)), at.within(rows, count)
     shares = dy / segments.segment_divisors(at.op.name, jnp.bincount(ids, length=len(dy)), dy.ndim)
     return _reduced(at, picked(shares, (ids,)).astype(dy.dtype), rows, count, ADD)

@@ -43,26 +43,26 @@ def batch_norm(at: Site, x: Traced, scale: Traced, offset: Traced, *moving: Trac
 
 
 @lowers("MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3")
-def matrix_product(at: Site, x: Traced, y: Traced) -> Traced:
+def _matrix_product(at: Site, x: Traced, y: Traced) -> Traced:
     x = x.mT if at["transpose_a"] else x.mT.conj() if at["adj_x"] else x
     y = y.mT if at["transpose_b"] else y.mT.conj() if at["adj_y"] else y
     return jnp.matmul(x.astype(at.dtype()), y.astype(at.dtype()), precision=PRECISION)
 
 
 @lowers("BiasAdd", "BiasAddV1")
-def bias_add(at: Site, x: Traced, bias: Traced) -> Traced:
+def _bias_add(at: Site, x: Traced, bias: Traced) -> Traced:
     axis = at.op.channel_axis(x.ndim)
     return x + bias.reshape(x.shape[axis], *[1] * (x.ndim - axis - 1))
 
 
 @lowers("BiasAddGrad")
-def bias_gradient(at: Site, dy: Traced) -> Traced:
+def _bias_gradient(at: Site, dy: Traced) -> Traced:
     others = tuple(axis for axis in range(dy.ndim) if axis != at.op.channel_axis(dy.ndim))
     return dy.sum(others).astype(dy.dtype)
 
 
 @lowers("Conv", "Conv2D", "Conv3D", "DepthwiseConv2dNative")
-def convolve(at: Site, x: Traced, filters: Traced) -> Traced:
+def _convolve(at: Site, x: Traced, filters: Traced) -> Traced:
     op, x = at.op, at.op.channels_last(x)
     *window, depth, groups, width = op.grouped(filters.shape, x.shape[-1])
     strides, dilations, _ = zip(*op.dimensions(), strict=True)
@@ -85,15 +85,15 @@ def _pulled_back(linear: Callable[[Traced], Traced], shape: Ints, dy: Traced) ->
 
 
 @lowers("Conv2DBackpropInput", "Conv3DBackpropInputV2", "DepthwiseConv2dNativeBackpropInput")
-def convolve_back(at: Site, sizes: Ints, filters: Traced, dy: Traced) -> Traced:
+def _convolve_back(at: Site, sizes: Ints, filters: Traced, dy: Traced) -> Traced:
     if len(sizes) == dy.ndim - 2:
         sizes = at.op.image_shape(len(dy), sizes, filters.shape[-2])
-    return _pulled_back(lambda x: convolve(at, x, filters), sizes, dy)
+    return _pulled_back(lambda x: _convolve(at, x, filters), sizes, dy)
 
 
 @lowers("Conv2DBackpropFilter", "Conv3DBackpropFilterV2", "DepthwiseConv2dNativeBackpropFilter")
-def filter_gradient(at: Site, x: Traced, sizes: Ints, dy: Traced) -> Traced:
-    return _pulled_back(functools.partial(convolve, at, x), sizes, dy)
+def _filter_gradient(at: Site, x: Traced, sizes: Ints, dy: Traced) -> Traced:
+    return _pulled_back(functools.partial(_convolve, at, x), sizes, dy)
 
 
 def _pooled(at: Site, x: Traced, start: Any, combine: Callable[..., Traced]) -> Traced:
@@ -104,7 +104,7 @@ def _pooled(at: Site, x: Traced, start: Any, combine: Callable[..., Traced]) -> 
 
 
 @lowers("MaxPool", "MaxPool3D")
-def max_pool(at: Site, x: Traced) -> Traced:
+def _max_pool(at: Site, x: Traced) -> Traced:
     lowest = -np.inf if is_float(x) else jnp.iinfo(x.dtype).min
     x = at.op.channels_last(x)
     y = _pooled(at, x, lowest, lax.max)
@@ -125,24 +125,24 @@ def _sum_of_largest(at: Site, x: Traced, y: Traced) -> Traced:
 
 
 @lowers("AvgPool", "AvgPool3D")
-def average_pool(at: Site, x: Traced) -> Traced:
+def _average_pool(at: Site, x: Traced) -> Traced:
     promoted = at.op.channels_last(x).astype(jnp.promote_types(x.dtype, np.float32))
     mean = _pooled(at, promoted, 0, lax.add) / at.op.population(promoted.shape, promoted.dtype)
     return at.op.in_own_format(mean).astype(x.dtype)
 
 
 @lowers("MaxPoolGrad", "MaxPool3DGrad")
-def max_pool_gradient(at: Site, x: Traced, _: Traced, dy: Traced) -> Traced:
-    return jax.vjp(functools.partial(max_pool, at), x)[1](dy)[0]
+def _max_pool_gradient(at: Site, x: Traced, _: Traced, dy: Traced) -> Traced:
+    return jax.vjp(functools.partial(_max_pool, at), x)[1](dy)[0]
 
 
 @lowers("AvgPoolGrad", "AvgPool3DGrad")
-def average_pool_gradient(at: Site, sizes: Ints, dy: Traced) -> Traced:
-    return _pulled_back(functools.partial(average_pool, at), sizes, dy)
+def _average_pool_gradient(at: Site, sizes: Ints, dy: Traced) -> Traced:
+    return _pulled_back(functools.partial(_average_pool, at), sizes, dy)
 
 
 @lowers(*names_of(Fused))
-def unfused(at: Site, *operands: Traced) -> Any:
+def _unfused(at: Site, *operands: Traced) -> Any:
     def apply(op: Op, *arrays: Traced) -> Any:
         arrays = tuple(jnp.asarray(x, arrays[0].dtype) if type(x) is float else x for x in arrays)
         results = LOWERINGS[op.name](Site(at.trace, Node(at.node.name, op)), arrays)
@@ -152,7 +152,7 @@ def unfused(at: Site, *operands: Traced) -> Any:
 
 
 @lowers("BlockLSTM", "BlockLSTMV2")
-def block_lstm(
+def _block_lstm(
     at: Site, length: Traced, x: Traced, cell: Traced, hidden: Traced, w: Traced, *vectors: Traced
 ) -> list[Traced]:
     def clip(x: Traced, *bounds: float) -> Traced:

@@ -57,49 +57,49 @@ def _number(count: int) -> Array:
 
 
 @lowers("TensorListReserve")
-def reserve(_: Site, shape: Array, count: int) -> StackedList:
+def _reserve(_: Site, shape: Array, count: int) -> StackedList:
     return StackedList((None, _number(count)), count, partial_shape(shape))
 
 
 @lowers("TensorListFromTensor")
-def from_tensor(_: Site, x: Traced, shape: Operand) -> StackedList:
+def _from_tensor(_: Site, x: Traced, shape: Operand) -> StackedList:
     return StackedList((x, _number(len(x))), len(x), x.shape[1:])
 
 
 @lowers("TensorListElementShape")
-def element_shape(at: Site, held: StackedList) -> Array:
+def _element_shape(at: Site, held: StackedList) -> Array:
     shape = held.element_shape if held.parts[0] is None else held.parts[0].shape[1:]
     sizes = -1 if shape is None else [-1 if size is None else size for size in shape]
     return np.array(sizes, at.op.output_dtypes[0].numpy)
 
 
 @lowers("TensorListGetItem", "TensorListGather")
-def get(at: Site, held: StackedList, where: Operand, shape: Array) -> Traced:
+def _get(at: Site, held: StackedList, where: Operand, shape: Array) -> Traced:
     rows = held.rows(at, partial_shape(shape))
     return picked(rows, (at.within(where, held.length),))
 
 
 @lowers("TensorListSetItem")
-def set_item(at: Site, held: StackedList, index: Operand, item: Traced) -> StackedList:
+def _set_item(at: Site, held: StackedList, index: Operand, item: Traced) -> StackedList:
     if at["resize_if_index_out_of_bounds"] and known(index) >= known(held.length):
-        held = resize(at, held, int(index) + 1)
+        held = _resize(at, held, int(index) + 1)
     rows = held.rows(at, item.shape)
     shapes.merge_shapes(rows.shape[1:], item.shape)
     return held.holding(combined(rows, at.within(index, held.length), UPDATE, item))
 
 
 @lowers("TensorListScatterIntoExistingList")
-def scatter_into(at: Site, held: StackedList, items: Traced, where: Operand) -> StackedList:
+def _scatter_into(at: Site, held: StackedList, items: Traced, where: Operand) -> StackedList:
     if is_known(where) and is_known(held.length):
-        held = resize(at, held, max((int(held.length) - 1, *ints(where))) + 1)
+        held = _resize(at, held, max((int(held.length) - 1, *ints(where))) + 1)
     rows = held.rows(at, items.shape[1:])
     return held.holding(combined(rows, at.within(where, held.length), UPDATE, items))
 
 
 @lowers("TensorListScatter", "TensorListScatterV2")
-def scatter(at: Site, items: Traced, where: Operand, shape: Array, count: int = -1) -> StackedList:
+def _scatter(at: Site, items: Traced, where: Operand, shape: Array, count: int = -1) -> StackedList:
     size = count if count >= 0 else max(ints(where), default=-1) + 1
-    return scatter_into(at, reserve(at, shape, size), items, where)
+    return _scatter_into(at, _reserve(at, shape, size), items, where)
 
 
 @lowers("TensorListPushBack")
@@ -114,26 +114,26 @@ def push(at: Site, held: StackedList, item: Traced) -> StackedList:
 
 
 @lowers("TensorListPopBack")
-def pop(at: Site, held: StackedList, shape: Array) -> list[Operand]:
+def _pop(at: Site, held: StackedList, shape: Array) -> list[Operand]:
     last = held.length - np.int32(1)
-    return [held.holding(held.parts[0], last), get(at, held, last, shape)]
+    return [held.holding(held.parts[0], last), _get(at, held, last, shape)]
 
 
 @lowers("TensorListResize")
-def resize(_: Site, held: StackedList, count: int) -> StackedList:
+def _resize(_: Site, held: StackedList, count: int) -> StackedList:
     resized = held.with_capacity(min(count, int(known(held.length)))).with_capacity(count)
     return resized.holding(resized.parts[0], _number(count))
 
 
 @lowers("TensorListStack")
-def stack(at: Site, held: StackedList, shape: Array) -> Traced:
+def _stack(at: Site, held: StackedList, shape: Array) -> Traced:
     count = at["num_elements"] if at["num_elements"] >= 0 else int(known(held.length))
     at.require(held.length == count, f"the list does not have {count} elements")
     return held.rows(at, partial_shape(shape))[:count]
 
 
 @lowers("OptionalGetValue")
-def get_value(at: Site, held: Composite) -> list[Operand]:
+def _get_value(at: Site, held: Composite) -> list[Operand]:
     if len(held.parts) == 1:
         raise ValueError("the optional has no value")
     at.require(held.parts[0], "the optional has no value")
@@ -141,11 +141,11 @@ def get_value(at: Site, held: Composite) -> list[Operand]:
 
 
 @lowers("ZerosLike")
-def zeros_like(at: Site, x: Operand) -> Any:
+def _zeros_like(at: Site, x: Operand) -> Any:
     if isinstance(x, StackedList):
-        return x.holding(None if x.parts[0] is None else zeros_like(at, x.parts[0]))
+        return x.holding(None if x.parts[0] is None else _zeros_like(at, x.parts[0]))
     if isinstance(x, Composite):
-        return Composite((x.parts[0], *(zeros_like(at, part) for part in x.parts[1:])))
+        return Composite((x.parts[0], *(_zeros_like(at, part) for part in x.parts[1:])))
     return jnp.full_like(x, as_traced(np.zeros((), x.dtype)))
 
 
@@ -163,7 +163,7 @@ def _sum(a: Operand, b: Operand) -> Operand:
 
 
 table.rows(
-    EmptyTensorList=lambda at, shape, limit: replace(reserve(at, known(shape), 0), grows=True),
+    EmptyTensorList=lambda at, shape, limit: replace(_reserve(at, known(shape), 0), grows=True),
     TensorListLength=lambda _, held: held.length,
     OptionalNone=lambda _: Composite((np.array(False),)),
     OptionalFromValue=lambda _, *items: Composite((np.array(True), *items)),

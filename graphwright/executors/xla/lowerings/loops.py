@@ -76,7 +76,7 @@ def _trip_count(schedules: Schedules, op: While, operands: Sequence[Operand]) ->
 
 
 @lowers("While", "StatelessWhile")
-def loop(at: Site, *operands: Operand) -> list[Operand]:
+def _loop(at: Site, *operands: Operand) -> list[Operand]:
     trace, values = at.trace, list(operands)
     leaves = staging.leaves((values, trace.state))
     if any(isinstance(x, jax.core.Tracer) for x in leaves):

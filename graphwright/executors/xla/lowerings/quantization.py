@@ -24,7 +24,7 @@ def _levels(at: Site, bounds: tuple[Traced, ...]) -> quantization.Levels:
 
 
 @lowers(*quantization.FORWARD)
-def fake_quantize(at: Site, x: Traced, *bounds: Traced) -> Traced:
+def _fake_quantize(at: Site, x: Traced, *bounds: Traced) -> Traced:
     levels = _levels(at, tuple(map(derivatives.constant, bounds)))
     y = levels.nearest(derivatives.constant(x), at.op.by_division, _rounded)
     low, high = bounds or (0, 0)
@@ -33,6 +33,6 @@ def fake_quantize(at: Site, x: Traced, *bounds: Traced) -> Traced:
 
 
 @lowers(*(f"{name}Gradient" for name in quantization.FORWARD))
-def fake_quantize_gradient(at: Site, dy: Traced, x: Traced, *bounds: Traced) -> list[Traced]:
+def _fake_quantize_gradient(at: Site, dy: Traced, x: Traced, *bounds: Traced) -> list[Traced]:
     results: list[Traced] = at.op.shared_out(dy, x, _levels(at, bounds))
     return results

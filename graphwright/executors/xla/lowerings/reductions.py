@@ -17,7 +17,7 @@ define(Softmax=jax.nn.softmax, LogSoftmax=jax.nn.log_softmax, L2Loss=lambda x: (
 
 
 @lowers("Sum", "Prod", "Mean", "Max", "Min", "All", "Any")
-def reduce(at: Site, x: Traced, listed: Ints) -> Traced:
+def _reduce(at: Site, x: Traced, listed: Ints) -> Traced:
     name, keep = at.op.name.lower(), at["keep_dims"]
     if not all(-x.ndim <= axis < x.ndim for axis in listed) and x.ndim:
         raise ValueError(f"the axes {list(listed)} do not fit rank {x.ndim}")
@@ -33,13 +33,13 @@ def reduce(at: Site, x: Traced, listed: Ints) -> Traced:
 
 
 @lowers("ArgMax", "ArgMin")
-def place_of_extreme(at: Site, x: Traced, axis: int) -> Traced:
+def _place_of_extreme(at: Site, x: Traced, axis: int) -> Traced:
     x = at.op.comparable(x) if is_float(x) else x
     return getattr(x, at.op.name.lower())(axis).astype(at.dtype())
 
 
 @lowers("Cumsum", "Cumprod")
-def scan(at: Site, x: Traced, axis: int) -> Traced:
+def _scan(at: Site, x: Traced, axis: int) -> Traced:
     axis, is_sum = axis % x.ndim, at.op.name == "Cumsum"
     if at["exclusive"]:
         shift = (-1, 1, 0) if at["reverse"] else (1, -1, 0)
@@ -61,7 +61,7 @@ def cross_entropy(_: Site, logits: Traced, labels: Traced) -> list[Traced]:
 
 
 @lowers("SparseSoftmaxCrossEntropyWithLogits")
-def sparse_cross_entropy(at: Site, logits: Traced, labels: Traced) -> list[Traced]:
+def _sparse_cross_entropy(at: Site, logits: Traced, labels: Traced) -> list[Traced]:
     chosen = at.within(labels, logits.shape[1])[:, None] == jnp.arange(logits.shape[1])
     logs = jax.nn.log_softmax(logits)
     return [jnp.where(chosen, -logs, 0).sum(1), jnp.exp(logs) - chosen]

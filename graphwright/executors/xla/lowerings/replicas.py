@@ -34,12 +34,12 @@ def empty_message(_: Site) -> Array:
 
 
 @lowers("XlaSetDynamicDimensionSize")
-def drop_padding(_: Site, x: Traced, axis: int, size: int) -> Traced:
+def _drop_padding(_: Site, x: Traced, axis: int, size: int) -> Traced:
     return lax.slice_in_dim(x, 0, size, axis=axis)
 
 
 @lowers("CrossReplicaSum", "AllToAll", "CollectivePermute")
-def exchange(at: Site, x: Traced, assignment: Array) -> Traced:
+def _exchange(at: Site, x: Traced, assignment: Array) -> Traced:
     if at.trace.replica is None:
         return at.op.exchange([x], assignment)[0]
     if isinstance(at.trace.replica, np.generic):

@@ -47,37 +47,37 @@ def measure(at: Site, *operands: Operand) -> list[Array]:
 
 
 @lowers("StridedSlice")
-def strided_slice(at: Site, x: Traced, begin: Operand, end: Operand, strides: Ints) -> Traced:
+def _strided_slice(at: Site, x: Traced, begin: Operand, end: Operand, strides: Ints) -> Traced:
     return x[subscript(at, x.shape, begin, end, strides)]
 
 
 @lowers("EnsureShape")
-def ensure_shape(at: Site, x: Operand) -> Operand:
+def _ensure_shape(at: Site, x: Operand) -> Operand:
     shapes.merge_shapes(at["shape"].dims, x.shape)
     return x
 
 
 @lowers("Unpack")
-def unpack(at: Site, x: Traced) -> Any:
+def _unpack(at: Site, x: Traced) -> Any:
     shapes.merge(x.shape[at["axis"]], at["num"])
     return jnp.unstack(x, axis=at["axis"])
 
 
 @lowers("Concat", "ConcatV2")
-def concat(at: Site, *operands: Operand) -> Traced:
+def _concat(at: Site, *operands: Operand) -> Traced:
     parts = list(operands)
     (axis,) = ints(parts.pop(0 if at.op.name == "Concat" else -1))
     return jnp.concatenate(parts, axis)
 
 
 @lowers("SplitV")
-def split_unevenly(_: Site, x: Traced, sizes: Ints, axis: int) -> Any:
+def _split_unevenly(_: Site, x: Traced, sizes: Ints, axis: int) -> Any:
     rest = x.shape[axis] - sum(sizes) - 1
     return lax.split(x, [rest if size == -1 else size for size in sizes], axis % x.ndim)
 
 
 @lowers("Slice")
-def slice_box(at: Site, x: Traced, begin: Operand, size: Ints) -> Traced:
+def _slice_box(at: Site, x: Traced, begin: Operand, size: Ints) -> Traced:
     if is_known(begin) or -1 in size:
         ends = [n if k == -1 else b + k for b, k, n in zip(ints(begin), size, x.shape, strict=True)]
         return lax.slice(x, ints(begin), ends)
@@ -110,14 +110,14 @@ def subscript(at: Site, shape: Ints, begin: Operand, end: Operand, strides: Ints
 
 
 @lowers("StridedSliceGrad")
-def strided_slice_gradient(
+def _strided_slice_gradient(
     at: Site, shape: Ints, begin: Operand, end: Operand, strides: Ints, dy: Traced
 ) -> Traced:
     return jnp.zeros(shape, dy.dtype).at[subscript(at, shape, begin, end, strides)].set(dy)
 
 
 @lowers("Pad", "PadV2", "MirrorPad")
-def pad(at: Site, x: Traced, pads: Array, filler: Traced = 0) -> Traced:
+def _pad(at: Site, x: Traced, pads: Array, filler: Traced = 0) -> Traced:
     if not x.ndim:
         return x
     if at.op.name == "MirrorPad":
@@ -128,19 +128,19 @@ def pad(at: Site, x: Traced, pads: Array, filler: Traced = 0) -> Traced:
 
 
 @lowers("OneHot")
-def one_hot(at: Site, where: Traced, depth: int, on: Traced, off: Traced) -> Traced:
+def _one_hot(at: Site, where: Traced, depth: int, on: Traced, off: Traced) -> Traced:
     hot = jnp.where(where[..., None] == jnp.arange(depth), constant(on), constant(off))
     return jnp.moveaxis(hot, -1, at["axis"])
 
 
 @lowers("InvertPermutation")
-def invert_permutation(at: Site, order: Traced) -> Traced:
+def _invert_permutation(at: Site, order: Traced) -> Traced:
     at.require(jnp.sort(order) == jnp.arange(len(order)), "it is not a permutation")
     return jnp.argsort(order).astype(order.dtype)
 
 
 @lowers("ReverseSequence")
-def reverse_sequence(at: Site, x: Traced, lengths: Traced) -> Traced:
+def _reverse_sequence(at: Site, x: Traced, lengths: Traced) -> Traced:
     axes = at["batch_dim"], at["seq_dim"]
     batch = jnp.moveaxis(x, axes, (0, 1))
     steps = jnp.arange(x.shape[axes[1]])
@@ -151,7 +151,7 @@ def reverse_sequence(at: Site, x: Traced, lengths: Traced) -> Traced:
 
 
 @lowers("MatrixBandPart")
-def band(_: Site, x: Traced, below: Traced, above: Traced) -> Traced:
+def _band(_: Site, x: Traced, below: Traced, above: Traced) -> Traced:
     offsets = jnp.arange(x.shape[-1]) - jnp.arange(x.shape[-2])[:, None]
     inside = ((below < 0) | (-offsets <= below)) & ((above < 0) | (offsets <= above))
     return jnp.where(inside, x, jnp.zeros_like(x))
@@ -168,7 +168,7 @@ def matrix_diagonals(
 
 
 @lowers("SpaceToBatchND")
-def space_to_batch(_: Site, x: Traced, blocks: Ints, pads: Array) -> Traced:
+def _space_to_batch(_: Site, x: Traced, blocks: Ints, pads: Array) -> Traced:
     count, rest = len(blocks), x.shape[len(blocks) + 1 :]
     x = jnp.pad(x, [(0, 0), *pads.tolist(), *[(0, 0)] * len(rest)])
     sizes = [size // block for size, block in zip(x.shape[1:], blocks, strict=False)]

@@ -35,7 +35,7 @@ share(*random.STATELESS, static=[0])
 
 
 @lowers("Const")
-def constant(at: Site) -> Operand:
+def _constant(at: Site) -> Operand:
     if (weight := at.trace.weights.get(at.trace.context.schedules.names[at.node])) is not None:
         return weight
     tensor, array = at["value"], host_arrays.constant(at.op)
@@ -45,7 +45,7 @@ def constant(at: Site) -> Operand:
 
 
 @lowers(*names_of(Variable))
-def handle(at: Site) -> Handle:
+def _handle(at: Site) -> Handle:
     return at.trace.context.schedules.handles[at.node]
 
 
@@ -56,21 +56,21 @@ def _updated(at: Site, variable: Handle, value: Operand) -> list[Handle]:
 
 
 @lowers("Assign", "AssignVariableOp")
-def assign(at: Site, variable: Handle, value: Operand) -> list[Handle]:
+def _assign(at: Site, variable: Handle, value: Operand) -> list[Handle]:
     if at["validate_shape"] and (old := at.trace.state.get(variable.name)) is not None:
         shapes.merge_shapes(old.shape, value.shape)
     return _updated(at, variable, value)
 
 
 @lowers("AssignAdd", "AssignSub", "AssignAddVariableOp", "AssignSubVariableOp")
-def accumulate(at: Site, variable: Handle, value: Traced) -> list[Handle]:
+def _accumulate(at: Site, variable: Handle, value: Traced) -> list[Handle]:
     old = at.trace.read(variable)
     shapes.merge_shapes(old.shape, value.shape)
     return _updated(at, variable, old + value if at.op.combiner is ADD else old - value)
 
 
 @lowers(*names_of(VariableGather))
-def gather(at: Site, variable: Handle, where: Operand) -> Operand:
+def _gather(at: Site, variable: Handle, where: Operand) -> Operand:
     table = at.trace.read(variable)
     if table.dtype == object:
         return callbacks.on_host(at, [table, where])
@@ -88,7 +88,7 @@ def _strings_updated(at: Site, variable: Handle, *operands: Operand) -> list[Han
 
 
 @lowers(*names_of(VariableScatter))
-def scatter(at: Site, variable: Handle, where: Operand, updates: Operand) -> list[Handle]:
+def _scatter(at: Site, variable: Handle, where: Operand, updates: Operand) -> list[Handle]:
     if (old := at.trace.read(variable)).dtype == object:
         return _strings_updated(at, variable, where, updates)
     old, where, updates = map(jnp.asarray, (old, where, updates))
@@ -97,7 +97,7 @@ def scatter(at: Site, variable: Handle, where: Operand, updates: Operand) -> lis
 
 
 @lowers("StridedSliceAssign", "ResourceStridedSliceAssign")
-def assign_slice(
+def _assign_slice(
     at: Site, variable: Handle, begin: Operand, end: Operand, strides: Array, value: Operand
 ) -> list[Handle]:
     if (old := at.trace.read(variable)).dtype == object:
@@ -107,7 +107,7 @@ def assign_slice(
 
 
 @lowers(*training.FORMULAS)
-def apply(at: Site, *operands: Operand) -> list[Handle]:
+def _apply(at: Site, *operands: Operand) -> list[Handle]:
     formula, named = training.FORMULAS[at.op.name], training.named_operands(at.op, operands)
     variables = {name: x for name, x in named.items() if isinstance(x, Handle)}
     named |= {name: at.trace.read(variable) for name, variable in variables.items()}
@@ -137,20 +137,20 @@ def apply(at: Site, *operands: Operand) -> list[Handle]:
 @lowers("HashTableV2")
 def table(at: Site) -> Handle:
     """Tables live on the host."""
-    made = handle(at)
+    made = _handle(at)
     at.trace.context.host.tables.setdefault(made.name, [(at.node, [])])
     return made
 
 
 @lowers("LookupTableImportV2", "InitializeTableV2", "InitializeTableFromTextFileV2")
-def fill_table(at: Site, held: Handle, *operands: Array) -> None:
+def _fill_table(at: Site, held: Handle, *operands: Array) -> None:
     steps = at.trace.context.host.tables[held.name]
     if all(node is not at.node for node, _ in steps):
         steps.append((at.node, [held, *operands]))
 
 
 @lowers(*random.STATEFUL)
-def sample(at: Site, shape: Array, *bounds: Traced) -> Traced:
+def _sample(at: Site, shape: Array, *bounds: Traced) -> Traced:
     name, state = at.trace.context.schedules.names[at.node], at.trace.state
     entropy = []
     if not (at["seed"] or at["seed2"]):
@@ -164,7 +164,7 @@ def sample(at: Site, shape: Array, *bounds: Traced) -> Traced:
 
 
 @lowers(*(f"{name}V2" for name in random.STATELESS))
-def sample_from_counter(
+def _sample_from_counter(
     at: Site, shape: Array, key: Operand, counter: Operand, algorithm: Array, *bounds: Traced
 ) -> Traced:
     stream = random.stream_of(key, counter, known(algorithm))

@@ -21,7 +21,7 @@ from graphwright.ops.state import SparseOptimizerUpdate, VariableScatter
 
 
 @lowers("Unique")
-def unique(at: Site, x: Operand) -> list[Operand]:
+def _unique(at: Site, x: Operand) -> list[Operand]:
     if is_known(x) or not _only_updates(at.node, at.trace.context.fetched):
         return callbacks.on_host(at, [x])
     rows, places = jnp.unique(x, return_inverse=True, size=x.size, fill_value=NO_ROW)
