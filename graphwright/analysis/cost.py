@@ -18,7 +18,7 @@ from graphwright.analysis.traversal import closure
 from graphwright.ir import Effect, Graph, Module, Node, Op, TensorType, Value, shapes
 from graphwright.ir.shapes import UNKNOWN_TYPE
 from graphwright.ir.sizes import MOST, Types, elements, is_sized, nbytes
-from graphwright.ops.control_flow import Call, Conditional, Enter, Functional, While
+from graphwright.ops.control_flow import Enter, Functional, While
 from graphwright.ops.numeric import HALF
 from graphwright.ops.sources import Const, Placeholder, Swap
 from graphwright.ops.state import Assignment, Variable
@@ -128,18 +128,15 @@ class CostModel:
         """
         order, inputs = graph.ordered(), inputs or {}
         if results is None:
-            results = [
-                node for node in order if not node.control_successors and not node.has_readers
-            ]
+            results = [n for n in order if not n.control_successors and not n.has_readers]
         else:
             needed = set(closure(results, lambda n: () if n in inputs else n.predecessors()))
             order = [node for node in order if node in needed]
         found = Estimate()
         for node in order:
             self._visit(node, inputs.get(node), found)
-        found.liveness = Liveness(
-            _as_soon_as_ready(found.work), found.sizes, results, found.scratch
-        )
+        started = _as_soon_as_ready(found.work)
+        found.liveness = Liveness(started, found.sizes, results, found.scratch)
         if any(isinstance(node.op, Enter) for node in order):
             _repeat_frames(order, found)
         found.results = list(results)
@@ -200,11 +197,8 @@ class CostModel:
     def _through(self, op: Functional, inputs: Types) -> _Applied | None:
         if isinstance(op, While):
             return self._loop(op, inputs)
-        if isinstance(op, Call):
-            names = [op.callee.name]
-        else:
-            assert isinstance(op, Conditional)
-            names, inputs = [branch.name for branch in op.callees], inputs[1:]
+        names = [callee.name for callee in op.callees]
+        inputs = op.argument_types(self._inference, inputs)
         bodies = {name: body for name in names if (body := self._body(name, inputs))}
         if not bodies:
             return None

@@ -20,9 +20,8 @@ class Net(NamedTuple):
 
 def cost(nets: Sequence[Net], side: set[int]) -> int:
     """Sum the weights of the nets that a cut separates."""
-    return sum(
-        n.weight for n in nets if not (side.isdisjoint(n.vertices) or side.issuperset(n.vertices))
-    )
+    touching = (net for net in nets if not side.isdisjoint(net.vertices))
+    return sum(net.weight for net in touching if not side.issuperset(net.vertices))
 
 
 def source_side(count: int, nets: Sequence[Net]) -> set[int]:

@@ -14,9 +14,7 @@ def neighbors(node: Node) -> list[Node]:
     if not isinstance(node.op, BatchNorm) and not node.op.effect:
         return []
     before = [value.node for value in node.inputs if _is_tied(value, node)]
-    return before + [
-        user for value in node.outputs for user in value.users if _is_tied(value, user)
-    ]
+    return before + [user for v in node.outputs for user in v.users if _is_tied(v, user)]
 
 
 def group_of(first: Node) -> list[Node]:

@@ -13,8 +13,6 @@ _REF_OFFSET = 100
 class DType:
     """One of TensorFlow's DataTypes."""
 
-    __slots__ = ("_storage", "code", "kind", "name", "width")
-
     def __init__(
         self, code: int, name: str, kind: str = "opaque", storage: Any = None, width: int = 1
     ) -> None:
@@ -24,6 +22,21 @@ class DType:
         self._storage: np.dtype[Any] | None = None if storage is None else np.dtype(storage)
         self.width = width if self._storage is None else self._storage.itemsize
         """Bytes for each element. Types that are not known count as one."""
+        self.is_float, self.is_complex = kind == "float", kind == "complex"
+        self.is_inexact = self.is_float or self.is_complex
+        """Its arithmetic rounds."""
+        self.is_integer = kind in ("int", "uint")
+        """A plain integer type, which a quantized one is not."""
+        self.is_quantized = kind == "quantized"
+        """It is qint8 or the like."""
+        self.is_opaque = kind in ("opaque", "quantized")
+        """Its values are only passed on. A quantized one means nothing without a range."""
+        self.is_ref = code > _REF_OFFSET
+        """It is the type of a reference variable's output."""
+        self.is_handle = name == "resource" or self.is_ref
+        """Its values refer to state: a resource, or a reference variable."""
+        self.is_container = name == "variant" or self.is_handle
+        """Its values hold tensors, as variables, queues and tensor lists do."""
 
     def __repr__(self) -> str:
         return self.name
@@ -40,52 +53,7 @@ class DType:
     @property
     def numpy(self) -> np.dtype[Any] | None:
         """The NumPy type to compute in; None if the type is opaque."""
-        return None if self.kind == "quantized" else self.storage
-
-    @property
-    def is_opaque(self) -> bool:
-        """Whether its values are only passed on. A quantized one means nothing without a range."""
-        return self.kind in ("opaque", "quantized")
-
-    @property
-    def is_quantized(self) -> bool:
-        """Whether it is qint8 or the like."""
-        return self.kind == "quantized"
-
-    @property
-    def is_inexact(self) -> bool:
-        """Whether its arithmetic rounds: floats and complex numbers."""
-        return self.kind in ("float", "complex")
-
-    @property
-    def is_handle(self) -> bool:
-        """Whether its values refer to state: a resource, or a reference variable."""
-        return self is RESOURCE or self.is_ref
-
-    @property
-    def is_container(self) -> bool:
-        """Whether its values hold tensors, as variables, queues and tensor lists do."""
-        return self is VARIANT or self.is_handle
-
-    @property
-    def is_float(self) -> bool:
-        """Whether it is a real floating-point type."""
-        return self.kind == "float"
-
-    @property
-    def is_integer(self) -> bool:
-        """Whether it is a plain integer type, which a quantized one is not."""
-        return self.kind in ("int", "uint")
-
-    @property
-    def is_complex(self) -> bool:
-        """Whether it is a complex type."""
-        return self.kind == "complex"
-
-    @property
-    def is_ref(self) -> bool:
-        """Whether it is the type of a reference variable's output."""
-        return self.code > _REF_OFFSET
+        return None if self.is_quantized else self.storage
 
     @property
     def base(self) -> DType:
@@ -131,7 +99,7 @@ _BY_NUMPY = {t.numpy: t for t in BY_NAME.values() if t is not BFLOAT16 and t.num
 @functools.cache
 def from_code(code: int) -> DType:
     """Find the type with this DataType number. 8-bit floats and newer types are opaque."""
-    if code > _REF_OFFSET and code < 2 * _REF_OFFSET:
+    if _REF_OFFSET < code < 2 * _REF_OFFSET:
         return DType(code, f"{from_code(code - _REF_OFFSET).name}_ref")
     return _BY_CODE.get(code) or DType(code, f"dtype{code}")
 

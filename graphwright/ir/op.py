@@ -95,9 +95,7 @@ class Signature:
 class Bodies(Protocol):
     """How an op that holds functions learns about them."""
 
-    def result_types(
-        self, function: FunctionRef, arguments: Sequence[TensorType]
-    ) -> list[TensorType] | None:
+    def result_types(self, function: FunctionRef, arguments: Types) -> list[TensorType] | None:
         """Infer a function's result types for these arguments, if it is known."""
 
 

@@ -6,40 +6,24 @@ from typing import Any
 
 import numpy as np
 
-from graphwright.ir import Array, Computed, Inferred, ShapeError, TensorType, shapes
-from graphwright.ir.traits import (
-    CLEAR,
-    DENY,
-    INFER,
-    NOT_NEGATIVE,
-    POSITIVE,
-    SMOOTH,
-    THRESHOLD,
-    Ports,
-)
+from graphwright.ir import Array, Computed, Inferred, ShapeError, TensorType, shapes, traits
+from graphwright.ir.traits import CLEAR, DENY, INFER, SMOOTH, THRESHOLD, Ports
+from graphwright.ops import numeric
 from graphwright.ops.elementwise import Gradient, Row, Unary
 from graphwright.ops.families import KeepsShape
-from graphwright.ops.numeric import (
-    FLOAT,
-    FULL_FLOAT,
-    INTEGER,
-    REAL,
-    Numeric,
-    require_finite,
-    require_total_order,
-)
+from graphwright.ops.numeric import FLOAT, FULL_FLOAT, INTEGER, REAL, Numeric
 from graphwright.ops.registry import register
 from graphwright.ops.strict import decline
 
 SELU_SCALE = 1.0507009873554805
 SELU_SCALED_ALPHA = 1.7580993408473769
-_RAMP: dict[str, Any] = {"sign": NOT_NEGATIVE, "is_idempotent": True, "is_increasing": True}
+_RAMP: dict[str, Any] = {"sign": traits.NOT_NEGATIVE, "is_idempotent": True, "is_increasing": True}
 _GATED: dict[str, Any] = {"conditioning": THRESHOLD, "critical_operands": (1,)}
 _RAMP_GRADIENT: dict[str, Any] = {"precision": CLEAR, "ports": Ports(None), **_GATED}
 
 
 def _relu(x: Array) -> Any:
-    require_total_order(x)
+    numeric.require_total_order(x)
     return np.maximum(x, np.zeros((), x.dtype))
 
 
@@ -61,7 +45,11 @@ Unary.define(
     Elu=Row(lambda x: np.where(x < 0, np.expm1(x), x), FLOAT, precision=INFER),
     Selu=Row(_selu, FLOAT, precision=INFER),
     Softplus=Row(
-        lambda x: np.logaddexp(x, 0), FLOAT, precision=INFER, sign=POSITIVE, is_increasing=True
+        lambda x: np.logaddexp(x, 0),
+        FLOAT,
+        precision=INFER,
+        sign=traits.POSITIVE,
+        is_increasing=True,
     ),
     Softsign=Row(lambda x: x / (np.abs(x) + 1), FLOAT, precision=INFER),
 )
@@ -129,7 +117,7 @@ class OverClasses(Numeric):
         self.require_short_sum(logits.shape[-1])
         x = self.working(logits)
         shifted = x - x.max(-1, keepdims=True, initial=-np.inf)
-        require_finite(self.rounded(shifted))
+        numeric.require_finite(self.rounded(shifted))
         return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
 
 
@@ -148,7 +136,7 @@ class LogSoftmax(Normalizing):
 
 @register()
 class Softmax(Normalizing):
-    precision, sign, saturates = INFER, POSITIVE, True
+    precision, sign, saturates = INFER, traits.POSITIVE, True
 
     def compute(self, logits: Array) -> Computed:
         return self.rounded(np.exp(self.log_softmax(logits)))
@@ -166,7 +154,7 @@ class SoftmaxCrossEntropyWithLogits(OverClasses):
         if logits.ndim != 2 or logits.shape != labels.shape or not logits.size:
             decline("the operands are not two matrices of one shape, or are empty")
             logits, labels = np.broadcast_arrays(logits, labels)
-        require_finite(labels)
+        numeric.require_finite(labels)
         logs, labels = self.log_softmax(logits), self.working(labels)
         return [self.rounded((labels * -logs).sum(1)), self.rounded(np.exp(logs) - labels, 1)]
 

@@ -8,34 +8,12 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from graphwright.ir import (
-    Array,
-    Attrs,
-    Computed,
-    Inferred,
-    Op,
-    Signature,
-    Unsupported,
-    dtypes,
-    shapes,
-)
+from graphwright.ir import Array, Attrs, dtypes, shapes, traits
+from graphwright.ir.op import Computed, Inferred, Op, Signature, Unsupported
 from graphwright.ir.shapes import Dim, ShapeError, Symbolic, TensorType
 from graphwright.ir.sizes import Types, elements
-from graphwright.ir.traits import (
-    CLEAR,
-    DENY,
-    DIVISOR,
-    EDGE,
-    INFER,
-    NOT_NEGATIVE,
-    OF_ALL,
-    OF_ANY,
-    OF_SUM,
-    SMOOTH,
-    STEP,
-    THRESHOLD,
-    Ports,
-)
+from graphwright.ir.traits import CLEAR, DENY, DIVISOR, EDGE, INFER, SMOOTH, STEP, THRESHOLD, Ports
+from graphwright.ops import numeric
 from graphwright.ops.elementwise import POLE, Binary, Row, overflowing
 from graphwright.ops.families import Summation
 from graphwright.ops.numeric import (
@@ -51,7 +29,6 @@ from graphwright.ops.numeric import (
     SIGNED,
     Numeric,
     is_float,
-    require_no_negative_zero,
 )
 from graphwright.ops.registry import derive, interchangeable, register
 from graphwright.ops.strict import decline, is_strict
@@ -125,7 +102,7 @@ def _squared_difference(x: Array, y: Array) -> Any:
 
 def _zero_where_left_is(function: Kernel) -> Kernel:
     def kernel(x: Array, y: Array) -> Any:
-        require_no_negative_zero(x)
+        numeric.require_no_negative_zero(x)
         return np.where(x == 0, x, function(x, y))
 
     return kernel
@@ -197,10 +174,16 @@ _CLAMPS: dict[str, Any] = {"precision": CLEAR, "clamps": True}
 Binary.define(
     Sub=Row(np.subtract, NUMBER, NUMBER, _size_difference, precision=INFER, conditioning=THRESHOLD),
     Mul=Row(
-        np.multiply, NUMBER, REAL, _size_product, commutative=True, precision=INFER, sign=OF_ALL
+        np.multiply,
+        NUMBER,
+        REAL,
+        _size_product,
+        commutative=True,
+        precision=INFER,
+        sign=traits.OF_ALL,
     ),
-    Maximum=Row(_extreme(np.maximum), REAL, REAL, _size_maximum, sign=OF_ANY, **_CLAMPS),
-    Minimum=Row(_extreme(np.minimum), REAL, REAL, sign=OF_ALL, **_CLAMPS),
+    Maximum=Row(_extreme(np.maximum), REAL, REAL, _size_maximum, sign=traits.OF_ANY, **_CLAMPS),
+    Minimum=Row(_extreme(np.minimum), REAL, REAL, sign=traits.OF_ALL, **_CLAMPS),
     Pow=Row(_power, FLOAT | SIGNED, SIGNED, precision=DENY, critical_operands=(0,), **POLE),
     SquaredDifference=Row(
         _squared_difference,
@@ -209,7 +192,7 @@ Binary.define(
         commutative=True,
         precision=DENY,
         conditioning=THRESHOLD,
-        sign=NOT_NEGATIVE,
+        sign=traits.NOT_NEGATIVE,
     ),
     Atan2=Row(np.arctan2, FLOAT, conditioning=EDGE),
     MulNoNan=Row(_zero_where_right_is(np.multiply), FLOAT, FLOAT),
@@ -247,7 +230,7 @@ class _WholeDivision(Division):
 
 
 _Quotient.define(
-    RealDiv=Row(np.divide, FLOAT | COMPLEX, FLOAT, precision=INFER, sign=OF_ALL),
+    RealDiv=Row(np.divide, FLOAT | COMPLEX, FLOAT, precision=INFER, sign=traits.OF_ALL),
     Div=Row(_divide, NUMBER, REAL, _size_quotient),
     DivNoNan=Row(_zero_where_right_is(np.divide), FLOAT, FLOAT),
     Xdivy=Row(_zero_where_left_is(np.divide), FLOAT, FLOAT),
@@ -265,7 +248,7 @@ class Add(Summation, Binary):
     """The sum of two broadcast operands. The first version also joins strings."""
 
     commutative = True
-    sign = OF_SUM
+    sign = traits.OF_SUM
 
     def __init__(self, name: str, attrs: Attrs, signature: Signature | None = None) -> None:
         super().__init__(name, attrs, signature)

@@ -57,13 +57,11 @@ class MatrixDiagV3(Op):
 
     moves_data = True
 
-    def infer(
-        self, x: TensorType, k: TensorType, rows: TensorType, columns: TensorType, _: TensorType
-    ) -> Inferred:
+    def infer(self, x: TensorType, k: TensorType, *size_and_filler: TensorType) -> Inferred:
         if not x.shape or not k.ints or len(set(k.ints)) > 1:
             return None
         length, offset = x.shape[-1], k.ints[0]
-        height, width = indices.only_int(rows), indices.only_int(columns)
+        height, width = map(indices.only_int, size_and_filler[:2])
         size: Shape = (None, None)
         if isinstance(length, int) and height is not None and width is not None:
             size = _matrix_size(length, offset, height, width)

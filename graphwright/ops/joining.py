@@ -139,19 +139,23 @@ class Splitting(DataMovement):
     axis_operand: ClassVar[int]
     num_split: int
 
+    def lengths(self, size: Dim, inputs: Sequence[TensorType]) -> Shape:
+        """Infer the length of each piece of an axis of this size."""
+        return (shapes.quotient(size, self.num_split),) * self.num_split
+
+    def infer(self, *inputs: TensorType) -> Inferred:
+        x, at = inputs[self.data_operand], indices.only_int(inputs[self.axis_operand])
+        if at is None or x.shape is None:
+            return [indices.unsized(x)] * self.num_split
+        at = shapes.normalize_axis(at, len(x.shape))
+        found = self.lengths(x.shape[at], inputs)
+        return [x.with_shape(indices.resized(x.shape, at, length)) for length in found]
+
 
 @register()
 class Split(Splitting):
     data_operand, axis_operand = 1, 0
     ports = Ports((1,), axes=0, outputs=Outputs.EACH)
-
-    def infer(self, axis: TensorType, x: TensorType) -> Inferred:
-        at = indices.only_int(axis)
-        if at is None or x.shape is None:
-            return [indices.unsized(x)] * self.num_split
-        at = shapes.normalize_axis(at, len(x.shape))
-        size = shapes.quotient(x.shape[at], self.num_split)
-        return [x.with_shape(indices.resized(x.shape, at, size))] * self.num_split
 
     def compute(self, axis: Array, x: Array) -> Computed:
         at = shapes.normalize_axis(int(indices.scalar(axis)), x.ndim)
@@ -164,7 +168,7 @@ class SplitV(Splitting):
     data_operand, axis_operand = 0, 2
     ports = Ports((0,), axes=2, outputs=Outputs.EACH)
 
-    def _lengths(self, size: Dim, wanted: Shape) -> Shape:
+    def _resolved(self, size: Dim, wanted: Shape) -> Shape:
         """One length may be -1, which takes what the others leave."""
         if len(wanted) != self.num_split or wanted.count(-1) > min(1, len(wanted) - 1):
             raise ShapeError("each output needs a size, and only one of several may be -1")
@@ -175,16 +179,11 @@ class SplitV(Splitting):
         left = size - stated if isinstance(size, int) and isinstance(stated, int) else None
         return indices.resized(wanted, wanted.index(-1), indices.as_size(left))
 
-    def infer(self, x: TensorType, lengths: TensorType, axis: TensorType) -> Inferred:
-        at = indices.only_int(axis)
-        if at is None or x.shape is None:
-            return [indices.unsized(x)] * self.num_split
-        at = shapes.normalize_axis(at, len(x.shape))
-        found = self._lengths(x.shape[at], lengths.items or (None,) * self.num_split)
-        return [x.with_shape(indices.resized(x.shape, at, length)) for length in found]
+    def lengths(self, size: Dim, inputs: Sequence[TensorType]) -> Shape:
+        return self._resolved(size, inputs[1].items or (None,) * self.num_split)
 
     def compute(self, x: Array, lengths: Array, axis: Array) -> Computed:
         at = shapes.normalize_axis(axis.item(), x.ndim)
-        found = shapes.all_ints(self._lengths(x.shape[at], indices.vector(lengths)))
+        found = shapes.all_ints(self._resolved(x.shape[at], indices.vector(lengths)))
         assert found is not None
         return np.split(x, list(itertools.accumulate(found[:-1])), at)

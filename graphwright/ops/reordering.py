@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from graphwright.ir import Array, Computed, Dim, Inferred, Shape, ShapeError, TensorType, shapes
+from graphwright.ir import Array, Computed, Inferred, Unsupported, shapes
+from graphwright.ir.shapes import Dim, Shape, ShapeError, TensorType
 from graphwright.ir.traits import CLEAR, Ports
 from graphwright.ops import indices, padding
 from graphwright.ops.families import DataMovement, Formatted, KeepsShape
@@ -191,3 +192,35 @@ class DepthToSpace(_DepthBlocks):
 
     def split(self, image: tuple[int, ...], result: tuple[int, ...]) -> tuple[int, ...]:
         return *image[:3], self.block_size, self.block_size, result[2]
+
+
+class _Translation(KeepsShape):
+    src_format: str
+    dst_format: str
+
+    def _formats(self) -> tuple[str, str]:
+        source, target = self.src_format, self.dst_format
+        if sorted(source) != sorted(target) or "".join(sorted(source)) not in ("CHNW", "CDHNW"):
+            raise Unsupported(f"cannot translate {source!r} to {target!r}")
+        return source, target
+
+
+@register()
+class DataFormatDimMap(_Translation):
+    def compute(self, x: Array) -> Computed:
+        source, target = self._formats()
+        indices.require_within(x + len(source), 2 * len(source))
+        return np.asarray(np.array([target.index(axis) for axis in source], x.dtype)[x])
+
+
+@register()
+class DataFormatVecPermute(_Translation):
+    moves_data = True
+
+    def compute(self, x: Array) -> Computed:
+        source, target = self._formats()
+        if x.shape[:1] == (len(source) - 2,):
+            source, target = (axes.replace("N", "").replace("C", "") for axes in (source, target))
+        if x.shape not in ((len(source),), (len(source), 2)):
+            raise ShapeError("expected a value, or a pair, for each axis or each spatial axis")
+        return x.take([source.index(axis) for axis in target], 0)

@@ -5,20 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from graphwright.ir import (
-    Array,
-    Attrs,
-    Computed,
-    DType,
-    Effect,
-    Inferred,
-    Op,
-    Role,
-    Signature,
-    Tensor,
-    Value,
-    dtypes,
-)
+from graphwright.ir import Array, Attrs, DType, Role, Tensor, Value, dtypes
+from graphwright.ir.op import Computed, Effect, Inferred, Op, Signature
 from graphwright.ir.shapes import Shape, TensorType
 from graphwright.ir.sizes import Types
 from graphwright.ir.traits import INHERITED, SMOOTH, Ports

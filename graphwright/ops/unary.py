@@ -9,20 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from graphwright.ir import Array, Op, dtypes
-from graphwright.ir.traits import (
-    CLEAR,
-    DENY,
-    EDGE,
-    INFER,
-    INHERITED,
-    NONE,
-    NOT_NEGATIVE,
-    POSITIVE,
-    SMOOTH,
-    THRESHOLD,
-    Conditioning,
-)
+from graphwright.ir import Array, Op, dtypes, traits
+from graphwright.ir.traits import CLEAR, DENY, EDGE, INFER, NONE, SMOOTH, THRESHOLD, Conditioning
 from graphwright.ops import numeric
 from graphwright.ops.elementwise import POLE, ROUNDS, Gradient, Row, Unary
 from graphwright.ops.numeric import BOOL, COMPLEX, FLOAT, FULL_FLOAT, INDEX, INTEGER, REAL, SIGNED
@@ -89,17 +77,19 @@ _SQUASHES: dict[str, Any] = {"precision": INFER, "saturates": True, "is_increasi
 # Sin and Cos are thresholds because a large angle has few digits after the point.
 Unary.define(
     Neg=Row(np.negative, FLOAT | COMPLEX | SIGNED, REAL, precision=CLEAR, is_involution=True),
-    Abs=Row(np.abs, FLOAT | SIGNED, REAL, precision=CLEAR, sign=NOT_NEGATIVE, is_idempotent=True),
+    Abs=Row(
+        np.abs, FLOAT | SIGNED, REAL, precision=CLEAR, sign=traits.NOT_NEGATIVE, is_idempotent=True
+    ),
     Sign=Row(_sign, FLOAT | SIGNED, REAL, conditioning=EDGE, is_idempotent=True),
-    Square=Row(np.square, REAL | COMPLEX, REAL, precision=DENY, sign=NOT_NEGATIVE),
-    Reciprocal=Row(np.reciprocal, FLOAT | COMPLEX, precision=DENY, sign=INHERITED, **POLE),
-    Inv=Row(np.reciprocal, FLOAT | COMPLEX, precision=DENY, sign=INHERITED, **POLE),
-    Sqrt=Row(np.sqrt, FLOAT, precision=INFER, sign=INHERITED, **POLE),
-    Rsqrt=Row(lambda x: 1 / np.sqrt(x), FLOAT, precision=DENY, sign=INHERITED, **POLE),
+    Square=Row(np.square, REAL | COMPLEX, REAL, precision=DENY, sign=traits.NOT_NEGATIVE),
+    Reciprocal=Row(np.reciprocal, FLOAT | COMPLEX, precision=DENY, sign=traits.INHERITED, **POLE),
+    Inv=Row(np.reciprocal, FLOAT | COMPLEX, precision=DENY, sign=traits.INHERITED, **POLE),
+    Sqrt=Row(np.sqrt, FLOAT, precision=INFER, sign=traits.INHERITED, **POLE),
+    Rsqrt=Row(lambda x: 1 / np.sqrt(x), FLOAT, precision=DENY, sign=traits.INHERITED, **POLE),
     Expm1=Row(np.expm1, FLOAT, precision=DENY, is_increasing=True),
     Log=Row(np.log, FLOAT, precision=DENY, **POLE),
     Log1p=Row(np.log1p, FLOAT, precision=DENY, **POLE),
-    Sigmoid=Row(lambda x: 1 / (1 + np.exp(-x)), FLOAT, sign=POSITIVE, **_SQUASHES),
+    Sigmoid=Row(lambda x: 1 / (1 + np.exp(-x)), FLOAT, sign=traits.POSITIVE, **_SQUASHES),
     Erf=Row(_error_function(math.erf), FLOAT, **_SQUASHES),
     Erfc=Row(_error_function(math.erfc), FLOAT, precision=INFER),
     Sin=Row(np.sin, FLOAT, conditioning=THRESHOLD),
@@ -109,7 +99,7 @@ Unary.define(
     Acos=Row(np.arccos, FLOAT, conditioning=EDGE),
     Atan=Row(np.arctan, FLOAT),
     Sinh=Row(np.sinh, FLOAT, precision=DENY),
-    Cosh=Row(np.cosh, FLOAT, precision=DENY, sign=POSITIVE),
+    Cosh=Row(np.cosh, FLOAT, precision=DENY, sign=traits.POSITIVE),
     Tanh=Row(np.tanh, FLOAT, **_SQUASHES),
     Asinh=Row(np.arcsinh, FLOAT),
     Acosh=Row(np.arccosh, FLOAT, conditioning=EDGE),
@@ -137,7 +127,7 @@ derive(Op, "Erfinv Ndtri Lgamma Digamma", conditioning=EDGE)
 class Exp(Unary):
     row = Row(np.exp, FLOAT | COMPLEX)
     accepts, exact_for = FLOAT | COMPLEX, numeric.NO_TYPE
-    precision, sign = DENY, POSITIVE
+    precision, sign = DENY, traits.POSITIVE
     saturates = is_increasing = True
 
     @functools.cached_property

@@ -4,19 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection
 from typing import Any
 
 from graphwright.analysis.reachability import needed_by
 from graphwright.formats import replicas
-from graphwright.ir import Graph, Node, Value
-from graphwright.ops.collectives import (
-    CLUSTER,
-    ClusterBoundary,
-    ReplicaId,
-    ReplicatedInput,
-    ReplicatedOutput,
-)
+from graphwright.ir import Attrs, Graph, Node, Value
+from graphwright.ops.collectives import CLUSTER, ClusterBoundary, ReplicatedInput, ReplicatedOutput
 from graphwright.ops.sources import Const
 from graphwright.ops.state import Variable
 from graphwright.parallel.replica import ReplicaProgram
@@ -29,32 +23,24 @@ FIRST_CORE = "/device:TPU_REPLICATED_CORE:0"
 class ClusterBuilder:
     """Builds the nodes that mark a cluster, and those that pass values into and out of it."""
 
-    def __init__(
-        self, context: Context, name: str, count: int, metadata: Mapping[str, Any] | None = None
-    ) -> None:
+    def __init__(self, context: Context, name: str, count: int, **metadata: Any) -> None:
         self._context, self.name, self._count = context, name, count
         self.pivot = self._add("pivot", "NoOp", {"_pivot_for_cluster": name})
         attrs = {CLUSTER: name, "num_replicas": count, "use_spmd_for_xla_partitioning": True}
-        self.metadata = self._add(
-            "metadata", "TPUReplicateMetadata", {**attrs, **(metadata or {})}, (), [self.pivot]
-        )
-        self.status = self._add(
-            "status", "TPUCompilationResult", {"_tpu_compilation_status": name}, (), [self.metadata]
-        )
+        attrs |= metadata
+        self.metadata = self._add("metadata", "TPUReplicateMetadata", attrs, self.pivot)
+        attrs = {"_tpu_compilation_status": name}
+        self.status = self._add("status", "TPUCompilationResult", attrs, self.metadata)
         self.input = functools.cache(self._input)
         """Makes the value inside the cluster from one for each replica."""
         self.output = functools.cache(self._output)
         """Makes one value for each replica from the value inside."""
 
-    def _add(
-        self,
-        name: str,
-        op: str,
-        attrs: Mapping[str, Any],
-        inputs: Sequence[Value] = (),
-        controls: Sequence[Node] = (),
-    ) -> Node:
+    def _add(self, name: str, op: str, attrs: Attrs, *sources: Value | Node) -> Node:
+        """Add a node. The values are its operands, and the nodes its control inputs."""
         made = self._context.workspace.ops.get(op, attrs)
+        inputs = [x for x in sources if isinstance(x, Value)]
+        controls = [x for x in sources if isinstance(x, Node)]
         return edits.add(self._context, f"{self.name}/{name}", made, inputs, controls)
 
     def enclose(self, nodes: Collection[Node]) -> None:
@@ -66,22 +52,18 @@ class ClusterBuilder:
                 self._context.graph.add_controls(node, [self.metadata])
 
     def _input(self, each: tuple[Value, ...]) -> Value:
-        attrs: dict[str, Any] = {"T": each[0].dtype, "N": len(each)}
-        is_variable = isinstance(each[0].node.op, Variable)
-        entry = self._add(
-            "input", "TPUReplicatedInput", attrs | {"is_mirrored_variable": is_variable}, each
-        )
-        inner = {"T": each[0].dtype, CLUSTER: self.name, "_tpu_input_identity": True}
-        return self._add(
-            "replicated_input", "Identity", inner, entry.outputs, [self.metadata]
-        ).outputs[0]
+        dtype, is_variable = each[0].dtype, isinstance(each[0].node.op, Variable)
+        attrs = {"T": dtype, "N": len(each), "is_mirrored_variable": is_variable}
+        (entry,) = self._add("input", "TPUReplicatedInput", attrs, *each).outputs
+        attrs = {"T": dtype, CLUSTER: self.name, "_tpu_input_identity": True}
+        return self._add("replicated_input", "Identity", attrs, entry, self.metadata).outputs[0]
 
     def _output(self, value: Value) -> list[Value]:
         attrs = {"T": value.dtype, CLUSTER: self.name, "_tpu_output_identity": True}
-        last = self._add("result", "Identity", attrs, [value])
+        last = self._add("result", "Identity", attrs, value)
         self._context.graph.set_device(last, FIRST_CORE)
         attrs = {"T": value.dtype, "num_replicas": self._count}
-        return self._add("output", "TPUReplicatedOutput", attrs, last.outputs).outputs
+        return self._add("output", "TPUReplicatedOutput", attrs, *last.outputs).outputs
 
 
 def enclose(program: ReplicaProgram) -> Graph:
@@ -144,10 +126,8 @@ def _groups(program: ReplicaProgram, order: list[Node]) -> list[list[Node]]:
         phases[node] = max(steps, default=0)
         if node not in inside:
             continue
-        is_source = (
-            isinstance(node.op, ReplicatedInput | ReplicaId) or replicas.SHARD in node.op.attrs
-        )
-        if is_source or not varying.isdisjoint(sources):
+        is_source = isinstance(node.op, ReplicatedInput) or node.op.name == "XlaReplicaId"
+        if is_source or replicas.SHARD in node.op.attrs or not varying.isdisjoint(sources):
             varying.add(node)
         if not isinstance(node.op, ReplicatedInput | Variable):
             groups[fetches[node], phases[node]].append(node)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 
 from graphwright.analysis.calls import CallGraph
 from graphwright.analysis.conditions import ALWAYS, conditions
+from graphwright.analysis.traversal import closure
 from graphwright.ir import Effect, Module, Node, Op, dtypes
 from graphwright.ops.control_flow import Flow, Functional
 from graphwright.ops.random import Sample
@@ -21,15 +23,15 @@ from graphwright.target import Target
 
 def _may_repeat(op: Op) -> bool:
     """Whether each replica may run it on its own copies, and they all get the same."""
-    return op.effect is Effect.NONE or (
-        isinstance(op, Assertion | VariableAccess) and not op.is_random
-    )
+    is_on_own_state = isinstance(op, Assertion | VariableAccess) and not op.is_random
+    return op.effect is Effect.NONE or is_on_own_state
 
 
 def on_host(module: Module, fed: set[Node], target: Target) -> dict[Node, str]:
     """Find the nodes that run on the host, each with the reason. Their variables do too."""
     order = module.main.ordered()
-    when, reason = conditions(order), functools.cache(_Reasons(module, target).of)
+    when = conditions(order)
+    reason = functools.cache(functools.partial(_why_on_host, CallGraph(module), target))
     found = dict.fromkeys(fed, "it is fed")
     for node in order:
         if node.op.effect is Effect.FLOW or when[node] != ALWAYS:
@@ -42,13 +44,13 @@ def on_host(module: Module, fed: set[Node], target: Target) -> dict[Node, str]:
     for node in order:
         if isinstance(node.op, Variable):
             aliases[resource_key(node)].append(node)
-    pending = list(found)
-    for node in pending:
-        others = aliases[resource_key(node)] if isinstance(node.op, Variable) else ()
-        for other in (*_sharing_state(node), *others):
-            if other not in found:
-                found[other] = "its variable or resource is used by a node on the host"
-                pending.append(other)
+
+    def tied_to(node: Node) -> Iterator[Node]:
+        yield from _sharing_state(node)
+        yield from aliases[resource_key(node)] if isinstance(node.op, Variable) else ()
+
+    for node in closure(found, tied_to):
+        found.setdefault(node, "its variable or resource is used by a node on the host")
     return found
 
 
@@ -59,9 +61,7 @@ def _is_sized_by_values(node: Node) -> bool:
 
 
 def _sharing_state(node: Node) -> Iterator[Node]:
-    for value, dtype in zip(
-        node.inputs, node.op.input_dtypes or [None] * len(node.inputs), strict=True
-    ):
+    for value, dtype in itertools.zip_longest(node.inputs, node.op.input_dtypes):
         if value.dtype is dtypes.RESOURCE or _takes_reference(dtype, value.node):
             yield value.node
     for value in node.outputs:
@@ -79,30 +79,22 @@ def _takes_reference(expected: dtypes.DType | None, source: Node) -> bool:
     return expected.is_ref
 
 
-class _Reasons:
-    def __init__(self, module: Module, target: Target) -> None:
-        self._target, self._calls = target, CallGraph(module)
-
-    def of(self, op: Op) -> str | None:
-        if op.signature is None:
-            return "its op is unknown"
-        if isinstance(op, Const | Assertion):
-            return None
-        kinds = {dtype.base for dtype in (*op.input_dtypes, *op.output_dtypes)}
-        if dtypes.STRING in kinds or op.attr("dtype") is dtypes.STRING:
-            return "it works on strings"
-        if isinstance(op, Functional):
-            return None if self._has_only_repeatable(op) else "its functions have effects"
-        if isinstance(op, Variable):
-            return None
-        if not (_may_repeat(op) or isinstance(op, Sample)):
-            return "its effect must happen once"
-        kind = self._target.likely_device
-        lacks_kernel = self._target.is_accelerator and not has_kernel(op, kind)
-        return f"it has no {kind} kernel" if lacks_kernel and op.name != "NoOp" else None
-
-    def _has_only_repeatable(self, op: Op) -> bool:
-        inner = {node.op for node in self._calls.inner_nodes(op)}
-        return bool(inner) and all(
-            _may_repeat(x) or isinstance(x, Functional | Flow | FunctionBoundary) for x in inner
-        )
+def _why_on_host(calls: CallGraph, target: Target, op: Op) -> str | None:
+    if op.signature is None:
+        return "its op is unknown"
+    if isinstance(op, Const | Assertion):
+        return None
+    kinds = {dtype.base for dtype in (*op.input_dtypes, *op.output_dtypes)}
+    if dtypes.STRING in kinds or op.attr("dtype") is dtypes.STRING:
+        return "it works on strings"
+    if isinstance(op, Functional):
+        inner = {node.op for node in calls.inner_nodes(op)}
+        working = (x for x in inner if not isinstance(x, Functional | Flow | FunctionBoundary))
+        return None if inner and all(map(_may_repeat, working)) else "its functions have effects"
+    if isinstance(op, Variable):
+        return None
+    if not (_may_repeat(op) or isinstance(op, Sample)):
+        return "its effect must happen once"
+    kind = target.likely_device
+    lacks_kernel = target.is_accelerator and not has_kernel(op, kind)
+    return f"it has no {kind} kernel" if lacks_kernel and op.name != "NoOp" else None

@@ -10,20 +10,13 @@ import numpy as np
 from graphwright.formats import replicas
 from graphwright.ir import Graph, Node, Role, ShapeAttr, Tensor, TensorType, Value, dtypes
 from graphwright.ir.graph import is_back_edge
+from graphwright.ir.sizes import elements
 from graphwright.ops.sources import Const
 from graphwright.ops.state import Assign, Variable
+from graphwright.parallel import shardings
 from graphwright.parallel.propagation import ShardingPlan
 from graphwright.parallel.replica import HostBuilder, ReplicaBuilder, ReplicaProgram
-from graphwright.parallel.shardings import (
-    HOST,
-    REPLICATED,
-    OnHost,
-    Partial,
-    Replicated,
-    Sharded,
-    Sharding,
-    ShardShape,
-)
+from graphwright.parallel.shardings import HOST, REPLICATED, Partial, Sharded, Sharding, ShardShape
 from graphwright.rewrite import Context, constant, edits
 
 _MAX_COPIED_BYTES = 1024
@@ -58,24 +51,21 @@ class _Writer:
             if "_class" in node.op.attrs:
                 edits.set_attrs(self._original, node, _class=None)
             controls = [end for control in node.controls for end in self._ends[control]]
+            keeps_name = node in self._plan.hosted or isinstance(node.op, Variable)
+            if keeps_name and node in held:
+                self._graph.remove(held.pop(node))
             if node in self._plan.hosted:
-                self._release(held.get(node))
                 self._on_host(node, controls)
             elif isinstance(node.op, Variable):
-                self._release(held.get(node))
                 self._variable(node, controls)
             else:
                 self._on_replicas(node, controls)
-                if node in held:
-                    self._publish(node, held[node])
+            if node in held:
+                self._publish(node, held[node])
         for node in order:
             if any(is_back_edge(value.node, node) for value in node.inputs):
                 operands = [self._resharded(value, HOST) for value in node.inputs]
                 self._graph.set_inputs(self._ends[node][0], operands)
-
-    def _release(self, holder: Node | None) -> None:
-        if holder is not None:
-            self._graph.remove(holder)
 
     def _on_host(self, node: Node, controls: list[Node]) -> None:
         ready = [value for value in node.inputs if value in self._values]
@@ -97,10 +87,8 @@ class _Writer:
         if isinstance(sharding, Sharded):
             dims = list(op.shape.dims or ())
             dims[sharding.axis] = (dims[sharding.axis] or 0) // self._plan.count
-            attrs |= {
-                "shape": ShapeAttr(tuple(dims)),
-                replicas.SHARD: (sharding.axis, 0, self._plan.count),
-            }
+            attrs["shape"] = ShapeAttr(tuple(dims))
+            attrs[replicas.SHARD] = sharding.axis, 0, self._plan.count
             block = TensorType(op.dtype, tuple(dims))
             known = known._replace(held=block) if known.held else block
         b = ReplicaBuilder(self._program, node, controls)
@@ -117,9 +105,8 @@ class _Writer:
             initial = self._values[node.inputs[1]]
             dims = (node.inputs[0].type.held or node.inputs[0].type).static_dims
             if initial.type.shape is None and dims is not None:  # It is restored from a file.
-                initial = HostBuilder(self._program, node).EnsureShape(
-                    initial, shape=ShapeAttr(dims)
-                )
+                host = HostBuilder(self._program, node)
+                initial = host.EnsureShape(initial, shape=ShapeAttr(dims))
             operands[1] = b.broadcast(initial)
         if strategy.build is None:
             copy = b.add(INSIDE + node.name, node.op, operands)
@@ -137,7 +124,7 @@ class _Writer:
         """Give a kept node's whole results under its own name, once all replicas have them."""
         results = [self._resharded(value, HOST) for value in node.outputs]
         op = self._workspace.ops.identity(tuple(value.dtype for value in results))
-        self._release(holder)
+        self._graph.remove(holder)
         b = HostBuilder(self._program, node, () if results else self._ends[node])
         b.add(node.name, op, results).role = node.role & ~Role.FED
 
@@ -146,59 +133,56 @@ class _Writer:
         if produced == wanted:
             return x
         b, rank = ReplicaBuilder(self._program, value.node), value.type.rank or 0
+        host = HostBuilder(self._program, value.node)
         match produced, wanted:
-            case OnHost(), Replicated():
+            case shardings.OnHost(), shardings.Replicated():
                 return self._shared(b, value)
-            case OnHost(), Sharded(axis):
-                return self._scattered(value, axis)
-            case Sharded(axis), OnHost():
-                host = HostBuilder(self._program, value.node)
+            case shardings.OnHost(), Sharded(axis):
+                return self._scattered(host, value, axis)
+            case Sharded(axis), shardings.OnHost():
                 each = host.TPUReplicatedOutput(x, num_replicas=b.count).node.outputs
                 return host.ConcatV2(each, host.indices(axis))
-            case Partial() | ShardShape(), OnHost():
-                return HostBuilder(self._program, value.node).Identity(
-                    self._resharded(value, REPLICATED)
-                )
-            case _, OnHost():
-                return HostBuilder(self._program, value.node).Identity(x)
-            case Sharded(axis), Replicated():
+            case Partial() | ShardShape(), shardings.OnHost():
+                return host.Identity(self._resharded(value, REPLICATED))
+            case _, shardings.OnHost():
+                return host.Identity(x)
+            case Sharded(axis), shardings.Replicated():
                 return b.all_gather(x, rank, axis)
             case Sharded(old), Sharded(new):
                 return b.all_to_all(x, rank, old, new)
-            case Partial(merge), Replicated():
+            case Partial(merge), shardings.Replicated():
                 return b.all_reduce(x, merge)
             case Partial(merge), Sharded(axis):
                 return b.reduce_scatter(x, rank, axis, merge)
-            case ShardShape(axis), Replicated():
-                return b.scaled(x, _length(value), axis)
+            case ShardShape(axis), shardings.Replicated():
+                return b.scaled(x, elements(value.type), axis)
             case _, Sharded(axis):
                 return b.own_shard(self._resharded(value, REPLICATED), rank, axis)
             case _, ShardShape(axis):
                 whole = self._resharded(value, REPLICATED)
                 if (known := constant(whole)) is None:
-                    return b.scaled(whole, _length(value), axis, "FloorDiv")
+                    return b.scaled(whole, elements(value.type), axis, "FloorDiv")
                 sizes = known.array.copy()
                 sizes[axis] //= b.count  # This keeps -1.
                 return b.const(sizes, known.dtype)
         raise AssertionError(f"{value} cannot go from {produced} to {wanted}")
 
+    def _constant(self, node: Node) -> Tensor | None:
+        """Give the value of a Const that may be copied: it is not fed, and has no controls."""
+        is_free = node not in self._fed and not node.controls
+        return node.op.value if isinstance(node.op, Const) and is_free else None
+
     def _shared(self, b: ReplicaBuilder, value: Value) -> Value:
-        x, op = self._values[value], value.node.op
-        if not isinstance(op, Const) or value.node in self._fed or value.node.controls:
+        x, tensor = self._values[value], self._constant(value.node)
+        if tensor is None:
             return x
         # TensorFlow folds the Identity when it loads the graph, which leaves a copy on each device.
-        return b.apply(op) if op.value.stored_bytes <= _MAX_COPIED_BYTES else b.Identity(x)
+        return b.apply(value.node.op) if tensor.stored_bytes <= _MAX_COPIED_BYTES else b.Identity(x)
 
-    def _scattered(self, value: Value, axis: int) -> Value:
+    def _scattered(self, host: HostBuilder, value: Value, axis: int) -> Value:
         node, x, count = value.node, self._values[value], self._plan.count
-        host, op = HostBuilder(self._program, node), node.op
-        if (
-            isinstance(op, Const)
-            and op.value.is_readable
-            and node not in self._fed
-            and not node.controls
-        ):
-            blocks = [host.const(Tensor.of(part)) for part in np.split(op.value.array, count, axis)]
+        if (tensor := self._constant(node)) is not None and tensor.is_readable:
+            blocks = [host.const(Tensor.of(part)) for part in np.split(tensor.array, count, axis)]
         else:
             host.controls = self._checks(host, x, axis)
             if node in self._fed or x.type.shape is None:
@@ -218,9 +202,3 @@ class _Writer:
         data = [b.const(Tensor.of(np.array(text.encode(), object), dtypes.STRING)), size]
         check = self._workspace.ops.get("Assert", {"T": tuple(value.dtype for value in data)})
         return [b.add(f"{b.root.name}/Assert", check, [holds, *data])]
-
-
-def _length(shape: Value) -> int:
-    length = shape.type.size
-    assert isinstance(length, int)
-    return length

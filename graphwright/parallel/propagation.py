@@ -10,24 +10,14 @@ import math
 from collections.abc import Mapping, Sequence
 
 from graphwright.errors import InputError
-from graphwright.ir import Dim, DType, Effect, Node, Role, Symbolic, TensorType, Value, dtypes
+from graphwright.ir import Dim, Effect, Node, Role, Symbolic, TensorType, Value
 from graphwright.ir.sizes import nbytes
 from graphwright.ops.random import Sample
 from graphwright.ops.state import Assignment, Variable
+from graphwright.parallel import shardings
 from graphwright.parallel.request import dim_of, is_shardable
 from graphwright.parallel.rules import rule_of, strategies_of
-from graphwright.parallel.shardings import (
-    ANY_SHARDING,
-    HOST,
-    PARTIAL_SUM,
-    REPLICATED,
-    RESERVE,
-    Partial,
-    Sharded,
-    Sharding,
-    ShardShape,
-    Strategy,
-)
+from graphwright.parallel.shardings import HOST, REPLICATED, Partial, Sharded, Sharding, Strategy
 from graphwright.rewrite import Context
 
 _LIKELY_SIZE = 64
@@ -38,14 +28,24 @@ def _uniform(node: Node, sharding: Sharding) -> Strategy:
     return Strategy([sharding] * len(node.inputs), [sharding] * len(node.outputs))
 
 
-def _is_variable(dtype: DType) -> bool:
-    return dtype.is_ref or dtype is dtypes.RESOURCE
+def _resolved(strategy: Strategy, seen: list[Sharding]) -> Strategy:
+    """Replace `ANY_SHARDING` by the shardings that the operands have."""
+    if shardings.ANY_SHARDING not in strategy.takes:
+        return strategy
+    pairs = zip(seen, strategy.takes, strict=True)
+    takes = [old if new == shardings.ANY_SHARDING else new for old, new in pairs]
+    gives = takes if shardings.ANY_SHARDING in strategy.gives else strategy.gives
+    return strategy._replace(takes=takes, gives=gives)
 
 
-def _retype(value: Value, known: TensorType) -> None:
-    value.type = known
-    for user in value.users:
-        user.stale = True
+def _keeps_a_sharding(strategy: Strategy, seen: list[Sharding]) -> bool:
+    return any(old == new != REPLICATED for old, new in zip(seen, strategy.takes, strict=True))
+
+
+def _only_reshards(strategy: Strategy, seen: list[Sharding]) -> bool:
+    """Whether each operand that is not replicated goes from one sharded axis to another."""
+    pairs = (pair for pair in zip(seen, strategy.takes, strict=True) if pair[0] != REPLICATED)
+    return all(isinstance(old, Sharded) and isinstance(new, Sharded) for old, new in pairs)
 
 
 class ShardingPlan:
@@ -90,7 +90,8 @@ class ShardingPlan:
         self._refine_types(node)
         if any(value.node in self._from_batch for value in node.inputs):
             self._from_batch.add(node)
-        is_update = node.op.effect is Effect.WRITES and any(map(_is_variable, node.op.input_dtypes))
+        op = node.op
+        is_update = op.effect is Effect.WRITES and any(t.is_handle for t in op.input_dtypes)
         if is_update or not self._after_updates.isdisjoint(node.controls):
             self._after_updates.add(node)
         strategy = None if node in self._reasons else self._cheapest(node)
@@ -109,14 +110,10 @@ class ShardingPlan:
                 self._multiples.add(dim_of(value, sharding.axis))
 
     def _require_variables_in_place(self, node: Node, strategy: Strategy) -> None:
-        for value, wanted, dtype in zip(
-            node.inputs, strategy.takes, node.op.input_dtypes, strict=False
-        ):
-            if (
-                _is_variable(dtype)
-                and isinstance(produced := self.produced(value), Sharded)
-                and produced != wanted
-            ):
+        operands = zip(node.inputs, strategy.takes, node.op.input_dtypes, strict=False)
+        for value, wanted, dtype in operands:
+            produced = self.produced(value)
+            if dtype.is_handle and isinstance(produced, Sharded) and produced != wanted:
                 raise InputError(
                     f"cannot shard {value.node.name!r} on axis {produced.axis}: "
                     f"{node.name!r} ({node.op.name}) needs all of that axis"
@@ -144,66 +141,39 @@ class ShardingPlan:
             is_same = len(a) == len(b) and all((x == 1) == (y == 1) for x, y in pairs)
             for side, value in enumerate(node.outputs):
                 ones = tuple(i for i, pair in enumerate(pairs) if pair[side] == 1 and not is_same)
-                _retype(value, TensorType(value.dtype, (len(ones),), ones))
+                value.type = TensorType(value.dtype, (len(ones),), ones)
+                for user in value.users:
+                    user.stale = True
 
     def _cheapest(self, node: Node) -> Strategy | None:
         """Pick the strategy that communicates least, or None to run on replicated operands."""
         seen = list(map(self.seen, node.inputs))
         if all(sharding == REPLICATED for sharding in seen):
             return None
-        strategies = [self._resolved(strategy, node, seen) for strategy in strategies_of(node)]
+        strategies = [_resolved(strategy, seen) for strategy in strategies_of(node)]
         if node in self._after_updates:  # A loss that depends on them is summed with the gradients.
-            strategies = [strategy for strategy in strategies if PARTIAL_SUM not in strategy.takes]
-        costed = [
-            (cost, strategy)
-            for strategy in strategies
-            if (cost := self._cost(node, strategy)) is not None
-        ]
-        keeping = [
-            (cost, strategy)
-            for cost, strategy in costed
-            if any(a == b != REPLICATED for a, b in zip(seen, strategy.takes, strict=True))
-        ]
-        has_no_partials = all(
-            sharding == REPLICATED or isinstance(sharding, Sharded) for sharding in seen
-        )
-        if not keeping and has_no_partials and self._context.target.collectives.all_to_all:
-            # An all-to-all moves less than a gather, where it is not made of one.
-            keeping = [
-                (cost, strategy)
-                for cost, strategy in costed
-                if all(
-                    isinstance(b, Sharded)
-                    for a, b in zip(seen, strategy.takes, strict=True)
-                    if a != REPLICATED
-                )
+            strategies = [
+                strategy for strategy in strategies if shardings.PARTIAL_SUM not in strategy.takes
             ]
+        costed = [(cost, s) for s in strategies if (cost := self._cost(node, s)) is not None]
+        keeping = [(cost, s) for cost, s in costed if _keeps_a_sharding(s, seen)]
+        if not keeping and self._context.target.collectives.all_to_all:
+            # An all-to-all moves less than a gather, where it is not made of one.
+            keeping = [(cost, s) for cost, s in costed if _only_reshards(s, seen)]
         return min(keeping, key=lambda entry: entry[0])[1] if keeping else None
-
-    def _resolved(self, strategy: Strategy, node: Node, seen: list[Sharding]) -> Strategy:
-        if ANY_SHARDING not in strategy.takes:
-            return strategy
-        takes = [
-            old if new == ANY_SHARDING else new
-            for old, new in zip(seen, strategy.takes, strict=True)
-        ]
-        return strategy._replace(
-            takes=takes, gives=takes if ANY_SHARDING in strategy.gives else strategy.gives
-        )
 
     def _cost(self, node: Node, strategy: Strategy) -> tuple[float, float] | None:
         """Count the bytes of activations to exchange, then all bytes. None if it is impossible."""
         activations = total = 0.0
         is_resized = False
-        for value, wanted, dtype in zip(
-            node.inputs, strategy.takes, node.op.input_dtypes, strict=True
-        ):
+        operands = zip(node.inputs, strategy.takes, node.op.input_dtypes, strict=True)
+        for value, wanted, dtype in operands:
             seen, produced = self.seen(value), self.produced(value)
             if wanted in (seen, produced) or (wanted, produced) == (REPLICATED, HOST):
                 continue
-            if _is_variable(dtype) or not self._can_become(value, wanted):
+            if dtype.is_handle or not self._can_become(value, wanted):
                 return None
-            is_resized |= isinstance(wanted, ShardShape)
+            is_resized |= isinstance(wanted, shardings.ShardShape)
             if isinstance(produced, Sharded | Partial):
                 total += (moved := self._bytes(value) / (2 if isinstance(wanted, Sharded) else 1))
                 is_activation = value.node in self._from_batch and value.dtype.is_float
@@ -211,21 +181,20 @@ class ShardingPlan:
         for value, sharding in zip(node.outputs, strategy.gives, strict=True):
             if isinstance(sharding, Sharded | Partial) and not is_shardable(value):
                 return None
-            if isinstance(sharding, Sharded) and not self._divides(
-                size := dim_of(value, sharding.axis)
-            ):
-                if is_resized or isinstance(size, int):
+            if isinstance(sharding, Sharded):
+                size = dim_of(value, sharding.axis)
+                if not self._divides(size) and (is_resized or isinstance(size, int)):
                     return None
             elif isinstance(sharding, Partial):
                 total += self._bytes(value)
         return activations, total
 
     def _can_become(self, value: Value, wanted: Sharding) -> bool:
-        if self.produced(value) == RESERVE:
+        if self.produced(value) == shardings.RESERVE:
             return False
         if isinstance(wanted, Sharded):
             return is_shardable(value) and self._divides(dim_of(value, wanted.axis))
-        if isinstance(wanted, ShardShape):
+        if isinstance(wanted, shardings.ShardShape):
             return value.type.rank == 1 and isinstance(value.type.size, int)
         return wanted == REPLICATED
 
@@ -255,11 +224,8 @@ class ShardingPlan:
             size = dim_of(value, seen.axis)
             for result, sharding in zip(node.outputs, strategy.gives, strict=True):
                 has_batch = size is not None and dim_of(result, seen.axis) == size
-                if (
-                    has_batch
-                    and sharding in (REPLICATED, HOST, PARTIAL_SUM)
-                    and result.dtype.is_float
-                ):
+                is_whole = sharding in (REPLICATED, HOST, shardings.PARTIAL_SUM)
+                if has_batch and is_whole and result.dtype.is_float:
                     self._requested.setdefault(result, seen)
 
     def _why_replicated(self, node: Node, axis: int) -> str:
@@ -282,12 +248,9 @@ class ShardingPlan:
             if operand is value
         }
         # An initializer's random numbers stay those of one device.
-        serves_batch = self._from_batch.issuperset(value.users)
-        if (
-            len(wanted) != 1
-            or not isinstance(sharding := wanted.pop(), Sharded)
-            or not serves_batch
-        ):
+        if len(wanted) != 1 or not self._from_batch.issuperset(value.users):
+            return
+        if not isinstance(sharding := wanted.pop(), Sharded):
             return
         for strategy in strategies_of(node):
             if list(strategy.gives) == [sharding] and self._cost(node, strategy) == (0, 0):

@@ -22,12 +22,9 @@ from graphwright.ops.sources import Const
 from graphwright.rewrite import Builder, Context, edits
 
 _GROUP = 1
-_CARRIED_AS = {
-    **dict.fromkeys((dtypes.BOOL, dtypes.INT8, dtypes.UINT8), dtypes.INT32),
-    **dict.fromkeys((dtypes.INT16, dtypes.UINT16), dtypes.INT32),
-    dtypes.UINT32: dtypes.INT64,
-    dtypes.BFLOAT16: dtypes.FLOAT32,
-}
+_SHORT = (dtypes.BOOL, dtypes.INT8, dtypes.UINT8, dtypes.INT16, dtypes.UINT16)
+_CARRIED_AS = dict.fromkeys(_SHORT, dtypes.INT32)
+_CARRIED_AS |= {dtypes.UINT32: dtypes.INT64, dtypes.BFLOAT16: dtypes.FLOAT32}
 
 
 class RankOrder(NamedTuple):
@@ -106,11 +103,14 @@ class ReplicaBuilder(HostBuilder):
         order.insert(target, source)
         return x if source == target else self.Transpose(x, self.indices(order))
 
+    def shape(self, x: Value) -> Value:
+        """Build a value's shape, as a constant if it is known."""
+        static = shapes.all_ints(x.type.shape)
+        return self.Shape(x) if static is None else self.indices(static)
+
     def own_shard(self, x: Value, rank: int, axis: int) -> Value:
         """Slice this replica's shard from a replicated value."""
-        static = shapes.all_ints(x.type.shape)
-        whole = self.Shape(x) if static is None else self.indices(static)
-        size = self.scaled(whole, rank, axis, "FloorDiv")
+        size = self.scaled(self.shape(x), rank, axis, "FloorDiv")
         step = self.Mul(size, self.indices([other == axis for other in range(rank)]))
         return self.Slice(x, self.Mul(step, self.number()), size)
 
@@ -144,20 +144,16 @@ class ReplicaBuilder(HostBuilder):
             return self._collective(Exchange.ALL_GATHER, x)
         # Gathering no elements crashes TensorFlow, so each replica sends one more.
         flat = self.Pad(self.Reshape(x, self.indices([-1])), self.indices([[0, 1]]))
-        rows = self.Reshape(
-            self._collective(Exchange.ALL_GATHER, flat), self.indices([self.count, -1])
-        )
+        gathered = self._collective(Exchange.ALL_GATHER, flat)
+        rows = self.Reshape(gathered, self.indices([self.count, -1]))
         own = self.Slice(rows, self.indices([0, 0]), self.Pack([self.indices(-1), self.Size(x)]))
         return self.Reshape(own, self._with_rows(self.Shape(x), "Mul"))
 
     def _with_rows(self, shape: Value, op: str) -> Value:
         """Scale axis 0 of a shape as `scaled` does, whatever the rank."""
-        first, rest = self.SplitV(
-            shape, self.indices([1, -1]), self.indices(0), num_split=2
-        ).node.outputs
-        return self.ConcatV2(
-            [self.build(op, first, self.indices(self.count)), rest], self.indices(0)
-        )
+        first = self.SplitV(shape, self.indices([1, -1]), self.indices(0), num_split=2)
+        parts = [self.build(op, first, self.indices(self.count)), first.node.outputs[1]]
+        return self.ConcatV2(parts, self.indices(0))
 
     def reduce_scatter(self, x: Value, rank: int, axis: int, merge: Combiner) -> Value:
         """Combine partial results into a value that is sharded on this axis."""
@@ -203,9 +199,7 @@ class ReplicaBuilder(HostBuilder):
     def _rank_order(self) -> RankOrder:
         """Have the replicas gather their own numbers, once in a step."""
         if self.program.rank_order is None:
-            b = ReplicaBuilder(
-                self.program, self.root
-            )  # All fetches share it, so it has no controls.
+            b = ReplicaBuilder(self.program, self.root)  # All fetches share it, so no controls.
             own = b._carried(b.Reshape(b.number(), b.indices([1])))
             replicas = b.cast(b._by_rank(Exchange.ALL_GATHER, own), dtypes.INT32)
             self.program.rank_order = RankOrder(replicas, b.InvertPermutation(replicas))
@@ -213,10 +207,9 @@ class ReplicaBuilder(HostBuilder):
 
     def _permuted_blocks(self, x: Value, order: Value) -> Value:
         """Reorder blocks of rows, one for each replica: block `order[i]` becomes block `i`."""
-        static = shapes.all_ints(x.type.shape)
         blocks = self.Reshape(x, self.indices([self.count, -1]))
         permuted = self.GatherV2(blocks, order, self.indices(0))
-        return self.Reshape(permuted, self.Shape(x) if static is None else self.indices(static))
+        return self.Reshape(permuted, self.shape(x))
 
     def _by_rank(self, kind: Exchange, x: Value, **attrs: Any) -> Value:
         attrs["communication_hint"] = self._collectives.library

@@ -14,17 +14,11 @@ from graphwright.parallel.name_patterns import matching
 from graphwright.parallel.rules import strategies_of
 from graphwright.parallel.shardings import ANY_SHARDING, Sharded
 
-_SHARDABLE = frozenset(
-    dtype
-    for dtype in dtypes.BY_NAME.values()
-    if dtype.kind in ("float", "int", "uint", "bool") and dtype is not dtypes.UINT64
-)
-"""What a collective op can carry, after a cast if need be."""
-
 
 def is_shardable(value: Value) -> bool:
-    """Whether collectives can carry a value's type, or that of its variable."""
-    return (value.type.held or value.type).dtype.base in _SHARDABLE
+    """Whether collectives can carry a value or its variable, after a cast if need be."""
+    dtype = (value.type.held or value.type).dtype.base
+    return dtype.kind in ("float", "int", "uint", "bool") and dtype is not dtypes.UINT64
 
 
 def dim_of(value: Value, axis: int) -> Dim:
@@ -35,9 +29,7 @@ def dim_of(value: Value, axis: int) -> Dim:
 
 def batch_feeds(fed: Iterable[Node], count: int) -> list[Value]:
     """Find the feeds whose first size is unknown, or else those like the largest."""
-    values = [
-        v for node in fed for v in node.outputs if v.users and v.type.shape and is_shardable(v)
-    ]
+    values = [v for n in fed for v in n.outputs if v.users and v.type.shape and is_shardable(v)]
     # A default, such as an initial state or class weights, need not have the batch's size.
     values = [v for v in values if v.node.op.name != "PlaceholderWithDefault"] or values
     if unsized := [value for value in values if isinstance(dim_of(value, 0), Symbolic)]:
@@ -131,7 +123,7 @@ def _update_groups(graph: Graph) -> dict[Node, list[Node]]:
     for node in graph.nodes.values():
         if isinstance(node.op, OptimizerUpdate):
             taken = zip(node.inputs, node.op.input_dtypes, strict=False)
-            written = [x.node for x, t in taken if t.is_ref or t is dtypes.RESOURCE]
+            written = [x.node for x, t in taken if t.is_handle]
             pairs += [(written[0], x) for x in written if x in groups and written[0] in groups]
     for a, b in pairs:
         if groups[a] is not groups[b]:
@@ -148,10 +140,8 @@ def _blocker(variable: Node, sharding: Sharded) -> Node | None:
             position = user.inputs.index(value)
             if not (value.dtype is dtypes.RESOURCE or user.op.input_dtypes[position].is_ref):
                 continue
-            if not any(
-                strategy.takes[position] in (sharding, ANY_SHARDING)
-                for strategy in strategies_of(user)
-            ):
+            taken = {strategy.takes[position] for strategy in strategies_of(user)}
+            if taken.isdisjoint((sharding, ANY_SHARDING)):
                 return user
             if not position and any(dtype.is_ref for dtype in user.op.output_dtypes):
                 aliases.append(user.outputs[0])

@@ -55,13 +55,8 @@ class AnySharding(Sharding):
     """Stands for an operand of which any sharding will do."""
 
 
-REPLICATED, PARTIAL_SUM, RESERVE, HOST, ANY_SHARDING = (
-    Replicated(),
-    Partial(),
-    ReserveSpace(),
-    OnHost(),
-    AnySharding(),
-)
+REPLICATED, PARTIAL_SUM, HOST = Replicated(), Partial(), OnHost()
+RESERVE, ANY_SHARDING = ReserveSpace(), AnySharding()
 
 
 class Strategy(NamedTuple):

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-
 from graphwright.formats import replicas
 from graphwright.ir import Graph, Node, Op, Role, Tensor, Value, dtypes, shapes
 from graphwright.ir.graph import is_back_edge
@@ -39,18 +37,14 @@ class _Unroller:
         self._program, self._count = program, program.count
         self._context = Context(program.context.workspace, Graph())
         self._ops = self._context.workspace.ops
-        self._devices = [
-            f"/device:{program.context.target.likely_device.upper()}:{i}"
-            for i in range(program.count)
-        ]
+        kind = program.context.target.likely_device.upper()
+        self._devices = [f"/device:{kind}:{i}" for i in range(program.count)]
         self._copies: dict[Node, list[Node]] = {}
         self._values: dict[Value, list[Value]] = {}
         """One for each replica, even of a value on the host."""
 
     def run(self) -> Graph:
         source, graph = self._program.context.graph, self._context.graph
-        kept = {name for name, node in source.nodes.items() if node.role & Role.KEPT}
-        self._free = functools.partial(_unreserved, kept)
         for node in source.ordered():
             self._context.check_time()
             if node.op.name == "TPUReplicatedInput":
@@ -66,6 +60,13 @@ class _Unroller:
             if any(is_back_edge(value.node, node) for value in node.inputs):
                 graph.set_inputs(self._copies[node][0], [self._values[x][0] for x in node.inputs])
         return graph
+
+    def _free(self, name: str) -> str:
+        """Avoid the names that must stay, although their nodes may not be copied yet."""
+        nodes = self._program.context.graph.nodes
+        while name in nodes and nodes[name].role & Role.KEPT:
+            name += "_"
+        return name
 
     def _note(self, node: Node, copies: list[Node]) -> None:
         self._copies[node], declared = copies, self._context.workspace.inference.declared
@@ -106,19 +107,10 @@ class _Unroller:
             op = self._ops.constant(Tensor.of(number, dtypes.INT32))
         elif op.name == "CollectiveBcastSendV2" and number:
             sizes = index_tensor(shapes.all_ints(node.inputs[0].type.shape) or (), node)
-            shape = edits.add(
-                self._context, f"{name}/shape", self._ops.constant(sizes), device=device
-            )
-            op, operands = (
-                self._ops.get("CollectiveBcastRecvV2", op.attrs),
-                [*operands[1:], *shape.outputs],
-            )
+            constant = self._ops.constant(sizes)
+            shape = edits.add(self._context, f"{name}/shape", constant, device=device)
+            op = self._ops.get("CollectiveBcastRecvV2", op.attrs)
+            operands = [*operands[1:], *shape.outputs]
         copy = self._context.graph.add(name, op, operands, controls, device)
         copy.role = node.role
         return copy
-
-
-def _unreserved(kept: set[str], name: str) -> str:
-    while name in kept:
-        name += "_"
-    return name

@@ -7,7 +7,7 @@ Then neither depends on the other, and merging many such sets at once makes no c
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 
 from graphwright.analysis import collectives
 from graphwright.analysis.collectives import Contracted, Instance
@@ -71,11 +71,8 @@ def _similar_sets(context: Context, enabled: set[str]) -> list[list[Instance]]:
     sets: dict[Hashable, list[Instance]] = defaultdict(list)
     for instance in (leaders[node] for node in contracted.order if node in leaders):
         members, first = instance.members, instance.members[0]
-        if (
-            not instance.is_complete
-            or instance.is_computed
-            or uses[instance.group, instance.key] > 1
-        ):
+        is_shared = uses[instance.group, instance.key] > 1
+        if not instance.is_complete or instance.is_computed or is_shared:
             continue
         if first.op.name in enabled and all(when[n] == ALWAYS and _is_movable(n) for n in members):
             each = tuple((fetches[node], *_merge_key(node)) for node in members)
@@ -85,33 +82,29 @@ def _similar_sets(context: Context, enabled: set[str]) -> list[list[Instance]]:
 
 def _is_movable(node: Node) -> bool:
     x = node.inputs[0]
-    is_free = not (
-        node.role & Role.FED or node.op.attr("wait_for") or x.node.taints & Taint.MUTABLE
-    )
-    return is_free and shapes.all_ints(x.type.shape) is not None
+    if node.role & Role.FED or node.op.attr("wait_for") or x.node.taints & Taint.MUTABLE:
+        return False
+    return shapes.all_ints(x.type.shape) is not None
 
 
 def _merge_key(node: Node) -> tuple[Hashable, ...]:
     attrs = frozenset(item for item in node.op.attrs.items() if item[0] not in _MAY_DIFFER)
-    tokens = tuple(node.inputs[4:])
-    return node.op.name, attrs, node.device, tokens
+    return node.op.name, attrs, node.device, tuple(node.inputs[4:])  # The last are ordering tokens.
 
 
-def _buckets(similar: list[Instance], limit: int) -> Iterator[list[Instance]]:
-    bucket: list[Instance] = []
+def _buckets(similar: list[Instance], limit: int) -> list[list[Instance]]:
+    buckets: list[list[Instance]] = [[]]
     size = 0
     for instance in similar:
         own = nbytes(instance.members[0].inputs[0].type)
         if own >= limit:
             continue
         if size + own > limit:
-            if len(bucket) > 1:
-                yield bucket
-            bucket, size = [], 0
-        bucket.append(instance)
+            buckets.append([])
+            size = 0
+        buckets[-1].append(instance)
         size += own
-    if len(bucket) > 1:
-        yield bucket
+    return [bucket for bucket in buckets if len(bucket) > 1]
 
 
 class _InheritingBuilder(Builder):
@@ -130,12 +123,9 @@ def _merge(context: Context, nodes: Sequence[Node]) -> None:
     flat, axis = b.indices([-1]), b.indices(0)
     joined = b.ConcatV2([b.Reshape(node.inputs[0], flat) for node in nodes], axis)
     reduced = b.apply(first.op, joined, *first.inputs[1:])
-    context.graph.add_controls(
-        reduced.node, [control for node in nodes for control in node.controls]
-    )
+    context.graph.add_controls(reduced.node, [c for node in nodes for c in node.controls])
     parts = b.SplitV(reduced, lengths, axis, num_split=len(nodes)).node.outputs
     for node, part, shape in zip(nodes, parts, sizes, strict=True):
-        reshape = context.workspace.ops.get(
-            "Reshape", {**edits.inherited_attrs(node.op), "T": part.dtype}
-        )
+        attrs = {**edits.inherited_attrs(node.op), "T": part.dtype}
+        reshape = context.workspace.ops.get("Reshape", attrs)
         edits.replace_op(context, node, reshape, [part, b.indices(shape)], ())

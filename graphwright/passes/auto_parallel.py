@@ -24,11 +24,8 @@ LOWER_TO_REPLICAS = declare(
 def run(context: Context) -> None:
     """Replace the main graph by one that is sharded over the replicas."""
     workspace, options = context.workspace, context.workspace.options
-    if (
-        context.function is not None
-        or options.replicas < 2
-        or not context.allows(LOWER_TO_REPLICAS, ())
-    ):
+    is_wanted = context.function is None and options.replicas > 1
+    if not is_wanted or not context.allows(LOWER_TO_REPLICAS, ()):
         return
     _require_single_device(context)
     _prune(context.graph)
@@ -79,10 +76,8 @@ def _plan(context: Context) -> tuple[ShardingPlan, set[Node]]:
 
 
 def _prune(graph: Graph) -> None:
-    needed = ancestors(
-        node
-        for node in graph.nodes.values()
-        if node.role & Role.KEPT or node.op.name == "TPUCompilationResult"
-    )
-    for node in [node for node in graph.nodes.values() if node not in needed]:
+    nodes = graph.nodes.values()
+    roots = (n for n in nodes if n.role & Role.KEPT or n.op.name == "TPUCompilationResult")
+    needed = ancestors(roots)
+    for node in [node for node in nodes if node not in needed]:
         graph.remove(node)

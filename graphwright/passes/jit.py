@@ -32,12 +32,10 @@ def run(context: Context) -> None:
 
     for node in context.graph.nodes.values():
         op = node.op
-        is_open = not (
-            node.role & Role.FED
-            or node.taints & (Taint.FLOW | Taint.MUTABLE)
-            or CLUSTER in op.attrs
-        )
-        is_wanted = is_open and "_XlaCompile" not in op.attrs and op.signature and is_suitable(op)
+        if node.role & Role.FED or node.taints & (Taint.FLOW | Taint.MUTABLE):
+            continue
+        is_marked = CLUSTER in op.attrs or "_XlaCompile" in op.attrs
+        is_wanted = not is_marked and op.signature and is_suitable(op)
         # XLA fuses products with sums, and multiplies where the graph divides.
         computing = (n for n in calls.with_inner_nodes([node]) if n.inputs and not n.op.moves_data)
         if is_wanted and context.may_round(*computing):

@@ -46,25 +46,22 @@ class Computation:
         self.editor = editor = GraphEditor(source)
         self.count, self.xla_options = count, xla_options or XlaOptions()
         self.outputs = [self._output(name) for name in names(outputs, "outputs")]
-        needed = ancestors(item if isinstance(item, Node) else item.node for item in self.outputs)
+        self.output_nodes = [x if isinstance(x, Node) else x.node for x in self.outputs]
+        needed = ancestors(self.output_nodes)
         self._original = list(editor.graph.ordered())
         self._body = [n for n in self._original if n in needed and n.op.effect is not Effect.SOURCE]
         sources = [n.name for n in self._original if n in needed and isinstance(n.op, Placeholder)]
-        self.inputs = [
-            editor.value(n, "replicate")
-            for n in names(sources if inputs is None else inputs, "inputs")
-        ]
+        listed = names(sources if inputs is None else inputs, "inputs")
+        self.inputs = [editor.value(name, "replicate") for name in listed]
         self._check(needed)
-        self._replaced = {
-            x if isinstance(x, Node) else x.node for x in (*self.inputs, *self.outputs)
-        }
+        self._replaced = {*(value.node for value in self.inputs), *self.output_nodes}
         for node in self._original:
             if not self._replaced.isdisjoint(node.predecessors()):
                 self._replaced.add(node)
         metadata = {"use_spmd_for_xla_partitioning": self.xla_options.use_spmd_for_xla_partitioning}
         if device_assignment is not None:
             metadata |= _assignment(device_assignment, count)
-        self.cluster = ClusterBuilder(editor.context, self._free_scope(), count, metadata)
+        self.cluster = ClusterBuilder(editor.context, self._free_scope(), count, **metadata)
         self.enclosed: list[Node] = []
 
     def _output(self, name: str) -> Value | Node:
@@ -102,10 +99,8 @@ class Computation:
                 operands[1] = self._groups(node, operands[1])
             controls = [copies[control] for control in node.controls if control in copies]
             device = node.device if "TPU_REPLICATED_CORE" in node.device else ""
-            copy = graph.add(
-                f"{self.cluster.name}/{node.name}", node.op, operands, controls, device
-            )
-            copies[node] = copy
+            name = f"{self.cluster.name}/{node.name}"
+            copy = copies[node] = graph.add(name, node.op, operands, controls, device)
             values.update((value, copy.output(value.index)) for value in node.outputs)
         self.cluster.enclose([*self.enclosed, *copies.values()])
         results = [
@@ -115,25 +110,21 @@ class Computation:
         return results, [copies[item] for item in self.outputs if isinstance(item, Node)]
 
     def _groups(self, node: Node, given: Value) -> Value:
-        stated = constant(given)
-        if stated is not None and not stated.size:
+        if (stated := constant(given)) is None:
+            return given
+        if not stated.size:
             everyone = Tensor.of([range(self.count)], dtypes.INT32)
             self.enclosed.append(self.editor.builder(given.node.name).const(everyone).node)
             return self.enclosed[-1].outputs[0]
-        is_listing = stated is not None and node.op.name != "CollectivePermute"
-        if (
-            stated is not None
-            and is_listing
-            and sorted(stated.array.flat) != list(range(self.count))
-        ):
+        replicas = list(range(self.count))
+        if node.op.name != "CollectivePermute" and sorted(stated.array.flat) != replicas:
             raise InputError(
                 f"the groups of {node.name!r} must list each of {self.count} replicas once"
             )
         return given
 
     def finished(self, results: Iterable[Node], keeps_inputs: bool) -> GraphDef:
-        """Drop the original nodes that need the inputs, keep initializers and such, and
-        serialize."""
+        """Serialize, without the original nodes that need the inputs. Initializers stay."""
         graph, body = self.editor.graph, set(self._body)
         others = (n for n in self._original if n not in self._replaced and n not in body)
         inputs = (value.node for value in self.inputs if keeps_inputs)

@@ -53,9 +53,8 @@ class GraphEditor:
     def insert_after(self, value: Value, then: Callable[[Value], Value]) -> None:
         """Make a value's name stand for what `then` builds from it."""
         node = value.node
-        first = self.graph.add(
-            f"{node.name}/before", node.op, node.inputs, node.controls, node.device
-        )
+        name = f"{node.name}/before"
+        first = self.graph.add(name, node.op, node.inputs, node.controls, node.device)
         self.forward(node, [then(x) if x.index == value.index else x for x in first.outputs])
 
     def forward(self, node: Node, values: list[Value], controls: Iterable[Node] = ()) -> None:

@@ -93,23 +93,19 @@ def bfloat16_scope(graph: Any, scope: str = "") -> GraphDef:
         raise InputError(f"no node is in the scope {scope!r}")
     narrowed: dict[Value, Value] = {}
     for node in filter(_is_plain_float32, within):
-        op, b = (
-            editor.ops.get(node.op.name, {**node.op.attrs, "T": dtypes.BFLOAT16}),
-            editor.builder(node.name),
-        )
+        op = editor.ops.get(node.op.name, {**node.op.attrs, "T": dtypes.BFLOAT16})
         if not has_kernel(op, "tpu"):
             continue
-        for x, wanted in zip(node.inputs, op.input_dtypes, strict=True):
+        b, pairs = editor.builder(node.name), list(zip(node.inputs, op.input_dtypes, strict=True))
+        for x, wanted in pairs:
             if wanted is not x.dtype and x not in narrowed:
                 narrowed[x] = b.Cast(x, DstT=wanted)
-        pairs = zip(node.inputs, op.input_dtypes, strict=True)
         operands = [x if x.dtype is wanted else narrowed[x] for x, wanted in pairs]
         inner = editor.graph.add(f"{node.name}/bfloat16", op, operands, node.controls, node.device)
         results = list(zip(node.outputs, inner.outputs, strict=True))
         narrowed.update(results)
-        editor.forward(
-            node, [x if x.dtype is old.dtype else b.Cast(x, DstT=old.dtype) for old, x in results]
-        )
+        widened = [x if x.dtype is old.dtype else b.Cast(x, DstT=old.dtype) for old, x in results]
+        editor.forward(node, widened)
     return editor.finished()
 
 

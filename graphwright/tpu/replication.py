@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from graphwright.errors import InputError, check_choice
-from graphwright.ir import Effect, Node, Value
+from graphwright.ir import Effect, Node, ShapeAttr, Value, dtypes
 from graphwright.protos.graph_pb2 import GraphDef
-from graphwright.tpu import padding
+from graphwright.rewrite import Builder
 from graphwright.tpu.computation import Computation, XlaOptions
+
+_LEAST = 2
+"""XLA takes an axis of size 1 for static."""
 
 
 class Replicated(NamedTuple):
@@ -46,27 +50,24 @@ def replicate(
     for value in c.inputs:
         name, b = value.node.name, editor.builder(value.node.name)
         op = editor.ops.get("Placeholder", {k: value.node.op.attr(k) for k in ("dtype", "shape")})
-        feeds.append(
-            each := [editor.graph.add(f"replica_{i}/{name}", op).outputs[0] for i in replicas]
-        )
+        each = [editor.graph.add(f"replica_{i}/{name}", op).outputs[0] for i in replicas]
+        feeds.append(each)
         sizes: dict[int, list[Value]] = {}
         if value in maxima:
-            each, sizes = padding.padded(b, each, maxima[value], padding_spec == "power_of_two")
+            each, sizes = _padded(b, each, maxima[value], padding_spec == "power_of_two")
         inside, b = c.cluster.input(tuple(each)), editor.builder(f"{c.cluster.name}/{name}")
         for axis, size in sizes.items() if c.xla_options.enable_xla_dynamic_padder else ():
-            inside = b.XlaSetDynamicDimensionSize(
-                inside, b.indices(axis), c.cluster.input(tuple(size))
-            )
+            number, real_size = b.indices(axis), c.cluster.input(tuple(size))
+            inside = b.XlaSetDynamicDimensionSize(inside, number, real_size)
         c.enclosed += b.created
         arguments.append(inside)
     results, effects = c.run(arguments)
     fetches: list[list[Node]] = [[] for _ in replicas]
-    for item, each_result in zip(c.outputs, results, strict=True):
-        name = item.name if isinstance(item, Node) else item.node.name
+    for node, each_result in zip(c.output_nodes, results, strict=True):
         for i in replicas:
             own = each_result[i : i + 1] if each_result else []
             op = editor.ops.identity(tuple(value.dtype for value in own))
-            fetches[i].append(editor.graph.add(f"replica_{i}/{name}", op, own, effects))
+            fetches[i].append(editor.graph.add(f"replica_{i}/{node.name}", op, own, effects))
     kept = [*(n for each in fetches for n in each), *(x.node for each in feeds for x in each)]
     return Replicated(
         c.finished(kept, keeps_inputs=False),
@@ -93,33 +94,23 @@ def shard(
     """
     c = Computation(graph, outputs, inputs, num_shards, device_assignment, xla_options)
     editor, arguments = c.editor, []
-    for value, axis in zip(
-        c.inputs, _each(input_shard_axes, 0, c.inputs, "input_shard_axes"), strict=True
-    ):
-        b = editor.builder(value.node.name)
-        blocks = (
-            b.Split(b.indices(axis), value, num_split=num_shards).node.outputs
-            if num_shards > 1
-            else [value]
-        )
+    input_axes = _each(input_shard_axes, 0, c.inputs, "input_shard_axes")
+    for value, axis in zip(c.inputs, input_axes, strict=True):
+        b, blocks = editor.builder(value.node.name), [value]
+        if num_shards > 1:
+            blocks = b.Split(b.indices(axis), value, num_split=num_shards).node.outputs
         arguments.append(c.cluster.input(tuple(blocks)))
     results, effects = c.run(arguments)
     axes = _each(output_shard_axes, 0, c.outputs, "output_shard_axes")
-    is_one_flag = isinstance(outputs_from_all_shards, bool)
-    flags = _each(
-        None if is_one_flag else outputs_from_all_shards,
-        outputs_from_all_shards,
-        c.outputs,
-        "outputs_from_all_shards",
-    )
+    flags = outputs_from_all_shards
+    listed = None if isinstance(flags, bool) else flags
+    flags = _each(listed, flags, c.outputs, "outputs_from_all_shards")
     wholes: dict[Node, dict[int, Value]] = {}
     for item, each, axis, is_from_all in zip(c.outputs, results, axes, flags, strict=True):
         ports = wholes.setdefault(item if isinstance(item, Node) else item.node, {})
         if each and isinstance(item, Value):
-            b = editor.builder(item.node.name)
-            ports[item.index] = (
-                b.ConcatV2(each, b.indices(axis)) if is_from_all and num_shards > 1 else each[0]
-            )
+            b, is_joined = editor.builder(item.node.name), is_from_all and num_shards > 1
+            ports[item.index] = b.ConcatV2(each, b.indices(axis)) if is_joined else each[0]
     for node, ports in wholes.items():
         if sorted(ports) != list(range(len(ports))) or node.op.effect is Effect.SOURCE:
             raise InputError(f"cannot keep the name {node.name!r}: fetch an Identity of it instead")
@@ -145,14 +136,8 @@ def batch_parallel(
     xla_options: XlaOptions | None = None,
 ) -> GraphDef:
     """Call `shard` with axis 0 for all inputs and outputs."""
-    return shard(
-        graph,
-        outputs,
-        num_shards,
-        inputs=inputs,
-        device_assignment=device_assignment,
-        xla_options=xla_options,
-    )
+    options = {"device_assignment": device_assignment, "xla_options": xla_options}
+    return shard(graph, outputs, num_shards, inputs=inputs, **options)
 
 
 def rewrite(
@@ -164,11 +149,33 @@ def rewrite(
     xla_options: XlaOptions | None = None,
 ) -> GraphDef:
     """Compute the same feeds and fetches on one core."""
-    return shard(
-        graph,
-        outputs,
-        1,
-        inputs=inputs,
-        device_assignment=device_assignment,
-        xla_options=xla_options,
-    )
+    options = {"device_assignment": device_assignment, "xla_options": xla_options}
+    return shard(graph, outputs, 1, inputs=inputs, **options)
+
+
+def _padded(
+    b: Builder, each: Sequence[Value], maximum: Sequence[int | None], to_power_of_two: bool
+) -> tuple[list[Value], dict[int, list[Value]]]:
+    """Pad the replicas' inputs to one shape, as a TPU compiles for only one.
+
+    Also return their real sizes on each axis that varies.
+    """
+    declared: ShapeAttr = each[0].node.op.attr("shape")
+    dims = declared.dims if declared.dims is not None else (None,) * len(maximum)
+    pairs = list(zip(dims, maximum, strict=False))
+    if len(dims) != len(maximum) or any(own and most and own > most for own, most in pairs):
+        raise InputError(f"{b.root.name!r} of shape {list(dims)} does not fit in {list(maximum)}")
+    shapes, zero = [b.Shape(x) for x in each], b.indices(0)
+    largest = b.Maximum(b.Max(b.Pack(shapes), zero), b.indices(_LEAST))
+    if to_power_of_two:
+        natural = b.Log(b.Cast(largest, DstT=dtypes.FLOAT64))
+        logarithm = b.RealDiv(natural, b.const(math.log(2), dtypes.FLOAT64))
+        exponent = b.Ceil(b.Sub(logarithm, b.const(1e-12, dtypes.FLOAT64)))
+        largest = b.Pow(b.indices(2), b.Cast(exponent, DstT=dtypes.INT32))
+    stated = [own if own is not None else most or -1 for own, most in pairs]
+    is_open = b.const([size < 0 for size in stated], dtypes.BOOL)
+    target = b.SelectV2(is_open, largest, b.indices(stated))
+    paddings = (b.Pack([b.ZerosLike(shape), b.Sub(target, shape)], axis=1) for shape in shapes)
+    varying = [axis for axis, size in enumerate(dims) if size is None]
+    sizes = {i: [b.GatherV2(shape, b.indices(i), zero) for shape in shapes] for i in varying}
+    return [b.Pad(x, padding) for x, padding in zip(each, paddings, strict=True)], sizes

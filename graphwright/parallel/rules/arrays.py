@@ -11,32 +11,16 @@ from graphwright.ops.random import Sample
 from graphwright.ops.registry import names_of
 from graphwright.ops.slicing import Masked
 from graphwright.parallel.replica import ReplicaBuilder
-from graphwright.parallel.rules.table import (
-    NotKnownError,
-    ShapeOf,
-    along,
-    axes,
-    axis_in,
-    ints,
-    linear,
-    rule,
-    shape,
-    without,
-)
+from graphwright.parallel.rules import table
+from graphwright.parallel.rules.table import ShapeOf, along, axes, ints, rule, shape, without
 from graphwright.parallel.shardings import PARTIAL_SUM, REPLICATED, Sharded, ShardShape, Strategy
 
 
 @rule("Shape", "ShapeN", "VariableShape")
 def _measure(node: Node) -> Iterator[Strategy]:
+    whole = [(REPLICATED, REPLICATED), (PARTIAL_SUM, REPLICATED)]
     ranks = [len(shape(x)) for x in node.inputs]
-    options = [
-        [
-            (REPLICATED, REPLICATED),
-            (PARTIAL_SUM, REPLICATED),
-            *((Sharded(a), ShardShape(a)) for a in range(r)),
-        ]
-        for r in ranks
-    ]
+    options = [[*whole, *((Sharded(a), ShardShape(a)) for a in range(r))] for r in ranks]
     # A gradient measures an image and its filter together; longer lists are of like tensors.
     choices = itertools.product(*options) if len(ranks) <= 2 else zip(*options, strict=False)
     for choice in choices:
@@ -79,7 +63,7 @@ def _tile(node: Node) -> Iterator[Strategy]:
 @rule("Reshape")
 def _reshape(node: Node) -> Iterator[Strategy]:
     """A shard stays a shard where as many elements come before the axis in both shapes."""
-    yield linear(node)
+    yield table.linear(node)
     before, after = shape(node.inputs[0]), shape(node.outputs[0])
     for old, new in itertools.product(range(len(before)), range(len(after))):
         outer = shapes.product(before[:old])
@@ -95,25 +79,25 @@ def _add_or_drop_ones(node: Node) -> Iterator[Strategy]:
 
     before, after = numbered(node.inputs[0]), numbered(node.outputs[0])
     # Without a list, Squeeze would also drop an axis of which each replica has one element.
-    if node.op.name == "Squeeze" and not node.op.attr("squeeze_dims"):
-        raise NotKnownError
-    if set(before) - {None} == set(after) - {None}:
-        yield linear(node)
+    may_drop_more = node.op.name == "Squeeze" and not node.op.attr("squeeze_dims")
+    if not may_drop_more and set(before) - {None} == set(after) - {None}:
+        yield table.linear(node)
         yield from along(node, [before], [after])
 
 
 @rule("Transpose")
 def _transpose(node: Node) -> Iterator[Strategy]:
     labels = axes(node.inputs[0])
-    yield linear(node)
+    yield table.linear(node)
     yield from along(node, [labels], [[labels[axis] for axis in ints(node.inputs[1])]])
 
 
 @rule(*names_of(Concatenation))
 def _concatenate(node: Node) -> Iterator[Strategy]:
-    position = 0 if node.op.name == "Concat" else len(node.inputs) - 1
+    assert isinstance(node.op, Concatenation)
+    position = node.op.axis_operand % len(node.inputs)
     labels = axes(node.outputs[0])
-    labels = without(labels, axis_in(node.inputs[position], len(labels)))
+    labels = without(labels, table.axis_in(node.inputs[position], len(labels)))
     return along(node, [() if i == position else labels for i in range(len(node.inputs))], [labels])
 
 
@@ -121,7 +105,7 @@ def _concatenate(node: Node) -> Iterator[Strategy]:
 def _split(node: Node) -> Iterator[Strategy]:
     assert isinstance(node.op, Splitting)
     labels = axes(node.inputs[node.op.data_operand])
-    labels = without(labels, axis_in(node.inputs[node.op.axis_operand], len(labels)))
+    labels = without(labels, table.axis_in(node.inputs[node.op.axis_operand], len(labels)))
     return along(node, [*[()] * node.op.data_operand, labels], [labels] * len(node.outputs))
 
 
@@ -165,11 +149,9 @@ def _subscript(node: Node) -> Iterator[Strategy]:
     whole = shape((node.outputs if is_gradient else node.inputs)[0])
     for old, new in node.op.uncut_axes(whole, *bounds):
         if is_gradient:
-            yield Strategy(
-                [ShardShape(old), REPLICATED, REPLICATED, REPLICATED, Sharded(new)], [Sharded(old)]
-            )
+            yield Strategy([ShardShape(old), *[REPLICATED] * 3, Sharded(new)], [Sharded(old)])
         else:
-            yield Strategy([Sharded(old), REPLICATED, REPLICATED, REPLICATED], [Sharded(new)])
+            yield Strategy([Sharded(old), *[REPLICATED] * 3], [Sharded(new)])
 
 
 @rule("OneHot")

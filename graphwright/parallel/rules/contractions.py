@@ -3,22 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
-from functools import partial
 
 from graphwright.ir import Node, Value, shapes
 from graphwright.ops.reductions import Reduction
 from graphwright.ops.registry import names_of, versions
 from graphwright.parallel.replica import ReplicaBuilder
-from graphwright.parallel.rules.table import (
-    along,
-    axes,
-    axis_in,
-    ints,
-    linear,
-    rule,
-    shape,
-    without,
-)
+from graphwright.parallel.rules import table
+from graphwright.parallel.rules.table import along, axes, ints, rule, shape, without
 from graphwright.parallel.shardings import PARTIAL_SUM, REPLICATED, Partial, Sharded, Strategy
 
 
@@ -32,7 +23,7 @@ def _reduce(node: Node) -> Iterator[Strategy]:
     reduced = {shapes.normalize_axis(axis, rank) for axis in ints(node.inputs[1])}
     kept = [axis for axis in range(rank) if axis not in reduced or node.op.attr("keep_dims")]
     if op.name == "Sum":
-        yield linear(node)
+        yield table.linear(node)
     for axis in range(rank):
         if axis not in reduced:
             yield Strategy([Sharded(axis), REPLICATED], [Sharded(kept.index(axis))])
@@ -50,7 +41,7 @@ def _sum_squares(node: Node) -> Iterator[Strategy]:
 @rule("ArgMax", "ArgMin")
 def _find_extreme(node: Node) -> Iterator[Strategy]:
     labels = axes(node.inputs[0])
-    labels = without(labels, axis_in(node.inputs[1], len(labels)))
+    labels = without(labels, table.axis_in(node.inputs[1], len(labels)))
     return along(node, [labels], [[label for label in labels if label is not None]])
 
 
@@ -79,24 +70,21 @@ def _einsum(node: Node) -> Iterator[Strategy]:
 
 @rule("GatherV2", "Gather", "ResourceGather")
 def _gather(node: Node) -> Iterator[Strategy]:
-    def from_own_rows(
-        rows: int, b: ReplicaBuilder, table: Value, where: Value, *rest: Value
-    ) -> Value:
+    def from_own_rows(b: ReplicaBuilder, params: Value, where: Value, *rest: Value) -> Value:
         """Other replicas' rows count as zeros. An index that no replica has still fails."""
+        assert isinstance(rows, int)
         zero, size = b.const(0, where.dtype), b.const(rows, where.dtype)
         own = b.const(rows // b.count, where.dtype)
         local = b.Sub(where, b.Mul(b.cast(b.number(), where.dtype), own))
-        is_own, exists = (
-            b.LogicalAnd(b.GreaterEqual(x, zero), b.Less(x, end))
-            for x, end in ((local, own), (where, size))
-        )
-        found = b.same(table, b.SelectV2(is_own, local, b.SelectV2(exists, zero, where)), *rest)
+        is_own = b.LogicalAnd(b.GreaterEqual(local, zero), b.Less(local, own))
+        exists = b.LogicalAnd(b.GreaterEqual(where, zero), b.Less(where, size))
+        found = b.same(params, b.SelectV2(is_own, local, b.SelectV2(exists, zero, where)), *rest)
         for _ in labels[axis + 1 :]:
             is_own = b.ExpandDims(is_own, b.indices(-1))
         return b.SelectV2(is_own, found, b.const(0))
 
     labels, batch = axes(node.inputs[0]), node.op.attr("batch_dims") or 0
-    axis = axis_in(node.inputs[2], len(labels)) if len(node.inputs) > 2 else batch
+    axis = table.axis_in(node.inputs[2], len(labels)) if len(node.inputs) > 2 else batch
     if batch < 0:
         return
     where = [*labels[:batch], *(f"index {i}" for i in axes(node.inputs[1])[batch:])]
@@ -104,11 +92,8 @@ def _gather(node: Node) -> Iterator[Strategy]:
     yield from along(node, [without(labels, axis), where], [result])
     rows = shape(node.inputs[0])[axis]
     if not batch and isinstance(rows, int) and node.outputs[0].dtype.is_float:
-        yield Strategy(
-            [Sharded(axis), *[REPLICATED] * (len(node.inputs) - 1)],
-            [PARTIAL_SUM],
-            partial(from_own_rows, rows),
-        )
+        takes = [Sharded(axis), *[REPLICATED] * (len(node.inputs) - 1)]
+        yield Strategy(takes, [PARTIAL_SUM], from_own_rows)
 
 
 @rule("UnsortedSegmentSum")

@@ -95,7 +95,5 @@ def _normalize_back(node: Node) -> Iterator[Strategy]:
         takes = [_BATCH, _BATCH, REPLICATED, *[RESERVE] * reserves]
         yield Strategy(takes, [_BATCH, *[REPLICATED] * 4], _train_back)
     else:
-        yield Strategy(
-            [_BATCH, _BATCH, *[REPLICATED] * (reserves + 1)],
-            [_BATCH, PARTIAL_SUM, PARTIAL_SUM, REPLICATED, REPLICATED],
-        )
+        takes = [_BATCH, _BATCH, *[REPLICATED] * (reserves + 1)]
+        yield Strategy(takes, [_BATCH, PARTIAL_SUM, PARTIAL_SUM, REPLICATED, REPLICATED])

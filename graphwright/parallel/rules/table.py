@@ -7,14 +7,8 @@ from typing import NamedTuple, TypeAlias
 
 from graphwright.analysis.inference import INFERENCE_ERRORS
 from graphwright.ir import Node, Shape, ShapeError, Value, shapes
-from graphwright.parallel.shardings import (
-    PARTIAL_SUM,
-    REPLICATED,
-    Sharded,
-    Sharding,
-    ShardShape,
-    Strategy,
-)
+from graphwright.parallel import shardings
+from graphwright.parallel.shardings import PARTIAL_SUM, REPLICATED, Sharded, ShardShape, Strategy
 
 ShardingRule: TypeAlias = Callable[[Node], Iterable[Strategy]]
 Labels: TypeAlias = Sequence[Hashable]
@@ -116,12 +110,11 @@ def along(
     for label in dict.fromkeys(label for labels in listed for label in labels):
         if label not in (None, "."):
             takes = [_taken(*pair, label) for pair in zip(node.inputs, padded, strict=True)]
-            yield Strategy(
-                takes, [Sharded(r.index(label)) if label in r else PARTIAL_SUM for r in results]
-            )
+            gives = [Sharded(r.index(label)) if label in r else PARTIAL_SUM for r in results]
+            yield Strategy(takes, gives)
 
 
-def _taken(value: Value, labels: Labels | ShapeOf, label: Hashable) -> Sharding:
+def _taken(value: Value, labels: Labels | ShapeOf, label: Hashable) -> shardings.Sharding:
     if isinstance(labels, ShapeOf):
         return ShardShape(labels.labels.index(label)) if label in labels.labels else REPLICATED
     if label not in labels:
@@ -132,7 +125,5 @@ def _taken(value: Value, labels: Labels | ShapeOf, label: Hashable) -> Sharding:
 
 def linear(node: Node, count: int = 1) -> Strategy:
     """Make the strategy by which partial sums pass through an op that is linear in its operands."""
-    return Strategy(
-        [PARTIAL_SUM] * count + [REPLICATED] * (len(node.inputs) - count),
-        [PARTIAL_SUM] * len(node.outputs),
-    )
+    takes = [PARTIAL_SUM] * count + [REPLICATED] * (len(node.inputs) - count)
+    return Strategy(takes, [PARTIAL_SUM] * len(node.outputs))

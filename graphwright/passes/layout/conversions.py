@@ -20,6 +20,7 @@ from graphwright.passes.layout.permutations import Permutation
 UNKNOWN_OP = "it is fused, or has attributes that are not known"
 UNKNOWN_RANK = "its images are not known to have four or five axes"
 _UNFIT = "its operands do not allow another layout"
+_MAY_ROUND = "another layout may round differently, which --exact or a later step forbids"
 _TRANSPOSABLE = ("float", "int", "uint", "bool", "complex")
 
 
@@ -53,10 +54,8 @@ def plan(node: Node, perm: Permutation, facts: ImageFacts, exact: bool) -> Conve
         raise FixedLayoutError("it is fed, or marked to stay as it is")
     if node.role and (op.effect is Effect.FLOW or op.name == "Identity"):
         raise FixedLayoutError("its name stands for its outputs")
-    if exact and not ports.exact and not _has_no_floats(node):
-        raise FixedLayoutError(
-            "another layout may round differently, which --exact or a later step forbids"
-        )
+    if exact and not ports.exact and any(v.dtype.is_inexact for v in (*node.inputs, *node.outputs)):
+        raise FixedLayoutError(_MAY_ROUND)
 
     change = Conversion(_image_positions(node, ports), list(ports.vectors))
     if ports.outputs is Outputs.FIRST:
@@ -79,10 +78,6 @@ def rank_of_images(node: Node, facts: ImageFacts) -> int | None:
         return None
     ranks = (facts.rank(node.inputs[i]) for i in node.op.ports.images or ())
     return node.op.stated_rank or next(filter(None, ranks), None)
-
-
-def _has_no_floats(node: Node) -> bool:
-    return not any(v.dtype.is_inexact for v in (*node.inputs, *node.outputs))
 
 
 def _image_positions(node: Node, ports: Ports) -> list[int]:
@@ -121,9 +116,8 @@ def _sink_through(
     """Plan for an op that has no `data_format`."""
     op, rank = node.op, perm.rank
     if ports.outputs is Outputs.SHAPES:
-        change.images = change.shapes = [
-            i for i in change.images if _is_image(node.inputs[i], perm, facts)
-        ]
+        measured = [i for i in change.images if _is_image(node.inputs[i], perm, facts)]
+        change.images = change.shapes = measured
     elif op.name == "Select" and facts.rank(node.inputs[0]) in (0, 1):
         del change.images[0]  # It chooses along the batch, which does not move.
     elif op.name == "EnsureShape" and (dims := op.attr("shape").dims) is not None:

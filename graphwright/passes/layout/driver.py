@@ -7,7 +7,7 @@ from graphwright.ops.families import Formatted
 from graphwright.passes.layout import conversions
 from graphwright.passes.layout.facts import ImageFacts
 from graphwright.passes.layout.permutations import PERMUTATIONS, Permutation, permutation_of
-from graphwright.passes.layout.policy import Policy, Preference
+from graphwright.passes.layout.policy import MUST, Policy
 from graphwright.passes.layout.regions import Region
 from graphwright.passes.layout.rewriting import RegionRewriter
 from graphwright.rewrite import Context
@@ -25,15 +25,14 @@ def convert(context: Context, policy: Policy, transposes: list[Node], layers: li
     # What devices ask for goes first: it may leave no transposes for the others to remove.
     for perm in dict.fromkeys((*filter(None, wanted), *PERMUTATIONS.values())):
         seeds = [node for node in transposes if permutation_of(node) in (perm, perm.inverse)]
-        seeds += [
-            node for node in layers if _wanted_permutation(context, policy, facts, node) == perm
-        ]
+        seeds += [n for n in layers if _wanted_permutation(context, policy, facts, n) == perm]
         if not seeds or not context.allows(perm.rule):
             continue
         region = Region(context, policy, facts, perm)
         if chosen := region.choose(seeds):
             converted = RegionRewriter(context, perm, chosen, facts, region.as_transpose).run()
-            _warn_of_onednn(context, policy, converted)
+            if any(policy.kind(node) == "cpu" and node.op.is_channels_first for node in converted):
+                context.workspace.warn(_NEEDS_ONEDNN)
             context.record(perm.rule, *converted)
             transposes, layers = policy.candidates(context.graph)
             facts = ImageFacts(context)
@@ -45,13 +44,7 @@ def _wanted_permutation(
     rank = conversions.rank_of_images(node, facts)
     if rank in (4, 5):
         return Permutation.of(rank, not node.op.is_channels_first)
-    if policy.preference(node) is Preference.MUST:
+    if policy.preference(node) is MUST:
         is_known = isinstance(node.op, Formatted)
         context.skip(node, conversions.UNKNOWN_RANK if is_known else conversions.UNKNOWN_OP)
     return None
-
-
-def _warn_of_onednn(context: Context, policy: Policy, converted: list[Node]) -> None:
-    on_cpu = (node for node in converted if policy.kind(node) == "cpu")
-    if any(node.op.is_channels_first for node in on_cpu):
-        context.workspace.warn(_NEEDS_ONEDNN)

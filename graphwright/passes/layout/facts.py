@@ -71,17 +71,11 @@ class ImageFacts:
     @functools.cached_property
     def _assumed(self) -> dict[Value, TensorType]:
         """Types that follow from formats, and from the fixed points of Switch/Merge loops."""
-        order = self._graph.ordered()
-        back_edges = [
-            (value, node)
-            for node in order
-            if node.op.takes_back_edge
-            for value in node.inputs
-            if is_back_edge(value.node, node)
-        ]
+        merges = (node for node in self._graph.ordered() if node.op.takes_back_edge)
+        back_edges = [(v, n) for n in merges for v in n.inputs if is_back_edge(v.node, n)]
         weakened: dict[Node, TensorType] = {}
         for _ in range(_MAX_LOOP_PASSES):
-            types, is_stable = self._assume(order, weakened), True
+            types, is_stable = self._assume(weakened), True
             for value, merge in back_edges:
                 assumed = types.get(merge.outputs[0], merge.outputs[0].type)
                 joined = assumed.join(types.get(value, value.type))
@@ -89,15 +83,12 @@ class ImageFacts:
                     weakened[merge], is_stable = joined.join(weakened.get(merge, joined)), False
             if is_stable:
                 return types
-        return self._assume(order, {merge: merge.outputs[0].type for _, merge in back_edges})
+        return self._assume({merge: merge.outputs[0].type for _, merge in back_edges})
 
-    def _assume(
-        self, order: list[Node], weakened: dict[Node, TensorType]
-    ) -> dict[Value, TensorType]:
-        """Infer types as if each loop variable kept the one that it enters with, unless
-        weakened."""
+    def _assume(self, weakened: dict[Node, TensorType]) -> dict[Value, TensorType]:
+        """Infer types as if each loop variable kept its initial one, unless that is weakened."""
         types: dict[Value, TensorType] = {}
-        for node in order:
+        for node in self._graph.ordered():
             op = node.op
             if op.signature is None or node.role & Role.FED or op.effect is Effect.SOURCE:
                 continue

@@ -70,18 +70,13 @@ class Permutation(NamedTuple):
         return self.keeps_order_of(i for i, dim in enumerate(self.padded(shape)) if dim != 1)
 
 
-PERMUTATIONS = {
-    perm.order: perm
-    for rank in (4, 5)
-    for perm in (Permutation.of(rank, False), Permutation.of(rank, True))
-}
+_ALL = [Permutation.of(rank, to_first) for rank in (4, 5) for to_first in (False, True)]
+PERMUTATIONS = {perm.order: perm for perm in _ALL}
 
 
 def permutation_of(node: Node) -> Permutation | None:
     """Find the permutation of a Transpose that moves channels and may be bypassed."""
-    if node.op.name != "Transpose":
+    if node.op.name != "Transpose" or node.role & Role.OPAQUE:
         return None
-    order = None if node.role & Role.OPAQUE else constant(node.inputs[1])
-    return (
-        None if order is None or len(order.shape) != 1 else PERMUTATIONS.get(order.type.ints or ())
-    )
+    order = constant(node.inputs[1])
+    return PERMUTATIONS.get(order.type.ints or ()) if order and len(order.shape) == 1 else None

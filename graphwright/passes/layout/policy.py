@@ -30,6 +30,9 @@ class Preference(enum.Enum):
     MUST = enum.auto()
 
 
+STAY, FREE, PREFER, MUST = Preference
+
+
 class Policy:
     """Decides which format each op prefers, once for each op and device."""
 
@@ -42,15 +45,10 @@ class Policy:
     def candidates(self, graph: Graph) -> tuple[list[Node], list[Node]]:
         """Find the Transposes that move channels, and the ops that prefer the other format."""
         ops = {node.op for node in graph.nodes.values()}
-        formatted = {
-            op for op in ops if isinstance(op, Formatted | Fused) and op.attr("data_format")
-        }
+        formatted = {x for x in ops if isinstance(x, Formatted | Fused) and x.attr("data_format")}
         transposes, layers = [], []
         for node in graph.nodes.values():
-            if node.op in formatted and self.preference(node) in (
-                Preference.PREFER,
-                Preference.MUST,
-            ):
+            if node.op in formatted and self.preference(node) in (PREFER, MUST):
                 layers.append(node)
             elif node.op.name == "Transpose" and permutation_of(node):
                 transposes.append(node)
@@ -78,37 +76,33 @@ class Policy:
             return self._on_cpu(op, op.is_channels_first)
         if kind == "gpu":
             return self._on_gpu(op, op.is_channels_first)
-        return Preference.FREE if op.is_channels_first else Preference.STAY
+        return FREE if op.is_channels_first else STAY
 
     def _on_cpu(self, op: Op, is_first: bool) -> Preference:
         if not isinstance(op, Formatted):  # What a fused op fuses was chosen for one format.
-            return Preference.MUST if is_first else Preference.STAY
+            return MUST if is_first else STAY
         if self._conversion == RewriterConfig.NHWC_TO_NCHW and op.onednn_takes_channels_first:
-            return (
-                Preference.STAY
-                if is_first
-                else Preference.FREE
-                if isinstance(op, FormattedBias)
-                else Preference.MUST
-            )
+            if is_first:
+                return STAY
+            return FREE if isinstance(op, FormattedBias) else MUST
         if not is_first:
-            return Preference.STAY
+            return STAY
         if self._conversion or not op.cpu_takes_channels_first:
-            return Preference.MUST
-        return Preference.FREE if isinstance(op, FormattedBias) else Preference.PREFER
+            return MUST
+        return FREE if isinstance(op, FormattedBias) else PREFER
 
     def _on_gpu(self, op: Op, is_first: bool) -> Preference:
         if not isinstance(op, Formatted) or not (is_first or op.gpu_takes_channels_first):
-            return Preference.STAY
+            return STAY
         if not isinstance(op, Convolution | BatchNorm | Pooling):
-            return Preference.FREE
+            return FREE
         # One choice for a whole module, so that a batch norm and its gradient agree.
         cache = self._workspace.cache
         if Policy not in cache:
             cache[Policy] = self._gpu_prefers_channels_last()
         if is_first != cache[Policy]:
-            return Preference.STAY
-        return Preference.PREFER if isinstance(op, Pooling) else Preference.MUST
+            return STAY
+        return PREFER if isinstance(op, Pooling) else MUST
 
     def _gpu_prefers_channels_last(self) -> bool:
         """Whether tensor cores, which prefer NHWC, will run at least half of the convolutions."""
@@ -129,10 +123,6 @@ class Policy:
 
     def _converts_to_float16(self) -> bool:
         config = self._workspace.options.config
-        if "auto_mixed_precision" in (
-            *config.optimizers,
-            *(c.name for c in config.custom_optimizers),
-        ):
-            return True
+        listed = [*config.optimizers, *(custom.name for custom in config.custom_optimizers)]
         is_on = config.auto_mixed_precision in (RewriterConfig.ON, RewriterConfig.AGGRESSIVE)
-        return is_on and not config.optimizers
+        return "auto_mixed_precision" in listed or (is_on and not config.optimizers)

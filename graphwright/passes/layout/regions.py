@@ -7,7 +7,8 @@ that is there already counts as converted: it makes or reads the new layout for 
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
 
 from graphwright.analysis import cuts, tied_edges
 from graphwright.analysis.cuts import SINK, SOURCE, Net
@@ -19,7 +20,7 @@ from graphwright.passes.layout import conversions
 from graphwright.passes.layout.conversions import Conversion, FixedLayoutError
 from graphwright.passes.layout.facts import ImageFacts
 from graphwright.passes.layout.permutations import Permutation, permutation_of
-from graphwright.passes.layout.policy import Policy, Preference
+from graphwright.passes.layout.policy import FREE, MUST, PREFER, STAY, Policy, Preference
 from graphwright.rewrite import Context, constant
 
 _CONVERTED, _UNCHANGED = SOURCE, SINK
@@ -41,7 +42,7 @@ class Region:
         self._changes: dict[Node, Conversion | None] = {}
         self._images: dict[Value, None] = {}
         self._vertices: dict[Node, int] = {}
-        self._converted_reads: dict[Node, dict[Value, int]] = {}
+        self._converted_reads: dict[Node, Mapping[Value, int]] = {}
 
     def choose(self, seeds: Iterable[Node]) -> dict[Node, Conversion]:
         """Explore from the seeds, and return the nodes on the converted side of the cut."""
@@ -63,9 +64,9 @@ class Region:
 
     def _preference(self, node: Node) -> Preference:
         if not isinstance(node.op, Formatted):
-            return Preference.FREE
+            return FREE
         is_done = node.op.is_channels_first == self._perm.to_first
-        return Preference.STAY if is_done else self._policy.preference(node)
+        return STAY if is_done else self._policy.preference(node)
 
     def _explore(self, seeds: Iterable[Node]) -> None:
         pending = list(seeds)
@@ -77,9 +78,7 @@ class Region:
                 images = [node.inputs[0] if as_transpose == self._perm else node.outputs[0]]
             elif change := self._plan(node):
                 self._changes[node] = change
-                read = self._converted_reads[node] = {}
-                for value in (node.inputs[position] for position in change.images):
-                    read[value] = read.get(value, 0) + 1
+                read = self._converted_reads[node] = Counter(node.inputs[i] for i in change.images)
                 images = [value for value in read if not self._is_broadcast(value)]
                 images += [node.outputs[index] for index in change.results]
                 pending += tied_edges.neighbors(node)
@@ -91,21 +90,16 @@ class Region:
                     pending += value.node, *value.users
 
     def _plan(self, node: Node) -> Conversion | None:
-        if (ports := node.op.ports) is None or (
-            preference := self._preference(node)
-        ) is Preference.STAY:
+        ports = node.op.ports
+        if ports is None or (preference := self._preference(node)) is STAY:
             return None
         # A node that must move has no kernel where it is, and so no bits to keep.
-        is_sensitive = not (
-            ports.exact or preference is Preference.MUST or self._context.may_round(node)
-        )
+        is_sensitive = not (ports.exact or preference is MUST or self._context.may_round(node))
         try:
             return conversions.plan(node, self._perm, self._facts, self._exact or is_sensitive)
         except FixedLayoutError as reason:
-            if (
-                preference is Preference.MUST
-                and conversions.rank_of_images(node, self._facts) == self._perm.rank
-            ):
+            rank = conversions.rank_of_images(node, self._facts)
+            if preference is MUST and rank == self._perm.rank:
                 self._context.skip(node, str(reason))
             return None
 
@@ -118,7 +112,7 @@ class Region:
             if first in self._vertices:
                 continue
             group = tied_edges.group_of(first)
-            obliged = [n for n in group if n in members and self._preference(n) is Preference.MUST]
+            obliged = [n for n in group if n in members and self._preference(n) is MUST]
             vertex = _CONVERTED if obliged else number
             if fixed := [node for node in group if node not in members]:
                 vertex = _UNCHANGED
@@ -158,15 +152,13 @@ class Region:
             for value in read:
                 if self._is_broadcast(value) and constant(value) is None:
                     yield Net({vertex, _UNCHANGED}, self._weight(value))
-            if self._preference(node) is Preference.PREFER:
+            if self._preference(node) is PREFER:
                 made = (node.outputs[index] for index in members[node].results)
                 yield Net({vertex, _CONVERTED}, sum(map(self._weight, (*read, *made))))
         for node in self._changes:
-            is_layer = self._vertices.get(node) == _CONVERTED
-            if is_layer or (
-                self.as_transpose(node) == self._inverse
-                and isinstance(node.inputs[0].node.op, Formatted)
-            ):
+            is_restored = self.as_transpose(node) == self._inverse
+            follows_layer = is_restored and isinstance(node.inputs[0].node.op, Formatted)
+            if follows_layer or self._vertices.get(node) == _CONVERTED:
                 yield from (Net({vertex, _CONVERTED}, 1) for vertex in self._epilogue(node))
 
     def _epilogue(self, node: Node) -> Iterator[int]:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+
+import numpy as np
 
 from graphwright.analysis.effects import taints_of
-from graphwright.ir import Node, TensorType, Value
-from graphwright.passes.layout import transposes
+from graphwright.ir import Node, Shape, Taint, Tensor, TensorType, Value
 from graphwright.passes.layout.conversions import Conversion
 from graphwright.passes.layout.facts import ImageFacts
 from graphwright.passes.layout.permutations import Permutation
-from graphwright.rewrite import Builder, Context, edits
+from graphwright.passes.shapes import static_target
+from graphwright.rewrite import Builder, Context, constant, edits
 
 
 class RegionRewriter:
@@ -70,9 +72,7 @@ class RegionRewriter:
             if self._transposes.get(reader) == perm:
                 continue
             change, inputs = self._changes.get(reader), list(reader.inputs)
-            images, vectors = (
-                (set(change.images), set(change.vectors)) if change else (set(), set())
-            )
+            images, vectors = (set(change.images), change.vectors) if change else (set(), [])
             for position, value in enumerate(inputs):
                 is_image = self._converted.get(value)
                 if is_image is None or position in (images if is_image else vectors):
@@ -86,9 +86,9 @@ class RegionRewriter:
     def _restored(self, value: Value) -> Value:
         b, perm = Builder(self._context, value.node), self._perm
         if not self._converted[value]:
-            return transposes.vector(b, value, perm.inverse)
+            return _permuted_vector(b, value, perm.inverse)
         shape = self._shapes[value]
-        return transposes.image(b, value, shape and perm.apply(shape), perm.inverse)
+        return _transposed_image(b, value, shape and perm.apply(shape), perm.inverse)
 
     def _convert_node(self, node: Node, change: Conversion) -> None:
         context, inputs = self._context, list(node.inputs)
@@ -97,9 +97,9 @@ class RegionRewriter:
             inputs[position] = self._image(b, inputs[position])
         for position in change.vectors:
             if inputs[position] not in self._converted:
-                inputs[position] = transposes.vector(b, inputs[position], self._perm)
+                inputs[position] = _permuted_vector(b, inputs[position], self._perm)
         for position, tensor in change.constants.items():
-            inputs[position] = transposes.constant_like(b, inputs[position], tensor)
+            inputs[position] = _constant_like(b, inputs[position], tensor)
         self._leftovers += [value.node for value in node.inputs]
         op = context.workspace.op_like(node.op, **change.attrs) if change.attrs else node.op
         context.graph.set_op(node, op, node.extras and node.extras._replace(hint=None))
@@ -112,10 +112,8 @@ class RegionRewriter:
             return self._late_copy(b, value)
         key = value, b.root.device
         if key not in self._made:
-            found = self._existing(b, value)
-            self._made[key] = found or transposes.image(
-                b, value, self._shapes.get(value, value.type.shape), self._perm
-            )
+            found, shape = self._existing(b, value), self._shapes.get(value, value.type.shape)
+            self._made[key] = found or _transposed_image(b, value, shape, self._perm)
         return self._made[key]
 
     def _existing(self, b: Builder, value: Value) -> Value | None:
@@ -136,7 +134,7 @@ class RegionRewriter:
     def _late_copy(self, b: Builder, value: Value) -> Value:
         """Transpose a buffer that gets overwritten, no earlier than the node read it."""
         start, controls = len(b.created), edits.controls_for_read(self._context, b.root, value)
-        converted = transposes.image(b, value, None, self._perm)
+        converted = _transposed_image(b, value, None, self._perm)
         for made in b.created[start:]:
             self._add_controls(made, controls)
         return converted
@@ -150,3 +148,59 @@ def _converted_type(known: TensorType, perm: Permutation, is_image: bool) -> Ten
     if is_image:
         return known.with_shape(known.shape and perm.apply(known.shape))
     return known._replace(items=known.items and perm.apply(known.items))
+
+
+def _constant_like(b: Builder, old: Value, tensor: Tensor) -> Value:
+    """Add a constant that is available in the same branch, frame and device as `old`."""
+    controls = edits.anchors(b.context, [old]) if constant(old) is None else list(old.node.controls)
+    return _constant(b, tensor, controls)
+
+
+def _transposed_image(b: Builder, value: Value, shape: Shape | None, perm: Permutation) -> Value:
+    """Transpose a value. If it has fewer axes, it is first broadcast to all of them."""
+    if (tensor := constant(value)) is not None:
+        return _constant_like(b, value, _transposed_tensor(tensor, perm))
+    if value.node.taints & Taint.FRAME and edits.needs_anchor(value.node):
+        value = b.Identity(value)
+    # A constant gets into a loop frame by a control edge.
+    frame = [value.node] if value.node.taints & Taint.FRAME else []
+
+    def indices(numbers: Sequence[int] | int) -> Value:
+        return _constant(b, Tensor.of(np.array(numbers, np.int32)), frame)
+
+    if shape is not None and perm.moves_nothing(shape):
+        target = static_target(perm.apply(perm.padded(shape)))
+        if target is not None:
+            return b.Reshape(value, indices(target))
+    for _ in range(0 if shape is None else perm.rank - len(shape)):
+        value = b.ExpandDims(value, indices(0))
+    return b.Transpose(value, indices(perm.order))
+
+
+def _permuted_vector(b: Builder, value: Value, perm: Permutation) -> Value:
+    """Reorder the rows of a value that has one for each axis."""
+    tensor = constant(value)
+    if tensor is not None and tensor.shape[:1] == (perm.rank,):
+        return _constant_like(b, value, Tensor.of(tensor.array[list(perm.order)], tensor.dtype))
+    if b.root.op.name == "Conv2DBackpropInput" and value.type.shape != (perm.rank,):
+        # It may hold the height and width alone, which this op tells at run time.
+        source, target = ("NHWC", "NCHW") if perm.to_first else ("NCHW", "NHWC")
+        return b.DataFormatVecPermute(value, src_format=source, dst_format=target)
+    return b.Pack(perm.apply(b.Unpack(value, num=perm.rank).node.outputs))
+
+
+def _constant(b: Builder, tensor: Tensor, controls: list[Node]) -> Value:
+    context, root = b.context, b.root
+    op = context.workspace.ops.constant(tensor)
+    return edits.add(context, f"{root.name}/Const", op, (), controls, root.device).outputs[0]
+
+
+def _transposed_tensor(tensor: Tensor, perm: Permutation) -> Tensor:
+    padded = (1,) * (perm.rank - len(tensor.shape)) + tensor.shape
+    shape = perm.apply(padded)
+    while len(shape) > 1 and len(tensor.shape) < perm.rank and shape[0] == 1:
+        shape = shape[1:]  # It was broadcast before, and still is. A bias is then a vector.
+    if tensor.is_compact or perm.moves_nothing(padded):
+        return Tensor(tensor.dtype, shape, tensor.stored)
+    moved = tensor.array.reshape(padded).transpose(perm.order)
+    return Tensor.of(moved.reshape(shape), tensor.dtype)

@@ -1,6 +1,6 @@
 """Lowers a graph's peak memory by scheduling, recomputing and swapping to the host.
 
-`ordering` finds a schedule that needs little memory. `planner` or `hints` add the steps that evict
+`ordering` finds a schedule that needs little memory. `driver` or `hints` add the steps that evict
 and restore tensors, `steps` builds those, and `control_edges` holds TensorFlow to the schedule.
 """
 

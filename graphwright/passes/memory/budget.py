@@ -31,9 +31,8 @@ class Budget:
         self._context = context
         self._options: Options = context.workspace.options
         self._callees: dict[str, _CalleeBudget] = context.workspace.cache.setdefault(Budget, {})
-        self._own: _CalleeBudget | None = (
-            self._callees.get(context.function.name) if context.function else None
-        )
+        function = context.function
+        self._own: _CalleeBudget | None = self._callees.get(function.name) if function else None
         self._model = CostModel(context.workspace.module, context.target.hardware)
 
     def estimate(self) -> Estimate:
@@ -48,10 +47,8 @@ class Budget:
         else:
             results = [*function.results, *function.control_results]
             known = [node.outputs[0].type for node in function.arguments]
-            pairs = zip(
-                function.arguments, self._own.arguments if self._own else known, strict=True
-            )
-            inputs = {node: [argument] for node, argument in pairs}
+            arguments = self._own.arguments if self._own else known
+            inputs = {n: [known] for n, known in zip(function.arguments, arguments, strict=True)}
         if self._options.memory_limit is None:
             inputs = {node: list(map(_with_typical_sizes, types)) for node, types in inputs.items()}
         return self._model.estimate(graph, results, inputs)

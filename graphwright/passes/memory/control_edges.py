@@ -46,8 +46,7 @@ class ControlEdges:
     def enforce(
         self, order: list[Node], heavy: Collection[Node], delayed: Collection[Node]
     ) -> set[Node]:
-        """Make each delayed node depend on the heavy ones before it, and return those that now
-        do."""
+        """Make each delayed node depend on the heavy ones before it. Return those that now do."""
         positions = {node: position for position, node in enumerate(order)}
         known: list[int] = []  # For each node, its ancestors; bit 0 is the node just before it.
         recent_heavy, constrained = 0, set()
@@ -70,9 +69,8 @@ class ControlEdges:
                         constrained.add(node)
                 if node not in constrained and self._runs_too_soon(node):
                     others = ~before & _IN_WINDOW & 2 ** min(position, _WINDOW) - 1
-                    if any(
-                        self._add_edge(order[position - back], node) for back in _places(others)
-                    ):
+                    candidates = (order[position - back] for back in _places(others))
+                    if any(self._add_edge(earlier, node) for earlier in candidates):
                         constrained.add(node)
             known.append(before)
             recent_heavy = (recent_heavy << 1 | (node in heavy)) & _IN_WINDOW

@@ -16,9 +16,8 @@ def plan(context: Context, schedule: Schedule, techniques: Techniques) -> list[M
     """List the steps that run the schedule and do what the hints ask."""
     order = schedule.order
     hinted = _hinted(context, order, techniques) if techniques.recomputes_hinted else set()
-    marked = {
-        n: _swapped_operands(context, n, techniques) for n in order if SWAP_HINT in n.op.attrs
-    }
+    readers = (node for node in order if SWAP_HINT in node.op.attrs)
+    marked = {node: _swapped_operands(context, node, techniques) for node in readers}
     swapped = {value for values in marked.values() for value in values}
     position = {node: index for index, node in enumerate(order)}
     found: list[MemoryStep] = []
@@ -72,9 +71,7 @@ def clear(context: Context) -> None:
     for node in context.graph.nodes.values():
         if not has_hint(node.op) or node.op.signature is None:
             continue
-        is_swapped = any(value.node.op.name == SWAP_IN for value in node.inputs)
-        done = {
-            RECOMPUTE_HINT: f"Recomputed/{node.name}" in context.graph.nodes,
-            SWAP_HINT: is_swapped,
-        }
-        edits.set_attrs(context, node, **{key: None for key, is_done in done.items() if is_done})
+        if f"Recomputed/{node.name}" in context.graph.nodes:
+            edits.set_attrs(context, node, **{RECOMPUTE_HINT: None})
+        if any(value.node.op.name == SWAP_IN for value in node.inputs):
+            edits.set_attrs(context, node, **{SWAP_HINT: None})

@@ -29,11 +29,9 @@ _MUCH_SMALLER = 4
 
 
 class Problem:
-    """The inputs of a simulation that do not depend on the limit."""
+    """What a simulation needs besides the limit. Without a host's bandwidth, nothing is swapped."""
 
-    def __init__(
-        self, schedule: Schedule, techniques: Techniques, host_bandwidth: float | None
-    ) -> None:
+    def __init__(self, schedule: Schedule, techniques: Techniques, bandwidth: float | None) -> None:
         self.schedule, self.techniques, self.large = schedule, techniques, schedule.large
         order, work = schedule.order, schedule.estimate.work
         self.positions = {node: position for position, node in enumerate(order)}
@@ -48,13 +46,9 @@ class Problem:
         for value, buffer in self.large.items():
             self.values[buffer].append(value)
         self.lasting = {buffer for buffer in self.values if buffer.last == len(order)}
-        self.swap_time = {
-            buffer: 2 * buffer.size / host_bandwidth
-            for buffer in self.values
-            if host_bandwidth
-            and techniques.is_on_gpu(buffer.value.node)
-            and steps.may_swap(buffer.value)
-        }
+        on_gpu = (b for b in self.values if techniques.is_on_gpu(b.value.node))
+        swappable = (buffer for buffer in on_gpu if steps.may_swap(buffer.value))
+        self.swap_time = {b: 2 * b.size / bandwidth for b in swappable} if bandwidth else {}
 
     def _is_repeatable(self, node: Node) -> bool:
         is_cheap = node.op.has_kernel and not isinstance(node.op, Contraction)
@@ -164,8 +158,8 @@ class Simulation:
         return buffer.last > self._now or bool(self._dependents[buffer])
 
     def _end_eviction(self, buffer: Buffer) -> list[Buffer]:
-        eviction = self._evictions.pop(buffer, None)
-        checkpoints = (eviction and eviction.checkpoints) or []
+        checkpoints = self._evicted_checkpoints(buffer)
+        self._evictions.pop(buffer, None)
         for checkpoint in checkpoints:
             del self._dependents[checkpoint][buffer]
         return checkpoints
@@ -192,8 +186,7 @@ class Simulation:
         heapq.heappush(self._queue, (score, ticket, buffer))
 
     def _evict_one(self) -> bool:
-        """Evict the best buffer. Scores only rise, so one that is still lowest when renewed
-        wins."""
+        """Evict the best buffer. Scores only rise, so one that stays lowest when renewed wins."""
         while self._queue:
             _, ticket, buffer = heapq.heappop(self._queue)
             if ticket != self._tickets[buffer] or buffer not in self._present or self._pins[buffer]:
@@ -207,9 +200,8 @@ class Simulation:
             if eviction.checkpoints is None:
                 self._spare -= eviction.seconds
                 if buffer not in self._on_host:
-                    self.steps.append(
-                        MemoryStep(Action.SWAP_OUT, buffer.value.node, [buffer.value])
-                    )
+                    value = buffer.value
+                    self.steps.append(MemoryStep(Action.SWAP_OUT, value.node, [value]))
                     self._on_host.add(buffer)
             for checkpoint in eviction.checkpoints or ():
                 self._dependents[checkpoint][buffer] = None
@@ -257,10 +249,8 @@ class Simulation:
                 if source is None or source in checkpoints or value.node in included:
                     continue
                 is_kept = source.last >= due or self._dependents[source] or source in self._on_host
-                is_better_kept = (
-                    value.node not in problem.repeatable
-                    or source.size * _MUCH_SMALLER <= buffer.size
-                )
+                is_small = source.size * _MUCH_SMALLER <= buffer.size
+                is_better_kept = is_small or value.node not in problem.repeatable
                 if is_kept or source in self._evictions:
                     checkpoints[source] = None
                 elif is_better_kept and value in self._ready:

@@ -23,8 +23,8 @@ def split(context: Context, schedule: Schedule) -> bool:
     chosen = [node for node in schedule.order if _is_worth_splitting(context, schedule, node)]
     for node in chosen:
         b = Builder(context, node)
-        total, *problem, last = sorted(node.inputs, key=lambda value: position[value.node])
-        for term in problem:
+        total, *middle, last = sorted(node.inputs, key=lambda value: position[value.node])
+        for term in middle:
             total = b.AddV2(total, term)
         edits.replace_op(context, node, total.node.op, [total, last], list(node.controls))
         context.record(SPLIT_SUM, node)
@@ -32,16 +32,13 @@ def split(context: Context, schedule: Schedule) -> bool:
 
 
 def _is_worth_splitting(context: Context, schedule: Schedule, node: Node) -> bool:
-    if node.op.name != "AddN" or node.op.signature is None or len(node.inputs) < 3:
+    if node.op.name != "AddN" or len(node.inputs) < 3:
         return False
     dtype = node.outputs[0].dtype
-    if not (dtype.is_float or dtype.is_integer) or reads_mutable(node):
+    if not (dtype.is_float or dtype.is_integer) or reads_mutable(node) or node.role & Role.OPAQUE:
         return False
     buffers = {schedule.large[value] for value in node.inputs if value in schedule.large}
     total_bytes = sum(buffer.size for buffer in buffers if buffer.last < len(schedule.order))
-    return (
-        len(buffers) >= 3
-        and total_bytes >= _WORTHWHILE * schedule.estimate.peak_bytes
-        and not node.role & Role.OPAQUE
-        and context.allows(SPLIT_SUM, [] if dtype.is_integer else [node])
-    )
+    if len(buffers) < 3 or total_bytes < _WORTHWHILE * schedule.estimate.peak_bytes:
+        return False
+    return context.allows(SPLIT_SUM, [] if dtype.is_integer else [node])

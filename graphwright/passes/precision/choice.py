@@ -51,10 +51,9 @@ def _vertices(eligible: Eligibility) -> dict[Node, int]:
 
 def _nets(value: Value, vertices: dict[Node, int], narrow_ops: dict[Node, Op]) -> Iterator[Net]:
     producer = value.node
-    is_narrowed = (
-        producer in vertices and narrow_ops[producer].output_dtypes[value.index] is not value.dtype
-    )
-    start = vertices[producer] if is_narrowed else _WIDE
+    start = _WIDE
+    if producer in vertices and narrow_ops[producer].output_dtypes[value.index] is not value.dtype:
+        start = vertices[producer]
     tensor = constant(value)
     if tensor is not None and retyping.is_worth_copying(tensor):
         return
@@ -65,10 +64,9 @@ def _nets(value: Value, vertices: dict[Node, int], narrow_ops: dict[Node, Op]) -
         if user not in vertices:
             ends.append(_WIDE)
             continue
-        pairs = zip(user.inputs, narrow_ops[user].input_dtypes, strict=True)
-        ends += [
-            _WIDE if wanted is value.dtype else vertices[user] for v, wanted in pairs if v is value
-        ]
+        for operand, wanted in zip(user.inputs, narrow_ops[user].input_dtypes, strict=True):
+            if operand is value:
+                ends.append(_WIDE if wanted is value.dtype else vertices[user])
         if isinstance(user.op, Measurement):  # It need not wait for a cast.
             yield Net({start, vertices[user]}, 1)
     yield Net(dict.fromkeys(ends), _CAST + nbytes(value.type))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
 
 import numpy as np
 
@@ -19,18 +18,11 @@ from graphwright.rewrite import Context, Workspace, constant
 
 _OVERFLOW = "its constants would overflow"
 _VANISH = "its constants would lose their meaning in 16 bits"
-
-
-class _Limits(NamedTuple):
-    largest: float
-    smallest_normal: float
-    epsilon: float
-
-
 _LIMITS = {
-    dtypes.FLOAT16: _Limits(65504, 2.0**-14, 2.0**-10),
-    dtypes.BFLOAT16: _Limits((2 - 2.0**-7) * 2.0**127, 2.0**-126, 2.0**-7),
+    dtypes.FLOAT16: (65504, 2.0**-14, 2.0**-10),
+    dtypes.BFLOAT16: ((2 - 2.0**-7) * 2.0**127, 2.0**-126, 2.0**-7),
 }
+"""The largest number, the smallest normal one, and epsilon."""
 
 
 class Narrowing:
@@ -72,15 +64,15 @@ class Narrowing:
 
     def _why_unfit(self, tensor: Tensor) -> str | None:
         """Say why this constant cannot be stored in 16 bits, if it cannot."""
-        numbers, limits = tensor.stored, _LIMITS[self.dtype]
+        numbers, (most, smallest_normal, epsilon) = tensor.stored, _LIMITS[self.dtype]
         if tensor.dtype is not dtypes.FLOAT32 or numbers is None:
             return None
         largest = float(np.abs(numbers).max(initial=0, where=np.isfinite(numbers)))
-        if largest > limits.largest:
+        if largest > most:
             return _OVERFLOW
         # An epsilon, or the 1 - epsilon to which a probability is clipped.
-        is_nearly_one = len(numbers) == 1 and 0 < abs(largest - 1) < limits.epsilon / 2
-        return _VANISH if is_nearly_one or 0 < largest < limits.smallest_normal else None
+        is_nearly_one = len(numbers) == 1 and 0 < abs(largest - 1) < epsilon / 2
+        return _VANISH if is_nearly_one or 0 < largest < smallest_normal else None
 
 
 class Eligibility:

@@ -27,9 +27,8 @@ def round_around(context: Context, narrowing: Narrowing, narrow_ops: Mapping[Nod
         narrow.node.taints &= ~Taint.MUTABLE
         return casts.convert(narrow, FLOAT16, FLOAT32, None)
 
-    results = [
-        v for n, f in working.items() for v in n.outputs if f.output_dtypes[v.index] is FLOAT16
-    ]
+    outputs = (value for node in working for value in node.outputs)
+    results = [v for v in outputs if working[v.node].output_dtypes[v.index] is FLOAT16]
     done = set()
     for value in results:
         if readers := list(value.users):
@@ -38,8 +37,6 @@ def round_around(context: Context, narrowing: Narrowing, narrow_ops: Mapping[Nod
                 context.graph.replace_input(reader, value, new)
     for node, narrowed in working.items():
         pairs = zip(node.inputs, narrowed.input_dtypes, strict=True)
-        inputs = [
-            rounded(v, node) if dtype is FLOAT16 and v not in done else v for v, dtype in pairs
-        ]
+        inputs = [rounded(v, node) if t is FLOAT16 and v not in done else v for v, t in pairs]
         context.graph.set_inputs(node, inputs)
     casts.remove_unread_constants()

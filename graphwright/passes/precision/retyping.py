@@ -37,9 +37,7 @@ def retype(context: Context, changes: Mapping[Node, Op]) -> None:
     readers = dict.fromkeys((*changes, *(user for value in outputs for user in value.users)))
     # An unknown op says nothing of its types, so these are taken from its neighbours.
     had = {node: node.op.input_dtypes or [v.dtype for v in node.inputs] for node in readers}
-    wanted = {
-        node: changes[node].input_dtypes if node in changes else had[node] for node in readers
-    }
+    wanted = had | {node: op.input_dtypes for node, op in changes.items()}
     for node, op in changes.items():
         _set_op(context, node, op)
     stored = _store_constants(context, wanted)

@@ -27,10 +27,7 @@ def widen_module(main: Context) -> None:
     inner = (Context(workspace, f.body, f, skipped=main.skipped) for f in functions if f.body)
     contexts = [main, *inner]
     widener = _Widener(workspace, contexts)
-    changed: list[Node] = []
-    for context in contexts:
-        changed += widener.widen(context)
-    if changed:
+    if changed := [node for context in contexts for node in widener.widen(context)]:
         main.record(USE_FLOAT32, *changed)
 
 
@@ -56,15 +53,10 @@ class _Widener:
                 fixed.update((function.name, *calls.callees(function)))
             elif "api_implements" in function.attrs:
                 fixed.add(function.name)
-        callers = [
-            n for context in contexts for n in context.graph.nodes.values() if n.op.functions
-        ]
+        callers = [n for each in contexts for n in each.graph.nodes.values() if n.op.functions]
         for node in callers:
-            if (
-                retyping.is_pinned(self._workspace, node)
-                or isinstance(node.op, DirectCall)
-                or not isinstance(node.op, Functional)
-            ):
+            states_types = isinstance(node.op, Functional) and not isinstance(node.op, DirectCall)
+            if not states_types or retyping.is_pinned(self._workspace, node):
                 fixed.update(node.op.functions)
         groups = [set(node.op.functions) for node in callers]
         while mixed := [names for names in groups if names & fixed and names - fixed]:
@@ -108,8 +100,7 @@ class _Widener:
         return list(changes)
 
     def _widened(self, op: Op) -> Op | None:
-        """Give the float32 version of a 16-bit op. Constants have none: they follow their
-        readers."""
+        """Give the float32 version of a 16-bit op. A constant follows its readers instead."""
         if op.signature is None or op.name == "Const":
             return None
         attrs = {key: _wide(value) for key, value in op.attrs.items()}
