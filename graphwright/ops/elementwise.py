@@ -29,12 +29,12 @@ class Row:
         kernel: Callable[..., Any],
         accepts: DTypes,
         exact_for: DTypes = NO_TYPE,
-        follow: Callable[[Dim, Dim], Dim] | None = None,
+        on_sizes: Callable[[Dim, Dim], Dim] | None = None,
         **traits: Any,
     ) -> None:
         self.kernel = kernel
         """Gets its operands in double precision, except for the types in `exact_for`."""
-        self.follow = follow
+        self.on_sizes = on_sizes
         """The same operation on symbolic sizes."""
         self.traits = {"accepts": accepts, "exact_for": exact_for, **traits}
 
@@ -102,8 +102,8 @@ class Binary(Tabled):
         return TensorType(dtype, shape, self._items(x.items, y.items, x.shape == y.shape))
 
     def _items(self, xs: Shape, ys: Shape, same_shape: bool) -> Shape | None:
-        follow, dtype = self.row.follow, self.operand_dtype
-        if follow is None or dtype not in _INDEX_LIMITS:
+        on_sizes, dtype = self.row.on_sizes, self.operand_dtype
+        if on_sizes is None or dtype not in _INDEX_LIMITS:
             return None
         if len(xs) == 1:
             xs *= len(ys)
@@ -111,7 +111,7 @@ class Binary(Tabled):
             ys *= len(xs)
         elif not same_shape:
             return None
-        return tuple(fitting(item, dtype) for item in map(follow, xs, ys))
+        return tuple(fitting(item, dtype) for item in map(on_sizes, xs, ys))
 
     def compute(self, *operands: Array) -> Computed:
         require_broadcastable(*operands)

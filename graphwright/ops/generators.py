@@ -16,7 +16,7 @@ from graphwright.ops.strict import decline
 
 
 def _uniform(dtype: DType, shape: Shape | None, item: Dim) -> TensorType:
-    if item is None or not indices.is_followed(dtype, shape):
+    if item is None or not indices.is_tracked(dtype, shape):
         return TensorType(dtype, shape)
     return TensorType(dtype, shape, (item,) * math.prod(shapes.all_ints(shape) or ()))
 

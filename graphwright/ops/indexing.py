@@ -60,7 +60,7 @@ class Gather(Gathering):
         if x.shape is None or where.shape is None or axis is None:
             return None
         axis, batch, shape = _layout(x.shape, where.shape, axis, self.attr("batch_dims") or 0)
-        if not x.items or batch or not indices.is_followed(x.dtype, shape):
+        if not x.items or batch or not indices.is_tracked(x.dtype, shape):
             return x.with_shape(shape)
         static, wanted = shapes.all_ints(x.shape), where.ints
         if static is None or wanted is None or not all(0 <= i < static[axis] for i in wanted):

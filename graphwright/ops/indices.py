@@ -1,4 +1,4 @@
-"""Operands that hold sizes, axes and positions, and the contents that shape rules follow."""
+"""Operands that hold sizes, axes and positions, and the contents that shape rules track."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ def resized(shape: Shape, axis: int, size: Dim) -> Shape:
     return (*shape[:axis], size, *shape[axis + 1 :])
 
 
-def is_followed(dtype: DType, shape: Shape | None) -> bool:
+def is_tracked(dtype: DType, shape: Shape | None) -> bool:
     """Whether a value of this type may have `items`."""
     if dtype.kind not in shapes.ITEM_KINDS:
         return False

@@ -20,7 +20,7 @@ from graphwright.ops.registry import derive, register
 def _joined(parts: Sequence[TensorType], shape: Shape, axis: int) -> TensorType:
     """The type of `parts` laid side by side along `axis` of `shape`."""
     dtype = parts[0].dtype
-    if not any(part.items for part in parts) or not indices.is_followed(dtype, shape):
+    if not any(part.items for part in parts) or not indices.is_tracked(dtype, shape):
         return TensorType(dtype, shape)
     static, contents = shapes.all_ints(shape), [indices.entries(part) for part in parts]
     assert static is not None

@@ -95,7 +95,7 @@ class FusedBatchNorm(BatchNorm):
         return outputs[: len(self.output_dtypes)]
 
     def run(self, x: Array, scale: Array, offset: Array, mean: Array, variance: Array) -> Computed:
-        """The reserves hold the mean and the variance that were used."""
+        """Normalize, and put the mean and the variance that were used in the reserves."""
         xp = namespace(x, scale, offset, mean, variance)
         axes, along = self.axes(x)
         wide = widened(x)

@@ -1,4 +1,4 @@
-"""Ops that permute a tensor's elements: reversals, rotations and moves of spatial blocks."""
+"""Ops that permute: reversals, rotations, moves of spatial blocks, and changes of data format."""
 
 from __future__ import annotations
 
@@ -144,7 +144,7 @@ class _DepthBlocks(Formatted, DataMovement, abc.ABC):
 
     @abc.abstractmethod
     def sizes(self, height: Dim, width: Dim, channels: Dim) -> Shape:
-        """The result's height, width and channels."""
+        """Compute the result's height, width and channels."""
 
     def infer(self, x: TensorType) -> Inferred:
         if self.data_format == "NHWC":
@@ -158,7 +158,7 @@ class _DepthBlocks(Formatted, DataMovement, abc.ABC):
 
     @abc.abstractmethod
     def split(self, image: tuple[int, ...], result: tuple[int, ...]) -> tuple[int, ...]:
-        """The input as six axes, of which the third and the fourth trade places."""
+        """Give the input six axes, of which the third and the fourth trade places."""
 
     def compute(self, x: Array) -> Computed:
         if self.data_format != "NHWC":

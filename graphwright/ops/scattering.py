@@ -126,7 +126,7 @@ class DynamicStitch(Indexing):
             return None
         known = [positions for where in places if (positions := where.ints) is not None]
         last = max((i for positions in known for i in positions), default=-1)
-        if len(known) == self.N and row == () and indices.is_followed(parts[0].dtype, (last + 1,)):
+        if len(known) == self.N and row == () and indices.is_tracked(parts[0].dtype, (last + 1,)):
             written: dict[int, Dim] = {}
             for at, part in zip(known, parts, strict=True):
                 written.update(zip(at, part.items or [None] * len(at), strict=True))

@@ -72,8 +72,8 @@ def _resolved(source: Shape | None, target: Shape) -> Shape:
 
 
 def _reshaped(x: TensorType, shape: Shape) -> TensorType:
-    is_followed = x.items is not None and shapes.all_ints(shape) is not None
-    return TensorType(x.dtype, shape, x.items if is_followed else None)
+    is_tracked = x.items is not None and shapes.all_ints(shape) is not None
+    return TensorType(x.dtype, shape, x.items if is_tracked else None)
 
 
 class Rearrangement(DataMovement):

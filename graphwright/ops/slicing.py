@@ -116,7 +116,7 @@ class Masked(Op):
         return [(part, 1 if part is None else next(sizes)) for part in parts]
 
     def entries_by_axis(self, length: int, rank: int) -> list[int | None] | None:
-        """For each axis, which of the `length` entries cuts it, or None if none does.
+        """Say for each axis which of the `length` entries cuts it, or None if none does.
 
         The result is None if the subscript adds an axis, or does not fit the rank.
         """
@@ -133,7 +133,7 @@ class Masked(Op):
         return entry is not None and bool(self.shrink_axis_mask >> entry & 1)
 
     def masks_for(self, entries: Sequence[int | None]) -> dict[str, int]:
-        """The masks of a subscript made of these entries, where None takes a whole axis."""
+        """Make the masks of a subscript of these entries, where None takes a whole axis."""
 
         def mask(old: int, whole: int) -> int:
             return sum((whole if e is None else old >> e & 1) << i for i, e in enumerate(entries))

@@ -60,7 +60,7 @@ class WindowDimension(NamedTuple):
         return self.pads(1, window) if self.padding or self.stride == 1 else None
 
     def pads(self, size: int, window: int) -> tuple[int, int]:
-        """The padding before and after an axis of this size."""
+        """Compute the padding before and after an axis of this size."""
         if self.padding is not None:
             return self.padding
         missing = max((size - 1) // self.stride * self.stride + self.extent(window) - size, 0)
@@ -132,7 +132,7 @@ class Sliding(Formatted, Numeric):
         return tuple(map(WindowDimension.positions, self.dimensions(), image[self.spatial], window))
 
     def known_pads(self, image: Shape | None, window: Sizes) -> list[tuple[int, int]] | None:
-        """The padding of each spatial axis, unless it depends on a size that is not known."""
+        """Compute the padding of each spatial axis, unless it depends on an unknown size."""
         sizes = (image if image and len(image) == self.rank else (None,) * self.rank)[self.spatial]
         found = list(map(WindowDimension.known_pads, self.dimensions(), sizes, window))
         return None if None in found else [pair for pair in found if pair]
