@@ -81,14 +81,13 @@ def required_effects(function: Function, caller: Op) -> list[Node]:
     TensorFlow prunes a body that it inlines to its results and control outputs. Any other body
     runs all its stateful ops too, which old functions without control outputs rely on.
     """
-    assert function.body is not None
     if isinstance(caller, Call):
         is_inlined = bool(function.control_results) and not isinstance(caller, DirectCall)
     else:
         is_inlined = caller.attr("_lower_using_switch_merge")
     stateful = (
         node
-        for node in function.body.nodes.values()
+        for node in function.graph.nodes.values()
         if node.op.signature and node.op.signature.is_stateful and node.op.effect is Effect.WRITES
     )
     return [*function.control_results, *(() if is_inlined else stateful)]

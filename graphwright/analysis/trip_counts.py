@@ -23,12 +23,12 @@ def trip_count(
         node = _source(test)
         if node.op.name == "LogicalAnd" and len(tests) < _MOST_TESTS:
             tests += node.inputs
-        elif node.op.name in ("Less", "LessEqual") and len(node.inputs) == 2:
+        elif (is_inclusive := node.op.name == "LessEqual") or node.op.name == "Less":
             counter, bound = node.inputs
             seen = types.get(counter), successor(_source(counter)), types.get(bound)
             numbers = [known.ints[0] for known in seen if known and known.ints]
             if len(numbers) == 3 and (step := numbers[1] - numbers[0]) > 0:
-                distance = numbers[2] - numbers[0] + (node.op.name == "LessEqual")
+                distance = numbers[2] - numbers[0] + is_inclusive
                 counts.append(max(0, -(-distance // step)))
     return min(counts, default=None)
 

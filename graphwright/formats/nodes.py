@@ -17,7 +17,7 @@ _NAME, _OP, _INPUT, _DEVICE, _ATTR = 1, 2, 3, 4, 5
 _SHAPE_HINT = "_output_shapes"
 _CACHED_BYTES = 1024
 _SHOWN_ELEMENTS = 16
-_FRAMES_PER_LENGTH = 4
+_TEMPLATES_PER_LENGTH = 4
 
 Unlinked: TypeAlias = tuple[Node, list[str]]
 """A node, and its inputs as the file spells them."""
@@ -33,7 +33,7 @@ class NodeReader:
         self._tails: dict[tuple[bytes, bytes | frozenset[bytes]], _Tail] = {}
         """By an op's name, and the remainder's bytes or, as maps have no order, its fields."""
         self._entries: dict[bytes, tuple[str, Any]] = {}
-        self._frames: dict[int, list[tensors.Frame]] = {}
+        self._templates: dict[int, list[tensors.Template]] = {}
 
     def read(self, view: memoryview) -> Unlinked:
         """Make a node without edges from an encoded NodeDef."""
@@ -104,8 +104,8 @@ class NodeReader:
             entry = bytes(entry)
             if known := self._entries.get(entry):
                 return known
-        for frame in self._frames.get(len(entry), ()):
-            if tensor := frame.read(entry):
+        for template in self._templates.get(len(entry), ()):
+            if tensor := template.read(entry):
                 return "value", tensor
         parts = {number: (at, stop) for number, _, _, at, stop in wire.fields(entry)}
         key, value = (entry[slice(*parts.get(number, (0, 0)))] for number in (1, 2))
@@ -113,8 +113,9 @@ class NodeReader:
         if small:
             self._entries[entry] = known
         if known[0] == "value" and type(known[1]) is Tensor and parts[2][1] == len(entry):
-            frames = self._frames.setdefault(len(entry), [])
-            frames[:] = [*tensors.Frame.around(known[1], entry), *frames[:_FRAMES_PER_LENGTH]]
+            templates = self._templates.setdefault(len(entry), [])
+            templates[_TEMPLATES_PER_LENGTH:] = []
+            templates[:0] = tensors.Template.around(known[1], entry)
         return known
 
 

@@ -32,10 +32,10 @@ _LIST_FIELDS = {
 _QUANTIZED_BYTES = {11: 1, 12: 1, 13: 4, 15: 2, 16: 2}
 
 
-class Frame(NamedTuple):
+class Template(NamedTuple):
     """The bytes before a dense tensor's content, in a message that ends with that content.
 
-    Weights of one type and shape have the same frame, so it need not be parsed again.
+    Weights of one type and shape have the same template, so it need not be parsed again.
     """
 
     prefix: bytes
@@ -44,8 +44,8 @@ class Frame(NamedTuple):
     example: Tensor
 
     @staticmethod
-    def around(tensor: Tensor, message: Buffer) -> list[Frame]:
-        """The frame of a tensor that was decoded from the end of this message, if it has one."""
+    def around(tensor: Tensor, message: Buffer) -> list[Template]:
+        """The template of a tensor that was decoded from the end of this message, if it has one."""
         encoded, size = tensor.encoded, tensor.stored_bytes
         if not encoded or tensor.dtype.numpy in (None, object):
             return []
@@ -54,10 +54,10 @@ class Frame(NamedTuple):
         if last[:2] != (_CONTENT, wire.DELIMITED) or last[3] != head or not size:
             return []
         prefix = bytes(message[: start + head])
-        return [Frame(prefix, start, tensor)] if prefix[start:] == encoded[:head] else []
+        return [Template(prefix, start, tensor)] if prefix[start:] == encoded[:head] else []
 
     def read(self, message: Buffer) -> Tensor | None:
-        """The tensor in a message of the same length, if that has this frame."""
+        """The tensor in a message of the same length, if that has this template."""
         prefix, start, example = self
         if message[: len(prefix)] != prefix:
             return None

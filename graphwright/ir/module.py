@@ -29,6 +29,12 @@ class Function:
     opaque_references: tuple[str, ...] = ()
     """The names that a function without a body may call."""
 
+    @property
+    def graph(self) -> Graph:
+        """The body of a function that is known to have one."""
+        assert self.body is not None
+        return self.body
+
     def references(self) -> list[str]:
         """Names that may be functions of the library: a direct call uses one as its op."""
         if self.body is None:

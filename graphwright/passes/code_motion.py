@@ -97,9 +97,7 @@ def _rebuilt(
 ) -> Function:
     """Copy a branch with its region inside. It takes the operands that stay, then `added`."""
     copy = copying.clone(workspace, branch, "sunk")
-    graph = copy.body
-    assert graph is not None
-    passed = list(zip(old, copy.arguments, strict=True))
+    graph, passed = copy.graph, list(zip(old, copy.arguments, strict=True))
     inside = {value: argument.outputs[0] for value, argument in passed if value.node not in moved}
     copy.arguments = [argument for value, argument in passed if value.node not in moved]
     for value in added:

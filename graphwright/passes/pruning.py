@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from graphwright.analysis.reachability import ancestors
 from graphwright.ir import Effect, Node, Role
-from graphwright.ops import names_of
 from graphwright.ops.collectives import Collective
 from graphwright.ops.control_flow import Switch, While
-from graphwright.ops.sources import StopGradient
+from graphwright.ops.registry import class_of, names_of
+from graphwright.ops.sources import Identity, IdentityN, StopGradient
 from graphwright.rewrite import EXACT, Context, declare, edits, worklist
 
 RELEASE_CONTROL_RESULT = declare(
@@ -24,8 +24,8 @@ DROP_UNREAD_PORTS = declare(
 MAX_FORWARDED_CONTROLS = 32
 """Forwarding more would take quadratic time along a chain whose every link adds one."""
 
-_IDENTITIES = frozenset(("Identity", "IdentityN"))
-_WITH_STOP_GRADIENTS = _IDENTITIES.union(names_of(StopGradient))
+_VIEWS = frozenset(name for name in names_of(Identity, IdentityN) if class_of(name).is_view)
+_DIFFERENTIABLE_VIEWS = _VIEWS.difference(names_of(StopGradient))
 
 
 def run(context: Context) -> None:
@@ -70,7 +70,7 @@ def _remove_unneeded(context: Context) -> None:
 
 def remove_identities(context: Context, key: str) -> None:
     """Bypass the Identities that have changed since the pass that `key` names last ran."""
-    names = _IDENTITIES if context.workspace.keep_gradients else _WITH_STOP_GRADIENTS
+    names = _DIFFERENTIABLE_VIEWS if context.workspace.keep_gradients else _VIEWS
     for node in worklist(context, key, names):
         if node.role or node.op.effect or not node.inputs:
             continue

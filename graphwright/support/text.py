@@ -24,7 +24,8 @@ M = TypeVar("M", bound=Message)
 
 _BINARY = re.compile(r"[\x00-\x08\x0e-\x1f]|\A[^#][^\x00-\x7f]")
 """A control character, or a start that shows a binary message misread as UTF-16."""
-_PREFIX_LENGTH = 2**16
+_PREFIX_LENGTHS = 2**8, 2**16
+"""Nearly every binary file shows in the short one."""
 _FIRST_FIELDS, _FIRST_TOKENS = 8, 2000
 _EXCERPT, _LONGEST_CAUSE = 30, 140
 _OUR_PACKAGE, _TENSORFLOW_PACKAGE = "graphwright.tf.", "tensorflow."
@@ -71,7 +72,7 @@ def check_size(size: int, limit: int, origin: str, what: str) -> None:
 def decode(data: bytes | memoryview) -> str | None:
     """Returns the bytes as text with plain newlines, or None if they are binary."""
     encoding = json.detect_encoding(bytes(data[:4]))
-    if _BINARY.search(str(data[:_PREFIX_LENGTH], encoding, "ignore")):
+    if any(_BINARY.search(str(data[:length], encoding, "ignore")) for length in _PREFIX_LENGTHS):
         return None
     try:
         # A byte that is not UTF-8 does no harm in a comment, and keeps its value in a literal.

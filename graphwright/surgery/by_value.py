@@ -113,13 +113,12 @@ class ByValueConverter:
         copy = copying.clone(self._workspace, module.functions[name], "frozen")
         copy.attrs = {k: v for k, v in copy.attrs.items() if k not in _OF_INTERCHANGEABLE_FUNCTIONS}
         self._copies[key] = module.functions[copy.name] = copy
-        assert copy.body is not None
         held: Held = {}
         for index, (dtype, _) in arguments.items():
             argument = copy.arguments[index]
-            copy.body.set_op(argument, self._ops.get("_Arg", {"T": dtype, "index": 0}))
+            copy.graph.set_op(argument, self._ops.get("_Arg", {"T": dtype, "index": 0}))
             held[argument.outputs[0]] = dtype, ShapeAttr(None)  # Other calls may give other shapes.
-        changed = self.convert(copy.body, held)
+        changed = self.convert(copy.graph, held)
         idle = {node for node in changed if not node.op.functions and not node.controls}
         for node in idle.intersection(copy.control_results):
             node.role = 0

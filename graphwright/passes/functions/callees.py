@@ -87,9 +87,8 @@ def _can_move(context: Context, callee: Function) -> bool:
     It may hold no unknown op: outside a function, its outputs have numbers that we do not know.
     """
     workspace = context.workspace
-    assert callee.body is not None
     is_last_call = workspace.options.freeze and workspace.call_sites()[callee.name] == 1
-    return is_last_call and all(node.op.signature for node in callee.body.nodes.values())
+    return is_last_call and all(node.op.signature for node in callee.graph.nodes.values())
 
 
 def should_inline(context: Context, call: Node, callee: Function) -> bool:
@@ -114,8 +113,7 @@ def should_inline(context: Context, call: Node, callee: Function) -> bool:
 
 @copying.memoized
 def _may_have_dead_nodes(context: Context, function: Function) -> bool:
-    assert function.body is not None
-    return any(node.op.effect is Effect.FLOW for node in function.body.nodes.values())
+    return any(node.op.effect is Effect.FLOW for node in function.graph.nodes.values())
 
 
 @copying.memoized
@@ -124,9 +122,8 @@ def _has_unawaited_effect(context: Context, function: Function) -> bool:
 
     A call runs such an effect, but TensorFlow may prune it once it has lowered an If or While.
     """
-    assert function.body is not None
     awaited = ancestors([*function.results, *function.control_results])
-    writers = [node for node in function.body.nodes.values() if node.op.effect is Effect.WRITES]
+    writers = [node for node in function.graph.nodes.values() if node.op.effect is Effect.WRITES]
     nested = [name for node in writers for name in node.op.functions]
     return not awaited.issuperset(writers) or may_lose_effect(context, nested)
 

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 from typing import TypeVar
 
 from graphwright.analysis.effects import reads_mutable
+from graphwright.analysis.traversal import closure
 from graphwright.ir import DType, Effect, Function, Graph, Node, Op, Role, Value
 from graphwright.ops.sources import Const
 from graphwright.ops.state import InPlace
 from graphwright.rewrite import Context, Workspace
 
 _Result = TypeVar("_Result")
-_Visit = Callable[[Context, str], tuple[bool, Iterable[str]]]
+_Visit = Callable[[Context, str], tuple[bool, Collection[str]]]
 """Tells whether the named function has some property, and lists the functions to visit next."""
 
 _BYTES_PER_NODE = 100
@@ -48,19 +50,19 @@ def holds_transitively(context: Context, name: str, visit: _Visit) -> bool:
     The answer is kept for all functions on the way, so a chain of calls takes linear time.
     """
     known: dict[str, bool] = context.workspace.cache.setdefault(visit, {})
-    callers: dict[str, list[str]] = {name: []}
-    found = []
-    for each in (pending := [name]):
-        has_it, callees = (known[each], ()) if each in known else visit(context, each)
-        found += [each] * has_it
-        for callee in callees:
-            pending += [callee] * (callee not in callers)
-            callers.setdefault(callee, []).append(each)
-    known.update(dict.fromkeys(pending, False))
-    for each in found:
-        if not known[each]:
-            known[each] = True
-            found += callers[each]
+    callers: dict[str, list[str]] = defaultdict(list)
+    holders = []
+
+    def callees(each: str) -> Collection[str]:
+        has_it, names = (known[each], ()) if each in known else visit(context, each)
+        if has_it:
+            holders.append(each)
+        for callee in names:
+            callers[callee].append(each)
+        return names
+
+    known.update(dict.fromkeys(closure([name], callees), False))
+    known.update(dict.fromkeys(closure(holders, callers.__getitem__), True))
     return known[name]
 
 
@@ -84,7 +86,7 @@ def has_private_state(context: Context, function: Function) -> bool:
     return holds_transitively(context, function.name, _private_state)
 
 
-def _private_state(context: Context, name: str) -> tuple[bool, Iterable[str]]:
+def _private_state(context: Context, name: str) -> tuple[bool, Collection[str]]:
     if context.workspace.effects.of(name) <= Effect.READS:
         return False, ()
     function = context.workspace.module.functions.get(name)
@@ -105,8 +107,7 @@ def _owns_state(op: Op) -> bool:
 @memoized
 def _size(context: Context, function: Function) -> tuple[int, int]:
     """Estimate the bytes of the function's body in a file, and count the names among them."""
-    assert function.body is not None
-    nodes = [node for node in function.body.nodes.values() if node.op.name != "_Arg"]
+    nodes = [node for node in function.graph.nodes.values() if node.op.name != "_Arg"]
     constants = sum(node.op.value.stored_bytes for node in nodes if type(node.op) is Const)
     names = [named.name for node in nodes for named in (node, *node.predecessors())]
     return constants + _BYTES_PER_NODE * len(nodes) + sum(map(len, names)), len(names)
@@ -163,9 +164,8 @@ def _called_by(function: Function) -> list[str]:
 
 def add_argument(workspace: Workspace, function: Function, stem: str, dtype: DType) -> Value:
     """Append an argument to a function, and return its value."""
-    assert function.body is not None
     op = workspace.ops.get("_Arg", {"T": dtype, "index": 0})
-    argument = function.body.add(f"{stem}_{len(function.arguments)}", op)
+    argument = function.graph.add(f"{stem}_{len(function.arguments)}", op)
     argument.role = Role.KEPT | Role.PINNED
     function.arguments.append(argument)
     return argument.outputs[0]
@@ -173,9 +173,8 @@ def add_argument(workspace: Workspace, function: Function, stem: str, dtype: DTy
 
 def clone(workspace: Workspace, function: Function, suffix: str) -> Function:
     """Copy a function under a new name. The caller edits the copy, then registers it."""
-    assert function.body is not None
     graph = Graph()
-    copies = {node: graph.add_clone(node, node.name) for node in function.body.nodes.values()}
+    copies = {node: graph.add_clone(node, node.name) for node in function.graph.nodes.values()}
     for node, copy in copies.items():
         graph.set_inputs(copy, [copies[value.node].outputs[value.index] for value in node.inputs])
         graph.set_controls(copy, [copies[control] for control in node.controls])

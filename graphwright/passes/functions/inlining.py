@@ -29,9 +29,8 @@ def scope_of(call: Node) -> str:
 
 def inline(context: Context, call: Node, callee: Function) -> list[Node]:
     """Inline the call, and return the nodes that were copied from the body."""
-    assert callee.body is not None
     copying.update_call_sites(
-        context.workspace, call.op, (n.op for n in callee.body.nodes.values())
+        context.workspace, call.op, (n.op for n in callee.graph.nodes.values())
     )
     start = edits.start_controls(context, call)
     copies, results = _copy_body(context, call, callee, start)
@@ -50,7 +49,6 @@ def _copy_body(
     context: Context, call: Node, callee: Function, start: list[Node]
 ) -> tuple[dict[Node, Node], list[Value]]:
     """Copy the body. Returns each node's copy, and the values that the copies return."""
-    assert callee.body is not None
     workspace, scope = context.workspace, scope_of(call)
 
     @functools.cache
@@ -61,7 +59,7 @@ def _copy_body(
     copies: dict[Node, Node] = {}
     started: set[Node] = set()
     boundary = {*callee.arguments, *callee.results}
-    for node in callee.body.ordered():
+    for node in callee.graph.ordered():
         if node in boundary:
             continue
         controls = [copies[control] for control in node.controls if control in copies]

@@ -58,15 +58,14 @@ def specialize(context: Context, call: Node, callee: Function) -> None:
 
 def _make(workspace: Workspace, variant: _Variant) -> Function:
     copy = copying.clone(workspace, variant.function, "specialized")
-    assert copy.body is not None
     for index, tensor in variant.constants:
-        copy.body.set_op(copy.arguments[index], workspace.ops.constant(tensor))
+        copy.graph.set_op(copy.arguments[index], workspace.ops.constant(tensor))
         copy.arguments[index].role = 0
     copy.arguments = [node for node in copy.arguments if node.op.name == "_Arg"]
     kept = dict.fromkeys(copy.results[index] for index in variant.results)
     for result in copy.results:
         if result not in kept:
-            copy.body.remove(result)
+            copy.graph.remove(result)
     copy.results = list(kept)
     copying.register(workspace, copy)
     return copy

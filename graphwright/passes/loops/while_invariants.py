@@ -44,13 +44,12 @@ def with_functions(
 
 def _invariants(context: Context, loop: Node, body: Function) -> dict[Node, None]:
     """Find the body's nodes that can be computed before the loop, in topological order."""
-    assert body.body is not None
     workspace = context.workspace
     types = _invariant_variables(loop, body)
     needed = ancestors([*body.results, *body.control_results])
     runs = entry_condition.of_while(context, loop)
     found: dict[Node, None] = {}
-    for node in body.body.ordered():
+    for node in body.graph.ordered():
         if node.controls or node not in needed or not all(v in types for v in node.inputs):
             continue
         operands = [types[value] for value in node.inputs]
@@ -99,12 +98,11 @@ def _rebuild(
     copies = _copy_before(context, loop, body, invariants)
     initial = [copies[node.outputs[0]] for node in live_out]
     cond, body = (copying.clone(workspace, function, "hoisted") for function in (cond, body))
-    assert body.body is not None
     for node in live_out:
-        _add_loop_variable(workspace, cond, body, body.body.nodes[node.name].outputs[0])
-    for node in [body.body.nodes[node.name] for node in reversed(invariants)]:
+        _add_loop_variable(workspace, cond, body, body.graph.nodes[node.name].outputs[0])
+    for node in [body.graph.nodes[node.name] for node in reversed(invariants)]:
         if not node.has_readers and not node.control_successors:
-            body.body.remove(node)
+            body.graph.remove(node)
     for function in (cond, body):
         copying.register(workspace, function)
     attrs = {"T": loop.op.attrs["T"] + tuple(value.dtype for value in initial)}
@@ -133,9 +131,8 @@ def _add_loop_variable(workspace: Workspace, cond: Function, body: Function, val
     """Give both functions one more argument, which the body reads for `value` and returns."""
     copying.add_argument(workspace, cond, "hoisted", value.dtype)
     argument = copying.add_argument(workspace, body, "hoisted", value.dtype)
-    assert body.body is not None
-    body.body.replace_uses(value, argument)
+    body.graph.replace_uses(value, argument)
     op = workspace.ops.get("_Retval", {"T": value.dtype, "index": 0})
-    result = body.body.add(f"result:{argument.node.name}_out", op, [argument])
+    result = body.graph.add(f"result:{argument.node.name}_out", op, [argument])
     result.role = Role.KEPT | Role.PINNED
     body.results.append(result)

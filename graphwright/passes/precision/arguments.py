@@ -118,11 +118,10 @@ def _narrowed(
 ) -> Function:
     """Clone a function with 16-bit arguments. It casts them up, which this pass later undoes."""
     copy = copying.clone(workspace, function, str(dtype))
-    assert copy.body is not None
     nodes = [node for position in positions for node in _aliases(copy.arguments[position])]
     if isinstance(caller, While) and function.name == caller.body.name:
         nodes += [copy.results[position] for position in positions]
     changes = {n: workspace.ops.get(n.op.name, {**n.op.attrs, "T": dtype}) for n in nodes}
-    retyping.retype(Context(workspace, copy.body, copy), changes)
+    retyping.retype(Context(workspace, copy.graph, copy), changes)
     copying.register(workspace, copy)
     return copy

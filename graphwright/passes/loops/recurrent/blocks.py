@@ -30,8 +30,7 @@ def use_kernel(loop: Loop) -> bool:
     context = loop.context
     if context.may_be_differentiated or not kernels.engine(context, loop.node):
         return False
-    assert loop.body.body is not None
-    nodes = loop.body.body.nodes.values()
+    nodes = loop.body.graph.nodes.values()
     has_kernels = all(kernels.engine(context, node) for node in nodes)
     if compilation.is_compiled_function(loop.body) or not has_kernels:
         return False
@@ -60,8 +59,7 @@ def _fits(loop: Loop, cell: Cell) -> bool:
 
 
 def _replace_cell(context: Context, cell: Cell, body: Function) -> None:
-    graph, ops, kind = body.body, context.workspace.ops, {"T": cell.x.dtype}
-    assert graph is not None
+    graph, ops, kind = body.graph, context.workspace.ops, {"T": cell.x.dtype}
     name = cell.new_states[0].node.name
 
     def cloned(value: Value) -> Value:

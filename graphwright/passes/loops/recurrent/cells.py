@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -14,15 +15,7 @@ from graphwright.ops.binary import Add
 from graphwright.ops.joining import Splitting
 from graphwright.ops.slicing import StridedSlice
 from graphwright.passes.loops.recurrent.loop import Loop, SequenceRead, operands
-from graphwright.rewrite import Pattern
 
-_LSTM = Pattern("""
-    Mul(Sigmoid(output), Tanh(maybe(Identity(
-        new_cell := Add(Mul(Sigmoid(forget), cell), Mul(Sigmoid(input), Tanh(candidate)))
-    ))))
-""")
-_GRU = Pattern("Add(Mul(z := Sigmoid(update), hidden), Mul(Sub(one, z), Tanh(candidate)))")
-_RESET_STATE = Pattern("Mul(Sigmoid(reset), state)")
 _MAX_DEPTH = 12
 _ALL = slice(None)
 
@@ -149,22 +142,58 @@ def _cell(loop: Loop, gates: list[Affine], new: list[Value], *more_states: Value
     return Cell(x, read, states, new, gates) if read and is_cell else None
 
 
+def _commuted(value: Value, op_name: str) -> list[list[Value]]:
+    """List the operands of a commutative op in both orders; nothing for another op."""
+    pair = operands(value, op_name)
+    return [pair, pair[::-1]] if pair else []
+
+
+def _gated(value: Value) -> Iterator[tuple[Value, Value]]:
+    """Yield each way to read the value as `Sigmoid(gate) * x`, as the gate and x."""
+    for sigmoid, x in _commuted(value, "Mul"):
+        yield from ((gate, x) for gate in operands(sigmoid, "Sigmoid") or ())
+
+
+def _lstm(loop: Loop, value: Value) -> Iterator[Cell | None]:
+    """Match `Sigmoid(o) * Tanh(new_cell := Sigmoid(f) * cell + Sigmoid(i) * Tanh(candidate))`."""
+    for o, activated in _gated(value):
+        for new_cell in operands(activated, "Tanh") or ():
+            for kept, written in _commuted(new_cell, "Add"):
+                for (f, cell), (i, tanh) in itertools.product(_gated(kept), _gated(written)):
+                    if candidate := operands(tanh, "Tanh"):
+                        gates = _gates(loop, i, f, *candidate, o)
+                        yield _cell(loop, gates, [value, new_cell], cell)
+
+
+def _gru(loop: Loop, value: Value) -> Iterator[Cell | None]:
+    """Match `z * hidden + (1 - z) * Tanh(candidate)`, where z is `Sigmoid(update)`."""
+    for kept, written in _commuted(value, "Add"):
+        for (z, hidden), (rest, tanh) in itertools.product(
+            _commuted(kept, "Mul"), _commuted(written, "Mul")
+        ):
+            update, difference = operands(z, "Sigmoid"), operands(rest, "Sub")
+            if update and difference and difference[1] is z and loop.is_number(difference[0], 1):
+                for candidate in _gates(loop, *operands(tanh, "Tanh") or ()):
+                    yield from _with_reset_gate(loop, value, hidden, update[0], candidate)
+
+
+def _with_reset_gate(
+    loop: Loop, value: Value, hidden: Value, update: Value, candidate: Affine
+) -> Iterator[Cell]:
+    """Match a GRU's candidate, which reads the state only as `Sigmoid(reset) * hidden`."""
+    for term in candidate.terms if hidden not in candidate.terms else ():
+        for reset, state in _gated(term):
+            if state is hidden and (gates := _gates(loop, reset, update)):
+                terms = {hidden if x is term else x: w for x, w in candidate.terms.items()}
+                cell = _cell(loop, [*gates, Affine(terms, candidate.bias)], [value])
+                if cell and cell.states[0] is hidden:
+                    yield cell
+
+
 def recognize(loop: Loop, node: Node) -> Iterator[Cell]:
-    """Yield each way to read the node as the new hidden state of a cell."""
-    for match in _LSTM.matches(node):
-        gates = _gates(loop, match["input"], match["forget"], match["candidate"], match["output"])
-        new_states = [*node.outputs, match["new_cell"]]
-        if cell := _cell(loop, gates, new_states, skip_identities(match["cell"])):
-            yield cell
-    for match in _GRU.matches(node):
-        hidden, candidate = skip_identities(match["hidden"]), _affine(loop, match["candidate"])
-        if not candidate or hidden in candidate.terms or not loop.is_number(match["one"], 1):
-            continue
-        for term in candidate.terms:
-            for inner in _RESET_STATE.matches(term.node):
-                gates = _gates(loop, inner["reset"], match["update"])
-                if gates and skip_identities(inner["state"]) is hidden:
-                    terms = {hidden if x is term else x: w for x, w in candidate.terms.items()}
-                    cell = _cell(loop, [*gates, Affine(terms, candidate.bias)], node.outputs)
-                    if cell and cell.states[0] is hidden:
-                        yield cell
+    """Yield each way to read the node as the new hidden state of a cell.
+
+    Any edge may pass through Identities, which a `Pattern` cannot express.
+    """
+    for value in map(skip_identities, node.outputs[:1]):
+        yield from filter(None, itertools.chain(_lstm(loop, value), _gru(loop, value)))

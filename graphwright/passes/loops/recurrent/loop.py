@@ -141,10 +141,9 @@ class Loop:
         body.results = [body.results[i] for i in kept]
         for function in (cond, body):
             function.arguments = [function.arguments[i] for i in kept]
-            assert function.body is not None
             needed = _live_nodes(function, [*function.results, *function.arguments])
-            for dead in [each for each in function.body.nodes.values() if each not in needed]:
-                function.body.remove(dead)
+            for dead in [each for each in function.graph.nodes.values() if each not in needed]:
+                function.graph.remove(dead)
             copying.register(workspace, function)
         attrs = {
             key: tuple(entries[i] for i in kept)
@@ -166,15 +165,14 @@ def _live_nodes(function: Function, roots: list[Node]) -> set[Node]:
     A function without effects loses its control dependencies, such as what is left of a frozen
     variable's read.
     """
-    assert function.body is not None
     effects = [
         n
-        for n in function.body.nodes.values()
+        for n in function.graph.nodes.values()
         if n.op.effect >= Effect.READS and n.op.name != "_Retval"
     ]
     if not effects:
-        for node in function.body.nodes.values():
+        for node in function.graph.nodes.values():
             if node.controls and node.inputs:
-                function.body.set_controls(node, ())
+                function.graph.set_controls(node, ())
         function.control_results = []
     return ancestors([*roots, *effects, *function.control_results])

@@ -18,8 +18,7 @@ HOIST_PROJECTION = declare(
 
 def hoist(loop: Loop) -> None:
     """Replace one input sequence of the loop by its product with the weights, plus the bias."""
-    assert loop.body.body is not None
-    reads = [node for node in loop.body.body.nodes.values() if node.op.name == "TensorListGetItem"]
+    reads = [node for node in loop.body.graph.nodes.values() if node.op.name == "TensorListGetItem"]
     for read in reads if not (loop.node.role or loop.node.taints & Taint.FLOW) else ():
         element, product = loop.element(read.outputs[0]), _only_successor(read)
         if (
@@ -81,12 +80,9 @@ def _hoist(loop: Loop, element: SequenceRead, read: Node, product: Node) -> bool
 def _read_products(
     context: Context, read_name: str, last_name: str, width: int, body: Function
 ) -> None:
-    graph = body.body
-    assert graph is not None
-    read = graph.nodes[read_name]
-    shape = graph.add(
-        f"{read_name}/shape", context.workspace.ops.constant(Tensor.of([-1, width], dtypes.INT32))
-    )
+    graph, read = body.graph, body.graph.nodes[read_name]
+    dims = context.workspace.ops.constant(Tensor.of([-1, width], dtypes.INT32))
+    shape = graph.add(f"{read_name}/shape", dims)
     graph.set_inputs(read, [*read.inputs[:2], *shape.outputs])
     graph.replace_uses(graph.nodes[last_name].outputs[0], read.outputs[0])
     # What the file said of their shapes no longer holds.
