@@ -6,7 +6,7 @@ from typing import Any
 
 from graphwright.ir import Node, Op, Role, Unsupported, Value
 from graphwright.ops.fused import Fused
-from graphwright.rewrite import ROUNDING, Builder, Context, Feature, declare, edits
+from graphwright.rewrite import ROUNDING, Builder, Context, Feature, commit, declare, edits
 
 UNFUSE = declare(
     "unfuse", ROUNDING, "A fused op of the input becomes the plain ops that it stands for."
@@ -45,7 +45,7 @@ def _unfuse(context: Context, node: Node) -> None:
         context.skip(node, str(error) or "it has too few operands")
         edits.remove_unused(context, b.created[::-1])
         return
-    for made in b.created if node.controls else ():
-        context.graph.add_controls(made, node.controls)
-    edits.replace_with_identity(context, node, results, ())
-    context.record(UNFUSE, node)
+    if not node.role:  # A lone result takes the node's name.
+        results = results[: 1 + max((x.index for x in node.outputs if x.users), default=0)]
+    if commit(b, results):
+        context.record(UNFUSE, node)

@@ -30,6 +30,7 @@ def set_activation(graph, _, parameters):
     graph.node[-1].op = parameters["op"].s.decode()
 
 
+@pytest.mark.fires("rewrite_graph")
 def test_a_pass_gets_its_parameters_and_runs_after_the_built_in_ones():
     register("activation", set_activation)
     config = (

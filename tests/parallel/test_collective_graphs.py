@@ -32,6 +32,7 @@ def after_bucketing(replica, config=None, **options):
 
 
 @pytest.mark.parametrize("reduce", [all_reduce, first_all_reduce])
+@pytest.mark.fires("merge_all_reduces", settles=False)  # No CSE comes after it.
 def test_all_reduces_merge_up_to_the_bucket_size(reduce):
     def replica(x):
         return [reduce(x * i, i) for i in range(1, 7)]
@@ -52,6 +53,7 @@ def test_all_reduces_merge_up_to_the_bucket_size(reduce):
     ],
     ids=["dependent", "merge", "final", "group", "dtype", "unsized"],
 )
+@pytest.mark.declines("merge_all_reduces")
 def test_unlike_all_reduces_stay_apart(second):
     assert reduces(after_bucketing(lambda x: [first := all_reduce(x), second(x, first)])) == 2
 

@@ -72,6 +72,7 @@ def test_five_steps(model, count, target, executor):
 
 
 @pytest.mark.parametrize("model", MODELS)
+@pytest.mark.fires("lower_to_replicas")
 def test_mirrors_stay_equal_in_a_plain_session(model):
     network, losses, variables = reference(model)
     optimized = lowered(network, 4)

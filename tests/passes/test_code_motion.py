@@ -11,6 +11,7 @@ def operands(taken=True):
 
 
 @pytest.mark.parametrize("taken", [True, False])
+@pytest.mark.fires("sink_into_branch")
 def test_each_branch_takes_the_work_that_only_it_needs(taken):
     def build():
         p, x, w = operands(taken)
@@ -46,6 +47,7 @@ def test_work_with_another_reader_stays():
     assert (after.ops["MatMul"], after.ops["Neg"]) == (1, 0)
 
 
+@pytest.mark.declines("sink_into_branch")
 def test_what_the_predicate_needs_stays():
     def build():
         _, x, w = operands()

@@ -8,6 +8,7 @@ from tests.support.structure import INIT, controls, flag, only, traced, variable
 CSE = only("common_subgraph_elimination")
 
 
+@pytest.mark.fires("merge_duplicate")
 def test_whole_subgraphs_merge_whatever_the_order_of_commuting_operands():
     def build():
         x, y = vector(), vector("y", 1)
@@ -17,6 +18,7 @@ def test_whole_subgraphs_merge_whatever_the_order_of_commuting_operands():
     assert [ops[name] for name in ("Const", "AddV2", "Mul", "Sin", "Sub")] == [1, 1, 1, 1, 2]
 
 
+@pytest.mark.declines("merge_duplicate")
 def test_strings_do_not_commute():
     def build():
         a, b = (tf.strings.as_string(feed(name, i, np.int32)) for i, name in enumerate("ab"))

@@ -29,6 +29,7 @@ def loop(test, body, start):
 
 
 @both
+@pytest.mark.fires("remove_dead_branch")
 def test_constant_switch_leaves_only_the_taken_side(taken):
     def build():
         x = vector()
@@ -156,6 +157,7 @@ def test_merge_with_a_control_input_stays():
     assert check(build).ops["Merge"] == 1
 
 
+@pytest.mark.declines("remove_dead_branch")
 def test_predicate_that_may_be_fed_is_not_constant():
     def build():
         x, p = vector(), v1.placeholder_with_default(True, (), name="p")
@@ -176,12 +178,14 @@ def _if(predicate, yes, no, x):
 
 
 @pytest.mark.parametrize("selector", [True, False, 2, 0])
+@pytest.mark.fires("call_chosen_branch")
 def test_constant_if_becomes_its_branch(selector):
     result = check(lambda: _if(tf.constant(selector), tf.sin, tf.cos, vector()))
     assert result.outputs == ["Sin(x)" if selector else "Cos(x)"]
     assert not result.functions
 
 
+@pytest.mark.declines("call_chosen_branch")
 def test_if_on_a_vector_tests_emptiness_and_stays():
     assert check(lambda: _if(tf.constant([0]), tf.sin, tf.cos, vector())).ops["If"] == 1
 
@@ -268,6 +272,7 @@ class TestFirstTest:
         assert check(build).rules["skip_loop"] == 1
 
 
+@pytest.mark.fires("skip_loop")
 def test_zero_trip_loop_inside_a_running_one():
     def build():
         y = vector("y", 1)

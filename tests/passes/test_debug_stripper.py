@@ -17,12 +17,18 @@ def debugged(x):
     return tf.sin(after([assertion(x), tf.print(x)], v1.Print(x, [tf.cos(x)])))
 
 
+@pytest.mark.fires(
+    "strip_Assert", "strip_Print", "strip_CheckNumerics", "strip_CheckNumericsV2", "strip_PrintV2"
+)
 def test_debug_ops_go_with_all_that_only_they_read():
     result = check(lambda: debugged(vector()), STRIP)
     assert result.outputs == ["Sin(x)"]
     assert len(result.nodes) == 3
 
 
+@pytest.mark.declines(
+    "strip_Assert", "strip_Print", "strip_CheckNumerics", "strip_CheckNumericsV2", "strip_PrintV2"
+)
 def test_debug_ops_stay_by_default():
     assert check(lambda: debugged(vector())).ops.keys() >= DEBUG_OPS
 

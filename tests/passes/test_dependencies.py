@@ -26,6 +26,7 @@ def read(v, waits):
         return tf.raw_ops.ReadVariableOp(resource=v.handle, dtype=v.dtype, name="final")
 
 
+@pytest.mark.fires("drop_idle_control_edge")
 def test_edges_from_constants_and_placeholders_go():
     def build():
         x = vector()
@@ -36,6 +37,8 @@ def test_edges_from_constants_and_placeholders_go():
 
 
 @pytest.mark.parametrize("length", [2, 60])
+@pytest.mark.fires("drop_implied_control_edge")
+@pytest.mark.declines("bundle_cross_device_controls")
 def test_implied_edges_go(length):
     def build():
         v, chain = variable(), []
@@ -46,6 +49,8 @@ def test_implied_edges_go(length):
     assert controls(check(build, DEPENDENCY, init=INIT), "final") == [f"bump{length - 1}"]
 
 
+@pytest.mark.fires("bypass_unread_node")
+@pytest.mark.declines("unread_node_to_no_op")
 def test_no_ops_and_unread_nodes_are_bypassed():
     def build():
         v = variable()
@@ -58,6 +63,8 @@ def test_no_ops_and_unread_nodes_are_bypassed():
     assert not result.ops["Sin"]
 
 
+@pytest.mark.declines("bypass_unread_node")
+@pytest.mark.fires("unread_node_to_no_op")
 def test_unread_junction_becomes_a_no_op():
     def build():
         v, x = variable(), vector()
@@ -71,6 +78,7 @@ def test_unread_junction_becomes_a_no_op():
 
 
 @pytest.mark.parametrize("taken", [True, False])
+@pytest.mark.declines("drop_idle_control_edge", "drop_implied_control_edge")
 def test_path_through_a_merge_implies_nothing(taken):
     def build():
         v = variable()
@@ -129,6 +137,7 @@ def test_constants_of_branches_and_frames_keep_their_pivots():
     assert sum(bool(node.input) for node in nodes_of(result, "Const")) == 5
 
 
+@pytest.mark.fires("bundle_cross_device_controls")
 def test_edges_from_one_other_device_meet_there():
     def build():
         v = variable()

@@ -72,6 +72,7 @@ def test_a_compiled_recurrent_loop_gets_no_block_kernel():
 
 
 @pytest.mark.parametrize("xla", ["regions", "graph"])
+@pytest.mark.fires("mark_for_xla")
 def test_a_loop_that_gets_marked_for_xla_is_not_fused(xla):
     after = check(lambda: loop(floats("x", 2, 4)), bits=False, target="cpu", xla=xla)
     assert after.nodes["while"].attr["_XlaCompile"].b

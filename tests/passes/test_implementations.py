@@ -24,6 +24,7 @@ def two_ways(device="", other=lambda x, y: x + tf.math.negative(y) * 2.0):
     ("device", "target", "op"),
     [("", "cpu", "Sub"), ("", "gpu", "AddV2"), ("/cpu:0", "gpu", "Sub"), ("", "tpu", "Sub")],
 )
+@pytest.mark.fires("select_implementation")
 def test_the_implementation_for_the_device_is_inlined(device, target, op):
     after = check(lambda: two_ways(device), target=target)
     assert (after.ops[op], after.functions) == (1, {})
@@ -44,6 +45,7 @@ def test_an_implementation_of_other_types_is_skipped():
     assert any("does not take and give the same types" in note for note in after.report.notes)
 
 
+@pytest.mark.declines("select_implementation")
 def test_a_forward_function_stays_with_its_backward_function():
     def build():
         y = two_ways()
@@ -55,6 +57,7 @@ def test_a_forward_function_stays_with_its_backward_function():
 
 
 @pytest.mark.parametrize(("target", "op"), [("cpu", "Sub"), ("gpu", "AddV2"), ("tpu", "Mul")])
+@pytest.mark.fires("resolve_device_index")
 def test_a_device_index_picks_its_branch(target, op):
     def build():
         x, zero = feed("x", noise(0, 3)), feed("zero", np.zeros(3))

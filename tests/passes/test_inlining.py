@@ -23,6 +23,7 @@ from tests.support.structure import (
 )
 
 
+@pytest.mark.fires("inline_call")
 def test_nested_calls_are_inlined_and_their_functions_go():
     inner = traced(lambda x: tf.sin(x))
     outer = traced(lambda x: tf.cos(inner(inner(x))))
@@ -108,6 +109,7 @@ def test_effect_that_nothing_depends_on_is_not_inlined():
 
 
 @pytest.mark.parametrize("depth", [1, 2])
+@pytest.mark.declines("inline_call")
 def test_seeded_generator_is_not_copied(depth):
     def build():
         draw = traced(lambda: tf.raw_ops.RandomUniform(shape=[3], dtype=tf.float32, seed=1))
@@ -192,6 +194,7 @@ def test_function_with_a_library_gradient_keeps_it():
     assert [pair.function_name for pair in result.graph_def.library.gradient] == ["forward"]
 
 
+@pytest.mark.fires("call_library_gradient")
 def test_symbolic_gradient_becomes_the_library_gradient():
     def build():
         x = vector()
@@ -203,6 +206,7 @@ def test_symbolic_gradient_becomes_the_library_gradient():
     assert not result.functions
 
 
+@pytest.mark.declines("call_library_gradient")
 def test_symbolic_gradient_without_a_library_gradient_stays():
     def build():
         x = vector()

@@ -38,6 +38,7 @@ def on_cpu(network, spatial=2, weight=tf.constant, config=TO_NHWC, **options):
 @pytest.mark.parametrize("spatial", [2, 3])
 @pytest.mark.parametrize("trust_shapes", [True, False])
 @pytest.mark.parametrize("how", [{}, {"config": {}, "target": "cpu"}])
+@pytest.mark.fires("move_channels_last")
 def test_a_residual_network_needs_one_transpose(spatial, trust_shapes, how):
     result = on_cpu(Images.residual_network, spatial, trust_shapes=trust_shapes, **how)
     assert result.ops["Transpose"] == 1
@@ -48,6 +49,7 @@ def test_its_norms_fold_once_the_channels_are_last():
     assert not on_cpu(Images.residual_network).ops["FusedBatchNormV3"]
 
 
+@pytest.mark.declines("move_channels_first", "move_channels_last")
 def test_a_portable_graph_keeps_its_format_unless_asked():
     result = built(lambda: Images(True).residual_network()).optimized()
     assert (formats(result), result.ops["Transpose"]) == ({"NCHW"}, 0)
@@ -183,6 +185,7 @@ def test_a_gpu_gets_the_format_of_its_fastest_kernels(hardware, config, expected
     assert all(kernels.get_registered_kernels_for_op(op).kernel for op in result.ops)
 
 
+@pytest.mark.fires("move_channels_first")
 def test_nchw_for_a_cpu_runs_with_onednn(tmp_path):
     network = built(lambda: Images(False).residual_network())
     result = network.optimized({"cpu_layout_conversion": "NHWC_TO_NCHW"})

@@ -34,6 +34,7 @@ kinds = pytest.mark.parametrize("make", [frame, tf.while_loop], ids=["frame", "W
 
 @kinds
 @pytest.mark.parametrize("count", [0, 3])
+@pytest.mark.fires("hoist_invariant")
 def test_chain_that_cannot_fail_moves_out(make, count):
     def build():
         w, x = feed("w", noise(1, 3, 3)), feed("x", noise(2, 3, 3))
@@ -61,6 +62,7 @@ def test_any_float_op_that_broadcasts_safely_moves_out(make, name):
     [tf.add, tf.matmul, lambda a, _: tf.gather(a, 9), lambda a, _: tf.reshape(a, [7])],
     ids=["broadcast", "matmul", "gather", "reshape"],
 )
+@pytest.mark.declines("skip_loop")
 def test_what_may_fail_stays_in_a_loop_that_may_not_run(make, risky):
     def build():
         a = feed("a", noise(1, 2, 3), shape=[None, None])
@@ -162,6 +164,7 @@ def test_while_with_a_seeded_generator_is_not_copied():
 
 
 @kinds
+@pytest.mark.declines("hoist_invariant")
 def test_swapped_variables_are_not_invariant(make):
     def build():
         start = [0, vector(), vector("y", 1), vector("z", 2)]
@@ -225,11 +228,13 @@ def _saved_for_backward():
         return y, tf.gradients(y, x)
 
 
+@pytest.mark.declines("remove_unpopped_push")
 def test_pushes_that_are_popped_stay():
     result = check(_saved_for_backward)
     assert result.ops["StackPushV2"] == result.ops["StackPopV2"] > 0
 
 
+@pytest.mark.fires("remove_unpopped_push")
 def test_push_that_is_never_popped_goes():
     def build():
         stack = tf.raw_ops.StackV2(max_size=-1, elem_type=tf.float32)

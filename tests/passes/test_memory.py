@@ -62,6 +62,7 @@ def measured_peak(network, graph_def):
 
 @pytest.mark.parametrize("config", [{}, level("HEURISTICS"), level("RECOMPUTATION_HEURISTICS")])
 @pytest.mark.parametrize("slots", [20, 14, 11])
+@pytest.mark.fires("recompute", "schedule")
 def test_a_limit_is_met_by_recomputing_little_more_than_does_not_fit(config, slots):
     network = built(gradients)
     result = same(network, config, memory_limit=int((slots + 0.9) * LAYER))
@@ -83,6 +84,7 @@ def test_tensorflow_holds_less_and_keeps_the_copies():
         assert {node.name for node in graph.node} >= set(copies(result, "Tanh"))
 
 
+@pytest.mark.declines("swap", "schedule")
 def test_a_limit_that_is_met_already_changes_nothing():
     network = built(gradients)
     assert (
@@ -229,6 +231,7 @@ def test_the_scope_names_the_readers_of_copies():
     assert copies(same(network, scoped), "Tanh")
 
 
+@pytest.mark.declines("recompute")
 def test_a_hint_on_a_random_op_is_refused():
     def activation(x):
         drawn = tf.raw_ops.RandomUniform(shape=x.shape, dtype=tf.float32, seed=1, name="drawn")
@@ -287,6 +290,9 @@ def _marked_for_swapping(position):
 
 
 @pytest.mark.parametrize("position", [v1.AttrValue(i=1), v1.AttrValue(list={"i": [1]})])
+@pytest.mark.fires("swap")
+@pytest.mark.fires("remove_swap", settles=False)  # The swap's control edge is left, now implied.
+@pytest.mark.declines("remove_swap")
 def test_a_hinted_operand_is_swapped(position):
     network = built(_marked_for_swapping, position)
     result = network.optimized(level("MANUAL"), target="gpu")

@@ -20,6 +20,7 @@ def arithmetic_on_a_shape(repeats=1):
 
 
 @pytest.mark.parametrize(("size", "moves"), [(64, True), (65, False)])
+@pytest.mark.fires("pin_to_host")
 def test_small_work_on_a_shape_moves(size, moves):
     moved = on_host(check(lambda: arithmetic_on_a_shape(size), PIN, target="gpu"))
     assert {"sizes", "repeats"} <= moved

@@ -56,6 +56,7 @@ def test_a_network_computes_in_16_bits(config, dtype, tolerance, target):
             assert any(not each or node.attr["T"].type in each[0] for each in allowed), node
 
 
+@pytest.mark.fires("use_float16")
 def test_a_chain_needs_two_casts_and_half_the_bytes():
     def build():
         x = vectors()
@@ -113,6 +114,7 @@ def test_a_mask_too_large_for_float16_gives_no_nan(masking):
 
 
 @pytest.mark.parametrize(("scale", "why"), [(1e6, "overflow"), (1e-7, "lose their meaning")])
+@pytest.mark.fires("use_bfloat16")
 def test_weights_outside_the_range_stay_and_are_named(scale, why):
     def build():
         return tf.matmul(dense(vectors(), 0), noise(1, 32, 32) * np.float32(scale), name="odd")
@@ -258,6 +260,7 @@ def test_a_switch_merge_loop_has_no_cast_inside():
         lambda f, x: not_inlined(f)(x),
     ],
 )
+@pytest.mark.fires("pass_weights_in_16_bits")
 def test_functions_get_their_weights_in_16_bits(around):
     def build():
         weights = tf.constant(noise(0, 128, 128) / 8)
@@ -286,6 +289,7 @@ def test_a_frozen_loop_gets_its_weights_in_16_bits():
     np.testing.assert_allclose(got, recur(x)[1], atol=5e-3)
 
 
+@pytest.mark.fires("emulate_float16", settles=False)  # Asked again, it rounds again.
 def test_emulation_rounds_around_float32_ops():
     network = built(lambda: dense(tf.tanh(dense(vectors(), 0)), 1))
     result = network.optimized({"auto_mixed_precision_cpu": "ON"})
@@ -329,6 +333,7 @@ def halves_left(result):
 
 @pytest.mark.parametrize("config", [HALF, BFLOAT])
 @pytest.mark.parametrize("build", [lambda: Images(False).residual_network(), _recurrence])
+@pytest.mark.fires("use_float32")
 def test_to_float32_leaves_no_16_bit_node(config, build):
     network = built(build)
     narrow = network.optimized(config)

@@ -17,6 +17,7 @@ from tests.support.structure import (
 PRUNING = only("pruning")
 
 
+@pytest.mark.fires("remove_unneeded")
 def test_what_no_fetch_needs_goes():
     def build():
         x = vector()
@@ -26,6 +27,7 @@ def test_what_no_fetch_needs_goes():
     assert set(check(build, PRUNING).ops) == {"Placeholder", "Sin", "Identity"}
 
 
+@pytest.mark.declines("release_control_result")
 def test_effect_in_a_function_stays():
     def build():
         v = variable()
@@ -41,6 +43,7 @@ def test_effect_in_a_function_stays():
     assert (result.function_ops["AssignAddVariableOp"], result.function_ops["Cos"]) == (1, 0)
 
 
+@pytest.mark.fires("release_control_result")
 def test_call_stops_depending_on_what_has_lost_its_effect():
     def checked(x):
         tf.debugging.check_numerics(tf.cos(x), "cosine")
@@ -52,6 +55,7 @@ def test_call_stops_depending_on_what_has_lost_its_effect():
     assert not function.control_ret
 
 
+@pytest.mark.fires("remove_identity")
 def test_identities_go_unless_fetched_or_marked():
     def build():
         fetched = tf.identity(tf.identity(vector()), name="fetched")
@@ -122,6 +126,7 @@ def test_identity_that_moves_a_value_to_another_device_stays():
     assert "moved" in check(build, PRUNING).nodes
 
 
+@pytest.mark.fires("split_identity_n")
 def test_identity_n_is_split():
     def build():
         x = vector()
@@ -132,6 +137,7 @@ def test_identity_n_is_split():
     assert not result.ops["Cos"]
 
 
+@pytest.mark.fires("drop_unread_ports")
 def test_ordered_identity_n_loses_unread_ports_but_not_their_effects():
     def build():
         x, v = vector(), variable()
@@ -154,6 +160,7 @@ def test_identity_n_dies_with_an_unread_port(taken):
     assert not check(build, PRUNING).ops["IdentityN"]
 
 
+@pytest.mark.declines("split_identity_n", "drop_unread_ports")
 def test_fetched_identity_n_keeps_its_ports():
     def build():
         x = vector()

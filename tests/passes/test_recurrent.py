@@ -72,6 +72,7 @@ def test_for_a_cpu(name):
 
 
 @pytest.mark.parametrize("name", ["lstm", "any_length", "gru"])
+@pytest.mark.declines("lstm_as_block", "cell_as_block")
 def test_portable_output_only_hoists(name):
     network = CASES[name][0]()
     optimized = network.optimized()
@@ -81,6 +82,7 @@ def test_portable_output_only_hoists(name):
 
 
 @pytest.mark.parametrize("target", ["portable", "cpu"])
+@pytest.mark.declines("hoist_projection")
 def test_a_state_that_reaches_a_step_keeps_its_loop(target):
     def fired(last):
         layers = keras.Sequential([L.LSTM(6, return_sequences=True), L.Lambda(last)])

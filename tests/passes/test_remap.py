@@ -70,6 +70,8 @@ def steps(optimized):
 @pytest.mark.parametrize(
     "layer", [dense, conv, lambda: conv(dilations=2)], ids=["dense", "conv", "dilated"]
 )
+@pytest.mark.declines("stagger_rows")
+@pytest.mark.fires("fuse_layer")
 def test_a_cpu_s_kernels(layer, name):
     after = check(lambda: ACTIVATIONS[name](layer()), bits=False, target="cpu")
     is_taken = layer is dense or name not in ("Tanh", "Sigmoid")
@@ -137,6 +139,7 @@ def padded():
     )
 
 
+@pytest.mark.fires("fuse_batch_norm")
 def test_with_onednn_on(tmp_path):
     networks = [built(build) for build in (*ONEDNN.values(), padded, lambda: tf.sigmoid(dense()))]
     optimized = [n.optimized(target="cpu", onednn=i < len(ONEDNN)) for i, n in enumerate(networks)]
@@ -162,6 +165,7 @@ def test_with_onednn_on(tmp_path):
         *((name, {"target": "cpu", "onednn": True}) for name in ONEDNN),
     ],
 )
+@pytest.mark.fires("unfuse")
 def test_portable_output_spells_fused_ops_out(name, options):
     network = built((ONEDNN if "onednn" in options else GPU)[name])
     fused = network.optimized({"layout_optimizer": "OFF"}, **options)
@@ -173,6 +177,7 @@ def test_portable_output_spells_fused_ops_out(name, options):
     assert_near(network.run(plain), network.run())
 
 
+@pytest.mark.declines("fuse_layer")
 def test_a_gpu_does_not_fuse_a_pointwise_convolution():
     assert not steps(built(lambda: tf.nn.relu(conv(size=1))).optimized(target="gpu"))
 
@@ -191,6 +196,7 @@ def test_rows_that_share_cache_lines_are_staggered(width, inputs, columns):
     assert f"const[{inputs}, {columns}]" in after.outputs[0]
 
 
+@pytest.mark.fires("stagger_rows")
 def test_an_infinity_leaves_the_real_columns_of_a_widened_layer_alone():
     network = built(dense, 512, 64)
     network.feeds["x:0"][0, 0] = np.inf

@@ -21,6 +21,7 @@ from tests.support.structure import (
 CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 
 
+@pytest.mark.fires("specialize_call")
 def test_constants_move_in_and_unread_results_go():
     function = not_inlined(lambda x, k: (tf.cos(x), x * (k + 1)))
     result = check(lambda: function(vector(), tf.constant(2.0))[1])
@@ -68,6 +69,7 @@ def test_large_constant_stays_outside():
     assert not result.rules["specialize_call"]
 
 
+@pytest.mark.declines("specialize_call")
 def test_call_marked_nospecialize_stays_as_it_is():
     def build():
         called = not_inlined(tf.multiply)(vector(), tf.constant(2.0))
@@ -160,6 +162,7 @@ POLYMORPHIC_CALLS = f"""
 FEEDS = {"x:0": 1.5, "n:0": 3}
 
 
+@pytest.mark.fires("bind_function_attributes")
 def test_polymorphic_functions_are_bound_and_inlined():
     result = _check_text(POLYMORPHIC_CALLS + _library(), FEEDS)
     assert result.ops["Mul"] + result.ops["Square"] == 4

@@ -1,8 +1,8 @@
 """Holds a test to the rules that it is about.
 
 `@pytest.mark.fires("rule")` fails unless the rule fires in one of the test's runs, and a second
-run leaves that result as it is. `@pytest.mark.declines("rule")` fails unless it has a run in
-which the rule does not fire.
+run leaves that result as it is; `settles=False` waives the latter. `@pytest.mark.declines("rule")`
+fails unless the test has a run in which the rule does not fire.
 """
 
 import contextlib
@@ -14,7 +14,13 @@ import pytest
 from graphwright.optimizer import meta
 from graphwright.protos.graph_pb2 import GraphDef
 
-_ASKED_ONCE = {"bindings": {}, "renames": {}, "devices": {}, "freeze": False}
+_ASKED_ONCE = {
+    "bindings": {},
+    "renames": {},
+    "devices": {},
+    "clear_devices": False,
+    "freeze": False,
+}
 """What these options name is gone from the result."""
 
 
@@ -32,7 +38,8 @@ def _nodes(model):
 def assert_settled(result, options, optimize=meta.optimize):
     """Optimizing the result again must change nothing."""
     again = optimize(result.model, options)
-    assert _nodes(again.model) == _nodes(result.model), fired(again.report)
+    before, after = _nodes(result.model), _nodes(again.model)
+    assert after == before, (set(after) ^ set(before), fired(again.report))
 
 
 @contextlib.contextmanager
@@ -55,7 +62,8 @@ def check_marks(item, runs):
             firing = [run for run in runs if rule in fired(run[0].report)]
             assert firing, f"{rule} did not fire"
             result, options = firing[0]
-            if options.replicas == 1:  # A graph for many devices is not lowered again.
+            # A graph for many devices is not lowered again.
+            if options.replicas == 1 and mark.kwargs.get("settles", True):
                 assert_settled(result, replace(options, **_ASKED_ONCE))
     for mark in item.iter_markers("declines"):
         for rule in mark.args:

@@ -57,6 +57,7 @@ def frozen_like_original(meta, init=(), **options):
 
 
 @pytest.mark.parametrize("resource", [False, True])
+@pytest.mark.fires("remove_unserved")
 def test_a_training_graph_becomes_an_inference_graph(resource, tmp_path):
     graph = frozen_like_original(train(tmp_path / "model", lambda: classifier(resource)))
     assert set(all_ops(graph)) <= {"Placeholder", "Const", "MatMul", "AddV2", "BiasAdd", "Softmax"}

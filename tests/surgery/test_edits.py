@@ -66,6 +66,7 @@ def test_one_of_several_outputs_becomes_a_placeholder_by_renaming():
 
 @pytest.mark.parametrize("flow", [switch_merge, contextlib.nullcontext])
 @pytest.mark.parametrize("default", [None, True])
+@pytest.mark.fires("bind_placeholder")
 def test_a_bound_flag_removes_dropout(flow, default):
     def build(x):
         flag = (
@@ -142,6 +143,7 @@ def test_names_can_be_swapped_and_taken_from_inner_nodes():
     assert not after.report.warnings
 
 
+@pytest.mark.fires("rename")
 def test_renaming_a_signatures_keys_renames_its_tensors(tmp_path):
     w = weights(1, 4, 4)
     model = export(tmp_path / "model", lambda x: {"a": x @ w, "b": x > 0}, w)
@@ -194,6 +196,7 @@ CPU, GPU0, GPU1, PS = (
         (["--replace-device=cpu=cpu:0", "--clear-devices"], ["", "", CPU, "", ""]),
     ],
 )
+@pytest.mark.fires("replace_device")
 def test_devices(flags, want, tmp_path):
     (path := tmp_path / "in.pb").write_bytes(built(placed).SerializeToString())
     flags = *flags, "--set=disable_meta_optimizer=true"
@@ -209,6 +212,7 @@ UNEVEN = noise(1, 4, 2048) * np.logspace(-3, 1, 4, dtype=np.float32)[:, None]
 
 
 @pytest.mark.parametrize(("form", "share", "most"), [("float16", 0.53, 1e-3), ("int8", 0.29, 1e-2)])
+@pytest.mark.fires("store_weight")
 def test_stored_weights_are_smaller_and_their_error_is_reported(form, share, most):
     graph = built(lambda x: tf.add(x @ tf.constant(UNEVEN, name="w"), 1, "y"))
     after = optimized(graph, store_weights=form, fetches=["y", "w"], verify=True)
@@ -237,6 +241,7 @@ def test_weights_within_a_loop_are_stored(flow):
 
 
 @pytest.mark.parametrize(("form", "value"), [("float16", 1e6), ("int8", -np.inf), ("int8", np.nan)])
+@pytest.mark.declines("store_weight")
 def test_what_does_not_fit_is_not_stored(form, value):
     mask = np.where(UNEVEN > 0, value, 0).astype(np.float32)
     graph = built(lambda x: tf.maximum(x[0, :, None], tf.constant(mask, name="mask"), "y"))

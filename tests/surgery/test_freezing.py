@@ -72,6 +72,7 @@ READERS = {
 
 
 @pytest.mark.parametrize("reader", READERS)
+@pytest.mark.fires("freeze_variable")
 def test_variables_that_are_only_read_become_constants(reader, tmp_path):
     w, u = weights(1, 4, 4), weights(2, 4, 4)
     model = export(tmp_path / "model", lambda x: READERS[reader](x, w, u), w, u)

@@ -113,6 +113,7 @@ def block(x):
     return dense(tf.nn.softmax(y - tf.reduce_max(y, -1, keepdims=True)), 3)
 
 
+@pytest.mark.fires("keep_rows_flat")
 def test_rows_stay_flat_from_layer_to_layer():
     after = check(lambda: block(block(rows())), bits=False)
     assert (after.ops["Reshape"], after.ops["BiasAdd"]) == (2, 4)
@@ -138,6 +139,7 @@ def test_a_fetched_node_keeps_its_shape():
     check(lambda: dense(tf.tanh(dense(rows(), 1), "inner"), 3), bits=False, fetches=["inner:0"])
 
 
+@pytest.mark.fires("merge_sibling_layers")
 def test_siblings_become_one_layer_that_takes_the_norm_before_them():
     def build():
         x = activation(2, 4) * noise(8, 4) + noise(9, 4)
@@ -148,6 +150,7 @@ def test_siblings_become_one_layer_that_takes_the_norm_before_them():
     assert "merge_sibling_layers" not in check(build, exact=True).rules
 
 
+@pytest.mark.declines("merge_sibling_layers")
 def test_siblings_that_differ_stay_apart():
     def build():
         x = floats("x", 4, 4)

@@ -74,6 +74,7 @@ def test_an_activation_stays_where_the_target_fuses_it(target, count):
 @pytest.mark.parametrize(
     ("sizes", "split"), [(2, "Split(0, Exp(Tanh(x)))"), ([4, 0], "SplitV(Exp(Tanh(x)), [4, 0], 0)")]
 )
+@pytest.mark.fires("function_before_split")
 def test_functions_move_before_a_split(sizes, split):
     def build():
         return on_halves(*[lambda x: tf.exp(tf.tanh(x))] * 2, sizes)
@@ -87,6 +88,7 @@ def test_functions_move_before_a_split(sizes, split):
     [tf.sigmoid, lambda x: (), lambda x: (tf.tanh(x), x), lambda x: elsewhere(lambda: tf.tanh(x))],
     ids=["different functions", "an unread part", "a second reader", "another device"],
 )
+@pytest.mark.declines("function_before_split")
 def test_functions_stay_after_a_split(second):
     assert "function_before_split" not in check(lambda: on_halves(tf.tanh, second)).rules
 

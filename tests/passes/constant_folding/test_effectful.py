@@ -30,6 +30,7 @@ ADD, SUBTRACT = raw.AssignAddVariableOp, raw.AssignSubVariableOp
 READ = "ReadVariableOp(VarHandleOp, ^AssignVariableOp)"
 
 
+@pytest.mark.fires("move_constant_into_loop")
 def test_a_small_constant_folds_inside_a_loop():
     after = check(lambda: loop_over(tf.constant([1.0, 2.0])))
     assert after.rules["move_constant_into_loop"]
@@ -37,11 +38,13 @@ def test_a_small_constant_folds_inside_a_loop():
 
 
 @pytest.mark.parametrize("limit", [lambda: tf.constant(noise(0, 2000)), lambda: given("y", 1.0)])
+@pytest.mark.declines("move_constant_into_loop")
 def test_other_values_stay_outside_a_loop(limit):
     assert "move_constant_into_loop" not in check(lambda: loop_over(limit())).rules
 
 
 @pytest.mark.parametrize("dims", [(), (0, 3), (1, 3)])
+@pytest.mark.fires("shuffle_one_row")
 def test_shuffling_one_row_does_nothing(dims):
     assert check(lambda: shuffled(floats("x", *dims))).outputs == ["x"]
 
@@ -54,6 +57,7 @@ def test_more_rows_are_shuffled(shape):
 @pytest.mark.parametrize(
     ("start", "update", "step"), [(5, ADD, 0), (-0.0, ADD, -0.0), (-0.0, SUBTRACT, 0.0)]
 )
+@pytest.mark.fires("update_by_zero")
 def test_an_update_by_zero_goes_and_order_stays(start, update, step):
     assert check(lambda: updated(start, update, step)).outputs == [READ]
 
@@ -61,6 +65,7 @@ def test_an_update_by_zero_goes_and_order_stays(start, update, step):
 @pytest.mark.parametrize(
     ("start", "update", "step"), [(5, ADD, 1), (-0.0, ADD, 0.0), (-0.0, SUBTRACT, -0.0)]
 )
+@pytest.mark.declines("update_by_zero")
 def test_an_update_that_changes_a_bit_stays(start, update, step):
     assert "update_by_zero" not in check(lambda: updated(start, update, step)).rules
 
