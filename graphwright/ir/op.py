@@ -136,6 +136,8 @@ class Op:
     """One output, each element of which depends on the broadcast inputs at that position only."""
     commutative: bool = False
     """Swapping the two operands keeps every bit, for real and integer types."""
+    zero_sign_varies: ClassVar[bool] = False
+    """The sign of a zero result may differ between the kernel's vectorized and scalar loops."""
     is_involution: ClassVar[bool] = False
     """Applied twice, it gives its operand back."""
     is_idempotent: ClassVar[bool] = False

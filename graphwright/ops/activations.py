@@ -18,6 +18,7 @@ from graphwright.ops.strict import decline
 SELU_SCALE = 1.0507009873554805
 SELU_SCALED_ALPHA = 1.7580993408473769
 _RAMP: dict[str, Any] = {"sign": traits.NOT_NEGATIVE, "is_idempotent": True, "is_increasing": True}
+_RAMP |= {"precision": CLEAR, "zero_sign_varies": True}
 _GATED: dict[str, Any] = {"conditioning": THRESHOLD, "critical_operands": (1,)}
 _RAMP_GRADIENT: dict[str, Any] = {"precision": CLEAR, "ports": Ports(None), **_GATED}
 
@@ -40,8 +41,8 @@ def _selu_grad(dy: Array, y: Array) -> Any:
 
 
 Unary.define(
-    Relu=Row(_relu, REAL, REAL, precision=CLEAR, **_RAMP),
-    Relu6=Row(_relu6, REAL, REAL, precision=CLEAR, **_RAMP),
+    Relu=Row(_relu, REAL, REAL, **_RAMP),
+    Relu6=Row(_relu6, REAL, REAL, **_RAMP),
     Elu=Row(lambda x: np.where(x < 0, np.expm1(x), x), FLOAT, precision=INFER),
     Selu=Row(_selu, FLOAT, precision=INFER),
     Softplus=Row(

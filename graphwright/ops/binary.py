@@ -168,7 +168,7 @@ def _size_maximum(a: Dim, b: Dim) -> Dim:
     return a if a == b or (isinstance(b, int) and b <= 0 and not shapes.may_wrap(a)) else None
 
 
-_CLAMPS: dict[str, Any] = {"precision": CLEAR, "clamps": True}
+_CLAMPS: dict[str, Any] = {"precision": CLEAR, "clamps": True, "zero_sign_varies": True}
 
 # Sub is a threshold because the difference of close numbers has few digits.
 Binary.define(
@@ -233,7 +233,7 @@ _Quotient.define(
     RealDiv=Row(np.divide, FLOAT | COMPLEX, FLOAT, precision=INFER, sign=traits.OF_ALL),
     Div=Row(_divide, NUMBER, REAL, _size_quotient),
     DivNoNan=Row(_zero_where_right_is(np.divide), FLOAT, FLOAT),
-    Xdivy=Row(_zero_where_left_is(np.divide), FLOAT, FLOAT),
+    Xdivy=Row(_zero_where_left_is(np.divide), FLOAT, FLOAT, zero_sign_varies=True),
 )
 _WholeDivision.define(
     TruncateDiv=Row(_truncate_divide, REAL, REAL),

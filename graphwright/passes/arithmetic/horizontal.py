@@ -46,8 +46,9 @@ class _Stacker:
         are_numbers = (all(map(_is_number, column)) for column in columns)
         if not any(are_full) or not all(a or b for a, b in zip(are_full, are_numbers, strict=True)):
             return False
-        # An inexact kernel may treat the last few elements of a tensor apart.
-        return op.exact or (self._rounds and b.context.may_round(*nodes))
+        # These kernels may treat the last few elements of a tensor apart.
+        varies = not op.exact or (op.zero_sign_varies and values[0].dtype.is_float)
+        return not varies or (self._rounds and b.context.may_round(*nodes))
 
     def _is_full(self, value: Value) -> bool:
         """Sizes that differ in name must be equal all the same, or the join would have failed."""

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.support.graphs import noise, run
+from tests.support.graphs import check, noise, run
 from tests.support.networks import built
 from tests.support.rules import Declines, Fires, RuleTests, batch, given
 
@@ -88,3 +88,17 @@ def test_an_index_outside_its_table_still_fails(bad):
     for graph_def in network.graph_def, optimized.graph_def:
         with pytest.raises(tf.errors.InvalidArgumentError, match="is not in"):
             run(graph_def, network.fetches, {"ids:0": [[0, bad, 0, 0]]})
+
+
+@pytest.mark.parametrize(
+    "function",
+    [tf.nn.relu, tf.nn.relu6]
+    + [lambda x, f=f: f(x, tf.abs(x)) for f in (tf.maximum, tf.minimum)]
+    + [lambda x: tf.math.xdivy(x, x - 1)],
+    ids=["Relu", "Relu6", "Maximum", "Minimum", "Xdivy"],
+)
+def test_chains_keep_the_sign_of_zero(function):
+    def build():
+        return tf.stack([function(given(f"x{i}", [-0.0], np.float64)) for i in range(17)])
+
+    check(build, exact=True)
