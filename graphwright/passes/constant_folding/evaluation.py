@@ -127,6 +127,7 @@ def _evaluate(b: Builder) -> Replacement:
         growth = workspace.cache.get(_evaluate, 0) + size - freed
         if growth > _GROWTH_IN_LIMITS * limit:
             return None
+        b.check_rounding()  # A fold that is declined must not use up the budget.
         workspace.cache[_evaluate] = growth
     return _one_or_all(results)
 

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 import graphwright
 from graphwright.rewrite import ROUNDING
-from tests.support.graphs import STRICT, Optimized, check, noise, v1
+from tests.support.graphs import STRICT, Optimized, check, feed, noise, v1
 from tests.support.rules import (
     Declines,
     Fires,
@@ -128,6 +128,16 @@ def test_past_the_limit_a_result_must_free_as_much_as_it_takes(use, stays):
 def test_many_results_under_the_limit_do_not_add_up_without_end():
     after = check(lambda: [ramp(200 + i) for i in range(20)], fold_limit=1000)
     assert after.ops["Range"] == 14
+
+
+def test_a_sensitive_result_takes_nothing_from_the_budget():
+    def outer(seed):
+        return tf.matmul(noise(seed, 15, 1), noise(seed + 1, 1, 15))
+
+    def build():
+        return [tf.floor(outer(i) * feed(f"x{i}", 1.0)) for i in range(8)], outer(9)
+
+    assert check(build, bits=False, fold_limit=1000).ops["MatMul"] == 8
 
 
 @pytest.mark.parametrize(
