@@ -49,3 +49,5 @@ def _unfuse(context: Context, node: Node) -> None:
         results = results[: 1 + max((x.index for x in node.outputs if x.users), default=0)]
     if commit(b, results):
         context.record(UNFUSE, node)
+    else:
+        context.skip(node, "it reads a variable that may be overwritten between its steps")

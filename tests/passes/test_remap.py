@@ -177,6 +177,17 @@ def test_portable_output_spells_fused_ops_out(name, options):
     assert_near(network.run(plain), network.run())
 
 
+def test_a_fused_op_on_a_reference_variable_stays_and_is_reported():
+    fused = built(dense).optimized(target="cpu").graph_def
+    (layer,) = (node for node in fused.node if node.op == "_FusedMatMul")
+    with tf.Graph().as_default() as graph:
+        weights = v1.Variable(noise(0, 4, 6), use_resource=False, name="w")
+    fused.node.extend(graph.as_graph_def().node)
+    layer.input[1] = weights.op.name
+    report = graphwright.optimize(fused, fetches=[layer.name, "w/Assign"]).report
+    assert any(note.startswith(f"unfuse skipped {layer.name}: it reads a") for note in report.notes)
+
+
 @pytest.mark.declines("fuse_layer")
 def test_a_gpu_does_not_fuse_a_pointwise_convolution():
     assert not steps(built(lambda: tf.nn.relu(conv(size=1))).optimized(target="gpu"))
