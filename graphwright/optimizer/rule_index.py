@@ -33,8 +33,9 @@ class IndexedRule(NamedTuple):
 
 def entries() -> list[IndexedRule]:
     """Every rule of graphwright, in the order of the passes. This imports them all."""
-    for module in pkgutil.walk_packages(passes.__path__, f"{passes.__name__}."):
-        importlib.import_module(module.name)
+    for package in passes, surgery:
+        for found in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+            importlib.import_module(found.name)
     sharing: dict[str, list[str]] = {}
     for builtin in BUILTINS:
         sharing.setdefault(builtin.module, []).append(builtin.name)

@@ -6,11 +6,10 @@ cannot be made, the run fails.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import pkgutil
 from typing import NamedTuple
 
 from graphwright.options import Options
-from graphwright.surgery import binding, devices, extraction, freezing, renaming
 from graphwright.surgery.context import EditContext
 
 
@@ -19,18 +18,23 @@ class Edit(NamedTuple):
 
     name: str
     """As the report lists it."""
-    make: Callable[[EditContext], None]
+    function: str
+    """As `module:name` in this package. The module is imported only when the edit is made."""
     needs_dead_code_gone: bool = False
+
+    def make(self, context: EditContext) -> None:
+        """Make the change."""
+        pkgutil.resolve_name(f"{__name__}.{self.function}")(context)
 
 
 def edits(options: Options) -> list[Edit]:
     """List the edits that the options ask for, in the order in which to make them."""
     wanted = {
-        Edit("bind", binding.bind): options.bindings,
-        Edit("slice", extraction.extract): options.freeze,
+        Edit("bind", "binding:bind"): options.bindings,
+        Edit("slice", "extraction:extract"): options.freeze,
         # A branch that a binding has made dead may be all that writes a variable.
-        Edit("freeze", freezing.freeze, bool(options.bindings)): options.freeze,
-        Edit("devices", devices.replace): options.clear_devices or options.devices,
-        Edit("rename", renaming.rename): options.renames,
+        Edit("freeze", "freezing:freeze", bool(options.bindings)): options.freeze,
+        Edit("devices", "devices:replace"): options.clear_devices or options.devices,
+        Edit("rename", "renaming:rename"): options.renames,
     }
     return [edit for edit, is_wanted in wanted.items() if is_wanted]

@@ -14,12 +14,13 @@ from graphwright.errors import InputError, RunError
 from graphwright.executors import placement
 from graphwright.executors.interface import Executor, ExecutorSession
 from graphwright.executors.program import Program
+from graphwright.executors.requests import Request
 from graphwright.executors.setup import Setup
 from graphwright.formats.model import Model
-from graphwright.ir import Array, Unsupported, dtypes
+from graphwright.ir import Array, Shape, Unsupported, dtypes
 from graphwright.options import Options
 from graphwright.surgery import renaming, selection
-from graphwright.verification import Check, Verdict, comparison, skip_reasons
+from graphwright.verification import Check, Verdict, comparison, responsiveness, skip_reasons
 from graphwright.verification.lineage import CONSTANT, Lineage
 from graphwright.verification.noise import NoiseEstimator
 from graphwright.verification.reference import ReferenceRuns
@@ -28,6 +29,7 @@ from graphwright.verification.trials import VARIABLE, ReferenceRun, Runner, Skip
 
 _LEAST_SHARE = 0.03
 """A result may always be off by this share of its response to the inputs."""
+_Shapes = dict[str, Shape | None]
 
 
 class Comparator:
@@ -58,18 +60,54 @@ class Comparator:
     def verdict(self, other: Model) -> Verdict:
         """Run another model as the original was run, and compare the results."""
         verdict = Verdict(self._executor.name, self._check.tolerance or 0)
-        for (reference, noise), program in zip(
-            self._noise.items(), self._programs(other), strict=True
-        ):
-            verdict.uncompared |= reference.uncompared
-            findings = _Findings(noise, verdict, self._policy, self._check.tolerance is None)
-            with closing(self._runner(program)) as runner:
-                for run in reference.runs:
-                    findings.add(run, runner, self._translation(reference))
-            findings.conclude()
+        for reference, program in zip(self._noise, self._programs(other), strict=True):
+            self._compare(self._noise[reference], program, verdict)
+            agreeing = reference.unresponsive & verdict.errors.keys()
+            for name in () if verdict.mismatches else agreeing:
+                if self._agrees_in_stages(reference, program, name):
+                    del verdict.uncompared[name]
         for name in (*verdict.mismatches, *verdict.uncompared):
             verdict.errors.pop(name, None)
         return verdict
+
+    def _compare(self, noise: NoiseEstimator, program: Program, verdict: Verdict) -> None:
+        reference = noise.reference
+        verdict.uncompared |= reference.uncompared
+        findings = _Findings(noise, verdict, self._policy, self._check.tolerance is None)
+        with closing(self._runner(program)) as runner:
+            for run in reference.runs:
+                findings.add(run, runner, self._translation(reference))
+        findings.conclude()
+
+    def _agrees_in_stages(self, reference: ReferenceRuns, program: Program, name: str) -> bool:
+        """Whether the graph splits into stages, of which each responds clearly and agrees.
+
+        A signal may vanish in a deep network whatever its scale, but outlasts a few layers.
+        """
+
+        def whole(feeds: _Shapes, cuts: list[str], fetch: str) -> Shape | None:
+            """Return the fetch's shape if it is shown to agree."""
+            with closing(self._runner(reference.program)) as runner:
+                stage = reference.stage(runner, Request([fetch], feeds))
+            # The next stage gets new inputs, so a difference must not hide in a weak response.
+            if responsiveness.weakly_responsive(stage.runs):
+                return halved(feeds, cuts, fetch)
+            verdict = Verdict(self._executor.name, 0)
+            self._compare(NoiseEstimator(stage, self._runner), program, verdict)
+            return stage.runs[0].results[fetch].shape if verdict.passed else None
+
+        def halved(feeds: _Shapes, cuts: list[str], fetch: str) -> Shape | None:
+            half = len(cuts) // 2
+            if not cuts or (shape := whole(feeds, cuts[:half], cuts[half])) is None:
+                return None
+            return whole(feeds | {cuts[half]: shape}, cuts[half + 1 :], fetch)
+
+        run = next(run for run in reference.runs if name in run.results)
+        if name.startswith(VARIABLE) or _overflows(run.results[name]):
+            return False
+        cuts = responsiveness.cut_points(reference.program.subgraph(run.trial.feeds, [name]))
+        shared = [cut for cut in cuts if cut in program.module.main.nodes]
+        return halved({k: x.shape for k, x in run.trial.feeds.items()}, shared, name) is not None
 
     def opened(
         self, other: Model, setup: Setup

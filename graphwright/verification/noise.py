@@ -90,7 +90,7 @@ class NoiseEstimator:
     """Holds the expected outputs, and estimates how far rounding moves their elements."""
 
     def __init__(self, reference: ReferenceRuns, runner_of: Callable[[Program], Runner]) -> None:
-        self._reference, self._runner_of = reference, runner_of
+        self.reference, self._runner_of = reference, runner_of
         self._saved = reference.program.saved
         self.expected = {run: self._expected(run) for run in reference.runs}
         self._moved: dict[Precision, dict[tuple[ReferenceRun, str], Array]] = defaultdict(dict)
@@ -133,7 +133,7 @@ class NoiseEstimator:
     def _run_perturbed(
         self, precision: Precision, is_step: bool, perturbation: _Perturbation
     ) -> None:
-        reference, moved = self._reference, self._moved[precision]
+        reference, moved = self.reference, self._moved[precision]
         # The initializers are run apart, and only if it is one of their results that is in doubt.
         runs = [run for run in reference.runs if bool(run.trial.fetches) == is_step]
         perturbed = reference.program.edited(perturbation.constants)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import os
 from collections.abc import Iterator, Mapping
@@ -44,6 +45,7 @@ class ReferenceRuns:
         self.program = program = runner.program
         self.runs: list[ReferenceRun] = []
         self.uncompared: dict[str, str] = {}
+        self.unresponsive: set[str] = set()
         given = check.inputs
         given = arrays.read(Path(given)) if isinstance(given, str | os.PathLike) else given
         self._given = {
@@ -61,6 +63,13 @@ class ReferenceRuns:
         self._variables = self._first_values([n for n in fetches if kinds[n] == "variables"])
         for request in (*wanted, Request([name for name in fetches if not kinds[name]], {})):
             self._gather(request)
+
+    def stage(self, runner: Runner, request: Request) -> ReferenceRuns:
+        """Make the reference runs of one part of the graph, from the same starting state."""
+        stage = copy.copy(self)
+        stage._runner, stage.runs, stage.uncompared, stage.unresponsive = runner, [], {}, set()
+        stage._gather(request)
+        return stage
 
     def _runnable(self, feeds: list[str], fetches: list[str]) -> list[str]:
         skip_reason = self._runner.skip_reason
@@ -147,15 +156,15 @@ class ReferenceRuns:
         if varied := [name for name in self._given if name not in self._bound]:
             unresponsive = self._vary_given(self.runs[count], varied, unresponsive)
         doubtful = unresponsive | responsiveness.weakly_responsive(self.runs[count:])
-        for draw, (spread, is_positive) in enumerate(
-            _SPREADS if doubtful and open_feeds else (), 2
-        ):
+        spreads = _SPREADS if doubtful and open_feeds else ()
+        for draw, (spread, is_positive) in enumerate(spreads, 2):
             guess = guesses[0]._replace(spread=spread, is_positive=is_positive)
             with contextlib.suppress(RunError, InputError):
                 run = seeded(guess, draw)
                 run.results = {name: x for name, x in run.results.items() if name in doubtful}
                 run.is_unusual = True
         unresponsive = responsiveness.unresponsive(self.runs[count:], unresponsive)
+        self.unresponsive |= unresponsive
         self.uncompared = responsiveness.reasons(self.runs[count:], unresponsive) | self.uncompared
         return None
 

@@ -11,7 +11,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 import numpy as np
 
 from graphwright.analysis.error_bounds import as_double
-from graphwright.ir import Array
+from graphwright.analysis.subgraph import Subgraph
+from graphwright.ir import Array, Effect
 from graphwright.verification.comparison import is_alike, is_inexact, responding, responds_clearly
 from graphwright.verification.trials import VARIABLE, ReferenceRun
 
@@ -70,6 +71,29 @@ def reasons(runs: Sequence[ReferenceRun], names: Collection[str]) -> dict[str, s
             found[name] = (
                 f"it is {state} in the original for all inputs tried, so give other --inputs"
             )
+    return found
+
+
+def cut_points(run: Subgraph) -> list[str]:
+    """Name, in order, the inner float tensors that lie on every path from the feeds to the fetch.
+
+    A graph with Switch/Merge has none, as a tensor in a branch or a loop cannot be fed.
+    """
+    nodes = run.ordered()
+    if any(node.op.effect is Effect.FLOW for node in nodes):
+        return []
+    last_use = {value: node for node in nodes for value in node.inputs}
+    live, found = last_use.keys() & run.feeds, []
+    for node in nodes:
+        if not live.isdisjoint(node.inputs):
+            live -= {value for value in node.inputs if last_use[value] is node}
+            live |= {value for value in node.outputs if value in last_use}
+            if (
+                len(node.outputs) == 1
+                and live == {*node.outputs}
+                and node.outputs[0].dtype.is_float
+            ):
+                found.append(node.name)
     return found
 
 

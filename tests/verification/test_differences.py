@@ -126,6 +126,29 @@ def test_a_result_that_does_not_respond_is_not_compared(check):
         assert f"it is {state} in the original" in found.uncompared[f"out{index}:0"]
 
 
+def vanishing(odd_layer=None):
+    """No scale of the inputs gets through all these layers. One of them takes the given weights."""
+
+    def model(x, w):
+        for layer in range(6):
+            x = tf.tanh(x @ (w if layer == odd_layer else W) @ W.T / 1000 + 0.5)
+        return tf.nn.softmax(x)
+
+    return model
+
+
+@pytest.mark.parametrize("check", [None, Check(inputs={"x": noise(4, 3, 8)})])
+def test_a_signal_that_vanishes_is_compared_in_stages(check):
+    found = compared(vanishing(0), np.nextafter(W, noise(3, 8, 6)), check)
+    assert found.passed, found.lines()
+
+
+@pytest.mark.parametrize("odd_layer", [0, 2])
+def test_stages_hide_no_layer_whose_weights_differ(odd_layer):
+    found = compared(vanishing(odd_layer), noise(5, 8, 6))
+    assert found.uncompared and not found.errors
+
+
 def test_given_inputs_that_saturate_a_result_prove_nothing():
     saturating = Check(inputs={"x": 1e3 + noise(4, 3, 8)})
     assert compared(lambda x, w: tf.tanh(x @ np.abs(w)), check=saturating).uncompared
