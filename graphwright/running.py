@@ -49,9 +49,8 @@ class Runtime:
     ) -> Session:
         """Open a session: restore the variables, and run the model's initializers and these."""
         model = loading.load(source).with_checkpoint(checkpoint)
-        return self._start(
-            Program.of(model, names(tags, "tags"), names(initializers, "initializers"))
-        )
+        program = Program.of(model, names(tags, "tags"), names(initializers, "initializers"))
+        return self._start(program)
 
     def _require(self, program: Program, feeds: Iterable[str], fetches: Iterable[str]) -> None:
         self._executor.require_ops(program, feeds, fetches)

@@ -11,7 +11,7 @@ import graphwright
 from benchmarks import models, running
 from benchmarks.display import heading, row
 from graphwright.executors.program import Program
-from graphwright.executors.xla import export
+from graphwright.executors.xla.function import stablehlo
 from graphwright.formats import loading
 
 ROUNDS, TRAINING_STEPS = 9, 5
@@ -28,7 +28,7 @@ def seconds(step):
 
 def lowers(case, feeds, fetches):
     program, shapes = Program.of(loading.load(case.path)), {k: x.shape for k, x in feeds.items()}
-    return ", ".join(p for p in ("cuda", "tpu") if export.stablehlo(program, shapes, fetches, p)[0])
+    return ", ".join(p for p in ("cuda", "tpu") if stablehlo(program, shapes, fetches, p)[0])
 
 
 def run(names):

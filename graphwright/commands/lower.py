@@ -41,7 +41,7 @@ def lower(
 ) -> None:
     """Write a model as StableHLO."""
     executors.require("xla")
-    from graphwright.executors.xla import export
+    from graphwright.executors.xla.function import stablehlo
 
     selection = RunSelection.of(source, **wanted)
     saving.claim_file(saving.claims_of(selection.model, flags.files_read()), output, "the output")
@@ -51,7 +51,7 @@ def lower(
         name: samples.sizes(program, name, dims, samples.Guess(size=1))
         for name, dims in stated.items()
     }
-    text, state = export.stablehlo(program, sizes, fetches, platform)
+    text, state = stablehlo(program, sizes, fetches, platform)
     with safe_output.file(output) as staged:
         staged.write_text(text, encoding="utf-8")
     lines = [f"takes {name} {list(shape)}" for name, shape in sizes.items()]

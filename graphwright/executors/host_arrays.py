@@ -23,6 +23,11 @@ def host_array(value: Any) -> Array:
     return np.asarray(value)
 
 
+def is_inexact(x: Array) -> bool:
+    """Whether the elements are real or complex floats."""
+    return x.dtype.kind in "fc" or x.dtype.name == "bfloat16"
+
+
 def read_only(x: Array) -> Array:
     """Return a view through which the array cannot be changed."""
     view = x.view()

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import math
 import warnings
 from collections.abc import Sequence
 
@@ -42,9 +44,8 @@ def replicas_of(program: Program) -> int:
 
 def with_enough_cpus(setup: Setup, program: Program, least: int = 1) -> Setup:
     """Split the CPU so that each member of a collective has a logical device."""
-    each = -(
-        -max(least, replica_count(program)) // ((setup.hosts and setup.hosts.num_processes) or 1)
-    )
+    processes = (setup.hosts and setup.hosts.num_processes) or 1
+    each = math.ceil(max(least, replica_count(program)) / processes)
     return dataclasses.replace(setup, cpu_devices=max(setup.cpu_devices, each))
 
 
@@ -58,7 +59,7 @@ class Placement:
             present = ", ".join(device.name for device in devices)
             raise InputError(f"there is no {setup.device} to run on, only {present}")
         self.default = default
-        self._found: dict[str, Device | None] = {"": default}
+        self.find = functools.cache(self._find)
         self._warned: set[str] = set()
         self._logged: set[str] = set()
 
@@ -81,13 +82,10 @@ class Placement:
             self._logged.add(name)
             self._setup.log_placement(name, device.name)
 
-    def find(self, text: str) -> Device | None:
+    def _find(self, text: str) -> Device | None:
         """Find the device that a name such as `/gpu:1` refers to."""
-        if text not in self._found:
-            self._found[text] = self._search(text)
-        return self._found[text]
-
-    def _search(self, text: str) -> Device | None:
+        if not text:
+            return self.default
         if self._setup.hosts and self._setup.hosts.cluster and "/job:" in text:
             full = {(kind_of(d.description), device_rank(d.description)): d for d in self._devices}
             return full.get((kind_of(text) or "cpu", device_rank(text)))

@@ -12,9 +12,7 @@ from graphwright.ops import indices
 def _shown(item: Any, quote: str = "") -> str:
     if isinstance(item, bytes):
         return f"{quote}{item.decode(errors='backslashreplace')}{quote}"
-    return (
-        f"{item:g}" if isinstance(item, float) else str(int(item) if type(item) is bool else item)
-    )
+    return f"{item:g}" if isinstance(item, float | bool) else str(item)
 
 
 def summary(x: Array, limit: int) -> str:

@@ -14,6 +14,7 @@ from graphwright import hardware, limits
 from graphwright.analysis.call_sites import first_argument
 from graphwright.analysis.cost import CostModel
 from graphwright.executors.feeding import fed_value
+from graphwright.executors.host_arrays import is_inexact
 from graphwright.executors.program import Program
 from graphwright.ir import Array, DType, Graph, Node, Shape, TensorType, Value, dtypes
 from graphwright.ir.shapes import Dim, all_ints
@@ -25,7 +26,7 @@ from graphwright.ops.sources import Placeholder
 from graphwright.ops.state import ResourceGather, VariableGather
 
 _KEEPS_ALL = re.compile(r"keep_?prob", re.I)
-_DROPS_NONE = re.compile(r"drop(out)?_?(rate|prob)", re.I)
+_DROPOUT = re.compile(rf"{_KEEPS_ALL.pattern}|drop(out)?_?(rate|prob)", re.I)
 _COLOURS = 3
 _WORDS = b"the of a and to in model 1 2 0.5".split()
 
@@ -54,9 +55,7 @@ def sizes(program: Program, name: str, stated: Shape | None, guess: Guess) -> tu
     shape = declared_shape(program, name) if stated is None else stated
     if shape is None:
         value = fed_value(program, name)
-        is_scalar = (
-            value.dtype is dtypes.BOOL or _KEEPS_ALL.search(name) or _DROPS_NONE.search(name)
-        )
+        is_scalar = value.dtype is dtypes.BOOL or _DROPOUT.search(name)
         shape = () if is_scalar else _inferred(program, value)
     if shape is None:
         shape = (None, None, None, _COLOURS) if guess.rank == 4 else (None,) * guess.rank
@@ -110,8 +109,7 @@ def near(feeds: Mapping[str, Array], seed: int) -> dict[str, Array]:
     draw = np.random.default_rng(seed)
 
     def varied(x: Array) -> Array:
-        is_float = x.dtype.kind in "fc" or x.dtype.name == "bfloat16"
-        if x.ndim and is_float and (x.real % 1).any():
+        if x.ndim and is_inexact(x) and (x.real % 1).any():
             return (x * draw.uniform(0.9, 1, x.shape)).astype(x.dtype)
         return draw.permutation(x.reshape(-1)).reshape(x.shape)
 
@@ -124,18 +122,13 @@ def variable(node: Node, seed: int) -> Array | None:
     dtype, shape = node.op.attr("dtype"), all_ints(node.op.attr("shape").dims)
     if shape is None or dtype.numpy is None:
         return None
-    drawn = _numbers(node.name, dtype, shape, Guess(is_positive=True), seed)
+    drawn = _numbers(node.name, dtype, shape, Guess(is_positive=True), seed, None)
     fan_in = max(1, math.prod(shape[:-1]))
     return np.asarray(drawn / fan_in, drawn.dtype) if dtype.is_float else drawn
 
 
 def _numbers(
-    name: str,
-    dtype: DType,
-    size: tuple[int, ...],
-    guess: Guess,
-    seed: int,
-    bound: int | None = None,
+    name: str, dtype: DType, size: tuple[int, ...], guess: Guess, seed: int, bound: int | None
 ) -> Array:
     draw = np.random.default_rng([seed, zlib.crc32(name.encode())])
     values: Any
@@ -148,7 +141,7 @@ def _numbers(
     elif dtype.is_integer:  # It may be a pixel, a mask or a length.
         least = int(guess.is_positive)
         values = draw.integers(least, 256 if dtype is dtypes.UINT8 else least + 2, size)
-    elif not size and (_KEEPS_ALL.search(name) or _DROPS_NONE.search(name)):
+    elif not size and _DROPOUT.search(name):
         values = bool(_KEEPS_ALL.search(name))  # Dropout would hide all that follows it.
     elif guess.is_positive or not size:
         values = draw.uniform(0.1, 1, size) * guess.spread
@@ -181,9 +174,8 @@ class _Bounds:
             position, bound = _indexed(node, known)
             if position is not None:
                 if isinstance(bound, int):
-                    self.found |= {
-                        n: min(self.found.get(n, bound), bound) for n in operands[position]
-                    }
+                    for name in operands[position]:
+                        self.found[name] = min(self.found.get(name, bound), bound)
                 operands[position] = set()
             if depth < limits.MAX_CALL_DEPTH:
                 self._walk_functions(node, known, operands, depth)
@@ -205,9 +197,8 @@ class _Bounds:
             self._walked.add(key)
             triples = list(zip(function.arguments, known[first:], operands[first:], strict=False))
             labels = {argument.outputs[0]: set(names) for argument, _, names in triples}
-            self.walk(
-                function.body, {argument: [t] for argument, t, _ in triples}, labels, depth + 1
-            )
+            inputs = {argument: [given] for argument, given, _ in triples}
+            self.walk(function.body, inputs, labels, depth + 1)
 
 
 def _indexed(node: Node, known: list[TensorType]) -> tuple[int | None, Dim]:

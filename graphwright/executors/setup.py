@@ -105,10 +105,7 @@ class Setup:
     def __post_init__(self) -> None:
         check_choice("device", self.device, DEVICE_KINDS)
         check_choice("policy for absent devices", self.absent_device, POLICIES)
-        counts = {
-            "CPU devices": self.cpu_devices,
-            "threads": 1 if self.threads is None else self.threads,
-        }
-        for what, count in counts.items():
+        threads = 1 if self.threads is None else self.threads
+        for what, count in ("CPU devices", self.cpu_devices), ("threads", threads):
             if type(count) is not int or not 1 <= count <= MAX_COUNT:
                 raise InputError(f"the number of {what} must be 1 to {MAX_COUNT}, not {count!r}")

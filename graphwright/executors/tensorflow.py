@@ -42,9 +42,8 @@ class TensorFlowExecutor(Executor):
             if setup.hosts.cluster is None:
                 raise InputError("the tensorflow executor takes a cluster spec, not a coordinator")
             return tensorflow_cluster.devices(setup.hosts.cluster, setup.hosts.timeout)
-        gpus = map(
-            tf.config.experimental.get_device_details, tf.config.list_physical_devices("GPU")
-        )
+        physical = tf.config.list_physical_devices("GPU")
+        gpus = map(tf.config.experimental.get_device_details, physical)
         found = (Device("gpu", n, gpu.get("device_name", "")) for n, gpu in enumerate(gpus))
         return [*logical_cpus(setup.cpu_devices), *found]
 
@@ -73,11 +72,8 @@ class _Session(ExecutorSession):
         config, hosts = tensorflow_graph.session_config(setup), setup.hosts
         with _explained("TensorFlow cannot load the graph: "), self._graph.as_default():
             tf.import_graph_def(tensorflow_graph.loadable(program, setup, placement), name="")
-            self._session = (
-                tensorflow_cluster.WatchedSession(hosts, config)
-                if hosts
-                else v1.Session(config=config)
-            )
+            watched = hosts and tensorflow_cluster.WatchedSession(hosts, config)
+            self._session: Any = watched or v1.Session(config=config)
 
     @contextlib.contextmanager
     def _extending(self) -> Iterator[None]:

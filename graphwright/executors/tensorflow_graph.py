@@ -24,6 +24,7 @@ v1 = tf.compat.v1
 CANCELLABLE_POOL = 1
 """It has threads to spare, so that a loop cannot keep a step from seeing its cancellation."""
 _REWRITTEN_BEFORE_PLACEMENT = "AccumulateNV2"
+_physical_devices = functools.cache(tf.config.list_physical_devices)
 
 
 def session_config(setup: Setup) -> Any:
@@ -52,10 +53,8 @@ def require_runnable(node: Node, device: Device, placement: Placement) -> None:
         return
     if placement.find(node.device) is None:
         raise InputError(f"the collective {node.name!r} needs {node.device}, which is not there")
-    is_direct = (
-        node.op.kind in (Exchange.REDUCE_SCATTER, Exchange.ALL_TO_ALL) and device.kind == "cpu"
-    )
-    if is_direct or node.op.takes_communicator:
+    needs_gpu = node.op.kind in (Exchange.REDUCE_SCATTER, Exchange.ALL_TO_ALL)
+    if (needs_gpu and device.kind == "cpu") or node.op.takes_communicator:
         raise InputError(
             f"a TensorFlow session cannot run {node.name!r} ({node.op.name}) on a {device.kind}: "
             "use the numpy or xla executor"
@@ -78,11 +77,6 @@ def is_missing(module: Module, node: Node) -> bool:
 def _has_kernel(name: str) -> bool:
     usable = {"CPU", "DEFAULT", *(device.device_type for device in _physical_devices())}
     return name == _REWRITTEN_BEFORE_PLACEMENT or not usable.isdisjoint(_kernel_devices(name))
-
-
-@functools.cache
-def _physical_devices() -> Any:
-    return tf.config.list_physical_devices()
 
 
 @functools.cache

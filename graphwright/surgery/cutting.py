@@ -36,19 +36,16 @@ def cut(graph: Graph, ops: OpTable, options: Options, promised: Iterable[str]) -
         if is_needed or not dtypes or any(t.is_ref for t in dtypes):
             staying.append(node)
         elif not stand_ins(node):
-            _replace(
-                graph, ops, node, node.outputs[: max(v.index for v in node.outputs if v in fed) + 1]
-            )
+            last = max(value.index for value in node.outputs if value in fed)
+            _replace(graph, ops, node, node.outputs[: last + 1])
     return staying
 
 
 def stand_ins(node: Node) -> list[Node]:
     """List the placeholders behind a node that was cut at several outputs."""
     sources = [value.node for value in node.inputs if value.node.op.name == "Placeholder"]
-    is_cut = node.op.name == "IdentityN" and all(
-        source.name.startswith(f"{node.name}/output_") for source in sources
-    )
-    return sources if is_cut and len(sources) == len(node.inputs) else []
+    own = [source for source in sources if source.name.startswith(f"{node.name}/output_")]
+    return own if node.op.name == "IdentityN" and len(own) == len(node.inputs) else []
 
 
 def _replace(graph: Graph, ops: OpTable, node: Node, outputs: list[Value]) -> None:

@@ -23,17 +23,13 @@ def replace(edit: EditContext) -> None:
         for text in {old, new} - {EVERY_NODE} | {new}:
             if parse_device(text) is None:
                 raise InputError(f"{text!r} is not a device such as /cpu:0 or /job:ps/device:GPU:1")
-    matching = functools.cache(
-        lambda device: next((k for k in wanted if _matches(k, device)), None)
-    )
+    matching = functools.cache(lambda name: next((k for k in wanted if _matches(k, name)), None))
     graphs = {node: graph for graph in edit.module.graphs() for node in graph.nodes.values()}
     nodes = [node for node in graphs if not isinstance(node.op, FunctionBoundary)]
     present = sorted({node.device for node in nodes} - {""})
     for old in sorted(wanted.keys() - {EVERY_NODE} - set(map(matching, present))):
         raise InputError(f"no node is on {old!r}. Its devices are: {listing(present) or 'none'}")
-    after = {
-        node: str(parse_device(wanted[key])) for node in nodes if (key := matching(node.device))
-    }
+    after = {n: str(parse_device(wanted[key])) for n in nodes if (key := matching(n.device))}
     moved = [node for node, device in after.items() if device != node.device]
     for node in moved:
         graphs[node].set_device(node, after[node])

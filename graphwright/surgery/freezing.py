@@ -20,9 +20,8 @@ from graphwright.ops.state import Variable, VariableUpdate
 from graphwright.phrases import listing, scaled
 from graphwright.rewrite import EXACT, declare, edits
 from graphwright.surgery import extraction, saver
-from graphwright.surgery.by_value import ByValueConverter, Held
 from graphwright.surgery.context import EditContext
-from graphwright.surgery.handles import HandleTracker
+from graphwright.surgery.handles import ByValueConverter, HandleTracker, Held
 from graphwright.surgery.saver import SavedResource
 
 FREEZE_VARIABLE = declare(
@@ -43,7 +42,9 @@ def freeze(edit: EditContext) -> None:
     for node in edit.graph.nodes.values():
         if key := extraction.key_of(node):
             aliases[key].append(node)
-    at_load = extraction.touched_by(calls.CallGraph(edit.module), _loading_nodes(edit))
+    names = startup.main_ops(edit.header) + startup.listed(edit.header, startup.TABLE_INITIALIZERS)
+    loading = ancestors(edit.graph.nodes[name] for name in names)
+    at_load = extraction.touched_by(calls.CallGraph(edit.module), loading)
     reasons = _reasons_to_stay(edit, tracker, aliases)
     states = {
         key: state
@@ -53,12 +54,9 @@ def freeze(edit: EditContext) -> None:
     checkpointed = _too_large(edit, states)
     reasons = dict.fromkeys(checkpointed, _TOO_LARGE) | reasons
     # An initializer that touches saved contents must run after they are set, as after a saver.
-    checkpointed += [
-        key for key in states if key in reasons and key in at_load and key not in checkpointed
-    ]
-    checkpointed += [
-        key for key in states if key not in checkpointed and not _is_readable(states[key])
-    ]
+    checkpointed += (key for key in states if key in reasons and key in at_load)
+    checkpointed += (key for key in states if any(t.numpy is None for t in states[key].dtypes))
+    checkpointed = list(dict.fromkeys(checkpointed))
     _check_fits_output(edit, [states[key] for key in checkpointed])
 
     held: Held = {}
@@ -88,11 +86,6 @@ def freeze(edit: EditContext) -> None:
     _explain(edit, {aliases[key][0]: reason for key, reason in reasons.items()})
 
 
-def _loading_nodes(edit: EditContext) -> set[Node]:
-    names = startup.main_ops(edit.header) + startup.listed(edit.header, startup.TABLE_INITIALIZERS)
-    return ancestors(edit.graph.nodes[name] for name in names)
-
-
 def _reasons_to_stay(
     edit: EditContext, tracker: HandleTracker, aliases: dict[ResourceKey, list[Node]]
 ) -> dict[ResourceKey, str]:
@@ -104,22 +97,16 @@ def _reasons_to_stay(
     for key, nodes in aliases.items():
         for node in (node for node in nodes if isinstance(node.op, Variable)):
             values, escape = tracker.follow(node.outputs[0])
-            is_handle = node.op.name == "VarHandleOp"
+            # A loop returns every handle that it takes, but is fetched for its other results.
+            exposed = (value.node in interface and len(value.node.outputs) == 1 for value in values)
             if escape is not None:
                 does = "writes it" if escape.op.is_written_as(VariableUpdate) else "takes it whole"
                 reasons[key] = f"{escape.op.name} {does}"
             elif key in named_inside:
                 reasons[key] = "a function refers to it by its name"
-            elif is_handle and any(
-                value.node in interface and _has_one_output(value.node) for value in values
-            ):
+            elif node.op.name == "VarHandleOp" and any(exposed):
                 reasons[key] = "its handle is an input or an output"
     return reasons
-
-
-def _has_one_output(node: Node) -> bool:
-    """A loop returns every handle that it takes, but is fetched for its other results."""
-    return len(node.outputs) == 1
 
 
 def _saved_resource(
@@ -131,9 +118,8 @@ def _saved_resource(
             saved.shape(node.name)
         if sources := saved.sources(node.name):
             size = sum(saved.size(source, node.name) for source in sources)
-            return SavedResource(
-                node, sources, tuple(saved.bundle.dtype(s.key) for s in sources), size
-            )
+            types = tuple(saved.bundle.dtype(source.key) for source in sources)
+            return SavedResource(node, sources, types, size)
     node = aliases[0]
     if node.name in saved.restored.others:
         raise InputError(
@@ -150,10 +136,6 @@ def _saved_resource(
         f"{saved.bundle.index}: it has no value for the variable {node.name!r}. "
         "Is it another model's checkpoint?"
     )
-
-
-def _is_readable(state: SavedResource) -> bool:
-    return all(dtype.numpy is not None for dtype in state.dtypes)
 
 
 def _too_large(edit: EditContext, states: dict[ResourceKey, SavedResource]) -> list[ResourceKey]:

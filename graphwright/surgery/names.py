@@ -28,9 +28,8 @@ def tensor_named(header: MetaGraphDef, name: str) -> str:
     """Resolve a name to one tensor. Where signatures disagree, the default one decides."""
     found = tensors_named(header, name)
     if len(found) > 1 and (default := header.signature_def.get(startup.DEFAULT_SIGNATURE)):
-        found = [
-            side[name].name for side in (default.inputs, default.outputs) if name in side
-        ] or found
+        sides = default.inputs, default.outputs
+        found = [side[name].name for side in sides if name in side] or found
     if len(found) > 1:
         raise InputError(
             f"{name!r} is the key of both {found[0]} and {found[1]}; "

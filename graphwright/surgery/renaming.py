@@ -18,6 +18,7 @@ from graphwright.surgery import names
 from graphwright.surgery.context import EditContext
 
 RENAME = declare("rename", EXACT, "A node gets the name that was asked for.")
+_SOURCE = Placeholder | Variable
 _NODE_NAME = re.compile(r"[A-Za-z0-9.][A-Za-z0-9_./>-]*")
 
 
@@ -52,7 +53,7 @@ def rename(edit: EditContext) -> None:
     taken = interface | {*referred.structural, *referred.feedable}
     for new in nodes.keys() & graph.nodes.keys():
         other = graph.nodes[new]
-        if other not in nodes.values() and (new in taken or _is_source(other)):
+        if other not in nodes.values() and (new in taken or isinstance(other.op, _SOURCE)):
             raise InputError(
                 f"cannot give the name {new!r}: a {other.op.name} has it and must stay"
             )
@@ -62,10 +63,6 @@ def rename(edit: EditContext) -> None:
         graph.rename(node, new)
     edit.context.record(RENAME, *nodes.values())
     _update_names(edit)
-
-
-def _is_source(node: Node) -> bool:
-    return isinstance(node.op, Placeholder | Variable)
 
 
 def _subject(
@@ -81,7 +78,7 @@ def _subject(
             f"cannot rename {old!r}: a checkpoint, a saver or a collection knows it by that name"
         )
     is_unused = not (node.has_readers or node.control_successors or edit.options.fetches)
-    if not (node.name in interface or _is_source(node) or is_unused):
+    if not (node.name in interface or isinstance(node.op, _SOURCE) or is_unused):
         raise InputError(f"cannot rename {old!r}: it is no input or output; --fetch or --feed it")
     is_whole = len(node.outputs) <= 1 and not linking.split_port(tensor)[1]
     return node if is_whole else linking.find_value(edit.graph, tensor)
@@ -124,9 +121,7 @@ def _update_names(edit: EditContext) -> None:
 def _rename_keys(header: MetaGraphDef, renames: Mapping[str, str]) -> None:
     for name, signature in header.signature_def.items():
         for side in signature.inputs, signature.outputs, signature.defaults:
-            entries = {
-                renames.get(key, key): value.SerializeToString() for key, value in side.items()
-            }
+            entries = {renames.get(key, key): x.SerializeToString() for key, x in side.items()}
             if len(entries) < len(side):
                 raise InputError(f"two keys of the signature {name!r} would have one name")
             side.clear()

@@ -36,9 +36,8 @@ def add_saver(edit: EditContext, states: Sequence[SavedResource]) -> None:
         restore = edit.add("save/RestoreV2", "RestoreV2", path, *where, dtypes=state.dtypes)
         op = restoring.setter(state.node, state.dtypes, edit.ops)
         inputs = [*state.node.outputs, *restore.outputs]
-        setters.append(
-            edit.graph.add(f"{state.node.name}/restore", op, inputs, (), state.node.device)
-        )
+        name, device = f"{state.node.name}/restore", state.node.device
+        setters.append(edit.graph.add(name, op, inputs, (), device))
     restore_all = edit.add("save/restore_all", "NoOp")
     edit.graph.set_controls(restore_all, setters)
 
@@ -61,13 +60,9 @@ def _strings(edit: EditContext, name: str, texts: bytes | list[bytes]) -> Node:
 
 
 def _keys_and_slices(edit: EditContext, sources: Sequence[Source]) -> list[Node]:
-    columns = zip(
-        ("save/tensor_names", "save/shape_and_slices"), zip(*sources, strict=True), strict=True
-    )
-    return [
-        _strings(edit, name, [text.encode(errors="surrogateescape") for text in texts])
-        for name, texts in columns
-    ]
+    encoded = [[text.encode(errors="surrogateescape") for text in source] for source in sources]
+    keys = _strings(edit, "save/tensor_names", [key for key, _ in encoded])
+    return [keys, _strings(edit, "save/shape_and_slices", [part for _, part in encoded])]
 
 
 def _getter(edit: EditContext, state: SavedResource) -> Node:

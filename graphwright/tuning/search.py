@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import copy
+import dataclasses
 import functools
 import math
 import os
@@ -16,16 +18,27 @@ from graphwright.errors import GraphwrightError, InputError, OptimizationError, 
 from graphwright.executors.setup import Setup
 from graphwright.formats import loading
 from graphwright.formats.model import Model
+from graphwright.optimizer.outcome import Report
 from graphwright.options import OPTIONS, Options
+from graphwright.protos.rewriter_config_pb2 import RewriterConfig
 from graphwright.protos.session_config_pb2 import GraphOptions
 from graphwright.settings.arguments import options_of
 from graphwright.settings.keywords import Arguments
 from graphwright.target import Target
 from graphwright.tuning import timing
-from graphwright.tuning.choices import choices
-from graphwright.verification import Check, Verdict
+from graphwright.verification import Check
 from graphwright.verification.comparator import Comparator
 
+_DOUBTFUL_RULES = {
+    "merging": ("merge_sibling_layers", "merge_lookups", "merge_chains"),
+    "fusion": ("fuse_layer", "fuse_batch_norm"),
+    "staggered rows": ("stagger_rows",),
+    "block kernels": ("lstm_as_block", "cell_as_block"),
+    "hoisted projections": ("hoist_projection",),
+    "tanh and erf forms": ("swish_by_tanh", "cheaper_gelu"),
+    "padding in convolutions": ("pad_into_convolution",),
+}
+_Change = Callable[[Options], Options]
 _MEASUREMENTS = 24
 """Each timing gets this share of the budget, which leaves room for loading and verifying."""
 
@@ -95,7 +108,12 @@ def tune_model(
     progress("the untuned graph")
     untuned = api.optimize_model(model, options)
     comparator = Comparator(model, untuned._model, options, check)
-    untuned.verdict = baseline = _require_runnable(comparator.verdict(untuned._model))
+    untuned.verdict = baseline = comparator.verdict(untuned._model)
+    found = ". ".join(baseline.lines())
+    if baseline.mismatches:
+        raise OptimizationError(found)
+    if not baseline.errors:
+        raise RunError(f"nothing can be run and compared, so nothing can be tuned. {found}")
     best = Tuned(untuned, options)
 
     @contextlib.contextmanager
@@ -108,46 +126,60 @@ def tune_model(
         with running(old) as first, running(new) as second:
             return timing.speedup(first, second, seconds / _MEASUREMENTS)
 
-    for name, apply in choices(options, baseline.executor, lambda: best.result.report):
-        progress(name)
+    def attempt(apply: Callable[[Options], Options]) -> tuple[float | None, str]:
         if time.monotonic() > deadline:
-            best.attempts.append(TuningAttempt(name, None, "no time was left"))
-            continue
+            return None, "no time was left"
         try:
             candidate = api.optimize_model(model, chosen := apply(best._options))
             candidate.verdict = verdict = comparator.verdict(candidate._model)
             uncompared = verdict.uncompared.keys() - baseline.uncompared.keys()
             if doubts := verdict.mismatches or uncompared:
-                best.attempts.append(
-                    TuningAttempt(name, None, f"{min(doubts)} is not shown to agree")
-                )
-                continue
+                return None, f"{min(doubts)} is not shown to agree"
             ratio, has_won = speedup(best.result, candidate)
         except GraphwrightError as error:
-            best.attempts.append(TuningAttempt(name, None, f"it fails: {error}"))
-            continue
-        best.attempts.append(
-            TuningAttempt(name, ratio, "kept" if has_won else "not clearly faster")
-        )
+            return None, f"it fails: {error}"
         if has_won:
             best.result, best._options = candidate, chosen
+        return ratio, "kept" if has_won else "not clearly faster"
+
+    for name, apply in _choices(options, baseline.executor, lambda: best.result.report):
+        progress(name)
+        best.attempts.append(TuningAttempt(name, *attempt(apply)))
     if best.result is not untuned:
         progress("confirming")
         best.speedup, has_won = speedup(untuned, best.result)
         if not has_won:
-            last = TuningAttempt(
-                "all that was kept, measured again", best.speedup, "not clearly faster"
-            )
+            name = "all that was kept, measured again"
+            last = TuningAttempt(name, best.speedup, "not clearly faster")
             return Tuned(untuned, options, [*best.attempts, last])
     return best
 
 
-def _require_runnable(verdict: Verdict) -> Verdict:
-    if verdict.mismatches:
-        raise OptimizationError(". ".join(verdict.lines()))
-    if not verdict.errors:
-        raise RunError(
-            "nothing can be run and compared, so nothing can be tuned. "
-            + ". ".join(verdict.lines())
-        )
-    return verdict
+def _configured(name: str, value: int) -> _Change:
+    def apply(options: Options) -> Options:
+        setattr(config := copy.deepcopy(options.config), name, value)
+        return dataclasses.replace(options, config=config)
+
+    return apply
+
+
+def _without(rules: tuple[str, ...]) -> _Change:
+    return lambda options: dataclasses.replace(
+        options, disabled_rules=(*options.disabled_rules, *rules)
+    )
+
+
+def _choices(
+    options: Options, executor: str, best: Callable[[], Report]
+) -> Iterator[tuple[str, _Change]]:
+    """Yield the choices, the most promising first. `best` reports on the fastest graph so far."""
+    if executor == "tensorflow" and options.xla == "off" and not options.exact:
+        yield "XLA for the whole graph", functools.partial(dataclasses.replace, xla="graph")
+        yield "XLA between the layers", functools.partial(dataclasses.replace, xla="regions")
+    for name, rules in _DOUBTFUL_RULES.items():
+        if fired := tuple(rule for entry in best().passes for rule in rules if rule in entry.rules):
+            yield f"no {name}", _without(fired)
+    if any(entry.name == "layout" and entry.rules for entry in best().passes):
+        yield "the original layout", _configured("layout_optimizer", RewriterConfig.OFF)
+    if options.onednn and not options.config.cpu_layout_conversion:
+        yield "channels first", _configured("cpu_layout_conversion", RewriterConfig.NHWC_TO_NCHW)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import copy
 import dataclasses
 import math
 from collections.abc import Sequence
@@ -14,7 +15,6 @@ from graphwright.ir import Node
 from graphwright.optimizer import meta
 from graphwright.options import Options
 from graphwright.phrases import listing
-from graphwright.protos.rewriter_config_pb2 import RewriterConfig
 from graphwright.rewrite.context import Context
 from graphwright.rewrite.observing import HaltError, Observer
 from graphwright.verification import Check, Verdict
@@ -54,15 +54,13 @@ def verify_optimization(
     comparator = Comparator(original, optimized, options, check)
     verdict = comparator.verdict(optimized)
     if verdict.mismatches:
-        raise OptimizationError(
-            ". ".join([*verdict.lines(), _first_bad_rewrite(original, options, comparator)])
-        )
+        cause = _first_bad_rewrite(original, options, comparator)
+        raise OptimizationError(". ".join([*verdict.lines(), cause]))
     return verdict
 
 
 def _first_bad_rewrite(original: Model, options: Options, comparator: Comparator) -> str:
-    config = RewriterConfig()
-    config.CopyFrom(options.config)
+    config = copy.deepcopy(options.config)
     config.meta_optimizer_timeout_ms, config.fail_on_optimizer_errors = 0, False
     options = dataclasses.replace(options, config=config)
 

@@ -8,11 +8,11 @@ from contextlib import closing
 
 import numpy as np
 
-from graphwright import executors
 from graphwright.analysis.error_bounds import as_double
 from graphwright.errors import InputError, RunError
 from graphwright.executors import placement
-from graphwright.executors.interface import Executor, ExecutorSession
+from graphwright.executors.host_arrays import is_inexact
+from graphwright.executors.interface import ExecutorSession
 from graphwright.executors.program import Program
 from graphwright.executors.requests import Request
 from graphwright.executors.setup import Setup
@@ -20,7 +20,7 @@ from graphwright.formats.model import Model
 from graphwright.ir import Array, Shape, Unsupported, dtypes
 from graphwright.options import Options
 from graphwright.surgery import renaming, selection
-from graphwright.verification import Check, Verdict, comparison, responsiveness, skip_reasons
+from graphwright.verification import Check, Verdict, comparison, responsiveness, trials
 from graphwright.verification.lineage import CONSTANT, Lineage
 from graphwright.verification.noise import NoiseEstimator
 from graphwright.verification.reference import ReferenceRuns
@@ -40,7 +40,7 @@ class Comparator:
         self._original, self._check, self._renames = original, check, options.renames
         self._policy = TolerancePolicy(options, check.tolerance)
         firsts, seconds = self._programs(original), self._programs(other)
-        self._executor = _choose_executor(check, [*firsts, *seconds])
+        self._executor = trials.choose_executor(check.executor, [*firsts, *seconds])
         replicas = max(map(placement.replicas_of, seconds))
         self._noise: dict[ReferenceRuns, NoiseEstimator] = {}
         for program in firsts:
@@ -114,10 +114,10 @@ class Comparator:
     ) -> tuple[ExecutorSession, dict[str, Array], Sequence[str]]:
         """Open a session to time, with its feeds (as given, else a batch of 1) and fetches."""
         reference, program = next(iter(self._noise)), self._programs(other)[0]
-        trials = [run.trial for run in reference.runs if run.trial.fetches]
-        if not trials:
+        runnable = [run.trial for run in reference.runs if run.trial.fetches]
+        if not runnable:
             raise RunError("the model has no fetch that can be run")
-        first = (trial for trial in trials if trial.fetches == trials[0].fetches)
+        first = (trial for trial in runnable if trial.fetches == runnable[0].fetches)
         trial = min(first, key=lambda trial: sum(x.size for x in trial.feeds.values()))
         trial = trial.renamed(self._translation(reference))
         return self._runner(program).open(trial, setup), trial.feeds_of(program), trial.fetches
@@ -169,14 +169,14 @@ class _Findings:
                 verdict.mismatches.setdefault(name, change)
             elif name not in verdict.mismatches:
                 both = run.lineages.get(name, CONSTANT), self._lineages.get(renamed(name), CONSTANT)
-                dtype = dtypes.from_numpy(want.dtype) if comparison.is_inexact(want) else None
+                dtype = dtypes.from_numpy(want.dtype) if is_inexact(want) else None
                 bound = self._policy.bound(dtype, *both)
                 self._compare(run, name, got, bound)
 
     def _compare(self, run: ReferenceRun, name: str, got: Array, bound: Tolerance) -> None:
         verdict, expected = self._verdict, self._noise.expected[run][name]
         want, (allowed, precision, _) = expected.value, bound
-        is_float = comparison.is_inexact(want)
+        is_float = is_inexact(want)
         errors = expected.least_errors(got, precision)
         if allowed and errors.any() and errors.max() <= allowed:
             for moved in self._noise.movements(run, name, precision):
@@ -226,18 +226,4 @@ class _Findings:
 
 
 def _overflows(x: Array) -> bool:
-    return comparison.is_inexact(x) and not np.isfinite(as_double(x)).all()
-
-
-def _choose_executor(check: Check, programs: Sequence[Program]) -> Executor:
-    """Prefer TensorFlow, which is independent of us, wherever it can run both models."""
-    if check.executor is not None:
-        return executors.load(check.executor)
-    if any(placement.cluster_size(program.module) > 1 for program in programs):
-        return executors.load("xla")
-    if executors.is_installed("tensorflow"):
-        tensorflow = executors.load("tensorflow")
-        has_gpu = any(device.kind == "gpu" for device in tensorflow.devices(Setup()))
-        if has_gpu or not any(skip_reasons.needs_gpu(program.module) for program in programs):
-            return tensorflow
-    return executors.load("numpy")
+    return is_inexact(x) and not np.isfinite(as_double(x)).all()

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from graphwright.analysis.error_bounds import as_double, distance
+from graphwright.executors.host_arrays import is_inexact
 from graphwright.ir import Array, dtypes
 from graphwright.verification.lineage import real_type
 from graphwright.verification.tolerances import PRECISIONS, Precision
@@ -23,11 +24,6 @@ _SHARE_OF_STEP = 1e-2
 """The scale of an update that is all rounding, as a share of the step's largest."""
 _CLEAR = 1e-2
 """The relative change from which a response counts as clear."""
-
-
-def is_inexact(x: Array) -> bool:
-    """Whether the elements are real or complex floats."""
-    return x.dtype.kind in "fc" or x.dtype.name == "bfloat16"
 
 
 def is_alike(a: Array, b: Array) -> bool:
@@ -51,22 +47,24 @@ def responds_clearly(a: Array, b: Array) -> bool:
     moves = responding(a, b)
     if not moves.any() or not is_inexact(a):
         return bool(moves.any())
-    return bool(
-        distances(a, b)[moves].max() > _CLEAR * np.median(_finite(np.abs(as_double(a)))[moves])
-    )
+    return bool(distances(a, b)[moves].max() > _CLEAR * np.median(_magnitudes(a)[moves]))
 
 
 def last_bits(x: Array) -> Array:
     """Bound what a few roundings in its own type may do to each element."""
     precision = PRECISIONS[real_type(dtypes.from_numpy(x.dtype))]
-    return np.asarray(precision.last_bits * precision.epsilon * _finite(np.abs(as_double(x))))
+    return np.asarray(precision.last_bits * precision.epsilon * _magnitudes(x))
 
 
-def _is_on_subnormal_grid(x: Array, precision: Precision) -> Array:
+def _may_underflow(x: Array, precision: Precision) -> Array:
     """Mark the elements that may have underflowed in that precision, and were not scaled later."""
     with np.errstate(all="ignore"):
         steps = np.abs(as_double(x)) / precision.tiny / precision.epsilon
     return np.asarray(steps == np.rint(steps))
+
+
+def _magnitudes(x: Array) -> Array:
+    return _finite(np.abs(as_double(x)))
 
 
 def _finite(x: Array) -> Array:
@@ -100,7 +98,7 @@ class ExpectedOutput:
     @functools.cached_property
     def sizes(self) -> Array:
         """The magnitude of each element, or of its update."""
-        return _finite(np.abs(as_double(self._computed(self.value, self.start))))
+        return _magnitudes(self._computed(self.value, self.start))
 
     def movement(self, value: Array, start: Array | None) -> Array:
         """Measure how far each element moved in a perturbed run, which had this start."""
@@ -133,9 +131,7 @@ class ExpectedOutput:
         scales = np.minimum(np.maximum(sizes, moved / step), self._signal)
         # A perturbed offset moves an element without making its rounding any larger.
         magnified = np.maximum(moved - step * sizes, 0)
-        underflows = _is_on_subnormal_grid(got, precision) | _is_on_subnormal_grid(
-            self.value, precision
-        )
+        underflows = _may_underflow(got, precision) | _may_underflow(self.value, precision)
         noise = _NOISE_SLACK * magnified + precision.tiny * underflows
         if self.start is not None and precision.tolerance > _MOST_WITH_SLACK:
             # A gradient that should be zero is all rounding, and grows when the types narrow.

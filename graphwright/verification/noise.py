@@ -14,12 +14,13 @@ from contextlib import closing
 import numpy as np
 
 from graphwright.errors import RunError
+from graphwright.executors.host_arrays import is_inexact
 from graphwright.executors.program import Program
 from graphwright.ir import Array, Graph, Module, Node, Tensor
 from graphwright.ops import OpTable
 from graphwright.ops.binary import Add
 from graphwright.ops.sources import Const
-from graphwright.verification.comparison import ExpectedOutput, is_alike, is_inexact
+from graphwright.verification.comparison import ExpectedOutput, is_alike
 from graphwright.verification.reference import ReferenceRuns
 from graphwright.verification.tolerances import Precision
 from graphwright.verification.trials import VARIABLE, ReferenceRun, Runner
@@ -140,11 +141,9 @@ class NoiseEstimator:
         with closing(self._runner_of(perturbed)) as runner:
             starts = perturbation.arrays({**self._saved, **runs[0].trial.variables})
             for run in runs:
-                feeds = perturbation.arrays(run.trial.feeds)
+                trial = run.trial.with_feeds(perturbation.arrays(run.trial.feeds))
                 try:
-                    found = runner.run(
-                        dataclasses.replace(run.trial, feeds=feeds, variables=starts)
-                    )
+                    found = runner.run(dataclasses.replace(trial, variables=starts))
                 except RunError:
                     continue
                 for name, expected in self.expected[run].items():

@@ -14,7 +14,7 @@ import numpy as np
 from graphwright.analysis.subgraph import find_fetch
 from graphwright.errors import InputError, RunError
 from graphwright.executors import feeding, requests, samples
-from graphwright.executors.host_arrays import host_array
+from graphwright.executors.host_arrays import host_array, is_inexact
 from graphwright.executors.program import Program
 from graphwright.executors.requests import Request
 from graphwright.executors.samples import Guess
@@ -26,7 +26,7 @@ from graphwright.ops.state import Variable, VariableUpdate
 from graphwright.options import Options
 from graphwright.surgery import binding
 from graphwright.verification import Check, responsiveness
-from graphwright.verification.comparison import distances, is_alike, is_inexact
+from graphwright.verification.comparison import distances, is_alike
 from graphwright.verification.lineage import Lineage
 from graphwright.verification.trials import VARIABLE, ReferenceRun, Runner, Trial
 
@@ -48,9 +48,7 @@ class ReferenceRuns:
         self.unresponsive: set[str] = set()
         given = check.inputs
         given = arrays.read(Path(given)) if isinstance(given, str | os.PathLike) else given
-        self._given = {
-            name: host_array(x) for name, x in feeding.converted(program, given or {}).items()
-        }
+        self._given = {k: host_array(x) for k, x in feeding.converted(program, given or {}).items()}
         bound = binding.values(program.module, program.part.header, options)
         self._bound = {node.name for node in bound}
         self._given |= {node.name: value for node, value in bound.items()}
@@ -96,9 +94,8 @@ class ReferenceRuns:
             except (RunError, InputError) as error:
                 self.uncompared |= dict.fromkeys(initializers, f"the original fails: {error}")
         for name, node in program.module.main.nodes.items():
-            is_open = (
-                isinstance(node.op, Variable) and name not in values and name not in program.saved
-            )
+            is_set = name in values or name in program.saved
+            is_open = isinstance(node.op, Variable) and not is_set
             if is_open and (drawn := samples.variable(node, self._check.seed)) is not None:
                 values[name] = drawn
         return {name: x for name, x in values.items() if name not in program.saved}
@@ -224,7 +221,8 @@ class ReferenceRuns:
                 # A coarse result may repeat by chance, so only a float's doing so proves anything.
                 nodes = cone([name]) if name in roots else []
                 is_coarse = not is_inexact(x) and any(node.op.is_nondeterministic for node in nodes)
-                if is_coarse or any(_differ(x, again[name]) for again in repeats):
+                others = (again[name] for again in repeats)
+                if is_coarse or any(not is_alike(x, y) or distances(x, y).any() for y in others):
                     del results[name]
                     label = name if trial.fetches else f"the first value of {name}"
                     self.uncompared[label] = reason
@@ -236,10 +234,6 @@ class ReferenceRuns:
                     self.uncompared[name] = f"each replica draws its own numbers for {cause.name}"
         self.runs.append(ReferenceRun(trial, results, lineages))
         return self.runs[-1]
-
-
-def _differ(a: Array, b: Array) -> bool:
-    return not is_alike(a, b) or bool(distances(a, b).any())
 
 
 def _distinct(program: Program, names: list[str]) -> list[str]:

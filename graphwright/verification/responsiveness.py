@@ -12,8 +12,9 @@ import numpy as np
 
 from graphwright.analysis.error_bounds import as_double
 from graphwright.analysis.subgraph import Subgraph
+from graphwright.executors.host_arrays import is_inexact
 from graphwright.ir import Array, Effect
-from graphwright.verification.comparison import is_alike, is_inexact, responding, responds_clearly
+from graphwright.verification.comparison import is_alike, responding, responds_clearly
 from graphwright.verification.trials import VARIABLE, ReferenceRun
 
 Results = Mapping[str, Array]
@@ -68,9 +69,8 @@ def reasons(runs: Sequence[ReferenceRun], names: Collection[str]) -> dict[str, s
             state = "the same"
             if all(map(_is_void, values)):
                 state = "all zero" if any(x.size for x in values) else "empty"
-            found[name] = (
-                f"it is {state} in the original for all inputs tried, so give other --inputs"
-            )
+            advice = "so give other --inputs"
+            found[name] = f"it is {state} in the original for all inputs tried, {advice}"
     return found
 
 

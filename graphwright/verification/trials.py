@@ -1,24 +1,32 @@
-"""Runs a model once, from given variables and on given inputs."""
+"""Runs a model once, from given variables and on given inputs, if that is possible and harmless."""
 
 from __future__ import annotations
 
 import dataclasses
+import os
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from graphwright import executors
 from graphwright.errors import RunError
+from graphwright.executors import placement
 from graphwright.executors.interface import Executor, ExecutorSession
 from graphwright.executors.program import Program
 from graphwright.executors.setup import Setup
 from graphwright.formats.references import node_name
-from graphwright.ir import Array, Effect, Value
+from graphwright.ir import Array, Effect, Module, Op, Value
+from graphwright.ops import signatures
 from graphwright.ops.control_flow import Functional
-from graphwright.ops.sources import Assertion
+from graphwright.ops.families import Formatted
+from graphwright.ops.fused import Fused
+from graphwright.ops.sources import SWAP_IN, Assertion
 from graphwright.ops.state import Variable, VariableUpdate
-from graphwright.verification import lineage, skip_reasons
+from graphwright.passes.remap.kernels import runs_on_cpu
+from graphwright.phrases import listing
+from graphwright.verification import lineage
 from graphwright.verification.lineage import Lineage
 
 VARIABLE = "variable "
@@ -110,8 +118,14 @@ class Runner:
         self._session = self._last = self._start = None
 
     def skip_reason(self, feeds: Sequence[str], fetches: Sequence[str]) -> str | None:
-        """Say why these fetches are not run, if they are not."""
-        return skip_reasons.skip_reason(self.program, self._executor, feeds, fetches, self._allow)
+        """Say why these fetches are not run, if so. What opening a session runs counts too."""
+        if missing := sorted(self._executor.missing_ops(self.program, feeds, fetches)):
+            return f"the {self._executor.name} executor lacks {', '.join(missing)}"
+        ops = () if self._allow else _ops_that_may_run(self.program, feeds, fetches)
+        if doubtful := sorted({op.written_name for op in ops if not op.is_harmless}):
+            advice = "--allow-side-effects lets it"
+            return f"it needs {listing(doubtful, 3)}, which may act outside the session; {advice}"
+        return None
 
     def open(self, trial: Trial, setup: Setup) -> ExecutorSession:
         """Open a session that is ready for the trial. The caller closes it."""
@@ -156,3 +170,42 @@ class Runner:
             self._start = start if not writes or variables <= start.keys() else None
         self._last = trial
         return session
+
+
+def _ops_that_may_run(program: Program, feeds: Sequence[str], fetches: Sequence[str]) -> set[Op]:
+    module = program.module
+    # Setting or reading a variable runs its control inputs, and nothing is fed then.
+    variables = [f"^{n.name}" for n in module.main.nodes.values() if isinstance(n.op, Variable)]
+    runs = program.subgraph(feeds, fetches), program.subgraph((), variables)
+    roots = [node for run in (*runs, program.initialization()) for node in run.nodes]
+    # TensorFlow may also call a function's gradient, or another implementation of it.
+    ops = {node.op for node in program.calls.with_inner_nodes(roots)}
+    calls = {name for name in module.functions if not signatures.signature(name)}
+    return {op for op in ops if op.written_name not in calls}
+
+
+def choose_executor(asked: str | None, programs: Sequence[Program]) -> Executor:
+    """Prefer TensorFlow, which is independent of us, wherever it can run both models."""
+    if asked is not None:
+        return executors.load(asked)
+    if any(placement.cluster_size(program.module) > 1 for program in programs):
+        return executors.load("xla")
+    if executors.is_installed("tensorflow"):
+        tensorflow = executors.load("tensorflow")
+        has_gpu = any(device.kind == "gpu" for device in tensorflow.devices(Setup()))
+        if has_gpu or not any(_needs_gpu(program.module) for program in programs):
+            return tensorflow
+    return executors.load("numpy")
+
+
+def _needs_gpu(module: Module) -> bool:
+    """Whether TensorFlow's CPU kernels would refuse the module."""
+    ops = {node.op for graph in module.graphs() for node in graph.nodes.values()}
+    has_onednn = os.environ.get("TF_ENABLE_ONEDNN_OPTS") == "1"
+    return any(
+        (isinstance(op, Fused) and not runs_on_cpu(op, has_onednn))
+        or (isinstance(op, Formatted) and op.is_channels_first and not op.cpu_takes_channels_first)
+        or op.attr("communication_hint") == "nccl"
+        or op.written_name == SWAP_IN
+        for op in ops
+    )

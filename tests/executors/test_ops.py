@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 
 from graphwright.executors.program import Program
-from graphwright.executors.xla import export
+from graphwright.executors.xla.function import stablehlo
 from graphwright.formats import loading
 from tests.executors.edges.tensors import fused
 from tests.support.executors import agrees, assert_agree, on
@@ -274,7 +274,7 @@ def test_an_optimizer_on_dense_and_sparse_gradients(executor, resource, name):
     network = agrees(executor, step)
     if executor == "xla":  # The whole step compiles, although it takes the Unique of its indices.
         program = Program.of(loading.load(network.graph_def), initializers=network.init)
-        assert export.stablehlo(program, {"i": (3,)}, network.fetches, "cpu")[1]
+        assert stablehlo(program, {"i": (3,)}, network.fetches, "cpu")[1]
 
 
 def _words():

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
 from graphwright.errors import GraphwrightError, RunError
 from graphwright.executors.interface import CancelledError
-from graphwright.executors.numpy.memory import is_exclusive
-from graphwright.executors.numpy.state import SessionState, Suspendable, VariableBuffer
+from graphwright.executors.numpy.state import (
+    SessionState,
+    Suspendable,
+    VariableBuffer,
+    is_exclusive,
+)
 
 DEAD: Any = type("Dead", (), {})()
 """What a branch that is not taken computes."""
@@ -79,10 +83,8 @@ class Instruction:
                 self._store(self.kernel(out=_reusable(operands), *operands), slots, state)  # noqa: B026
             else:
                 self._store(self.kernel(*operands), slots, state)
-        except GraphwrightError:
-            raise
         except Exception as error:
-            raise self._failure(error) from error
+            self._fail(error)
 
     def start(self, slots: list[Any], frees: Sequence[int], state: SessionState) -> _Work:
         """Run a kernel that may suspend, as a generator."""
@@ -90,15 +92,15 @@ class Instruction:
         try:
             if (operands := self._operands(slots, frees)) is not None:
                 self._store((yield from self.kernel(operands)), slots, state)
-        except GraphwrightError:
-            raise
         except Exception as error:
-            raise self._failure(error) from error
+            self._fail(error)
         state.progress += 1
 
-    def _failure(self, error: Exception) -> RunError:
+    def _fail(self, error: Exception) -> NoReturn:
+        if isinstance(error, GraphwrightError):
+            raise error
         reason = "calls nest too deep" if isinstance(error, RecursionError) else str(error)
-        return RunError(f"{self.label} failed: {reason or type(error).__name__}")
+        raise RunError(f"{self.label} failed: {reason or type(error).__name__}") from error
 
 
 def _reusable(operands: list[Any]) -> Any:
@@ -133,12 +135,11 @@ class Block:
                 self._check_cancelled()
             if not instruction.suspends:
                 instruction.execute(slots, instruction.frees, state)
-            elif (
-                reason := next(work := instruction.start(slots, instruction.frees, state), None)
-            ) is not None:
-                yield from self._run_around(
-                    {instruction: work}, self.instructions[position:], slots, reason
-                )
+                continue
+            work = instruction.start(slots, instruction.frees, state)
+            if (reason := next(work, None)) is not None:
+                left = self.instructions[position:]
+                yield from self._run_around({instruction: work}, left, slots, reason)
                 break
         return [slots[i] for i in self.results]
 
@@ -174,9 +175,7 @@ class Block:
                 if instruction not in finished:
                     unknown.update((*instruction.outputs, instruction.done))
             # A slot's last reader is last only among instructions that finish in order.
-            count = next(
-                (i for i, instruction in enumerate(left) if instruction not in finished), len(left)
-            )
+            count = next((i for i, each in enumerate(left) if each not in finished), len(left))
             for instruction in left[:count]:
                 for slot in instruction.frees:
                     slots[slot] = None

@@ -108,25 +108,20 @@ class Planner:
         for key, unit in last_reader.items():
             if key not in kept:
                 instructions[unit].frees.append(slots[key])
-        return Block(
-            list(instructions.values()), constants, [slots[key] for key in results], self._state
-        )
+        result_slots = [slots[key] for key in results]
+        return Block(list(instructions.values()), constants, result_slots, self._state)
 
     def _loop(self, frame: Frame, scope: _Scope, device: int) -> Instruction:
         given = [*(node.outputs[0] for node in frame.enters), *map(_carried, frame.next_iterations)]
         results = [node.outputs[0] for node in (*frame.next_iterations, *frame.exits)]
-        kernel = functools.partial(
-            frames.iterate, frame, self._block(frame, scope, given, results, device)
-        )
-        return Instruction(
-            f"the loop {frame.name!r}", kernel, [None] * len(frame.exits), suspends=True
-        )
+        body = self._block(frame, scope, given, results, device)
+        kernel, dtypes = functools.partial(frames.iterate, frame, body), [None] * len(frame.exits)
+        return Instruction(f"the loop {frame.name!r}", kernel, dtypes, suspends=True)
 
     def _instruction(self, node: Node, scope: _Scope, device: int) -> Instruction:
         device = self._place(node, device)
-        context = KernelContext(
-            node, device, self._state, functools.partial(self._callee, node.op, device)
-        )
+        callee = functools.partial(self._callee, node.op, device)
+        context = KernelContext(node, device, self._state, callee)
         function = scope.subgraph.function
         within = f" in function {function.name!r}" if function else ""
         instruction = kernels.bind(context, f"node {node.name!r} ({node.op.name}){within}")

@@ -15,9 +15,8 @@ from graphwright.executors.interface import Executable, Executor, ExecutorSessio
 from graphwright.executors.numpy import kernels
 from graphwright.executors.numpy.interpreter import DEAD
 from graphwright.executors.numpy.kernels.variables import variable_of
-from graphwright.executors.numpy.memory import is_exclusive
 from graphwright.executors.numpy.planning import Planner
-from graphwright.executors.numpy.state import SessionState, VariableBuffer
+from graphwright.executors.numpy.state import SessionState, VariableBuffer, is_exclusive
 from graphwright.executors.placement import Placement, with_enough_cpus
 from graphwright.executors.program import Program
 from graphwright.executors.setup import Device, MemoryStats, Setup, logical_cpus

@@ -64,8 +64,3 @@ def opaque(x: Operand) -> Traced:
 def as_traced(x: Operand) -> Traced:
     """Convert to a JAX array. Floats are hidden: XLA would regroup them, and drop an added 0."""
     return opaque(x) if is_static(x) and is_inexact(x) else jax.numpy.asarray(x)
-
-
-def enable_64_bit() -> Any:
-    """Keep the width of int64 and float64 within this context, in this thread only."""
-    return jax.enable_x64(True)

@@ -17,8 +17,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from graphwright.executors.xla import staging
 from graphwright.executors.xla.arrays import is_known, known
-from graphwright.executors.xla.op_groups import TpuCluster
-from graphwright.executors.xla.schedule import TraceSchedule
+from graphwright.executors.xla.schedule import TpuCluster, TraceSchedule
 from graphwright.executors.xla.values import (
     FAILURE,
     REPLICAS,
@@ -28,7 +27,6 @@ from graphwright.executors.xla.values import (
     PerReplica,
     Traced,
 )
-from graphwright.ir import Value
 from graphwright.ops.collectives import CrossReplica
 from graphwright.ops.random import Sample
 
@@ -132,9 +130,7 @@ def _over_replicas(trace: Trace, count: int, body: Callable[..., Any]) -> Any:
 def _unrolled(trace: Trace, schedule: TraceSchedule, starts: Sequence[_Replica]) -> list[_Replica]:
     inners = [_forked(trace, state, np.int32(i)) for i, (_, state) in enumerate(starts)]
     befores = [dict(inner.state) for inner in inners]
-    values: list[dict[Value, Operand]] = [
-        dict(zip(schedule.parameters, arguments, strict=True)) for arguments, _ in starts
-    ]
+    values = [dict(zip(schedule.parameters, arguments, strict=True)) for arguments, _ in starts]
     for node in schedule.order:
         operands = [[own[value] for value in node.inputs] for own in values]
         if isinstance(node.op, CrossReplica) and is_known(operands[0][1]):

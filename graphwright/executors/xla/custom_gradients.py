@@ -70,9 +70,8 @@ def attached(
             )
         return _Backward(trace, node, known[name], ()).of(inputs, results)
     except _UnusableError as error:
-        return derivatives.without_derivative(
-            trace.describe(node, error), results, list(staging.leaves(inputs))
-        )
+        reason = trace.describe(node, error)
+        return derivatives.without_derivative(reason, results, list(staging.leaves(inputs)))
 
 
 def _passed_through(x: Operand, y: Operand) -> list[Operand]:
@@ -105,9 +104,7 @@ class _Backward:
 
     def of(self, inputs: Sequence[Operand], results: Sequence[Operand]) -> list[Operand]:
         """Give the results this gradient by the inputs."""
-        wanted = [
-            bool(kind) and is_inexact(x) for kind, x in zip(self._returns, inputs, strict=True)
-        ]
+        wanted = [kind and is_inexact(x) for kind, x in zip(self._returns, inputs, strict=True)]
         if any(isinstance(x, Composite) for x in results):
             raise _UnusableError("a custom gradient of a list or a string is not supported")
         chosen = [jnp.asarray(x) for x in itertools.compress(inputs, wanted)]

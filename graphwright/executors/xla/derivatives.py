@@ -89,9 +89,8 @@ def without_derivative(
         moving = (t for t in tangents[1] if not isinstance(t, SymbolicZero))
         terms = (_refuse_p.bind(t, reason=reason).real.sum().astype(np.float32) for t in moving)
         poison = functools.reduce(operator.add, terms)
-        return guarded(*primals), [
-            jnp.broadcast_to(poison, y.shape).astype(y.dtype) for y in primals[0]
-        ]
+        poisoned = [jnp.broadcast_to(poison, y.shape).astype(y.dtype) for y in primals[0]]
+        return guarded(*primals), poisoned
 
     guarded.defjvp(jvp, symbolic_zeros=True)
     inputs = [x for x in operands if isinstance(x, jax.core.Tracer) and is_inexact(x)]

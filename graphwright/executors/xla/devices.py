@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import ipaddress
 import math
 import secrets
@@ -22,7 +21,7 @@ from graphwright.executors.placement import Placement, cluster_size, with_enough
 from graphwright.executors.program import Program
 from graphwright.executors.setup import Device, Hosts, Setup
 from graphwright.executors.xla import transfers
-from graphwright.executors.xla.op_groups import Rendezvous
+from graphwright.executors.xla.schedule import Rendezvous
 from graphwright.executors.xla.step import TracedStep
 from graphwright.executors.xla.transfers import Location
 from graphwright.executors.xla.values import REPLICAS
@@ -85,9 +84,8 @@ class DeviceAssignment:
         self.local_device = next(filter(transfers.is_local, own))
         """The device for nodes that are not placed."""
         self.mesh = Mesh(np.array(own[:count]), (REPLICAS,)) if 1 < count <= len(own) else None
-        self.everywhere = (
-            NamedSharding(self.mesh, PartitionSpec()) if self.mesh else self.local_device
-        )
+        replicated = NamedSharding(self.mesh, PartitionSpec()) if self.mesh else None
+        self.everywhere = replicated or self.local_device
         """Where the arguments of a step that is one program go."""
 
     def entropy(self) -> Array:
@@ -151,9 +149,7 @@ def join_processes(hosts: Hosts, cpu_devices: int) -> None:
     jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
     host = hosts.coordinator.rpartition(":")[0].strip("[]")
     if _is_loopback(host):
-        backend.register_backend_factory(
-            "cpu", functools.partial(_cpu_client, host), fail_quietly=False
-        )
+        backend.register_backend_factory("cpu", lambda: _cpu_client(host), fail_quietly=False)
     try:
         jax.distributed.initialize(
             hosts.coordinator,

@@ -18,7 +18,7 @@ from graphwright.executors.xla.arrays import known
 from graphwright.executors.xla.values import Handle, LazyString, Operand
 from graphwright.formats import attributes
 from graphwright.formats.model import Part
-from graphwright.ir import Array, DType, Effect, Node, Op, Unsupported, dtypes
+from graphwright.ir import Array, DType, Effect, Node, Unsupported, dtypes
 from graphwright.ops.runtime import TableRead
 from graphwright.ops.state import VariableGather
 from graphwright.ops.strict import relaxed
@@ -43,7 +43,8 @@ class HostRunner:
             return False
         if not (isinstance(op, TableRead) and op.input_dtypes[0] is dtypes.RESOURCE):
             kinds = {value.dtype for value in (*node.inputs, *node.outputs)}
-            is_bound = kinds & {dtypes.RESOURCE, dtypes.VARIANT} or _takes_refs(op) or op.functions
+            takes_refs = any(dtype.is_ref for dtype in op.input_dtypes)
+            is_bound = kinds & {dtypes.RESOURCE, dtypes.VARIANT} or takes_refs or op.functions
             if is_bound or op.effect is Effect.FLOW or (op.effect and not allow_effects):
                 return True
         graph = self._graph()
@@ -93,10 +94,6 @@ class HostRunner:
         for session in self._sessions.values():
             session.close()
         self._sessions.clear()
-
-
-def _takes_refs(op: Op) -> bool:
-    return any(dtype.is_ref for dtype in op.input_dtypes)
 
 
 def _add(graph: GraphDef, name: str, node: Node, operands: Sequence[Operand]) -> dict[str, Operand]:

@@ -18,8 +18,7 @@ from jax.sharding import SingleDeviceSharding
 from graphwright.errors import RunError
 from graphwright.executors.xla import staging, transfers
 from graphwright.executors.xla.arrays import abstract, is_static
-from graphwright.executors.xla.op_groups import Rendezvous
-from graphwright.executors.xla.schedule import TraceSchedule
+from graphwright.executors.xla.schedule import Rendezvous, TraceSchedule
 from graphwright.executors.xla.step import Inputs, StepResult, TracedStep
 from graphwright.executors.xla.tracing import Trace
 from graphwright.executors.xla.transfers import Location
@@ -67,9 +66,7 @@ def _partition(
         inside, given = set(nodes), set(schedule.parameters)
         taken = (x for node in nodes for x in node.inputs if x.node not in inside or x in given)
         made = (x for node in nodes for x in node.outputs if x not in given)
-        passed = (
-            x for x in made if x in results or any(u in levels and u not in inside for u in x.users)
-        )
+        passed = (x for x in made if x in results or (levels.keys() & x.users) - inside)
         part = TraceSchedule(tuple(dict.fromkeys(taken)), tuple(passed), nodes)
         units.append((level, _Segment(location, part)))
     return [unit for _, unit in sorted(units, key=lambda entry: entry[0])]
@@ -114,9 +111,7 @@ class MultiDeviceStep:
         flags = [bool(x) if x.dtype == bool and not x.ndim else None for x in feeds]
         key = *flags, *varying, *((x.shape, x.dtype) for x in (*feeds, *varying.values()))
         if key not in self._compiled:
-            given = [
-                x if flag is None else np.array(flag) for x, flag in zip(feeds, flags, strict=True)
-            ]
+            given = [x if on is None else np.array(on) for x, on in zip(feeds, flags, strict=True)]
             self._compiled[key] = _Compiled(self, inputs._replace(feeds=given))
         return self._compiled[key].run([*feeds, *varying.values()])
 
@@ -141,20 +136,16 @@ class _Compiled:
         results = [self._values[value] for value in step.schedule.results]
         results = [self._state[x.name] if type(x) is Handle and x.is_ref else x for x in results]
         self._results = [self._at(None, x) for x in step.fetchable(results)]
-        written = {k: x for k, x in self._state.items() if k != ENTROPY and x is not held.get(k)}
-        self._changes = {
-            k: self._at(locations.get(k), x) for k, x in written.items() if x is not None
-        }
+        present = {k: x for k, x in self._state.items() if k != ENTROPY and x is not None}
+        written = {k: x for k, x in present.items() if x is not held.get(k)}
+        self._changes = {k: self._at(locations.get(k), x) for k, x in written.items()}
         self._flags = [self._at(None, x) for x in self._failures.values()]
-        live_out = {
-            x for x in (*self._results, *self._changes.values(), *self._flags) if type(x) is _Buffer
-        }
-        last = {
-            x: i for i, each in enumerate(self._launches) for x in each.inputs if x not in live_out
-        }
-        self._frees: list[list[_Buffer]] = [[] for _ in self._launches]
-        for buffer, position in last.items():
-            self._frees[position].append(buffer)
+        kept = *self._results, *self._changes.values(), *self._flags
+        live = {x for x in kept if type(x) is _Buffer}
+        self._frees: list[set[_Buffer]] = []
+        for launch in reversed(self._launches):
+            self._frees.insert(0, set(launch.inputs) - live)
+            live.update(launch.inputs)
 
     def run(self, arguments: Sequence[Operand]) -> StepResult:
         arrays = dict(self._constants)
@@ -222,9 +213,8 @@ class _Compiled:
         names = context.schedules.reachable(schedule)
         handles = [*map(context.schedules.handles.get, names), *staging.leaves(arguments)]
         keys = [*(x.name for x in handles if isinstance(x, Handle)), *names.values(), ENTROPY]
-        state = {
-            k: self._state.get(k) for k in keys if k in self._state or k in self._step.variables
-        }
+        variables = self._step.variables
+        state = {k: self._state.get(k) for k in keys if k in self._state or k in variables}
         state[FAILURE] = self._failures.get(location, np.int32(0))
         weights = {name: self._weights[name] for name in names.values() if name in self._weights}
         given = arguments, state, weights
@@ -248,9 +238,8 @@ class _Compiled:
             found[:] = staging.mapped(buffered, [results, {k: trace.state.get(k) for k in state}])
             return new
 
-        sharding = SingleDeviceSharding(
-            location if location and transfers.is_local(location) else self._owner.local_device
-        )
+        is_here = location and transfers.is_local(location)
+        sharding = SingleDeviceSharding(location if is_here else self._owner.local_device)
         specs = [abstract(x, sharding) for x in inputs]
         program = jax.jit(body, out_shardings=sharding).trace(*specs)
         self._values.update(zip(schedule.results, found[0], strict=True))

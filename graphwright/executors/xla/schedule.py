@@ -1,22 +1,86 @@
-"""Decides the order in which a subgraph's nodes are traced."""
+"""Decides the order in which nodes are traced, and which are traced together as a group."""
 
 from __future__ import annotations
 
 import functools
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from types import MappingProxyType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from graphwright.analysis import collectives
+from graphwright.analysis.collectives import Instance
 from graphwright.analysis.subgraph import FunctionBodies, Subgraph
 from graphwright.analysis.traversal import topological_sort
-from graphwright.executors.xla import op_groups
-from graphwright.executors.xla.op_groups import OpGroup, TpuCluster
 from graphwright.executors.xla.values import Handle
 from graphwright.ir import Effect, FunctionRef, Graph, Node, Op, Value
-from graphwright.ops.collectives import Collective
+from graphwright.ops.collectives import CLUSTER, Collective
 from graphwright.ops.resource_keys import ResourceKey, resource_key
 from graphwright.ops.sources import Assertion
 from graphwright.ops.state import Variable
+
+
+@dataclass(eq=False)
+class OpGroup:
+    """Nodes that are traced as one operation."""
+
+    nodes: list[Node]
+    inputs: list[Value]
+    outputs: list[Value]
+
+
+@dataclass(eq=False)
+class Rendezvous(OpGroup):
+    """The members of one collective. Its inputs are the tensors of those that send one."""
+
+    instance: Instance
+
+    def per_member(self, sent: Iterable[Any]) -> list[Any]:
+        """Spread one value for each input over the members, with None for those that receive."""
+        supply = iter(sent)
+        return [next(supply) if _sends(node) else None for node in self.nodes]
+
+
+def _sends(node: Node) -> bool:
+    return isinstance(node.op, Collective) and node.op.sends
+
+
+@dataclass(eq=False)
+class TpuCluster(OpGroup):
+    """The nodes that each replica runs. Its inputs and outputs are those that cross its border."""
+
+    replicas: int | None
+
+
+def _find_clusters(graph: Graph) -> dict[Node, TpuCluster]:
+    """Find the cluster of each node that is in one."""
+    named: dict[str, list[Node]] = defaultdict(list)
+    if any(CLUSTER in node.op.attrs for node in graph.nodes.values()):
+        for node in graph.ordered():
+            if name := node.op.attrs.get(CLUSTER):
+                named[name].append(node)
+    found: dict[Node, TpuCluster] = {}
+    for nodes in named.values():
+        inside = set(nodes)
+        inputs = dict.fromkeys(x for node in nodes for x in node.inputs if x.node not in inside)
+        outputs = [x for node in nodes for x in node.outputs if not inside.issuperset(x.users)]
+        stated = (n.op.attr("num_replicas") for n in nodes if n.op.name == "TPUReplicateMetadata")
+        found |= dict.fromkeys(nodes, TpuCluster(nodes, list(inputs), outputs, next(stated, None)))
+    return found
+
+
+def _find_rendezvous(subgraph: Subgraph) -> dict[Node, Rendezvous]:
+    """Find the rendezvous of each collective node in a subgraph."""
+    if not any(isinstance(node.op, Collective) for node in subgraph.nodes):
+        return {}
+    found: dict[Node, Rendezvous] = {}
+    for instance in collectives.instances(subgraph.ordered()):
+        members = instance.members
+        sent = [node.inputs[0] for node in members if _sends(node)]
+        rendezvous = Rendezvous(members, sent, [node.outputs[0] for node in members], instance)
+        found |= dict.fromkeys(members, rendezvous)
+    return found
 
 
 class TraceSchedule(NamedTuple):
@@ -32,9 +96,9 @@ class TraceSchedule(NamedTuple):
     @classmethod
     def of(cls, subgraph: Subgraph) -> TraceSchedule:
         """Schedule a subgraph, and all nodes of the TPU clusters that it reaches."""
-        subgraph, clusters = with_whole_clusters(subgraph), op_groups.find_clusters(subgraph.graph)
+        subgraph, clusters = with_whole_clusters(subgraph), _find_clusters(subgraph.graph)
         found: dict[Node, OpGroup] = {n: clusters[n] for n in subgraph.nodes if n in clusters}
-        found |= op_groups.find_rendezvous(subgraph)
+        found |= _find_rendezvous(subgraph)
         sources = {node: subgraph.predecessors(node) for node in subgraph.nodes}
         for group in dict.fromkeys(found.values()):
             first, inside = group.nodes[0], set(group.nodes)
@@ -51,7 +115,7 @@ class TraceSchedule(NamedTuple):
 
 def with_whole_clusters(subgraph: Subgraph) -> Subgraph:
     """Add the remaining nodes of each TPU cluster that a subgraph reaches: it runs as a whole."""
-    clusters = op_groups.find_clusters(subgraph.graph)
+    clusters = _find_clusters(subgraph.graph)
     while True:
         nodes = set(subgraph.nodes)
         reached = dict.fromkeys(clusters[node] for node in subgraph.nodes if node in clusters)
@@ -114,6 +178,4 @@ class Schedules:
 
     def reachable(self, schedule: TraceSchedule) -> dict[Node, str]:
         """Find all nodes that may run, with their unique names."""
-        return {
-            node: self.names[node] for each in self.with_callees(schedule) for node in each.order
-        }
+        return {n: self.names[n] for each in self.with_callees(schedule) for n in each.order}

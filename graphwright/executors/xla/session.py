@@ -16,13 +16,7 @@ from graphwright.executors.interface import CancelledError, Executable, Executor
 from graphwright.executors.program import Program
 from graphwright.executors.setup import Device, MemoryStats, Setup
 from graphwright.executors.xla import devices, transfers
-from graphwright.executors.xla.arrays import (
-    abstract,
-    enable_64_bit,
-    has_xla_type,
-    is_known,
-    is_static,
-)
+from graphwright.executors.xla.arrays import abstract, has_xla_type, is_known, is_static
 from graphwright.executors.xla.host import HostRunner
 from graphwright.executors.xla.multi_device import MultiDeviceStep
 from graphwright.executors.xla.schedule import Schedules, with_whole_clusters
@@ -90,9 +84,8 @@ class XlaSession(ExecutorSession):
         main = program.module.main.nodes
         self._handles = {n: h for n, h in self.schedules.handles.items() if main.get(n.name) is n}
         self._unread: dict[str, Callable[[], Array]] = {}
-        self._locations = {
-            h.name: self._assignment.location(n) for n, h in reversed(self._handles.items())
-        }
+        locate = self._assignment.location
+        self._locations = {h.name: locate(n) for n, h in reversed(self._handles.items())}
         """The device of each entry of the state."""
         self._state: dict[str, Operand] = {ENTROPY: self._assignment.entropy()}
         self._weights: dict[str, Operand] = {}
@@ -116,7 +109,7 @@ class XlaSession(ExecutorSession):
                 step, locations, self._locations, self.device
             )
         large = step.constants(lambda t: t.size > _MAX_COMPILED_IN_ELEMENTS and not t.is_compact)
-        with enable_64_bit():
+        with jax.enable_x64(True):
             self._weights |= {k: self._placed(large[k]) for k in large if k not in self._weights}
         kinds = [value.dtype for value in (*subgraph.feeds, *subgraph.results)]
         kinds += (node.op.attr("dtype") for node in step.variables.values())
@@ -131,7 +124,7 @@ class XlaSession(ExecutorSession):
         feeds: list[Any],
         cancelled: threading.Event | None,
     ) -> list[Any]:
-        with enable_64_bit(), jax.default_device(self.device):
+        with jax.enable_x64(True), jax.default_device(self.device):
             self._cancelled = cancelled
             arrays = list(map(self._fed, step.schedule.parameters, feeds))
             state = {name: x for name in step.variables if (x := self.value(name)) is not None}
@@ -141,9 +134,8 @@ class XlaSession(ExecutorSession):
                 jax.effects_barrier()
             except (jax.errors.JaxRuntimeError, ValueError) as error:
                 if self._setup.hosts is not None and "Gloo" in str(error):
-                    raise PeerError(
-                        f"another process has stopped or fallen silent: {error}"
-                    ) from None
+                    message = f"another process has stopped or fallen silent: {error}"
+                    raise PeerError(message) from None
                 if not isinstance(error, jax.errors.JaxRuntimeError):
                     raise
                 raise RunError(f"XLA failed: {error}") from None
@@ -182,7 +174,9 @@ class XlaSession(ExecutorSession):
             except NeedsValueError:
                 del self._multi_device[step]
         if self._setup.hosts is not None and self._assignment.mesh is None:
-            raise RunError("in many no shape may depend on values, and none be a string")
+            raise RunError(
+                "across processes, no shape may depend on values, and no value be a string"
+            )
         placed = {k: self._placed(x) for k, x in inputs.state.items() if self._locations.get(k)}
         inputs = inputs._replace(state={**inputs.state, **placed})
         if step not in self._op_by_op:
@@ -222,7 +216,7 @@ class XlaSession(ExecutorSession):
     def value(self, variable: str) -> Operand:
         """Return a variable's value, if it has one. The checkpoint is read on first use."""
         if variable not in self._state and variable in self._unread:
-            with enable_64_bit():
+            with jax.enable_x64(True):
                 self._state[variable] = self._kept(variable, self._unread[variable]())
         return self._state.get(variable)
 

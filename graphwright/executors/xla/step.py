@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -15,8 +15,7 @@ from graphwright.executors import feeding
 from graphwright.executors.xla import custom_gradients, lowerings  # noqa: F401 (it fills the table)
 from graphwright.executors.xla.arrays import is_float, is_known
 from graphwright.executors.xla.host import HostRunner
-from graphwright.executors.xla.op_groups import Rendezvous
-from graphwright.executors.xla.schedule import Schedules, TraceSchedule
+from graphwright.executors.xla.schedule import Rendezvous, Schedules, TraceSchedule
 from graphwright.executors.xla.tracing import Trace, TraceContext, TraceOptions
 from graphwright.executors.xla.values import (
     FAILURE,
@@ -32,9 +31,8 @@ from graphwright.ir.graph import topological_order
 from graphwright.ops.random import Sample
 from graphwright.ops.state import Variable
 
-Result = TypeVar("Result")
-
-_MAX_SHAPE_ELEMENTS = 16
+_SMALL = 16
+"""The most elements of a value that is compiled in because a shape needs it."""
 
 
 class Inputs(NamedTuple):
@@ -62,10 +60,6 @@ class _Fixed(NamedTuple):
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
     content: bytes
-
-
-def _is_small(x: Operand) -> bool:
-    return bool(x.size <= _MAX_SHAPE_ELEMENTS)
 
 
 def _require_rendezvous(schedule: TraceSchedule) -> None:
@@ -122,7 +116,7 @@ class TracedStep:
                 raise RunError(f"cannot fetch {value!r}: it is a {value.dtype}, not an array")
         return [self.context.host.force(x) if isinstance(x, LazyString) else x for x in results]
 
-    def specialized(self, use: Callable[..., Result], inputs: Inputs) -> Result:
+    def specialized(self, use: Callable[..., StepResult], inputs: Inputs) -> StepResult:
         """Call `use` with the arguments of `jitted`, making static those that shapes need.
 
         Raises `NeedsValueError` if a shape needs more than integer feeds and small constants.
@@ -140,8 +134,8 @@ class TracedStep:
                 return use(fixed, self._fixed_weights, inputs._replace(feeds=free))
             except NeedsValueError as error:
                 arrays = {i: x for i, x in enumerate(feeds) if is_known(x) and not is_float(x)}
-                sizes = {i for i in error.needed if i in arrays and _is_small(arrays[i])}
-                small = {k for k in error.needed if k in weights and _is_small(weights[k])}
+                sizes = {i for i in error.needed if i in arrays and arrays[i].size <= _SMALL}
+                small = {k for k in error.needed if k in weights and weights[k].size <= _SMALL}
                 if sizes:
                     self._fixed_feeds |= sizes
                 elif small and len(small) == len(set(error.needed)):

@@ -48,8 +48,7 @@ class Site:
     """The node that is being lowered. `at["name"]` is one of its attributes."""
 
     def __init__(self, trace: Trace, node: Node) -> None:
-        self.trace = trace
-        self.node = node
+        self.trace, self.node = trace, node
         self.op: Any = node.op
 
     def __getitem__(self, name: str) -> Any:
@@ -70,10 +69,8 @@ class Site:
         indices = indices.astype(np.int32) if indices.dtype.itemsize < 4 else indices
         valid = (indices >= 0) & (indices < size)
         is_padded = any(value.node.op.name == "Unique" for value in self.node.inputs)
-        self.require(
-            valid | (is_padded & (indices == NO_ROW)),
-            f"an index is not in [0, {size if type(size) is int else 'size'})",
-        )
+        message = f"an index is not in [0, {size if type(size) is int else 'size'})"
+        self.require(valid | (is_padded & (indices == NO_ROW)), message)
         return jnp.where(valid, indices, np.int32(NO_ROW))
 
 
@@ -123,7 +120,7 @@ def rows(*conversions: Callable[[Operand], Any] | None, **functions: Callable[..
 
 def define(**functions: Callable[..., Any]) -> None:
     """Register ops that are plain functions of arrays, and read no attribute."""
-    rows(as_traced, **{name: _without_site(function) for name, function in functions.items()})
+    rows(as_traced, **{name: lambda _, *xs, f=f: f(*xs) for name, f in functions.items()})
 
 
 def share(*names: str, static: Container[int] = ()) -> None:
@@ -137,7 +134,3 @@ def share(*names: str, static: Container[int] = ()) -> None:
         return [jnp.asarray(x, at.dtype(output)) for output, x in enumerate(listed)]
 
     lowers(*names)(function)
-
-
-def _without_site(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda _, *operands: function(*operands)

@@ -19,8 +19,13 @@ from graphwright.executors.interface import CancelledError
 from graphwright.executors.xla import callbacks, clusters, custom_gradients, derivatives, staging
 from graphwright.executors.xla.arrays import is_inexact, is_known, is_static
 from graphwright.executors.xla.host import HostRunner
-from graphwright.executors.xla.op_groups import OpGroup, Rendezvous, TpuCluster
-from graphwright.executors.xla.schedule import Schedules, TraceSchedule
+from graphwright.executors.xla.schedule import (
+    OpGroup,
+    Rendezvous,
+    Schedules,
+    TpuCluster,
+    TraceSchedule,
+)
 from graphwright.executors.xla.table import LOWERINGS, Lowering, Site
 from graphwright.executors.xla.values import FAILURE, Handle, NeedsValueError, Operand
 from graphwright.formats.gradients import StoredGradient
@@ -110,7 +115,7 @@ def lowering_of(op: Op) -> Lowering | None:
     return LOWERINGS.get(name) if op.signature else None
 
 
-def all_of(predicates: Sequence[Operand]) -> Operand:
+def all_of(predicates: Iterable[Operand]) -> Operand:
     """Combine predicates by logical and."""
     return functools.reduce(operator.and_, predicates, np.True_)
 
@@ -159,7 +164,7 @@ class Trace:
             if old is None:
                 raise NeedsValueError(*self.condition.values())
             staging.joined(old, value)
-            value = jnp.where(all_of(list(self.condition.values())), value, old)
+            value = jnp.where(all_of(self.condition.values()), value, old)
         self.state[name] = value
 
     def check(self, node: Node, holds: Operand, otherwise: str) -> None:
@@ -279,7 +284,7 @@ class Trace:
         """The side of a Switch that is not taken must give no gradient, not even NaN."""
         if not (isinstance(x, jax.core.Tracer) and is_inexact(x)):
             return x
-        return jnp.where(all_of(list(self.condition.values())), x, derivatives.constant(x))
+        return jnp.where(all_of(self.condition.values()), x, derivatives.constant(x))
 
     def _dereferenced(self, op: Op, operands: list[Operand]) -> list[Operand]:
         """An Identity of a reference variable shares its buffer, so it sees later writes."""

@@ -39,15 +39,13 @@ def exchanger(
     op: Collective, devices: Sequence[Any], sender: int, like: Any
 ) -> Callable[..., list[Traced]]:
     """Compile a collective. It maps one array for each device, None if that is remote."""
-    shape = like.shape or (1,)
+    rows, *row = like.shape or (1,)
     sharding, program = _program(op.equivalent, tuple(devices), sender)
     local = [i for i, device in enumerate(devices) if is_local(device)]
 
     def exchange(*arrays: Traced) -> list[Traced]:
         own = [arrays[i] if like.shape else arrays[i][None] for i in local]
-        whole = jax.make_array_from_single_device_arrays(
-            (len(devices) * shape[0], *shape[1:]), sharding, own
-        )
+        whole = jax.make_array_from_single_device_arrays((len(devices) * rows, *row), sharding, own)
         blocks = {shard.device: shard.data for shard in program(whole).addressable_shards}
         return [x if x is None or like.shape else x[0] for x in map(blocks.get, devices)]
 

@@ -16,7 +16,6 @@ import numpy as np
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
-from graphwright.executors.xla.arrays import enable_64_bit
 from graphwright.executors.xla.values import Operand, Traced
 
 _NARROW = {
@@ -58,7 +57,7 @@ def call(function: Callable[..., Any], *arguments: Any) -> Any:
         returned.append(rest)
         return results
 
-    with enable_64_bit():
+    with jax.enable_x64(True):
         jaxpr = jax.make_jaxpr(flat)(*traced)
     return returned[0].joined(_call_p.bind(*traced, jaxpr=jaxpr))
 
@@ -119,12 +118,12 @@ def _unpacked(x: Any) -> Operand:
 
 
 def _run(*arrays: Traced, jaxpr: core.ClosedJaxpr) -> Any:
-    with enable_64_bit():
+    with jax.enable_x64(True):
         return core.jaxpr_as_fun(jaxpr)(*arrays)
 
 
 def _lower(context: Any, *operands: Any, jaxpr: core.ClosedJaxpr) -> Any:
-    with enable_64_bit():
+    with jax.enable_x64(True):
         return mlir.lower_fun(core.jaxpr_as_fun(jaxpr), multiple_results=True)(context, *operands)
 
 
@@ -154,9 +153,8 @@ def _jvp(primals: Sequence[Traced], tangents: Sequence[Any], jaxpr: core.ClosedJ
     results, linear = call(forward, *primals)
     slopes = call(derivative, linear, *compress(tangents, moves))
     zeros = (ad.Zero(aval.to_tangent_aval()) for aval in jaxpr.out_avals)
-    return results, _filled(
-        [None if f else z for z, f in zip(zeros, is_inexact, strict=True)], slopes
-    )
+    exact = [None if flag else zero for zero, flag in zip(zeros, is_inexact, strict=True)]
+    return results, _filled(exact, slopes)
 
 
 def _transpose(cotangents: Sequence[Any], *operands: Any, jaxpr: core.ClosedJaxpr) -> Any:

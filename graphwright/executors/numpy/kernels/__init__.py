@@ -35,9 +35,8 @@ def bind(context: KernelContext, label: str) -> Instruction:
     """Make a node's instruction, which has a kernel but no slots yet."""
     op = context.node.op
     # Whatever their type says, these may pass on a reference or a dead value.
-    dtypes = [
-        None if isinstance(op, Routing | Identity) else dtype.storage for dtype in op.output_dtypes
-    ]
+    forwards = isinstance(op, Routing | Identity)
+    dtypes = [None if forwards else dtype.storage for dtype in op.output_dtypes]
     if op.name == "Const":
         value = constant(op)
         return Instruction(label, lambda: value, dtypes)

@@ -32,9 +32,8 @@ def _membership(context: KernelContext, op: Collective, operands: list[Any]) -> 
     if (handle := op.setting("communicator", operands)) is not None:
         key, rank, size = handle
         return communicator_membership(key, rank, size, operands[2])
-    group, size, key = (
-        int(op.setting(name, operands)) for name in ("group_key", "group_size", "instance_key")
-    )
+    names = "group_key", "group_size", "instance_key"
+    group, size, key = (int(op.setting(name, operands)) for name in names)
     return Membership(group, size, key, device_rank(context.node.device or f"cpu:{context.device}"))
 
 

@@ -37,7 +37,6 @@ def _show(context: KernelContext, *operands: Array) -> list[Any]:
 @kernel("StringFormat")
 def _format_tensors(op: Op, *tensors: Array) -> bytes:
     first, *texts = op.attr("template").split(op.attr("placeholder"))
-    parts = (
-        printing.outline(x, op.attr("summarize")) + t for x, t in zip(tensors, texts, strict=True)
-    )
+    pairs = zip(tensors, texts, strict=True)
+    parts = (printing.outline(x, op.attr("summarize")) + text for x, text in pairs)
     return "".join([first, *parts]).encode(errors="surrogateescape")

@@ -1,17 +1,21 @@
-"""Tensor lists and optionals: immutable values of the variant type."""
+"""Tensor lists and optionals, which are immutable, and TensorArrays and stacks, which are not.
+
+The mutable ones serve Switch/Merge loops, and last for one run.
+"""
 
 from __future__ import annotations
 
 import functools
+from collections import deque
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from graphwright.executors.host_arrays import partial_shape
 from graphwright.executors.numpy.kernels.table import define, kernel
-from graphwright.ir import Array, Op, Shape, ShapeError, dtypes, shapes
+from graphwright.ir import Array, DType, Op, Shape, ShapeError, dtypes, shapes
 from graphwright.ops import indices
 
 
@@ -41,7 +45,7 @@ class _List:
         shape = shapes.merge_shapes(self.element_shape, partial_shape(stated))
         example = next((item.shape for item in self.items if item is not None), None)
         shape = shapes.merge_shapes(shape, example) if shapes.all_ints(shape) is None else shape
-        return zeros(shape, op.attr("element_dtype"))
+        return _zeros(shape, op.attr("element_dtype"))
 
     def item(self, op: Op, index: Any, stated: Array) -> Any:
         item = self.items[self.position(index)]
@@ -58,19 +62,19 @@ class _Optional:
     items: tuple[Any, ...] | None
 
 
-def zeros(shape: Shape | None, dtype: dtypes.DType) -> Array:
+def _zeros(shape: Shape | None, dtype: dtypes.DType) -> Array:
     """Make the value of an element that was never written."""
     if (static := shapes.all_ints(shape)) is None:
         raise ShapeError("an element was never written, and its shape is not fully known")
     return np.full(static, b"" if dtype is dtypes.STRING else 0, dtype.numpy)
 
 
-def rows(x: Array) -> list[Array]:
+def _rows(x: Array) -> list[Array]:
     """Split a tensor into its rows."""
     return [x[i, ...] for i in range(len(x))]
 
 
-def partition(x: Array, lengths: Array) -> list[Array]:
+def _partition(x: Array, lengths: Array) -> list[Array]:
     """Split a tensor along its first axis into parts of these lengths."""
     if lengths.sum() != len(x):
         raise ShapeError(f"the lengths add up to {lengths.sum()}, not to {len(x)}")
@@ -80,7 +84,7 @@ def partition(x: Array, lengths: Array) -> list[Array]:
 @kernel("TensorListFromTensor")
 def _from_tensor(_: Op, x: Array, element_shape: Array) -> _List:
     shapes.merge_shapes(shape := partial_shape(element_shape), x.shape[1:])
-    return _List(tuple(rows(x)), shape)
+    return _List(tuple(_rows(x)), shape)
 
 
 @kernel("TensorListElementShape")
@@ -127,7 +131,7 @@ def _stack(op: Op, held: _List, stated: Array) -> Array:
 def _scatter_into(_: Op, held: _List, x: Array, positions: Array) -> _List:
     listed = indices.sizes(positions)
     items = [*held.items, *[None] * (max(listed, default=-1) + 1 - len(held.items))]
-    for position, row in zip(listed, rows(x), strict=True):
+    for position, row in zip(listed, _rows(x), strict=True):
         items[position] = row
     return held.holding(items)
 
@@ -147,7 +151,7 @@ def _concat(op: Op, held: _List, stated: Any = None, leading: Any = ()) -> list[
     first = next((s[0] for s in known[:2] if s and s[0] is not None), None)
 
     def blank(length: Any) -> Array:
-        return zeros(None if tail is None else (length, *tail), op.attr("element_dtype"))
+        return _zeros(None if tail is None else (length, *tail), op.attr("element_dtype"))
 
     parts = [
         blank(int(leading[i]) if i < len(leading) else first) if x is None else x
@@ -183,7 +187,9 @@ def _sum(a: Any, b: Any) -> Any:
 define(
     EmptyTensorList=lambda _, shape, limit: _List((), partial_shape(shape), int(limit)),
     TensorListReserve=lambda op, shape, size: _resize(op, _List((), partial_shape(shape)), size),
-    TensorListSplit=lambda _, x, shape, sizes: _List((*partition(x, sizes),), partial_shape(shape)),
+    TensorListSplit=lambda _, x, shape, sizes: _List(
+        (*_partition(x, sizes),), partial_shape(shape)
+    ),
     TensorListLength=lambda _, held: len(held.items),
     TensorListGetItem=lambda op, held, index, shape: held.item(op, index, shape),
     TensorListGather=lambda op, held, at, shape: held.stacked(op, indices.vector(at), shape),
@@ -192,3 +198,92 @@ define(
     OptionalHasValue=lambda _, held: held.items is not None,
 )
 kernel("AddN", only=dtypes.VARIANT)(lambda _, *terms: functools.reduce(_sum, terms))
+
+
+_FLOW = np.float32(0)
+"""The dummy value whose edges order the ops on one array."""
+
+
+@dataclass(eq=False)
+class _TensorArray:
+    items: list[Any]
+    dtype: DType
+    element_shape: Shape | None
+    grows: bool = False
+    forward: _TensorArray | None = None
+    """Set if this holds another's gradient, in which repeated writes add up."""
+    gradients: dict[str, _TensorArray] = field(default_factory=dict)
+
+    def write(self, index: int, item: Array) -> None:
+        if self.grows:
+            self.items += [None] * (index + 1 - len(self.items))
+        indices.require_within(np.array(index), len(self.items))
+        if (old := self.items[index]) is not None and self.forward is None:
+            raise ValueError(f"element {index} was written already")
+        self.items[index] = item if old is None else old + item
+
+    def read(self, index: int) -> Any:
+        indices.require_within(np.array(index), len(self.items))
+        if self.items[index] is not None:
+            return self.items[index]
+        like = self.forward.items[index] if self.forward else None
+        like = next((x for x in (like, *self.items) if x is not None), None)
+        return _zeros(self.element_shape if like is None else like.shape, self.dtype)
+
+
+@kernel("TensorArrayV3")
+def _create(op: Op, size: Array) -> list[Any]:
+    shape = op.attr("element_shape").dims
+    array = _TensorArray([None] * int(size), op.attr("dtype"), shape, op.attr("dynamic_size"))
+    return [array, _FLOW]
+
+
+@kernel("TensorArrayGradV3")
+def _gradient(op: Op, array: _TensorArray, _: Array) -> list[Any]:
+    blank = _TensorArray([None] * len(array.items), array.dtype, array.element_shape, True, array)
+    return [array.gradients.setdefault(op.attr("source"), blank), _FLOW]
+
+
+@kernel("TensorArrayWriteV3")
+def _write(_: Op, array: _TensorArray, index: Array, item: Array, flow: Array) -> Array:
+    array.write(int(index), item)
+    return flow
+
+
+@kernel("TensorArrayScatterV3", "TensorArraySplitV3")
+def _write_many(op: Op, array: _TensorArray, first: Array, second: Array, flow: Array) -> Array:
+    is_split = op.name == "TensorArraySplitV3"
+    items = _partition(first, second) if is_split else _rows(second)
+    for index, item in zip(range(len(items)) if is_split else first.tolist(), items, strict=True):
+        array.write(index, item)
+    return flow
+
+
+@kernel("TensorArrayGatherV3")
+def _gather(op: Op, array: _TensorArray, positions: Array, flow: Array) -> Array:
+    if len(positions):
+        return np.stack([array.read(index) for index in positions.tolist()])
+    shape = shapes.merge_shapes(array.element_shape, op.attr("element_shape").dims)
+    return _zeros(shape, array.dtype)[None][:0]
+
+
+@kernel("TensorArrayConcatV3")
+def _concat_array(op: Op, array: _TensorArray, flow: Array) -> list[Any]:
+    items = list(map(array.read, range(len(array.items))))
+    tail = op.attr("element_shape_except0").dims
+    whole = np.concatenate(items) if items else _zeros(tail, array.dtype)[None][:0]
+    return [whole, tuple(map(len, items))]
+
+
+@kernel("StackPushV2")
+def _push(_: Op, stack: deque[Any], item: Any) -> Any:
+    stack.append(item)
+    return item
+
+
+define(
+    TensorArraySizeV3=lambda _, array, flow: len(array.items),
+    TensorArrayReadV3=lambda _, array, index, flow: array.read(int(index)),
+    StackV2=lambda *_: deque(),
+    StackPopV2=lambda _, stack: stack.pop(),
+)

@@ -25,18 +25,17 @@ class KernelEntry(NamedTuple):
 KERNELS: dict[str, KernelEntry] = {}
 
 
-def _registering(names: tuple[str, ...], *how: Any) -> Callable[[Function], Function]:
-    def decorate(function: Function) -> Function:
+def kernel(
+    *names: str, only: DType | None = None, takes_context: bool = False
+) -> Callable[[Function], Function]:
+    """Register `function(op, *operands)`; with `only`, just for nodes whose T is that type."""
+
+    def register(function: Function) -> Function:
         assert KERNELS.keys().isdisjoint(names), f"one of {names} has two kernels"
-        KERNELS.update(dict.fromkeys(names, KernelEntry(function, *how)))
+        KERNELS.update(dict.fromkeys(names, KernelEntry(function, takes_context, only)))
         return function
 
-    return decorate
-
-
-def kernel(*names: str, only: DType | None = None) -> Callable[[Function], Function]:
-    """Register `function(op, *operands)`; with `only`, just for nodes whose T is that type."""
-    return _registering(names, False, only)
+    return register
 
 
 def stateful_kernel(*names: str) -> Callable[[Function], Function]:
@@ -45,7 +44,7 @@ def stateful_kernel(*names: str) -> Callable[[Function], Function]:
     A generator is called as `function(context, operands)`, and is a `Suspendable`: while it is
     blocked, on other devices say, every instruction that does not depend on it runs.
     """
-    return _registering(names, True, None)
+    return kernel(*names, takes_context=True)
 
 
 def define(**functions: Callable[..., Any]) -> None:

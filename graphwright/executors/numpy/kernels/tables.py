@@ -62,9 +62,7 @@ def _read_file(op: Op, held: _Contents, path: Array) -> None:
             return [number + op.attr("offset") for number in range(len(lines))]
         parse = bytes if dtype is dtypes.STRING else float if dtype.is_float else int
         delimiter = encoded(op, "delimiter")
-        return [
-            parse(line if index == _WHOLE_LINE else line.split(delimiter)[index]) for line in lines
-        ]
+        return [parse(x if index == _WHOLE_LINE else x.split(delimiter)[index]) for x in lines]
 
     keys = column(op.attr("key_index"), held.op.attr("key_dtype"))
     held.fill(keys, column(op.attr("value_index"), held.op.attr("value_dtype")))

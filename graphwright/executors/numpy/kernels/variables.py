@@ -1,4 +1,7 @@
-"""Resource and reference variables. Either kind reaches a kernel as a `VariableBuffer`."""
+"""Variables, and the streams of random ops, of which each node has its own.
+
+Resource and reference variables both reach a kernel as a `VariableBuffer`.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +13,7 @@ from graphwright.executors import host_arrays
 from graphwright.executors.numpy.kernels.table import define, kernel, stateful_kernel
 from graphwright.executors.numpy.state import KernelContext, SessionState, VariableBuffer
 from graphwright.ir import Array, Node, Op, shapes
-from graphwright.ops import indices, names_of, training
+from graphwright.ops import indices, names_of, random, training
 from graphwright.ops.families import ADD
 from graphwright.ops.scattering import combine_at
 from graphwright.ops.state import Assignment, InPlace, SliceAssignment, Variable, VariableScatter
@@ -118,3 +121,18 @@ define(
     ResourceGather=lambda op, variable, at: host_arrays.gather_variable(op, variable.read(), at),
     ResourceGatherNd=lambda op, variable, at: host_arrays.gather_variable(op, variable.read(), at),
 )
+
+
+def _start() -> list[Any]:
+    entropy = np.random.default_rng().integers(2**32, size=(4, 1), dtype=np.uint32)
+    return [np.zeros(2, np.uint32), list(entropy)]
+
+
+@stateful_kernel(*random.STATEFUL)
+def _sample(context: KernelContext, shape: Array, *bounds: Array) -> Array:
+    op, held = context.node.op, context.own(_start)
+    assert isinstance(op, random.Sample)
+    if bounds and bounds[0] >= bounds[1] and shape.all():
+        raise ValueError("the lower bound must be below the upper one")
+    drawn, held[0] = op.draw_next(held[0], held[1], shape, *bounds)
+    return drawn

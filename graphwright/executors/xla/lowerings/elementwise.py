@@ -9,19 +9,15 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from graphwright.executors.xla import derivatives
 from graphwright.executors.xla.arrays import as_traced, is_float, is_inexact, opaque
-from graphwright.executors.xla.derivatives import (
-    constant,
-    straight_through,
-    times_unless_zero,
-    with_partials,
-)
+from graphwright.executors.xla.derivatives import Function, times_unless_zero, with_partials
 from graphwright.executors.xla.table import Site, define, lowers, share
 from graphwright.executors.xla.values import Operand, Traced
 from graphwright.ops.activations import SELU_SCALE, SELU_SCALED_ALPHA
 
 
-def _unless_zero(function: Callable[..., Traced], position: int) -> Callable[..., Traced]:
+def _unless_zero(function: Function, position: int) -> Function:
     def guarded(x: Traced, y: Traced) -> Traced:
         is_zero = (x, y)[position] == 0
         return jnp.where(is_zero, 0 if position else x, function(x, jnp.where(is_zero, 1, y)))
@@ -33,23 +29,17 @@ def _quotient(x: Traced, y: Traced) -> Traced:
     return lax.div(*jnp.broadcast_arrays(x, y))
 
 
-def _with_slopes(
-    function: Callable[..., Traced], *slopes: Callable[..., Traced]
-) -> Callable[..., Traced]:
+def _with_slopes(function: Function, *slopes: Function) -> Function:
     """Give a function its derivatives, each a function of the result and the operands."""
     return with_partials(function, *(lambda t, *at, f=f: t * f(*at) for f in slopes))
 
 
-def _with_pole(
-    function: Callable[..., Traced], slope: Callable[..., Traced]
-) -> Callable[..., Traced]:
+def _with_pole(function: Function, slope: Function) -> Function:
     """At a pole, or outside the domain, TensorFlow still passes a gradient of 0 on as 0."""
     return with_partials(function, lambda t, y, _: times_unless_zero(slope(y), t))
 
 
-def _choice(
-    function: Callable[..., Traced], is_first: Callable[..., Traced]
-) -> Callable[..., Traced]:
+def _choice(function: Function, is_first: Function) -> Function:
     return with_partials(
         function,
         lambda t, _, x, y: jnp.where(is_first(x, y), t, 0),
@@ -57,9 +47,7 @@ def _choice(
     )
 
 
-def _gated(
-    function: Callable[..., Traced], is_open: Callable[..., Traced]
-) -> Callable[..., Traced]:
+def _gated(function: Function, is_open: Function) -> Function:
     return with_partials(function, lambda t, _, x: jnp.where(is_open(x), t, 0))
 
 
@@ -103,9 +91,7 @@ _absolute = _with_slopes(jnp.abs, lambda _, x: jnp.sign(x))
 _divide = with_partials(
     _quotient, lambda t, _, x, y: t / y, lambda t, z, _, y: t * (-opaque(z) / y)
 )
-_floor_mod = _with_slopes(
-    jnp.mod, lambda z, *_: jnp.ones_like(z), lambda _, x, y: -jnp.floor(x / y)
-)
+_floor_mod = with_partials(jnp.mod, lambda t, *_: t, lambda t, _, x, y: t * -jnp.floor(x / y))
 _power = with_partials(
     jnp.power,
     lambda t, _, x, y: t * jnp.power(x, y - 1) * y,
@@ -127,20 +113,20 @@ _clip = with_partials(
 )
 
 
-def _times_log(log: Callable[[Traced], Traced], offset: int) -> Callable[..., Traced]:
+def _times_log(log: Callable[[Traced], Traced], offset: int) -> Function:
     function = _unless_zero(lambda x, y: x * log(y), 0)
     return _with_slopes(
         function, lambda _, x, y: log(y), lambda _, x, y: _xdivy(x, y + offset if offset else y)
     )
 
 
-def _shift(function: Callable[..., Traced]) -> Callable[..., Traced]:
+def _shift(function: Function) -> Function:
     return lambda x, count: function(x, count.clip(0, 8 * x.dtype.itemsize - 1))
 
 
 # fmt: off
 define(
-    Neg=jnp.negative, Abs=_absolute, Sign=lambda x: jnp.where(x == 0, 0, jnp.sign(constant(x))),
+    Sign=lambda x: jnp.where(x == 0, 0, jnp.sign(derivatives.constant(x))),
     Square=jnp.square, Reciprocal=_reciprocal, Inv=_reciprocal, Exp=jnp.exp, Log=jnp.log,
     Sqrt=_with_pole(jnp.sqrt, _sqrt_slope), Rsqrt=_with_pole(lax.rsqrt, _rsqrt_slope),
     Expm1=_with_slopes(jnp.expm1, lambda _, x: jnp.exp(x)), Sigmoid=lax.logistic, Erf=lax.erf,
@@ -152,7 +138,7 @@ define(
     Floor=jnp.floor, Ceil=jnp.ceil, Rint=jnp.rint, Round=jnp.round,
     IsNan=jnp.isnan, IsInf=jnp.isinf, IsFinite=jnp.isfinite, LogicalNot=jnp.logical_not,
     Invert=jnp.invert, Real=jnp.real, Imag=jnp.imag, Conj=jnp.conj, ComplexAbs=jnp.abs,
-    Angle=jnp.angle, Log1p=jnp.log1p,
+    Angle=jnp.angle, Log1p=jnp.log1p, Neg=jnp.negative, Abs=_absolute,
 )
 define(
     Add=jnp.add, AddV2=jnp.add, Sub=jnp.subtract, Mul=jnp.multiply, Atan2=jnp.arctan2,
@@ -238,7 +224,7 @@ def _whole_power(x: Traced, y: Traced) -> Traced:
     return lax.fori_loop(0, 8 * y.dtype.itemsize, step, (jnp.ones_like(x), x))[0]
 
 
-def _division(function: Callable[..., Traced]) -> Callable[..., Traced]:
+def _division(function: Function) -> Function:
     def lowering(at: Site, x: Traced, y: Operand) -> Traced:
         if not is_inexact(x) and x.size:
             at.require(y != 0, "integer division by zero")
@@ -268,7 +254,7 @@ def _equal(at: Site, x: Traced, y: Traced) -> Any:
 @lowers("Cast")
 def _cast(at: Site, x: Traced) -> Traced:
     if at.op.truncates:
-        x = straight_through(at.op.truncated(constant(x)), x)
+        x = derivatives.straight_through(at.op.truncated(derivatives.constant(x)), x)
     is_real = not jnp.issubdtype(at.dtype(), jnp.complexfloating)
     y = (x.real if is_real and jnp.iscomplexobj(x) else x).astype(at.dtype())
     # XLA would skip the rounding if a later op widens the result again.
@@ -277,7 +263,7 @@ def _cast(at: Site, x: Traced) -> Traced:
 
 @lowers("Bitcast")
 def _bitcast(at: Site, x: Traced) -> Traced:
-    dtype, x = at.dtype(), constant(x)
+    dtype, x = at.dtype(), derivatives.constant(x)
     if dtype.itemsize > x.dtype.itemsize:
         return x.view(dtype).squeeze(-1)
     return (x if dtype.itemsize == x.dtype.itemsize else x[..., None]).view(dtype)

@@ -178,10 +178,8 @@ def _sparse_segments(at: Site, x: Traced, rows: Traced, ids: Operand, count: int
     _require_ascending(at, ids)
     count = max(ints(ids), default=-1) + 1 if count < 0 else count
     total = _reduced(at, gathered(at, x, rows, 0), ids, count, ADD)
-    divisors = segments.segment_divisors(
-        at.op.name, jnp.bincount(jnp.asarray(ids), length=count), x.ndim
-    )
-    return (total / divisors).astype(x.dtype)
+    sizes = jnp.bincount(jnp.asarray(ids), length=count)
+    return (total / segments.segment_divisors(at.op.name, sizes, x.ndim)).astype(x.dtype)
 
 
 @lowers(*names_of(segments.SparseSegmentsGradient))

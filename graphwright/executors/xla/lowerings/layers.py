@@ -1,4 +1,4 @@
-"""Matrix products, convolutions, pooling, and the ops that are built on them."""
+"""Matrix products, convolutions, pooling, fake quantization, and the ops built on them."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from graphwright.executors.xla.arrays import is_float
+from graphwright.executors.xla.arrays import is_float, opaque
 from graphwright.executors.xla.derivatives import constant, straight_through
 from graphwright.executors.xla.table import LOWERINGS, PRECISION, Site, lowers, share
 from graphwright.executors.xla.values import Ints, Traced
 from graphwright.ir import Array, Node, Op
-from graphwright.ops import names_of, signals
+from graphwright.ops import names_of, quantization, signals
 from graphwright.ops.fused import Fused
 from graphwright.ops.normalization import FusedBatchNorm, FusedBatchNormGrad
 from graphwright.ops.pooling import MaxPoolGrad
@@ -168,3 +168,29 @@ def _block_lstm(
     with jax.default_matmul_precision(PRECISION):
         _, outputs = lax.scan(step, (cell, hidden), x @ w[: x.shape[-1]] + vectors[3])
     return [jnp.where(jnp.arange(len(x))[:, None, None] < length, y, 0) for y in outputs]
+
+
+def _rounded(x: Traced) -> Traced:
+    """Force rounding to float32. Behind a mere barrier, a product would still fuse into a sum."""
+    return opaque(jnp.minimum(x, np.finfo(np.float32).max))
+
+
+def _levels(at: Site, bounds: tuple[Traced, ...]) -> quantization.Levels:
+    low, high = at.op.bounds(*bounds)
+    at.require((low < high) | ((low == 0) & (high == 0)), "the range is empty")
+    return quantization.Levels.of(at.op, low, high, _rounded if bounds else np.asarray)
+
+
+@lowers(*quantization.FORWARD)
+def _fake_quantize(at: Site, x: Traced, *bounds: Traced) -> Traced:
+    """The gradient passes through the rounding, and stops outside the range."""
+    levels = _levels(at, tuple(map(constant, bounds)))
+    y = levels.nearest(constant(x), at.op.by_division, _rounded)
+    low, high = bounds or (0, 0)
+    below, above = levels.outside(x)
+    return straight_through(y, jnp.where(below, low, jnp.where(above, high, x)))
+
+
+@lowers(*(f"{name}Gradient" for name in quantization.FORWARD))
+def _fake_quantize_gradient(at: Site, dy: Traced, x: Traced, *bounds: Traced) -> Traced:
+    return at.op.shared_out(dy, x, _levels(at, bounds))

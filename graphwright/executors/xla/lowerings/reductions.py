@@ -54,9 +54,8 @@ def cross_entropy(_: Site, logits: Traced, labels: Traced) -> list[Traced]:
     logits, labels = jnp.broadcast_arrays(logits, labels)
     logs = jax.nn.log_softmax(logits)
     slope = jnp.exp(logs) - labels
-    linear = jax.nn.logsumexp(logits, 1) - (
-        constant(labels) * logits + labels * constant(logs)
-    ).sum(1)
+    weighted = constant(labels) * logits + labels * constant(logs)
+    linear = jax.nn.logsumexp(logits, 1) - weighted.sum(1)
     return [straight_through((labels * -logs).sum(1), linear), slope]
 
 

@@ -44,12 +44,11 @@ def _exchange(at: Site, x: Traced, assignment: Array) -> Traced:
         return at.op.exchange([x], assignment)[0]
     if isinstance(at.trace.replica, np.generic):
         raise ValueError("within a function, it needs replicas whose inputs have one shape")
-    count = lax.axis_size(REPLICAS)
-    if assignment.tolist() == [list(range(count))] and at.op.name == "CrossReplicaSum":
+    is_one_group = assignment.tolist() == [list(range(lax.axis_size(REPLICAS)))]
+    if is_one_group and at.op.name == "CrossReplicaSum":
         return lax.psum(x, REPLICAS)
-    if assignment.tolist() == [list(range(count))] and at.op.name == "AllToAll":
-        return lax.all_to_all(
-            x, REPLICAS, at["split_dimension"], at["concat_dimension"], tiled=True
-        )
+    if is_one_group and at.op.name == "AllToAll":
+        axes = at["split_dimension"], at["concat_dimension"]
+        return lax.all_to_all(x, REPLICAS, *axes, tiled=True)
     results = at.op.exchange(list(lax.all_gather(x, REPLICAS)), assignment)
     return jnp.stack(results)[at.trace.replica]

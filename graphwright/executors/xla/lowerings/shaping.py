@@ -81,9 +81,7 @@ def _slice_box(at: Site, x: Traced, begin: Operand, size: Ints) -> Traced:
     if is_known(begin) or -1 in size:
         ends = [n if k == -1 else b + k for b, k, n in zip(ints(begin), size, x.shape, strict=True)]
         return lax.slice(x, ints(begin), ends)
-    at.require(
-        (begin >= 0) & (begin + np.array(size) <= np.array(x.shape)), "the slice is too large"
-    )
+    at.require((begin >= 0) & (begin <= np.subtract(x.shape, size)), "the slice is too large")
     return lax.dynamic_slice(x, list(begin), size)
 
 

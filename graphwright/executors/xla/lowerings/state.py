@@ -124,9 +124,8 @@ def _apply(at: Site, *operands: Operand) -> list[Handle]:
             new = zip(tables, formula(at.op, **named | current | {"grad": gradient}), strict=True)
             return [table.at[row].set(value, mode="drop") for table, value in new], None
 
-        values, _ = jax.lax.scan(
-            update_row, values, (at.within(chosen, len(values[0])), named["grad"])
-        )
+        mentions = at.within(chosen, len(values[0])), named["grad"]
+        values, _ = jax.lax.scan(update_row, values, mentions)
     else:
         at.within(chosen, 0)
     for variable, value in zip(variables.values(), values, strict=True):

@@ -37,12 +37,10 @@ def _only_updates(unique: Node, fetched: Container[Value]) -> bool:
         if value in fetched or not value.users:
             return False
         for user in value.users:
-            name = user.op.name
             if _ignores_padding(user.op):
                 continue
-            is_sum = (
-                name == "UnsortedSegmentSum" and user.inputs[1] in parts and user.inputs[2] is value
-            )
+            is_sum = user.op.name == "UnsortedSegmentSum"
+            is_sum = is_sum and user.inputs[1] in parts and user.inputs[2] is value
             if not (is_sum or _passes_padding_on(user, value, rows)):
                 return False
             padded += [output for output in user.outputs if output not in padded]
