@@ -16,7 +16,7 @@ _LAZY = {
     "PlacementWarning": "executors.placement",
     "Hosts": "executors.setup",
     "Runtime": "running",
-    "to_jax": "jax_bridge",
+    "to_jax": "running",
     "tune": "tuning",
 }
 
@@ -24,8 +24,7 @@ if TYPE_CHECKING:
     from graphwright.executors.interface import CancelledError
     from graphwright.executors.placement import PlacementWarning
     from graphwright.executors.setup import Hosts
-    from graphwright.jax_bridge import to_jax
-    from graphwright.running import Runtime
+    from graphwright.running import Runtime, to_jax
     from graphwright.service.client import Client
     from graphwright.tuning import tune
 else:

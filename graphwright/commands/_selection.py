@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from graphwright.errors import concerning
-from graphwright.executors import feeding, requests
+from graphwright.executors import feeding
+from graphwright.executors.feeding import Request
 from graphwright.executors.program import Program
-from graphwright.executors.requests import Request
 from graphwright.formats import loading, startup
 from graphwright.formats.model import Model
 from graphwright.ir import Shape
@@ -38,7 +38,7 @@ class RunSelection:
         program = Program.of(model, [tags], initializers)
         feeding.check_names(program, fetches, "fetch")
         feeding.check_names(program, initializers, "run")
-        offered = requests.signatures(program)
+        offered = feeding.signatures(program)
         if signature is None and offered and not fetches:
             signature = next(iter(offered)) if len(offered) == 1 else startup.DEFAULT_SIGNATURE
         if signature is not None:
@@ -46,11 +46,11 @@ class RunSelection:
                 startup.check_signature(signature, offered)
         request = Request([], {}) if signature is None else offered[signature]
         if not fetches and not request.fetches:
-            ends = requests.sinks(program)
+            ends = feeding.sinks(program)
             fetches = [
                 name
                 for name in ends
-                if name not in initializers and not requests.initializer_kind(program, name)
+                if name not in initializers and not feeding.initializer_kind(program, name)
             ]
         return cls(model, program, request._replace(fetches=list(fetches or request.fetches)))
 

@@ -7,7 +7,6 @@ import functools
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -32,7 +31,7 @@ class Program:
     """By the name of the variable's node in the main graph. Read when asked for."""
     initializers: Sequence[str] = ()
     """Nodes to run once, in this order: they fill tables, and variables that are not saved."""
-    assets: Mapping[str, Array] = field(default_factory=dict)
+    assets: dict[str, Array] = field(default_factory=dict)
     """The file paths to feed to the initializers, by tensor name."""
     ops: OpTable = field(default_factory=OpTable)
 
@@ -52,12 +51,10 @@ class Program:
         program.saved = saved = checkpoints.Saved(model, part, program.module)
         if saved.restored.tables:
             program._refill_tables(saved)
-        if model.folder is not None:
-            program.assets = {
-                asset.tensor_info.name: _text(startup.asset_path(model.folder, asset))
-                for asset in assets
-                if node_name(asset.tensor_info.name) in nodes
-            }
+        for asset in assets:
+            if model.folder is not None and node_name(name := asset.tensor_info.name) in nodes:
+                path = startup.asset_path(model.folder, asset).absolute()
+                program.assets[name] = np.array(os.fsencode(path), object)
         return program
 
     def _refill_tables(self, saved: checkpoints.Saved) -> None:
@@ -123,7 +120,3 @@ class Program:
         edit(module := graph_def.read(self.part.graph_bytes, ops), ops)
         part = Part(graph_def.write(module), self.part.header)
         return dataclasses.replace(self, part=part, ops=OpTable())
-
-
-def _text(path: Path) -> Array:
-    return np.array(os.fsencode(path.absolute()), object)

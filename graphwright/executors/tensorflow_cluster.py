@@ -23,7 +23,7 @@ _abandoned: list[Any] = []
 """Sessions that lost a task. Closing or collecting one would wait for it."""
 
 
-def target(cluster: Mapping[str, Sequence[str]]) -> str:
+def _target(cluster: Mapping[str, Sequence[str]]) -> str:
     """Give the address of the first task of the first job, which drives each run."""
     return f"grpc://{cluster[min(cluster)][0]}"
 
@@ -35,7 +35,7 @@ def devices(cluster: Mapping[str, Sequence[str]], timeout: float) -> list[Device
         _wait_for(address, deadline)
     config = tf.compat.v1.ConfigProto(operation_timeout_in_ms=int(timeout * 1000))
     try:
-        with tf.compat.v1.Session(target(cluster), tf.Graph(), config) as session:
+        with tf.compat.v1.Session(_target(cluster), tf.Graph(), config) as session:
             listed = sorted(session.list_devices(), key=lambda device: device_rank(device.name))
     except tf.errors.OpError as error:
         raise RunError(f"the cluster does not answer: {error.message}") from None
@@ -51,7 +51,7 @@ class WatchedSession:
 
     def __init__(self, hosts: Hosts, config: Any) -> None:
         assert hosts.cluster is not None
-        self._session = tf.compat.v1.Session(target(hosts.cluster), config=config)
+        self._session = tf.compat.v1.Session(_target(hosts.cluster), config=config)
         self._addresses, self._timeout = _addresses(hosts.cluster), hosts.timeout
 
     def run(self, *arguments: Any, **options: Any) -> Any:

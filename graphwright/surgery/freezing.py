@@ -7,6 +7,10 @@ checkpoint, unless its weights are too large for one protobuf message.
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
 
 from graphwright import limits
 from graphwright.analysis import calls
@@ -14,15 +18,16 @@ from graphwright.analysis.reachability import ancestors
 from graphwright.errors import InputError
 from graphwright.formats import restoring, startup, wire
 from graphwright.formats.checkpoints import Saved
-from graphwright.ir import Node, ShapeAttr, Tensor
+from graphwright.formats.restoring import Source
+from graphwright.ir import DType, Node, ShapeAttr, Tensor, dtypes
 from graphwright.ops.resource_keys import ResourceKey
 from graphwright.ops.state import Variable, VariableUpdate
 from graphwright.phrases import listing, scaled
+from graphwright.protos.saved_model_pb2 import SaverDef
 from graphwright.rewrite import EXACT, declare, edits
-from graphwright.surgery import extraction, saver
+from graphwright.surgery import extraction
 from graphwright.surgery.context import EditContext
 from graphwright.surgery.handles import ByValueConverter, HandleTracker, Held
-from graphwright.surgery.saver import SavedResource
 
 FREEZE_VARIABLE = declare(
     "freeze_variable", EXACT, "A variable becomes a constant of its saved value."
@@ -32,6 +37,15 @@ _USABLE = 15 / 16
 _USED_ONCE_SPLIT = 1 / 16
 """A model that needs a checkpoint anyway loads far faster from there."""
 _TOO_LARGE = "with the others it would pass protobuf's limit of 2 GiB"
+
+
+class _SavedResource(NamedTuple):
+    """A variable and its value, or a mutable table and its keys and values."""
+
+    node: Node
+    sources: tuple[Source, ...]
+    dtypes: tuple[DType, ...]
+    size: int
 
 
 def freeze(edit: EditContext) -> None:
@@ -81,7 +95,7 @@ def freeze(edit: EditContext) -> None:
             f"{scaled(size, 'B')} of variables became constants, which count as the graph's bytes"
         )
     if checkpointed:
-        saver.add_saver(edit, [states[key] for key in checkpointed])
+        _add_saver(edit, [states[key] for key in checkpointed])
     extraction.run_at_load(edit, setters)
     _explain(edit, {aliases[key][0]: reason for key, reason in reasons.items()})
 
@@ -111,7 +125,7 @@ def _reasons_to_stay(
 
 def _saved_resource(
     edit: EditContext, saved: Saved, aliases: list[Node], is_initialized: bool
-) -> SavedResource | None:
+) -> _SavedResource | None:
     """Find what the checkpoint holds for a resource. Raise if the graph needs something else."""
     for node in aliases:
         if node.name in saved:
@@ -119,7 +133,7 @@ def _saved_resource(
         if sources := saved.sources(node.name):
             size = sum(saved.size(source, node.name) for source in sources)
             types = tuple(saved.bundle.dtype(source.key) for source in sources)
-            return SavedResource(node, sources, types, size)
+            return _SavedResource(node, sources, types, size)
     node = aliases[0]
     if node.name in saved.restored.others:
         raise InputError(
@@ -138,7 +152,7 @@ def _saved_resource(
     )
 
 
-def _too_large(edit: EditContext, states: dict[ResourceKey, SavedResource]) -> list[ResourceKey]:
+def _too_large(edit: EditContext, states: dict[ResourceKey, _SavedResource]) -> list[ResourceKey]:
     """List the largest resources, if not all fit in one message. No weight is read."""
     size = sum(wire.size(part.graph) for part in edit.model.parts)
     if size + sum(state.size for state in states.values()) <= _USABLE * limits.MAX_MESSAGE_BYTES:
@@ -148,7 +162,7 @@ def _too_large(edit: EditContext, states: dict[ResourceKey, SavedResource]) -> l
     return [key for key in ordered if (size := size + states[key].size) > room]
 
 
-def _check_fits_output(edit: EditContext, checkpointed: list[SavedResource]) -> None:
+def _check_fits_output(edit: EditContext, checkpointed: list[_SavedResource]) -> None:
     if edit.is_for_one_file and checkpointed:
         names = [state.node.name for state in checkpointed]
         size = sum(state.size for state in checkpointed)
@@ -179,3 +193,53 @@ def _explain(edit: EditContext, reasons: dict[Node, str]) -> None:
             f"Run the node {initializers[0]} once before the first request. A SavedModel's loader "
             + ("does that itself" if startup.main_ops(edit.header) else "may leave that to you")
         )
+
+
+def _add_saver(edit: EditContext, states: Sequence[_SavedResource]) -> None:
+    """Add the nodes that save and restore just these resources, under their old keys."""
+    default = _strings(edit, "save/filename", b"model")
+    path = edit.add(
+        "save/Const", "PlaceholderWithDefault", default, dtype=dtypes.STRING, shape=ShapeAttr(())
+    )
+    setters = []
+    for state in states:
+        where = _keys_and_slices(edit, state.sources)
+        restore = edit.add("save/RestoreV2", "RestoreV2", path, *where, dtypes=state.dtypes)
+        op = restoring.setter(state.node, state.dtypes, edit.ops)
+        inputs = [*state.node.outputs, *restore.outputs]
+        name, device = f"{state.node.name}/restore", state.node.device
+        setters.append(edit.graph.add(name, op, inputs, (), device))
+    restore_all = edit.add("save/restore_all", "NoOp")
+    edit.graph.set_controls(restore_all, setters)
+
+    sources = [source for state in states for source in state.sources]
+    contents = [_getter(edit, state) for state in states]
+    types = tuple(dtype for state in states for dtype in state.dtypes)
+    where = _keys_and_slices(edit, sources)
+    save = edit.add("save/SaveV2", "SaveV2", path, *where, *contents, dtypes=types)
+    saved = edit.add("save/control_dependency", "Identity", path, T=dtypes.STRING)
+    edit.graph.set_controls(saved, [save])
+    saver = edit.header.saver_def
+    saver.filename_tensor_name, saver.save_tensor_name = f"{path.name}:0", f"{saved.name}:0"
+    saver.restore_op_name, saver.version = restore_all.name, SaverDef.V2
+    edit.kept_keys = sorted({source.key for source in sources})
+
+
+def _strings(edit: EditContext, name: str, texts: bytes | list[bytes]) -> Node:
+    tensor = Tensor.of(np.array(texts, object), dtypes.STRING)
+    return edit.graph.add(name, edit.ops.constant(tensor))
+
+
+def _keys_and_slices(edit: EditContext, sources: Sequence[Source]) -> list[Node]:
+    encoded = [[text.encode(errors="surrogateescape") for text in source] for source in sources]
+    keys = _strings(edit, "save/tensor_names", [key for key, _ in encoded])
+    return [keys, _strings(edit, "save/shape_and_slices", [part for _, part in encoded])]
+
+
+def _getter(edit: EditContext, state: _SavedResource) -> Node:
+    node, first, last = state.node, state.dtypes[0], state.dtypes[-1]
+    name, is_handle = f"{node.name}/contents", node.op.output_dtypes == (dtypes.RESOURCE,)
+    if not isinstance(node.op, Variable):
+        op = "LookupTableExport" + "V2" * is_handle
+        return edit.add(name, op, node, Tkeys=first, Tvalues=last)
+    return edit.add(name, "ReadVariableOp", node, dtype=first) if is_handle else node

@@ -13,10 +13,10 @@ import numpy as np
 
 from graphwright.analysis.subgraph import find_fetch
 from graphwright.errors import InputError, RunError
-from graphwright.executors import feeding, requests, samples
+from graphwright.executors import feeding, samples
+from graphwright.executors.feeding import Request
 from graphwright.executors.host_arrays import host_array, is_inexact
 from graphwright.executors.program import Program
-from graphwright.executors.requests import Request
 from graphwright.executors.samples import Guess
 from graphwright.formats import arrays
 from graphwright.formats.references import node_name
@@ -54,9 +54,9 @@ class ReferenceRuns:
         self._given |= {node.name: value for node, value in bound.items()}
         feeding.check_names(program, options.fetches, "fetch")
         feeding.check_names(program, (*options.feeds, *options.shapes), "feed")
-        wanted = list(requests.signatures(program).values())
-        fetches = list(options.fetches) or ([] if wanted else requests.sinks(program))
-        kinds = {name: requests.initializer_kind(program, name) for name in fetches}
+        wanted = list(feeding.signatures(program).values())
+        fetches = list(options.fetches) or ([] if wanted else feeding.sinks(program))
+        kinds = {name: feeding.initializer_kind(program, name) for name in fetches}
         self._tables = self._runnable([], [name for name in fetches if kinds[name] == "tables"])
         self._variables = self._first_values([n for n in fetches if kinds[n] == "variables"])
         for request in (*wanted, Request([name for name in fetches if not kinds[name]], {})):

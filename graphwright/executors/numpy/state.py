@@ -83,8 +83,7 @@ class VariableBuffer:
     """A variable's storage, which handles and references share. It is copied on write."""
 
     def __init__(self, name: str, tracker: MemoryTracker) -> None:
-        self.name = name
-        self._tracker = tracker
+        self.name, self._tracker = name, tracker
         self._held: list[Array] = []
 
     @property

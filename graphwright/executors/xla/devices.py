@@ -54,7 +54,7 @@ def _split_cpu(count: int) -> None:
 
 
 def memory_limit(device: Any) -> int | None:
-    """Return a device's memory in bytes, if it is local and says."""
+    """Return a device's memory in bytes, if it is local and reports that."""
     stats = device.memory_stats() if transfers.is_local(device) else None
     return (stats or {}).get("bytes_limit")
 

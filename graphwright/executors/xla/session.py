@@ -105,9 +105,8 @@ class XlaSession(ExecutorSession):
         if locations := self._assignment.split(step):
             random = (node for node in locations if isinstance(node.op, Sample))
             self._locations |= {step.names[node]: locations[node] for node in random}
-            self._multi_device[step] = MultiDeviceStep(
-                step, locations, self._locations, self.device
-            )
+            split = MultiDeviceStep(step, locations, self._locations, self.device)
+            self._multi_device[step] = split
         large = step.constants(lambda t: t.size > _MAX_COMPILED_IN_ELEMENTS and not t.is_compact)
         with jax.enable_x64(True):
             self._weights |= {k: self._placed(large[k]) for k in large if k not in self._weights}

@@ -27,11 +27,10 @@ def is_local(location: Location) -> bool:
 
 def moved(x: Traced, like: Any, source: Location, target: Location, local_device: Any) -> Traced:
     """Transfer an array. Every process calls this; one that lacks it gives or gets None."""
-    if jax.process_count() > 1 and source is not None:
-        is_within = target is not None and target.process_index == source.process_index
-        if not is_within:
-            own = np.asarray(x) if is_local(source) else np.zeros(like.shape, like.dtype)
-            x = multihost_utils.process_allgather(own)[source.process_index]
+    is_within = source is None or (target and target.process_index == source.process_index)
+    if jax.process_count() > 1 and not is_within:
+        own = np.asarray(x) if is_local(source) else np.zeros(like.shape, like.dtype)
+        x = multihost_utils.process_allgather(own)[source.process_index]
     return jax.device_put(x, target or local_device) if is_local(target) else None
 
 

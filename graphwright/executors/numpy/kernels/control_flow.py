@@ -1,11 +1,13 @@
-"""Calls, branches and loops, and the ops that only pass a value on."""
+"""Calls, branches and loops, and the ops that only pass a value on, check it or show it."""
 
 from __future__ import annotations
 
+import itertools
 from typing import Any
 
 import numpy as np
 
+from graphwright.executors import printing
 from graphwright.executors.numpy.interpreter import DEAD
 from graphwright.executors.numpy.kernels.table import define, kernel, stateful_kernel
 from graphwright.executors.numpy.state import KernelContext, Suspendable
@@ -56,14 +58,10 @@ def _merge(_: Op, *inputs: Any) -> list[Any]:
 
 @kernel("Enter", "Exit", "NextIteration", "RefEnter", "RefExit", "RefNextIteration", "LoopCond")
 @kernel("PlaceholderWithDefault", "RefIdentity", "GuaranteeConst", "DeepCopy", "_Retval")
-@kernel(SWAP_OUT, SWAP_IN)
-def _forward(op: Op, x: Any) -> Any:
-    return x if op.output_dtypes else None
-
-
 @kernel("NoOp", "ControlTrigger", "DisableCopyOnRead", "TensorArrayCloseV3", "StackCloseV2")
-def _nothing(*_: Any) -> None:
-    pass
+@kernel(SWAP_OUT, SWAP_IN)
+def _forward(op: Op, x: Any = None) -> Any:
+    return x if op.output_dtypes else None
 
 
 @kernel("FakeParam")
@@ -73,3 +71,31 @@ def fake_parameter(op: Op) -> Any:
 
 
 define(DeviceIndex=lambda op: [*op.attr("device_names"), "CPU"].index("CPU"))
+
+
+@kernel("Assert")
+def _assertion(op: Op, condition: Array, *data: Array) -> None:
+    if not indices.lenient_scalar(condition):
+        shown = " ".join(printing.summary(x, op.attr("summarize")) for x in data)
+        raise ValueError(f"assertion failed: {shown}")
+
+
+@kernel("CheckNumerics", "CheckNumericsV2")
+def _check_numerics(op: Op, x: Array) -> Array:
+    if not np.isfinite(x).all():
+        raise ValueError(f"{op.attr('message')}: it has {'NaN' if np.isnan(x).any() else 'Inf'}")
+    return x
+
+
+@stateful_kernel("Print", "PrintV2")
+def _show(context: KernelContext, *operands: Array) -> list[Any]:
+    printing.show(context.node.op, next(context.own(itertools.count)), *operands)
+    return list(operands[: len(context.node.outputs)])
+
+
+@kernel("StringFormat")
+def _format_tensors(op: Op, *tensors: Array) -> bytes:
+    first, *texts = op.attr("template").split(op.attr("placeholder"))
+    pairs = zip(tensors, texts, strict=True)
+    parts = (printing.outline(x, op.attr("summarize")) + text for x, text in pairs)
+    return "".join([first, *parts]).encode(errors="surrogateescape")

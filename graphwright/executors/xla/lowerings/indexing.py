@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Container
 from typing import Any
 
 import jax
@@ -10,12 +11,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from graphwright.executors.xla.arrays import ints, is_float, is_inexact, known
+from graphwright.executors.xla import callbacks
+from graphwright.executors.xla.arrays import ints, is_float, is_inexact, is_known, known
 from graphwright.executors.xla.derivatives import constant, straight_through
-from graphwright.executors.xla.table import Site, lowers
+from graphwright.executors.xla.table import NO_ROW, Site, lowers
 from graphwright.executors.xla.values import Ints, Operand, Traced
+from graphwright.ir import Node, Op, Value
 from graphwright.ops import names_of, segments
+from graphwright.ops.collectives import Communication
 from graphwright.ops.families import ADD, DIV, MAX, MIN, MUL, SUB, UPDATE, Combiner
+from graphwright.ops.state import SparseOptimizerUpdate, VariableScatter
 
 _METHODS = {UPDATE: "set", ADD: "add", SUB: "subtract", MUL: "multiply", DIV: "divide"}
 _METHODS |= {MIN: "min", MAX: "max"}
@@ -33,7 +38,8 @@ def picked(x: Traced, where: tuple[Traced, ...]) -> Traced:
     return jnp.zeros((*(where[0].shape if where else ()), *x.shape[len(where) :]), x.dtype)
 
 
-def gathered(at: Site, x: Traced, where: Operand, axis: int) -> Traced:
+@lowers("Gather", "GatherV2")
+def gathered(at: Site, x: Traced, where: Operand, axis: int = 0) -> Traced:
     """Gather along an axis, with the op's batch dimensions."""
     batch_dims = at["batch_dims"] or 0
     batch_dims, axis = batch_dims + where.ndim * (batch_dims < 0), axis % x.ndim
@@ -50,11 +56,6 @@ def gathered(at: Site, x: Traced, where: Operand, axis: int) -> Traced:
 def coordinates(at: Site, where: Operand, shape: Ints) -> tuple[Traced, ...]:
     """Split N-d indices into one checked array for each axis."""
     return tuple(at.within(where[..., axis], shape[axis]) for axis in range(where.shape[-1]))
-
-
-@lowers("Gather", "GatherV2")
-def _gather(at: Site, x: Traced, where: Operand, axis: int = 0) -> Traced:
-    return gathered(at, x, where, axis)
 
 
 @lowers("GatherNd")
@@ -177,7 +178,7 @@ def _sorted_segments(at: Site, x: Traced, ids: Operand) -> Traced:
 def _sparse_segments(at: Site, x: Traced, rows: Traced, ids: Operand, count: int = -1) -> Traced:
     _require_ascending(at, ids)
     count = max(ints(ids), default=-1) + 1 if count < 0 else count
-    total = _reduced(at, gathered(at, x, rows, 0), ids, count, ADD)
+    total = _reduced(at, gathered(at, x, rows), ids, count, ADD)
     sizes = jnp.bincount(jnp.asarray(ids), length=count)
     return (total / segments.segment_divisors(at.op.name, sizes, x.ndim)).astype(x.dtype)
 
@@ -189,3 +190,55 @@ def _sparse_segments_gradient(
     ids, rows = at.within(ids, len(dy)), at.within(rows, count)
     shares = dy / segments.segment_divisors(at.op.name, jnp.bincount(ids, length=len(dy)), dy.ndim)
     return _reduced(at, picked(shares, (ids,)).astype(dy.dtype), rows, count, ADD)
+
+
+@lowers("Unique")
+def _unique(at: Site, x: Operand) -> list[Operand]:
+    """Optimizers use Unique to sum a sparse gradient's repeated rows.
+
+    The size of its result depends on the data, which XLA cannot compile. But if all that follows
+    only updates variables, the result can be padded with rows that update nothing.
+    """
+    if is_known(x) or not _only_updates(at.node, at.trace.context.fetched):
+        return callbacks.on_host(at, [x])
+    rows, places = jnp.unique(x, return_inverse=True, size=x.size, fill_value=NO_ROW)
+    return [rows, places.astype(at.dtype(1))]
+
+
+def _only_updates(unique: Node, fetched: Container[Value]) -> bool:
+    rows, places = unique.outputs
+    parts = [places]  # A replica sums its own part of the gradient.
+    parts += (user.outputs[0] for user in places.users if user.op.name == "Slice")
+    padded = [rows]
+    for value in padded:
+        if value in fetched or not value.users:
+            return False
+        for user in value.users:
+            if _ignores_padding(user.op):
+                continue
+            is_sum = user.op.name == "UnsortedSegmentSum"
+            is_sum = is_sum and user.inputs[1] in parts and user.inputs[2] is value
+            if not (is_sum or _passes_padding_on(user, value, rows)):
+                return False
+            padded += [output for output in user.outputs if output not in padded]
+    readers = (user for part in parts for user in part.users if user.op.name != "Shape")
+    are_sums = (user.outputs[0] in (*parts, *padded) for user in readers)
+    return rows.dtype.kind == "int" and not any(x in fetched for x in parts) and all(are_sums)
+
+
+def _ignores_padding(op: Op) -> bool:
+    if isinstance(op, VariableScatter):
+        return not op.is_nd and op.combiner in (ADD, SUB)
+    return isinstance(op, SparseOptimizerUpdate)
+
+
+def _passes_padding_on(user: Node, value: Value, rows: Value) -> bool:
+    """Whether `user` keeps the padding harmless in the rows, their sums, or their count."""
+    name = user.op.name
+    if value is rows:
+        return name == "Shape"
+    if value.dtype.is_float:
+        is_linear = name in ("Mul", "Neg", "Square", "Reshape", "Slice", "Shape", "Size")
+        return is_linear or isinstance(user.op, Communication)
+    is_bound = name in ("Reshape", "Slice") or isinstance(user.op, Communication)
+    return user.inputs[0] is not value if is_bound else name in ("StridedSlice", "Mul", "FloorDiv")
