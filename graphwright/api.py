@@ -52,8 +52,7 @@ class Result:
 
     def serialize(self) -> bytes:
         """Return the binary message, of the same kind as the input."""
-        model = self._optimized.model
-        return b"".join(saving.encoded(model, model.kind))
+        return b"".join(saving.encoded(self._model, self._model.kind))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write `.pb`, `.pbtxt` or `.meta` as the name says, or without a suffix, a SavedModel.
@@ -78,10 +77,8 @@ class Result:
     def _without_duplicates(self) -> Model:
         """A GraphDef has no signatures, and converters would take the copy for a second input."""
         part, dropped = without_duplicates(self._model.parts[0])
-        notes = (
-            f"A GraphDef leaves out the signature {k}, which repeats {v}"
-            for k, v in dropped.items()
-        )
+        note = "A GraphDef leaves out the signature {}, which repeats {}"
+        notes = (note.format(*pair) for pair in dropped.items())
         self.report.notes[:] = dict.fromkeys([*self.report.notes, *notes])
         return self._model.with_parts([part])
 
@@ -130,13 +127,9 @@ def verified(model: Model, result: Result, options: Options, verify: bool | Chec
         from graphwright.verification import bisection
 
         check = verify if isinstance(verify, Check) else Check()
-        result.verdict = bisection.verify_optimization(
-            model, result._optimized.model, options, check
-        )
-        is_passed = result.verdict.passed
-        (result.report.notes if is_passed else result.report.warnings).extend(
-            result.verdict.lines()
-        )
+        result.verdict = bisection.verify_optimization(model, result._model, options, check)
+        remarks = result.report.notes if result.verdict.passed else result.report.warnings
+        remarks += result.verdict.lines()
     return result
 
 
@@ -154,12 +147,9 @@ def verify(
     """Run two models on the same inputs, and compare their results and variables."""
     from graphwright.verification.comparator import Comparator
 
-    options = options_of(
-        None, {"fetches": fetches, "feeds": feeds, "shapes": shapes, "exact": exact}
-    )
-    first, second = (
-        loading.load(source).with_checkpoint(checkpoint) for source in (original, other)
-    )
+    given = {"fetches": fetches, "feeds": feeds, "shapes": shapes, "exact": exact}
+    options = options_of(None, given)
+    first, second = (loading.load(each).with_checkpoint(checkpoint) for each in (original, other))
     return Comparator(first, second, options, check or Check()).verdict(second)
 
 

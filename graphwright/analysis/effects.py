@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from graphwright.analysis.calls import CallGraph
 from graphwright.analysis.reachability import ancestors
+from graphwright.analysis.traversal import closure
 from graphwright.ir import Effect, Function, Graph, Module, Node, Op, Role, Taint, dtypes
 from graphwright.ir.graph import is_back_edge
 from graphwright.ops.control_flow import Enter, Functional, Recv
@@ -39,9 +40,8 @@ class FunctionEffects:
         """Work out the effect of a function whose callees are known."""
         if function.body is not None:
             ops = {node.op for node in function.body.nodes.values()}
-            effects = (
-                self.annotate(op).effect for op in ops if not isinstance(op, FunctionBoundary)
-            )
+            inner = (op for op in ops if not isinstance(op, FunctionBoundary))
+            effects = (self.annotate(op).effect for op in inner)
             # A source inside a function, such as a variable, may be a new one at each call.
             worst = (e if e in (Effect.NONE, Effect.READS) else Effect.WRITES for e in effects)
             self._effects[function.name] = max(worst, default=Effect.NONE)
@@ -133,14 +133,12 @@ def _overwritten(nodes: list[Node], effects: FunctionEffects) -> set[Node]:
     pending = [node.inputs[0].node for node in nodes if isinstance(node.op, InPlace)]
     calls = [node for node in nodes if node.op.functions and effects.overwrites(node.op)]
     pending += [value.node for call in calls for value in call.inputs]
-    found: set[Node] = set()
-    while pending:
-        node = pending.pop()
-        if node not in found:
-            found.add(node)
-            if node.op.may_alias_operand or not node.op.elementwise:
-                pending += [value.node for value in node.inputs]
-    return found
+
+    def aliased(node: Node) -> list[Node]:
+        may_alias = node.op.may_alias_operand or not node.op.elementwise
+        return [value.node for value in node.inputs] if may_alias else []
+
+    return set(closure(pending, aliased))
 
 
 def reads_mutable(node: Node) -> bool:

@@ -11,11 +11,6 @@ from graphwright.ops.control_flow import Call, Conditional
 from graphwright.ops.state import VariableRead
 
 
-def _carries_gradient(value: Value) -> bool:
-    """Whether a gradient can flow through a value of this type."""
-    return value.dtype.is_inexact or value.dtype.is_container
-
-
 class GradientFlow:
     """Follows gradients backwards through calls and branches."""
 
@@ -30,7 +25,7 @@ class GradientFlow:
         for value in pending:
             if value.node.op.name == "IdentityN" and "_gradient_op_type" not in value.node.op.attrs:
                 pending.append(value.node.inputs[value.index])
-            elif value.node not in reached and _carries_gradient(value):
+            elif value.node not in reached and (value.dtype.is_inexact or value.dtype.is_container):
                 reached.add(value.node)
                 pending += self._reached_operands(value.node)
         return {index for index, node in enumerate(function.arguments) if node in reached}

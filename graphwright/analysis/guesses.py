@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from graphwright.ir import Node, Op, Tensor, TensorType, Unsupported, dtypes, shapes
+from graphwright.ir import Node, Op, Tensor, TensorType, Unsupported, dtypes
+from graphwright.ir.shapes import MAX_ITEMS, all_ints
 from graphwright.ir.sizes import Types, elements, is_sized
 from graphwright.ops.sources import Placeholder
 from graphwright.ops.state import Variable
@@ -16,9 +17,8 @@ def declared_types(node: Node) -> Types:
     if not isinstance(op, Placeholder | Variable):
         return []
     declared = TensorType(op.dtype, op.attr("shape").dims)
-    return [
-        TensorType(dtypes.RESOURCE, (), held=declared) if op.name == "VarHandleOp" else declared
-    ]
+    is_handle = op.name == "VarHandleOp"
+    return [TensorType(dtypes.RESOURCE, (), held=declared) if is_handle else declared]
 
 
 def with_sizes(known: TensorType, size: int = 1) -> TensorType:
@@ -33,17 +33,13 @@ def with_items(op: Op, inputs: Types, outputs: Types) -> Types:
         return outputs
     if all(known.ints is not None for known in outputs):
         return outputs
-    is_small = all(is_sized(t) and elements(t) <= shapes.MAX_ITEMS for t in outputs)
+    is_small = all(is_sized(t) and elements(t) <= MAX_ITEMS for t in outputs)
     if not is_small and not op.bounded:
         return outputs
     try:
-        arrays = [np.array(t.ints, t.dtype.numpy).reshape(_static(t)) for t in inputs]
+        arrays = [np.array(t.ints, t.dtype.numpy).reshape(all_ints(t.shape) or ()) for t in inputs]
         with np.errstate(all="ignore"):
             listed = op.outputs_for(*arrays)
         return [Tensor.of(x, known.dtype).type for x, known in zip(listed, outputs, strict=True)]
     except (Unsupported, ValueError, TypeError, IndexError, ArithmeticError):
         return outputs
-
-
-def _static(known: TensorType) -> tuple[int, ...]:
-    return shapes.all_ints(known.shape) or ()

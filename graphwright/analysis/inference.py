@@ -11,19 +11,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from graphwright import limits
-from graphwright.ir import (
-    FunctionRef,
-    Graph,
-    Inferred,
-    Module,
-    Node,
-    Op,
-    Role,
-    TensorType,
-    Value,
-    shapes,
-)
-from graphwright.ir.op import SOURCE
+from graphwright.ir import FunctionRef, Graph, Module, Node, Role, TensorType, Value, shapes
+from graphwright.ir.op import SOURCE, Inferred, Op
 from graphwright.ir.shapes import UNKNOWN_TYPE
 from graphwright.ops.control_flow import Functional
 from graphwright.ops.sources import Const

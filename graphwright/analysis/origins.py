@@ -97,9 +97,7 @@ class Origins:
 
     def is_trained_layer(self, node: Node) -> bool:
         """Whether the node is a product or a convolution with trained weights."""
-        return isinstance(node.op, Contraction) and any(
-            self.of(x) is WEIGHTS for x in _factors(node)
-        )
+        return isinstance(node.op, Contraction) and WEIGHTS in map(self.of, _factors(node))
 
     def follows_trained_layer(self, node: Node) -> bool:
         """Whether the node computes with an activation."""

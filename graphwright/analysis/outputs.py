@@ -21,9 +21,7 @@ _INPUTS = Placeholder, NextElement, FunctionArgument, Recv
 def likely_outputs(graph: Graph) -> list[Node]:
     """List the last results of the inputs, once training, saving and logging are set aside."""
     order, aside = graph.ordered(), set[Node]()
-    if marked := [
-        node.inputs[0].node for node in order if node.op.name == "_Retval" and node.inputs
-    ]:
+    if marked := [n.inputs[0].node for n in order if n.op.name == "_Retval" and n.inputs]:
         return list(dict.fromkeys(marked))
     for node in order:
         sources = [value.node for value in node.inputs]

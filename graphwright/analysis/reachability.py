@@ -82,9 +82,8 @@ class AncestorSpans:
         for end, node in enumerate(topological_order([*sinks, *nodes])):
             start, longest = end, (end, end)
             if (sources := node.predecessors()) and waits_for_all_inputs(node):
-                for low, high in sorted(
-                    map(self._own.__getitem__, sources), key=_END, reverse=True
-                ):
+                runs = sorted(map(self._own.__getitem__, sources), key=_END, reverse=True)
+                for low, high in runs:
                     if high >= start - 1 and low < start:
                         start = low
                 for source in sources:

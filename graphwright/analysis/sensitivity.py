@@ -98,9 +98,8 @@ class Sensitivity:
 
     def _update(self, graph: Graph) -> None:
         if not self._followed:
-            exported = (
-                f for f in self._module.functions.values() if f.name in self._module.exported
-            )
+            functions = self._module.functions.values()
+            exported = (f for f in functions if f.name in self._module.exported)
             self._follow([self._module.main, *(f.body for f in exported if f.body)])
         if graph in self._outdated:
             self._restart(graph)
@@ -226,9 +225,8 @@ def _is_static(node: Node, static: set[Node]) -> bool:
 
 def _written(node: Node, traits: _Traits) -> list[Value]:
     """The node's outputs, and the variables that it may change."""
-    return (
-        node.outputs + [node.inputs[i] for i in traits.handles] if traits.handles else node.outputs
-    )
+    handles = traits.handles
+    return node.outputs + [node.inputs[i] for i in handles] if handles else node.outputs
 
 
 def _can_round(value: Value) -> bool:

@@ -33,9 +33,8 @@ def _candidates(module: Module, graph: Graph) -> dict[Node, TensorType]:
     if not variables:
         return {}
     nodes = [node for each in module.graphs() for node in each.nodes.values()]
-    unchecked = any(
-        n.op.written_name == "Assign" and not n.op.attr("validate_shape") for n in nodes
-    )
+    assignments = (node.op for node in nodes if node.op.written_name == "Assign")
+    unchecked = not all(op.attr("validate_shape") for op in assignments)
     indirect = any(f.body is None for f in module.functions.values()) or any(
         node.op.name == "AssignVariableOp"
         and not isinstance(node.inputs[0].node.op, Variable)

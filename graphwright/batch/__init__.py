@@ -1,1 +1,1 @@
-"""BatchJob files: many optimizations in one run that can be resumed."""
+"""Job files: many optimizations in one run that can be resumed."""

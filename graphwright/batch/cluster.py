@@ -88,9 +88,8 @@ def _import_dask() -> Any:
 
 def _perform(task: Task, version: str) -> JobOutcome:
     if version != VERSION:
-        return JobOutcome(
-            Status.FAILED, error=f"the worker has graphwright {VERSION}, not {version}"
-        )
+        cause = f"the worker has graphwright {VERSION}, not {version}"
+        return JobOutcome(Status.FAILED, error=cause)
     if not task.job.input.exists():
         cause = f"the worker cannot see it. {_MUST_SHARE}"
         return JobOutcome(Status.FAILED, error=f"{task.job.input}: {cause}")

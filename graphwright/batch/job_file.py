@@ -1,16 +1,23 @@
-"""Reads a job file, in text format or JSON, into entries that remember their lines."""
+"""Reads a job file, in text format or JSON, and lays each job's settings over the defaults."""
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from graphwright import limits
 from graphwright.errors import InputError
-from graphwright.protos import jobs_pb2
+from graphwright.options import Options
+from graphwright.protos import jobs_pb2, options_pb2
+from graphwright.settings.config import read_config
+from graphwright.settings.messages import options_from_proto
 from graphwright.support import fields, text
 
 FORMAT_VERSION = 1
+_FIELDS = frozenset(options_pb2.Options.DESCRIPTOR.fields_by_name) - {"config"}
 
 
 @dataclass
@@ -39,7 +46,10 @@ class ParsedJobFile:
 
 def read(path: Path) -> ParsedJobFile:
     """Reads a job file, and checks its syntax and its version."""
-    content = _content(path)
+    content = text.decode(text.read_settings(path, "job file", limits.MAX_TEXT_BYTES))
+    if content is None:
+        raise InputError(f"{path}: it is not a job file in text format or JSON. Is it a model?")
+    text.check_not_failed_download(content, str(path), "a job file")
     outline = _outline(content)
     file = ParsedJobFile(path, (outline["defaults"] or [JobEntry()])[0], outline["job"])
     if text.is_json(content):
@@ -57,14 +67,6 @@ def read(path: Path) -> ParsedJobFile:
     for entry, job in zip(file.jobs, message.job, strict=True):
         entry.message = job
     return file
-
-
-def _content(path: Path) -> str:
-    content = text.decode(text.read_settings(path, "job file", limits.MAX_TEXT_BYTES))
-    if content is None:
-        raise InputError(f"{path}: it is not a job file in text format or JSON. Is it a model?")
-    text.check_not_failed_download(content, str(path), "a job file")
-    return content
 
 
 def _outline(content: str) -> dict[str, list[JobEntry]]:
@@ -106,3 +108,38 @@ def _parse_json(content: str, file: ParsedJobFile) -> jobs_pb2.JobFile:
     for entry, job in zip(file.jobs, jobs, strict=True):
         fields.merge(job, message.job.add(), file.place(entry))
     return message
+
+
+class Defaults:
+    """The `defaults` of a job file. A field that a job names replaces the default."""
+
+    def __init__(self, folder: Path, defaults: JobEntry) -> None:
+        self._config_file = functools.cache(lambda name: read_config(folder / name))
+        self._defaults = options_pb2.Options()
+        self._apply(defaults, self._defaults)
+
+    def of(self, entry: JobEntry) -> Options:
+        """Returns the options of one job."""
+        merged = options_pb2.Options()
+        merged.CopyFrom(self._defaults)
+        self._apply(entry, merged)
+        return options_from_proto(merged)
+
+    def _apply(self, entry: JobEntry, options: options_pb2.Options) -> None:
+        job = entry.message
+        fields.check_enums(job.config, "config")
+        if job.config_file:
+            config, optimizer_options = self._config_file(job.config_file)
+            if optimizer_options is not None:
+                options.optimizer_options.MergeFrom(optimizer_options)
+            _replace(options.config, config, [field.name for field, _ in config.ListFields()])
+        _replace(options.config, job.config, entry.named_in_config)
+        _replace(options, job, entry.named & _FIELDS)
+
+
+def _replace(target: Any, source: Any, names: Iterable[str]) -> None:
+    present = {field.name: value for field, value in source.ListFields()}
+    for name in names:
+        target.ClearField(name)
+        if name in present:
+            target.MergeFrom(type(target)(**{name: present[name]}))

@@ -6,12 +6,11 @@ import contextlib
 import os
 import unicodedata
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path, PurePath
 
 from graphwright.batch import patterns
-from graphwright.batch.defaults import Defaults
-from graphwright.batch.job_file import JobEntry, ParsedJobFile
+from graphwright.batch.job_file import Defaults, JobEntry, ParsedJobFile
 from graphwright.errors import InputError, suggestion
 from graphwright.formats import checkpoints, saving
 from graphwright.formats.loading import SAVED_MODEL_FILES
@@ -49,14 +48,6 @@ class BatchJob:
         return checkpoints.files_apart(model) if self.options.freeze else []
 
 
-@dataclass
-class BatchPlan:
-    """The jobs of a file, and its faults."""
-
-    jobs: list[BatchJob] = field(default_factory=list)
-    faults: list[str] = field(default_factory=list)
-
-
 def plan(
     file: ParsedJobFile,
     own_files: Mapping[str, Path],
@@ -64,15 +55,18 @@ def plan(
     files_read: Mapping[str, Path] | None = None,
 ) -> BatchPlan:
     """Plans a batch that also writes `own_files` and reads `files_read`, both by role."""
-    planner = _BatchPlanner(file, passes_are_local)
-    planner.expand()
-    planner.check_paths(own_files, files_read or {})
-    return planner.batch
+    batch = BatchPlan(file, passes_are_local)
+    batch._expand()
+    batch._check_paths(own_files, files_read or {})
+    return batch
 
 
-class _BatchPlanner:
+class BatchPlan:
+    """The jobs of a file, and its faults."""
+
     def __init__(self, file: ParsedJobFile, passes_are_local: bool) -> None:
-        self.batch = BatchPlan()
+        self.jobs: list[BatchJob] = []
+        self.faults: list[str] = []
         self._file = file
         self._folder = file.path.absolute().parent
         self._passes_are_local = passes_are_local
@@ -84,9 +78,9 @@ class _BatchPlanner:
         try:
             yield
         except (InputError, OSError, ValueError, RuntimeError) as error:  # The last: a link loop.
-            self.batch.faults.append(place + str(error).replace(f"{self._folder}{os.sep}", ""))
+            self.faults.append(place + str(error).replace(f"{self._folder}{os.sep}", ""))
 
-    def expand(self) -> None:
+    def _expand(self) -> None:
         defaults = self._file.defaults
         with self._noting_faults(defaults.line):
             if defaults.message.input:
@@ -110,25 +104,18 @@ class _BatchPlanner:
         checkpoint = (entry if "checkpoint" in entry.named else defaults).message.checkpoint
         if entry.message.checkpoint and not options.freeze:
             raise InputError("the checkpoint is of no use without `freeze: true`")
-        jobs = [
-            BatchJob(
-                entry.line,
-                path,
-                self._folder / patterns.fill(output, match, "output"),
-                options,
-                self._folder / patterns.fill(checkpoint, match, "checkpoint")
-                if checkpoint and options.freeze
-                else None,
-                paths.names_folder(output),
-            )
-            for path, match in self._inputs(source, entry.line)
-        ]
+        jobs, is_folder = [], paths.names_folder(output)
+        for found, match in self._inputs(source, entry.line):
+            target, prefix = self._folder / patterns.fill(output, match, "output"), None
+            if checkpoint and options.freeze:
+                prefix = self._folder / patterns.fill(checkpoint, match, "checkpoint")
+            jobs.append(BatchJob(entry.line, found, target, options, prefix, is_folder))
         if len(jobs) > 1 and len({job.output for job in jobs}) == 1:
             raise InputError(
                 f"the {len(jobs)} inputs that match {source} would all be written to "
                 f"{jobs[0].output}. Put {{path}} in the output."
             )
-        self.batch.jobs += jobs
+        self.jobs += jobs
 
     def _inputs(self, source: str, line: int) -> list[tuple[Path, PurePath]]:
         glob = patterns.Glob.parse(self._folder, source)
@@ -142,14 +129,14 @@ class _BatchPlanner:
         self._globs.setdefault(patterns.Glob(glob.root.resolve(), glob.parts), line)
         return [(glob.root / match, match) for match in matches]
 
-    def check_paths(self, own_files: Mapping[str, Path], files_read: Mapping[str, Path]) -> None:
+    def _check_paths(self, own_files: Mapping[str, Path], files_read: Mapping[str, Path]) -> None:
         claims = paths.Claims(files_read.items())
         claims.add_input(self._file.path, "the job file")
         for entry in self._file.defaults, *self._file.jobs:
             if name := entry.message.config_file:
                 with contextlib.suppress(OSError, ValueError, RuntimeError):  # Noted already.
                     claims.add_input(self._folder / name, f"the config file of line {entry.line}")
-        for job in self.batch.jobs:
+        for job in self.jobs:
             for path in job.source, job.input:
                 with self._noting_faults(job.line):
                     claims.add_input(path, f"the input of line {job.line}")
@@ -159,7 +146,7 @@ class _BatchPlanner:
         for role, path in own_files.items():
             with self._noting_faults(None):
                 _claim(claims, path, role, role)
-        for job in self.batch.jobs:
+        for job in self.jobs:
             with self._noting_faults(job.line):
                 _claim(claims, job.output, "the output", f"the output of line {job.line}")
                 self._check_not_found_next_time(job.output)
@@ -184,8 +171,7 @@ def _claim(claims: paths.Claims, path: Path, role: str, owner: str) -> None:
 def _nearest_name(missing: Path) -> str:
     names = [entry.name for entry in missing.parent.glob("*")]
     for form in "NFC", "NFD":
-        if (
-            variant := unicodedata.normalize(form, missing.name)
-        ) != missing.name and variant in names:
+        variant = unicodedata.normalize(form, missing.name)
+        if variant != missing.name and variant in names:
             return f" On disk, its accents are in Unicode form {form}: {variant!a}."
     return suggestion(missing.name, names)

@@ -8,9 +8,8 @@ from __future__ import annotations
 import contextlib
 import os
 import sqlite3
-from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from graphwright.errors import InputError, OptimizationError
 
@@ -73,36 +72,27 @@ class StateFile:
     def get(self, output: Path) -> Record | None:
         """Returns the record of an output, if there is one."""
         query = "SELECT recipe, product, report FROM done WHERE output = ?"
-        with self._explaining():
-            row = self._database.execute(query, (self._key(output),)).fetchone()
+        row = self._execute(query, output)
         return Record(*row) if row else None
 
     def put(self, output: Path, record: Record) -> None:
         """Stores the record of an output."""
-        with self._explaining():
-            self._database.execute(
-                "REPLACE INTO done VALUES (?,?,?,?)", (self._key(output), *record)
-            )
+        self._execute("REPLACE INTO done VALUES (?,?,?,?)", output, *record)
 
     def forget(self, output: Path) -> None:
         """Deletes the record of an output."""
-        with self._explaining():
-            self._database.execute("DELETE FROM done WHERE output = ?", (self._key(output),))
+        self._execute("DELETE FROM done WHERE output = ?", output)
 
     def close(self) -> None:
         """Closes the database, which releases its lock."""
         self._database.close()
 
-    def _key(self, output: Path) -> bytes:
+    def _execute(self, query: str, output: Path, *values: str) -> Any:
+        """Runs a query whose first parameter is an output, and returns its first row."""
         with contextlib.suppress(ValueError):  # On another drive.
             output = Path(os.path.relpath(output, self._path.parent))
-        return os.fsencode(output)
-
-    @contextlib.contextmanager
-    def _explaining(self) -> Iterator[None]:
         try:
-            yield
+            return self._database.execute(query, (os.fsencode(output), *values)).fetchone()
         except sqlite3.Error as error:
-            raise OptimizationError(
-                f"{self._path}: cannot use the batch's state: {error}"
-            ) from None
+            cause = f"cannot use the batch's state: {error}"
+            raise OptimizationError(f"{self._path}: {cause}") from None

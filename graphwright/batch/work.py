@@ -65,10 +65,6 @@ def perform(
 ) -> JobOutcome:
     """Does the job unless it is up to date. `software` lists what a remote `optimizer` runs on."""
     job, previous, start = task.job, task.previous, time.monotonic()
-
-    def outcome(status: Status, record: Record) -> JobOutcome:
-        return JobOutcome(status, time.monotonic() - start, record)
-
     try:
         # Taken first, so that an input which changes during the work counts as new next time.
         inputs = input_digests(job)
@@ -79,13 +75,14 @@ def perform(
             )
         key = cache_key([*_own_software(), *software()], job.options, inputs)
         if previous and previous.cache_key == key and is_intact(job, previous.output_digest):
-            return outcome(Status.SKIPPED, previous)
+            return JobOutcome(Status.SKIPPED, time.monotonic() - start, previous)
         result = optimizer(loading.load(job.input).with_checkpoint(job.checkpoint), job.options)
         result.save(job.output_name)
         record = Record(key, _output_digest(job), result.report.to_json())
     except Exception as error:
         return JobOutcome(Status.FAILED, time.monotonic() - start, error=describe(error))
-    return outcome(Status.DONE if is_complete(result.report) else Status.PARTIAL, record)
+    status = Status.DONE if is_complete(result.report) else Status.PARTIAL
+    return JobOutcome(status, time.monotonic() - start, record)
 
 
 def describe(error: BaseException) -> str:

@@ -38,6 +38,8 @@ PATH = click.Path(path_type=Path, readable=False)
 OUTPUT = click.Path(readable=False)
 """An output path, kept as text because a trailing slash means a folder."""
 SIZE = _Parsed(parse_size)
+COUNT = click.IntRange(1)
+_POSITIVE = click.FloatRange(0, min_open=True)
 
 
 class _GroupedOption(click.Option):
@@ -62,6 +64,12 @@ class GroupedCommand(click.Command):
 def grouped(group: str, *names: str, **settings: Any) -> Decorator:
     """Declares a flag that the help lists under the heading `group`."""
     return click.option(*names, cls=_GroupedOption, group=group, **settings)
+
+
+def option(usage: str, kind: Any, text: str, group: str = "Options", **settings: Any) -> Decorator:
+    """Declares a flag that takes a value. `usage` is as the help shows it: `--seed N`."""
+    *names, metavar = usage.split()
+    return grouped(group, *names, type=kind, metavar=metavar, help=text, **settings)
 
 
 def combined(*flags: Decorator) -> Decorator:
@@ -90,9 +98,9 @@ def option_flags(*names: str) -> Decorator:
 
 
 def _flag(name: str, group: str) -> Decorator:
-    option = OPTIONS[name]
-    settings: dict[str, Any] = {"metavar": option.form.metavar}
-    match form := option.form:
+    field = OPTIONS[name]
+    settings: dict[str, Any] = {"metavar": field.form.metavar}
+    match form := field.form:
         case OnOff():
             settings = {"is_flag": True}
         case OneOf():
@@ -104,14 +112,14 @@ def _flag(name: str, group: str) -> Decorator:
         case Pairs():
             settings |= {"multiple": True, "type": _Parsed(form.parse)}
             settings |= {"callback": lambda _context, _parameter, pairs: dict(pairs)}
-    return grouped(group, option.flag, name, help=option.help, **settings)
+    return grouped(group, field.flag, name, help=field.help, **settings)
 
 
 output_option = click.option(
     "-o", "--output", required=True, type=OUTPUT, help="A .pb, .pbtxt or .meta file, or a folder."
 )
-checkpoint_option = click.option(
-    "--checkpoint", type=PATH, metavar="PREFIX", help="The variables of a .meta file or GraphDef."
+checkpoint_option = option(
+    "--checkpoint PREFIX", PATH, "The variables of a .meta file or GraphDef."
 )
 
 
@@ -125,11 +133,6 @@ def files_read() -> dict[str, Path]:
     }
 
 
-def file_option(name: str, description: str, group: str = "Options") -> Decorator:
-    """Declares a flag that names an input file."""
-    return grouped(group, name, type=PATH, metavar="FILE", help=description)
-
-
 def _server(address: str | None, **flags: Any) -> dict[str, Any] | None:
     """Collects the keyword arguments of a `Client`, if there is a server."""
     given = {name: value for name, value in flags.items() if value}
@@ -141,26 +144,30 @@ def _server(address: str | None, **flags: Any) -> dict[str, Any] | None:
 optimization_options = gathered(
     "options",
     lambda config, overrides, **given: options_of(read_config(config, overrides), given),
-    file_option("--config", "A RewriterConfig or ConfigProto: text, JSON or binary."),
+    option("--config FILE", PATH, "A RewriterConfig or ConfigProto: text, JSON or binary."),
     click.option(
         "--set", "overrides", multiple=True, metavar="FIELD=VALUE", help="Override a config field."
     ),
-    *(_flag(name, option.group) for name, option in OPTIONS.items()),
+    *(_flag(name, field.group) for name, field in OPTIONS.items()),
 )
 server_options = gathered(
     "server",
     _server,
     grouped("Server", "--server", "address", metavar="HOST:PORT", help="Optimize on this server."),
     grouped("Server", "--tls", is_flag=True, help="Use TLS, and trust the public authorities."),
-    file_option("--tls-ca", "Use TLS, and trust this authority.", "Server"),
-    file_option("--tls-cert", "This client's certificate, for mutual TLS.", "Server"),
-    file_option("--tls-key", "That certificate's private key.", "Server"),
-    file_option("--token-file", "Holds the server's token. Default: $GRAPHWRIGHT_TOKEN.", "Server"),
-    grouped(
+    option("--tls-ca FILE", PATH, "Use TLS, and trust this authority.", "Server"),
+    option("--tls-cert FILE", PATH, "This client's certificate, for mutual TLS.", "Server"),
+    option("--tls-key FILE", PATH, "That certificate's private key.", "Server"),
+    option(
+        "--token-file FILE",
+        PATH,
+        "Holds the server's token. Default: $GRAPHWRIGHT_TOKEN.",
         "Server",
-        "--timeout",
-        type=click.FloatRange(0, min_open=True),
-        metavar="SECONDS",
-        help="Give up on a request to the server after this long.",
+    ),
+    option(
+        "--timeout SECONDS",
+        _POSITIVE,
+        "Give up on a request to the server after this long.",
+        "Server",
     ),
 )

@@ -17,7 +17,7 @@ from graphwright.verification import Check
 
 EXECUTORS = click.Choice(executors.NAMES)
 _HOSTS = ("coordinator", "num_processes", "process_id", "cluster", "timeout")
-_verifying = functools.partial(flags.grouped, "Verification")
+_verifying = functools.partial(flags.option, group="Verification")
 
 
 def _runtime(log_placement: bool, **others: Any) -> dict[str, Any]:
@@ -37,18 +37,21 @@ def _log(node: str, device: str) -> None:
 check_options = flags.gathered(
     "check",
     Check,
-    flags.file_option(
-        "--inputs", "An .npz file of feeds. Any that it lacks are seeded.", "Verification"
+    _verifying("--inputs FILE", flags.PATH, "An .npz file of feeds. Any that it lacks are seeded."),
+    flags.grouped(
+        "Verification",
+        "--executor",
+        type=EXECUTORS,
+        help="Default: tensorflow if it can, else numpy.",
     ),
-    _verifying("--executor", type=EXECUTORS, help="Default: tensorflow if it can, else numpy."),
     _verifying(
-        "--tolerance",
-        type=float,
-        metavar="NUMBER",
-        help="Relative to a result's largest value. Default: by class and precision.",
+        "--tolerance NUMBER",
+        float,
+        "Relative to a result's largest value. Default: by class and precision.",
     ),
-    _verifying("--seed", type=int, default=0, metavar="N", help="Of the seeded inputs."),
-    _verifying(
+    _verifying("--seed N", int, "Of the seeded inputs.", default=0),
+    flags.grouped(
+        "Verification",
         "--allow-side-effects",
         is_flag=True,
         help="Run ops that may act outside the session, as on files.",
@@ -62,8 +65,8 @@ request_options = flags.combined(
         metavar="NAME",
         help="An output. Default: the signature's, else the nodes that nothing uses.",
     ),
-    click.option("--signature", metavar="KEY", help="Default: the only one, or serving_default."),
-    click.option("--tags", default="", metavar="TAG,...", help="Which graph of a SavedModel."),
+    flags.option("--signature KEY", str, "Default: the only one, or serving_default."),
+    flags.option("--tags TAG,...", str, "Which graph of a SavedModel.", default=""),
     click.option(
         "--init",
         "initializers",
@@ -73,8 +76,8 @@ request_options = flags.combined(
     ),
     flags.checkpoint_option,
 )
-cpu_devices_option = click.option(
-    "--cpu-devices", type=int, default=1, metavar="N", help="Split the CPU into this many."
+cpu_devices_option = flags.option(
+    "--cpu-devices N", int, "Split the CPU into this many.", default=1
 )
 runtime_options = flags.gathered(
     "runtime",
@@ -94,15 +97,13 @@ runtime_options = flags.gathered(
         help="If a node's device is not there. Default: warn.",
     ),
     click.option("--log-placement", is_flag=True, help="Print the device of each node."),
-    click.option(
-        "--coordinator",
-        metavar="HOST:PORT",
-        help="For xla in many processes: where process 0 listens.",
+    flags.option(
+        "--coordinator HOST:PORT", str, "For xla in many processes: where process 0 listens."
     ),
-    click.option("--num-processes", type=int, metavar="N", help="How many there are."),
-    click.option("--process-id", type=int, metavar="I", help="Which one this is, from 0."),
-    flags.file_option("--cluster", "For tensorflow: a JSON cluster spec of running servers."),
-    click.option(
-        "--timeout", type=float, metavar="SECONDS", help="To wait for a peer. Default: 60."
+    flags.option("--num-processes N", int, "How many there are."),
+    flags.option("--process-id I", int, "Which one this is, from 0."),
+    flags.option(
+        "--cluster FILE", flags.PATH, "For tensorflow: a JSON cluster spec of running servers."
     ),
+    flags.option("--timeout SECONDS", float, "To wait for a peer. Default: 60."),
 )

@@ -46,12 +46,8 @@ class RunSelection:
                 startup.check_signature(signature, offered)
         request = Request([], {}) if signature is None else offered[signature]
         if not fetches and not request.fetches:
-            ends = feeding.sinks(program)
-            fetches = [
-                name
-                for name in ends
-                if name not in initializers and not feeding.initializer_kind(program, name)
-            ]
+            ends = (name for name in feeding.sinks(program) if name not in initializers)
+            fetches = [name for name in ends if not feeding.initializer_kind(program, name)]
         return cls(model, program, request._replace(fetches=list(fetches or request.fetches)))
 
     def open_feeds(

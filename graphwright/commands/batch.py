@@ -33,23 +33,13 @@ _MOST_FAULTS = 20
 @click.argument("path", metavar="JOB_FILE", type=flags.PATH)
 @click.option("--dry-run", is_flag=True, help="Check the file and list its jobs; write nothing.")
 @click.option("--force", is_flag=True, help="Also run the jobs that are up to date.")
-@click.option(
-    "--workers",
-    type=click.IntRange(1),
-    metavar="N",
-    help="Jobs at once. Default: one for each CPU, or 4 with --server.",
+@flags.option(
+    "--workers N", flags.COUNT, "Jobs at once. Default: one for each CPU, or 4 with --server."
 )
-@click.option("--scheduler", metavar="ADDRESS", help="Run the jobs on this Dask cluster.")
+@flags.option("--scheduler ADDRESS", str, "Run the jobs on this Dask cluster.")
 @flags.server_options
-@click.option(
-    "--summary", type=flags.OUTPUT, metavar="FILE.json", help="Also write the results here."
-)
-@click.option(
-    "--state",
-    type=flags.OUTPUT,
-    metavar="FILE",
-    help="What is up to date. Default: JOB_FILE.state.",
-)
+@flags.option("--summary FILE.json", flags.OUTPUT, "Also write the results here.")
+@flags.option("--state FILE", flags.OUTPUT, "What is up to date. Default: JOB_FILE.state.")
 def batch(
     path: Path,
     dry_run: bool,

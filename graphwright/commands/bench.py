@@ -29,9 +29,7 @@ _LEAST_RUNS = 3
 @click.command()
 @click.argument("source", metavar="MODEL", type=flags.PATH)
 @click.argument("other", metavar="[OTHER_MODEL]", type=flags.PATH, required=False)
-@click.option(
-    "--inputs", type=flags.PATH, metavar="FILE.npz", help="The feeds. Any that it lacks are seeded."
-)
+@flags.option("--inputs FILE.npz", flags.PATH, "The feeds. Any that it lacks are seeded.")
 @flags.option_flags("shapes")
 @click.option(
     "--seconds", type=click.FloatRange(0, 86400), default=3, help="How long to measure. Default: 3."
@@ -67,19 +65,14 @@ def bench(
         while len(rounds) < _LEAST_RUNS or time.monotonic() < end:
             rounds.append(list(map(_timed, steps)))  # In turns, so that both meet the same noise.
         peaks = [session.memory().peak_bytes for session in sessions]
-    rows: list[tuple[str, ...]] = [
-        ("model", "first run", "median", "fastest", "slowest", "peak memory")
-    ]
-    for selection, cold, times, peak in zip(
-        selections, firsts, zip(*rounds, strict=True), peaks, strict=True
-    ):
+    rows = [["model", "first run", "median", "fastest", "slowest", "peak memory"]]
+    for selection, cold, peak, *times in zip(selections, firsts, peaks, *rounds, strict=True):
         figures = map(terminal.latency, (cold, statistics.median(times), min(times), max(times)))
-        rows.append((selection.model.origin, *figures, scaled(peak, "B")))
+        rows.append([selection.model.origin, *figures, scaled(peak, "B")])
     click.echo(terminal.table(rows, "<>>>>>"))
     fed = ", ".join(f"{name} {list(x.shape)}" for name, x in feeds.items()) or "no feed"
-    click.echo(
-        terminal.printable(f"{len(rounds)} runs on the {runtime['executor']} executor, with {fed}")
-    )
+    executor = runtime["executor"]
+    click.echo(terminal.printable(f"{len(rounds)} runs on the {executor} executor, with {fed}"))
     if other:
         speed, memory = statistics.median(a / b for a, b in rounds), peaks[1] / max(peaks[0], 1)
         click.echo(f"ratio: the second runs {speed:.2f}x as fast, in {memory:.2f}x the memory")

@@ -20,9 +20,7 @@ from graphwright.support import output as safe_output
 
 @click.command()
 @click.argument("source", metavar="MODEL", type=flags.PATH)
-@click.option(
-    "-o", "--output", required=True, type=flags.OUTPUT, metavar="FILE.mlir", help="Gets the module."
-)
+@flags.option("-o --output FILE.mlir", flags.OUTPUT, "Gets the module.", required=True)
 @click.option(
     "--platform",
     type=click.Choice(("cpu", "cuda", "tpu")),
@@ -47,10 +45,8 @@ def lower(
     saving.claim_file(saving.claims_of(selection.model, flags.files_read()), output, "the output")
     program, fetches = selection.program, selection.request.fetches
     stated = selection.open_feeds((), dict.fromkeys(feeds) | shapes)
-    sizes = {
-        name: samples.sizes(program, name, dims, samples.Guess(size=1))
-        for name, dims in stated.items()
-    }
+    guess = samples.Guess(size=1)
+    sizes = {name: samples.sizes(program, name, dims, guess) for name, dims in stated.items()}
     text, state = stablehlo(program, sizes, fetches, platform)
     with safe_output.file(output) as staged:
         staged.write_text(text, encoding="utf-8")

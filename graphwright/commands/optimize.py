@@ -22,13 +22,12 @@ from graphwright.verification import Check
 @click.argument("source", metavar="INPUT", type=flags.PATH)
 @flags.output_option
 @flags.checkpoint_option
-@click.option(
-    "--report",
-    type=flags.OUTPUT,
-    metavar="FILE",
-    help="Also write a report: .json, or an .html page that draws the graph.",
+@flags.option(
+    "--report FILE",
+    flags.OUTPUT,
+    "Also write a report: .json, or an .html page that draws the graph.",
 )
-@click.option("--dump", type=flags.OUTPUT, metavar="DIR", help="Write the graph after each pass.")
+@flags.option("--dump DIR", flags.OUTPUT, "Write the graph after each pass.")
 @flags.optimization_options
 @flags.grouped(
     "Verification",

@@ -21,21 +21,13 @@ from graphwright.support import streams
 
 @click.command()
 @click.argument("source", metavar="MODEL", type=flags.PATH)
-@click.option("--inputs", type=flags.PATH, metavar="FILE.npz", help="The feeds, by tensor name.")
-@click.option(
-    "-o",
-    "--output",
-    type=flags.OUTPUT,
-    metavar="FILE.npz",
-    help="Gets the last step's fetches, by the names that were given.",
+@flags.option("--inputs FILE.npz", flags.PATH, "The feeds, by tensor name.")
+@flags.option(
+    "-o --output FILE.npz",
+    flags.OUTPUT,
+    "Gets the last step's fetches, by the names that were given.",
 )
-@click.option(
-    "--steps",
-    type=click.IntRange(1),
-    default=1,
-    metavar="N",
-    help="Run it this often, as in training. Default: 1.",
-)
+@flags.option("--steps N", flags.COUNT, "Run it this often, as in training. Default: 1.", default=1)
 @running_flags.request_options
 @running_flags.runtime_options
 def run(
@@ -49,9 +41,8 @@ def run(
     """Run a model."""
     selection, feeds = RunSelection.of(source, **wanted), arrays.read(inputs) if inputs else {}
     if output is not None:
-        saving.claim_file(
-            saving.claims_of(selection.model, flags.files_read()), output, "the output"
-        )
+        claims = saving.claims_of(selection.model, flags.files_read())
+        saving.claim_file(claims, output, "the output")
         if Path(output).suffix != ".npz":
             raise InputError(f"{output}: the output must be an .npz file")
     fetches, engine = selection.request.fetches, Runtime(**runtime)

@@ -26,16 +26,15 @@ from graphwright.verification import Check
 @click.command(cls=flags.GroupedCommand)
 @click.argument("source", metavar="INPUT", type=flags.PATH)
 @flags.output_option
-@click.option(
-    "--job",
-    type=flags.OUTPUT,
-    metavar="FILE",
-    help="Gets the settings that won, as a job file. Default: OUTPUT.job.pbtxt.",
+@flags.option(
+    "--job FILE",
+    flags.OUTPUT,
+    "Gets the settings that won, as a job file. Default: OUTPUT.job.pbtxt.",
 )
 @click.option(
     "--seconds", type=float, default=120, help="After which no more is tried. Default: 120."
 )
-@click.option("--threads", type=int, metavar="N", help="As the model will be served. Default: all.")
+@flags.option("--threads N", int, "As the model will be served. Default: all.")
 @flags.checkpoint_option
 @flags.optimization_options
 @running_flags.check_options

@@ -5,16 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from graphwright.formats import tensors, wire
-from graphwright.ir import (
-    AttrParameter,
-    Buffer,
-    DType,
-    FunctionRef,
-    RawAttr,
-    ShapeAttr,
-    Tensor,
-    dtypes,
-)
+from graphwright.ir import Buffer, DType, Tensor, dtypes
+from graphwright.ir.attributes import AttrParameter, FunctionRef, RawAttr, ShapeAttr
 from graphwright.ops.signatures import shape_attr
 from graphwright.protos.graph_pb2 import AttrValue, NameAttrList
 from graphwright.protos.tensor_pb2 import TensorProto, TensorShapeProto

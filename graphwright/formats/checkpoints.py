@@ -31,6 +31,7 @@ _OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
 _USUAL_RESTORE_OP = "save/restore_all"
 _NODE, _OP = 1, 2
 _VARIABLE_OPS = frozenset(name.encode() for name in names_of(Variable))
+_EXTENT = re.compile(r"([0-9]{1,19}),([0-9]{1,19})")
 _PARTITION = re.compile(r"(.*)/part_(\d+)")
 
 
@@ -98,12 +99,10 @@ class Saved(Mapping[str, Array]):
         restore = node_name(part.header.saver_def.restore_op_name) or _USUAL_RESTORE_OP
         if restore in self._nodes:
             self.restored = restoring.trace(module, self._nodes[restore])
-        variables = [node for node in self._nodes.values() if isinstance(node.op, Variable)]
         # A lowered graph's checkpoint holds the original's variables.
-        copies = replicas.copies(module.main)
-        variables = [
-            n for n in variables if n.name not in copies or copies[n.name].original == n.name
-        ]
+        copies, nodes = replicas.copies(module.main), self._nodes.items()
+        originals = (n for k, n in nodes if k not in copies or copies[k].original == k)
+        variables = [node for node in originals if isinstance(node.op, Variable)]
         self.restored.others -= copies.keys()
         if model.folder is None or model.checkpoint is not None:
             self._match_names(variables)
@@ -222,9 +221,7 @@ def _parse_slice(text: str, shape: tuple[int, ...]) -> Region | None:
         return None
     region = []
     for extent, size in zip(extents.split(":"), shape, strict=True):
-        match = re.fullmatch(
-            r"([0-9]{1,19}),([0-9]{1,19})", f"0,{size}" if extent == "-" else extent
-        )
+        match = _EXTENT.fullmatch(f"0,{size}" if extent == "-" else extent)
         if match is None or int(match[1]) + int(match[2]) > size:
             return None
         region.append((int(match[1]), int(match[1]) + int(match[2])))

@@ -7,20 +7,8 @@ from typing import NamedTuple, cast
 from graphwright.errors import InputError
 from graphwright.formats import attributes, linking, wire
 from graphwright.formats.nodes import NodeReader, NodeWriter
-from graphwright.ir import (
-    AttrParameter,
-    Attrs,
-    Extras,
-    Function,
-    FunctionRef,
-    Graph,
-    Node,
-    Op,
-    Role,
-    Signature,
-    Value,
-    dtypes,
-)
+from graphwright.ir import Extras, Function, Graph, Node, Op, Role, Signature, Value, dtypes
+from graphwright.ir.attributes import AttrParameter, Attrs, FunctionRef
 from graphwright.ir.module import referenced_names
 from graphwright.ops import OpTable, signatures
 from graphwright.protos.graph_pb2 import FunctionDef, OpDef

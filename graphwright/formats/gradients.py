@@ -57,9 +57,8 @@ def registered(
             saved = objects.concrete_functions[function]
             captures = tuple(filter(None, map(capture, saved.bound_inputs)))
             if len(captures) == len(saved.bound_inputs):
-                found[op_type] = StoredGradient(
-                    function, captures, _returns(saved.output_signature)
-                )
+                returns = _returns(saved.output_signature)
+                found[op_type] = StoredGradient(function, captures, returns)
     return found
 
 

@@ -6,18 +6,8 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from graphwright.ir import (
-    FunctionRef,
-    Graph,
-    Module,
-    Node,
-    RawAttr,
-    ShapeAttr,
-    Tensor,
-    TensorType,
-    Value,
-    shapes,
-)
+from graphwright.ir import Graph, Module, Node, Tensor, TensorType, Value, shapes
+from graphwright.ir.attributes import FunctionRef, RawAttr, ShapeAttr
 
 _MOST_ELEMENTS = 8
 _MOST_CHARACTERS = 200
@@ -103,11 +93,9 @@ def _elements(x: Any) -> str:
     if getattr(x, "ndim", 0):
         return f"[{', '.join(map(_elements, x))}]"
     item = x[()] if hasattr(x, "ndim") else x
-    return (
-        attribute(item.decode(errors="backslashreplace"))
-        if type(item) is bytes
-        else str(item).lower()
-    )
+    if type(item) is bytes:
+        return attribute(item.decode(errors="backslashreplace"))
+    return str(item).lower()
 
 
 def _cut(text: str) -> str:

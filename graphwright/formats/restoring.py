@@ -64,20 +64,17 @@ def set_to(graph: Graph, resource: Node, contents: Sequence[Tensor], ops: OpTabl
     held = [graph.add(f"{resource.name}/saved", ops.constant(x)).outputs[0] for x in contents]
     if len(contents) > 1 and len(contents[0].shape) != 1:
         # A dense table needs its keys as a matrix, which TensorFlow refuses if it can see that.
-        shapeless = ops.get(
-            "PlaceholderWithDefault", {"dtype": held[0].dtype, "shape": ShapeAttr(None)}
-        )
+        attrs = {"dtype": held[0].dtype, "shape": ShapeAttr(None)}
+        shapeless = ops.get("PlaceholderWithDefault", attrs)
         held[0] = graph.add(f"{resource.name}/keys", shapeless, held[:1]).outputs[0]
     # Its control inputs may need a feed, so an initializer takes a handle of its own.
     if resource.controls and not is_anonymous(resource.op):
-        alias = ops.with_attrs(
-            resource.op, {**resource.op.attrs, "shared_name": shared_name(resource)}
-        )
+        named = {**resource.op.attrs, "shared_name": shared_name(resource)}
+        alias = ops.with_attrs(resource.op, named)
         resource = graph.add(f"{resource.name}/handle", alias, resource.inputs, (), resource.device)
     op = setter(resource, [x.dtype for x in contents], ops)
-    return graph.add(
-        f"{resource.name}/restore", op, [resource.outputs[0], *held], device=resource.device
-    )
+    inputs = [resource.outputs[0], *held]
+    return graph.add(f"{resource.name}/restore", op, inputs, device=resource.device)
 
 
 def _follow(

@@ -49,8 +49,7 @@ def as_saved_model(model: Model, endpoints: Sequence[Endpoints]) -> Model:
     """Adds a tag and a default signature where they are missing. One `Endpoints` for each part."""
     parts = []
     for part, ends in zip(model.parts, endpoints, strict=True):
-        has_assets = part.header.asset_file_def or startup.ASSETS in part.header.collection_def
-        if has_assets:
+        if part.header.asset_file_def or startup.ASSETS in part.header.collection_def:
             raise InputError(f"the graph needs assets that {model.origin} does not hold")
         if ends.needs_checkpoint and model.kept_keys is None:
             raise InputError(

@@ -29,7 +29,6 @@ _LIST_FIELDS = {
     dtypes.BOOL: "bool_val",
     dtypes.STRING: "string_val",
 }
-_QUANTIZED_BYTES = {11: 1, 12: 1, 13: 4, 15: 2, 16: 2}
 
 
 class Template(NamedTuple):
@@ -81,11 +80,11 @@ def decode(data: Buffer) -> Tensor:
     content = [memoryview(data)[at:stop] for number, at, stop in payloads if number == _CONTENT]
 
     if dtype.numpy is None or (content and dtype is dtypes.STRING):
-        if content and dtype.code in _QUANTIZED_BYTES:
-            _check_content(content[-1], dtype, shape, _QUANTIZED_BYTES[dtype.code])
+        if content and dtype.is_quantized:
+            _check_content(content[-1], dtype, shape)
         return Tensor(dtype, shape, None, data)
     if content:
-        _check_content(content[-1], dtype, shape, dtype.numpy.itemsize)
+        _check_content(content[-1], dtype, shape)
         return Tensor(dtype, shape, np.frombuffer(content[-1], dtype.numpy), data)
     if len(payloads) == 1 and payloads[0][0] == _PACKED.get(dtype):
         stored = np.frombuffer(memoryview(data)[payloads[0][1] : payloads[0][2]], dtype.numpy)
@@ -109,8 +108,8 @@ def _decode_shape(data: bytes) -> tuple[int, ...]:
     return shape
 
 
-def _check_content(content: Buffer, dtype: DType, shape: tuple[int, ...], width: int) -> None:
-    needed = math.prod(shape) * width
+def _check_content(content: Buffer, dtype: DType, shape: tuple[int, ...]) -> None:
+    needed = math.prod(shape) * dtype.width
     if len(content) != needed:
         raise InputError(
             f"a {dtype}{list(shape)} tensor holds {len(content)} bytes, "

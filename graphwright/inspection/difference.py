@@ -64,13 +64,12 @@ def compare(first: Model, second: Model, tags: Sequence[str] = ()) -> Difference
         counts = reading.op_counts(old), reading.op_counts(new)
         pairs = {op: (counts[0].get(op, 0), counts[1].get(op, 0)) for op in counts[0] | counts[1]}
         shared = {"", *(old.functions.keys() & new.functions.keys())}
+        before, after = _nodes(old, shared), _nodes(new, shared)
         return Difference(
             ops={op: pair for op, pair in pairs.items() if pair[0] != pair[1]},
             signatures=_changes(_signatures(parts[0]), _signatures(parts[1]), str, _texts),
             functions=_changes(old.functions, new.functions, _size, _function_changes),
-            nodes=_changes(
-                _nodes(old, shared), _nodes(new, shared), lambda n: n.op.written_name, node_changes
-            ),
+            nodes=_changes(before, after, lambda node: node.op.written_name, node_changes),
             variables=_changes(_saved(first), _saved(second), str, _texts),
         )
 
@@ -147,32 +146,21 @@ def _attribute_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterat
         first, second = old.get(key), new.get(key)
         if first == second or _have_same_bits(first, second):
             continue
-        texts = ["unset" if each is None else ir_text.attribute(each) for each in (first, second)]
-        yield (
-            f"{key} {texts[0]} -> {texts[1]}"
-            if texts[0] != texts[1]
-            else f"{key} {_gap(first, second)}"
-        )
+        a, b = ("unset" if each is None else ir_text.attribute(each) for each in (first, second))
+        yield f"{key} {a} -> {b}" if a != b else f"{key} {_gap(first, second)}"
 
 
 def _are_alike(first: Any, second: Any) -> bool:
-    return (
-        type(first) is type(second) is Tensor
-        and (first.dtype, first.shape) == (second.dtype, second.shape)
-        and first.is_readable
-        and second.is_readable
-    )
+    are_readable = all(type(x) is Tensor and x.is_readable for x in (first, second))
+    return are_readable and (first.dtype, first.shape) == (second.dtype, second.shape)
 
 
 def _have_same_bits(first: Any, second: Any) -> bool:
     """Compares two tensors by their elements, as one can be encoded in several ways."""
     if not _are_alike(first, second):
         return False
-    a, b = (
-        (first.stored, second.stored)
-        if first.is_compact and second.is_compact
-        else (first.array, second.array)
-    )
+    are_compact = first.is_compact and second.is_compact
+    a, b = (x.stored if are_compact else x.array for x in (first, second))
     return bool(np.array_equal(a, b) if a.dtype == object else a.tobytes() == b.tobytes())
 
 

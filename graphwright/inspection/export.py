@@ -34,10 +34,8 @@ def to_networkx(
             functions=list(node.op.functions),
         )
     for node in graph.ordered():
-        for port, value in enumerate(node.inputs):
-            result.add_edge(
-                value.node.name, node.name, control=False, output=value.index, input=port
-            )
+        for port, x in enumerate(node.inputs):
+            result.add_edge(x.node.name, node.name, control=False, output=x.index, input=port)
         for control in node.controls:
             result.add_edge(control.name, node.name, control=True)
     return result

@@ -84,9 +84,7 @@ class History(Observer):
 
     def _snapshot(self, function: str, graph: Graph) -> None:
         self._positions[graph] = len(graph.log)
-        self._known[function] = {
-            node: (node.name, node.op.written_name) for node in graph.nodes.values()
-        }
+        self._known[function] = {n: (n.name, n.op.written_name) for n in graph.nodes.values()}
 
     @_until_it_fails
     def pass_starts(self, context: Context, name: str) -> None:
@@ -107,25 +105,22 @@ class History(Observer):
         at = nodes[0].name if len(nodes) == 1 else ""
         # The log has the nodes that a rewrite took along, besides those that it was applied at.
         for node in dict.fromkeys([*nodes, *graph.log[self._positions[graph] :]]):
-            name, op = known.get(node, (node.name, None))
+            (name, old_op), op = known.get(node, (node.name, None)), node.op.written_name
             if not node.alive:
                 what = "removed" if known.pop(node, None) else ""
             elif name != node.name:
                 self._add(function, name, NodeEvent(self._step, rule, "renamed to", node.name))
                 self._add(function, node.name, NodeEvent(self._step, rule, "renamed from", name))
                 what = ""
-            elif op != node.op.written_name:
-                what = (
-                    f"became {node.op.written_name}" if op else f"made, as {node.op.written_name}"
-                )
+            elif old_op != op:
+                what = f"became {op}" if old_op else f"made, as {op}"
             else:
                 what = "rewritten" if node in roots else ""
             if node.alive:
-                known[node] = node.name, node.op.written_name
+                known[node] = node.name, op
             if what:
-                self._add(
-                    function, name, NodeEvent(self._step, rule, what, "" if node in roots else at)
-                )
+                other = "" if node in roots else at
+                self._add(function, name, NodeEvent(self._step, rule, what, other))
         self._positions[graph] = len(graph.log)
 
     def _follow_custom_pass(self, graph: Graph, rule: str) -> None:

@@ -32,9 +32,8 @@ def infer_types(module: Module) -> None:
     infer_with_variables(module, inference)
     for function in module.functions.values():
         if function.body is not None:
-            traced = zip(
-                function.arguments, function_order.traced_types(function) or (), strict=False
-            )
+            types = function_order.traced_types(function) or ()
+            traced = zip(function.arguments, types, strict=False)
             inference.declared.update((node, [known]) for node, known in traced)
             inference.run(function.body)
 

@@ -42,9 +42,7 @@ class Explainer:
         """Lists the reasons why a node is as it is."""
         if barrier := self._barrier(node):
             return [barrier]
-        found = (
-            ["It is an output, so its name and its values stay."] if node.role & Role.KEPT else []
-        )
+        found = ["It is an output, so its name and its values stay."] * bool(node.role & Role.KEPT)
         if all(constant(value) is not None for value in node.inputs) and node.inputs:
             found.append(self._why_not_folded(node.op))
         found += _operand_remarks(node)
@@ -103,9 +101,8 @@ class Explainer:
         """Lists the rules for this op, each with what would forbid it if it matched."""
         found = {}
         for rules, allowed in self._applied.items():
-            for rule in (
-                r for r in rules.admitting(op.name, False) if r.pattern.roots and r.where(op)
-            ):
+            admitted = rules.admitting(op.name, False)
+            for rule in (each for each in admitted if each.pattern.roots and each.where(op)):
                 if rule.name in self._options.disabled_rules:
                     found[rule] = _DISABLED
                 elif rule.needs and not self._target.has(rule.needs):
@@ -123,9 +120,7 @@ def _operand_remarks(node: Node) -> list[str]:
     found = []
     if any(isinstance(value.node.op, VariableRead) for value in node.inputs):
         found.append("An operand is a variable's value, and nothing can be folded into that.")
-    if any(
-        isinstance(value.node.op, Contraction) and not value.has_one_use for value in node.inputs
-    ):
+    if any(isinstance(x.node.op, Contraction) and not x.has_one_use for x in node.inputs):
         found.append(
             "The layer before it has another reader or is an output, so it cannot join it."
         )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from graphwright.analysis.outputs import likely_outputs
@@ -88,22 +89,18 @@ def summarize(model: Model, options: Options) -> ModelSummary:
     size = wire.size(model.encode(model.kind))
     model = selection.select(model, options, is_looking=True).model
     with collector_paused():
-        return ModelSummary(
-            model.kind.value, size, [_summary(model, p, options) for p in model.parts]
-        )
+        graphs = [_summary(model, part, options) for part in model.parts]
+    return ModelSummary(model.kind.value, size, graphs)
 
 
 def signatures_of(header: MetaGraphDef) -> dict[str, SignatureSummary]:
     """Summarizes the signatures of a MetaGraphDef."""
-    return {
-        name: SignatureSummary(
-            *(
-                [p for key in sorted(side) for p in _ports(key, side[key])]
-                for side in (each.inputs, each.outputs)
-            )
-        )
-        for name, each in startup.signatures(header).items()
-    }
+
+    def ports(side: Mapping[str, TensorInfo]) -> list[Port]:
+        return [port for key in sorted(side) for port in _ports(key, side[key])]
+
+    found = startup.signatures(header).items()
+    return {name: SignatureSummary(ports(s.inputs), ports(s.outputs)) for name, s in found}
 
 
 def _summary(model: Model, part: Part, options: Options) -> GraphSummary:
@@ -112,10 +109,9 @@ def _summary(model: Model, part: Part, options: Options) -> GraphSummary:
     with concerning(model.origin):
         inputs, outputs, cost = _usage(module, ops, header, options)
         assets = sorted({asset.filename for asset in startup.assets(header)})
-    custom = {
-        k: n for k, n in counts.items() if not (signatures.signature(k) or k in ops.functions)
-    }
-    reasons = {k: need.value for k in counts if (need := requirement(k))}
+    plain = {name: count for name, count in counts.items() if name not in ops.functions}
+    custom = {name: count for name, count in plain.items() if not signatures.signature(name)}
+    reasons = {k: need.value for k in plain if k not in custom and (need := requirement(k))}
     return GraphSummary(
         tags=list(header.meta_info_def.tags),
         tensorflow_version=header.meta_info_def.tensorflow_version,
@@ -130,9 +126,7 @@ def _summary(model: Model, part: Part, options: Options) -> GraphSummary:
         cost=cost,
         ops=counts,
         custom_ops=custom,
-        non_portable_ops={
-            k: why for k, why in reasons.items() if k not in custom and k not in ops.functions
-        },
+        non_portable_ops=reasons,
     )
 
 
@@ -149,9 +143,7 @@ def _usage(
     fetched = [linking.find_named(graph, name, "fetch") for name in options.fetches]
     needed = ancestors(fetched)
     inputs = [n for n in graph.nodes.values() if isinstance(n.op, Placeholder) and n in needed]
-    outputs = [
-        v for name, node in zip(options.fetches, fetched, strict=True) for v in _named(name, node)
-    ]
+    outputs = [value for named in map(_named, options.fetches, fetched) for value in named]
     ports = [_port(node.outputs[0]) for node in inputs], list(map(_port, outputs))
     return *ports, costing.cost_of(module, costing.usage_of(resolved, options), options.device)
 

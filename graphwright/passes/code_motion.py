@@ -25,26 +25,19 @@ def run(context: Context) -> None:
         context.check_time()
         branches = copying.copyable_callees(context, node, len(node.inputs) - 1)
         regions = [_needed_only_by(branch, branches, node) for branch in branches]
-        if (
-            any(regions)
-            and context.allows(SINK_INTO_BRANCH)
-            and copying.reserve_growth(context, *branches)
-        ):
+        is_wanted = any(regions) and context.allows(SINK_INTO_BRANCH)
+        if is_wanted and copying.reserve_growth(context, *branches):
             _sink(context, node, branches, regions)
 
 
 def _needed_only_by(branch: Function, branches: list[Function], conditional: Node) -> Region:
     """Find the nodes whose results reach only this branch, in reverse topological order."""
     others = [other.arguments for other in branches if other is not branch]
-    pending = [
-        value
-        for position, value in enumerate(conditional.inputs[1:])
-        if not any(
-            each[position].has_readers or each[position].control_successors for each in others
-        )
-        and branch.arguments[position].has_readers
-        and not branch.arguments[position].control_successors
-    ]
+    pending = []
+    for i, (value, own) in enumerate(zip(conditional.inputs[1:], branch.arguments, strict=True)):
+        is_shared = any(each[i].has_readers or each[i].control_successors for each in others)
+        if own.has_readers and not own.control_successors and not is_shared:
+            pending.append(value)
     reads = Counter[Node]()
     region: Region = {}
     for value in pending:

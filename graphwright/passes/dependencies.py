@@ -25,9 +25,7 @@ UNREAD_NODE_TO_NO_OP = declare(
     "unread_node_to_no_op", EXACT, "A node that has only control successors becomes a NoOp."
 )
 BUNDLE_CROSS_DEVICE_CONTROLS = declare(
-    "bundle_cross_device_controls",
-    EXACT,
-    "Control edges from one other device meet in a NoOp there.",
+    "bundle_cross_device_controls", EXACT, "Control edges from another device meet in a NoOp there."
 )
 _SEARCH_BUDGET = 24
 

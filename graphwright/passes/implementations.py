@@ -14,9 +14,7 @@ RESOLVE_DEVICE_INDEX = declare(
     "resolve_device_index", ROUNDING, "A DeviceIndex becomes the index of the device's own branch."
 )
 SELECT_IMPLEMENTATION = declare(
-    "select_implementation",
-    ROUNDING,
-    "A call takes the implementation that was written for its device.",
+    "select_implementation", ROUNDING, "A call takes the implementation written for its device."
 )
 _INTERFACE, _PREFERENCE = "api_implements", "api_preferred_device"
 _GRADIENT_PAIR_ATTRS = ("forward_function_name", "backward_function_name")

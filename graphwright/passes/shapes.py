@@ -6,17 +6,9 @@ import sys
 
 from graphwright.ir import Shape, ShapeError, Tensor, Value, shapes
 from graphwright.ops.reductions import Reduction
-from graphwright.rewrite import (
-    EXACT,
-    Builder,
-    Context,
-    Replacement,
-    RuleSet,
-    apply_rules,
-    constant,
-    one_of,
-    rule,
-)
+from graphwright.ops.sources import constant
+from graphwright.rewrite import EXACT, Builder, Context, Replacement, RuleSet, apply_rules, rule
+from graphwright.rewrite.patterns import one_of
 
 _REDUCTIONS = one_of(Reduction)
 

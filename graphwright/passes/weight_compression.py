@@ -43,9 +43,8 @@ def run(context: Context) -> None:
             context.skip(node, f"{form} cannot hold its values")
             continue
         _replace(context, node, stored)
-        workspace.weight_errors[node.name] = max(
-            stored.error, workspace.weight_errors.get(node.name, 0)
-        )
+        errors = workspace.weight_errors
+        errors[node.name] = max(stored.error, errors.get(node.name, 0))
         context.record(STORE_WEIGHT, node)
 
 
@@ -58,7 +57,7 @@ def _is_weight(node: Node) -> bool:
     return value.dtype is dtypes.FLOAT32 and is_large and sum(n > 1 for n in value.shape) > 1
 
 
-def _measured(weight: Array, values: Array, scales: Array | None) -> _Stored:
+def _measured(weight: Array, values: Array, scales: Array | None = None) -> _Stored:
     restored = values.astype(np.float32) if scales is None else values * scales
     change, size = (
         np.sqrt(np.sum(np.square(x, dtype=np.float64))) for x in (restored - weight, weight)
@@ -67,16 +66,15 @@ def _measured(weight: Array, values: Array, scales: Array | None) -> _Stored:
 
 
 def _as_float16(weight: Array) -> _Stored:
-    return _measured(weight, weight.astype(np.float16), None)
+    return _measured(weight, weight.astype(np.float16))
 
 
 def _as_int8(weight: Array) -> _Stored:
     """Quantize symmetrically, with per-channel scales along the axis that gives the least error."""
     most = weight.size // _FEWEST_PER_SCALE
     axes: list[int | None] = [axis for axis, size in enumerate(weight.shape) if 1 < size <= most]
-    return min(
-        (_scaled_along(weight, axis) for axis in axes or [None]), key=lambda each: each.error
-    )
+    candidates = (_scaled_along(weight, axis) for axis in axes or [None])
+    return min(candidates, key=lambda each: each.error)
 
 
 def _scaled_along(weight: Array, axis: int | None) -> _Stored:

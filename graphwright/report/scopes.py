@@ -120,8 +120,7 @@ def _keep_nearest_neighbours(view: View) -> None:
     inside = set(view.items)
     for side in 0, 1:
         counts = Counter(ends[side] for ends in view.edges if ends[side] not in inside)
-        view.outside += (
-            item for item, _ in counts.most_common(_MOST_NEIGHBOURS) if item not in view.outside
-        )
+        nearest = dict(counts.most_common(_MOST_NEIGHBOURS))
+        view.outside += (item for item in nearest if item not in view.outside)
     shown = inside.union(view.outside)
     view.edges = {ends: is_data for ends, is_data in view.edges.items() if shown.issuperset(ends)}

@@ -73,9 +73,8 @@ def _summary(report: Report) -> str:
         sizes += [("", "", ""), (f"estimates ({after.device})", "", "")]
         sizes += [(label, was, figures(after)[label]) for label, was in figures(before).items()]
         if before.collectives or after.collectives:
-            sizes.append(
-                ("collectives in a step", f"{before.collectives:,}", f"{after.collectives:,}")
-            )
+            counts = f"{before.collectives:,}", f"{after.collectives:,}"
+            sizes.append(("collectives in a step", *counts))
             sent = (scaled(cost.bytes_communicated, "B") for cost in (before, after))
             sizes.append(("bytes communicated", next(sent), next(sent)))
         notes += [f"In the estimates: {line}" for line in after.assumptions]

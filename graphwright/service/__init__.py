@@ -1,1 +1,1 @@
-"""The gRPC server, its client, and the pool of worker processes that batch jobs share."""
+"""The gRPC server and its client."""

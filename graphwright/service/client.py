@@ -121,9 +121,8 @@ def optimize_model(
     graph, outcome = _exchange(client, model, _requests(opening, pieces, files), progress)
     received = Model.decode(model.kind, memoryview(graph), model.origin)
     kept_keys = tuple(map(os.fsdecode, outcome.kept_keys)) if options.freeze else None
-    result = _RemoteResult(
-        replace(model, parts=received.parts, kept_keys=kept_keys), options, outcome, graph
-    )
+    optimized = replace(model, parts=received.parts, kept_keys=kept_keys)
+    result = _RemoteResult(optimized, options, outcome, graph)
     if omit_costs:
         selected, options, _ = selection.select(model, options)
         costing.defer(result.report, selected, received, options)

@@ -87,11 +87,5 @@ class Monitor(Collector):
         """Counts and logs a request that has ended."""
         self._requests.labels(call.method, status.name).inc()
         self._request_seconds.labels(call.method).observe(call.seconds)
-        log(
-            "request",
-            method=call.method,
-            status=status.name,
-            seconds=round(call.seconds, 4),
-            peer=call.peer,
-            **call.facts,
-        )
+        facts = {"seconds": round(call.seconds, 4), "peer": call.peer, **call.facts}
+        log("request", method=call.method, status=status.name, **facts)

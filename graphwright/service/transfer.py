@@ -80,9 +80,8 @@ class Upload:
 
 def checkpoint_in(folder: Path) -> dict[str, Path]:
     """Lists the files of a SavedModel's checkpoint, by their names in an upload."""
-    files = {
-        path.relative_to(folder).as_posix(): path for path in sorted(folder.glob("variables/*"))
-    }
+    found = sorted(folder.glob("variables/*"))
+    files = {path.relative_to(folder).as_posix(): path for path in found}
     return {name: path for name, path in files.items() if _IN_CHECKPOINT.fullmatch(name)}
 
 

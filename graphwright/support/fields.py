@@ -16,9 +16,7 @@ from graphwright.support import schema, text
 
 M = TypeVar("M", bound=Message)
 
-_BOOLS = dict.fromkeys(("true", "on", "yes", "1"), True) | dict.fromkeys(
-    ("false", "off", "no", "0"), False
-)
+_TRUE, _FALSE = ("true", "on", "yes", "1"), ("false", "off", "no", "0")
 
 
 def snake_case(key: object) -> str:
@@ -135,9 +133,9 @@ def _scalar(field: Any, word: str, origin: str) -> int | str:
     if field.enum_type is not None:
         return _enum_number(field, word, origin)
     if field.type == FieldDescriptor.TYPE_BOOL:
-        if word.lower() not in _BOOLS:
+        if word.lower() not in _TRUE + _FALSE:
             raise InputError(f"{origin}: {field.name!r} takes true or false")
-        return _BOOLS[word.lower()]
+        return word.lower() in _TRUE
     return word if field.type == FieldDescriptor.TYPE_STRING else int(word)
 
 

@@ -113,17 +113,13 @@ def folder(
 
 def files_in(top: Path) -> list[Path]:
     """Lists the files and links at any depth of a folder, relative to it. No link is followed."""
-    if top.is_symlink() or not top.is_dir():
+    if not _is_real_folder(top):
         return []
-    return [
-        inner
-        for entry in sorted(top.iterdir())
-        for inner in (
-            [entry.name / each for each in files_in(entry)]
-            if _is_real_folder(entry)
-            else [Path(entry.name)]
-        )
-    ]
+    found: list[Path] = []
+    for entry in sorted(top.iterdir()):
+        inner = files_in(entry) if _is_real_folder(entry) else [Path()]
+        found += (entry.name / each for each in inner)
+    return found
 
 
 def have_same_bytes(first: Path, second: Path) -> bool:

@@ -173,13 +173,9 @@ def _stagings(folder: Path, name: str) -> list[Path]:
     prefix = _prefix(name)
     try:
         with os.scandir(folder) as entries:
-            return [
-                Path(entry)
-                for entry in entries
-                if entry.name.startswith(prefix)
-                and is_staging(entry.name)
-                and entry.is_dir(follow_symlinks=False)
-            ]
+            named = (each for each in entries if each.name.startswith(prefix))
+            folders = (each for each in named if each.is_dir(follow_symlinks=False))
+            return [Path(each) for each in folders if is_staging(each.name)]
     except (FileNotFoundError, NotADirectoryError, PermissionError):
         return []
 

@@ -11,15 +11,9 @@ from graphwright.passes.functions import copying, inlining
 from graphwright.phrases import scaled
 from graphwright.rewrite import Context
 
-_BOUNDARY_MARKS = (
-    "_XlaMustCompile",
-    "_XlaCompile",
-    "_implements",
-    "_reference",
-    "_tf_data_function",
-    "api_implements",
-    "executor_type",
-)
+_RUNTIME_MARKS = "_tf_data_function", "executor_type"
+_XLA_MARKS = "_XlaMustCompile", "_XlaCompile"
+_BOUNDARY_MARKS = *_RUNTIME_MARKS, *_XLA_MARKS, "_implements", "_reference", "api_implements"
 
 
 def is_marked(call: Node, callee: Function, *marks: str) -> bool:
@@ -43,9 +37,8 @@ def is_boundary(context: Context, call: Node, callee: Function) -> bool:
 
 def _marks_when_frozen(context: Context, function: Function) -> tuple[str, ...]:
     """List the marks without which the call could not run. A frozen graph should be flat."""
-    marks: tuple[str, ...] = ("_tf_data_function", "executor_type")
-    if copying.holds_transitively(context, function.name, _has_xla_only_op):
-        marks += ("_XlaMustCompile", "_XlaCompile")
+    needs_xla = copying.holds_transitively(context, function.name, _has_xla_only_op)
+    marks = (*_RUNTIME_MARKS, *_XLA_MARKS) if needs_xla else _RUNTIME_MARKS
     return (*marks, "api_implements") if context.target.device == "gpu" else marks
 
 
@@ -54,20 +47,16 @@ def _has_xla_only_op(context: Context, name: str) -> tuple[bool, list[str]]:
     module = context.workspace.module
     names = module.functions[name].references()
     reached = [*names, *(module.gradients.get(each, "") for each in names)]
-    needs_xla = any(
-        requirement(op) is Requirement.XLA for op in names if op not in module.functions
-    )
-    return needs_xla, [each for each in reached if each in module.functions]
+    needs = {requirement(op) for op in names if op not in module.functions}
+    return Requirement.XLA in needs, [each for each in reached if each in module.functions]
 
 
 @copying.memoized
 def _holds_custom_gradient(context: Context, function: Function) -> bool:
     """Whether it has a saved custom gradient, which captures tensors of this very function."""
     nodes = function.body.nodes.values() if function.body is not None else ()
-    return any(
-        "_gradient_op_type" in node.op.attrs and context.workspace.role_of(node.op)
-        for node in nodes
-    )
+    ops = (node.op for node in nodes if "_gradient_op_type" in node.op.attrs)
+    return any(map(context.workspace.role_of, ops))
 
 
 def copyable_callee(context: Context, call: Node) -> Function | None:

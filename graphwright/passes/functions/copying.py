@@ -16,6 +16,7 @@ from graphwright.ops.state import InPlace
 from graphwright.rewrite import Context, Workspace
 
 _Result = TypeVar("_Result")
+_Analysis = Callable[[Context, Function], _Result]
 _Visit = Callable[[Context, str], tuple[bool, Collection[str]]]
 """Tells whether the named function has some property, and lists the functions to visit next."""
 
@@ -29,9 +30,7 @@ _SIGNATURE_ATTRS = ("_input_shapes", "forward_function_name", "backward_function
 """These describe a function's arguments and results, and a copy's will differ."""
 
 
-def memoized(
-    analysis: Callable[[Context, Function], _Result],
-) -> Callable[[Context, Function], _Result]:
+def memoized(analysis: _Analysis[_Result]) -> _Analysis[_Result]:
     """Run an analysis once for all calls in a graph. Callees change only after their callers."""
 
     @functools.wraps(analysis)
@@ -135,10 +134,8 @@ def growth_budget(workspace: Workspace) -> int:
         return _GROWTH_BYTES
     if growth_budget not in workspace.cache:
         nodes = sum(len(graph.nodes) for graph in workspace.module.graphs())
-        workspace.cache[growth_budget] = (
-            _FROZEN_SLACK_BYTES + _FROZEN_COPIES * _BYTES_PER_NODE * nodes
-        )
-    return min(_FROZEN_GROWTH_BYTES, int(workspace.cache[growth_budget]))
+        workspace.cache[growth_budget] = _FROZEN_COPIES * _BYTES_PER_NODE * nodes
+    return min(_FROZEN_GROWTH_BYTES, _FROZEN_SLACK_BYTES + int(workspace.cache[growth_budget]))
 
 
 def update_call_sites(workspace: Workspace, old: Op, new: Iterable[Op]) -> None:

@@ -29,9 +29,8 @@ def scope_of(call: Node) -> str:
 
 def inline(context: Context, call: Node, callee: Function) -> list[Node]:
     """Inline the call, and return the nodes that were copied from the body."""
-    copying.update_call_sites(
-        context.workspace, call.op, (n.op for n in callee.graph.nodes.values())
-    )
+    ops = (node.op for node in callee.graph.nodes.values())
+    copying.update_call_sites(context.workspace, call.op, ops)
     start = edits.start_controls(context, call)
     copies, results = _copy_body(context, call, callee, start)
     required = set(callee.control_results)
@@ -71,10 +70,8 @@ def _copy_body(
             started.add(node)
         op = placement.recolocated(workspace, node.op, renamed)
         inputs = [values[value] for value in node.inputs]
-        device = placement.device(node.device, call.device)
-        copy = copies[node] = edits.add(
-            context, renamed(node.name), op, inputs, controls, device, node.extras
-        )
+        name, device = renamed(node.name), placement.device(node.device, call.device)
+        copy = copies[node] = edits.add(context, name, op, inputs, controls, device, node.extras)
         copy.role = workspace.role_of(op)
         values.update(zip(node.outputs, copy.outputs, strict=True))
     return copies, [values[result.inputs[0]] for result in callee.results]

@@ -15,11 +15,8 @@ def device(own: str, callers: str) -> str:
     """Merge two devices: a node takes its caller's job, replica and task unless it has its own."""
     if not own or "job:" in own:
         return own or callers
-    task = [
-        part
-        for part in callers.split("/")
-        if part.startswith(_TASK_PARTS) and part.partition(":")[0] + ":" not in own
-    ]
+    parts = (part for part in callers.split("/") if part.startswith(_TASK_PARTS))
+    task = [part for part in parts if part.partition(":")[0] + ":" not in own]
     return "/".join(["", *task, own.lstrip("/")]) if task else own
 
 

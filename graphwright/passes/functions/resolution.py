@@ -12,9 +12,7 @@ from graphwright.passes.functions import callees, copying
 from graphwright.rewrite import EXACT, Context, Workspace, declare, edits
 
 CALL_LIBRARY_GRADIENT = declare(
-    "call_library_gradient",
-    EXACT,
-    "A SymbolicGradient becomes a call of the library's gradient function.",
+    "call_library_gradient", EXACT, "A SymbolicGradient calls the library's gradient function."
 )
 BIND_FUNCTION_ATTRIBUTES = declare(
     "bind_function_attributes", EXACT, "A call of a polymorphic function gets an instance of it."

@@ -10,9 +10,7 @@ from graphwright.passes.functions import copying, resolution
 from graphwright.rewrite import EXACT, Context, Workspace, constant, declare, edits
 
 SPECIALIZE_CALL = declare(
-    "specialize_call",
-    EXACT,
-    "A call gets a function with its constants inside, and no unread results.",
+    "specialize_call", EXACT, "A call's function takes in its constants, and drops unread results."
 )
 _SMALL_BYTES = 1024
 

@@ -3,14 +3,12 @@
 from graphwright.ops.control_flow import Switch
 from graphwright.passes.loops import (
     dead_branches,
-    entry_condition,
-    frame_invariants,
     functional,
     hoisting,
     recurrent,
     stacks,
     while_invariants,
-    zero_trip_frames,
+    zero_trip,
 )
 from graphwright.rewrite import Context
 
@@ -21,12 +19,12 @@ def run(context: Context) -> None:
     if any(isinstance(op, Switch) for op in ops):
         if context.allows(dead_branches.REMOVE_DEAD_BRANCH):
             dead_branches.remove(context)
-        if context.allows(entry_condition.SKIP_LOOP):
-            zero_trip_frames.remove(context)
+        if context.allows(zero_trip.SKIP_LOOP):
+            zero_trip.remove_frames(context)
         if context.fired:
             dead_branches.recompute_taints(context)
         if context.allows(hoisting.HOIST_INVARIANT):
-            frame_invariants.hoist(context)
+            hoisting.hoist_from_frames(context)
     if any(op.name == stacks.PUSH for op in ops) and context.allows(stacks.REMOVE_UNPOPPED_PUSH):
         stacks.remove_unpopped_pushes(context)
     if context.workspace.module.functions:

@@ -1,13 +1,14 @@
-"""Removes the branch of a Switch that its constant predicate never takes."""
+"""Propagates deadness, and removes the branch that a Switch's constant predicate never takes."""
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 
 from graphwright.analysis.effects import taints_of
-from graphwright.ir import Node, Role, Taint, Tensor, Value, dtypes
-from graphwright.ops.control_flow import Switch
-from graphwright.passes.loops.deadness import DeadRegion, forward_inputs
+from graphwright.ir import Node, Op, Role, Taint, Tensor, Value, dtypes
+from graphwright.ir.graph import is_back_edge
+from graphwright.ops.control_flow import Merge, Switch
 from graphwright.rewrite import EXACT, Context, declare, edits
 
 REMOVE_DEAD_BRANCH = declare(
@@ -40,11 +41,10 @@ def _constant_switches(context: Context) -> list[list[Node]]:
     groups: dict[Value, list[Node]] = defaultdict(list)
     for node in context.graph.ordered():
         op = node.op
+        is_switch = isinstance(op, Switch) and op.value_form == "Switch"
         if op.name == "Identity":
             origins[node.outputs[0]] = origins.get(node.inputs[0], node.inputs[0])
-        elif (
-            isinstance(op, Switch) and op.value_form == "Switch" and _taken_output(node) is not None
-        ):
+        elif is_switch and _taken_output(node) is not None:
             groups[origins.get(node.inputs[1], node.inputs[1])].append(node)
     return list(groups.values())
 
@@ -95,7 +95,7 @@ def _shrink_merge(context: Context, merge: Node, live: list[Value]) -> None:
         op = ops.get("IdentityN", {**attrs, "T": merge.op.output_dtypes})
         live = [*live, *index.outputs]
     else:
-        op = ops.get(_identity_for(merge), {**attrs, "T": merge.op.attrs["T"]})
+        op = _identity_like(context, merge)
     context.graph.set_op(merge, op)
     context.graph.set_inputs(merge, live)
 
@@ -105,11 +105,57 @@ def _switch_to_identity(context: Context, switch: Node) -> None:
     data, predicate = switch.inputs
     if _taken_output(switch):
         context.graph.replace_uses(switch.outputs[1], switch.outputs[0])
-    attrs = {**edits.inherited_attrs(switch.op), "T": switch.op.attrs["T"]}
-    op = context.workspace.ops.get(_identity_for(switch), attrs)
+    op = _identity_like(context, switch)
     controls = [*switch.controls, *edits.anchors(context, [predicate])]
     edits.replace_op(context, switch, op, [data], controls)
 
 
-def _identity_for(node: Node) -> str:
-    return "RefIdentity" if node.op.output_dtypes[0].is_ref else "Identity"
+def _identity_like(context: Context, node: Node) -> Op:
+    name = "RefIdentity" if node.op.output_dtypes[0].is_ref else "Identity"
+    attrs = {**edits.inherited_attrs(node.op), "T": node.op.attrs["T"]}
+    return context.workspace.ops.get(name, attrs)
+
+
+class DeadRegion:
+    """The nodes and values that are dead if some values are. A Merge needs one live operand."""
+
+    def __init__(self, start: Iterable[Value]) -> None:
+        self.values = dict.fromkeys(start)
+        self.nodes: dict[Node, None] = {}
+        self._live_operands: Counter[Node] = Counter()
+        pending = [node for value in self.values for node in self._killed_by(value)]
+        for node in pending:
+            if node in self.nodes:
+                continue
+            self.nodes[node] = None
+            pending += (each for each in node.control_successors if not isinstance(each.op, Merge))
+            for value in node.outputs:
+                if value not in self.values:
+                    self.values[value] = None
+                    pending += self._killed_by(value)
+
+    def _killed_by(self, value: Value) -> list[Node]:
+        killed, live = [], self._live_operands
+        for user, count in value.users.items():
+            if isinstance(user.op, Merge):
+                if user not in live:
+                    live[user] = len(forward_inputs(user))
+                live[user] -= 0 if is_back_edge(value.node, user) else count
+            if not live[user]:
+                killed.append(user)
+        return killed
+
+    @property
+    def merges(self) -> list[Node]:
+        """The live Merge nodes that have a dead operand."""
+        return [merge for merge in self._live_operands if merge not in self.nodes]
+
+    @property
+    def is_observed(self) -> bool:
+        """Whether a node must stay although it is dead: it has a role, or runs even then."""
+        return any(node.role or node.op.runs_when_dead for node in self.nodes)
+
+
+def forward_inputs(merge: Node) -> list[Value]:
+    """List a Merge's operands, without a loop's back edges."""
+    return [value for value in merge.inputs if not is_back_edge(value.node, merge)]

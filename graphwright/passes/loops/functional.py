@@ -5,13 +5,11 @@ from __future__ import annotations
 from graphwright.ir import Effect, Node, Role
 from graphwright.ops.control_flow import Conditional, While
 from graphwright.passes.functions import callees, copying, resolution
-from graphwright.passes.loops import entry_condition
+from graphwright.passes.loops import zero_trip
 from graphwright.rewrite import EXACT, Context, declare, edits
 
 CALL_CHOSEN_BRANCH = declare(
-    "call_chosen_branch",
-    EXACT,
-    "An If or Case with a constant selector becomes a call of that branch.",
+    "call_chosen_branch", EXACT, "An If or Case with a constant selector calls just that branch."
 )
 
 
@@ -23,7 +21,7 @@ def resolve(context: Context) -> None:
             continue
         if isinstance(node.op, Conditional) and context.allows(CALL_CHOSEN_BRANCH):
             _call_chosen_branch(context, node, node.op)
-        elif isinstance(node.op, While) and context.allows(entry_condition.SKIP_LOOP):
+        elif isinstance(node.op, While) and context.allows(zero_trip.SKIP_LOOP):
             _skip_zero_trip_loop(context, node, node.op)
 
 
@@ -41,12 +39,7 @@ def _call_chosen_branch(context: Context, node: Node, op: Conditional) -> None:
         return
     assert op.signature is not None
     name = "StatefulPartitionedCall" if op.signature.is_stateful else "PartitionedCall"
-    attrs = {
-        **edits.inherited_attrs(op),
-        "f": chosen,
-        "Tin": op.attr("Tin"),
-        "Tout": op.attr("Tout"),
-    }
+    attrs = dict(edits.inherited_attrs(op), f=chosen, Tin=op.attr("Tin"), Tout=op.attr("Tout"))
     controls = [*node.controls, *edits.anchors(context, [selector])]
     resolution.retarget(context, node, workspace.ops.get(name, attrs), arguments, controls)
     context.record(CALL_CHOSEN_BRANCH, node)
@@ -55,7 +48,7 @@ def _call_chosen_branch(context: Context, node: Node, op: Conditional) -> None:
 def _skip_zero_trip_loop(context: Context, node: Node, op: While) -> None:
     if not node.inputs or context.workspace.effects.of(op.cond.name) > Effect.READS:
         return
-    if entry_condition.of_while(context, node) is False:
+    if zero_trip.entry_condition(context, node) is False:
         copying.update_call_sites(context.workspace, op, ())
         edits.replace_with_identity(context, node, node.inputs, node.controls)
-        context.record(entry_condition.SKIP_LOOP, node)
+        context.record(zero_trip.SKIP_LOOP, node)

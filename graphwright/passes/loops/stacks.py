@@ -17,9 +17,8 @@ def remove_unpopped_pushes(context: Context) -> None:
     for stack in [node for node in context.graph.nodes.values() if node.op.name == "StackV2"]:
         for push in _pushes_if_unread(stack):
             handle, element = push.inputs
-            edits.replace_with_identity(
-                context, push, [element], [*push.controls, edits.anchor(context, handle)]
-            )
+            controls = [*push.controls, edits.anchor(context, handle)]
+            edits.replace_with_identity(context, push, [element], controls)
             context.record(REMOVE_UNPOPPED_PUSH, push)
 
 

@@ -7,10 +7,10 @@ from __future__ import annotations
 
 from graphwright.analysis.reachability import ancestors
 from graphwright.analysis.traversal import skip_identities
-from graphwright.ir import Function, FunctionRef, Node, Op, Role, ShapeAttr, TensorType, Value
+from graphwright.ir import Function, FunctionRef, Node, Op, Role, ShapeAttr, Value
 from graphwright.ops.control_flow import While
 from graphwright.passes.functions import copying, placement, resolution
-from graphwright.passes.loops import entry_condition, hoisting
+from graphwright.passes.loops import hoisting, zero_trip
 from graphwright.rewrite import Context, Workspace, edits
 
 
@@ -45,9 +45,13 @@ def with_functions(
 def _invariants(context: Context, loop: Node, body: Function) -> dict[Node, None]:
     """Find the body's nodes that can be computed before the loop, in topological order."""
     workspace = context.workspace
-    types = _invariant_variables(loop, body)
+    types = {
+        argument.outputs[0]: initial.type
+        for argument, result, initial in zip(body.arguments, body.results, loop.inputs, strict=True)
+        if skip_identities(result.inputs[0]).node is argument
+    }
     needed = ancestors([*body.results, *body.control_results])
-    runs = entry_condition.of_while(context, loop)
+    runs = zero_trip.entry_condition(context, loop)
     found: dict[Node, None] = {}
     for node in body.graph.ordered():
         if node.controls or node not in needed or not all(v in types for v in node.inputs):
@@ -56,22 +60,12 @@ def _invariants(context: Context, loop: Node, body: Function) -> dict[Node, None
         if _is_trivial(node):
             moves = not workspace.role_of(node.op)
         else:
-            moves = hoisting.is_movable(context, node) and bool(
-                runs or hoisting.cannot_fail(node, operands)
-            )
+            is_movable = hoisting.is_movable(context, node)
+            moves = is_movable and (runs or hoisting.cannot_fail(node, operands))
         if moves:
             types[node.outputs[0]] = workspace.inference.output_types(node.op, operands)[0]
             found[node] = None
     return found
-
-
-def _invariant_variables(loop: Node, body: Function) -> dict[Value, TensorType]:
-    types = {}
-    for argument, result, initial in zip(body.arguments, body.results, loop.inputs, strict=True):
-        value = skip_identities(result.inputs[0])
-        if value.node is argument:
-            types[value] = initial.type
-    return types
 
 
 def _is_trivial(node: Node) -> bool:

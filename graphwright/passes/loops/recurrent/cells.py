@@ -111,9 +111,8 @@ def _columns(loop: Loop, value: Value, position: int, width: int) -> Array | Non
         return None
     try:
         if isinstance(op, StridedSlice):
-            keeps_rows = (0, 0) in op.uncut_axes(
-                (None, width), *(Tensor.of(x).type for x in known[1:])
-            )
+            bounds = (Tensor.of(x).type for x in known[1:])
+            keeps_rows = (0, 0) in op.uncut_axes((None, width), *bounds)
         else:
             keeps_rows = known[op.axis_operand].item() in (1, -1)
         chosen = op.outputs_for(*known)[value.index]
@@ -168,9 +167,8 @@ def _lstm(loop: Loop, value: Value) -> Iterator[Cell | None]:
 def _gru(loop: Loop, value: Value) -> Iterator[Cell | None]:
     """Match `z * hidden + (1 - z) * Tanh(candidate)`, where z is `Sigmoid(update)`."""
     for kept, written in _commuted(value, "Add"):
-        for (z, hidden), (rest, tanh) in itertools.product(
-            _commuted(kept, "Mul"), _commuted(written, "Mul")
-        ):
+        products = _commuted(kept, "Mul"), _commuted(written, "Mul")
+        for (z, hidden), (rest, tanh) in itertools.product(*products):
             update, difference = operands(z, "Sigmoid"), operands(rest, "Sub")
             if update and difference and difference[1] is z and loop.is_number(difference[0], 1):
                 for candidate in _gates(loop, *operands(tanh, "Tanh") or ()):

@@ -38,11 +38,8 @@ class Loop:
         self.context, self.node, self.cond, self.body = context, node, cond, body
         self.next_values = [skip_identities(result.inputs[0]) for result in body.results]
         """Each loop variable's value in the next iteration."""
-        self._positions = {
-            argument.outputs[0]: i
-            for each in (cond, body)
-            for i, argument in enumerate(each.arguments)
-        }
+        arguments = *enumerate(cond.arguments), *enumerate(body.arguments)
+        self._positions = {argument.outputs[0]: i for i, argument in arguments}
         self.constant = functools.cache(self._constant)
 
     def variable(self, value: Value) -> int | None:
@@ -91,15 +88,12 @@ class Loop:
         for test in tests:
             if (both := operands(test, "LogicalAnd")) and len(tests) < _MAX_DEPTH:
                 tests += both
-            elif (
-                (pair := operands(test, "Less"))
-                and self.is_counter(pair[0])
-                and (end := self.constant(pair[1])) is not None
-                and not end.ndim
-            ):
-                bounds.append(int(end))
-            else:
+                continue
+            pair = operands(test, "Less")
+            end = self.constant(pair[1]) if pair and self.is_counter(pair[0]) else None
+            if end is None or end.ndim:
                 return None
+            bounds.append(int(end))
         return min(bounds, default=None)
 
     def element(self, value: Value) -> SequenceRead | None:
@@ -122,22 +116,16 @@ class Loop:
             return False
         cond, body = (copying.clone(workspace, f, "recurrent") for f in (self.cond, self.body))
         edit(body)
-        unread = [
-            i for i in range(len(inputs)) if self.is_invariant(i) and not node.outputs[i].users
-        ]
+        variables = range(len(inputs))
+        unread = [i for i in variables if self.is_invariant(i) and not node.outputs[i].users]
         if context.may_be_differentiated:
             # TensorFlow's gradient finds the counter and its limit by position, and cannot extend
             # a While that has a control dependency on a dropped operand.
             unread = [i for i in unread if i > 1 and not inputs[i].node.taints]
         others = [result for i, result in enumerate(body.results) if i not in unread]
         used = _live_nodes(body, others) | _live_nodes(cond, cond.results)
-        kept = [
-            i
-            for i in range(len(inputs))
-            if node.role
-            or i not in unread
-            or not used.isdisjoint((cond.arguments[i], body.arguments[i]))
-        ]
+        unused = {i for i in unread if used.isdisjoint((cond.arguments[i], body.arguments[i]))}
+        kept = [i for i in variables if node.role or i not in unused]
         body.results = [body.results[i] for i in kept]
         for function in (cond, body):
             function.arguments = [function.arguments[i] for i in kept]
@@ -153,9 +141,8 @@ class Loop:
         op = with_functions(workspace, node.op, cond, body, **attrs)
         dropped = edits.anchors(context, [x for i, x in enumerate(inputs) if i not in kept])
         context.graph.keep_outputs(node, [node.outputs[i] for i in kept])
-        resolution.retarget(
-            context, node, op, [inputs[i] for i in kept], [*node.controls, *dropped]
-        )
+        controls = [*node.controls, *dropped]
+        resolution.retarget(context, node, op, [inputs[i] for i in kept], controls)
         return True
 
 
@@ -165,13 +152,10 @@ def _live_nodes(function: Function, roots: list[Node]) -> set[Node]:
     A function without effects loses its control dependencies, such as what is left of a frozen
     variable's read.
     """
-    effects = [
-        n
-        for n in function.graph.nodes.values()
-        if n.op.effect >= Effect.READS and n.op.name != "_Retval"
-    ]
+    nodes = function.graph.nodes.values()
+    effects = [n for n in nodes if n.op.effect >= Effect.READS and n.op.name != "_Retval"]
     if not effects:
-        for node in function.graph.nodes.values():
+        for node in nodes:
             if node.controls and node.inputs:
                 function.graph.set_controls(node, ())
         function.control_results = []

@@ -10,9 +10,7 @@ from graphwright.passes.loops.recurrent.loop import Loop, SequenceRead
 from graphwright.rewrite import ROUNDING, Builder, Context, declare, edits
 
 HOIST_PROJECTION = declare(
-    "hoist_projection",
-    ROUNDING,
-    "A recurrent cell's input projection becomes one MatMul before the loop.",
+    "hoist_projection", ROUNDING, "A cell's input projection becomes one MatMul before its loop."
 )
 
 
@@ -21,12 +19,8 @@ def hoist(loop: Loop) -> None:
     reads = [node for node in loop.body.graph.nodes.values() if node.op.name == "TensorListGetItem"]
     for read in reads if not (loop.node.role or loop.node.taints & Taint.FLOW) else ():
         element, product = loop.element(read.outputs[0]), _only_successor(read)
-        if (
-            element
-            and product
-            and _is_only_read_by(loop, element, read)
-            and _hoist(loop, element, read, product)
-        ):
+        is_private = element and _is_only_read_by(loop, element, read)
+        if element and product and is_private and _hoist(loop, element, read, product):
             return
 
 
@@ -43,9 +37,8 @@ def _is_only_read_by(loop: Loop, element: SequenceRead, read: Node) -> bool:
         for user in users
         if user is not read
     )
-    return all(is_returned) and not (
-        loop.node.outputs[i].users or loop.cond.arguments[i].has_readers
-    )
+    is_read_elsewhere = loop.node.outputs[i].users or loop.cond.arguments[i].has_readers
+    return all(is_returned) and not is_read_elsewhere
 
 
 def _hoist(loop: Loop, element: SequenceRead, read: Node, product: Node) -> bool:
@@ -68,9 +61,8 @@ def _hoist(loop: Loop, element: SequenceRead, read: Node, product: Node) -> bool
     inputs = list(loop.node.inputs)
     inputs[element.variable] = b.TensorListFromTensor(projected, b.indices([-1, width]))
     last = reader if reader and bias is not None else product
-    if not loop.rebuild(
-        functools.partial(_read_products, context, read.name, last.name, width), inputs
-    ):
+    edit = functools.partial(_read_products, context, read.name, last.name, width)
+    if not loop.rebuild(edit, inputs):
         edits.remove_unused(context, b.created)
         return False
     context.record(HOIST_PROJECTION, loop.node)
