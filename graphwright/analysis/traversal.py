@@ -1,4 +1,4 @@
-"""Graph algorithms that work on nodes, functions and any other hashable items."""
+"""Graph algorithms for any hashable items, and walks from a value towards its sources."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeVar
 
-from graphwright.ir import Role, Value
+from graphwright.ir import Array, Role, Unsupported, Value
 
 Item = TypeVar("Item", bound=Hashable)
 
@@ -63,3 +63,16 @@ def skip_identities(value: Value) -> Value:
     while value.node.op.name == "Identity" and not value.node.role & Role.FED:
         value = value.node.inputs[0]
     return value
+
+
+def evaluated(value: Value, operand: Callable[[Value], Array | None]) -> Array | None:
+    """Run a value's op on the arrays that `operand` gives; None if one is unknown, or it fails."""
+    arrays = []
+    for each in value.node.inputs:
+        if (array := operand(each)) is None:
+            return None
+        arrays.append(array)
+    try:
+        return value.node.op.outputs_for(*arrays)[value.index]
+    except (Unsupported, ValueError, TypeError):
+        return None

@@ -59,9 +59,7 @@ class JobOutcome:
 
 
 def perform(
-    task: Task,
-    optimizer: Optimizer = api.optimize_model,
-    software: Callable[[], list[str]] = list,
+    task: Task, optimizer: Optimizer = api.optimize_model, software: Callable[[], list[str]] = list
 ) -> JobOutcome:
     """Does the job unless it is up to date. `software` lists what a remote `optimizer` runs on."""
     job, previous, start = task.job, task.previous, time.monotonic()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -70,6 +70,12 @@ def option(usage: str, kind: Any, text: str, group: str = "Options", **settings:
     """Declares a flag that takes a value. `usage` is as the help shows it: `--seed N`."""
     *names, metavar = usage.split()
     return grouped(group, *names, type=kind, metavar=metavar, help=text, **settings)
+
+
+def choice(name: str, choices: Sequence[str], default: str, text: str = "") -> Decorator:
+    """Declares a flag that takes one of some words."""
+    text = f"{text} Default: {default}.".lstrip()
+    return click.option(name, type=click.Choice(choices), default=default, help=text)
 
 
 def combined(*flags: Decorator) -> Decorator:

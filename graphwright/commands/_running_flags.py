@@ -82,19 +82,11 @@ cpu_devices_option = flags.option(
 runtime_options = flags.gathered(
     "runtime",
     _runtime,
-    click.option("--executor", type=EXECUTORS, default="numpy", help="Default: numpy."),
-    click.option(
-        "--device",
-        type=click.Choice(("cpu", "gpu", "tpu")),
-        default="cpu",
-        help="For nodes that are not placed. Default: cpu.",
-    ),
+    flags.choice("--executor", executors.NAMES, "numpy"),
+    flags.choice("--device", ("cpu", "gpu", "tpu"), "cpu", "For nodes that are not placed."),
     cpu_devices_option,
-    click.option(
-        "--absent-device",
-        type=click.Choice(("error", "warn", "silent")),
-        default="warn",
-        help="If a node's device is not there. Default: warn.",
+    flags.choice(
+        "--absent-device", ("error", "warn", "silent"), "warn", "If a node's device is not there."
     ),
     click.option("--log-placement", is_flag=True, help="Print the device of each node."),
     flags.option(

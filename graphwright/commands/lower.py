@@ -21,12 +21,7 @@ from graphwright.support import output as safe_output
 @click.command()
 @click.argument("source", metavar="MODEL", type=flags.PATH)
 @flags.option("-o --output FILE.mlir", flags.OUTPUT, "Gets the module.", required=True)
-@click.option(
-    "--platform",
-    type=click.Choice(("cpu", "cuda", "tpu")),
-    default="cpu",
-    help="It need not be present. Default: cpu.",
-)
+@flags.choice("--platform", ("cpu", "cuda", "tpu"), "cpu", "It need not be present.")
 @flags.option_flags("feeds", "shapes")
 @running_flags.request_options
 def lower(

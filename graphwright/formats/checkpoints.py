@@ -24,6 +24,7 @@ from graphwright.ops import names_of
 from graphwright.ops.resource_keys import resource_key
 from graphwright.ops.state import Variable
 from graphwright.protos.object_graph_pb2 import TrackableObjectGraph
+from graphwright.support import paths
 
 IN_SAVED_MODEL = Path("variables", "variables")
 
@@ -38,11 +39,8 @@ _PARTITION = re.compile(r"(.*)/part_(\d+)")
 def prefix_of(model: Model) -> Path | None:
     """Find the checkpoint: as given, else a SavedModel's own, else the one beside a .meta."""
     if model.checkpoint is not None:
-        try:
+        with paths.explaining(model.checkpoint):
             return bundle.find_prefix(model.checkpoint)
-        except (OSError, ValueError) as error:
-            cause = getattr(error, "strerror", error)
-            raise InputError(f"{model.checkpoint}: {cause}") from None
     if model.folder is not None:
         return model.folder / IN_SAVED_MODEL
     if model.kind is Kind.META_GRAPH and model.path is not None:

@@ -7,7 +7,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Concatenate, NamedTuple, ParamSpec
+from typing import NamedTuple
 
 from graphwright.inspection import reading, reasons
 from graphwright.ir import Graph, Module, Node
@@ -16,8 +16,6 @@ from graphwright.rewrite import RuleSet
 from graphwright.rewrite.context import Context, Workspace
 from graphwright.rewrite.observing import Observer
 from graphwright.rewrite.rules import Numerics
-
-_P = ParamSpec("_P")
 
 
 class NodeEvent(NamedTuple):
@@ -49,14 +47,14 @@ class PartHistory:
     reasons: dict[str, dict[str, list[str]]] = field(default_factory=dict)
 
 
-def _until_it_fails(hook: Callable[Concatenate[History, _P], None]) -> Callable[..., None]:
+def _until_it_fails(hook: Callable[..., None]) -> Callable[..., None]:
     """Turns a hook's failure into a warning, so that it is not blamed on the running pass."""
 
     @functools.wraps(hook)
-    def guarded(history: History, /, *args: _P.args, **kwargs: _P.kwargs) -> None:
+    def guarded(history: History, *arguments: object) -> None:
         if not history.warnings:
             with safety_net.under("recording the history of each node", history.warnings):
-                hook(history, *args, **kwargs)
+                hook(history, *arguments)
 
     return guarded
 

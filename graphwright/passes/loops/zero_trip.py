@@ -8,9 +8,8 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable
 
-from graphwright.analysis.traversal import closure
-from graphwright.ir import Effect, Node, Role, Taint, Tensor, TensorType, Unsupported, Value, dtypes
-from graphwright.ir.tensor import Array
+from graphwright.analysis.traversal import closure, evaluated
+from graphwright.ir import Array, Effect, Node, Role, Taint, Tensor, TensorType, Value, dtypes
 from graphwright.ops.control_flow import Enter, LoopCond, Merge, While
 from graphwright.passes.loops.dead_branches import DeadRegion, forward_inputs
 from graphwright.rewrite import EXACT, Context, declare, edits
@@ -55,16 +54,7 @@ def _evaluate(value: Value, type_of: Callable[[Value], TensorType], depth: int) 
     is_followed = op.name == "Identity" or (op.elementwise and value.dtype is dtypes.BOOL)
     if not is_followed or op.effect or node.role & Role.FED or not depth:
         return None
-    operands = [_evaluate(operand, type_of, depth - 1) for operand in node.inputs]
-    if op.name == "Identity":
-        return operands[0]
-    if any(operand is None for operand in operands):
-        return None
-    try:
-        result = op.compute(*operands)
-    except Unsupported:
-        return None
-    return None if isinstance(result, list) else result
+    return evaluated(value, lambda operand: _evaluate(operand, type_of, depth - 1))
 
 
 def remove_frames(context: Context) -> None:

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from graphwright.analysis.reachability import ancestors
-from graphwright.analysis.traversal import skip_identities
-from graphwright.ir import Array, Effect, Function, Node, Unsupported, Value
+from graphwright.analysis.traversal import evaluated, skip_identities
+from graphwright.ir import Array, Effect, Function, Node, Value
 from graphwright.ops import versions
 from graphwright.passes.functions import copying, resolution
 from graphwright.passes.loops.while_invariants import with_functions
@@ -64,11 +64,7 @@ class Loop:
             return tensor.array
         if op.effect or not op.moves_data or not op.has_kernel or depth > _MAX_DEPTH:
             return None
-        arrays = [self.constant(x, depth + 1) for x in value.node.inputs]
-        try:
-            return None if any(x is None for x in arrays) else op.outputs_for(*arrays)[value.index]
-        except (Unsupported, ValueError):
-            return None
+        return evaluated(value, lambda operand: self.constant(operand, depth + 1))
 
     def is_number(self, value: Value, number: float) -> bool:
         """Whether the value is this scalar in every iteration."""
