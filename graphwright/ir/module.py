@@ -7,6 +7,7 @@ from typing import Any
 
 from graphwright.ir.attributes import Attrs
 from graphwright.ir.graph import Graph, Node
+from graphwright.ir.op import Op
 
 
 @dataclass(eq=False)
@@ -59,6 +60,10 @@ class Module:
     def graphs(self) -> list[Graph]:
         """The main graph, and the body of each function that has one."""
         return [self.main, *(f.body for f in self.functions.values() if f.body is not None)]
+
+    def ops(self) -> list[Op]:
+        """The op of each node of each graph."""
+        return [node.op for graph in self.graphs() for node in graph.nodes.values()]
 
     def unique_function_name(self, wanted: str) -> str:
         """The name, with a numeric suffix if a function has it."""

@@ -6,7 +6,7 @@ import statistics
 
 from graphwright.analysis import collectives
 from graphwright.analysis.cost import CostModel
-from graphwright.ir import Module, shapes
+from graphwright.ir import shapes
 from graphwright.optimizer.attempt import Attempt
 from graphwright.phrases import listing, scaled
 from graphwright.rewrite.rules import LOSSY, REGISTERED
@@ -20,7 +20,7 @@ def notes(attempt: Attempt) -> list[str]:
     plan, module = attempt.job.plan, attempt.workspace.module
     if plan.steps and attempt.nodes_before < plan.min_nodes:
         found.append(f"The graph has fewer than min_graph_nodes ({plan.min_nodes}), so no pass ran")
-    if opaque := _opaque_ops(module):
+    if opaque := sorted({op.written_name for op in module.ops() if op.signature is None}):
         found.append(f"Kept as they are, being unknown or unlike TensorFlow's: {listing(opaque)}")
     if plan.steps and not attempt.timed_out and (count := _helped_by_trust(attempt)):
         names = listing(list(attempt.interface.untrusted))
@@ -69,17 +69,11 @@ def warnings(attempt: Attempt) -> list[str]:
     return found
 
 
-def _opaque_ops(module: Module) -> list[str]:
-    ops = {node.op for graph in module.graphs() for node in graph.nodes.values()}
-    return sorted({op.written_name for op in ops if op.signature is None})
-
-
 def _helped_by_trust(attempt: Attempt) -> int:
     """How many nodes ask for a shape, or change one, that the declared shapes would reveal."""
     graph, inference = attempt.main.graph, attempt.workspace.inference
-    candidates = [
-        n for n in graph.nodes.values() if n.op.reads_only_shape or n.op.name == "Reshape"
-    ]
+    nodes = graph.nodes.values()
+    candidates = [node for node in nodes if node.op.reads_only_shape or node.op.name == "Reshape"]
     if not attempt.interface.untrusted or not candidates:
         return 0
     supposed = {graph.nodes[name]: types for name, types in attempt.interface.untrusted.items()}

@@ -166,16 +166,13 @@ class Attempt:
                 edit.make(self.edited)
             self.job.observer.pass_ends(context, edit.name)
         self._resolve()
-        before = (
-            preparation.constant_bytes(self.workspace.module) if self._max_weight_uses > 1 else None
-        )
+        shares_weights = self._max_weight_uses > 1
+        before = preparation.constant_bytes(self.workspace.module) if shares_weights else 0
         self._optimize(self.steps)
-        if before is not None:
+        if shares_weights:
             self._optimize([step for step in self.steps if step.name == CSE])
-            if (
-                preparation.constant_bytes(self.workspace.module)
-                > _MOST_GROWTH * before + _SLACK_BYTES
-            ):
+            after = preparation.constant_bytes(self.workspace.module)
+            if after > _MOST_GROWTH * before + _SLACK_BYTES:
                 raise CopiesDifferError
         versioning.state_min_consumer(self.workspace, self._requirements)
 
@@ -274,22 +271,17 @@ class Attempt:
         result = custom.load(step.name)(step.parameters).optimize(graph, context)
         graph = graph if result is None else result
         after = graph.SerializeToString(deterministic=True)
-        if after != before:
-            ops = OpTable()
-            module = graph_def.read(memoryview(after), ops)
-            exported = self.workspace.module.exported & self.workspace.module.functions.keys()
-            lost = (
-                context.preserved - module.main.nodes.keys(),
-                exported - module.functions.keys(),
-            )
-            if any(lost):
-                raise InputError(f"it removed {min(lost[0] | lost[1])!r}, which must stay")
-            self.main = self._open(module, ops)
-            self.main.fired = fired
-            changed = (
-                name for name, crc in _definitions(graph).items() if crc != definitions.get(name)
-            )
-            self.main.record(custom.REWRITE_GRAPH, *(module.main.nodes[name] for name in changed))
+        if after == before:
+            return self.main
+        ops, old = OpTable(), self.workspace.module
+        module = graph_def.read(memoryview(after), ops)
+        lost_functions = (old.exported & old.functions.keys()) - module.functions.keys()
+        if lost := (context.preserved - module.main.nodes.keys()) | lost_functions:
+            raise InputError(f"it removed {min(lost)!r}, which must stay")
+        self.main = self._open(module, ops)
+        self.main.fired = fired
+        changed = (k for k, crc in _definitions(graph).items() if crc != definitions.get(k))
+        self.main.record(custom.REWRITE_GRAPH, *(module.main.nodes[name] for name in changed))
         return self.main
 
     def tidy(self) -> None:

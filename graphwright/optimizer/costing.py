@@ -53,18 +53,13 @@ def _costs(before: Part, after: Part, options: Options) -> tuple[Cost, Cost]:
     referred = references.references(before.header, module.main.nodes)
     usage = usage_of(resolve(module, ops, referred, options, trust=True), options)
     if options.replicas > 1:
-        usage = usage._replace(
-            inputs={
-                k: [_with_batch(x, options.replicas) for x in types]
-                for k, types in usage.inputs.items()
-            }
-        )
+        batched = functools.partial(_with_batch, size=options.replicas)
+        usage = Usage(usage.results, {k: list(map(batched, v)) for k, v in usage.inputs.items()})
     original = cost_of(module, usage, options.device)
     renamed = renaming.translation(before.header, options.renames)
     results = [references.node_name(renamed(name)) for name in _fetched(before, usage, options)]
-    usage = Usage(
-        list(dict.fromkeys(results)), {renamed(name): types for name, types in usage.inputs.items()}
-    )
+    inputs = {renamed(name): types for name, types in usage.inputs.items()}
+    usage = Usage(list(dict.fromkeys(results)), inputs)
     optimized = cost_of(graph_def.read(after.graph_bytes, OpTable()), usage, options.device)
     if options.replicas > 1:
         optimized.assumptions.append(
@@ -94,11 +89,8 @@ def _communication(estimate: Estimate, usage: Usage) -> tuple[int, int]:
             fed.add(node)
     step = ancestors([node for node in estimate.results if node in fed] or estimate.results)
     nodes = [node for node in estimate.work if node in step]
-    cores = {
-        n.op.attr(CLUSTER): n.op.attr("num_replicas")
-        for n in nodes
-        if n.op.name == "TPUReplicateMetadata"
-    }
+    metadata = (node.op for node in nodes if node.op.name == "TPUReplicateMetadata")
+    cores = {op.attr(CLUSTER): op.attr("num_replicas") for op in metadata}
     senders = [node for node in nodes if isinstance(node.op, Communication) and node.op.sends]
     sent = (estimate.sizes[n.inputs[0]] * cores.get(n.op.attr(CLUSTER), 1) for n in senders)
     in_clusters = sum(isinstance(node.op, CrossReplica) for node in senders)

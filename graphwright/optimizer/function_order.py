@@ -65,14 +65,12 @@ def _note_placement(workspace: Workspace, calls: CallGraph, function: Function |
     if function and compilation.is_compiled_function(function):
         workspace.compiled_functions |= calls.reachable([function.name])
     spread(workspace.compiled_functions, compilation.is_compiled)
-    spread(
-        workspace.off_target_functions, lambda n: not workspace.target.includes(kind_of(n.device))
-    )
+    is_on_target = workspace.target.includes
+    spread(workspace.off_target_functions, lambda node: not is_on_target(kind_of(node.device)))
 
 
 def _left_to_tensorflow(module: Module) -> list[str]:
-    ops = {node.op for graph in module.graphs() for node in graph.nodes.values()}
-    names = [name for op in ops if op.keeps_functions for name in op.functions]
+    names = [name for op in set(module.ops()) if op.keeps_functions for name in op.functions]
     return names + [f.name for f in module.functions.values() if f.attrs.get("_tf_data_function")]
 
 

@@ -104,9 +104,8 @@ def resolve(
         _state_shape(graph, ops, value, dims, interface)
 
     if not referred.inputs:
-        inputs += [
-            n for n in placeholders if not n.inputs and (n.has_readers or n.control_successors)
-        ]
+        used = (node for node in placeholders if node.has_readers or node.control_successors)
+        inputs += (node for node in used if not node.inputs)
     named = {*fed, *(stand_in for node in fed for stand_in in cutting.stand_ins(node))}
     interface.feeds = [*options.feeds, *(node.name for node in inputs if node not in named)]
     interface.mark_functions(module)
@@ -124,11 +123,7 @@ def _protect_sharded(graph: Graph, options: Options, interface: Interface) -> No
 
 
 def _infer_fetches(graph: Graph, interface: Interface) -> list[Node]:
-    unused = [
-        node
-        for node in graph.nodes.values()
-        if not node.control_successors and not node.has_readers
-    ]
+    unused = [n for n in graph.nodes.values() if not (n.control_successors or n.has_readers)]
     unused = [node for node in unused if not isinstance(node.op, Placeholder)] or unused
     interface.fetches = [node.name for node in unused]
     names = listing(interface.fetches)

@@ -129,9 +129,8 @@ def _attempt_until_no_pass_fails(part: Part, job: Job, report: Report) -> Attemp
     max_weight_uses = max(1, len(startup.signatures(part.header))) if job.options.freeze else 1
     while True:
         job.progress("reading")
-        attempt = Attempt(
-            part, job, {entry.name for entry in report.passes if entry.error}, max_weight_uses
-        )
+        failed = {entry.name for entry in report.passes if entry.error}
+        attempt = Attempt(part, job, failed, max_weight_uses)
         try:
             attempt.run()
         except CopiesDifferError:

@@ -25,15 +25,12 @@ def fetches_backward_pass(interface: Interface, graph: Graph) -> bool:
 
 def has_variables(module: Module) -> bool:
     """Whether any graph of the module holds a variable."""
-    return any(
-        isinstance(n.op, Variable) for graph in module.graphs() for n in graph.nodes.values()
-    )
+    return any(isinstance(op, Variable) for op in module.ops())
 
 
 def constant_bytes(module: Module) -> int:
     """The size of all the module's constants."""
-    ops = (node.op for graph in module.graphs() for node in graph.nodes.values())
-    return sum(op.value.stored_bytes for op in ops if type(op) is Const)
+    return sum(op.value.stored_bytes for op in module.ops() if type(op) is Const)
 
 
 def prepare_main(workspace: Workspace, interface: Interface) -> Context:
@@ -43,11 +40,8 @@ def prepare_main(workspace: Workspace, interface: Interface) -> Context:
     for name, role in interface.roles.items():
         graph.nodes[name].role |= role
     _analyze(workspace, graph)
-    declared = workspace.inference.declared
-    declared.update(
-        (graph.nodes[name], types)
-        for name, types in (interface.trusted | interface.weights).items()
-    )
+    for name, types in (interface.trusted | interface.weights).items():
+        workspace.inference.declared[graph.nodes[name]] = types
     infer_with_variables(workspace.module, workspace.inference)
     return Context(workspace, graph)
 

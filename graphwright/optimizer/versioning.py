@@ -12,8 +12,7 @@ from graphwright.rewrite import Workspace
 def requirements(workspace: Workspace) -> dict[str, int]:
     """What the module's ops ask of TensorFlow, each with the first GraphDef version to have it."""
     device = workspace.target.likely_device
-    ops = {node.op for graph in workspace.module.graphs() for node in graph.nodes.values()}
-    ops = {op for op in ops if type(op) is not Const}
+    ops = {op for op in workspace.module.ops() if type(op) is not Const}
     return {what: since for op in ops for what, since in releases.requirements(op, device).items()}
 
 

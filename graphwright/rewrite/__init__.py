@@ -5,7 +5,7 @@ from graphwright.rewrite.builder import Builder
 from graphwright.rewrite.context import Context, Workspace
 from graphwright.rewrite.driver import apply_rules, commit
 from graphwright.rewrite.matchers import may_look_through
-from graphwright.rewrite.patterns import Pattern, one_of
+from graphwright.rewrite.patterns import one_of
 from graphwright.rewrite.rules import (
     EXACT,
     LOSSY,
@@ -29,7 +29,6 @@ __all__ = [
     "Builder",
     "Context",
     "Feature",
-    "Pattern",
     "Replacement",
     "Rule",
     "RuleSet",

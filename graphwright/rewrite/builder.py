@@ -63,6 +63,10 @@ class Builder:
         """Whether a rule that walks further than its pattern does may pass this node."""
         return may_look_through(node, self.root)
 
+    def may_absorb(self, value: Value) -> bool:
+        """Whether it may pass this value's node, which nothing else needs: as `once` matches."""
+        return value.has_one_use and may_look_through(value.node, self.root)
+
     def const(self, value: Tensor | ArrayLike, dtype: DType | None = None) -> Value:
         """A constant, by default of the root's element type."""
         tensor = value if isinstance(value, Tensor) else Tensor.of(value, dtype or self.type.dtype)

@@ -70,9 +70,7 @@ class Workspace:
     def call_sites(self) -> Counter[str]:
         """How many nodes refer to each function. Counted once; inlining keeps it current."""
         if self._call_sites is None:
-            graphs = self.module.graphs()
-            nodes = (node for graph in graphs for node in graph.nodes.values())
-            self._call_sites = Counter(name for node in nodes for name in node.op.functions)
+            self._call_sites = Counter(name for op in self.module.ops() for name in op.functions)
         return self._call_sites
 
     @functools.cached_property

@@ -41,9 +41,8 @@ def apply_rules(context: Context, rules: RuleSet, *, readers_first: bool = False
         if found is None:
             found = candidates[shape] = _candidates(context, rules, node.op, shape[1:])
         for rule, rounds in found:
-            if (matches := rule.pattern.matches(node)) and _try(
-                context, rule, rounds, node, matches
-            ):
+            matches = rule.pattern.matches(node)
+            if matches and _try(context, rule, rounds, node, matches):
                 context.record(rule, node)
                 if (budget := budget - 1) < 0:
                     busiest = ", ".join(name for name, _ in context.fired.most_common(3))

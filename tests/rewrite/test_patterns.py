@@ -8,7 +8,7 @@ from graphwright.formats import graph_def
 from graphwright.ir import Role, Tensor
 from graphwright.ops import OpTable
 from graphwright.ops.reductions import Reduction
-from graphwright.rewrite import Pattern, one_of
+from graphwright.rewrite.patterns import Pattern, one_of
 from tests.support.graphs import v1
 
 raw = tf.raw_ops

@@ -57,9 +57,8 @@ def _has_large_bias(layer: Node) -> bool:
     columns = weights.array.reshape(-1, bias.size)
     norms = np.sqrt(np.einsum("ij,ij->j", columns, columns, dtype=np.float32, casting="same_kind"))
     sizes = np.abs(bias.array.ravel())
-    return bool(
-        np.mean(sizes >= _TYPICAL_BIAS * norms) > 0.5 and (sizes >= _LEAST_BIAS * norms).all()
-    )
+    is_typical = np.mean(sizes >= _TYPICAL_BIAS * norms) > 0.5
+    return bool(is_typical and (sizes >= _LEAST_BIAS * norms).all())
 
 
 def _bias_of(layer: Node) -> Tensor | None:

@@ -17,15 +17,8 @@ from graphwright.ir import Array, Node, Tensor, Value
 from graphwright.ops.convolution import TransposedConvolution
 from graphwright.ops.numeric import FULL_FLOAT
 from graphwright.passes.arithmetic import layers
-from graphwright.rewrite import (
-    ROUNDING,
-    Builder,
-    Pattern,
-    Replacement,
-    algebra,
-    constant,
-    may_look_through,
-)
+from graphwright.rewrite import ROUNDING, Builder, Replacement, algebra, constant, may_look_through
+from graphwright.rewrite.patterns import Pattern
 
 STEP = "(Mul | RealDiv | Add | Sub | BiasAdd | FusedBatchNorm)(_, const(_), *_)"
 """The pattern of a node that may be a scale, a shift or both."""
@@ -97,10 +90,10 @@ def _binary_step(node: Node) -> AffineStep | None:
     return AffineStep(x, None, -vector if name == "Sub" else vector, axis or -1)
 
 
-def chain(root: Node, first: AffineStep) -> list[AffineStep]:
-    """The steps that end at the root, in order; nothing else reads their inner results."""
+def chain(b: Builder, first: AffineStep) -> list[AffineStep]:
+    """The steps that end with this one, in order; nothing else reads their inner results."""
     steps, axis = [first], first.axis
-    while (value := steps[-1].operand).has_one_use and may_look_through(value.node, root):
+    while b.may_absorb(value := steps[-1].operand):
         step = None if value.index else step_of(value.node)
         if step is None or (axis and step.axis and step.axis != axis):
             break
@@ -110,19 +103,12 @@ def chain(root: Node, first: AffineStep) -> list[AffineStep]:
 
 
 def _is_continued(root: Node, step: AffineStep) -> bool:
-    result = root.outputs[0]
-    if (reader := result.sole_user) is None:
+    reader = root.outputs[0].sole_user
+    if not (reader and may_look_through(reader, reader) and may_look_through(root, reader)):
         return False
-    later = (
-        step_of(reader)
-        if may_look_through(reader, reader) and may_look_through(root, reader)
-        else None
-    )
-    return (
-        later is not None
-        and later.operand is result
-        and (None in (step.axis, later.axis) or step.axis == later.axis)
-    )
+    if (later := step_of(reader)) is None or later.operand is not root.outputs[0]:
+        return False
+    return None in (step.axis, later.axis) or step.axis == later.axis
 
 
 @algebra(STEP, ROUNDING)
@@ -135,7 +121,7 @@ def fold_scale_and_shift(b: Builder) -> Replacement:
         last = step_of(root)
         if last is None or _is_continued(root, last):
             return None
-        steps = chain(root, last)
+        steps = chain(b, last)
         source = steps[0].operand
         if len(steps) == 1 and (last.scale is None or not layers.is_layer(source.node)):
             return None
@@ -226,10 +212,9 @@ def _as_two_ops(
     shifts = any(step.shift is not None for step in steps)
     if axis is None or not (scales and shifts) or len(steps) < 3:
         return None
-    if np.abs(scale).min() < 1 / _LARGEST or not b.context.origins.is_trained_layer(
-        steps[0].operand.node
-    ):
+    source = steps[0].operand
+    if np.abs(scale).min() < 1 / _LARGEST or not b.context.origins.is_trained_layer(source.node):
         return None
     shape = (-1,) + (1,) * (-axis - 1)
-    scaled = b.Mul(steps[0].operand, b.const(scale.reshape(shape)))
+    scaled = b.Mul(source, b.const(scale.reshape(shape)))
     return b.AddV2(scaled, b.const(shift.reshape(shape)))

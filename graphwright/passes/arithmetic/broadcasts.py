@@ -5,15 +5,7 @@ from __future__ import annotations
 from graphwright.ir import Tensor, Value, shapes
 from graphwright.ops.numeric import FULL_FLOAT
 from graphwright.passes.arithmetic import sums
-from graphwright.rewrite import (
-    EXACT,
-    ROUNDING,
-    Builder,
-    Replacement,
-    algebra,
-    constant,
-    rule,
-)
+from graphwright.rewrite import EXACT, ROUNDING, Builder, Replacement, algebra, constant, rule
 
 
 @algebra("(Mul | RealDiv)(once(BroadcastTo(x, shape)), const(number))", EXACT)
@@ -43,9 +35,8 @@ def _keeps_shape(b: Builder, x: Value, y: Value) -> bool:
 def broadcast_implicitly(b: Builder, x: Value, y: Value) -> Replacement:
     """A BroadcastTo goes where its reader would broadcast anyway."""
     is_swapped = b.root.inputs[0] is y and b.root.op.commutative
-    return (
-        b.apply(b.root.op, *((y, x) if is_swapped else (x, y))) if _keeps_shape(b, x, y) else None
-    )
+    operands = (y, x) if is_swapped else (x, y)
+    return b.apply(b.root.op, *operands) if _keeps_shape(b, x, y) else None
 
 
 @algebra("AddN(*terms)", EXACT, floats=ROUNDING)

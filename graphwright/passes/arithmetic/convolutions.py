@@ -132,13 +132,8 @@ def _maps_positions(b: Builder, layer: Node, pool: Op) -> bool:
     is_alike = layer.op.attr("data_format") == pool.attr("data_format")
     weights = constant(layer.inputs[1])
     is_known = weights is not None and weights.dtype in FULL_FLOAT
-    return (
-        is_alike
-        and is_known
-        and layers.is_pointwise(layer)
-        and set(layer.op.attr("strides")) == {1}
-        and b.context.origins.is_trained_layer(layer)
-    )
+    is_dense = layers.is_pointwise(layer) and set(layer.op.attr("strides")) == {1}
+    return is_alike and is_known and is_dense and b.context.origins.is_trained_layer(layer)
 
 
 @algebra(
@@ -203,12 +198,8 @@ def _takes_strides(node: Node) -> bool:
 
 def _reaches_convolution(b: Builder, value: Value, depth: int = 0) -> bool:
     node = value.node
-    if (
-        depth > _MAX_DEPTH
-        or node.role
-        or (depth and not value.has_one_use)
-        or not b.may_look_through(node)
-    ):
+    is_shared = node.role or (depth and not value.has_one_use)
+    if depth > _MAX_DEPTH or is_shared or not b.may_look_through(node):
         return False
     if _is_positional(node):
         return any(_reaches_convolution(b, x, depth + 1) for x in node.inputs if x.type.rank == 4)
@@ -217,11 +208,10 @@ def _reaches_convolution(b: Builder, value: Value, depth: int = 0) -> bool:
 
 def _subsampled(b: Builder, x: Value, strides: tuple[int, ...]) -> Value:
     """Subsample x. Of the ops that can, AvgPool is by far the fastest on a CPU."""
-    pools = (u for u in x.users if u.op.name == "AvgPool" and _skipping(u, x) == strides)
-    if pool := next(
-        (u for u in pools if not u.controls and b.may_look_through(u) and u is not b.root), None
-    ):
-        return pool.outputs[0]
+    for user in x.users:
+        is_pool = user.op.name == "AvgPool" and _skipping(user, x) == strides
+        if is_pool and user is not b.root and not user.controls and b.may_look_through(user):
+            return user.outputs[0]
     return b.AvgPool(x, ksize=(1, 1, 1, 1), strides=strides, padding="VALID")
 
 
@@ -231,9 +221,8 @@ def skip_positions_once(b: Builder, x: Value, weights: Value) -> Replacement:
     strides = _skipping(b.root, x)
     if strides is None or strides[1] != strides[2] or x.dtype is not dtypes.FLOAT32:
         return None
-    if any(
-        _skipping(user, x) != strides or user.role for user in x.users
-    ) or not _reaches_convolution(b, x):
+    all_skip = all(_skipping(user, x) == strides and not user.role for user in x.users)
+    if not (all_skip and _reaches_convolution(b, x)):
         return None
     return b.like(b.root.op, _subsampled(b, x, strides), weights, strides=(1, 1, 1, 1))
 
@@ -245,9 +234,8 @@ def skip_positions_earlier(b: Builder, x: Value) -> Replacement:
     if strides is None or strides[1] != strides[2] or not _reaches_convolution(b, x):
         return None
     if _is_positional(node):
-        return b.apply(
-            node.op, *(_subsampled(b, v, strides) if v.type.rank == 4 else v for v in node.inputs)
-        )
+        operands = (_subsampled(b, v, strides) if v.type.rank == 4 else v for v in node.inputs)
+        return b.apply(node.op, *operands)
     image, weights = node.inputs
     strided = b.context.workspace.op_like(node.op, strides=strides)
     return _convolve(b, strided, image, weights, _known_pads(node.op, image, weights) or [])

@@ -3,15 +3,7 @@
 from __future__ import annotations
 
 from graphwright.ir import Value, dtypes
-from graphwright.rewrite import (
-    EXACT,
-    ROUNDING,
-    Builder,
-    Feature,
-    Replacement,
-    algebra,
-    rule,
-)
+from graphwright.rewrite import EXACT, ROUNDING, Builder, Feature, Replacement, algebra, rule
 
 _MANY_CLASSES = 128
 _MAX_PARTS = 64
@@ -40,7 +32,7 @@ def concat_from_parts(
 ) -> Replacement:
     """A concat that extends another is made from the parts, as in a dense block.
 
-    As in a dense block: the inner result's other reader may then overwrite it in place.
+    The inner result's other reader may then overwrite it in place.
     """
     readers = [user for user in inner.users if user is not b.root]
     is_alike = first.type.ints is not None and first.type.ints == axis.type.ints

@@ -25,11 +25,11 @@ def _is_moderate(scale: Array) -> bool:
 
 def _steps_before(b: Builder, x: Value) -> list[AffineStep]:
     """The chain that ends at x. Of one on an exact value, only the scales after the last shift."""
-    if x.index or not x.has_one_use or not b.may_look_through(x.node):
+    if x.index or not b.may_absorb(x):
         return []
     with np.errstate(all="ignore"):
         last = affine.step_of(x.node)
-        steps = [] if last is None else affine.chain(b.root, last)
+        steps = [] if last is None else affine.chain(b, last)
     shifts = [i for i, step in enumerate(steps) if step.shift is not None]
     is_exact = shifts and not b.context.origins.is_activation(steps[0].operand)
     return steps[shifts[-1] + 1 :] if is_exact else steps
@@ -37,7 +37,7 @@ def _steps_before(b: Builder, x: Value) -> list[AffineStep]:
 
 def _without_added_zero(b: Builder, x: Value) -> Value:
     """Look through x + 0, which only clears the sign of a zero. No sum of products shows that."""
-    if isinstance(x.node.op, Add) and x.has_one_use and b.may_look_through(x.node):
+    if isinstance(x.node.op, Add) and b.may_absorb(x):
         operand, zero = x.node.inputs[0], constant(x.node.inputs[1])
         if zero and zero.size == 1 and zero.is_all(0) and keeps_shape(operand, zero):
             return operand
@@ -116,14 +116,11 @@ def scale_across_relu(b: Builder, x: Value, weights: Tensor) -> Replacement:
 def _is_layer_result(b: Builder, value: Value) -> bool:
     """Whether `fold_scale_and_shift` would take a scale that is applied to this."""
     for family in Add | BiasAdd, Reshape:
-        if (
-            isinstance(value.node.op, family)
-            and value.has_one_use
-            and constant(value.node.inputs[1])
-        ):
-            value = value.node.inputs[0]
+        node = value.node
+        if isinstance(node.op, family) and value.has_one_use and constant(node.inputs[1]):
+            value = node.inputs[0]
     layer = value.node
-    is_own = layers.is_layer(layer) and value.has_one_use and b.may_look_through(layer)
+    is_own = layers.is_layer(layer) and b.may_absorb(value)
     return is_own and layers.trained_weights(b, layer) is not None
 
 
@@ -134,14 +131,11 @@ def _scaled_at_source(b: Builder, value: Value, scale: Tensor, depth: int = 0) -
         return b.Mul(value, b.const(scale))
     if depth > 6 or (depth and not value.has_one_use) or not b.may_look_through(node):
         return None
-    count = (
-        1 if isinstance(node.op, Rearrangement) else 2 if isinstance(node.op, BatchMatMul) else 0
-    )
-    for i, operand in enumerate(node.inputs[:count]):
-        if operand.dtype is value.dtype and (
-            scaled := _scaled_at_source(b, operand, scale, depth + 1)
-        ):
-            return b.apply(node.op, *node.inputs[:i], scaled, *node.inputs[i + 1 :])
+    op = node.op
+    count = 1 if isinstance(op, Rearrangement) else 2 if isinstance(op, BatchMatMul) else 0
+    for i, x in enumerate(node.inputs[:count]):
+        if x.dtype is value.dtype and (scaled := _scaled_at_source(b, x, scale, depth + 1)):
+            return b.apply(op, *node.inputs[:i], scaled, *node.inputs[i + 1 :])
     return None
 
 

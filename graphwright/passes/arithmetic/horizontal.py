@@ -37,9 +37,9 @@ class _Stacker:
         if not op.elementwise or len(self._shape) >= 5 or len(set(values)) < len(values):
             return False
         nodes = [value.node for value in values]
-        if not all(
-            n.op.equivalent is op.equivalent and not n.role and b.may_look_through(n) for n in nodes
-        ):
+        if any(n.op.equivalent is not op.equivalent or n.role for n in nodes):
+            return False
+        if not all(map(b.may_look_through, nodes)):
             return False
         columns = list(zip(*(node.inputs for node in nodes), strict=True))
         are_full = [all(self._is_full(x) for x in column) for column in columns]
@@ -55,14 +55,11 @@ class _Stacker:
         shape = value.type.shape
         if shape is None or len(shape) != len(self._shape) or _is_number(value):
             return False
-        is_result_shape = all(
-            shapes.same(shape, user.outputs[0].type.shape)
-            for user in value.users
-            if user.op.elementwise
-        )
-        return is_result_shape and all(
+        results = (user.outputs[0].type.shape for user in value.users if user.op.elementwise)
+        fits = all(
             a == b or not isinstance(a, int) for a, b in zip(shape, self._shape, strict=True)
         )
+        return fits and all(shapes.same(shape, result) for result in results)
 
     def _alike(self, values: Sequence[Value], depth: int) -> Value | None:
         if depth > _MAX_DEPTH or not self.are_alike(values):
@@ -82,9 +79,8 @@ class _Stacker:
         array = np.array(numbers, like.dtype.numpy)
         if array.tobytes() == array[:1].tobytes() * len(array):
             return self._b.const(array[0], like.dtype)
-        return self._b.const(
-            array.reshape((-1,) + (1,) * (len(self._shape) - self._axis)), like.dtype
-        )
+        trailing = (1,) * (len(self._shape) - self._axis)
+        return self._b.const(array.reshape(-1, *trailing), like.dtype)
 
     def _columns(self, values: Sequence[Value]) -> Value | None:
         """If each is one position along the new axis of the same tensor."""
@@ -92,33 +88,22 @@ class _Stacker:
         if None in found or len(sources := {each[0] for each in found if each}) != 1:
             return None
         source, positions = sources.pop(), [each[1] for each in found if each]
-        if (
-            source.type.shape
-            and source.type.shape[self._axis] == len(positions)
-            and positions == sorted(set(positions))
-        ):
+        shape = source.type.shape
+        if shape and shape[self._axis] == len(positions) and positions == sorted(set(positions)):
             return source
         return b.GatherV2(source, b.indices(positions), b.indices(self._axis))
 
 
 def _is_number(value: Value) -> bool:
-    tensor = constant(value)
-    return (
-        tensor is not None
-        and not tensor.shape
-        and tensor.dtype.kind in ("float", "int", "uint", "bool")
-    )
+    tensor, kinds = constant(value), ("float", *shapes.ITEM_KINDS)
+    return tensor is not None and not tensor.shape and tensor.dtype.kind in kinds
 
 
 def _column(b: Builder, value: Value, axis: int) -> tuple[Value, int] | None:
     node, op = value.node, value.node.op
     shape = node.inputs[0].type.shape if node.inputs else None
-    if (
-        shape is None
-        or axis >= len(shape)
-        or not isinstance(size := shape[axis], int)
-        or not b.may_look_through(node)
-    ):
+    size = shape[axis] if shape and axis < len(shape) else None
+    if shape is None or not isinstance(size, int) or not b.may_look_through(node):
         return None
     if op.name == "Unpack":
         return (node.inputs[0], value.index) if op.attr("axis") % len(shape) == axis else None
@@ -127,9 +112,8 @@ def _column(b: Builder, value: Value, axis: int) -> tuple[Value, int] | None:
         return None
     uncut = op.uncut_axes(shape, *(x.type for x in node.inputs[1:]))
     points = [item for item in op.index(*bounds) if isinstance(item, int)]  # type: ignore[arg-type]
-    if [old for old, _ in uncut] != [other for other in range(len(shape)) if other != axis] or len(
-        points
-    ) != 1:
+    others = [other for other in range(len(shape)) if other != axis]
+    if [old for old, _ in uncut] != others or len(points) != 1:
         return None
     return (node.inputs[0], points[0] % size) if -size <= points[0] < size else None
 
@@ -137,34 +121,17 @@ def _column(b: Builder, value: Value, axis: int) -> tuple[Value, int] | None:
 def _lookup(b: Builder, part: Value, axis: int) -> tuple[Tensor, Value] | None:
     """The table and the indices, if the part is their rows, perhaps reshaped past the axis."""
     rows, shape = part, part.type.shape
-    while (
-        isinstance(rows.node.op, Reshaping) and rows.has_one_use and b.may_look_through(rows.node)
-    ):
+    while isinstance(rows.node.op, Reshaping) and b.may_absorb(rows):
         rows = rows.node.inputs[0]
-    node = rows.node
-    if (
-        node.op.name != "GatherV2"
-        or node.op.attr("batch_dims")
-        or not (rows.has_one_use and b.may_look_through(node))
-    ):
+    if rows.node.op.name != "GatherV2" or rows.node.op.attr("batch_dims") or not b.may_absorb(rows):
         return None
-    source, where, along = node.inputs
+    source, where, along = rows.node.inputs
     table, dims = constant(source), where.type.shape
-    if (
-        table is None
-        or not layers.is_own(b, source)
-        or along.type.ints != (0,)
-        or table.is_compact
-        or not table.dtype.is_float
-    ):
+    if table is None or table.is_compact or not (table.size and table.dtype.is_float):
         return None
-    if (
-        shape is None
-        or dims is None
-        or len(dims) < axis
-        or dims[:axis] != shape[:axis]
-        or not table.size
-    ):
+    if along.type.ints != (0,) or not layers.is_own(b, source):
+        return None
+    if shape is None or dims is None or len(dims) < axis or dims[:axis] != shape[:axis]:
         return None
     is_sized = shapes.all_ints(dims[axis:]) is not None and where.dtype.name in ("i32", "i64")
     return (table, where) if is_sized else None
@@ -174,36 +141,28 @@ def _likeness(part: Value, lookup: tuple[Tensor, Value] | None, axis: int) -> Ha
     if lookup is None:
         return part
     table, where = lookup
-    return (
-        table.shape[1:],
-        where.dtype,
-        (where.type.shape or ())[axis:],
-        (part.type.shape or ())[axis:],
-    )
+    trailing = [(value.type.shape or ())[axis:] for value in (where, part)]
+    return table.shape[1:], where.dtype, *trailing
 
 
 def _looked_up(b: Builder, lookups: list[tuple[Tensor, Value]], axis: int) -> Value:
     """From all tables end to end. An index outside its own becomes -1, and so still fails."""
     tables, where = zip(*lookups, strict=True)
-    stacker, lengths = (
-        _Stacker(b, axis, where[0].type.shape or ()),
-        [table.shape[0] for table in tables],
-    )
+    stacker = _Stacker(b, axis, where[0].type.shape or ())
+    lengths = [table.shape[0] for table in tables]
     stacked, dtype = stacker.of(where), where[0].dtype
     is_within = b.Equal(b.FloorDiv(stacked, stacker.spread(lengths, stacked)), b.const(0, dtype))
     starts = stacker.spread(list(itertools.accumulate(lengths[:-1], initial=0)), stacked)
     rows = b.SelectV2(is_within, b.AddV2(stacked, starts), b.const(-1, dtype))
-    return b.GatherV2(
-        b.const(np.concatenate([table.array for table in tables])), rows, b.indices(0)
-    )
+    merged = b.const(np.concatenate([table.array for table in tables]))
+    return b.GatherV2(merged, rows, b.indices(0))
 
 
 def _join(b: Builder, operands: list[Value]) -> tuple[list[Value], int, bool] | None:
     """The root's parts, its axis, and whether it is a Pack; None if it has too few parts."""
     is_pack, rank = b.root.op.name == "Pack", b.type.rank
-    parts, stated = (
-        (operands, (b.attr("axis"),)) if is_pack else (operands[:-1], operands[-1].type.ints)
-    )
+    parts = operands if is_pack else operands[:-1]
+    stated = (b.attr("axis"),) if is_pack else operands[-1].type.ints
     if len(parts) < _FEWEST or not rank or not stated or not -rank <= stated[0] < rank:
         return None
     return parts, stated[0] % rank, is_pack
@@ -219,17 +178,12 @@ def merge_lookups(b: Builder, operands: list[Value]) -> Replacement:
     for _, group in itertools.groupby(pairs, lambda pair: _likeness(pair[0], pair[1], axis)):
         run = list(group)
         lookups, shape = [lookup for _, lookup in run if lookup], list(run[0][0].type.shape or ())
-        shape[axis : axis + (not is_pack)] = [
-            len(run) if is_pack or not lookups else shapes.product((shape[axis], len(run)))
-        ]
+        size = len(run) if is_pack or not lookups else shapes.product((shape[axis], len(run)))
+        shape[axis : axis + (not is_pack)] = [size]
         target = static_target(tuple(shape))
         is_small = sum(table.shape[0] for table, _ in lookups) < 2**31
-        if (
-            len(lookups) >= _FEWEST
-            and target
-            and is_small
-            and (not is_pack or len(run) == len(parts))
-        ):
+        is_long = len(lookups) >= _FEWEST and (not is_pack or len(run) == len(parts))
+        if target and is_long and is_small:
             joined.append(b.Reshape(_looked_up(b, lookups, axis), b.indices(target)))
         else:
             joined += [part for part, _ in run]
@@ -255,13 +209,9 @@ def _merged_chains(b: Builder, operands: list[Value], rounds: bool) -> Replaceme
         return None
     parts, axis, is_pack = join
     shape, target = parts[0].type.shape, static_target(b.type.shape)
-    # Inference follows the elements of a shape better while they stay apart.
-    if (
-        shape is None
-        or target is None
-        or b.type.items is not None
-        or not all(p.has_one_use for p in parts)
-    ):
+    if shape is None or target is None or not all(part.has_one_use for part in parts):
+        return None
+    if b.type.items is not None:  # Inference follows a shape's elements better while apart.
         return None
     # Large parts gain nothing, and a lone activation is best left for its layer to take.
     is_narrow = is_pack or all(part.type.shape and part.type.shape[axis:] == (1,) for part in parts)

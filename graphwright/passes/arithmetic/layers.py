@@ -56,9 +56,8 @@ def bias_add_of(layer: Node) -> Node | None:
 
 def is_own(b: Builder, weights: Value) -> bool:
     """Whether the weights have so few uses that a rewrite may replace them."""
-    return (
-        not weights.node.role and sum(weights.users.values()) <= b.context.workspace.max_weight_uses
-    )
+    uses = sum(weights.users.values())
+    return not weights.node.role and uses <= b.context.workspace.max_weight_uses
 
 
 def own_weights(b: Builder, layer: Node) -> Tensor | None:
@@ -70,9 +69,8 @@ def own_weights(b: Builder, layer: Node) -> Tensor | None:
     if len(weights.shape) != _geometry(layer).rank:
         return None
     grows = not is_own(b, source) or weights.stored_bytes < weights.size
-    return (
-        None if grows and weights.size > b.context.workspace.options.fold_limit // 64 else weights
-    )
+    is_large = weights.size > b.context.workspace.options.fold_limit // 64
+    return None if grows and is_large else weights
 
 
 def trained_weights(b: Builder, layer: Node) -> Tensor | None:

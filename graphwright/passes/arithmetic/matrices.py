@@ -44,12 +44,7 @@ def einsum_to_matmul(b: Builder, x: Value, weights: Tensor) -> Replacement:
     kept = left.rstrip(right)
     summed, added = left[len(kept) :], result[len(kept) :]
     is_dense = summed and result.startswith(kept) and sorted(summed + added) == sorted(right)
-    if (
-        not is_dense
-        or "." in right
-        or len(set(right)) != len(weights.shape)
-        or len(right) != len(weights.shape)
-    ):
+    if not is_dense or "." in right or not len(set(right)) == len(right) == len(weights.shape):
         return None
     named = kept.replace("...", "")
     if len(set(named + right)) != len(named + right):
@@ -89,12 +84,8 @@ def add_as_bias(b: Builder, product: Value, bias: Value) -> Replacement:
 def before_splitting_heads(b: Builder, product: Value, shape: Value, each: Tensor) -> Replacement:
     """A bias or a gain for each attention head is applied before the heads are split."""
     result, rank = b.root.inputs[constant(b.root.inputs[0]) is not None].type.shape, len(each.shape)
-    if (
-        rank < 2
-        or result is None
-        or result[-rank:] != each.shape
-        or product.type.dims(2)[1] != each.size
-    ):
+    is_per_head = rank > 1 and result is not None and result[-rank:] == each.shape
+    if not is_per_head or product.type.dims(2)[1] != each.size:
         return None
     return b.Reshape(b.apply(b.root.op, product, b.const(each.array.reshape(-1))), shape)
 

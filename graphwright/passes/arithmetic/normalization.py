@@ -7,15 +7,7 @@ from graphwright.ops.families import Summation
 from graphwright.ops.numeric import FULL_FLOAT
 from graphwright.ops.shaping import Reshaping
 from graphwright.ops.sources import Identity
-from graphwright.rewrite import (
-    EXACT,
-    ROUNDING,
-    UNSAFE,
-    Builder,
-    Replacement,
-    algebra,
-    constant,
-)
+from graphwright.rewrite import EXACT, ROUNDING, UNSAFE, Builder, Replacement, algebra, constant
 
 _MEAN = "mean := Mean(x, own_axes, keep_dims=True)"
 _MOST_TERMS, _LARGEST_BIAS = 12, 32
@@ -105,12 +97,8 @@ def center_first(
 
     Its two products cancel where the mean is large, which gives other digits than this form does.
     """
-    if (
-        not _is_per_row(inverse, gain)
-        or len(factor.users) != 2
-        or not shapes.same(mean.type.shape, inverse.type.shape)
-        or not _is_spread_out(b, x)
-    ):
+    is_per_row = _is_per_row(inverse, gain) and shapes.same(mean.type.shape, inverse.type.shape)
+    if not is_per_row or len(factor.users) != 2 or not _is_spread_out(b, x):
         return None
     return b.AddV2(b.Mul(b.Mul(b.Sub(x, mean), inverse), b.const(gain)), b.const(offset))
 
@@ -120,10 +108,8 @@ def _is_spread_out(b: Builder, x: Value) -> bool:
     and the others are activations or small biases that differ by channel."""
     origins, terms, sums = b.context.origins, list[Value](), [x]
     for value in sums:
-        is_sum = (
-            isinstance(value.node.op, Summation | Reshaping | Identity) and len(sums) < _MOST_TERMS
-        )
-        if is_sum and b.may_look_through(value.node):
+        is_sum = isinstance(value.node.op, Summation | Reshaping | Identity)
+        if is_sum and len(sums) < _MOST_TERMS and b.may_look_through(value.node):
             sums += (operand for operand in value.node.inputs if operand.dtype.is_float)
         else:
             terms.append(value)

@@ -26,16 +26,12 @@ FUNCTION_BEFORE_SPLIT = declare(
 
 def _share_a_function(nodes: list[Node], root: Node) -> bool:
     op = nodes[0].op
-    return (
-        len(nodes) > 1
-        and op.elementwise
-        and op.input_count == 1
-        and op.output_dtypes == (nodes[0].inputs[0].dtype,)
-        and all(
-            node.op.equivalent is op.equivalent and may_look_through(node, root) for node in nodes
-        )
-        and not any(node.role or node.controls or node.control_successors for node in nodes)
-    )
+    is_unary = op.elementwise and op.input_count == 1
+    if len(nodes) < 2 or not is_unary or op.output_dtypes != (nodes[0].inputs[0].dtype,):
+        return False
+    if any(node.role or node.controls or node.control_successors for node in nodes):
+        return False
+    return all(n.op.equivalent is op.equivalent and may_look_through(n, root) for n in nodes)
 
 
 @rule("ConcatV2(*parts, axis)", ROUNDING)

@@ -8,16 +8,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from graphwright.ir import Node, Shape, Taint, Tensor, TensorType, Value, shapes
+from graphwright.analysis.effects import reads_mutable
+from graphwright.ir import Node, Shape, Taint, Value, shapes
 from graphwright.ops.reductions import Reduction
 from graphwright.passes.shapes import static_target
-from graphwright.rewrite import (
-    ROUNDING,
-    Builder,
-    Context,
-    declare,
-    edits,
-)
+from graphwright.rewrite import ROUNDING, Builder, Context, declare, edits
 
 KEEP_ROWS_FLAT = declare(
     "keep_rows_flat", ROUNDING, "Activations stay two-dimensional from one MatMul to the next."
@@ -26,16 +21,12 @@ KEEP_ROWS_FLAT = declare(
 
 def flatten(context: Context) -> None:
     """Run each region on matrices where that saves Reshapes."""
-    starts = [
-        n for n in context.graph.nodes.values() if n.op.name == "Reshape" and _is_unflattening(n)
-    ]
+    reshapes = (node for node in context.graph.nodes.values() if node.op.name == "Reshape")
     seen: set[Node] = set()
-    for start in starts:
+    for start in list(filter(_is_unflattening, reshapes)):
         for reader in start.readers() if start.alive else ():
             if reader not in seen and reader.alive and _is_unflattening(start):
-                region = _Region(
-                    start.outputs[0].type.dims(start.outputs[0].type.rank or 0)[:-1], reader
-                )
+                region = _Region((start.outputs[0].type.shape or ())[:-1], reader)
                 seen.update(region.nodes)
                 # Another shape may send a reduction through another kernel.
                 rounding = [node for node in region.nodes if not node.op.exact]
@@ -74,11 +65,7 @@ class _Region:
 
     def _admits(self, node: Node) -> bool:
         op = node.op
-        if (
-            len(node.outputs) != 1
-            or not _is_plain(node)
-            or any(x.node.taints & Taint.MUTABLE for x in node.inputs)
-        ):
+        if len(node.outputs) != 1 or not _is_plain(node) or reads_mutable(node):
             return False
         if isinstance(op, Reduction):
             return self._is_full(node.inputs[0]) and self._reduced_axis(node) is not None
@@ -90,13 +77,9 @@ class _Region:
         """The axis of the matrix that a reduction would go along."""
         count, keeps = len(self._leading), node.op.attr("keep_dims")
         axes = sorted(axis + (count + 1) * (axis < 0) for axis in node.inputs[1].type.ints or ())
-        return (
-            1
-            if keeps and axes == [count]
-            else 0
-            if not keeps and axes == list(range(count))
-            else None
-        )
+        if keeps:
+            return 1 if axes == [count] else None
+        return 0 if axes == list(range(count)) else None
 
     def _entries(self) -> list[Value]:
         operands = (x for node in self.nodes for x in node.inputs if x.node not in self.nodes)
@@ -110,11 +93,8 @@ class _Region:
     @staticmethod
     def _reshapes(reader: Node, value: Value) -> bool:
         """Beside a 0, the -1 in a target depends on the operand's shape."""
-        target = (
-            reader.inputs[1].type.ints
-            if reader.op.name == "Reshape" and _is_plain(reader)
-            else None
-        )
+        is_reshape = reader.op.name == "Reshape" and _is_plain(reader)
+        target = reader.inputs[1].type.ints if is_reshape else None
         return target is not None and 0 not in target and reader.inputs[0] is value
 
     def saving(self) -> float:
@@ -127,45 +107,25 @@ class _Region:
             else:
                 saved -= value.node.op.name != "Const"
         exits = list(self._exits())
-        saved += sum(
-            self._reshapes(user, x) and user.outputs[0].type.rank == 2 for x, user in exits
-        )
+        saved += sum(self._reshapes(r, x) and r.outputs[0].type.rank == 2 for x, r in exits)
         return saved - len({value for value, user in exits if not self._reshapes(user, value)})
-
-    def _flat(self, known: TensorType) -> TensorType:
-        return known.with_shape(
-            (shapes.product(self._leading), known.dims(len(self._leading) + 1)[-1])
-        )
 
     def flatten(self, context: Context) -> None:
         graph, entries, exits = context.graph, self._entries(), list(self._exits())
         flat: dict[Value, Value] = {}
         for value in entries:
-            b = Builder(context, next(user for user in value.users if user in self.nodes))
-            flat[value] = b.Reshape(
-                value, b.indices(static_target((None, self._flat(value.type).dims(2)[1])) or ())
-            )
-        axes = {
-            node: self._reduced_axis(node) for node in self.nodes if isinstance(node.op, Reduction)
-        }
-        originals = {
-            value: value.type
-            for node in self.nodes
-            for value in node.outputs
-            if self._is_full(value)
-        }
-        for value, known in originals.items():
-            value.type = self._flat(known)
+            reader = next(user for user in value.users if user in self.nodes)
+            flat[value] = _reshaped(context, reader, value, (None, _width(value)))
+        axes = {n: self._reduced_axis(n) for n in self.nodes if isinstance(n.op, Reduction)}
+        results = (node.outputs[0] for node in self.nodes)
+        originals = {value: value.type.shape for value in results if self._is_full(value)}
+        for value in originals:
+            value.type = value.type.with_shape((shapes.product(self._leading), _width(value)))
             graph.set_extras(value.node, None)
         for node in self.nodes:
-            operands, before = (
-                [flat.get(value, value) for value in node.inputs],
-                node.predecessors(),
-            )
+            operands, before = [flat.get(x, x) for x in node.inputs], node.predecessors()
             if node in axes:
-                operands[1] = Builder(context, node).const(
-                    Tensor.of(axes[node] or 0, operands[1].dtype)
-                )
+                operands[1] = Builder(context, node).const(axes[node] or 0, operands[1].dtype)
             graph.set_inputs(node, operands)
             if node in axes:
                 edits.remove_unused(context, before[1:2])
@@ -175,8 +135,14 @@ class _Region:
                 graph.set_inputs(user, user.inputs)
                 continue
             if value not in restored:
-                b = Builder(context, value.node)
-                restored[value] = b.Reshape(
-                    value, b.indices(static_target(originals[value].shape) or ())
-                )
+                restored[value] = _reshaped(context, value.node, value, originals[value])
             graph.replace_input(user, value, restored[value])
+
+
+def _width(value: Value) -> shapes.Dim:
+    return (value.type.shape or (None,))[-1]
+
+
+def _reshaped(context: Context, near: Node, value: Value, shape: Shape | None) -> Value:
+    b = Builder(context, near)
+    return b.Reshape(value, b.indices(static_target(shape) or ()))

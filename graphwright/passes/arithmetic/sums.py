@@ -6,15 +6,7 @@ from graphwright.ir import Node, Value, dtypes, shapes
 from graphwright.ops import versions
 from graphwright.ops.binary import Add, AddN
 from graphwright.passes.constant_folding.trees import leaves
-from graphwright.rewrite import (
-    EXACT,
-    ROUNDING,
-    UNSAFE,
-    Builder,
-    Replacement,
-    algebra,
-    constant,
-)
+from graphwright.rewrite import EXACT, ROUNDING, UNSAFE, Builder, Replacement, algebra, constant
 
 _SUMMABLE = (dtypes.FLOAT32, dtypes.FLOAT64, dtypes.INT32, dtypes.INT64)
 

@@ -71,10 +71,7 @@ def _uniform_result(b: Builder, element: int) -> Tensor | None:
     return Tensor.full(shape, element, b.type.dtype)
 
 
-@algebra(
-    f"(Add | Sub | Mul | RealDiv)(x, filled := {one_of(Splat)}(*operands))",
-    EXACT,
-)
+@algebra(f"(Add | Sub | Mul | RealDiv)(x, filled := {one_of(Splat)}(*operands))", EXACT)
 def scalar_for_filled(b: Builder, x: Value, filled: Value, operands: list[Value]) -> Replacement:
     """A Fill, ZerosLike or OnesLike in arithmetic gives way to its scalar."""
     name = filled.node.op.name

@@ -44,6 +44,5 @@ def stagger_rows(b: Builder, x: Value, weights: Tensor, others: list[Value]) -> 
 
 def _wider(tensor: Tensor) -> Tensor:
     array = tensor.array
-    return Tensor.of(
-        np.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, _LINE_BYTES // array.itemsize)])
-    )
+    pads = [(0, 0)] * (array.ndim - 1) + [(0, _LINE_BYTES // array.itemsize)]
+    return Tensor.of(np.pad(array, pads))

@@ -70,9 +70,8 @@ def _may_merge(b: Builder, *inner: Node) -> bool:
     root, context = b.root, b.context
     if any(n.device != root.device or (n.control_successors and n is not root) for n in inner):
         return False
-    return bool(kernels.engine(context, root)) and root not in placement.bound_by_colocation(
-        context
-    )
+    is_bound = root in placement.bound_by_colocation(context)
+    return bool(kernels.engine(context, root)) and not is_bound
 
 
 def _fused_layer(b: Builder, biased: Value, steps: tuple[str, ...], *others: Value) -> Replacement:
