@@ -42,7 +42,7 @@ def _edge_faults(graph: Graph, node: Node) -> Iterator[str]:
 def _signature_faults(node: Node) -> Iterator[str]:
     op = node.op
     if op.signature is None:
-        if isinstance(op, registry.Misfit):
+        if isinstance(op, registry.Misfit) and not op.is_valid:
             yield op.reason
         return
     expected = op.input_dtypes

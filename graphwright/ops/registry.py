@@ -106,10 +106,12 @@ class Misfit(Op):
     It goes by another name, so that nothing takes its operands, outputs or attributes on trust.
     """
 
-    def __init__(self, name: str, attrs: Attrs, reason: str) -> None:
+    def __init__(self, name: str, attrs: Attrs, reason: str, is_valid: bool = False) -> None:
         super().__init__(name, attrs)
         self.name = f"opaque {name}"
         self.reason = reason
+        self.is_valid = is_valid
+        """Whether TensorFlow takes it, and only graphwright does not model it."""
         self._written = class_of(name)
         for trait in _PRECAUTIONS:
             setattr(self, trait, getattr(self._written, trait))
@@ -177,7 +179,7 @@ def make(name: str, attrs: Attrs, function: Signature | None = None) -> Op:
     except ShapeError as error:
         return Misfit(name, attrs, f"has attributes that no kernel takes: {error}")
     except Unsupported as error:
-        return Misfit(name, attrs, str(error))
+        return Misfit(name, attrs, str(error), is_valid=True)
     return op
 
 
