@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-import functools
 import importlib
 from collections.abc import Callable
 from typing import NamedTuple
@@ -99,16 +98,9 @@ class Builtin(NamedTuple):
 
     def load(self) -> Callable[[Context], None]:
         """Import the function that runs the pass."""
-        return _imported(self.entry)
-
-
-@functools.cache
-def _imported(entry: str) -> Callable[[Context], None]:
-    module, _, name = entry.partition(":")
-    run: Callable[[Context], None] = getattr(
-        importlib.import_module(f"graphwright.passes.{module}"), name or "run"
-    )
-    return run
+        module = importlib.import_module(f"graphwright.passes.{self.module}")
+        run: Callable[[Context], None] = getattr(module, self.entry.partition(":")[2] or "run")
+        return run
 
 
 _MIXED = "auto_mixed_precision"

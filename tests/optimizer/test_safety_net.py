@@ -25,10 +25,10 @@ def broken(*_):
         (costing, "cost_of", "report.json"),
         (costing, "cost_of", "report.html"),
         (costing, "cost_of", None),
-        (reasons, "Reasons", "report.html"),
+        (reasons, "Explainer", "report.html"),
         (scopes, "fold", "report.html"),
         (terminal, "figures", "report.html"),
-        (terminal, "columns", None),
+        (terminal, "table", None),
     ],
 )
 def test_the_command_writes_the_model_and_warns(tmp_path, monkeypatch, owner, name, report):
