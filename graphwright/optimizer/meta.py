@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import time
 import weakref
@@ -47,11 +48,18 @@ class Optimized:
     typed: list[TypedModule] = field(default_factory=list)
     """One for each part of the model, unless another process has optimized it."""
 
+    @functools.cached_property
+    def _endpoints(self) -> list[Endpoints]:
+        pairs = zip(self.typed, self.model.parts, strict=False)
+        return [Endpoints.of(t.module.main, p.header, t.feeds, t.fetches) for t, p in pairs]
+
+    def __getstate__(self) -> dict[str, object]:
+        """Graphs cannot be pickled, so a copy takes only what `servable` needs of them."""
+        return vars(self) | {"typed": [], "_endpoints": self._endpoints}
+
     def servable(self) -> Model:
         """The model with a tag and a default signature, so that it can be a SavedModel."""
-        pairs = zip(self.typed, self.model.parts, strict=True)
-        endpoints = [Endpoints.of(t.module.main, p.header, t.feeds, t.fetches) for t, p in pairs]
-        return as_saved_model(self.model, endpoints)
+        return as_saved_model(self.model, self._endpoints)
 
 
 def optimize(
