@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -61,9 +62,9 @@ class Module:
         """The main graph, and the body of each function that has one."""
         return [self.main, *(f.body for f in self.functions.values() if f.body is not None)]
 
-    def ops(self) -> list[Op]:
+    def ops(self) -> Iterator[Op]:
         """The op of each node of each graph."""
-        return [node.op for graph in self.graphs() for node in graph.nodes.values()]
+        return (node.op for graph in self.graphs() for node in graph.nodes.values())
 
     def unique_function_name(self, wanted: str) -> str:
         """The name, with a numeric suffix if a function has it."""

@@ -18,6 +18,7 @@ from graphwright.formats import graph_def, references
 from graphwright.formats.model import Model, Part
 from graphwright.ir import Graph, Module, Role
 from graphwright.ops import OpTable
+from graphwright.ops.state import Variable
 from graphwright.optimizer import (
     costing,
     custom,
@@ -74,13 +75,11 @@ class CopiesDifferError(Exception):
 
 def node_count(module: Module) -> int:
     """Count a module's nodes, without its functions' arguments and results."""
-    functions = module.functions.values()
-    return len(module.main.nodes) + sum(
-        len(f.source.nodes)
-        if f.body is None
-        else len(f.body.nodes) - len(f.arguments) - len(f.results)
-        for f in functions
-    )
+    count = len(module.main.nodes)
+    for f in module.functions.values():
+        boundary = len(f.arguments) + len(f.results)
+        count += len(f.body.nodes) - boundary if f.body else len(f.source.nodes)
+    return count
 
 
 class Attempt:
@@ -133,9 +132,8 @@ class Attempt:
         self._keep_gradients = not (options.inference_only or options.freeze) and (
             self._reloadable or not preparation.fetches_backward_pass(self.interface, module.main)
         )
-        self._is_frozen = options.freeze or not (
-            self._reloadable or preparation.has_variables(module)
-        )
+        are_variables = (isinstance(op, Variable) for op in module.ops())
+        self._is_frozen = options.freeze or not (self._reloadable or any(are_variables))
         self.main = self._open(module, ops)
 
     def _open(self, module: Module, ops: OpTable) -> Context:

@@ -140,8 +140,5 @@ def assumptions(estimate: Estimate) -> list[str]:
         "Unknown sizes of the results of {} count as 1": estimate.unsized,
         "The unknown number of iterations of {} counts as 1": estimate.uncounted_loops,
     }
-    return [
-        sentence.format(listing([node.name for node in nodes], 3))
-        for sentence, nodes in sentences.items()
-        if nodes
-    ]
+    named = {text: [node.name for node in nodes] for text, nodes in sentences.items() if nodes}
+    return [text.format(listing(names, 3)) for text, names in named.items()]

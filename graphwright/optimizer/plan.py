@@ -44,10 +44,9 @@ class Plan:
     @property
     def trusts_shapes(self) -> bool:
         """Whether some pass believes declared shapes. Lowering makes the graph check them."""
-        return any(
-            s.name == "autoparallel" or (s.aggressive and s.builtin and s.builtin.reads_shapes)
-            for s in self.steps
-        )
+        builtins = [step.builtin for step in self.steps if step.aggressive and step.builtin]
+        is_lowered = any(step.name == "autoparallel" for step in self.steps)
+        return is_lowered or any(builtin.reads_shapes for builtin in builtins)
 
     def runs_of(self, step: Step) -> int:
         """In how many rounds a step runs."""

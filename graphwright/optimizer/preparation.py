@@ -11,7 +11,6 @@ from graphwright.analysis.variables import infer_with_variables
 from graphwright.ir import Function, Graph, Module, Node, Role, TensorType
 from graphwright.ops import OpTable
 from graphwright.ops.sources import Const
-from graphwright.ops.state import Variable
 from graphwright.optimizer.interface import Interface
 from graphwright.rewrite import Context, Workspace
 
@@ -21,11 +20,6 @@ def fetches_backward_pass(interface: Interface, graph: Graph) -> bool:
     backward = [node for node in graph.nodes.values() if node.op.is_backward]
     requested = (graph.nodes[name] for name in interface.requested)
     return bool(backward) and not ancestors(requested).isdisjoint(backward)
-
-
-def has_variables(module: Module) -> bool:
-    """Whether any graph of the module holds a variable."""
-    return any(isinstance(op, Variable) for op in module.ops())
 
 
 def constant_bytes(module: Module) -> int:

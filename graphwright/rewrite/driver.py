@@ -29,8 +29,7 @@ def apply_rules(context: Context, rules: RuleSet, *, readers_first: bool = False
     """Rewrite the graph to a fixed point. With `readers_first`, the largest pattern wins."""
     context.workspace.observer.rules_applied(context, rules)
     key = rules, context.numerics
-    candidates: dict[tuple[Any, ...], list[_Candidate]]
-    candidates = context.cache.setdefault(key, {})
+    candidates: dict[tuple[Any, ...], list[_Candidate]] = context.cache.setdefault(key, {})
     budget = _REWRITES_PER_NODE * (len(context.graph.nodes) + 50)
     for node in worklist(context, key, rules.op_names, readers_first):
         operands = node.inputs

@@ -97,7 +97,6 @@ def _heads(tree: ast.expr, is_root: bool) -> list[_Head]:
             return [_Head(frozenset(("Mul",)) if is_root else None)]
         case ast.Call(func=func, args=operands):
             leading = itertools.takewhile(lambda x: not isinstance(x, ast.Starred), operands)
-            return [
-                _Head(matchers.op_names(func), tuple(_union(_heads(x, False)) for x in leading))
-            ]
+            producers = tuple(_union(_heads(operand, False)) for operand in leading)
+            return [_Head(matchers.op_names(func), producers)]
     return [_Head(None)]

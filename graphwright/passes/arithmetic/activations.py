@@ -30,19 +30,17 @@ def is_tail_hidden(value: Value, depth: int = 0) -> bool:
     if value.node.role or depth > _MAX_DEPTH:
         return False
     return all(
-        is_tail_hidden(user.outputs[0], depth + 1)
-        if user.op.is_average or _passes_on(user) or _is_gating(user)
-        else _has_large_bias(user)
+        is_tail_hidden(user.outputs[0], depth + 1) if _passes_on(user) else _has_large_bias(user)
         for user in value.users
     )
 
 
 def _passes_on(node: Node) -> bool:
-    return node.op.name == "Pad" or isinstance(node.op, Reshaping | Identity)
-
-
-def _is_gating(node: Node) -> bool:
-    return node.op.name == "Mul" and any(x.node.op.name == "Sigmoid" for x in node.inputs)
+    """Whether it hands an error on without magnifying it."""
+    op = node.op
+    if op.name == "Mul":
+        return any(x.node.op.name == "Sigmoid" for x in node.inputs)
+    return op.name == "Pad" or op.is_average or isinstance(op, Reshaping | Identity)
 
 
 def _has_large_bias(layer: Node) -> bool:

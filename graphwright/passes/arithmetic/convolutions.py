@@ -12,6 +12,7 @@ from graphwright.ops.registry import disallowed_type
 from graphwright.passes.arithmetic import layers
 from graphwright.rewrite import ROUNDING, Builder, Feature, Replacement, algebra, constant, one_of
 
+_FORWARD = one_of(ForwardConvolution)
 _MAX_DEPTH = 8
 _Pads: TypeAlias = list[tuple[int, int]]
 """The padding before and after each axis."""
@@ -73,9 +74,7 @@ def conv_of_fixed_rank(b: Builder, x: Value, weights: Value) -> Replacement:
     return b.like(op, x, weights) if op.signature and not disallowed_type(op) else None
 
 
-@algebra(
-    f"{one_of(ForwardConvolution)}(Pad(x, const(paddings)), weights, padding='VALID')", ROUNDING
-)
+@algebra(f"{_FORWARD}(Pad(x, const(paddings)), weights, padding='VALID')", ROUNDING)
 def pad_into_convolution(b: Builder, x: Value, paddings: Tensor, weights: Value) -> Replacement:
     """A Pad becomes the convolution's own padding: SAME, or explicit for a device."""
     op, pairs = _convolution(b.root.op), _pairs(paddings)

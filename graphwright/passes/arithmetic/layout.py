@@ -95,10 +95,8 @@ def broadcast_by_ones(b: Builder, x: Value, ones: Tensor) -> Replacement:
         return None
     if not ones.is_all(1) or x.dtype not in _TILEABLE:
         return None
-    multiples = [
-        1 if old == new else new if old == 1 else None
-        for old, new in zip(before, after, strict=True)
-    ]
+    pairs = zip(before, after, strict=True)
+    multiples = (1 if old == new else new if old == 1 else None for old, new in pairs)
     known = shapes.all_ints(tuple(multiples))
     return None if known is None else b.Tile(x, b.indices(known))
 

@@ -46,10 +46,8 @@ def additions_to_sum(b: Builder) -> Replacement:
 
     def terms_of(node: Node) -> list[Value] | None:
         """AddN does not broadcast."""
-        fits = isinstance(node.op, Add | AddN) and all(
-            shapes.same(term.type.shape, b.type.shape) for term in node.inputs
-        )
-        return node.inputs if fits else None
+        are_full = (shapes.same(term.type.shape, b.type.shape) for term in node.inputs)
+        return node.inputs if isinstance(node.op, Add | AddN) and all(are_full) else None
 
     # Inference follows sizes through Add, but not through AddN.
     if b.type.dtype not in _SUMMABLE or b.type.items is not None:

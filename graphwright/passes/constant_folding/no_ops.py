@@ -88,9 +88,8 @@ def reduce_single_elements(b: Builder, x: Value, axes: Tensor) -> Replacement:
 
 def _all_of_size_one(x: Value, axes: tuple[int, ...] | None) -> bool:
     shape = x.type.shape or ()
-    return axes is not None and all(
-        -len(shape) <= axis < len(shape) and shape[axis] == 1 for axis in axes
-    )
+    are_one = (-len(shape) <= axis < len(shape) and shape[axis] == 1 for axis in axes or ())
+    return axes is not None and all(are_one)
 
 
 @rule("(Select | SelectV2)(const(condition), if_true, if_false)", EXACT)
@@ -98,8 +97,8 @@ def select_by_constant(
     b: Builder, condition: Tensor, if_true: Value, if_false: Value
 ) -> Replacement:
     """A Select with a uniform condition is the chosen operand."""
-    if not (condition.is_all(True) or condition.is_all(False)):
+    if not ((is_true := condition.is_all(True)) or condition.is_all(False)):
         return None
-    chosen = if_true if condition.is_all(True) else if_false
+    chosen = if_true if is_true else if_false
     broadcasts = b.root.op.name == "SelectV2" and not shapes.same(chosen.type.shape, b.type.shape)
     return None if broadcasts else chosen
