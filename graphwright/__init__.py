@@ -3,30 +3,31 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from graphwright.api import Result, diff, inspect, optimize, to_networkx, verify
-from graphwright.errors import GraphwrightError, InputError, OptimizationError, RunError
+from graphwright.api import diff, inspect, optimize, to_networkx, verify
 from graphwright.optimizer.custom import CustomPass, PassContext, register_pass
 from graphwright.optimizer.outcome import Cost, PassReport, Report
-from graphwright.verification import Check, Verdict
-from graphwright.version import VERSION
+from graphwright.support.errors import GraphwrightError, InputError, OptimizationError, RunError
+from graphwright.support.version import VERSION
+from graphwright.tools.result import Result
+from graphwright.tools.verification import Check, Verdict
 
 _LAZY = {
     "CancelledError": "executors.interface",
     "Client": "service.client",
     "PlacementWarning": "executors.placement",
     "Hosts": "executors.setup",
-    "Runtime": "running",
-    "to_jax": "running",
-    "tune": "tuning",
+    "Runtime": "executors.running",
+    "to_jax": "executors.running",
+    "tune": "tools.tuning",
 }
 
 if TYPE_CHECKING:
     from graphwright.executors.interface import CancelledError
     from graphwright.executors.placement import PlacementWarning
+    from graphwright.executors.running import Runtime, to_jax
     from graphwright.executors.setup import Hosts
-    from graphwright.running import Runtime, to_jax
     from graphwright.service.client import Client
-    from graphwright.tuning import tune
+    from graphwright.tools.tuning import tune
 else:
 
     def __getattr__(name):

@@ -12,10 +12,10 @@ import warnings
 import click
 
 from graphwright import commands as command_modules
-from graphwright.errors import GraphwrightError, InputError, PeerError
-from graphwright.report import terminal
 from graphwright.support import streams
-from graphwright.version import VERSION
+from graphwright.support.errors import GraphwrightError, InputError, PeerError
+from graphwright.support.version import VERSION
+from graphwright.tools.report import terminal
 
 
 class _Commands(click.Group):

@@ -1,4 +1,4 @@
-"""Write graphwright/ops/traits/kernels.txt from the installed TensorFlow's kernel registry."""
+"""Write graphwright/ops/tables/kernels.txt from the installed TensorFlow's kernel registry."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from tensorflow.python.framework import kernels
 
 from graphwright.ir import dtypes
 
-TABLE = Path(__file__).parents[1] / "graphwright" / "ops" / "traits" / "kernels.txt"
+TABLE = Path(__file__).parents[1] / "graphwright" / "ops" / "tables" / "kernels.txt"
 DEVICES = {"CPU": "cpu", "GPU": "gpu", "DEFAULT": "any", "XLA_CPU_JIT": "xla"}
 
 Constraints: TypeAlias = dict[str, frozenset[str]]

@@ -6,9 +6,9 @@ import re
 import textwrap
 from pathlib import Path
 
-from graphwright.option_forms import OneOf, Pairs
-from graphwright.options import OPTIONS
-from graphwright.settings import keywords
+from graphwright.config import keywords
+from graphwright.config.option_forms import OneOf, Pairs
+from graphwright.config.options import OPTIONS
 
 ROOT = Path(__file__).parents[1]
 _GENERATED_PART = re.compile(r"(by `make protos`[^\n]*\n).*?(^[^\n]*End of the gen)", re.S | re.M)

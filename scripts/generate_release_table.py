@@ -1,4 +1,4 @@
-"""Write graphwright/ops/traits/releases.txt from TensorFlow's Linux wheels, one for each release.
+"""Write graphwright/ops/tables/releases.txt from TensorFlow's Linux wheels, one for each release.
 
     pip download --no-deps --python-version 3.7 tensorflow-cpu==2.2.3  # and so on
     python scripts/generate_release_table.py *.whl
@@ -23,7 +23,7 @@ from tensorflow.core.framework.op_def_pb2 import OpList
 
 from graphwright.ir import dtypes
 
-TABLE = Path(__file__).parents[1] / "graphwright" / "ops" / "traits" / "releases.txt"
+TABLE = Path(__file__).parents[1] / "graphwright" / "ops" / "tables" / "releases.txt"
 PROBE = """
 import ctypes, os, sys
 

@@ -9,9 +9,9 @@ import pytest
 from google.protobuf import text_format
 
 import graphwright
-from graphwright import limits
 from graphwright.formats import wire
 from graphwright.protos.saved_model_pb2 import SavedModel
+from graphwright.support import limits
 from tests.support import shell
 from tests.support.plain import SAMPLE, const, node, ops, optimize, parse, placeholder
 

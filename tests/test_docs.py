@@ -1,6 +1,7 @@
 """The manual covers the product, and its examples run."""
 
 import re
+import runpy
 import shlex
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from pathlib import Path
 import pytest
 import tensorflow as tf
 
+import graphwright
 from graphwright.protos.rewriter_config_pb2 import RewriterConfig
 from tests.support import shell
 from tests.support.frozen import export, train, weights
@@ -77,3 +79,21 @@ def test_the_commands_run(page, tmp_path, monkeypatch):
     for arguments in commands_of(page):
         finished = shell.graphwright(*arguments)
         assert (finished.status, finished.err) == (arguments[0] == "diff", ""), arguments
+
+
+def test_the_internals_name_files_that_exist():
+    paths = re.findall(r"`([\w/]+(?:/|\.py|\.txt))`", (ROOT / "docs/internals.md").read_text())
+    assert len(paths) > 30
+    assert [
+        p for p in paths if not ((ROOT / p).exists() or (ROOT / "graphwright" / p).exists())
+    ] == []
+
+
+def test_the_run_that_the_internals_follow():
+    page = (ROOT / "docs/internals.md").read_text()
+    graph = runpy.run_path(ROOT / "examples/small_mobilenet.py")["build"]()
+    report = graphwright.optimize(graph, fetches=["probabilities"], target="cpu").report
+    assert f"of {report.nodes_before} nodes" in page
+    assert f"the {report.nodes_after} nodes" in page
+    for entry in (entry for entry in report.passes if entry.rules):
+        assert f"| `{entry.name}` | {', '.join(f'`{rule}`' for rule in entry.rules)} |" in page

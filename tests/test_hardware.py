@@ -5,9 +5,9 @@ import json
 import pytest
 
 import graphwright
-from graphwright import hardware
-from graphwright.hardware import read_hardware
-from graphwright.options import Options
+from graphwright.config import hardware
+from graphwright.config.hardware import read_hardware
+from graphwright.config.options import Options
 from tests.support import shell
 from tests.support.plain import SAMPLE
 

@@ -2,9 +2,9 @@
 
 import pytest
 
-from graphwright.options import OPTIONS, Options
+from graphwright.config.messages import options_to_proto
+from graphwright.config.options import OPTIONS, Options
 from graphwright.protos import jobs_pb2, options_pb2
-from graphwright.settings.messages import options_to_proto
 from scripts.generate_options import generated_files
 from tests.support import shell
 

@@ -8,7 +8,7 @@ import graphwright
 from benchmarks import shapes
 from benchmarks.contest import timed
 from benchmarks.display import heading, row
-from graphwright.phrases import scaled
+from graphwright.support.phrases import scaled
 
 SHAPES = {
     "A barrier of {} checks and readers": (shapes.barrier, 500),

@@ -6,9 +6,9 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from typing import Generic, TypeVar
 
-from graphwright import limits
 from graphwright.ir import Function, Graph, Module, Node, Op, Value
 from graphwright.ops.control_flow import Conditional, While
+from graphwright.support import limits
 
 Summary = TypeVar("Summary")
 

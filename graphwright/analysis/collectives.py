@@ -11,11 +11,11 @@ import numpy as np
 
 from graphwright.analysis.devices import device_rank
 from graphwright.analysis.traversal import find_cycle, skip_identities, topological_sort
-from graphwright.errors import InputError
 from graphwright.ir import Array, Effect, Node, Role, ShapeError, Unsupported, Value, shapes
 from graphwright.ir.graph import is_back_edge
 from graphwright.ops.collectives import AssignGroup, Collective, Communicator, Exchange, group_of
 from graphwright.ops.sources import Const
+from graphwright.support.errors import InputError
 
 _MAX_KEY_DEPTH = 8
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from graphwright.ir import Attrs, Function, Node
 from graphwright.ops.control_flow import Call
-from graphwright.ops.traits.kernels import kind_of
+from graphwright.ops.tables.kernels import kind_of
 
 _MARKS = ("_XlaMustCompile", "_XlaCompile", "_xla_compile_id", "_tpu_replicate")
 

@@ -10,7 +10,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from graphwright import limits
 from graphwright.analysis import guesses, trip_counts
 from graphwright.analysis.inference import Inference
 from graphwright.analysis.liveness import Liveness
@@ -23,6 +22,7 @@ from graphwright.ops.numeric import HALF
 from graphwright.ops.sources import Const, Placeholder, Swap
 from graphwright.ops.state import Assignment, Variable
 from graphwright.protos.hardware_pb2 import Hardware
+from graphwright.support import limits
 
 _BODY_VISITS_PER_NODE = 10
 

@@ -10,12 +10,12 @@ import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from graphwright import limits
 from graphwright.ir import FunctionRef, Graph, Module, Node, Role, TensorType, Value, shapes
 from graphwright.ir.op import SOURCE, Inferred, Op
 from graphwright.ir.shapes import UNKNOWN_TYPE
 from graphwright.ops.control_flow import Functional
 from graphwright.ops.sources import Const
+from graphwright.support import limits
 
 Declared = Mapping[Node, Sequence[TensorType]]
 """The types of sources and feeds that are to be believed."""

@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterable
 from typing import TypeAlias
 
 from graphwright.analysis.traversal import closure
-from graphwright.errors import InputError
 from graphwright.formats import functions, linking
 from graphwright.ir import Effect, Function, FunctionRef, Graph, Module, Node, Op, Value
 from graphwright.ops import OpTable
 from graphwright.ops.control_flow import Call, DirectCall
 from graphwright.ops.sources import FunctionArgument, RequiredInput
+from graphwright.support.errors import InputError
 
 Fetch: TypeAlias = Value | Node
 """A tensor to compute, or a node to run for its effect (a target)."""

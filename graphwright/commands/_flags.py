@@ -9,11 +9,11 @@ from typing import Any, TypeAlias
 
 import click
 
-from graphwright.errors import InputError
-from graphwright.option_forms import ByteSize, NameList, OneOf, OnOff, Pairs, parse_size
-from graphwright.options import OPTIONS
-from graphwright.settings.arguments import options_of
-from graphwright.settings.config import read_config
+from graphwright.config.arguments import options_of
+from graphwright.config.option_forms import ByteSize, NameList, OneOf, OnOff, Pairs, parse_size
+from graphwright.config.options import OPTIONS
+from graphwright.config.rewriter_config import read_config
+from graphwright.support.errors import InputError
 
 Command: TypeAlias = Callable[..., None]
 Decorator: TypeAlias = Callable[[Command], Command]

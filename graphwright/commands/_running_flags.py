@@ -11,9 +11,9 @@ import click
 from graphwright import executors
 from graphwright.commands import _flags as flags
 from graphwright.executors.setup import Hosts
-from graphwright.report import terminal
 from graphwright.support import paths
-from graphwright.verification import Check
+from graphwright.tools.report import terminal
+from graphwright.tools.verification import Check
 
 EXECUTORS = click.Choice(executors.NAMES)
 _HOSTS = ("coordinator", "num_processes", "process_id", "cluster", "timeout")

@@ -6,13 +6,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from graphwright.errors import concerning
 from graphwright.executors import feeding
 from graphwright.executors.feeding import Request
 from graphwright.executors.program import Program
 from graphwright.formats import loading, startup
 from graphwright.formats.model import Model
 from graphwright.ir import Shape
+from graphwright.support.errors import concerning
 
 
 @dataclass

@@ -14,17 +14,17 @@ from typing import Any
 
 import click
 
-from graphwright.batch import cluster, job_file, planning, runners
-from graphwright.batch.planning import BatchJob
-from graphwright.batch.state import StateFile
-from graphwright.batch.views import BatchDisplay
-from graphwright.batch.work import JobOutcome, Status, Task
 from graphwright.commands import _flags as flags
-from graphwright.errors import GraphwrightError, InputError
 from graphwright.formats import saving
-from graphwright.report.terminal import printable, warn
+from graphwright.service.batch import cluster, job_file, planning, runners
+from graphwright.service.batch.planning import BatchJob
+from graphwright.service.batch.state import StateFile
+from graphwright.service.batch.views import BatchDisplay
+from graphwright.service.batch.work import JobOutcome, Status, Task
 from graphwright.support import output
+from graphwright.support.errors import GraphwrightError, InputError
 from graphwright.support.paths import Claims
+from graphwright.tools.report.terminal import printable, warn
 
 _MOST_FAULTS = 20
 

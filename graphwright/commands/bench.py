@@ -17,11 +17,11 @@ from graphwright.commands import _flags as flags
 from graphwright.commands import _running_flags as running_flags
 from graphwright.commands._selection import RunSelection
 from graphwright.executors import samples
+from graphwright.executors.running import Runtime
 from graphwright.formats import arrays
 from graphwright.formats.references import node_name
-from graphwright.phrases import scaled
-from graphwright.report import terminal
-from graphwright.running import Runtime
+from graphwright.support.phrases import scaled
+from graphwright.tools.report import terminal
 
 _LEAST_RUNS = 3
 

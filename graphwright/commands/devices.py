@@ -6,9 +6,9 @@ import click
 
 from graphwright import executors
 from graphwright.commands import _running_flags as running_flags
-from graphwright.phrases import scaled
-from graphwright.report import terminal
-from graphwright.running import Runtime
+from graphwright.executors.running import Runtime
+from graphwright.support.phrases import scaled
+from graphwright.tools.report import terminal
 
 
 @click.command()

@@ -9,7 +9,7 @@ import click
 
 from graphwright import api
 from graphwright.commands import _flags as flags
-from graphwright.report import summaries
+from graphwright.tools.report import summaries
 
 _MOST_OF_A_KIND = 20
 

@@ -8,10 +8,10 @@ from typing import Any
 import click
 
 from graphwright.commands import _flags as flags
+from graphwright.config.arguments import options_of
 from graphwright.formats import ir_text, loading, startup
-from graphwright.inspection import reading, summary
-from graphwright.report import summaries, terminal
-from graphwright.settings.arguments import options_of
+from graphwright.tools.inspection import reading, summary
+from graphwright.tools.report import summaries, terminal
 
 
 @click.command(cls=flags.GroupedCommand)

@@ -13,9 +13,9 @@ from graphwright.commands import _running_flags as running_flags
 from graphwright.commands._selection import RunSelection
 from graphwright.executors import samples
 from graphwright.formats import saving
-from graphwright.phrases import listing
-from graphwright.report import terminal
 from graphwright.support import output as safe_output
+from graphwright.support.phrases import listing
+from graphwright.tools.report import terminal
 
 
 @click.command()

@@ -10,12 +10,13 @@ import click
 from graphwright import api
 from graphwright.commands import _flags as flags
 from graphwright.commands import _running_flags as running_flags
+from graphwright.config.options import Options
 from graphwright.formats import loading, saving
 from graphwright.formats.model import Kind
-from graphwright.options import Options
-from graphwright.report import terminal
-from graphwright.report.files import SideFiles
-from graphwright.verification import Check
+from graphwright.tools.report import terminal
+from graphwright.tools.report.files import SideFiles
+from graphwright.tools.result import optimize_model
+from graphwright.tools.verification import Check
 
 
 @click.command(cls=flags.GroupedCommand)
@@ -64,7 +65,7 @@ def optimize(
         if server is None:
             is_for_one_file = kind is not Kind.SAVED_MODEL
             with files.observer() as observer:
-                result = api.optimize_model(model, options, progress, observer, is_for_one_file)
+                result = optimize_model(model, options, progress, observer, is_for_one_file)
         else:
             from graphwright.service import client
 

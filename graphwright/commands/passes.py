@@ -5,9 +5,9 @@ from __future__ import annotations
 import click
 
 from graphwright.commands import _flags as flags
+from graphwright.config.options import Options
 from graphwright.optimizer.plan import make_plan
-from graphwright.options import Options
-from graphwright.report import terminal
+from graphwright.tools.report import terminal
 
 
 @click.command(cls=flags.GroupedCommand)

@@ -10,13 +10,13 @@ import click
 from graphwright.commands import _flags as flags
 from graphwright.commands import _running_flags as running_flags
 from graphwright.commands._selection import RunSelection
-from graphwright.errors import InputError
 from graphwright.executors.host_arrays import host_array
+from graphwright.executors.running import Runtime
 from graphwright.formats import arrays, saving
 from graphwright.ir import Array
-from graphwright.report import terminal
-from graphwright.running import Runtime
 from graphwright.support import streams
+from graphwright.support.errors import InputError
+from graphwright.tools.report import terminal
 
 
 @click.command()

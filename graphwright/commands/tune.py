@@ -12,15 +12,15 @@ from google.protobuf import text_format
 
 from graphwright.commands import _flags as flags
 from graphwright.commands import _running_flags as running_flags
+from graphwright.config.messages import options_to_proto
+from graphwright.config.options import Options
 from graphwright.formats import loading, saving
-from graphwright.options import Options
 from graphwright.protos.jobs_pb2 import Job, JobFile
-from graphwright.report import terminal
-from graphwright.settings.messages import options_to_proto
 from graphwright.support import output as safe_output
 from graphwright.support import paths
-from graphwright.tuning.search import tune_model
-from graphwright.verification import Check
+from graphwright.tools.report import terminal
+from graphwright.tools.tuning.search import tune_model
+from graphwright.tools.verification import Check
 
 
 @click.command(cls=flags.GroupedCommand)

@@ -12,8 +12,8 @@ import click
 from graphwright import api
 from graphwright.commands import _flags as flags
 from graphwright.commands import _running_flags as running_flags
-from graphwright.report import terminal
-from graphwright.verification import Check
+from graphwright.tools.report import terminal
+from graphwright.tools.verification import Check
 
 
 @click.command(cls=flags.GroupedCommand)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import importlib
 import importlib.util
 
-from graphwright.errors import InputError, check_choice
 from graphwright.executors.interface import Executor
+from graphwright.support.errors import InputError, check_choice
 
 _NEEDS = {"numpy": "numpy", "tensorflow": "tensorflow", "xla": "jax"}
 NAMES = tuple(_NEEDS)

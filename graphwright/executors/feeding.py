@@ -10,7 +10,6 @@ import numpy as np
 from graphwright.analysis.inference import Inference
 from graphwright.analysis.reachability import ancestors
 from graphwright.analysis.subgraph import Subgraph
-from graphwright.errors import InputError, concerning
 from graphwright.executors.host_arrays import host_array
 from graphwright.executors.program import Program
 from graphwright.formats import linking, references, startup
@@ -18,6 +17,7 @@ from graphwright.ir import DType, Effect, Shape, Value, dtypes
 from graphwright.ops.runtime import Restore, TableInitializer
 from graphwright.ops.state import Assign
 from graphwright.ops.strings import as_bytes
+from graphwright.support.errors import InputError, concerning
 
 
 def check_names(program: Program, names: Iterable[str], purpose: str) -> None:

@@ -13,11 +13,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Self, TypeAlias
 
 from graphwright.analysis.subgraph import Subgraph
-from graphwright.errors import InputError, RunError
 from graphwright.executors.program import Program
 from graphwright.executors.setup import Device, MemoryStats, Setup
 from graphwright.formats import replicas
 from graphwright.ir import Array, Value
+from graphwright.support.errors import InputError, RunError
 
 _POLL_SECONDS = 0.05
 

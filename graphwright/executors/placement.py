@@ -9,12 +9,12 @@ import warnings
 from collections.abc import Sequence
 
 from graphwright.analysis.devices import device_rank, parse_device
-from graphwright.errors import InputError
 from graphwright.executors.program import Program
 from graphwright.executors.setup import MAX_COUNT, Device, Setup
 from graphwright.ir import Module, Node
 from graphwright.ops.collectives import Collective
-from graphwright.ops.traits.kernels import kind_of
+from graphwright.ops.tables.kernels import kind_of
+from graphwright.support.errors import InputError
 
 
 class PlacementWarning(UserWarning):

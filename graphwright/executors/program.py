@@ -13,12 +13,12 @@ import numpy as np
 
 from graphwright.analysis.calls import CallGraph
 from graphwright.analysis.subgraph import FunctionBodies, Subgraph, find_feed, find_fetch
-from graphwright.errors import concerning
 from graphwright.formats import checkpoints, gradients, graph_def, restoring, startup
 from graphwright.formats.model import Model, Part
 from graphwright.formats.references import node_name
 from graphwright.ir import Array, Module, Node, Tensor
 from graphwright.ops import OpTable
+from graphwright.support.errors import concerning
 
 
 @dataclass(eq=False)

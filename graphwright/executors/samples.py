@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from graphwright import hardware, limits
 from graphwright.analysis.call_sites import first_argument
 from graphwright.analysis.cost import CostModel
+from graphwright.config import hardware
 from graphwright.executors.feeding import fed_value
 from graphwright.executors.host_arrays import is_inexact
 from graphwright.executors.program import Program
@@ -24,6 +24,7 @@ from graphwright.ops.indexing import Gather, GatherNd
 from graphwright.ops.segments import SparseSegments
 from graphwright.ops.sources import Placeholder
 from graphwright.ops.state import ResourceGather, VariableGather
+from graphwright.support import limits
 
 _KEEPS_ALL = re.compile(r"keep_?prob", re.I)
 _DROPOUT = re.compile(rf"{_KEEPS_ALL.pattern}|drop(out)?_?(rate|prob)", re.I)

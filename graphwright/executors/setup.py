@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from graphwright.errors import InputError, check_choice
+from graphwright.support.errors import InputError, check_choice
 
 DEVICE_KINDS = ("cpu", "gpu", "tpu")
 POLICIES = ("error", "warn", "silent")

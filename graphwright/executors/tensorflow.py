@@ -15,7 +15,6 @@ import tensorflow as tf
 
 from graphwright.analysis import collectives
 from graphwright.analysis.subgraph import Fetch, Subgraph
-from graphwright.errors import InputError, PeerError, RunError
 from graphwright.executors import tensorflow_cluster, tensorflow_graph
 from graphwright.executors.host_arrays import host_array
 from graphwright.executors.interface import CancelledError, Executable, Executor, ExecutorSession
@@ -25,6 +24,7 @@ from graphwright.executors.setup import Device, MemoryStats, Setup, logical_cpus
 from graphwright.ir import Array, Node, Value
 from graphwright.ops.sources import Const
 from graphwright.ops.state import Variable
+from graphwright.support.errors import InputError, PeerError, RunError
 
 v1 = tf.compat.v1
 

@@ -14,8 +14,8 @@ from typing import Any
 import tensorflow as tf
 
 from graphwright.analysis.devices import device_rank
-from graphwright.errors import PeerError, RunError
 from graphwright.executors.setup import Device, Hosts
+from graphwright.support.errors import PeerError, RunError
 
 _RETRY_SECONDS = 0.1
 _WATCH_SECONDS = 1

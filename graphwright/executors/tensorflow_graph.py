@@ -10,7 +10,6 @@ import tensorflow as tf
 from tensorflow.python.framework import kernels, op_def_registry
 
 from graphwright.analysis.inference import Inference
-from graphwright.errors import InputError
 from graphwright.executors.placement import Placement
 from graphwright.executors.program import Program
 from graphwright.executors.setup import Device, Setup
@@ -18,6 +17,7 @@ from graphwright.ir import Module, Node, Op, dtypes
 from graphwright.ops.collectives import Collective, Exchange
 from graphwright.ops.control_flow import Call
 from graphwright.ops.registry import class_of
+from graphwright.support.errors import InputError
 
 v1 = tf.compat.v1
 

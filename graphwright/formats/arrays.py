@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from graphwright.errors import InputError
 from graphwright.ir import Array
 from graphwright.support import output
+from graphwright.support.errors import InputError
 
 
 def read(path: Path) -> dict[str, Array]:

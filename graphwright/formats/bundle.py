@@ -16,11 +16,11 @@ import google_crc32c
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from graphwright.errors import InputError
 from graphwright.formats import sorted_table, wire
 from graphwright.ir import Array, DType, dtypes
 from graphwright.protos.bundle_pb2 import BundleEntryProto, BundleHeaderProto, TensorSliceProto
 from graphwright.protos.graph_pb2 import VersionDef
+from graphwright.support.errors import InputError
 
 Region: TypeAlias = tuple[tuple[int, int], ...]
 """Where a part of a tensor starts and stops, along each axis."""

@@ -13,7 +13,6 @@ from pathlib import Path
 
 from google.protobuf.message import DecodeError
 
-from graphwright.errors import InputError
 from graphwright.formats import bundle, replicas, restoring, startup, wire
 from graphwright.formats.bundle import Bundle, Region
 from graphwright.formats.model import Kind, Model, Part
@@ -25,6 +24,7 @@ from graphwright.ops.resource_keys import resource_key
 from graphwright.ops.state import Variable
 from graphwright.protos.object_graph_pb2 import TrackableObjectGraph
 from graphwright.support import paths
+from graphwright.support.errors import InputError
 
 IN_SAVED_MODEL = Path("variables", "variables")
 

@@ -8,12 +8,12 @@ import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from graphwright.errors import InputError
 from graphwright.formats import bundle, checkpoints, loading, records, startup, warmup, wire
 from graphwright.formats.bundle import Bundle
 from graphwright.formats.loading import DATA_FOLDERS, SAVED_MODEL_FILES
 from graphwright.formats.model import Kind, Model
 from graphwright.support import output, paths, staging
+from graphwright.support.errors import InputError
 from graphwright.support.paths import Name
 
 OUTDATED_BY_FREEZING = ("variables", "keras_metadata.pb")

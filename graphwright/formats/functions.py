@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import NamedTuple, cast
 
-from graphwright.errors import InputError
 from graphwright.formats import attributes, linking, wire
 from graphwright.formats.nodes import NodeReader, NodeWriter
 from graphwright.ir import Extras, Function, Graph, Node, Op, Role, Signature, Value, dtypes
@@ -12,6 +11,7 @@ from graphwright.ir.attributes import AttrParameter, Attrs, FunctionRef
 from graphwright.ir.module import referenced_names
 from graphwright.ops import OpTable, signatures
 from graphwright.protos.graph_pb2 import FunctionDef, OpDef
+from graphwright.support.errors import InputError
 
 _NODE_DEF = 3
 

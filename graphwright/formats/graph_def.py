@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 from google.protobuf.message import DecodeError
 
-from graphwright import limits
-from graphwright.errors import InputError
 from graphwright.formats import functions, linking, wire
 from graphwright.formats.nodes import NodeReader, NodeWriter
 from graphwright.ir import Graph, Module
 from graphwright.ops import OpTable, signatures
 from graphwright.protos.graph_pb2 import FunctionDef, FunctionDefLibrary, GraphDef
+from graphwright.support import limits
+from graphwright.support.errors import InputError
 
 _NODE, _LIBRARY, _FUNCTION = 1, 2, 1
 

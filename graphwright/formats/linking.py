@@ -6,13 +6,13 @@ import functools
 import heapq
 from collections.abc import Callable, Collection
 
-from graphwright import limits
-from graphwright.errors import InputError, suggestion
 from graphwright.formats.nodes import Unlinked
 from graphwright.ir import CycleError, Graph, Node, Value
 from graphwright.ops import registry
 from graphwright.ops.registry import Misfit
 from graphwright.ops.sources import Const
+from graphwright.support import limits
+from graphwright.support.errors import InputError, suggestion
 
 
 def add_nodes(graph: Graph, unlinked: list[Unlinked]) -> None:

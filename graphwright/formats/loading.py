@@ -9,14 +9,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from graphwright import limits
-from graphwright.errors import InputError, concerning
 from graphwright.formats import sorted_table, wire
 from graphwright.formats.graph_def import explaining_damage
 from graphwright.formats.model import Kind, Model
 from graphwright.protos.graph_pb2 import GraphDef
 from graphwright.protos.saved_model_pb2 import MetaGraphDef, SavedModel
-from graphwright.support import staging, text
+from graphwright.support import limits, staging, text
+from graphwright.support.errors import InputError, concerning
 
 MESSAGES: dict[Kind, Any] = {
     Kind.GRAPH_DEF: GraphDef,

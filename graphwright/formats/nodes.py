@@ -8,10 +8,10 @@ from __future__ import annotations
 
 from typing import Any, TypeAlias
 
-from graphwright.errors import InputError
 from graphwright.formats import attributes, tensors, wire
 from graphwright.ir import Extras, Node, Op, ShapeAttr, Tensor
 from graphwright.ops import OpTable
+from graphwright.support.errors import InputError
 
 _NAME, _OP, _INPUT, _DEVICE, _ATTR = 1, 2, 3, 4, 5
 _SHAPE_HINT = "_output_shapes"

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
-from graphwright import limits
 from graphwright.formats import replicas
 from graphwright.ir import DType, Effect, Graph, Module, Node, Op, ShapeAttr, Tensor, Value, dtypes
 from graphwright.ir.graph import topological_order
@@ -18,6 +17,7 @@ from graphwright.ops.resource_keys import is_anonymous, shared_name
 from graphwright.ops.runtime import Restore, TableUpdate
 from graphwright.ops.sources import Const
 from graphwright.ops.state import Assign, ReadVariableOp, Variable, makes_resource
+from graphwright.support import limits
 
 
 class Source(NamedTuple):

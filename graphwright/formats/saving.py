@@ -6,13 +6,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from graphwright import limits
-from graphwright.errors import InputError, OptimizationError, concerning
 from graphwright.formats import checkpoints, folders, loading, warmup, wire
 from graphwright.formats.graph_def import explaining_damage
 from graphwright.formats.loading import MESSAGES, SAVED_MODEL_FILES
 from graphwright.formats.model import Kind, Model
-from graphwright.support import output, paths, schema, text
+from graphwright.support import limits, output, paths, schema, text
+from graphwright.support.errors import InputError, OptimizationError, concerning
 from graphwright.support.paths import Claims, Name
 
 _TEXT_SUFFIXES = (".pbtxt", ".prototxt", ".txtpb", ".textproto")

@@ -6,13 +6,13 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from graphwright.errors import InputError
 from graphwright.formats import attributes, linking, startup
 from graphwright.formats.model import Kind, Model, Part
 from graphwright.formats.references import node_name
 from graphwright.ir import Graph, ShapeAttr, TensorType
 from graphwright.ops.state import Variable
 from graphwright.protos.saved_model_pb2 import MetaGraphDef, SignatureDef
+from graphwright.support.errors import InputError
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from pathlib import Path, PurePath
 
-from graphwright.errors import InputError, suggestion
 from graphwright.formats.graph_def import explaining_damage
 from graphwright.formats.model import Model, Part
 from graphwright.formats.references import node_name
 from graphwright.protos.saved_model_pb2 import AssetFileDef, MetaGraphDef, SignatureDef
+from graphwright.support.errors import InputError, suggestion
 
 DEFAULT_SIGNATURE = "serving_default"
 INIT_SIGNATURE = "__saved_model_init_op"

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphwright import limits
-from graphwright.errors import InputError
 from graphwright.formats import wire
 from graphwright.ir import Array, Buffer, DType, Tensor, dtypes
 from graphwright.protos.tensor_pb2 import TensorProto, TensorShapeProto
+from graphwright.support import limits
+from graphwright.support.errors import InputError
 
 _DTYPE, _SHAPE, _VERSION, _CONTENT, _FLOATS, _DOUBLES = 1, 2, 3, 4, 5, 6
 _PACKED = {dtypes.FLOAT32: _FLOATS, dtypes.FLOAT64: _DOUBLES}

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from graphwright.formats import records, startup, wire
 from graphwright.formats.model import Model
-from graphwright.phrases import listing
 from graphwright.protos.saved_model_pb2 import MetaGraphDef
+from graphwright.support.phrases import listing
 
 FILE = Path("assets.extra", "tf_serving_warmup_requests")
 

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from graphwright import limits
 from graphwright.ir import Array, DType, Unsupported, dtypes, shapes
 from graphwright.ir.shapes import Dim, Shape, ShapeError, TensorType
 from graphwright.ops.strict import decline, strict_only
+from graphwright.support import limits
 
 MAX_ELEMENTS = 2**24
 """Of an output whose size depends on data, so that nobody can check it beforehand."""

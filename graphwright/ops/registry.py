@@ -7,10 +7,10 @@ import re
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
-from graphwright import limits
 from graphwright.ir import Attrs, DType, FunctionRef, Op, ShapeAttr, Signature, Tensor, Unsupported
 from graphwright.ir.shapes import ShapeError
 from graphwright.ops import signatures
+from graphwright.support import limits
 
 OpClass = TypeVar("OpClass", bound=type[Op])
 

@@ -8,8 +8,8 @@ from graphwright.analysis import collectives
 from graphwright.analysis.cost import CostModel
 from graphwright.ir import shapes
 from graphwright.optimizer.attempt import Attempt
-from graphwright.phrases import listing, scaled
 from graphwright.rewrite.rules import LOSSY, REGISTERED
+from graphwright.support.phrases import listing, scaled
 
 _MOST_REASONS = 5
 

@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from graphwright import surgery
 from graphwright.analysis import calls, verifier
-from graphwright.errors import InputError, OptimizationError
+from graphwright.config.options import Options
+from graphwright.config.target import Feature, Target
 from graphwright.formats import graph_def, references
 from graphwright.formats.model import Model, Part
 from graphwright.ir import Graph, Module, Role
@@ -31,12 +31,12 @@ from graphwright.optimizer import (
 from graphwright.optimizer.catalog import CSE, When
 from graphwright.optimizer.outcome import PassReport
 from graphwright.optimizer.plan import Plan, Step
-from graphwright.options import Options
+from graphwright.passes import surgery
+from graphwright.passes.surgery.context import EditContext
 from graphwright.protos.graph_pb2 import GraphDef
 from graphwright.rewrite import Context, Workspace
 from graphwright.rewrite.observing import HaltError, Observer
-from graphwright.surgery.context import EditContext
-from graphwright.target import Feature, Target
+from graphwright.support.errors import InputError, OptimizationError
 
 _MOST_NESTED_BRANCHES = 8
 _MOST_GROWTH, _SLACK_BYTES = 1.05, 16 * 1024

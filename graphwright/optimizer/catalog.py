@@ -7,11 +7,11 @@ import importlib
 from collections.abc import Callable
 from typing import NamedTuple
 
+from graphwright.config.options import Options
+from graphwright.config.target import Feature, Target
 from graphwright.ir.op import WRITES
-from graphwright.options import Options
 from graphwright.protos.rewriter_config_pb2 import RewriterConfig
 from graphwright.rewrite import Context
-from graphwright.target import Feature, Target
 
 OFF = (RewriterConfig.OFF, RewriterConfig.EXPERIMENTAL_MLIR, RewriterConfig.EXPERIMENTAL_BOTH)
 CSE = "common_subgraph_elimination"

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from graphwright.analysis import collectives
 from graphwright.analysis.cost import CostModel, Estimate, Usage
 from graphwright.analysis.reachability import ancestors
+from graphwright.config.options import Options
 from graphwright.formats import graph_def, references
 from graphwright.formats.model import Model, Part
 from graphwright.ir import Module, Node, TensorType
@@ -18,10 +19,9 @@ from graphwright.optimizer import safety_net
 from graphwright.optimizer.collector import collector_paused
 from graphwright.optimizer.interface import Interface, resolve
 from graphwright.optimizer.outcome import Cost, Report
-from graphwright.options import Options
-from graphwright.phrases import listing
+from graphwright.passes.surgery import renaming
 from graphwright.protos.hardware_pb2 import Hardware
-from graphwright.surgery import renaming
+from graphwright.support.phrases import listing
 
 
 def usage_of(interface: Interface, options: Options) -> Usage:

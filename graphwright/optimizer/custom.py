@@ -8,9 +8,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from graphwright.errors import InputError
 from graphwright.protos.graph_pb2 import AttrValue, GraphDef
 from graphwright.rewrite import UNSAFE, declare
+from graphwright.support.errors import InputError
 
 REWRITE_GRAPH = declare(
     "rewrite_graph",

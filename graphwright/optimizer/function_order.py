@@ -12,7 +12,7 @@ from graphwright.analysis import compilation
 from graphwright.analysis.calls import CallGraph
 from graphwright.ir import Function, Graph, Module, Node, ShapeAttr, TensorType, shapes
 from graphwright.ops.control_flow import Functional
-from graphwright.ops.traits.kernels import kind_of
+from graphwright.ops.tables.kernels import kind_of
 from graphwright.rewrite import Workspace
 
 ArgumentTypes = list[TensorType] | None

@@ -6,17 +6,17 @@ import functools
 from dataclasses import dataclass, field
 
 from graphwright.analysis.reachability import ancestors
-from graphwright.errors import InputError
+from graphwright.config.options import Options
 from graphwright.formats import linking
 from graphwright.formats.references import References
 from graphwright.ir import Graph, Module, Node, Role, ShapeAttr, TensorType, Value, shapes
 from graphwright.ops import OpTable
 from graphwright.ops.sources import Const, Placeholder
 from graphwright.ops.state import Variable
-from graphwright.options import Options
-from graphwright.parallel import name_patterns
-from graphwright.phrases import listing
-from graphwright.surgery import cutting
+from graphwright.passes.sharding import name_patterns
+from graphwright.passes.surgery import cutting
+from graphwright.support.errors import InputError
+from graphwright.support.phrases import listing
 
 _FEED = Role.KEPT | Role.PINNED | Role.FED
 

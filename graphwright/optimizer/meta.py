@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from graphwright.errors import OptimizationError, concerning
+from graphwright.config.options import Options
 from graphwright.formats import graph_def, startup, wire
 from graphwright.formats.model import Model, Part
 from graphwright.formats.serving import Endpoints, as_saved_model
@@ -21,9 +21,9 @@ from graphwright.optimizer.attempt import Attempt, CopiesDifferError, Job, PassE
 from graphwright.optimizer.collector import collector_paused
 from graphwright.optimizer.outcome import PassReport, Report
 from graphwright.optimizer.plan import make_plan
-from graphwright.options import Options
+from graphwright.passes.surgery import selection
 from graphwright.rewrite.observing import Observer
-from graphwright.surgery import selection
+from graphwright.support.errors import OptimizationError, concerning
 
 
 class TypedModule:

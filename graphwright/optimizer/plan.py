@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from graphwright.errors import InputError, suggestion
+from graphwright.config.options import Options
 from graphwright.ops import signatures
 from graphwright.optimizer import custom, rule_index
 from graphwright.optimizer.catalog import BUILTINS, BY_NAME, BY_TOGGLE, OFF, Builtin, When
 from graphwright.optimizer.remarks import remarks
-from graphwright.options import Options
 from graphwright.protos.graph_pb2 import AttrValue
 from graphwright.protos.rewriter_config_pb2 import RewriterConfig, VerifierConfig
+from graphwright.support.errors import InputError, suggestion
 
 _DEFAULT_MIN_NODES = 4
 

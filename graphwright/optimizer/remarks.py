@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+from graphwright.config.options import Options
+from graphwright.config.target import Target
 from graphwright.optimizer.catalog import BY_NAME, BY_TOGGLE, CSE, Builtin
-from graphwright.options import Options
 from graphwright.protos.rewriter_config_pb2 import RewriterConfig
-from graphwright.target import Target
 
 _MIXED = tuple(name for name in BY_NAME if name.startswith("auto_mixed_precision"))
 _BFLOAT16 = "auto_mixed_precision_onednn_bfloat16"

@@ -7,12 +7,13 @@ import pkgutil
 from collections.abc import Collection
 from typing import NamedTuple
 
-from graphwright import passes, surgery
-from graphwright.errors import InputError, suggestion
+from graphwright import passes
 from graphwright.optimizer import custom
 from graphwright.optimizer.catalog import BUILTINS
+from graphwright.passes import surgery
 from graphwright.rewrite import Rule
 from graphwright.rewrite.rules import REGISTERED
+from graphwright.support.errors import InputError, suggestion
 
 
 class IndexedRule(NamedTuple):

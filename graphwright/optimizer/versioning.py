@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from graphwright.formats import graph_def
 from graphwright.ops.sources import Const
-from graphwright.ops.traits import releases
-from graphwright.phrases import listing
+from graphwright.ops.tables import releases
 from graphwright.rewrite import Workspace
+from graphwright.support.phrases import listing
 
 
 def requirements(workspace: Workspace) -> dict[str, int]:

@@ -17,7 +17,7 @@ from graphwright.ir import Node, Op, Role, Taint, Value, shapes
 from graphwright.ir.sizes import elements, nbytes
 from graphwright.ops.collectives import CLUSTER, Communication, MergeableAllReduce
 from graphwright.ops.registry import names_of
-from graphwright.parallel import ordering
+from graphwright.passes.sharding import ordering
 from graphwright.rewrite import EXACT, ROUNDING, Builder, Context, constant, declare, edits
 
 MERGE_ALL_REDUCES = declare(

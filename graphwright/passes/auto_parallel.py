@@ -1,18 +1,18 @@
-"""Lowers the main graph to one for many devices. graphwright.parallel does the work."""
+"""Lowers the main graph to one for many devices. graphwright.passes.sharding does the work."""
 
 from __future__ import annotations
 
 from graphwright.analysis import collectives
 from graphwright.analysis.effects import mark_taints
 from graphwright.analysis.reachability import ancestors
-from graphwright.errors import InputError
 from graphwright.ir import Graph, Node, Role
 from graphwright.ops.collectives import CLUSTER, ClusterBoundary, Communication
-from graphwright.parallel import clusters, host_placement, ordering, request, unrolling
-from graphwright.parallel.partition import partition
-from graphwright.parallel.propagation import ShardingPlan
+from graphwright.passes.sharding import clusters, host_placement, ordering, request, unrolling
+from graphwright.passes.sharding.partition import partition
+from graphwright.passes.sharding.propagation import ShardingPlan
 from graphwright.rewrite import ROUNDING, Context, declare
 from graphwright.rewrite.builder import IndexOverflowError
+from graphwright.support.errors import InputError
 
 LOWER_TO_REPLICAS = declare(
     "lower_to_replicas",

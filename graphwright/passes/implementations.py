@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from graphwright.ir import Function, Node, Role, Tensor, dtypes
 from graphwright.ops.control_flow import Call, Case
-from graphwright.ops.traits.kernels import kind_of
+from graphwright.ops.tables.kernels import kind_of
 from graphwright.passes.functions import copying, resolution
 from graphwright.rewrite import ROUNDING, Context, declare, edits
 

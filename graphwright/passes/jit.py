@@ -9,7 +9,7 @@ from graphwright.ops.control_flow import Functional
 from graphwright.ops.families import Contraction
 from graphwright.ops.sources import FunctionBoundary
 from graphwright.ops.state import Assign, Assignment, OptimizerUpdate, ReadVariableOp
-from graphwright.ops.traits.kernels import has_kernel
+from graphwright.ops.tables.kernels import has_kernel
 from graphwright.rewrite import ROUNDING, Context, declare
 
 MARK_FOR_XLA = declare(

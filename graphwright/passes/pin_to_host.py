@@ -7,7 +7,7 @@ import re
 from graphwright.ir import Argument, Effect, Node, Role, Value, dtypes
 from graphwright.ops.collectives import ClusterBoundary
 from graphwright.ops.runtime import TpuOp
-from graphwright.ops.traits import kernels
+from graphwright.ops.tables import kernels
 from graphwright.rewrite import EXACT, Context, declare
 
 PIN_TO_HOST = declare(

@@ -1,5 +1,6 @@
 """Patterns, rules, the editing API, and the driver that applies rules safely."""
 
+from graphwright.config.target import Feature
 from graphwright.ops.sources import constant
 from graphwright.rewrite.builder import Builder
 from graphwright.rewrite.context import Context, Workspace
@@ -19,7 +20,6 @@ from graphwright.rewrite.rules import (
     rule,
 )
 from graphwright.rewrite.worklist import worklist
-from graphwright.target import Feature
 
 __all__ = [
     "EXACT",

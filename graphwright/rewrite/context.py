@@ -16,12 +16,12 @@ from graphwright.analysis.effects import FunctionEffects
 from graphwright.analysis.inference import Inference
 from graphwright.analysis.origins import Origins
 from graphwright.analysis.sensitivity import Sensitivity
+from graphwright.config.options import Options
+from graphwright.config.target import Target
 from graphwright.ir import Function, Graph, Module, Node, Op, Role
 from graphwright.ops import OpTable
-from graphwright.options import Options
 from graphwright.rewrite.observing import HaltError, Observer
 from graphwright.rewrite.rules import EXACT, LOSSY, ROUNDING, UNSAFE, Numerics, Rule
-from graphwright.target import Target
 
 _PINNING_ATTRS = ("_kernel", "_tpu_replicate", "_xla_compile_id", "_XlaSharding")
 

@@ -20,10 +20,10 @@ from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import TypeAlias, TypeVar
 
+from graphwright.config.target import Feature
 from graphwright.ir import Op, Tensor, Value
 from graphwright.rewrite.matchers import OpNames
 from graphwright.rewrite.patterns import Pattern
-from graphwright.target import Feature
 
 Replacement: TypeAlias = Value | Tensor | Sequence[Value | Tensor] | None
 """What stands for the root's outputs; unread ones may be left off the end. None declines."""

@@ -11,9 +11,9 @@ import uuid
 from pathlib import Path
 from typing import BinaryIO
 
-from graphwright.errors import InputError
 from graphwright.service import results
 from graphwright.service.cache_key import cache_key
+from graphwright.support.errors import InputError
 
 _HEX = "[0-9a-f]"
 

@@ -6,12 +6,12 @@ import hashlib
 import importlib.metadata
 from collections.abc import Iterable
 
+from graphwright.config.messages import options_to_proto
+from graphwright.config.options import Options
 from graphwright.optimizer import custom
 from graphwright.optimizer.outcome import Report
-from graphwright.options import Options
 from graphwright.protos import report_pb2
-from graphwright.settings.messages import options_to_proto
-from graphwright.version import VERSION
+from graphwright.support.version import VERSION
 
 _LIBRARIES = "numpy", "ml_dtypes"
 """They compute the folded constants."""

@@ -12,23 +12,24 @@ from typing import Any, Self, Unpack
 import grpc
 
 from graphwright import api
-from graphwright.errors import GraphwrightError, InputError, OptimizationError
+from graphwright.config.arguments import options_of
+from graphwright.config.keywords import Arguments
+from graphwright.config.messages import options_to_proto
+from graphwright.config.options import Options
 from graphwright.formats import checkpoints, loading, wire
 from graphwright.formats.model import Model, Part
 from graphwright.optimizer import costing, meta
-from graphwright.options import Options
+from graphwright.passes.surgery import selection
 from graphwright.protos.saved_model_pb2 import MetaGraphDef
 from graphwright.protos.service_pb2 import Chunk, ListPassesRequest, OptimizeStreamRequest, Outcome
 from graphwright.protos.service_pb2_grpc import OptimizerStub
-from graphwright.report.files import SideFiles
 from graphwright.service import messages, transfer
 from graphwright.service.security import Address, Credentials, File
 from graphwright.service.transfer import UNNAMED, ChunkSizes
-from graphwright.settings.arguments import options_of
-from graphwright.settings.keywords import Arguments
-from graphwright.settings.messages import options_to_proto
-from graphwright.surgery import selection
-from graphwright.verification import Check
+from graphwright.support.errors import GraphwrightError, InputError, OptimizationError
+from graphwright.tools.report.files import SideFiles
+from graphwright.tools.result import Result
+from graphwright.tools.verification import Check
 
 _LONGEST_TIMEOUT_SECONDS = 10**8
 """A far longer one overflows in gRPC, and ends the call at once."""
@@ -89,7 +90,7 @@ class Client:
         verify: bool | Check = False,
         report: str | os.PathLike[str] | None = None,
         **arguments: Unpack[Arguments],
-    ) -> api.Result:
+    ) -> Result:
         """Optimize as `graphwright.optimize` does. A failed request is an `OptimizationError`."""
         options = options_of(config, arguments).using(inputs=api.inputs_of(verify), **self._files)
         model = loading.load(source).with_checkpoint(checkpoint)
@@ -104,7 +105,7 @@ def optimize_model(
     options: Options,
     progress: Callable[[str], None] = lambda _: None,
     omit_costs: bool = False,
-) -> api.Result:
+) -> Result:
     """Optimizes a loaded model on the server.
 
     A SavedModel's other files stay here, and `save` copies them; only freezing sends its variables.
@@ -188,7 +189,7 @@ def _explained(error: grpc.RpcError, address: Address, origin: str) -> Graphwrig
     return OptimizationError(f"{address}: {status.name}: {message}")
 
 
-class _RemoteResult(api.Result):
+class _RemoteResult(Result):
     """A server's result. The IR stayed there, so a SavedModel's signatures come from there."""
 
     def __init__(self, model: Model, options: Options, outcome: Outcome, encoded: bytes) -> None:

@@ -12,7 +12,7 @@ from typing import BinaryIO, TypeAlias, TypeVar
 
 from google.protobuf.message import DecodeError, Message
 
-from graphwright.errors import InputError, OptimizationError
+from graphwright.config.messages import options_from_proto
 from graphwright.optimizer import custom
 from graphwright.optimizer.catalog import BUILTINS
 from graphwright.optimizer.plan import make_plan
@@ -21,9 +21,9 @@ from graphwright.service import messages, results, transfer
 from graphwright.service.cache import Cache
 from graphwright.service.cache_key import is_complete
 from graphwright.service.monitoring import Monitor, Rpc
-from graphwright.settings.messages import options_from_proto
+from graphwright.support.errors import InputError, OptimizationError
 from graphwright.support.pool import WorkerPool
-from graphwright.version import VERSION
+from graphwright.support.version import VERSION
 
 M = TypeVar("M", bound=Message)
 Response = rpc.OptimizeStreamResponse

@@ -19,13 +19,13 @@ import grpc
 from google.protobuf.message import DecodeError, Message
 from grpc import StatusCode
 
-from graphwright.errors import GraphwrightError, InputError, OptimizationError
 from graphwright.service.handlers import QueueFullError
 from graphwright.service.monitoring import Monitor, Rpc
 from graphwright.service.security import Credentials
 from graphwright.service.streams import Context, StalledError, Stream
 from graphwright.service.transfer import TooLargeError
 from graphwright.support import pool
+from graphwright.support.errors import GraphwrightError, InputError, OptimizationError
 
 Handler: TypeAlias = Callable[[Rpc, Iterator[bytes]], Generator[Message, None, None]]
 _Answer: TypeAlias = Callable[[Rpc], Awaitable[None]]

@@ -9,15 +9,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from graphwright.errors import InputError
+from graphwright.config.options import Options
 from graphwright.formats import loading, records, saving, warmup, wire
 from graphwright.formats.model import Kind
 from graphwright.optimizer import meta
-from graphwright.options import Options
 from graphwright.protos.service_pb2 import Outcome
 from graphwright.service import messages
 from graphwright.service.transfer import CHUNK_BYTES, UNNAMED, Upload
 from graphwright.support import pool
+from graphwright.support.errors import InputError
 
 _FORMAT = b"graphwright result 1\n"
 _HEADER = struct.Struct(f"<{len(_FORMAT)}sI")

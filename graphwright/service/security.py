@@ -13,8 +13,8 @@ from typing import TypeAlias
 
 import grpc
 
-from graphwright.errors import InputError
 from graphwright.support import paths
+from graphwright.support.errors import InputError
 
 File: TypeAlias = str | os.PathLike[str]
 

@@ -18,7 +18,6 @@ import psutil
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from graphwright.errors import InputError, OptimizationError
 from graphwright.protos import service_pb2
 from graphwright.service import results
 from graphwright.service.cache import Cache
@@ -29,8 +28,9 @@ from graphwright.service.monitoring import Monitor, log
 from graphwright.service.security import Address, Credentials
 from graphwright.service.streams import Stream
 from graphwright.support import machine
+from graphwright.support.errors import InputError, OptimizationError
 from graphwright.support.pool import WorkerLimits, WorkerPool
-from graphwright.version import VERSION
+from graphwright.support.version import VERSION
 
 SERVICE = service_pb2.DESCRIPTOR.services_by_name["Optimizer"].full_name
 

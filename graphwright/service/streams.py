@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import grpc
 
-from graphwright.errors import OptimizationError
+from graphwright.support.errors import OptimizationError
 from graphwright.support.pool import TaskCancelledError
 
 Context: TypeAlias = "grpc.aio.ServicerContext[bytes, bytes]"

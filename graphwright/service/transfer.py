@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-from graphwright import limits
-from graphwright.errors import InputError, OptimizationError
 from graphwright.formats import checkpoints, folders, warmup
 from graphwright.formats.bundle import Bundle
 from graphwright.formats.loading import SAVED_MODEL_FILES
 from graphwright.protos.service_pb2 import Chunk
+from graphwright.support import limits
+from graphwright.support.errors import InputError, OptimizationError
 
 CHUNK_BYTES = 2**20
 MAX_FILES = 10_000

@@ -1,1 +1,1 @@
-"""Plumbing that knows nothing of graphs: safe output, paths, standard streams, worker processes."""
+"""Plumbing that knows nothing of graphs: errors, limits, text, safe output, worker processes."""

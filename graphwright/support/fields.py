@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import Message
 
-from graphwright.errors import InputError
 from graphwright.support import schema, text
+from graphwright.support.errors import InputError
 
 M = TypeVar("M", bound=Message)
 

@@ -14,8 +14,8 @@ import os
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 
-from graphwright.errors import InputError, OptimizationError
 from graphwright.support import disk, paths, staging
+from graphwright.support.errors import InputError, OptimizationError
 from graphwright.support.paths import Name
 from graphwright.support.staging import Move
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
-from graphwright.errors import InputError
+from graphwright.support.errors import InputError
 
 Name: TypeAlias = str | os.PathLike[str]
 """A path as the user wrote it. A `Path` would forget a trailing slash."""

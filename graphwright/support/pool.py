@@ -20,7 +20,7 @@ from typing import Any, Self, TypeVar
 
 import psutil
 
-from graphwright.errors import GraphwrightError, OptimizationError
+from graphwright.support.errors import GraphwrightError, OptimizationError
 
 T = TypeVar("T")
 

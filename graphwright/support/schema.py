@@ -6,7 +6,7 @@ from typing import Any
 
 from google.protobuf.message import Message
 
-from graphwright.errors import suggestion
+from graphwright.support.errors import suggestion
 
 _BRIEF = 60
 

@@ -16,9 +16,8 @@ from typing import Any, TypeVar
 from google.protobuf import descriptor_pool, symbol_database, text_format
 from google.protobuf.message import Message
 
-from graphwright import limits
-from graphwright.errors import InputError
-from graphwright.support import schema
+from graphwright.support import limits, schema
+from graphwright.support.errors import InputError
 
 M = TypeVar("M", bound=Message)
 

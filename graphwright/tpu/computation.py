@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from graphwright.analysis.reachability import ancestors
-from graphwright.errors import InputError
+from graphwright.config.option_forms import names
 from graphwright.formats import linking
 from graphwright.ir import Effect, Node, Tensor, Value, dtypes
 from graphwright.ops.collectives import CLUSTER, CrossReplica
 from graphwright.ops.sources import Placeholder
 from graphwright.ops.state import Variable
-from graphwright.option_forms import names
-from graphwright.parallel.clusters import ClusterBuilder
+from graphwright.passes.sharding.clusters import ClusterBuilder
 from graphwright.protos.graph_pb2 import GraphDef
 from graphwright.rewrite import constant
+from graphwright.support.errors import InputError
 from graphwright.tpu.editing import GraphEditor
 
 

@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from graphwright.errors import InputError
+from graphwright.config.option_forms import names
+from graphwright.config.options import Options
 from graphwright.formats import graph_def, linking, loading
 from graphwright.formats.model import Kind
 from graphwright.ir import Graph, Module, Node, Op, Value
 from graphwright.ops import OpTable
-from graphwright.option_forms import names
-from graphwright.options import Options
-from graphwright.parallel import name_patterns
+from graphwright.passes.sharding import name_patterns
 from graphwright.protos.graph_pb2 import GraphDef
 from graphwright.rewrite import Builder, Context, Workspace
+from graphwright.support.errors import InputError
 
 
 class GraphEditor:

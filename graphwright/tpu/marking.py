@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from graphwright.errors import InputError, check_choice
+from graphwright.config.option_forms import names
 from graphwright.ir import Effect, Node, Value, dtypes
 from graphwright.ops import training
 from graphwright.ops.state import OptimizerUpdate, SparseOptimizerUpdate
-from graphwright.ops.traits.kernels import has_kernel
-from graphwright.option_forms import names
+from graphwright.ops.tables.kernels import has_kernel
 from graphwright.protos.graph_pb2 import GraphDef
 from graphwright.rewrite import Builder, edits
+from graphwright.support.errors import InputError, check_choice
 from graphwright.tpu.editing import GraphEditor
 
 Groups = Sequence[Sequence[int]] | None

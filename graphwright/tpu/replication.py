@@ -6,10 +6,10 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from graphwright.errors import InputError, check_choice
 from graphwright.ir import Effect, Node, ShapeAttr, Value, dtypes
 from graphwright.protos.graph_pb2 import GraphDef
 from graphwright.rewrite import Builder
+from graphwright.support.errors import InputError, check_choice
 from graphwright.tpu.computation import Computation, XlaOptions
 
 _LEAST = 2

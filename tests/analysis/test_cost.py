@@ -9,13 +9,13 @@ import pytest
 import tensorflow as tf
 
 import graphwright
-from graphwright import hardware
 from graphwright.analysis.cost import CostModel
+from graphwright.config import hardware
 from graphwright.formats import graph_def
 from graphwright.ops import OpTable
 from graphwright.optimizer import costing
-from graphwright.report import terminal
 from graphwright.service import messages
+from graphwright.tools.report import terminal
 from tests.support.graphs import noise, switch_merge, v1
 
 raw = tf.raw_ops

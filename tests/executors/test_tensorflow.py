@@ -6,11 +6,11 @@ import pytest
 import tensorflow as tf
 
 from graphwright import InputError, executors
-from graphwright.errors import RunError
 from graphwright.executors.interface import CancelledError, MissingOpsError
 from graphwright.executors.program import Program
 from graphwright.executors.setup import Setup
 from graphwright.formats import loading
+from graphwright.support.errors import RunError
 from tests.support.graphs import v1
 
 EXECUTOR = executors.load("tensorflow")

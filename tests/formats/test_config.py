@@ -5,12 +5,12 @@ import pytest
 from google.protobuf import json_format, text_format
 from tensorflow.core.protobuf import config_pb2
 
-from graphwright import limits
-from graphwright.errors import InputError
+from graphwright.config.rewriter_config import read_config
 from graphwright.protos.graph_pb2 import GraphDef
 from graphwright.protos.rewriter_config_pb2 import RewriterConfig
 from graphwright.protos.saved_model_pb2 import MetaGraphDef, SavedModel
-from graphwright.settings.config import read_config
+from graphwright.support import limits
+from graphwright.support.errors import InputError
 
 SETTINGS = """
 constant_folding: OFF

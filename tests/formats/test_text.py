@@ -8,12 +8,11 @@ import tensorflow as tf
 from google.protobuf import text_format
 from tensorflow.core.protobuf import meta_graph_pb2
 
-from graphwright import limits
-from graphwright.errors import InputError
 from graphwright.protos.graph_pb2 import AttrValue, FullTypeDef, GraphDef, NodeDef
 from graphwright.protos.saved_model_pb2 import AssetFileDef, CollectionDef, MetaGraphDef
 from graphwright.protos.tensor_pb2 import TensorProto
-from graphwright.support import text
+from graphwright.support import limits, text
+from graphwright.support.errors import InputError
 
 CLEAN = '# café\nnode {\n  name: "a"\n  op: "NoOp"\n}\n'
 

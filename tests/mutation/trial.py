@@ -11,11 +11,11 @@ from typing import NamedTuple
 import graphwright
 from graphwright.formats import ir_text, loading
 from graphwright.formats.model import Kind, Model, Part
-from graphwright.inspection import reading
 from graphwright.ops import signatures
 from graphwright.optimizer import safety_net
 from graphwright.protos.graph_pb2 import GraphDef
-from graphwright.report import summaries, terminal
+from graphwright.tools.inspection import reading
+from graphwright.tools.report import summaries, terminal
 from tests.mutation.mutations import mutate
 
 _STRICT = {"fail_on_optimizer_errors": True}

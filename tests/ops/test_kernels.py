@@ -4,7 +4,7 @@ from tensorflow.python.util import _pywrap_kernel_registry
 
 from graphwright.ir import Op, dtypes
 from graphwright.ops import make, signatures
-from graphwright.ops.traits.kernels import has_kernel, kernel, kind_of
+from graphwright.ops.tables.kernels import has_kernel, kernel, kind_of
 
 OPS = "AddV2 AvgPool Conv2D Erf Identity LRN MatMul Relu6 Reshape Softmax Switch Tile Unique"
 

@@ -19,7 +19,7 @@ from graphwright.ops import signatures
 from graphwright.ops.control_flow import Merge, NextIteration, Recv
 from graphwright.ops.registry import Misfit
 from graphwright.ops.sources import RequiredInput
-from graphwright.parallel.rules import rule_of
+from graphwright.passes.sharding.rules import rule_of
 
 
 def unversioned(name):

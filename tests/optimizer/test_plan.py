@@ -3,10 +3,10 @@
 import pytest
 
 from graphwright import InputError
+from graphwright.config.options import Options
+from graphwright.config.rewriter_config import read_config
 from graphwright.optimizer.plan import make_plan
-from graphwright.options import Options
 from graphwright.protos.rewriter_config_pb2 import RewriterConfig
-from graphwright.settings.config import read_config
 from tests.support.plain import SAMPLE, const, node, ops, optimize, parse, placeholder
 
 CSE = "common_subgraph_elimination"

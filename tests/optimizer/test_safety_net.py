@@ -3,10 +3,10 @@
 import pytest
 
 import graphwright
-from graphwright.inspection import reasons
 from graphwright.optimizer import advice, costing
-from graphwright.report import scopes, terminal
 from graphwright.service import messages
+from graphwright.tools.inspection import reasons
+from graphwright.tools.report import scopes, terminal
 from tests.support import shell
 from tests.support.plain import SAMPLE, parse
 

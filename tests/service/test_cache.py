@@ -1,6 +1,6 @@
 import shutil
 
-from graphwright.options import Options
+from graphwright.config.options import Options
 from graphwright.protos import service_pb2 as rpc
 from graphwright.service import cache, cache_key
 from graphwright.service.results import WorkItem

@@ -13,12 +13,12 @@ from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
 import graphwright
 from examples import small_mobilenet
-from graphwright.options import Options
+from graphwright.config.messages import options_from_proto, options_to_proto
+from graphwright.config.options import Options
+from graphwright.config.rewriter_config import read_config
 from graphwright.protos import service_pb2 as rpc
 from graphwright.protos.hardware_pb2 import Hardware
 from graphwright.protos.session_config_pb2 import OptimizerOptions
-from graphwright.settings.config import read_config
-from graphwright.settings.messages import options_from_proto, options_to_proto
 from tests.support import calls, shell
 from tests.support.server import ROOT
 

@@ -11,12 +11,12 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from graphwright.analysis.traversal import find_cycle, topological_sort
-from graphwright.errors import InputError
 from graphwright.executors.numpy.interpreter import DEAD, Block
 from graphwright.executors.numpy.state import Suspendable
 from graphwright.ir import Node
 from graphwright.ir.graph import is_back_edge
 from graphwright.ops.control_flow import Enter, Exit, Merge, NextIteration
+from graphwright.support.errors import InputError
 
 Unit: TypeAlias = "Node | Frame"
 

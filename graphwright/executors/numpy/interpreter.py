@@ -8,7 +8,6 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from graphwright.errors import GraphwrightError, RunError
 from graphwright.executors.interface import CancelledError
 from graphwright.executors.numpy.state import (
     SessionState,
@@ -16,6 +15,7 @@ from graphwright.executors.numpy.state import (
     VariableBuffer,
     is_exclusive,
 )
+from graphwright.support.errors import GraphwrightError, RunError
 
 DEAD: Any = type("Dead", (), {})()
 """What a branch that is not taken computes."""

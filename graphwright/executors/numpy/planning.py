@@ -7,7 +7,6 @@ from collections.abc import Callable, Container, Hashable, Sequence
 from typing import Any, TypeAlias
 
 from graphwright.analysis.subgraph import FunctionBodies, Subgraph
-from graphwright.errors import InputError
 from graphwright.executors import host_arrays
 from graphwright.executors.numpy import frames, kernels
 from graphwright.executors.numpy.frames import Frame
@@ -15,6 +14,7 @@ from graphwright.executors.numpy.interpreter import Block, Instruction
 from graphwright.executors.numpy.state import Callee, KernelContext, SessionState
 from graphwright.ir import Effect, FunctionRef, Node, Op, Value
 from graphwright.ops.control_flow import Enter, Switch
+from graphwright.support.errors import InputError
 
 Key: TypeAlias = Hashable
 """What a slot holds: a `Value`, a `Node` for the fact that it has run, or a `_carried` value."""

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from graphwright.analysis.subgraph import Subgraph
-from graphwright.errors import InputError, RunError
 from graphwright.executors import feeding, host_arrays
 from graphwright.executors.interface import Executable, Executor, ExecutorSession
 from graphwright.executors.numpy import kernels
@@ -23,6 +22,7 @@ from graphwright.executors.setup import Device, MemoryStats, Setup, logical_cpus
 from graphwright.ir import Array, Node, Value, dtypes
 from graphwright.ops.state import Variable
 from graphwright.ops.strings import as_bytes
+from graphwright.support.errors import InputError, RunError
 
 
 class NumpyExecutor(Executor):

@@ -12,11 +12,11 @@ from typing import Any, TypeAlias, TypeVar, cast
 
 import numpy as np
 
-from graphwright.errors import RunError
 from graphwright.executors.setup import MemoryStats
 from graphwright.ir import Array, FunctionRef, Node
 from graphwright.ops.resource_keys import is_anonymous, resource_key
 from graphwright.ops.strict import relaxed
+from graphwright.support.errors import RunError
 
 _NEGLIGIBLE_BYTES = 256
 

@@ -11,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import io_callback
 
-from graphwright.errors import RunError
 from graphwright.executors.xla import derivatives, staging, x64
 from graphwright.executors.xla.arrays import abstract, is_known, is_static
 from graphwright.executors.xla.table import Site
@@ -21,6 +20,7 @@ from graphwright.ops.families import Indexing
 from graphwright.ops.generators import Range
 from graphwright.ops.runtime import TableRead
 from graphwright.ops.state import VariableGather
+from graphwright.support.errors import RunError
 
 if TYPE_CHECKING:
     from graphwright.executors.xla.tracing import TraceContext

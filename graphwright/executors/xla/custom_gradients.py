@@ -15,7 +15,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from graphwright.analysis.subgraph import Subgraph
-from graphwright.errors import RunError
 from graphwright.executors.xla import callbacks, derivatives, staging
 from graphwright.executors.xla.arrays import is_inexact
 from graphwright.executors.xla.schedule import TraceSchedule
@@ -30,6 +29,7 @@ from graphwright.executors.xla.values import (
 from graphwright.formats.gradients import Returned, StoredGradient
 from graphwright.ir import FunctionRef, Node, Op, Value
 from graphwright.ops.control_flow import Call
+from graphwright.support.errors import RunError
 
 if TYPE_CHECKING:
     from graphwright.executors.xla.tracing import Trace

@@ -14,9 +14,9 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
-from graphwright.errors import RunError
 from graphwright.executors.xla.arrays import is_inexact
 from graphwright.executors.xla.values import Operand, Traced
+from graphwright.support.errors import RunError
 
 Function = Callable[..., Traced]
 

@@ -16,7 +16,6 @@ from jax.experimental import multihost_utils
 from jax.extend import backend
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from graphwright.errors import InputError, RunError
 from graphwright.executors.placement import Placement, cluster_size, with_enough_cpus
 from graphwright.executors.program import Program
 from graphwright.executors.setup import Device, Hosts, Setup
@@ -26,6 +25,7 @@ from graphwright.executors.xla.step import TracedStep
 from graphwright.executors.xla.transfers import Location
 from graphwright.executors.xla.values import REPLICAS
 from graphwright.ir import Array, Effect, Module, Node, dtypes
+from graphwright.support.errors import InputError, RunError
 
 _joined: list[Hosts] = []
 

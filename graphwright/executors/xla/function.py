@@ -13,7 +13,6 @@ import numpy as np
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from graphwright.analysis.subgraph import Subgraph
-from graphwright.errors import InputError, RunError, suggestion
 from graphwright.executors.interface import MissingOpsError
 from graphwright.executors.placement import cluster_size
 from graphwright.executors.program import Program
@@ -33,6 +32,7 @@ from graphwright.executors.xla.values import (
 )
 from graphwright.ir import Array, Module, Value
 from graphwright.ops.strings import as_bytes
+from graphwright.support.errors import InputError, RunError, suggestion
 
 
 def _pure_step(

@@ -15,7 +15,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import SingleDeviceSharding
 
-from graphwright.errors import RunError
 from graphwright.executors.xla import staging, transfers
 from graphwright.executors.xla.arrays import abstract, is_static
 from graphwright.executors.xla.schedule import Rendezvous, TraceSchedule
@@ -24,6 +23,7 @@ from graphwright.executors.xla.tracing import Trace
 from graphwright.executors.xla.transfers import Location
 from graphwright.executors.xla.values import ENTROPY, FAILURE, Handle, Operand, Traced
 from graphwright.ir import Node
+from graphwright.support.errors import RunError
 
 
 class _Segment(NamedTuple):

@@ -11,7 +11,6 @@ import jax
 import numpy as np
 
 from graphwright.analysis.subgraph import Subgraph
-from graphwright.errors import InputError, PeerError, RunError
 from graphwright.executors.interface import CancelledError, Executable, Executor, ExecutorSession
 from graphwright.executors.program import Program
 from graphwright.executors.setup import Device, MemoryStats, Setup
@@ -27,6 +26,7 @@ from graphwright.ir import Array, Node, Value
 from graphwright.ops.collectives import Collective
 from graphwright.ops.random import Sample
 from graphwright.ops.resource_keys import is_anonymous
+from graphwright.support.errors import InputError, PeerError, RunError
 
 _MAX_COMPILED_IN_ELEMENTS = 1024
 """Larger constants are arguments: XLA takes long over them, and would keep a copy."""

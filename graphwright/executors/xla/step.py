@@ -10,7 +10,6 @@ import numpy as np
 
 from graphwright.analysis import collectives
 from graphwright.analysis.subgraph import Subgraph
-from graphwright.errors import InputError, RunError
 from graphwright.executors import feeding
 from graphwright.executors.xla import custom_gradients, lowerings  # noqa: F401 (it fills the table)
 from graphwright.executors.xla.arrays import is_float, is_known
@@ -30,6 +29,7 @@ from graphwright.ir import Array, Tensor
 from graphwright.ir.graph import topological_order
 from graphwright.ops.random import Sample
 from graphwright.ops.state import Variable
+from graphwright.support.errors import InputError, RunError
 
 _SMALL = 16
 """The most elements of a value that is compiled in because a shape needs it."""

@@ -14,7 +14,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from graphwright.errors import RunError
 from graphwright.executors.interface import CancelledError
 from graphwright.executors.xla import callbacks, clusters, custom_gradients, derivatives, staging
 from graphwright.executors.xla.arrays import is_inexact, is_known, is_static
@@ -32,6 +31,7 @@ from graphwright.formats.gradients import StoredGradient
 from graphwright.ir import Effect, FunctionRef, Graph, Node, Op, Unsupported, Value
 from graphwright.ops.control_flow import DirectCall, Merge
 from graphwright.ops.sources import Identity, IdentityN
+from graphwright.support.errors import RunError
 
 _MAX_FOLDED_ELEMENTS = 1024
 _MAX_CALL_DEPTH = 64

@@ -8,8 +8,8 @@ from graphwright.ir import Effect, Function, Node
 from graphwright.ops.control_flow import Call
 from graphwright.ops.portability import Requirement, requirement
 from graphwright.passes.functions import copying, inlining
-from graphwright.phrases import scaled
 from graphwright.rewrite import Context
+from graphwright.support.phrases import scaled
 
 _RUNTIME_MARKS = "_tf_data_function", "executor_type"
 _XLA_MARKS = "_XlaMustCompile", "_XlaCompile"

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from graphwright import limits
 from graphwright.formats import functions
 from graphwright.ir import Function, FunctionRef, Node, Op, Value
 from graphwright.ops.control_flow import Call, DirectCall
 from graphwright.passes.functions import callees, copying
 from graphwright.rewrite import EXACT, Context, Workspace, declare, edits
+from graphwright.support import limits
 
 CALL_LIBRARY_GRADIENT = declare(
     "call_library_gradient", EXACT, "A SymbolicGradient calls the library's gradient function."

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 
-from graphwright import hardware
+from graphwright.config import hardware
 from graphwright.ir import Graph, Node, Op, dtypes
 from graphwright.ops.bias import FormattedBias
 from graphwright.ops.convolution import Convolution, ForwardConvolution
@@ -12,8 +12,8 @@ from graphwright.ops.families import Formatted
 from graphwright.ops.fused import Fused
 from graphwright.ops.normalization import BatchNorm
 from graphwright.ops.pooling import Pooling
-from graphwright.ops.traits import kernels
-from graphwright.ops.traits.kernels import TENSOR_CORES_SINCE
+from graphwright.ops.tables import kernels
+from graphwright.ops.tables.kernels import TENSOR_CORES_SINCE
 from graphwright.passes.layout.permutations import permutation_of
 from graphwright.protos.rewriter_config_pb2 import RewriterConfig
 from graphwright.rewrite import Workspace

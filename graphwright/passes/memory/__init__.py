@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from graphwright.ir import Node
 from graphwright.ops.sources import Swap
-from graphwright.ops.traits import kernels
+from graphwright.ops.tables import kernels
 from graphwright.passes.memory.techniques import Techniques, has_hint
 from graphwright.rewrite import EXACT, Context, declare, edits
 

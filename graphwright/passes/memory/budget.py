@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from graphwright.analysis import guesses
 from graphwright.analysis.cost import CostModel, Estimate
+from graphwright.config.options import Options
 from graphwright.ir import TensorType
 from graphwright.ir.sizes import MOST, Types
 from graphwright.ops.sources import Placeholder
-from graphwright.options import Options
 from graphwright.rewrite import Context
 
 _USABLE = 0.8

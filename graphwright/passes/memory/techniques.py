@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from graphwright.ir import Node, Op
-from graphwright.ops.traits import kernels
+from graphwright.ops.tables import kernels
 from graphwright.protos.rewriter_config_pb2 import RewriterConfig as Level
 from graphwright.rewrite import EXACT, Context, declare
 

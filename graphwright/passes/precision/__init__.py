@@ -7,9 +7,9 @@ from __future__ import annotations
 
 import re
 
-from graphwright import hardware
+from graphwright.config import hardware
 from graphwright.ir import DType, Node, Op, dtypes
-from graphwright.ops.traits.kernels import TENSOR_CORES_SINCE
+from graphwright.ops.tables.kernels import TENSOR_CORES_SINCE
 from graphwright.passes.precision import arguments, choice, emulation, retyping, widening
 from graphwright.passes.precision.eligibility import Eligibility, Narrowing
 from graphwright.rewrite import LOSSY, Context, Rule, declare, edits

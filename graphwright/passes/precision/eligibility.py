@@ -12,7 +12,7 @@ from graphwright.analysis.traversal import closure
 from graphwright.ir import DType, Effect, Node, Op, Role, Tensor, dtypes
 from graphwright.ir.traits import ALLOW, CLEAR, DENY, INFER, PrecisionClass
 from graphwright.ops.registry import disallowed_type
-from graphwright.ops.traits import kernels
+from graphwright.ops.tables import kernels
 from graphwright.passes.precision import retyping
 from graphwright.rewrite import Context, Workspace, constant
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from graphwright.ir import Node, Op, Value, dtypes, shapes
 from graphwright.ops import signatures
-from graphwright.ops.traits import releases
+from graphwright.ops.tables import releases
 from graphwright.passes.arithmetic import activations, gelu, layers
 from graphwright.passes.remap import kernels, placement
 from graphwright.rewrite import ROUNDING, Builder, Feature, Replacement, edits, rule

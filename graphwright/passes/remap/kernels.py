@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from graphwright import hardware
+from graphwright.config import hardware
 from graphwright.ir import Node, Op, dtypes
 from graphwright.ops.convolution import Convolution
 from graphwright.ops.fused import FusedProduct
-from graphwright.ops.traits.kernels import kind_of
+from graphwright.ops.tables.kernels import kind_of
 from graphwright.passes.arithmetic import layers
 from graphwright.rewrite import Context, Feature
 

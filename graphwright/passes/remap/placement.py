@@ -9,7 +9,7 @@ from collections import defaultdict
 
 from graphwright.ir import Node
 from graphwright.ops.fused import Fused
-from graphwright.ops.traits.kernels import HOST, host_of, kind_of
+from graphwright.ops.tables.kernels import HOST, host_of, kind_of
 from graphwright.rewrite import Context, edits
 
 _PLACED = "_placed_for_kernel"

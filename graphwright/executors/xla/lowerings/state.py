@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from graphwright.errors import InputError
 from graphwright.executors import host_arrays
 from graphwright.executors.xla import callbacks
 from graphwright.executors.xla.arrays import as_traced, ints, known
@@ -20,6 +19,7 @@ from graphwright.ir import Array, shapes
 from graphwright.ops import names_of, random, training
 from graphwright.ops.families import ADD
 from graphwright.ops.state import Variable, VariableGather, VariableScatter
+from graphwright.support.errors import InputError
 
 _MAX_LITERAL_ELEMENTS = 1024
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from graphwright.analysis import compilation
 from graphwright.ir import Array, Function, Taint, Tensor, Value, dtypes, shapes
-from graphwright.ops.traits.kernels import has_kernel
+from graphwright.ops.tables.kernels import has_kernel
 from graphwright.passes.loops.recurrent.cells import Cell, recognize
 from graphwright.passes.loops.recurrent.loop import Loop, operands
 from graphwright.passes.remap import kernels

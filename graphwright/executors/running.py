@@ -1,0 +1,179 @@
+"""The run-time context: where models run, the sessions that run them, and `to_jax`."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from concurrent import futures
+from typing import TYPE_CHECKING, Any, Self
+
+from graphwright import executors
+from graphwright.config.option_forms import names
+from graphwright.executors import feeding
+from graphwright.executors.interface import CancelledError, ExecutorSession
+from graphwright.executors.program import Program
+from graphwright.executors.setup import Device, Hosts, MemoryStats, Setup
+from graphwright.formats import loading
+from graphwright.ir import Array
+from graphwright.support.errors import InputError
+
+if TYPE_CHECKING:
+    from graphwright.executors.xla.function import JaxFunction
+
+
+class Runtime:
+    """An executor, and how it uses the machine's devices. See docs/running.md."""
+
+    def __init__(
+        self,
+        executor: str = "numpy",
+        *,
+        device: str = "cpu",
+        cpu_devices: int = 1,
+        absent_device: str = "warn",
+        log_placement: Callable[[str, str], None] | None = None,
+        hosts: Hosts | None = None,
+    ) -> None:
+        self._setup = Setup(device, cpu_devices, None, absent_device, log_placement, hosts=hosts)
+        self._executor = executors.load(executor)
+
+    def devices(self) -> list[Device]:
+        """List the devices that the executor can use."""
+        return self._executor.devices(self._setup)
+
+    def load(
+        self,
+        source: Any,
+        *,
+        checkpoint: str | os.PathLike[str] | None = None,
+        tags: Iterable[str] = (),
+        initializers: Iterable[str] = (),
+    ) -> Session:
+        """Open a session: restore the variables, and run the model's initializers and these."""
+        model = loading.load(source).with_checkpoint(checkpoint)
+        program = Program.of(model, names(tags, "tags"), names(initializers, "initializers"))
+        return self._start(program)
+
+    def _require(self, program: Program, feeds: Iterable[str], fetches: Iterable[str]) -> None:
+        self._executor.require_ops(program, feeds, fetches)
+
+    def _start(self, program: Program) -> Session:
+        feeding.check_names(program, program.initializers, "run")
+        return Session(program, self._executor.start(program, self._setup))
+
+
+class Run:
+    """A run in the background."""
+
+    def __init__(self, future: futures.Future[list[Any]], cancelled: threading.Event) -> None:
+        self._future, self._cancelled = future, cancelled
+
+    def done(self) -> bool:
+        """Whether the run has finished, failed or been cancelled."""
+        return self._future.done()
+
+    def cancel(self) -> None:
+        """Stop the run. Updates of variables that it has made by then may stay."""
+        self._cancelled.set()
+
+    def result(self, timeout: float | None = None) -> list[Any]:
+        """Wait for the fetches. Raises the run's error, `CancelledError` or `TimeoutError`."""
+        return self._future.result(timeout)
+
+
+class Session:
+    """A loaded model. Its variables last from run to run."""
+
+    def __init__(self, program: Program, session: ExecutorSession) -> None:
+        self._program, self._session = program, session
+        self._background = futures.ThreadPoolExecutor(1, "graphwright")
+        self._pending: set[threading.Event] = set()
+        self._is_closed = False
+
+    def run(self, feeds: Mapping[str, Any], fetches: Iterable[str]) -> list[Any]:
+        """Compute an array for each fetch, or None for `^node` and a node without outputs."""
+        return self._session.run(*self._checked(feeds, fetches))
+
+    def start(self, feeds: Mapping[str, Any], fetches: Iterable[str]) -> Run:
+        """Queue a run in the background. Leave its feeds unchanged until it is done."""
+        request, cancelled = self._checked(feeds, fetches), threading.Event()
+
+        def work() -> list[Any]:
+            try:
+                if cancelled.is_set():
+                    raise CancelledError
+                return self._session.run(*request, cancelled)
+            finally:
+                self._pending.discard(cancelled)
+
+        self._pending.add(cancelled)
+        return Run(self._background.submit(work), cancelled)
+
+    def _checked(
+        self, feeds: Mapping[str, Any], fetches: Iterable[str]
+    ) -> tuple[dict[str, Any], tuple[str, ...]]:
+        if self._is_closed:
+            raise InputError("the session is closed")
+        program, wanted = self._program, names(fetches, "fetches")
+        feeding.check_names(program, wanted, "fetch")
+        return feeding.converted(program, feeds), wanted
+
+    def variables(self) -> dict[str, Array]:
+        """Copy the initialized variables, by node name."""
+        return self._session.variables()
+
+    def memory(self) -> MemoryStats:
+        """Report the current and the peak memory use, as the executor counts it."""
+        return self._session.memory()
+
+    def close(self) -> None:
+        """Cancel the runs in progress, and release the session's memory."""
+        self._is_closed = True
+        for cancelled in list(self._pending):
+            cancelled.set()
+        self._background.shutdown()
+        self._session.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def to_jax(
+    source: Any,
+    feeds: Iterable[str],
+    fetches: Iterable[str],
+    *,
+    checkpoint: str | os.PathLike[str] | None = None,
+    tags: Iterable[str] = (),
+    initializers: Iterable[str] = (),
+    ordered: bool = False,
+    check_indices: bool = True,
+    host: str = "numpy",
+    host_results: Mapping[str, Any] | None = None,
+) -> JaxFunction:
+    """Make a function of the feeds that returns a tuple of the fetches. See docs/jax.md.
+
+    With `ordered`, prints and assertions keep their order. An op with no lowering runs on the
+    executor `host`; `host_results` gives the `jax.ShapeDtypeStruct`s of such a node, by its name.
+    Without `check_indices`, a bad index or divisor is not an error, as on TensorFlow's GPU.
+    """
+    for executor in ("xla", host):
+        executors.require(executor)
+    model = loading.load(source).with_checkpoint(checkpoint)
+    program = Program.of(model, names(tags, "tags"), names(initializers, "initializers"))
+    subgraph = program.subgraph(names(feeds, "feeds"), names(fetches, "fetches"))
+    from graphwright.executors.xla.function import JaxFunction
+    from graphwright.executors.xla.tracing import TraceOptions
+
+    options = TraceOptions(
+        check_indices,
+        orders_effects=ordered,
+        calls_back=True,
+        host_results=host_results or {},
+        gradients=program.custom_gradients,
+    )
+    return JaxFunction(program, subgraph, options, host)

@@ -1,0 +1,108 @@
+"""Reductions, products and lookups: the ops that give partial results."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator
+
+from graphwright.ir import Node, Value, shapes
+from graphwright.ops.reductions import Reduction
+from graphwright.ops.registry import names_of, versions
+from graphwright.passes.sharding.replica import ReplicaBuilder
+from graphwright.passes.sharding.rules import table
+from graphwright.passes.sharding.rules.table import along, axes, ints, rule, shape, without
+from graphwright.passes.sharding.shardings import (
+    PARTIAL_SUM,
+    REPLICATED,
+    Partial,
+    Sharded,
+    Strategy,
+)
+
+
+@rule(*names_of(Reduction))
+def _reduce(node: Node) -> Iterator[Strategy]:
+    def share_of_mean(b: ReplicaBuilder, *operands: Value) -> Value:
+        return b.RealDiv(b.same(*operands), b.const(b.count))
+
+    op, rank = node.op, len(shape(node.inputs[0]))
+    assert isinstance(op, Reduction)
+    reduced = {shapes.normalize_axis(axis, rank) for axis in ints(node.inputs[1])}
+    kept = [axis for axis in range(rank) if axis not in reduced or node.op.attr("keep_dims")]
+    if op.name == "Sum":
+        yield table.linear(node)
+    for axis in range(rank):
+        if axis not in reduced:
+            yield Strategy([Sharded(axis), REPLICATED], [Sharded(kept.index(axis))])
+        elif not op.is_average:
+            yield Strategy([Sharded(axis), REPLICATED], [Partial(op.combiner)])
+        elif node.outputs[0].dtype.is_float:
+            yield Strategy([Sharded(axis), REPLICATED], [PARTIAL_SUM], share_of_mean)
+
+
+@rule("L2Loss")
+def _sum_squares(node: Node) -> Iterator[Strategy]:
+    return along(node, [axes(node.inputs[0])], [()])
+
+
+@rule("ArgMax", "ArgMin")
+def _find_extreme(node: Node) -> Iterator[Strategy]:
+    labels = axes(node.inputs[0])
+    labels = without(labels, table.axis_in(node.inputs[1], len(labels)))
+    return along(node, [labels], [[label for label in labels if label is not None]])
+
+
+@rule("MatMul", *versions("BatchMatMul"))
+def _multiply(node: Node) -> Iterator[Strategy]:
+    op, batch = node.op, axes(node.outputs[0])[:-2]
+    left = "ki" if op.attr("transpose_a") or op.attr("adj_x") else "ik"
+    right = "jk" if op.attr("transpose_b") or op.attr("adj_y") else "kj"
+    a, b = (batch[len(batch) + 2 - len(shape(x)) :] for x in node.inputs)
+    return along(node, [[*a, *left], [*b, *right]], [[*batch, *"ij"]])
+
+
+@rule("Einsum")
+def _einsum(node: Node) -> Iterator[Strategy]:
+    def labels(term: str, value: Value) -> list[Hashable]:
+        before, _, after = term.partition("...")
+        count = len(shape(value)) - len(before) - len(after)
+        return [*before, *range(-count, 0), *after]
+
+    terms, _, result = node.op.attr("equation").partition("->")
+    operands = list(map(labels, terms.split(","), node.inputs))
+    results = [labels(result, node.outputs[0])]
+    is_plain = all(len(set(each)) == len(each) for each in (*operands, *results))
+    return along(node, operands, results) if is_plain else iter(())
+
+
+@rule("GatherV2", "Gather", "ResourceGather")
+def _gather(node: Node) -> Iterator[Strategy]:
+    def from_own_rows(b: ReplicaBuilder, params: Value, where: Value, *rest: Value) -> Value:
+        """Other replicas' rows count as zeros. An index that no replica has still fails."""
+        assert isinstance(rows, int)
+        zero, size = b.const(0, where.dtype), b.const(rows, where.dtype)
+        own = b.const(rows // b.count, where.dtype)
+        local = b.Sub(where, b.Mul(b.cast(b.number(), where.dtype), own))
+        is_own = b.LogicalAnd(b.GreaterEqual(local, zero), b.Less(local, own))
+        exists = b.LogicalAnd(b.GreaterEqual(where, zero), b.Less(where, size))
+        found = b.same(params, b.SelectV2(is_own, local, b.SelectV2(exists, zero, where)), *rest)
+        for _ in labels[axis + 1 :]:
+            is_own = b.ExpandDims(is_own, b.indices(-1))
+        return b.SelectV2(is_own, found, b.const(0))
+
+    labels, batch = axes(node.inputs[0]), node.op.attr("batch_dims") or 0
+    axis = table.axis_in(node.inputs[2], len(labels)) if len(node.inputs) > 2 else batch
+    if batch < 0:
+        return
+    where = [*labels[:batch], *(f"index {i}" for i in axes(node.inputs[1])[batch:])]
+    result = [*labels[:axis], *where[batch:], *labels[axis + 1 :]]
+    yield from along(node, [without(labels, axis), where], [result])
+    rows = shape(node.inputs[0])[axis]
+    if not batch and isinstance(rows, int) and node.outputs[0].dtype.is_float:
+        takes = [Sharded(axis), *[REPLICATED] * (len(node.inputs) - 1)]
+        yield Strategy(takes, [PARTIAL_SUM], from_own_rows)
+
+
+@rule("UnsortedSegmentSum")
+def _sum_segments(node: Node) -> Iterator[Strategy]:
+    labels, segments = axes(node.inputs[0]), axes(node.inputs[1])
+    return along(node, [labels, segments], [[None, *labels[len(segments) :]]])

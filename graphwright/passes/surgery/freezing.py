@@ -1,0 +1,245 @@
+"""Turns the variables that are only read into constants.
+
+A variable that stays gets its value from a constant, by an initializer. So a frozen model needs no
+checkpoint, unless its weights are too large for one protobuf message.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from graphwright.analysis import calls
+from graphwright.analysis.reachability import ancestors
+from graphwright.formats import restoring, startup, wire
+from graphwright.formats.checkpoints import Saved
+from graphwright.formats.restoring import Source
+from graphwright.ir import DType, Node, ShapeAttr, Tensor, dtypes
+from graphwright.ops.resource_keys import ResourceKey
+from graphwright.ops.state import Variable, VariableUpdate
+from graphwright.passes.surgery import extraction
+from graphwright.passes.surgery.context import EditContext
+from graphwright.passes.surgery.handles import ByValueConverter, HandleTracker, Held
+from graphwright.protos.saved_model_pb2 import SaverDef
+from graphwright.rewrite import EXACT, declare, edits
+from graphwright.support import limits
+from graphwright.support.errors import InputError
+from graphwright.support.phrases import listing, scaled
+
+FREEZE_VARIABLE = declare(
+    "freeze_variable", EXACT, "A variable becomes a constant of its saved value."
+)
+_USABLE = 15 / 16
+"""The share of a message's greatest size to fill. The rest is room for what the passes add."""
+_USED_ONCE_SPLIT = 1 / 16
+"""A model that needs a checkpoint anyway loads far faster from there."""
+_TOO_LARGE = "with the others it would pass protobuf's limit of 2 GiB"
+
+
+class _SavedResource(NamedTuple):
+    """A variable and its value, or a mutable table and its keys and values."""
+
+    node: Node
+    sources: tuple[Source, ...]
+    dtypes: tuple[DType, ...]
+    size: int
+
+
+def freeze(edit: EditContext) -> None:
+    """Make constants of the variables that are only read, and initializers for the others."""
+    saved, tracker = edit.saved, HandleTracker(edit.module)
+    assert saved is not None
+    aliases: dict[ResourceKey, list[Node]] = defaultdict(list)
+    for node in edit.graph.nodes.values():
+        if key := extraction.key_of(node):
+            aliases[key].append(node)
+    names = startup.main_ops(edit.header) + startup.listed(edit.header, startup.TABLE_INITIALIZERS)
+    loading = ancestors(edit.graph.nodes[name] for name in names)
+    at_load = extraction.touched_by(calls.CallGraph(edit.module), loading)
+    reasons = _reasons_to_stay(edit, tracker, aliases)
+    states = {
+        key: state
+        for key, nodes in aliases.items()
+        if (state := _saved_resource(edit, saved, nodes, key in at_load and key in reasons))
+    }
+    checkpointed = _too_large(edit, states)
+    reasons = dict.fromkeys(checkpointed, _TOO_LARGE) | reasons
+    # An initializer that touches saved contents must run after they are set, as after a saver.
+    checkpointed += (key for key in states if key in reasons and key in at_load)
+    checkpointed += (key for key in states if any(t.numpy is None for t in states[key].dtypes))
+    checkpointed = list(dict.fromkeys(checkpointed))
+    _check_fits_output(edit, [states[key] for key in checkpointed])
+
+    held: Held = {}
+    setters = []
+    for key, state in states.items():
+        if key in checkpointed:
+            continue
+        values = [Tensor.of(saved.read(each, state.node.name)) for each in state.sources]
+        if key in reasons or not isinstance(state.node.op, Variable):
+            setters.append(restoring.set_to(edit.graph, state.node, values, edit.ops))
+            continue
+        for node in aliases[key]:
+            held[node.outputs[0]] = values[0].dtype, ShapeAttr(values[0].shape)
+            edit.graph.set_op(node, edit.ops.constant(values[0]))
+    if frozen := [value.node for value in held]:
+        ByValueConverter(edit.context.workspace, tracker).convert(edit.graph, held)
+        _release_colocated(edit, frozen)
+        calls.drop_unneeded(edit.module)
+        edit.context.record(FREEZE_VARIABLE, *frozen)
+        size = sum(value.stored_bytes for value in {node.op.attrs["value"] for node in frozen})
+        edit.note(
+            f"{scaled(size, 'B')} of variables became constants, which count as the graph's bytes"
+        )
+    if checkpointed:
+        _add_saver(edit, [states[key] for key in checkpointed])
+    extraction.run_at_load(edit, setters)
+    _explain(edit, {aliases[key][0]: reason for key, reason in reasons.items()})
+
+
+def _reasons_to_stay(
+    edit: EditContext, tracker: HandleTracker, aliases: dict[ResourceKey, list[Node]]
+) -> dict[ResourceKey, str]:
+    call_graph = calls.CallGraph(edit.module)
+    ops = {node.op for node in edit.graph.nodes.values()}
+    named_inside = {extraction.key_of(node) for op in ops for node in call_graph.inner_nodes(op)}
+    interface = set(extraction.interface_nodes(edit))
+    reasons = {}
+    for key, nodes in aliases.items():
+        for node in (node for node in nodes if isinstance(node.op, Variable)):
+            values, escape = tracker.follow(node.outputs[0])
+            # A loop returns every handle that it takes, but is fetched for its other results.
+            exposed = (value.node in interface and len(value.node.outputs) == 1 for value in values)
+            if escape is not None:
+                does = "writes it" if escape.op.is_written_as(VariableUpdate) else "takes it whole"
+                reasons[key] = f"{escape.op.name} {does}"
+            elif key in named_inside:
+                reasons[key] = "a function refers to it by its name"
+            elif node.op.name == "VarHandleOp" and any(exposed):
+                reasons[key] = "its handle is an input or an output"
+    return reasons
+
+
+def _saved_resource(
+    edit: EditContext, saved: Saved, aliases: list[Node], is_initialized: bool
+) -> _SavedResource | None:
+    """Find what the checkpoint holds for a resource. Raise if the graph needs something else."""
+    for node in aliases:
+        if node.name in saved:
+            saved.shape(node.name)
+        if sources := saved.sources(node.name):
+            size = sum(saved.size(source, node.name) for source in sources)
+            types = tuple(saved.bundle.dtype(source.key) for source in sources)
+            return _SavedResource(node, sources, types, size)
+    node = aliases[0]
+    if node.name in saved.restored.others:
+        raise InputError(
+            f"cannot freeze it: its saver restores {node.name!r} ({node.op.name}) in a way that "
+            "graphwright cannot follow"
+        )
+    if not isinstance(node.op, Variable) or is_initialized:
+        return None
+    if saved.prefix is None:
+        raise InputError(
+            f"freezing needs the value of the variable {node.name!r}; give --checkpoint"
+        )
+    raise InputError(
+        f"{saved.bundle.index}: it has no value for the variable {node.name!r}. "
+        "Is it another model's checkpoint?"
+    )
+
+
+def _too_large(edit: EditContext, states: dict[ResourceKey, _SavedResource]) -> list[ResourceKey]:
+    """List the largest resources, if not all fit in one message. No weight is read."""
+    size = sum(wire.size(part.graph) for part in edit.model.parts)
+    if size + sum(state.size for state in states.values()) <= _USABLE * limits.MAX_MESSAGE_BYTES:
+        return []
+    ordered = sorted(states, key=lambda key: states[key].size)
+    room = _USED_ONCE_SPLIT * limits.MAX_MESSAGE_BYTES
+    return [key for key in ordered if (size := size + states[key].size) > room]
+
+
+def _check_fits_output(edit: EditContext, checkpointed: list[_SavedResource]) -> None:
+    if edit.is_for_one_file and checkpointed:
+        names = [state.node.name for state in checkpointed]
+        size = sum(state.size for state in checkpointed)
+        raise InputError(
+            f"one file, of at most 2 GiB, cannot hold it: {scaled(size, 'B')} must stay in a "
+            f"checkpoint ({listing(names, 3)}). Name a folder as the output"
+        )
+    if edit.is_for_one_file and edit.model.folder and edit.header.asset_file_def:
+        files = listing([asset.filename for asset in edit.header.asset_file_def], 3)
+        raise InputError(f"it needs its assets ({files}), so name a folder as the output")
+
+
+def _release_colocated(edit: EditContext, frozen: list[Node]) -> None:
+    """Drop the colocation constraints that name a frozen variable."""
+    gone = {f"loc:@{node.name}" for node in frozen}
+    for node in edit.graph.nodes.values():
+        groups = node.op.colocation_groups
+        if node.op.signature and not gone.isdisjoint(groups):
+            others = tuple(group for group in groups if group not in gone)
+            edits.set_attrs(edit.context, node, _class=others or None)
+
+
+def _explain(edit: EditContext, reasons: dict[Node, str]) -> None:
+    for node, reason in reasons.items():
+        edit.context.skip(node, f"it stays a variable, as {reason}")
+    if initializers := startup.initializers(edit.header):
+        edit.note(
+            f"Run the node {initializers[0]} once before the first request. A SavedModel's loader "
+            + ("does that itself" if startup.main_ops(edit.header) else "may leave that to you")
+        )
+
+
+def _add_saver(edit: EditContext, states: Sequence[_SavedResource]) -> None:
+    """Add the nodes that save and restore just these resources, under their old keys."""
+    default = _strings(edit, "save/filename", b"model")
+    path = edit.add(
+        "save/Const", "PlaceholderWithDefault", default, dtype=dtypes.STRING, shape=ShapeAttr(())
+    )
+    setters = []
+    for state in states:
+        where = _keys_and_slices(edit, state.sources)
+        restore = edit.add("save/RestoreV2", "RestoreV2", path, *where, dtypes=state.dtypes)
+        op = restoring.setter(state.node, state.dtypes, edit.ops)
+        inputs = [*state.node.outputs, *restore.outputs]
+        name, device = f"{state.node.name}/restore", state.node.device
+        setters.append(edit.graph.add(name, op, inputs, (), device))
+    restore_all = edit.add("save/restore_all", "NoOp")
+    edit.graph.set_controls(restore_all, setters)
+
+    sources = [source for state in states for source in state.sources]
+    contents = [_getter(edit, state) for state in states]
+    types = tuple(dtype for state in states for dtype in state.dtypes)
+    where = _keys_and_slices(edit, sources)
+    save = edit.add("save/SaveV2", "SaveV2", path, *where, *contents, dtypes=types)
+    saved = edit.add("save/control_dependency", "Identity", path, T=dtypes.STRING)
+    edit.graph.set_controls(saved, [save])
+    saver = edit.header.saver_def
+    saver.filename_tensor_name, saver.save_tensor_name = f"{path.name}:0", f"{saved.name}:0"
+    saver.restore_op_name, saver.version = restore_all.name, SaverDef.V2
+    edit.kept_keys = sorted({source.key for source in sources})
+
+
+def _strings(edit: EditContext, name: str, texts: bytes | list[bytes]) -> Node:
+    tensor = Tensor.of(np.array(texts, object), dtypes.STRING)
+    return edit.graph.add(name, edit.ops.constant(tensor))
+
+
+def _keys_and_slices(edit: EditContext, sources: Sequence[Source]) -> list[Node]:
+    encoded = [[text.encode(errors="surrogateescape") for text in source] for source in sources]
+    keys = _strings(edit, "save/tensor_names", [key for key, _ in encoded])
+    return [keys, _strings(edit, "save/shape_and_slices", [part for _, part in encoded])]
+
+
+def _getter(edit: EditContext, state: _SavedResource) -> Node:
+    node, first, last = state.node, state.dtypes[0], state.dtypes[-1]
+    name, is_handle = f"{node.name}/contents", node.op.output_dtypes == (dtypes.RESOURCE,)
+    if not isinstance(node.op, Variable):
+        op = "LookupTableExport" + "V2" * is_handle
+        return edit.add(name, op, node, Tkeys=first, Tvalues=last)
+    return edit.add(name, "ReadVariableOp", node, dtype=first) if is_handle else node

@@ -1,1 +1,0 @@
-"""Reads configs, and converts `Options` from keyword arguments and to and from messages."""

@@ -1,0 +1,1 @@
+"""What runs or explains a model: verification, tuning, inspection and reports."""

@@ -1,0 +1,140 @@
+"""What the command prints. Names from a model are shown as text, never as markup or escapes."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from graphwright.optimizer import custom, rule_index, safety_net
+from graphwright.optimizer.catalog import BUILTINS
+from graphwright.optimizer.outcome import Cost, Report
+from graphwright.optimizer.plan import Plan
+from graphwright.support.phrases import scaled
+
+FIELDS = {
+    "FLOPs": "flops",
+    "bytes moved": "bytes_moved",
+    "peak memory": "peak_bytes",
+    "parameters": "parameters",
+    "time of a run": "seconds",
+}
+"""The fields of a `Cost` that are shown, by their labels."""
+
+
+def printable(text: str) -> str:
+    """Escapes the characters that a terminal would not show as text."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def joined(lines: Iterable[str]) -> str:
+    """Escapes each line, and joins them."""
+    return "\n".join(map(printable, lines))
+
+
+def warn(warnings: Iterable[str]) -> None:
+    """Prints warnings to standard error."""
+    for warning in warnings:
+        print(f"warning: {printable(warning)}", file=sys.stderr)
+
+
+@contextlib.contextmanager
+def progress() -> Iterator[Callable[[str], None]]:
+    """Shows a spinner with the current step and the time so far, on a terminal only."""
+    if not sys.stderr.isatty():
+        yield lambda _: None
+        return
+    from rich.console import Console
+    from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+    parts = SpinnerColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
+    with Progress(*parts, console=Console(stderr=True), transient=True) as display:
+        task = display.add_task("reading", total=None)
+        yield lambda step: display.update(task, description=printable(step))
+
+
+def summary(report: Report) -> str:
+    """Formats what a run did. Print the report's warnings after this, as it may add to them."""
+    with safety_net.under("writing the summary", report.warnings):
+        return _summary(report)
+    return ""
+
+
+def _summary(report: Report) -> str:
+    sizes = [
+        ("", "before", "after"),
+        ("nodes", f"{report.nodes_before:,}", f"{report.nodes_after:,}"),
+        ("bytes", f"{report.bytes_before:,}", f"{report.bytes_after:,}"),
+    ]
+    notes = list(report.notes)
+    if (before := report.cost_before) and (after := report.cost_after):
+        sizes += [("", "", ""), (f"estimates ({after.device})", "", "")]
+        sizes += [(label, was, figures(after)[label]) for label, was in figures(before).items()]
+        if before.collectives or after.collectives:
+            counts = f"{before.collectives:,}", f"{after.collectives:,}"
+            sizes.append(("collectives in a step", *counts))
+            sent = (scaled(cost.bytes_communicated, "B") for cost in (before, after))
+            sizes.append(("bytes communicated", next(sent), next(sent)))
+        notes += [f"In the estimates: {line}" for line in after.assumptions]
+    passes = [
+        (entry.name, "failed" if entry.error else f"{entry.changes:,}", duration(entry.seconds))
+        for entry in report.passes
+    ]
+    total = f"{sum(entry.changes for entry in report.passes):,}"
+    passes.append(("total, with reading", total, duration(report.seconds)))
+    rows = [*sizes, ("", "", ""), ("pass", "changes", "time"), *passes]
+    return "\n".join([table(rows, "<>>"), *(f"note: {printable(n)}" for n in notes)])
+
+
+def figures(cost: Cost) -> dict[str, str]:
+    """Formats the fields of a cost, by their labels."""
+    spelled = (
+        scaled(cost.flops),
+        scaled(cost.bytes_moved, "B"),
+        scaled(cost.peak_bytes, "B"),
+        f"{cost.parameters:,}",
+        latency(cost.seconds),
+    )
+    return dict(zip(FIELDS, spelled, strict=True))
+
+
+def latency(seconds: float) -> str:
+    """Formats the time of one run of a model."""
+    if seconds >= 0.1:
+        return duration(seconds)
+    return f"{seconds * 1e3:.2f} ms" if seconds >= 1e-4 else f"{seconds * 1e6:.1f} us"
+
+
+def plan_table(plan: Plan, everything: bool) -> str:
+    """Formats a plan. With `everything`, it also lists the passes that would not run."""
+    rows = [("step", "pass", "rounds", "")]
+    for number, step in enumerate(plan.steps, 1):
+        remark = "custom" if step.builtin is None else "aggressive" if step.aggressive else ""
+        rows.append((str(number), step.name, str(plan.runs_of(step)), remark))
+    if everything:
+        planned = {step.name for step in plan.steps}
+        states = {builtin.name: "off" for builtin in BUILTINS}
+        states |= dict.fromkeys(custom.names(), "custom, off")
+        rows += [("-", name, "0", state) for name, state in states.items() if name not in planned]
+    return table(rows, "><><") if len(rows) > 1 else "No pass would run."
+
+
+def rule_table() -> str:
+    """Formats every rule, with its pass, class and summary."""
+    rows = [(e.owner, e.rule.name, e.numerics, e.rule.summary) for e in rule_index.entries()]
+    return table([("pass", "rule", "class", "rewrite"), *rows], "<<<<")
+
+
+def duration(seconds: float) -> str:
+    """Formats a time in milliseconds or seconds."""
+    return f"{seconds * 1000:.0f} ms" if seconds < 1 else f"{seconds:.2f} s"
+
+
+def table(rows: Iterable[Sequence[str]], alignments: str) -> str:
+    """Lays escaped rows out in columns, each aligned by its `<` or `>`."""
+    escaped = [list(map(printable, row)) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*escaped, strict=True)]
+    form = "  ".join(f"{{:{side}{width}}}" for side, width in zip(alignments, widths, strict=False))
+    return "\n".join(form.format(*row).rstrip() for row in escaped)

@@ -1,0 +1,83 @@
+"""An optimized model with its report and verdict, ready to be saved."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from dataclasses import replace
+
+from graphwright.config.options import Options
+from graphwright.formats import saving
+from graphwright.formats.model import Kind, Model
+from graphwright.optimizer import meta
+from graphwright.optimizer.outcome import Report
+from graphwright.passes.surgery.duplicate_signatures import without_duplicates
+from graphwright.rewrite.observing import Observer
+from graphwright.support.errors import InputError
+from graphwright.support.paths import Claims
+from graphwright.tools.verification import Verdict
+
+
+class Result:
+    """An optimized model. Weights that did not change are still those of the input."""
+
+    def __init__(self, optimized: meta.Optimized, options: Options) -> None:
+        optimized.report.warnings += saving.warnings(optimized.model)
+        self._optimized = replace(optimized, model=saving.anchored(optimized.model))
+        self._in_use = saving.sources(self._model, options.files)
+        is_chosen = options.signatures or options.fetches or options.feeds
+        self._may_drop_duplicates = options.freeze and not is_chosen
+        self.verdict: Verdict | None = None
+        """What verifying found, if it was asked for."""
+
+    @property
+    def report(self) -> Report:
+        """What the run did."""
+        return self._optimized.report
+
+    @property
+    def _model(self) -> Model:
+        return self._optimized.model
+
+    def serialize(self) -> bytes:
+        """Return the binary message, of the same kind as the input."""
+        return b"".join(saving.encoded(self._model, self._model.kind))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write `.pb`, `.pbtxt` or `.meta` as the name says, or without a suffix, a SavedModel.
+
+        A trailing slash also means a SavedModel, and any other suffix keeps the input's format.
+        What happens to other files in an existing folder is added to the report's warnings.
+        """
+        model = self._optimized.model
+        kind = saving.claim_model(Claims(self._in_use), model, path)
+        if kind is Kind.SAVED_MODEL and model.folder is None:
+            try:
+                model = self._servable()
+            except InputError as error:
+                raise InputError(f"{path}: cannot write a SavedModel: {error}") from None
+        elif kind is Kind.GRAPH_DEF and self._may_drop_duplicates:
+            model = self._without_duplicates()
+        saving.save(model, path, kind, self.report.warnings.append)
+
+    def _servable(self) -> Model:
+        return self._optimized.servable()
+
+    def _without_duplicates(self) -> Model:
+        """A GraphDef has no signatures, and converters would take the copy for a second input."""
+        part, dropped = without_duplicates(self._model.parts[0])
+        note = "A GraphDef leaves out the signature {}, which repeats {}"
+        notes = (note.format(*pair) for pair in dropped.items())
+        self.report.notes[:] = dict.fromkeys([*self.report.notes, *notes])
+        return self._model.with_parts([part])
+
+
+def optimize_model(
+    model: Model,
+    options: Options,
+    progress: Callable[[str], None] = lambda _: None,
+    observer: Observer | None = None,
+    is_for_one_file: bool = False,
+) -> Result:
+    """Optimize a model that has been loaded, with options that have been checked."""
+    return Result(meta.optimize(model, options, progress, observer, is_for_one_file), options)

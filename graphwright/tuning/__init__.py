@@ -1,5 +1,0 @@
-"""Makes the choices that depend on the machine by measuring them. See docs/tuning.md."""
-
-from graphwright.tuning.search import Tuned, TuningAttempt, tune
-
-__all__ = ["Tuned", "TuningAttempt", "tune"]
