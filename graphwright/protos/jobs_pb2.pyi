@@ -126,7 +126,7 @@ class Job(google.protobuf.message.Message):
     @property
     def config(self) -> graphwright.protos.rewriter_config_pb2.RewriterConfig:
         """The fields of Options, under the same numbers.
-        Generated from graphwright/options.py by `make protos`.
+        Generated from graphwright/config/options.py by `make protos`.
         """
 
     @property

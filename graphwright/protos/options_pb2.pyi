@@ -87,7 +87,7 @@ class Options(google.protobuf.message.Message):
     """
     @property
     def config(self) -> graphwright.protos.rewriter_config_pb2.RewriterConfig:
-        """Generated from graphwright/options.py by `make protos`."""
+        """Generated from graphwright/config/options.py by `make protos`."""
 
     @property
     def optimizer_options(self) -> graphwright.protos.session_config_pb2.OptimizerOptions:
