@@ -44,8 +44,8 @@ def optimize(
     options = options_of(config, arguments).using(inputs=inputs_of(verify))
     model = loading.load(source).with_checkpoint(checkpoint)
     files = SideFiles.of(model, options, report, dump)
-    with files.observer() as observer:
-        result = optimize_model(model, options, observer=observer)
+    with files.observers() as observers:
+        result = optimize_model(model, options, observers=observers)
     return reported(verified(model, result, options, verify), files)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import heapq
 import itertools
+import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeVar
 
@@ -12,11 +13,15 @@ from graphwright.ir import Array, Role, Unsupported, Value
 Item = TypeVar("Item", bound=Hashable)
 
 
-def closure(roots: Iterable[Item], neighbors: Callable[[Item], Iterable[Item]]) -> list[Item]:
-    """List the roots and all that is reachable from them, breadth first."""
+def closure(
+    roots: Iterable[Item], neighbors: Callable[[Item], Iterable[Item]], limit: float = math.inf
+) -> list[Item]:
+    """List the roots and all that they reach, breadth first, until more than `limit` are found."""
     seen = dict.fromkeys(roots)
     found = list(seen)
     for item in found:
+        if len(found) > limit:
+            break
         for neighbor in neighbors(item):
             if neighbor not in seen:
                 seen[neighbor] = None

@@ -7,7 +7,6 @@ import functools
 import gc
 import statistics
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +21,7 @@ from graphwright.formats import arrays
 from graphwright.formats.references import node_name
 from graphwright.support.phrases import scaled
 from graphwright.tools.report import terminal
+from graphwright.tools.tuning.timing import timed
 
 _LEAST_RUNS = 3
 
@@ -59,11 +59,11 @@ def bench(
             engine._require(program, own, fetches)
             sessions.append(stack.enter_context(engine._start(program)))
             steps.append(functools.partial(sessions[-1].run, own, fetches))
-        firsts = list(map(_timed, steps))
+        firsts = list(map(timed, steps))
         rounds = list[list[float]]()
         end = time.monotonic() + seconds
         while len(rounds) < _LEAST_RUNS or time.monotonic() < end:
-            rounds.append(list(map(_timed, steps)))  # In turns, so that both meet the same noise.
+            rounds.append(list(map(timed, steps)))  # In turns, so that both meet the same noise.
         peaks = [session.memory().peak_bytes for session in sessions]
     rows = [["model", "first run", "median", "fastest", "slowest", "peak memory"]]
     for selection, cold, peak, *times in zip(selections, firsts, peaks, *rounds, strict=True):
@@ -76,9 +76,3 @@ def bench(
     if other:
         speed, memory = statistics.median(a / b for a, b in rounds), peaks[1] / max(peaks[0], 1)
         click.echo(f"ratio: the second runs {speed:.2f}x as fast, in {memory:.2f}x the memory")
-
-
-def _timed(step: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    step()
-    return time.perf_counter() - start

@@ -64,8 +64,8 @@ def optimize(
         files = SideFiles.of(model, options, report, dump, claims)
         if server is None:
             is_for_one_file = kind is not Kind.SAVED_MODEL
-            with files.observer() as observer:
-                result = optimize_model(model, options, progress, observer, is_for_one_file)
+            with files.observers() as observers:
+                result = optimize_model(model, options, progress, observers, is_for_one_file)
         else:
             from graphwright.service import client
 

@@ -32,8 +32,7 @@ def replica_count(program: Program, kind: str = "cpu") -> int:
 
 def cluster_size(module: Module) -> int:
     """Count the replicas of the TPU clusters, or return 1 unless they all agree."""
-    ops = {node.op for graph in module.graphs() for node in graph.nodes.values()}
-    sizes = {op.attr("num_replicas") for op in ops if op.name == "TPUReplicateMetadata"}
+    sizes = {op.attr("num_replicas") for op in module.ops() if op.name == "TPUReplicateMetadata"}
     return sizes.pop() or 1 if len(sizes) == 1 else 1
 
 

@@ -6,7 +6,8 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from concurrent import futures
-from typing import TYPE_CHECKING, Any, Self
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any
 
 from graphwright import executors
 from graphwright.config.option_forms import names
@@ -82,7 +83,7 @@ class Run:
         return self._future.result(timeout)
 
 
-class Session:
+class Session(AbstractContextManager["Session"]):
     """A loaded model. Its variables last from run to run."""
 
     def __init__(self, program: Program, session: ExecutorSession) -> None:
@@ -134,9 +135,6 @@ class Session:
             cancelled.set()
         self._background.shutdown()
         self._session.close()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

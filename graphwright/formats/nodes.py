@@ -13,7 +13,7 @@ from graphwright.ir import Extras, Node, Op, ShapeAttr, Tensor
 from graphwright.ops import OpTable
 from graphwright.support.errors import InputError
 
-_NAME, _OP, _INPUT, _DEVICE, _ATTR = 1, 2, 3, 4, 5
+_NAME, _OP, _DEVICE, _ATTR = 1, 2, 4, 5
 _SHAPE_HINT = "_output_shapes"
 _CACHED_BYTES = 1024
 _SHOWN_ELEMENTS = 16

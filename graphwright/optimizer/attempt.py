@@ -7,7 +7,7 @@ import copy
 import time
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,7 +50,7 @@ class Job:
     plan: Plan
     deadline: float
     progress: Callable[[str], None]
-    observer: Observer
+    observers: Sequence[Observer]
     model: Model
     is_for_one_file: bool
 
@@ -97,7 +97,8 @@ class Attempt:
         self.timed_out = False
         ops = OpTable()
         module = graph_def.read(part.graph_bytes, ops)
-        job.observer.graph_read(module)
+        for observer in job.observers:
+            observer.graph_read(module)
         self.nodes_before = node_count(module)
         self._warnings, self._notes = list[str](), list[str]()
         header = copy.deepcopy(part.header) if self._edits else part.header
@@ -116,7 +117,7 @@ class Attempt:
             ops,
             options,
             deadline=self.job.deadline,
-            observer=self.job.observer,
+            observers=self.job.observers,
             warnings=self._warnings,
             notes=self._notes,
             **facts,
@@ -162,7 +163,8 @@ class Attempt:
             context = self.edited.context = Context(self.workspace, self.main.graph)
             with self._accounted(edit.name, context):
                 edit.make(self.edited)
-            self.job.observer.pass_ends(context, edit.name)
+            for observer in self.job.observers:
+                observer.pass_ends(context, edit.name)
         self._resolve()
         shares_weights = self._max_weight_uses > 1
         before = preparation.constant_bytes(self.workspace.module) if shares_weights else 0
@@ -237,7 +239,8 @@ class Attempt:
             if isinstance(error, InputError) and step.builtin:  # The request cannot be met.
                 raise
             raise PassError(step.name, error) from error
-        self.job.observer.pass_ends(context, step.name)
+        for observer in self.job.observers:
+            observer.pass_ends(context, step.name)
         if self.job.plan.verify_passes:
             _verify(context, f"the {step.name} pass")
         return context
@@ -246,7 +249,8 @@ class Attempt:
     def _accounted(self, name: str, context: Context) -> Iterator[None]:
         function, report = context.function, self.passes[name]
         self.job.progress(f"{name} in {function.name}" if function else name)
-        self.job.observer.pass_starts(context, name)
+        for observer in self.job.observers:
+            observer.pass_starts(context, name)
         start, fired = time.perf_counter(), Counter[str]()
         context.fired, context.skipped = fired, report.skipped
         try:

@@ -7,7 +7,7 @@ import math
 import time
 import weakref
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from graphwright.config.options import Options
@@ -66,7 +66,7 @@ def optimize(
     model: Model,
     options: Options,
     progress: Callable[[str], None] = lambda _: None,
-    observer: Observer | None = None,
+    observers: Sequence[Observer] = (),
     is_for_one_file: bool = False,
 ) -> Optimized:
     """Run the plan over each part of a model.
@@ -78,7 +78,7 @@ def optimize(
         model, options, notes = selection.select(model, options)
     plan, timeout = make_plan(options), options.config.meta_optimizer_timeout_ms
     deadline = start + timeout / 1000 if timeout > 0 else math.inf
-    job = Job(options, plan, deadline, progress, observer or Observer(), model, is_for_one_file)
+    job = Job(options, plan, deadline, progress, observers, model, is_for_one_file)
     report = Report(model.kind.value, notes=notes, warnings=list(plan.warnings))
     report.passes = list(map(PassReport, job.pass_names))
     result = Optimized(model, report)
@@ -102,7 +102,8 @@ def _optimize_part(part: Part, job: Job, result: Optimized) -> Part:
     attempt = _attempt_until_no_pass_fails(part, job, report)
     job.progress("writing")
     attempt.tidy()
-    job.observer.graph_done(attempt.workspace)
+    for observer in job.observers:
+        observer.graph_done(attempt.workspace)
     module, interface = attempt.workspace.module, attempt.interface
     part = Part(part.graph, attempt.edited.header)
     if job.options.freeze:

@@ -6,7 +6,7 @@ import functools
 import math
 import time
 from collections import Counter
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -46,7 +46,7 @@ class Workspace:
     its layer, and CSE is expected to merge the folded weights again."""
     usage: Usage = field(default_factory=lambda: Usage([], {}))
     deadline: float = math.inf
-    observer: Observer = field(default_factory=Observer)
+    observers: Sequence[Observer] = ()
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     """Both are for the report."""
@@ -188,7 +188,8 @@ class Context:
     def record(self, rule: Rule, *nodes: Node) -> None:
         """Count a rewrite of these nodes. The graph must be consistent, as the run may end here."""
         self.fired[rule.name] += len(nodes) or 1
-        self.workspace.observer.rewritten(self, rule.name, nodes)
+        for observer in self.workspace.observers:
+            observer.rewritten(self, rule.name, nodes)
 
     def skip(self, node: Node, reason: str) -> None:
         """Have the report say that the running pass could not handle this node."""

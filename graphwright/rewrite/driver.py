@@ -27,7 +27,8 @@ class RulesLoopError(Exception):
 
 def apply_rules(context: Context, rules: RuleSet, *, readers_first: bool = False) -> None:
     """Rewrite the graph to a fixed point. With `readers_first`, the largest pattern wins."""
-    context.workspace.observer.rules_applied(context, rules)
+    for observer in context.workspace.observers:
+        observer.rules_applied(context, rules)
     key = rules, context.numerics
     candidates: dict[tuple[Any, ...], list[_Candidate]] = context.cache.setdefault(key, {})
     budget = _REWRITES_PER_NODE * (len(context.graph.nodes) + 50)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from graphwright.ir import Module, Node
@@ -37,34 +36,3 @@ class Observer:
 
     def graph_done(self, workspace: Workspace) -> None:
         """All passes have run."""
-
-
-@dataclass
-class Observers(Observer):
-    """Several that follow one run."""
-
-    members: list[Observer] = field(default_factory=list)
-
-    def graph_read(self, module: Module) -> None:
-        for member in self.members:
-            member.graph_read(module)
-
-    def pass_starts(self, context: Context, name: str) -> None:
-        for member in self.members:
-            member.pass_starts(context, name)
-
-    def rules_applied(self, context: Context, rules: RuleSet) -> None:
-        for member in self.members:
-            member.rules_applied(context, rules)
-
-    def rewritten(self, context: Context, rule: str, nodes: Sequence[Node]) -> None:
-        for member in self.members:
-            member.rewritten(context, rule, nodes)
-
-    def pass_ends(self, context: Context, name: str) -> None:
-        for member in self.members:
-            member.pass_ends(context, name)
-
-    def graph_done(self, workspace: Workspace) -> None:
-        for member in self.members:
-            member.graph_done(workspace)

@@ -5,9 +5,10 @@ from __future__ import annotations
 import io
 import os
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self, Unpack
+from typing import Any, Unpack
 
 import grpc
 
@@ -35,7 +36,7 @@ _LONGEST_TIMEOUT_SECONDS = 10**8
 """A far longer one overflows in gRPC, and ends the call at once."""
 
 
-class Client:
+class Client(AbstractContextManager["Client"]):
     """A connection to `graphwright serve`. Threads may share one.
 
     The arguments are the flags of `graphwright optimize --server`; see docs/service.md.
@@ -70,9 +71,6 @@ class Client:
         else:
             self._channel = grpc.insecure_channel(address, settings)
         self._stub = OptimizerStub(self._channel)
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

@@ -16,7 +16,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 import psutil
 
@@ -56,7 +56,7 @@ class WorkerLimits:
     """Of all workers together. The task that holds the most is the one to go."""
 
 
-class WorkerPool:
+class WorkerPool(contextlib.AbstractContextManager["WorkerPool"]):
     """A pool of processes. Any thread may submit tasks, which are served in order of arrival."""
 
     def __init__(
@@ -71,9 +71,6 @@ class WorkerPool:
         self._queue: deque[object] = deque()
         self._closed = False
         self.replaced = 0
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

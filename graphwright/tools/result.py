@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from graphwright.config.options import Options
@@ -76,8 +76,8 @@ def optimize_model(
     model: Model,
     options: Options,
     progress: Callable[[str], None] = lambda _: None,
-    observer: Observer | None = None,
+    observers: Sequence[Observer] = (),
     is_for_one_file: bool = False,
 ) -> Result:
     """Optimize a model that has been loaded, with options that have been checked."""
-    return Result(meta.optimize(model, options, progress, observer, is_for_one_file), options)
+    return Result(meta.optimize(model, options, progress, observers, is_for_one_file), options)

@@ -136,7 +136,7 @@ class JaxFunction:
 
 
 def _has_64_bit_types(module: Module) -> bool:
-    ops = {node.op for graph in module.graphs() for node in graph.nodes.values()}
+    ops = set(module.ops())
     return any(x64.is_64_bit(dtype.base.numpy) for op in ops for dtype in op.output_dtypes)
 
 

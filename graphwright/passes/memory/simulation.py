@@ -11,10 +11,10 @@ import heapq
 import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from graphwright.analysis.liveness import Buffer
+from graphwright.analysis.traversal import closure
 from graphwright.ir import Node, Value
 from graphwright.ops.families import Contraction
 from graphwright.passes.memory import steps
@@ -212,7 +212,7 @@ class Simulation:
 
     def _best_eviction(self, buffer: Buffer) -> tuple[float, _Eviction | None]:
         problem = self._problem
-        later = _closure([buffer], self._dependents.__getitem__)
+        later = closure([buffer], self._dependents.__getitem__, _MOST_NODES)
         due = min(map(self._next_use, later))
         views = (value.node for value in problem.values[buffer][1:])
         if due == len(problem.positions) or not problem.repeatable.issuperset(views):
@@ -262,24 +262,10 @@ class Simulation:
         if freed <= 0:
             return []
         eviction = _Eviction(sum(map(problem.time.__getitem__, recipe)), list(checkpoints))
-        neighbours = (*_closure(checkpoints, self._evicted_checkpoints), *later)
+        neighbours = (*closure(checkpoints, self._evicted_checkpoints, _MOST_NODES), *later)
         burden = sum(self._evictions[b].seconds for b in neighbours if b in self._evictions)
         return [((eviction.seconds + burden) / freed, eviction)]
 
     def _evicted_checkpoints(self, buffer: Buffer) -> list[Buffer]:
         eviction = self._evictions.get(buffer)
         return (eviction and eviction.checkpoints) or []
-
-
-def _closure(
-    start: Iterable[Buffer], following: Callable[[Buffer], Iterable[Buffer]]
-) -> list[Buffer]:
-    found = list(start)
-    seen = set(found)
-    for buffer in found:
-        if len(found) > _MOST_NODES:
-            break
-        fresh = [other for other in following(buffer) if other not in seen]
-        seen.update(fresh)
-        found += fresh
-    return found

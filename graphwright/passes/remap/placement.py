@@ -6,6 +6,7 @@ Where there is a GPU, TensorFlow puts an unplaced node there, and its kernel ref
 from __future__ import annotations
 
 from collections import defaultdict
+from typing import cast
 
 from graphwright.ir import Node
 from graphwright.ops.fused import Fused
@@ -18,20 +19,15 @@ _PLACED = "_placed_for_kernel"
 
 def bound_by_colocation(context: Context) -> set[Node]:
     """The nodes that colocation may take off the target, as it overrides their own device."""
-    if bound_by_colocation not in context.cache:
-        context.cache[bound_by_colocation] = _bound(context)
-    bound: set[Node] = context.cache[bound_by_colocation]
-    return bound
-
-
-def _bound(context: Context) -> set[Node]:
+    if bound_by_colocation in context.cache:
+        return cast("set[Node]", context.cache[bound_by_colocation])
     nodes, groups = context.graph.nodes, defaultdict[str, list[Node]](list)
     for node in nodes.values():
         for entry in node.op.colocation_groups:
             groups[entry.removeprefix("loc:@")].append(node)
     # An unplaced group goes to a GPU if there is one.
     on_target = ("gpu", None) if context.target.is_accelerator else ("cpu",)
-    bound: set[Node] = set()
+    bound = context.cache[bound_by_colocation] = set[Node]()
     for leader, members in groups.items():
         group = {*members, nodes[leader]} if leader in nodes else set(members)
         if any(kind_of(node.device) not in on_target for node in group):

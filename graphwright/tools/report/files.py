@@ -14,7 +14,7 @@ from graphwright.formats import saving
 from graphwright.formats.model import Model
 from graphwright.optimizer.meta import Optimized
 from graphwright.passes.surgery import selection
-from graphwright.rewrite.observing import Observers
+from graphwright.rewrite.observing import Observer
 from graphwright.support import output
 from graphwright.support.errors import InputError
 from graphwright.support.paths import Claims
@@ -67,20 +67,19 @@ class SideFiles:
         return self.report is not None and self.report.suffix.lower() in _PAGE_SUFFIXES
 
     @contextlib.contextmanager
-    def observer(self) -> Iterator[Observers]:
+    def observers(self) -> Iterator[list[Observer]]:
         """Yields the observers that the report and the dump need to follow a run."""
         with contextlib.ExitStack() as stack:
-            observers = Observers()
+            observers: list[Observer] = []
             if self._is_page:
                 from graphwright.tools.inspection.history import History
 
                 self._history = History()
-                observers.members.append(self._history)
+                observers.append(self._history)
             if self.dump is not None:
                 from graphwright.tools.inspection.dumping import dumping
 
-                dumper = stack.enter_context(dumping(self.dump, self._warnings.append))
-                observers.members.append(dumper)
+                observers.append(stack.enter_context(dumping(self.dump, self._warnings.append)))
             yield observers
 
     @contextlib.contextmanager

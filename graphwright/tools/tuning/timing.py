@@ -19,7 +19,7 @@ def speedup(
     while len(ratios) < _LEAST_ROUNDS or time.monotonic() < end:
         # Each goes first as often, as the second finds the caches warm.
         pair = (old, new) if len(ratios) % 2 else (new, old)
-        times = dict(zip(pair, map(_timed, pair), strict=True))
+        times = dict(zip(pair, map(timed, pair), strict=True))
         ratios.append(times[old] / times[new])
         if len(ratios) >= 3 and max(ratios) < 0.7:
             break
@@ -28,7 +28,8 @@ def speedup(
     return median, median > 1.02 and wins - len(ratios) / 2 >= len(ratios) ** 0.5
 
 
-def _timed(step: Callable[[], object]) -> float:
+def timed(step: Callable[[], object]) -> float:
+    """Return the seconds that a call takes."""
     start = time.perf_counter()
     step()
     return time.perf_counter() - start

@@ -65,11 +65,11 @@ def _first_bad_rewrite(original: Model, options: Options, comparator: Comparator
     options = dataclasses.replace(options, config=config)
 
     def differs_after(count: int) -> bool:
-        partly = meta.optimize(original, options, observer=_Counter(options, count)).model
+        partly = meta.optimize(original, options, observers=[_Counter(options, count)]).model
         return bool(comparator.verdict(partly).mismatches)
 
     try:
-        meta.optimize(original, options, observer=(whole := _Counter(options, math.inf)))
+        meta.optimize(original, options, observers=[whole := _Counter(options, math.inf)])
         count = bisect.bisect_left(range(len(whole.rewrites) + 1), True, key=differs_after)
     except GraphwrightError as error:  # A server may have passes that are not installed here.
         return f"The cause could not be looked for: {error}"

@@ -200,7 +200,7 @@ def choose_executor(asked: str | None, programs: Sequence[Program]) -> Executor:
 
 def _needs_gpu(module: Module) -> bool:
     """Whether TensorFlow's CPU kernels would refuse the module."""
-    ops = {node.op for graph in module.graphs() for node in graph.nodes.values()}
+    ops = set(module.ops())
     has_onednn = os.environ.get("TF_ENABLE_ONEDNN_OPTS") == "1"
     return any(
         (isinstance(op, Fused) and not runs_on_cpu(op, has_onednn))

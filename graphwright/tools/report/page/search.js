@@ -110,7 +110,7 @@ function description(graph, side, name) {
   return [
     [node.op, node.types && ` giving ${node.types}`, node.device && ` on ${node.device}`, node.attrs && quiet(` {${node.attrs}}`)],
     node.inputs.length > 0 && ["Reads ", some(node.inputs)],
-    node.controls.length > 0 && ["Waits for ", some(node.controls)],
+    node.controls.length > 0 && ["Control inputs: ", some(node.controls)],
     node.readers.length > 0 && ["Read by ", some(node.readers)],
     callees.length > 0 && ["Runs ", joined(callees.map((callee) => button(callee.function, () => openGraph(callee))), ", ")],
   ].filter(Boolean);
