@@ -191,7 +191,7 @@ def test_size_is_limited(tmp_path):
 def test_a_plain_config_imports_nothing_it_does_not_need():
     program = """
 import sys
-from graphwright.settings.config import read_config
+from graphwright.config.rewriter_config import read_config
 read_config("constant_folding: OFF", ["remapping=OFF"])
 print([m for m in sys.modules if m.endswith(("json_format", "session_config_pb2", "tensorflow"))])
 """
