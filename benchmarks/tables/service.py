@@ -78,7 +78,7 @@ def request_time(server, name):
         local, remote, lambda: echo(server, data), lambda: echo(server, b"")
     )
     transfer = max(0, loaded - empty)
-    times = here, there, transfer, there - transfer, 1.2 * here + 0.05
+    times = here, there, transfer, there - transfer
     row(name, f"{len(data) / 1e6:.0f} MB", *(f"{seconds * 1000:.0f} ms" for seconds in times))
 
 
@@ -143,7 +143,7 @@ def resident(processes):
 
 def run(names):
     gc.freeze()  # Or each collection would walk through TensorFlow.
-    columns = "In process", "Request", "Transfer", "Request less transfer", "1.2x + 50 ms"
+    columns = "In process", "Request", "Transfer", "Request less transfer"
     heading("One request on loopback", "File", *columns)
     with server_with() as server:
         for name in names:
