@@ -12,6 +12,7 @@ import click
 from graphwright.config.arguments import options_of
 from graphwright.config.option_forms import (
     ByteSize,
+    Fraction,
     NameList,
     Number,
     OneOf,
@@ -121,6 +122,8 @@ def _flag(name: str, group: str) -> Decorator:
             settings = {"type": click.Choice(form.choices)}
         case Number():
             settings |= {"type": int}
+        case Fraction():
+            settings |= {"type": float}
         case ByteSize():
             settings |= {"type": SIZE}
         case NameList():

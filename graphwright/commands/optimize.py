@@ -50,7 +50,8 @@ def optimize(
     server: dict[str, Any] | None,
 ) -> None:
     """Optimize a GraphDef, MetaGraphDef, SavedModel or .keras file."""
-    if not verify and check != Check():
+    runs = options.calibration is not None and check.allow_side_effects
+    if not verify and check != Check(allow_side_effects=runs):
         raise click.UsageError("the flags for verification need --verify")
     if is_onnx := saving.is_onnx(output):
         onnx.require()
@@ -71,7 +72,9 @@ def optimize(
         files = SideFiles.of(model, options, report, dump, claims)
         if server is None:
             with files.observers() as observers:
-                result = optimize_model(model, options, progress, observers, is_for_one_file)
+                result = optimize_model(
+                    model, options, progress, observers, is_for_one_file, check.allow_side_effects
+                )
         else:
             from graphwright.service import client
 

@@ -18,4 +18,6 @@ def options_of(config: Any, arguments: Mapping[str, Any]) -> Options:
     values = {name: OPTIONS[name].form.from_keyword(name, value) for name, value in given.items()}
     rewriter, optimizer_options = read_config(config)
     options = Options(config=rewriter, optimizer_options=optimizer_options, **values)
-    return options.using(config=config, hardware=given.get("hardware"))
+    return options.using(
+        config=config, hardware=given.get("hardware"), calibration=options.calibration
+    )

@@ -29,10 +29,13 @@ class Arguments(TypedDict, total=False):
     opset: int
     hardware: str | os.PathLike[str] | Mapping[str, Any]
     memory_limit: int | str
-    precision_classes: Mapping[str, str]
-    to_float32: bool
     onednn: bool
     xla: str
+    quantize: str
+    calibration: str | os.PathLike[str] | Mapping[str, Any]
+    max_error: float
+    precision_classes: Mapping[str, str]
+    to_float32: bool
     shards: Mapping[str, int]
     shard_optimizer: bool
     bucket_size: int | str

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import math
+import numbers
 import operator
+import os
 import re
 from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -119,6 +123,33 @@ class HardwareSpec(OptionForm):
 
     def from_keyword(self, name: str, value: Any) -> Any:
         return hardware.read_hardware(value)
+
+
+class Fraction(OptionForm):
+    """A number above 0."""
+
+    keyword_type, field_type, metavar = "float", "optional double", "E"
+
+    def check(self, name: str, value: float | None) -> None:
+        if value is not None and not (isinstance(value, numbers.Real) and 0 < value < math.inf):
+            raise InputError(f"the {name.replace('_', ' ')} must be above 0, not {value!r}")
+
+
+class SampleSource(OptionForm):
+    """A file or a folder of arrays, or in Python the arrays themselves."""
+
+    keyword_type = "str | os.PathLike[str] | Mapping[str, Any]"
+    field_type, metavar = "optional string", "PATH"
+
+    def from_keyword(self, name: str, value: Any) -> Any:
+        if not isinstance(value, str | os.PathLike | Mapping):
+            raise InputError(
+                f"{name} must be a path or a dict of arrays, not {type(value).__name__}"
+            )
+        return value if isinstance(value, Mapping) else Path(value)
+
+    def to_field(self, value: Path | None) -> str | None:
+        return value and os.fspath(value)  # type: ignore[return-value]
 
 
 class NameList(OptionForm):

@@ -19,6 +19,7 @@ from graphwright.config import hardware as hardware_presets
 from graphwright.config.option_forms import (
     AxisPairs,
     ByteSize,
+    Fraction,
     HardwareSpec,
     NameList,
     Number,
@@ -26,6 +27,7 @@ from graphwright.config.option_forms import (
     OnOff,
     OptionForm,
     Pairs,
+    SampleSource,
     ShapePairs,
 )
 from graphwright.protos.hardware_pb2 import Hardware
@@ -37,6 +39,7 @@ if TYPE_CHECKING:
 
 _PRECISION_CLASSES = ("allow", "infer", "clear", "deny")
 _MAX_REPLICAS = 1024
+_MAX_ERROR_OF_INT8 = 0.1
 OPSETS = range(14, 25)
 
 
@@ -79,6 +82,7 @@ _interface = functools.partial(_option, "Inputs and outputs")
 _surgery = functools.partial(_option, "Freezing and surgery")
 _rules = functools.partial(_option, "Rules")
 _device = functools.partial(_option, "Device")
+_lossy = functools.partial(_option, "Precision")
 _parallel = functools.partial(_option, "Many devices (auto_parallel.num_replicas says how many)")
 
 
@@ -143,17 +147,27 @@ class Options:
         f"{', '.join(hardware_presets.PRESETS)}.")
     memory_limit: int | None = _device(21, "memory_limit", ByteSize(),
         "The peak that the [memory pass](memory.md#the-memory-pass) aims for.")
-    precision_classes: Mapping[str, str] = _device(22, "precision_class",
-        Pairs("OP=CLASS", check=lambda c: check_choice("precision class", c, _PRECISION_CLASSES)),
-        "Move an op to another [class of mixed precision](precision.md#classes): "
-        f"{', '.join(_PRECISION_CLASSES)}.")
-    to_float32: bool = _device(23, "to_float32", OnOff(),
-        "Turn float16 and bfloat16 into float32.")
     onednn: bool = _device(24, "onednn", OnOff(),
         "With `--target cpu`, also use the [fused kernels](passes.md#remap) that fail unless "
         "`TF_ENABLE_ONEDNN_OPTS` is 1.")
     xla: str = _device(25, "xla", OneOf("xla scope", "off", "regions", "graph"),
         "Have TensorFlow [compile](passes.md#xla) the whole graph, or its regions between layers.")
+
+    quantize: str = _lossy(28, "quantize", OneOf("form of arithmetic", "off", "int8"),
+        "[Compute in 8 bits](precision.md). It needs `--calibration`, and an `.onnx` output or "
+        "`--target cpu --onednn`.")
+    calibration: Path | Mapping[str, Any] | None = _lossy(29, "calibration", SampleSource(),
+        "[Samples](precision.md#samples) on which to choose ranges and measure the error: an "
+        "`.npz` file or a folder of them. It implies `--freeze`.")
+    max_error: float | None = _lossy(33, "max_error", Fraction(),
+        "The [budget](precision.md#the-error-budget) for each output's relative error in 8 or 16 "
+        f"bits. Default: {_MAX_ERROR_OF_INT8} for int8, else none.")
+    precision_classes: Mapping[str, str] = _lossy(22, "precision_class",
+        Pairs("OP=CLASS", check=lambda c: check_choice("precision class", c, _PRECISION_CLASSES)),
+        "Move an op to another [class of mixed precision](precision.md#classes): "
+        f"{', '.join(_PRECISION_CLASSES)}.")
+    to_float32: bool = _lossy(23, "to_float32", OnOff(),
+        "Turn float16 and bfloat16 into float32.")
 
     shards: Mapping[str, int] = _parallel(30, "shard", AxisPairs(),
         "[Shard a tensor](parallel.md#sharding-by-annotation) across the replicas. "
@@ -185,16 +199,38 @@ class Options:
             kind = self.device.kind
             if self.target not in ("portable", "onnx", kind):
                 raise InputError(f"the hardware is a {kind}, but the target is {self.target}")
+        self._check_precision()
         if self.is_for_onnx:
             if self.replicas > 1 or self.xla != "off":
                 raise InputError("ONNX has no form for replicas, or for --xla")
             # An engine checks its inputs against the shapes that the file states.
             vars(self).update(freeze=True, trust_shapes=True)
 
+    def _check_precision(self) -> None:
+        if self.calibration is not None:
+            if self.replicas > 1:
+                raise InputError("--calibration is for serving on one device, not for replicas")
+            vars(self).update(freeze=True)  # Ranges and errors hold only for these weights.
+        elif self.quantize != "off" or self.max_error is not None:
+            flag = "--max-error" if self.quantize == "off" else "--quantize"
+            raise InputError(f"{flag} needs --calibration, with samples of the model's inputs")
+        if self.quantize != "off" and (self.exact or self.xla != "off"):
+            raise InputError("--quantize cannot hold with --exact, or with --xla")
+
+    @property
+    def error_budget(self) -> float | None:
+        """The most error that an output may have on the samples."""
+        return self.max_error or (None if self.quantize == "off" else _MAX_ERROR_OF_INT8)
+
     @property
     def is_for_onnx(self) -> bool:
         """Whether the result is to be lowered to ONNX."""
         return self.target == "onnx"
+
+    def renamed(self, name: str) -> str:
+        """Spells an input or an output, given by its key or its tensor, as the result does."""
+        node, colon, port = name.partition(":")
+        return self.renames.get(name) or self.renames.get(node, node) + colon + port
 
     def for_onnx(self) -> Options:
         """Returns a copy for an output in that format."""
@@ -203,11 +239,11 @@ class Options:
         return replace(self, target="onnx")
 
     def using(self, **sources: object) -> Options:
-        """Returns a copy with more `files`, ignoring any source that does not name a file."""
+        """Returns a copy with more `files`, ignoring any source that is no path to one."""
         found = {
             f"the {role.replace('_', ' ')}": Path(source).resolve()
             for role, source in sources.items()
-            if isinstance(source, str | os.PathLike) and os.path.isfile(source)  # noqa: PTH113
+            if isinstance(source, str | os.PathLike) and os.path.exists(source)  # noqa: PTH110
         }
         return replace(self, files={**self.files, **found})
 

@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
+import io
+import math
 import zipfile
-from collections.abc import Mapping
+import zlib
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 
@@ -15,14 +20,50 @@ from graphwright.support.errors import InputError
 
 def read(path: Path) -> dict[str, Array]:
     """Reads an .npz file. Pickled objects are refused, as they could run code."""
+    with _reading(path), np.load(path, allow_pickle=False) as archive:
+        return {name: np.asarray(archive[name]) for name in archive.files}
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
     try:
         with path.open("rb") as stream:
             if not zipfile.is_zipfile(stream):
                 raise InputError(f"{path}: it is not an .npz file; write one with numpy.savez")
-        with np.load(path, allow_pickle=False) as archive:
-            return {name: np.asarray(archive[name]) for name in archive.files}
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
+        yield
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(f"{path}: {getattr(error, 'strerror', None) or error}") from None
+
+
+class Stream:
+    """An array of an .npz file, which is read a few rows at a time."""
+
+    def __init__(self, member: IO[bytes]) -> None:
+        is_old = np.lib.format.read_magic(member) == (1, 0)
+        read_header = (
+            np.lib.format.read_array_header_1_0 if is_old else np.lib.format.read_array_header_2_0
+        )
+        self.shape, is_by_column, self.dtype = read_header(member)
+        if self.dtype.hasobject:
+            raise ValueError("it holds pickled objects, which could run code")
+        self._member = member
+        if is_by_column:  # Its rows lie scattered.
+            whole = np.frombuffer(member.read(), self.dtype).reshape(self.shape, order="F")
+            self._member = io.BytesIO(whole.tobytes())
+
+    def take(self, count: int) -> Array:
+        """Reads the next rows. A scalar is one row."""
+        shape = (count, *self.shape[1:])
+        data = self._member.read(math.prod(shape) * self.dtype.itemsize)
+        return np.frombuffer(data, self.dtype).reshape(shape)
+
+
+@contextlib.contextmanager
+def streams(path: Path) -> Iterator[Mapping[str, Callable[[], Stream]]]:
+    """Opens an .npz file, and yields a function for each name that opens its array."""
+    with _reading(path), zipfile.ZipFile(path) as archive:
+        members = (name for name in archive.namelist() if name.endswith(".npy"))
+        yield {k.removesuffix(".npy"): lambda k=k: Stream(archive.open(k)) for k in members}
 
 
 def write(path: Path, arrays: Mapping[str, Array]) -> None:

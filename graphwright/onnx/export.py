@@ -8,6 +8,7 @@ from collections.abc import Iterable
 import numpy as np
 import onnx
 
+from graphwright.analysis.calibration import Calibration
 from graphwright.analysis.program import Program
 from graphwright.analysis.subgraph import Subgraph
 from graphwright.config.options import Options
@@ -31,7 +32,11 @@ from graphwright.support.version import VERSION
 
 
 def export(
-    optimized: Optimized, options: Options, original: Model, hides_folder: bool = False
+    optimized: Optimized,
+    options: Options,
+    original: Model,
+    hides_folder: bool = False,
+    calibration: Calibration | None = None,
 ) -> OnnxModel:
     """Lower the result of a run for the target onnx, and make its report one of the ONNX model.
 
@@ -49,7 +54,7 @@ def export(
             ports = interface.ports(program.module.main, header, options, report.fetches)
         subgraph = program.subgraph(ports.inputs.values(), ports.fetches)
         shapes, derived = ranks.input_shapes(program, subgraph)
-        selected = selection.select(program, options, ports, shapes)
+        selected = selection.select(program, options, ports, shapes, calibration)
         result, notes = _lower(program, ports, options.opset, original)
     report.passes.append(selected)
     report.nodes_after, report.bytes_after = result.node_count, result.size

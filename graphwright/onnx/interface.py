@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from types import MappingProxyType
 from typing import NamedTuple
 
@@ -43,7 +43,7 @@ def ports(graph: Graph, header: MetaGraphDef, options: Options, inferred: Iterab
     chosen, signature = next(iter(startup.signatures(header).items()), (None, None))
 
     def named(names: Iterable[str], side: Side) -> list[tuple[str, str]]:
-        renamed = (_renamed(name, options.renames) for name in names)
+        renamed = (options.renamed(name) for name in names)
         found = ((name, keys.tensors(name, side)) for name in renamed)
         return [(name if len(each) == 1 else x, x) for name, each in found for x in each]
 
@@ -79,8 +79,3 @@ def ports(graph: Graph, header: MetaGraphDef, options: Options, inferred: Iterab
         if tensor not in targets:
             outputs[name] = tensor
     return Ports(inputs, outputs, targets, Origin(chosen, options.tags))
-
-
-def _renamed(name: str, renames: Mapping[str, str]) -> str:
-    node, colon, port = name.partition(":")
-    return renames.get(name) or renames.get(node, node) + colon + port

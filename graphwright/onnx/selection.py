@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Mapping
 
 from graphwright.analysis import calls
+from graphwright.analysis.calibration import Calibration
 from graphwright.analysis.program import Program
 from graphwright.config.options import Options
 from graphwright.formats import references
@@ -21,7 +22,11 @@ from graphwright.rewrite import Context, Workspace
 
 
 def select(
-    program: Program, options: Options, ports: Ports, shapes: Mapping[Value, Shape]
+    program: Program,
+    options: Options,
+    ports: Ports,
+    shapes: Mapping[Value, Shape],
+    calibration: Calibration | None,
 ) -> PassReport:
     """Edit the program's module, and give all its values their types."""
     module, header, report = program.module, program.part.header, PassReport("onnx")
@@ -32,17 +37,19 @@ def select(
     found = interface.resolve(module, program.ops, referred, options, trust=True)
     for node in {value.node for value in shapes}:
         found.trusted[node.name] = [TensorType(x.dtype, shapes.get(x)) for x in node.outputs]
-    workspace = Workspace(module, program.ops, options, keep_gradients=False, is_frozen=True)
+    workspace = Workspace(
+        module, program.ops, options, keep_gradients=False, is_frozen=True, calibration=calibration
+    )
     steps = [
         step for step in ONNX_PASSES if step.always or not options.config.disable_meta_optimizer
     ]
 
     def run(context: Context) -> None:
-        context.fired = fired
+        context.fired, context.skipped = fired, report.skipped
         for step in steps:
             if step.is_on(options) and step.has_work(context):
                 context.aggressive = (
-                    getattr(options.config, step.toggle) == RewriterConfig.AGGRESSIVE
+                    getattr(options.config, step.toggle, 0) == RewriterConfig.AGGRESSIVE
                 )
                 workspace.sensitivity.forget(context.graph)
                 step.load()(context)

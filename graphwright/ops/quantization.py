@@ -118,9 +118,24 @@ class QuantizationEmulation(Quantization):
     """An op that rounds floats to the levels that a quantized model can hold."""
 
 
-@register("QuantizeV2", "UniformQuantize")
+@register("UniformQuantize")
 class Quantize(Quantization):
     """An op that converts floats to a quantized type."""
+
+
+@register()
+class QuantizeV2(Quantize):
+    def run(self, x: Array, low: Array, high: Array) -> Computed:
+        is_plain = self.attr("mode") == "MIN_COMBINED" and self.attr("axis") == -1
+        if not is_plain or self.output_dtypes[0] is not dtypes.QUINT8:
+            raise Unsupported("only MIN_COMBINED to quint8 with one range is computed")
+        least_width = np.abs([low, high]).max(initial=1) * np.float32(
+            self.attr("ensure_minimum_range")
+        )
+        low = np.minimum(low, 0)
+        high = np.maximum(np.maximum(high, low + least_width), 0)
+        steps = (np.fmax(np.minimum(x, high), low) - low) * np.float32(255 / float(high - low))
+        return [(steps + _ONE_HALF).astype(np.uint8), low, high]
 
 
 @register("Dequantize", "UniformDequantize")
@@ -132,7 +147,9 @@ class Dequantize(Quantization):
     def restored(self, levels: Array, low: Array, high: Array) -> Array | None:
         """Compute Dequantize's float32 result from its operand's integers; None if in doubt."""
         mode, axis = self.attr("mode"), self.attr("axis")
-        if self.output_dtypes[0] is not dtypes.FLOAT32 or levels.itemsize > 2 or axis < -1:
+        if self.output_dtypes[0] is not dtypes.FLOAT32 or axis < -1:
+            return None
+        if levels.itemsize > 2 and mode != "SCALED":
             return None
         is_by_channel = 0 <= axis < levels.ndim and mode != "MIN_FIRST"
         if not low.shape == high.shape == (levels.shape[axis : axis + 1] if is_by_channel else ()):
@@ -144,6 +161,11 @@ class Dequantize(Quantization):
         with np.errstate(all="ignore"):
             result = np.asarray(self._restored(levels, low, high), np.float32)
         return result if np.isfinite(result).all() else None
+
+    def run(self, levels: Array, *bounds: Array) -> Computed:
+        if self.name != "Dequantize" or (result := self.restored(levels, *bounds)) is None:
+            raise Unsupported("its type, its axis or its range is not computed")
+        return result
 
     def _restored(self, levels: Array, low: Array, high: Array) -> Any:
         info, x = np.iinfo(levels.dtype), levels.astype(np.float32)

@@ -15,6 +15,7 @@ from graphwright.ops import indices
 from graphwright.ops.families import DataMovement
 from graphwright.ops.measuring import may_be_one
 from graphwright.ops.registry import derive, register
+from graphwright.ops.strict import decline
 
 Size = TypeVar("Size", bound=Dim)
 
@@ -215,7 +216,7 @@ class Bitcast(Op):
 
     def _shape(self, shape: tuple[Size, ...], source: np.dtype[Any]) -> tuple[Size | int, ...]:
         """A narrower type adds an axis, and a wider one uses the last axis up."""
-        target = self.output_dtypes[0].numpy
+        target = self.output_dtypes[0].storage
         assert target is not None
         if source.itemsize >= target.itemsize:
             parts = source.itemsize // target.itemsize
@@ -225,12 +226,14 @@ class Bitcast(Op):
 
     def infer(self, x: TensorType) -> Inferred:
         target = self.output_dtypes[0]
-        if x.shape is None or x.dtype.numpy is None or target.numpy is None:
+        if x.shape is None or x.dtype.storage is None or target.storage is None:
             return None
-        return TensorType(target, self._shape(x.shape, x.dtype.numpy))
+        return TensorType(target, self._shape(x.shape, x.dtype.storage))
 
     def compute(self, x: Array) -> Computed:
-        target = self.output_dtypes[0].numpy
+        if self.output_dtypes[0].is_quantized:
+            decline("a constant of a quantized type cannot be read again")
+        target = self.output_dtypes[0].storage
         if target is None or target.kind in "bO" or x.dtype.kind in "bO":
             raise Unsupported("only numbers can be reinterpreted")
         return x.ravel().view(target).reshape(self._shape(x.shape, x.dtype))

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from graphwright.analysis import calls, verifier
+from graphwright.analysis.calibration import Calibration
 from graphwright.config.options import Options
 from graphwright.config.target import Feature, Target
 from graphwright.formats import graph_def, references, startup
@@ -58,11 +59,18 @@ class Job:
     observers: Sequence[Observer]
     model: Model
     is_for_one_file: bool
+    calibration: Calibration | None = None
+    """With it, the job resumes from an earlier result, whose edits are made."""
+
+    @property
+    def edits(self) -> list[surgery.Edit]:
+        """The surgery to do first."""
+        return [] if self.calibration else surgery.edits(self.options)
 
     @property
     def pass_names(self) -> list[str]:
         """The names of the edits and passes, as the report lists them."""
-        edits = [edit.name for edit in surgery.edits(self.options)]
+        edits = [edit.name for edit in self.edits]
         return list(dict.fromkeys(edits + [step.name for step in self.plan.steps]))
 
 
@@ -97,13 +105,13 @@ class Attempt:
     def __init__(self, part: Part, job: Job, skipped: set[str], shares_weights: bool) -> None:
         self.job, self._shares_weights, self._max_weight_uses = job, shares_weights, 1
         self.steps = [step for step in job.plan.steps if step.name not in skipped]
-        self._edits = surgery.edits(job.options)
+        self._edits = job.edits
         self.passes = {name: PassReport(name) for name in job.pass_names}
         self.timed_out = False
         ops = PagedOpTable() if job.options.freeze else OpTable()
         module = graph_def.read(part.graph_bytes, ops)
         for observer in job.observers:
-            observer.graph_read(module)
+            (observer.graph_resumed if job.calibration else observer.graph_read)(module)
         self.nodes_before = node_count(module)
         self._functions_before = function_names.snapshot(module)
         self._warnings, self._notes = list[str](), list[str]()
@@ -123,6 +131,7 @@ class Attempt:
             module,
             ops,
             options,
+            calibration=self.job.calibration,
             deadline=self.job.deadline,
             observers=self.job.observers,
             warnings=self._warnings,

@@ -110,6 +110,10 @@ _BFLOAT16 = f"{_MIXED}_onednn_bfloat16"
 _MOTION = "conditional_code_motion"
 
 # fmt: off
+_QUANTIZE = Builtin("quantize", "", "quantization", LAST, lambda _, o: o.quantize != "off",
+                    lambda context: not context.target.has(Feature.ONNX),
+                    leaves_duplicates=True, always=True)
+_COMPOSITES = Builtin("remap", "remapping", "onnx.composites")
 BUILTINS = (
     Builtin("pruning", "disable_model_pruning", "pruning", EACH_ROUND, lambda off, _: not off,
             prunes=True),
@@ -127,6 +131,7 @@ BUILTINS = (
     Builtin("loop", "loop_optimization", "loops", FIRST_ROUND, has_work=_has_effects, prunes=True),
     Builtin("dependency", "dependency_optimization", "dependencies", prunes=True),
     Builtin(_MOTION, f"experimental_{_MOTION}", "code_motion", LAST, has_work=_has_functions),
+    _QUANTIZE,
     Builtin(_MIXED, _MIXED, "precision:to_float16", LAST, _if_asked),
     Builtin(_BFLOAT16, _BFLOAT16, "precision:to_bfloat16", LAST, _if_asked),
     Builtin(f"{_MIXED}_mkl", f"{_MIXED}_mkl", "precision:to_bfloat16", LAST, _bfloat16_by_old_name),
@@ -146,8 +151,11 @@ BUILTINS = (
 )
 ONNX_PASSES = (
     Builtin("loop", "loop_optimization", "onnx.recurrent", has_work=_has_effects),
+    # Composites are known by the float layers around them.
+    _COMPOSITES._replace(has_work=lambda context: context.workspace.options.quantize != "off"),
+    _QUANTIZE._replace(has_work=bool),
     Builtin("layout", "layout_optimizer", "onnx.channels"),
-    Builtin("remap", "remapping", "onnx.composites"),
+    _COMPOSITES,
 )
 """The back end runs each of these once, in this order, on the result of the others."""
 # fmt: on

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import math
 import time
@@ -10,6 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
+from graphwright.analysis.calibration import Calibration
 from graphwright.config.options import Options
 from graphwright.formats import graph_def, wire
 from graphwright.formats.model import Forms, Model, Part
@@ -18,6 +20,7 @@ from graphwright.ir import Module
 from graphwright.ir.module import referenced_names
 from graphwright.optimizer import advice, costing, safety_net
 from graphwright.optimizer.attempt import Attempt, CopiesDifferError, Job, PassError, node_count
+from graphwright.optimizer.catalog import CSE, When
 from graphwright.optimizer.collector import collector_paused
 from graphwright.optimizer.outcome import PassReport, Report
 from graphwright.optimizer.plan import make_plan
@@ -127,6 +130,33 @@ def optimize(
     return result
 
 
+def resume(
+    first: Optimized,
+    options: Options,
+    calibration: Calibration,
+    observers: Sequence[Observer] = (),
+) -> Optimized:
+    """Run the last passes over a frozen result, now that it is calibrated. It is left as it is.
+
+    `options` name the inputs and outputs as the result does.
+    """
+    plan, (part,), earlier = make_plan(options), first.model.parts, first.report
+    steps = [s for s in plan.steps if s.builtin and (s.builtin.when is When.LAST or s.name == CSE)]
+    plan = replace(plan, steps=steps, rounds=1)
+    job = Job(options, plan, math.inf, lambda _: None, observers, first.model, False, calibration)
+    report = Report(earlier.format, notes=[*earlier.notes], warnings=[*earlier.warnings])
+    passes = {entry.name: copy.deepcopy(entry) for entry in earlier.passes}
+    report.passes = [*passes.values(), *(PassReport(k) for k in job.pass_names if k not in passes)]
+    result = Optimized(first.model, report)
+    with concerning(first.model.origin), collector_paused():
+        result.model = first.model.with_parts([_optimize_part(part, job, result)])
+    report.nodes_before, report.bytes_before = earlier.nodes_before, earlier.bytes_before
+    report.fetches, report.feeds = [*earlier.fetches], [*earlier.feeds]
+    report.timed_out, report.seconds = earlier.timed_out, earlier.seconds
+    report.bytes_after = wire.size(result.model.encode(result.model.kind))
+    return result
+
+
 def _optimize_part(part: Part, job: Job, result: Optimized) -> Part:
     report = result.report
     attempt = _attempt_until_no_pass_fails(part, job, report)
@@ -136,7 +166,7 @@ def _optimize_part(part: Part, job: Job, result: Optimized) -> Part:
         observer.graph_done(attempt.workspace)
     module, interface = attempt.workspace.module, attempt.interface
     part = Part(part.graph, attempt.edited.header)
-    if job.options.freeze:
+    if job.options.freeze and job.edits:
         keys, saved = tuple(attempt.edited.kept_keys), attempt.edited.saved
         assert saved is not None
         if attempt.edited.exports:
@@ -144,7 +174,7 @@ def _optimize_part(part: Part, job: Job, result: Optimized) -> Part:
         result.model = replace(result.model, kept_keys=keys, stored={}, mapped=saved.mapped)
     if errors := attempt.workspace.weight_errors:
         report.weight_error = max(report.weight_error or 0, *errors.values())
-    for total in report.passes:
+    for total in (entry for entry in report.passes if entry.name in attempt.passes):
         own = attempt.passes[total.name]
         total.seconds += own.seconds
         total.rules = dict(sorted((Counter(total.rules) + Counter(own.rules)).items()))
@@ -169,7 +199,7 @@ def _optimize_part(part: Part, job: Job, result: Optimized) -> Part:
 
 
 def _attempt_until_no_pass_fails(part: Part, job: Job, report: Report) -> Attempt:
-    shares_weights = job.options.freeze
+    shares_weights = job.options.freeze and not job.calibration
     while True:
         job.progress("reading")
         failed = {entry.name for entry in report.passes if entry.error}

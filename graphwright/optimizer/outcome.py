@@ -49,6 +49,37 @@ class Cost:
     """The exchanges between devices in one step, and what all devices put into them."""
 
 
+@dataclass
+class OutputError:
+    """How one output differs from float32's, on the samples that calibration did not see."""
+
+    name: str
+    error: float
+    top_class: float | None = None
+    """The share of its rows whose largest element stays in its place."""
+
+
+@dataclass
+class Accuracy:
+    """What a lower precision has cost. docs/precision.md says how it is measured."""
+
+    samples: int
+    held_back: int
+    executor: str
+    """The one that ran the result."""
+    max_error: float | None = None
+    outputs: list[OutputError] = field(default_factory=list)
+    shares: dict[str, float] = field(default_factory=dict)
+    """Of the arithmetic in products and convolutions, by precision."""
+    stayed: dict[str, str] = field(default_factory=dict)
+    """The layers that are not in the lowest precision, and why."""
+
+    @property
+    def error(self) -> float:
+        """The largest of any output."""
+        return max(output.error for output in self.outputs)
+
+
 class _OnFirstUse:
     """A field that may be given a function, which is called when the field is first read."""
 
@@ -86,6 +117,8 @@ class Report:
     """What was asked for but not done."""
     weight_error: float | None = None
     """The most by which `store_weights` has changed a weight, relative to its norm."""
+    accuracy: Accuracy | None = None
+    """Only a run with samples has it."""
     cost_before: Cost | None = _OnFirstUse()  # type: ignore[assignment]
     cost_after: Cost | None = _OnFirstUse()  # type: ignore[assignment]
 

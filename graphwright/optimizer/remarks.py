@@ -22,6 +22,7 @@ _FIELDS_OF_PASSES = {
 _OPTIONS_OF_PASSES = {
     "memory_limit": ("--memory-limit", ("memory",)),
     "precision_classes": ("--precision-class", _MIXED),
+    "quantize": ("--quantize", ("quantize",)),
     "to_float32": ("--to-float32", ("to_float32",)),
     "onednn": ("--onednn", ("remap",)),
     "store_weights": ("--store-weights", ("store_weights",)),

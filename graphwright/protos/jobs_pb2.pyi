@@ -74,10 +74,13 @@ class Job(google.protobuf.message.Message):
     OPSET_FIELD_NUMBER: builtins.int
     HARDWARE_FIELD_NUMBER: builtins.int
     MEMORY_LIMIT_FIELD_NUMBER: builtins.int
-    PRECISION_CLASS_FIELD_NUMBER: builtins.int
-    TO_FLOAT32_FIELD_NUMBER: builtins.int
     ONEDNN_FIELD_NUMBER: builtins.int
     XLA_FIELD_NUMBER: builtins.int
+    QUANTIZE_FIELD_NUMBER: builtins.int
+    CALIBRATION_FIELD_NUMBER: builtins.int
+    MAX_ERROR_FIELD_NUMBER: builtins.int
+    PRECISION_CLASS_FIELD_NUMBER: builtins.int
+    TO_FLOAT32_FIELD_NUMBER: builtins.int
     SHARD_FIELD_NUMBER: builtins.int
     SHARD_OPTIMIZER_FIELD_NUMBER: builtins.int
     BUCKET_SIZE_FIELD_NUMBER: builtins.int
@@ -118,14 +121,24 @@ class Job(google.protobuf.message.Message):
     """The version of ONNX's operators, 14 to 24. Default: 21."""
     memory_limit: builtins.int
     """The peak that the memory pass aims for."""
-    to_float32: builtins.bool
-    """Turn float16 and bfloat16 into float32."""
     onednn: builtins.bool
     """With --target cpu, also use the fused kernels that fail unless TF_ENABLE_ONEDNN_OPTS is 1."""
     xla: builtins.str
     """off|regions|graph: Have TensorFlow compile the whole graph, or its regions between layers.
     Default: off.
     """
+    quantize: builtins.str
+    """off|int8: Compute in 8 bits. It needs --calibration, and an .onnx output or --target cpu
+    --onednn. Default: off.
+    """
+    calibration: builtins.str
+    """Samples on which to choose ranges and measure the error: an .npz file or a folder of them. It
+    implies --freeze.
+    """
+    max_error: builtins.float
+    """The budget for each output's relative error in 8 or 16 bits. Default: 0.1 for int8, else none."""
+    to_float32: builtins.bool
+    """Turn float16 and bfloat16 into float32."""
     shard_optimizer: builtins.bool
     """Shard the trained variables, their optimizer's state and their updates."""
     bucket_size: builtins.int
@@ -222,18 +235,23 @@ class Job(google.protobuf.message.Message):
         opset: builtins.int | None = ...,
         hardware: graphwright.protos.hardware_pb2.Hardware | None = ...,
         memory_limit: builtins.int | None = ...,
-        precision_class: collections.abc.Iterable[builtins.str] | None = ...,
-        to_float32: builtins.bool | None = ...,
         onednn: builtins.bool | None = ...,
         xla: builtins.str | None = ...,
+        quantize: builtins.str | None = ...,
+        calibration: builtins.str | None = ...,
+        max_error: builtins.float | None = ...,
+        precision_class: collections.abc.Iterable[builtins.str] | None = ...,
+        to_float32: builtins.bool | None = ...,
         shard: collections.abc.Iterable[builtins.str] | None = ...,
         shard_optimizer: builtins.bool | None = ...,
         bucket_size: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_bucket_size", b"_bucket_size", "_clear_devices", b"_clear_devices", "_constant_budget", b"_constant_budget", "_exact", b"_exact", "_fold_limit", b"_fold_limit", "_freeze", b"_freeze", "_inference_only", b"_inference_only", "_memory_limit", b"_memory_limit", "_onednn", b"_onednn", "_opset", b"_opset", "_shard_optimizer", b"_shard_optimizer", "_store_weights", b"_store_weights", "_target", b"_target", "_to_float32", b"_to_float32", "_trust_shapes", b"_trust_shapes", "_xla", b"_xla", "bucket_size", b"bucket_size", "clear_devices", b"clear_devices", "config", b"config", "constant_budget", b"constant_budget", "exact", b"exact", "fold_limit", b"fold_limit", "freeze", b"freeze", "hardware", b"hardware", "inference_only", b"inference_only", "memory_limit", b"memory_limit", "onednn", b"onednn", "opset", b"opset", "optimizer_options", b"optimizer_options", "shard_optimizer", b"shard_optimizer", "store_weights", b"store_weights", "target", b"target", "to_float32", b"to_float32", "trust_shapes", b"trust_shapes", "xla", b"xla"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_bucket_size", b"_bucket_size", "_clear_devices", b"_clear_devices", "_constant_budget", b"_constant_budget", "_exact", b"_exact", "_fold_limit", b"_fold_limit", "_freeze", b"_freeze", "_inference_only", b"_inference_only", "_memory_limit", b"_memory_limit", "_onednn", b"_onednn", "_opset", b"_opset", "_shard_optimizer", b"_shard_optimizer", "_store_weights", b"_store_weights", "_target", b"_target", "_to_float32", b"_to_float32", "_trust_shapes", b"_trust_shapes", "_xla", b"_xla", "bind", b"bind", "bucket_size", b"bucket_size", "checkpoint", b"checkpoint", "clear_devices", b"clear_devices", "config", b"config", "config_file", b"config_file", "constant_budget", b"constant_budget", "disable_rule", b"disable_rule", "exact", b"exact", "feed", b"feed", "fetch", b"fetch", "fold_limit", b"fold_limit", "freeze", b"freeze", "hardware", b"hardware", "inference_only", b"inference_only", "input", b"input", "memory_limit", b"memory_limit", "onednn", b"onednn", "opset", b"opset", "optimizer_options", b"optimizer_options", "output", b"output", "precision_class", b"precision_class", "rename", b"rename", "replace_device", b"replace_device", "shape", b"shape", "shard", b"shard", "shard_optimizer", b"shard_optimizer", "signature", b"signature", "store_weights", b"store_weights", "tags", b"tags", "target", b"target", "to_float32", b"to_float32", "trust_shapes", b"trust_shapes", "xla", b"xla"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_bucket_size", b"_bucket_size", "_calibration", b"_calibration", "_clear_devices", b"_clear_devices", "_constant_budget", b"_constant_budget", "_exact", b"_exact", "_fold_limit", b"_fold_limit", "_freeze", b"_freeze", "_inference_only", b"_inference_only", "_max_error", b"_max_error", "_memory_limit", b"_memory_limit", "_onednn", b"_onednn", "_opset", b"_opset", "_quantize", b"_quantize", "_shard_optimizer", b"_shard_optimizer", "_store_weights", b"_store_weights", "_target", b"_target", "_to_float32", b"_to_float32", "_trust_shapes", b"_trust_shapes", "_xla", b"_xla", "bucket_size", b"bucket_size", "calibration", b"calibration", "clear_devices", b"clear_devices", "config", b"config", "constant_budget", b"constant_budget", "exact", b"exact", "fold_limit", b"fold_limit", "freeze", b"freeze", "hardware", b"hardware", "inference_only", b"inference_only", "max_error", b"max_error", "memory_limit", b"memory_limit", "onednn", b"onednn", "opset", b"opset", "optimizer_options", b"optimizer_options", "quantize", b"quantize", "shard_optimizer", b"shard_optimizer", "store_weights", b"store_weights", "target", b"target", "to_float32", b"to_float32", "trust_shapes", b"trust_shapes", "xla", b"xla"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_bucket_size", b"_bucket_size", "_calibration", b"_calibration", "_clear_devices", b"_clear_devices", "_constant_budget", b"_constant_budget", "_exact", b"_exact", "_fold_limit", b"_fold_limit", "_freeze", b"_freeze", "_inference_only", b"_inference_only", "_max_error", b"_max_error", "_memory_limit", b"_memory_limit", "_onednn", b"_onednn", "_opset", b"_opset", "_quantize", b"_quantize", "_shard_optimizer", b"_shard_optimizer", "_store_weights", b"_store_weights", "_target", b"_target", "_to_float32", b"_to_float32", "_trust_shapes", b"_trust_shapes", "_xla", b"_xla", "bind", b"bind", "bucket_size", b"bucket_size", "calibration", b"calibration", "checkpoint", b"checkpoint", "clear_devices", b"clear_devices", "config", b"config", "config_file", b"config_file", "constant_budget", b"constant_budget", "disable_rule", b"disable_rule", "exact", b"exact", "feed", b"feed", "fetch", b"fetch", "fold_limit", b"fold_limit", "freeze", b"freeze", "hardware", b"hardware", "inference_only", b"inference_only", "input", b"input", "max_error", b"max_error", "memory_limit", b"memory_limit", "onednn", b"onednn", "opset", b"opset", "optimizer_options", b"optimizer_options", "output", b"output", "precision_class", b"precision_class", "quantize", b"quantize", "rename", b"rename", "replace_device", b"replace_device", "shape", b"shape", "shard", b"shard", "shard_optimizer", b"shard_optimizer", "signature", b"signature", "store_weights", b"store_weights", "tags", b"tags", "target", b"target", "to_float32", b"to_float32", "trust_shapes", b"trust_shapes", "xla", b"xla"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_bucket_size", b"_bucket_size"]) -> typing.Literal["bucket_size"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_calibration", b"_calibration"]) -> typing.Literal["calibration"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_clear_devices", b"_clear_devices"]) -> typing.Literal["clear_devices"] | None: ...
     @typing.overload
@@ -247,11 +265,15 @@ class Job(google.protobuf.message.Message):
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_inference_only", b"_inference_only"]) -> typing.Literal["inference_only"] | None: ...
     @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_max_error", b"_max_error"]) -> typing.Literal["max_error"] | None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_memory_limit", b"_memory_limit"]) -> typing.Literal["memory_limit"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_onednn", b"_onednn"]) -> typing.Literal["onednn"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_opset", b"_opset"]) -> typing.Literal["opset"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_quantize", b"_quantize"]) -> typing.Literal["quantize"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_shard_optimizer", b"_shard_optimizer"]) -> typing.Literal["shard_optimizer"] | None: ...
     @typing.overload

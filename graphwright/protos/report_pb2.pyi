@@ -31,6 +31,7 @@ class Report(google.protobuf.message.Message):
     COST_BEFORE_FIELD_NUMBER: builtins.int
     COST_AFTER_FIELD_NUMBER: builtins.int
     WEIGHT_ERROR_FIELD_NUMBER: builtins.int
+    ACCURACY_FIELD_NUMBER: builtins.int
     format: builtins.str
     """GraphDef, MetaGraphDef or SavedModel."""
     nodes_before: builtins.int
@@ -55,6 +56,10 @@ class Report(google.protobuf.message.Message):
     def cost_before(self) -> global___Cost: ...
     @property
     def cost_after(self) -> global___Cost: ...
+    @property
+    def accuracy(self) -> global___Accuracy:
+        """Only a run with samples has it, so a server's report never does."""
+
     def __init__(
         self,
         *,
@@ -73,12 +78,114 @@ class Report(google.protobuf.message.Message):
         cost_before: global___Cost | None = ...,
         cost_after: global___Cost | None = ...,
         weight_error: builtins.float | None = ...,
+        accuracy: global___Accuracy | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_weight_error", b"_weight_error", "cost_after", b"cost_after", "cost_before", b"cost_before", "weight_error", b"weight_error"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_weight_error", b"_weight_error", "bytes_after", b"bytes_after", "bytes_before", b"bytes_before", "cost_after", b"cost_after", "cost_before", b"cost_before", "feeds", b"feeds", "fetches", b"fetches", "format", b"format", "nodes_after", b"nodes_after", "nodes_before", b"nodes_before", "notes", b"notes", "passes", b"passes", "seconds", b"seconds", "timed_out", b"timed_out", "warnings", b"warnings", "weight_error", b"weight_error"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_weight_error", b"_weight_error", "accuracy", b"accuracy", "cost_after", b"cost_after", "cost_before", b"cost_before", "weight_error", b"weight_error"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_weight_error", b"_weight_error", "accuracy", b"accuracy", "bytes_after", b"bytes_after", "bytes_before", b"bytes_before", "cost_after", b"cost_after", "cost_before", b"cost_before", "feeds", b"feeds", "fetches", b"fetches", "format", b"format", "nodes_after", b"nodes_after", "nodes_before", b"nodes_before", "notes", b"notes", "passes", b"passes", "seconds", b"seconds", "timed_out", b"timed_out", "warnings", b"warnings", "weight_error", b"weight_error"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_weight_error", b"_weight_error"]) -> typing.Literal["weight_error"] | None: ...
 
 global___Report = Report
+
+@typing.final
+class Accuracy(google.protobuf.message.Message):
+    """What a lower precision has cost, on the samples that calibration did not see."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class SharesEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.float
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.float = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    @typing.final
+    class StayedEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    SAMPLES_FIELD_NUMBER: builtins.int
+    HELD_BACK_FIELD_NUMBER: builtins.int
+    EXECUTOR_FIELD_NUMBER: builtins.int
+    MAX_ERROR_FIELD_NUMBER: builtins.int
+    OUTPUTS_FIELD_NUMBER: builtins.int
+    SHARES_FIELD_NUMBER: builtins.int
+    STAYED_FIELD_NUMBER: builtins.int
+    samples: builtins.int
+    held_back: builtins.int
+    executor: builtins.str
+    """The executor that ran the result."""
+    max_error: builtins.float
+    @property
+    def outputs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___OutputError]: ...
+    @property
+    def shares(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
+        """Of the arithmetic in products and convolutions, by precision."""
+
+    @property
+    def stayed(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """From the name of a layer that is not in the lowest precision to the reason."""
+
+    def __init__(
+        self,
+        *,
+        samples: builtins.int = ...,
+        held_back: builtins.int = ...,
+        executor: builtins.str = ...,
+        max_error: builtins.float | None = ...,
+        outputs: collections.abc.Iterable[global___OutputError] | None = ...,
+        shares: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
+        stayed: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_max_error", b"_max_error", "max_error", b"max_error"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_max_error", b"_max_error", "executor", b"executor", "held_back", b"held_back", "max_error", b"max_error", "outputs", b"outputs", "samples", b"samples", "shares", b"shares", "stayed", b"stayed"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_max_error", b"_max_error"]) -> typing.Literal["max_error"] | None: ...
+
+global___Accuracy = Accuracy
+
+@typing.final
+class OutputError(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    ERROR_FIELD_NUMBER: builtins.int
+    TOP_CLASS_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    error: builtins.float
+    top_class: builtins.float
+    """The share of its rows whose largest element stays in its place."""
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        error: builtins.float = ...,
+        top_class: builtins.float | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_top_class", b"_top_class", "top_class", b"top_class"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_top_class", b"_top_class", "error", b"error", "name", b"name", "top_class", b"top_class"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_top_class", b"_top_class"]) -> typing.Literal["top_class"] | None: ...
+
+global___OutputError = OutputError
 
 @typing.final
 class Cost(google.protobuf.message.Message):

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from graphwright.analysis import compilation
+from graphwright.analysis.calibration import Calibration
 from graphwright.analysis.cost import Usage
 from graphwright.analysis.effects import FunctionEffects
 from graphwright.analysis.inference import Inference
@@ -45,6 +46,7 @@ class Workspace:
     """Most uses that a weight may have and still be folded into. Each signature may have a copy of
     its layer, and CSE is expected to merge the folded weights again."""
     usage: Usage = field(default_factory=lambda: Usage([], {}))
+    calibration: Calibration | None = None
     deadline: float = math.inf
     observers: Sequence[Observer] = ()
     warnings: list[str] = field(default_factory=list)
@@ -82,6 +84,11 @@ class Workspace:
     def is_final(self) -> bool:
         """Whether gradients are given up, as they are for a frozen graph with device kernels."""
         return self.is_frozen and self.uses_device_kernels
+
+    @property
+    def fuses_layers(self) -> bool:
+        """Whether the layers may yet be fused with the steps after them."""
+        return "fuse_layer" not in self.options.disabled_rules
 
     def warn(self, text: str) -> None:
         """Add a warning to the report, once."""

@@ -22,6 +22,9 @@ class Observer:
     def graph_read(self, module: Module) -> None:
         """A run starts, or starts again without a pass that failed."""
 
+    def graph_resumed(self, module: Module) -> None:
+        """A run that was done goes on, after calibration, with a new reading of its result."""
+
     def pass_starts(self, context: Context, name: str) -> None:
         """A pass is about to run on a graph."""
 

@@ -18,3 +18,15 @@ def scaled(amount: float, unit: str = "") -> str:
             break
         amount /= 1000
     return f"{amount:.3g} {prefix}{unit}".rstrip()
+
+
+class Step(str):
+    """What a progress line says of a step whose length is known."""
+
+    done: int
+    total: int
+
+    def __new__(cls, title: str, done: int, total: int) -> Step:
+        step = super().__new__(cls, f"{title}, {done + 1:,} of {total:,}")
+        step.done, step.total = done, total
+        return step

@@ -14,6 +14,7 @@ from graphwright.formats import object_graph, saving
 from graphwright.formats.model import Kind, Model
 from graphwright.formats.signature_keys import SignatureKeys
 from graphwright.optimizer import meta
+from graphwright.optimizer.collector import collector_paused
 from graphwright.optimizer.outcome import Report
 from graphwright.passes.surgery.duplicate_signatures import without_duplicates
 from graphwright.rewrite.observing import Observer
@@ -64,6 +65,12 @@ class Result:
         if self.verdict:
             self.report.warnings.append('the ONNX model was not verified; give target="onnx"')
         return model
+
+    def packaged(self) -> Result:
+        """The same with the forms of a frozen model, for a run that has left those out."""
+        with collector_paused():
+            self._optimized.package(self._options)
+        return Result(self._optimized, self._options, self._original)
 
     def serialize(self) -> bytes:
         """Return the binary message, of the same kind as the input. Frozen weights are in it.
@@ -123,7 +130,15 @@ def optimize_model(
     progress: Callable[[str], None] = lambda _: None,
     observers: Sequence[Observer] = (),
     is_for_one_file: bool = False,
+    allow_side_effects: bool = False,
 ) -> Result:
     """Optimize a model that has been loaded, with options that have been checked."""
+    if options.calibration is not None:
+        from graphwright.tools.calibration import calibrated
+
+        def in_floats(plain: Options) -> meta.Optimized:
+            return meta.optimize(model, plain, progress, observers, is_packaged=False)
+
+        return calibrated(model, options, in_floats, progress, observers, allow_side_effects)
     optimized = meta.optimize(model, options, progress, observers, is_for_one_file)
     return Result(optimized, options, model)

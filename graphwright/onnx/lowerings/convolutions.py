@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from graphwright.ir import Unsupported, shapes
+from graphwright.ir import Unsupported, dtypes, shapes
 from graphwright.onnx import windows
-from graphwright.onnx.arrays import Sizes, element, full, reshape, transpose, vector
+from graphwright.onnx.arrays import Sizes, element, full, made_by, reshape, transpose, vector
 from graphwright.onnx.table import Site, lowers
 from graphwright.onnx.values import Traced, emit
 from graphwright.onnx.windows import length, with_channels_first
@@ -16,6 +16,11 @@ from graphwright.ops.convolution import Convolution, ForwardConvolution, InputGr
 
 def _filters(op: Convolution, filters: Traced, channels: Any) -> tuple[Traced, dict[str, Any]]:
     """Give a filter as [outputs, inputs of a group, window...], and the attributes that follow."""
+    stored = made_by(filters, "DequantizeLinear")
+    if stored and (levels := stored.operands[0]) and levels.dtype is dtypes.INT8:
+        # Engines fuse a layer only if it reads the levels' operator directly.
+        levels, attrs = _filters(op, levels, channels)
+        return emit.DequantizeLinear(levels, *stored.operands[1:], axis=0), attrs
     *window, depth, width = (length(filters, axis) for axis in range(op.rank))
     strides, dilations, _ = zip(*op.dimensions(), strict=True)
     attrs = {"strides": strides, "dilations": dilations, "group": 1}

@@ -125,6 +125,17 @@ def _round_trip(at: Site, x: Traced, low: Traced, high: Traced, *bits: Array) ->
     return _as_pair(y, step, emit.Expand(zero, emit.Shape(step)), count, at["axis"])
 
 
+@lowers("QuantizeLinear")
+def _quantize_linear(at: Site, x: Traced, scale: Traced) -> Traced:
+    return emit.QuantizeLinear(x, scale, constant(at["zero"], at.dtype))
+
+
+@lowers("DequantizeLinear")
+def _dequantize_linear(at: Site, x: Traced, scale: Traced) -> Traced:
+    zero = constant(np.full(known(scale).shape, at["zero"]), x.dtype)
+    return emit.DequantizeLinear(x, scale, zero, axis=x.rank - 1 if scale.rank else None)
+
+
 @lowers("QuantizeV2")
 def _quantize(at: Site, x: Traced, low: Traced, high: Traced) -> list[Traced]:
     dtype, first, last = _storage(at.dtype)

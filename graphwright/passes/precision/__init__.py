@@ -6,9 +6,12 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 
+from graphwright.analysis.calibration import Choice
 from graphwright.config import hardware
 from graphwright.ir import DType, Node, Op, dtypes
+from graphwright.ir.traits import ALLOW
 from graphwright.ops.tables.kernels import TENSOR_CORES_SINCE
 from graphwright.passes.precision import arguments, choice, emulation, retyping, widening
 from graphwright.passes.precision.eligibility import Eligibility, Narrowing
@@ -46,6 +49,7 @@ def emulate_float16(context: Context) -> None:
         narrowing = Narrowing(context.workspace, dtypes.FLOAT16, emulated=True)
         if chosen := choice.choose(Eligibility(context, narrowing)):
             _warn_of_small_gradients(context)
+            _note_choices(context, narrowing, chosen)
             emulation.round_around(context, narrowing, chosen)
             context.record(EMULATE_FLOAT16, *chosen)
 
@@ -67,10 +71,17 @@ def _convert(context: Context, dtype: DType, rule: Rule) -> None:
         return
     if dtype is dtypes.FLOAT16:
         _warn_of_small_gradients(context)
+    _note_choices(context, narrowing, chosen)
     changes: dict[Node, Op] = {edits.detach_name(context, node): op for node, op in chosen.items()}
     retyping.retype(context, changes)
     retyping.drop_no_op_casts(context, changes)
     context.record(rule, *changes)
+
+
+def _note_choices(context: Context, narrowing: Narrowing, chosen: Iterable[Node]) -> None:
+    if calibration := context.workspace.calibration:
+        layers = (node for node in chosen if narrowing.class_of(node) is ALLOW)
+        calibration.made.update(Choice.of(node, narrowing.dtype) for node in layers)
 
 
 def _suits_the_device(context: Context, dtype: DType) -> bool:

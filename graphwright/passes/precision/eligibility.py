@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
+from graphwright.analysis.calibration import OVER_BUDGET, Choice
 from graphwright.analysis.effects import reads_mutable
 from graphwright.analysis.traversal import closure
 from graphwright.ir import DType, Effect, Node, Op, Role, Tensor, dtypes
@@ -14,7 +15,7 @@ from graphwright.ir.traits import ALLOW, CLEAR, DENY, INFER, PrecisionClass
 from graphwright.ops.registry import disallowed_type
 from graphwright.ops.tables import kernels
 from graphwright.passes.precision import retyping
-from graphwright.rewrite import Context, Workspace, constant
+from graphwright.rewrite import Context, Feature, Workspace, constant
 
 _OVERFLOW = "its constants would overflow"
 _VANISH = "its constants would lose their meaning in 16 bits"
@@ -45,6 +46,12 @@ class Narrowing:
         """Give a node's 16-bit op, or the reason why it has none."""
         if retyping.is_pinned(self._workspace, node):
             return "it is fed, or marked to stay as it is"
+        if (calibration := self._workspace.calibration) and self.class_of(node) is ALLOW:
+            if Choice.of(node, self.dtype) in calibration.withdrawn:
+                return OVER_BUDGET
+            is_quantized = Choice.of(node, dtypes.INT8) in calibration.offered
+            if is_quantized and self._workspace.target.has(Feature.ONNX):
+                return "the back end will quantize it"
         return self._narrow(node.op, None if self._emulated else kernels.kind_of(node.device))
 
     def _narrow_on(self, op: Op, placed: str | None) -> Op | str:

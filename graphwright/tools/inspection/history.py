@@ -74,6 +74,14 @@ class History(Observer):
     @_until_it_fails
     def graph_read(self, module: Module) -> None:
         self._part, self._visited = PartHistory(), set[str]()
+        self._follow(module)
+
+    @_until_it_fails
+    def graph_resumed(self, module: Module) -> None:
+        self.parts.clear()
+        self._follow(module)
+
+    def _follow(self, module: Module) -> None:
         self._positions: dict[Graph, int] = {}
         self._known: dict[str, dict[Node, tuple[str, str]]] = {}
         """The name and the op that each node had when last seen."""

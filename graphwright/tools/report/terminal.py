@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from graphwright.optimizer import custom, rule_index, safety_net
 from graphwright.optimizer.catalog import BUILTINS
-from graphwright.optimizer.outcome import Cost, Report
+from graphwright.optimizer.outcome import Accuracy, Cost, Report
 from graphwright.optimizer.plan import Plan
-from graphwright.support.phrases import scaled
+from graphwright.support.phrases import Step, listing, scaled
 
 FIELDS = {
     "FLOPs": "flops",
@@ -47,12 +48,18 @@ def progress() -> Iterator[Callable[[str], None]]:
         yield lambda _: None
         return
     from rich.console import Console
-    from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+    from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
     parts = SpinnerColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
     with Progress(*parts, console=Console(stderr=True), transient=True) as display:
-        task = display.add_task("reading", total=None)
-        yield lambda step: display.update(task, description=printable(step))
+        task, bar = display.add_task("reading", total=None), BarColumn()
+
+        def show(step: str) -> None:
+            done, total = (step.done, step.total) if isinstance(step, Step) else (0, 1)
+            display.columns = (*parts, bar) if isinstance(step, Step) else parts
+            display.update(task, description=printable(step), completed=done, total=total)
+
+        yield show
 
 
 def summary(report: Report) -> str:
@@ -85,7 +92,28 @@ def _summary(report: Report) -> str:
     total = f"{sum(entry.changes for entry in report.passes):,}"
     passes.append(("total, with reading", total, duration(report.seconds)))
     rows = [*sizes, ("", "", ""), ("pass", "changes", "time"), *passes]
-    return "\n".join([table(rows, "<>>"), *(f"note: {printable(n)}" for n in notes)])
+    lines = [table(rows, "<>>"), *(f"note: {printable(n)}" for n in notes)]
+    if report.accuracy:
+        lines += "", joined(accuracy_lines(report.accuracy))
+    return "\n".join(lines)
+
+
+def accuracy_lines(accuracy: Accuracy, most_names: int = 4) -> list[str]:
+    """Says what a lower precision has cost, and where it is used."""
+    budget = f", within the budget of {accuracy.max_error:g}" if accuracy.max_error else ""
+    lines = [
+        f"Error on {accuracy.held_back:,} of {accuracy.samples:,} samples, held back and run "
+        f"on {accuracy.executor}{budget}:"
+    ]
+    for name, error, top in map(dataclasses.astuple, accuracy.outputs):
+        agrees = "" if top is None else f", and the top class agrees in {top:.1%}"
+        lines.append(f"  {name}: {error:.3g}{agrees}")
+    shares = (f"{share:.1%} in {name}" for name, share in accuracy.shares.items())
+    lines += [f"Work of the layers: {', '.join(shares)}"] * bool(accuracy.shares)
+    for reason in dict.fromkeys(accuracy.stayed.values()):
+        names = [name for name, why in accuracy.stayed.items() if why == reason]
+        lines.append(f"  {len(names):,} stayed, as {reason}: {listing(names, most_names)}")
+    return lines
 
 
 def figures(cost: Cost) -> dict[str, str]:

@@ -1,0 +1,178 @@
+"""Decides which values are held in 8 bits, and on which grids."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from graphwright.analysis import cuts
+from graphwright.analysis.calibration import Statistics
+from graphwright.analysis.cuts import SINK, SOURCE, Net
+from graphwright.analysis.traversal import closure
+from graphwright.ir import Array, Node, Value
+from graphwright.ir.sizes import nbytes
+from graphwright.ops.families import Measurement
+from graphwright.passes.quantization import ranges
+from graphwright.passes.quantization.layers import Layer, trained_range
+from graphwright.passes.quantization.ranges import Demand, Grid
+from graphwright.passes.quantization.sites import Sites
+
+_NARROW, _WIDE = SOURCE, SINK
+_CONVERSION = 2**80
+"""The weight of one conversion, beside which its bytes only settle ties."""
+_MIDDLE = 128
+
+
+class Plan:
+    """The layers and the movers that work on levels, and the grid of each of their values."""
+
+    def __init__(self, sites: Sites, layers: list[Layer], rounds_branches: bool) -> None:
+        self._sites, self._rounds_branches = sites, rounds_branches
+        products = {layer.node for layer in layers if not layer.convolution}
+        self.layers = [
+            layer if self._is_narrow(layer, products) else layer.without_clipping()
+            for layer in layers
+        ]
+        self.made = {x.result: x for x in layers if self._is_narrow(x, products)}
+        """The results that layers give in 8 bits."""
+        self._readers: dict[Value, list[Layer]] = defaultdict(list)
+        for layer in self.layers:
+            self._readers[layer.x].append(layer)
+        self.movers = self._cut(self._possible_movers())
+        self.grids: dict[Value, Grid] = {}
+        self._choose_grids()
+
+    def statistics(self, value: Value) -> Statistics:
+        """Of a value that is held in 8 bits."""
+        found = self._sites.statistics(value)
+        assert found is not None
+        return found
+
+    @staticmethod
+    def _is_narrow(layer: Layer, products: set[Node]) -> bool:
+        """A product's result stays a float, unless only further products read it."""
+        users = layer.result.users
+        is_inner = users and products.issuperset(users) and not layer.result.node.role
+        return bool(layer.convolution or is_inner)
+
+    def _zero(self, value: Value) -> int | None:
+        if trained := trained_range(value):
+            return trained.zero
+        return 0 if self.statistics(value).extremes()[0].min() >= 0 else None
+
+    def _possible_movers(self) -> dict[Node, list[Value]]:
+        """A concat's parts share a zero point. A residual's profile cannot follow from parts."""
+        sites = self._sites
+        summed = set(closure(self._residuals(), lambda x: sites.movers.get(x.node, ())))
+        found, zeros = {}, dict[Value, int | None]()
+        for node, operands in sites.movers.items():
+            result = node.outputs[0]
+            if not all(map(sites.statistics, (result, *operands))):
+                continue
+            own = {zeros[x] if x in zeros else self._zero(x) for x in operands}
+            if len(operands) == 1 or (len(own) == 1 and result not in summed):
+                found[node], zeros[result] = operands, own.pop()
+        self._zeros = zeros
+        return found
+
+    def _residuals(self) -> list[Value]:
+        return [layer.residual for layer in self.layers if layer.residual]
+
+    def _cut(self, movers: dict[Node, list[Value]]) -> dict[Node, list[Value]]:
+        """Choose the movers that leave the fewest conversions, as mixed precision does."""
+        vertices = {node: _NARROW for layer in self.layers for node in layer.nodes}
+        vertices |= {node: number for number, node in enumerate(movers, 2)}
+
+        def net(value: Value) -> Net:
+            start = _NARROW if value in self.made else _WIDE
+            ends = [vertices[value.node] if value.node in movers else start]
+            users = (user for user in value.users if not isinstance(user.op, Measurement))
+            ends += [vertices.get(user, _WIDE) for user in users] + [_WIDE] * bool(value.node.role)
+            return Net(dict.fromkeys(ends), _CONVERSION + nbytes(value.type))
+
+        touched = dict.fromkeys(x for node in movers for x in (*movers[node], node.outputs[0]))
+        side = cuts.source_side(len(movers) + 2, list(map(net, touched)))
+        chosen = {node: operands for node, operands in movers.items() if vertices[node] in side}
+        # A concat's parts must still have the zero points on which it was admitted.
+        is_joined = {x for xs in chosen.values() if len(xs) > 1 for x in xs}
+        self._pinned = {
+            source: _MIDDLE
+            if (zero := self._zeros.get(source, self._zero(source))) is None
+            else zero
+            for source in closure(is_joined, lambda x: chosen.get(x.node, ()))
+        }
+        return chosen
+
+    def _source(self, value: Value) -> Value:
+        while len(operands := self.movers.get(value.node, [])) == 1:
+            value = operands[0]
+        return value
+
+    def _bundles(self) -> Iterator[list[Value]]:
+        """Group the values whose grids are to be chosen: those that residual sums connect."""
+        linked: dict[Value, list[Value]] = defaultdict(list)
+        for layer in (layer for layer in self.layers if layer.residual):
+            for other in layer.residual, layer.branch if self._rounds_branches else None:
+                if other:
+                    linked[self._source(other)].append(layer.result)
+                    linked[layer.result].append(self._source(other))
+        moved = (x for operands in self.movers.values() for x in operands)
+        seen = {node.outputs[0] for node in self.movers}
+        for value in (*self._readers, *self.made, *moved):
+            if value not in seen:
+                seen.update(bundle := list(closure([value], lambda x: linked.get(x, ()))))
+                yield bundle
+
+    def _choose_grids(self) -> None:
+        importance = self._importance()
+        for bundle in self._bundles():
+            demands = [self._demand(value, importance[value]) for value in bundle]
+            first, readers = bundle[0], self._readers.get(bundle[0], ())
+            may_shift = bool(readers) and not any(layer.convolution for layer in readers)
+            is_alone = len(bundle) == 1 and self.movers.keys().isdisjoint(first.users)
+            is_made = any(value in self.made for value in bundle)
+            grids = ranges.choose(demands, is_made, may_shift and is_alone and not is_made)
+            self.grids.update(zip(bundle, grids, strict=True))
+        for node, operands in self.movers.items():
+            self.grids[node.outputs[0]] = Grid.joined([self.grids[x] for x in operands])
+
+    def _demand(self, value: Value, importance: Array) -> Demand:
+        zero = self._pinned.get(value, self._zero(value))
+        ceiling = self.made[value].bounds[1] if value in self.made else np.inf
+        total, mixing = importance
+        return Demand(self.statistics(value), total, mixing, zero, trained_range(value), ceiling)
+
+    def _importance(self) -> dict[Value, Array]:
+        """Give each value `Demand.importance` and `Demand.mixing`, from its readers backwards."""
+        found: dict[Value, Array] = {}
+
+        def add(value: Value, amounts: Array) -> None:
+            found[value] = found.get(value, 0) + amounts
+
+        for value, layers in self._readers.items():
+            for layer in layers:
+                filters, gain = layer.filters, layer.gain**2
+                gains = np.resize(gain, filters.shape[1 if layer.is_depthwise else 2 :])
+                spelling = "tio,tio,io->i" if layer.is_depthwise else "tio,tio,o->i"
+                squares = np.einsum(spelling, filters, filters, np.float32(gains)).astype(float)
+                squares /= squares @ self.statistics(value).variance or 1
+                add(value, np.array([squares, squares * (not layer.is_depthwise)]))
+        narrow = {*self.movers, *(node for layer in self.layers for node in layer.nodes)}
+        for value in self._latest_first():
+            variance = self.statistics(value).variance
+            is_read_wide = not value.users or not narrow.issuperset(value.users)
+            add(value, np.outer([is_read_wide / (variance.sum() or 1), 0], variance * 0 + 1))
+            if maker := self.made.get(value):
+                for other in filter(None, (maker.residual, maker.branch)):
+                    add(other, found[value] * [[1], [0]])
+            elif operands := self.movers.get(value.node):
+                ends = np.cumsum([len(self.statistics(x).mean) for x in operands])
+                for x, part in zip(operands, np.split(found[value], ends[:-1], 1), strict=True):
+                    add(x, part)
+        return found
+
+    def _latest_first(self) -> Iterable[Value]:
+        made = {*self.made, *(node.outputs[0] for node in self.movers)}
+        return [x for node in reversed(self._sites.order) for x in node.outputs if x in made]

@@ -1,0 +1,123 @@
+"""Carries a plan out. Each value becomes its dequantized levels, which may then go unread."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from graphwright.ir import Array, Node, Tensor, Value, dtypes
+from graphwright.ops.pooling import Pool
+from graphwright.ops.tables.kernels import host_of
+from graphwright.passes.quantization import weights
+from graphwright.passes.quantization.layers import Layer, trained_range
+from graphwright.passes.quantization.planning import Plan
+from graphwright.passes.quantization.ranges import TOP, Grid
+from graphwright.passes.quantization.scaling import scaled
+from graphwright.passes.quantization.spelling import Levels, Scale, Spelling
+from graphwright.rewrite import Builder, Context, Feature, edits
+
+
+class Rewriter:
+    """Replaces layers, movers and lookups, which it must be given in topological order."""
+
+    def __init__(self, context: Context, plan: Plan, spelling: Spelling) -> None:
+        self._context, self._plan, self._spelling = context, plan, spelling
+        self._levels: dict[Value, Value] = {}
+        self._narrow = {*plan.movers, *(node for layer in plan.layers for node in layer.nodes)}
+        self._tied: dict[Tensor, tuple[Tensor, Array, Array]] = {}
+
+    def layer(self, layer: Layer) -> None:
+        """Replace a layer and its steps."""
+        b, plan = Builder(self._context, layer.nodes[-1]), self._plan
+        source, target = plan.grids[layer.x], None
+        if layer.result in plan.made:
+            target = plan.grids[layer.result]
+        rounded = weights.round_layer(layer, source, plan.statistics(layer.x).mean, target)
+        x, residual = self._read(b, layer.x), None
+        if layer.residual and layer.branch and target:
+            residual = self._read(b, layer.residual), _scale(plan.grids.get(layer.branch, target))
+        is_stack = not layer.convolution and layer.x.type.rank != 2
+        if is_stack:
+            x = x._replace(value=b.Reshape(x.value, b.indices([-1, layer.filters.shape[1]])))
+        y = self._spelling.layer(b, layer, x, rounded, target and _scale(target), residual)
+        if is_stack:
+            sizes = b.Slice(
+                b.Shape(layer.x), b.indices([0]), b.indices([len(layer.x.type.shape or ()) - 1])
+            )
+            y = b.Reshape(y, b.ConcatV2([sizes, b.indices([len(rounded.bias)])], b.indices(0)))
+        if layer.is_transposed and not target and (layer.gain == 1).all():
+            stored = self._spelling.weights(layer, rounded)
+            self._tied[layer.weights] = stored, rounded.scales, 1 / source.profile
+        self._replace(b, layer.nodes, self._clipped(b, y, layer, target) if target else y, target)
+
+    def _clipped(self, b: Builder, y: Value, layer: Layer, grid: Grid) -> Value:
+        """Clip as the layer's activation does, unless saturation has done that."""
+        low, high = (np.rint(grid.level_of(bound)).clip(0, TOP) for bound in layer.bounds)
+        for name, levels, end in ("Maximum", low, 0), ("Minimum", high, TOP):
+            if (levels != end).any():
+                y = b.build(name, self._spelling.as_bytes(b, y), b.const(levels, dtypes.UINT8))
+        return y
+
+    def mover(self, node: Node, operands: Sequence[Value]) -> None:
+        """Have a node pool, pad or join levels."""
+        b, grid = Builder(self._context, node), self._plan.grids[node.outputs[0]]
+        read = [self._read(b, x) for x in operands]
+        if isinstance(node.op, Pool):
+            y = self._spelling.pool(b, node, read[0])
+        else:
+            parts = [self._spelling.as_bytes(b, x.value) for x in read]
+            if node.op.name == "Pad":
+                y = b.PadV2(parts[0], node.inputs[1], b.const(grid.zero, dtypes.UINT8))
+            else:
+                y = b.ConcatV2(parts, node.inputs[-1])
+        self._replace(b, [node], y, grid)
+
+    def lookup(self, node: Node, table: Tensor) -> None:
+        """Have a node read rows of int8. Tied embeddings are the columns of their layer."""
+        b, ids, first = Builder(self._context, node), node.inputs[1], 0
+        if table in self._tied and (rank := ids.type.rank) is not None:
+            stored, scales, gain = self._tied[table]
+            matrix = b.Reshape(b.const(stored), b.indices(table.shape[::-1]))
+            columns = b.GatherV2(matrix, ids, b.indices(1))
+            rows = b.Transpose(columns, b.indices([*range(1, rank + 1), 0]))
+        else:
+            (levels, scales), gain = weights.round_table(table.array), np.ones(1)
+            rows = b.GatherV2(b.const(Tensor.of(levels)), ids, b.indices(first))
+        factors = b.GatherV2(b.const(scales[:, None]), ids, b.indices(first))
+        y = b.Mul(b.Cast(rows, DstT=dtypes.FLOAT32), factors)
+        self._replace(b, [node], scaled(b, y, gain, np.zeros(1)), None)
+
+    def _read(self, b: Builder, x: Value) -> Levels:
+        grid = self._plan.grids[x]
+        if x not in self._levels:
+            is_spent = self._narrow.issuperset(x.users) and not x.node.role
+            source, trained = x, trained_range(x)
+            if trained and round((trained.high - trained.low) / trained.scale) == TOP:
+                source = x if x.node.controls else x.node.inputs[0]
+            gain, offset = 1 / grid.profile, -grid.shift / grid.profile
+            source = scaled(b, source, gain, offset, is_spent and not trained)
+            self._levels[x] = self._spelling.quantize(b, source, _scale(grid))
+        return Levels(self._levels[x], _scale(grid))
+
+    def _replace(self, b: Builder, old: Sequence[Node], y: Value, grid: Grid | None) -> None:
+        """Compute the last node's result from y, which is levels if it has a grid."""
+        context, root = self._context, old[-1]
+        if grid:
+            self._levels[root.outputs[0]] = y
+            y = self._spelling.dequantize(b, Levels(y, _scale(grid)))
+            y = scaled(b, y, grid.profile, grid.shift, is_spent=True)
+        sources = (*old, *(x.node for node in old for x in node.inputs if not x.node.inputs))
+        controls = dict.fromkeys(control for node in sources for control in node.controls)
+        for node in (node for node in b.created if node.inputs):
+            context.graph.add_controls(node, controls)
+        if context.target.has(Feature.ONEDNN):  # No GPU's copy may come between its kernels.
+            for node in (root, *b.created):
+                context.graph.set_device(node, host_of(node.device))
+        edits.replace_op(context, root, y.node.op, y.node.inputs, y.node.controls)
+        context.graph.remove(y.node)
+        edits.remove_unused(context, b.created)
+
+
+def _scale(grid: Grid) -> Scale:
+    return Scale(grid.scale, grid.zero)

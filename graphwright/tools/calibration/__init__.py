@@ -1,0 +1,142 @@
+"""Lowers a model's precision as far as samples show that an error budget allows.
+
+The model is first optimized in floats, here or on a server, and then run on the samples. The last
+passes are resumed from that result for each form that is tried. See docs/precision.md.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from graphwright import onnx
+from graphwright.analysis.program import Program
+from graphwright.config.options import Options
+from graphwright.formats.model import Model
+from graphwright.optimizer import costing, meta, rule_index
+from graphwright.optimizer.outcome import Accuracy
+from graphwright.optimizer.plan import make_plan
+from graphwright.passes.surgery import selection
+from graphwright.rewrite.observing import Observer
+from graphwright.support.errors import InputError
+from graphwright.tools.calibration import budget
+from graphwright.tools.calibration.subject import Subject
+from graphwright.tools.result import Result
+from graphwright.tools.verification import onnx_files
+from graphwright.tools.verification.trials import choose_executor
+
+_LATER_PASSES = ("precision", "remap", "memory")
+_EARLY_RULES = ("use_float32", "fuse_layer_norm")
+"""The second knows a norm by the float layers around it."""
+
+
+def lowers_precision(options: Options) -> bool:
+    """Whether a pass to 8 or 16 bits is on."""
+    entries = (step.builtin.entry for step in make_plan(options).steps if step.builtin)
+    return any(each == "quantization" or each.endswith("float16") for each in entries)
+
+
+def in_floats(options: Options) -> Options:
+    """Give the options of the first run, which holds back all that must follow calibration."""
+    later = (x.rule.name for x in rule_index.entries() if x.owner in _LATER_PASSES)
+    early = _EARLY_RULES if options.quantize != "off" else _EARLY_RULES[:1]
+    disabled = (*options.disabled_rules, *(name for name in later if name not in early))
+    plain = {"quantize": "off", "calibration": None, "max_error": None, "xla": "off"}
+    return dataclasses.replace(options, **plain, store_weights="unchanged", disabled_rules=disabled)  # type: ignore[arg-type]
+
+
+def calibrated(
+    model: Model,
+    options: Options,
+    optimize: Callable[[Options], meta.Optimized],
+    progress: Callable[[str], None],
+    observers: Sequence[Observer] = (),
+    allow_side_effects: bool = False,
+) -> Result:
+    """Optimize a model within its budget. `optimize` gives a frozen result, not yet packaged."""
+    start = time.monotonic()
+    _check(options)
+    first = optimize(in_floats(options))
+    selected, narrowed, _ = selection.select(model, options)
+    with tempfile.TemporaryDirectory(prefix="graphwright-") as folder:
+        subject = Subject(
+            first, _as_in_result(narrowed), Path(folder), progress, allow_side_effects
+        )
+        if options.quantize != "off":
+            subject.gather_statistics()
+
+        def measured() -> Result:
+            return _measured(subject, _resumed(first, subject, options, model))
+
+        result = budget.search(subject, measured)
+    if observers:
+        accuracy = result.report.accuracy
+        result = _resumed(first, subject, options, model, observers)
+        result.report.accuracy = accuracy
+    progress("writing")
+    if not options.is_for_onnx:
+        result = result.packaged()
+    costing.defer(result.report, selected, result._model, narrowed)
+    result.report.seconds = time.monotonic() - start
+    return result
+
+
+def _check(options: Options) -> None:
+    if not lowers_precision(options):
+        raise InputError(
+            "--calibration is for a pass that lowers the precision: give --quantize int8, or set "
+            "auto_mixed_precision or auto_mixed_precision_onednn_bfloat16"
+        )
+    if options.quantize != "off" and not (options.onednn or options.is_for_onnx):
+        raise InputError(
+            "--quantize needs an .onnx output, or --target cpu --onednn for TensorFlow's kernels"
+        )
+    if options.is_for_onnx:
+        onnx.require()
+
+
+def _as_in_result(options: Options) -> Options:
+    renamed = options.renamed
+    return dataclasses.replace(
+        options,
+        fetches=tuple(map(renamed, options.fetches)),
+        feeds=tuple(map(renamed, options.feeds)),
+        shapes={renamed(name): dims for name, dims in options.shapes.items()},
+    )
+
+
+def _resumed(
+    first: meta.Optimized,
+    subject: Subject,
+    options: Options,
+    original: Model,
+    observers: Sequence[Observer] = (),
+) -> Result:
+    subject.progress("lowering the precision")
+    subject.calibration.made.clear()
+    optimized = meta.resume(first, subject.options, subject.calibration, observers)
+    result = Result(optimized, options, original)
+    if options.is_for_onnx:
+        from graphwright.onnx.export import export
+
+        result._onnx = export(optimized, options, original, calibration=subject.calibration)
+    return result
+
+
+def _measured(subject: Subject, result: Result) -> Result:
+    """Run it on the engine that it is for, or else on NumPy's models of that engine's kernels."""
+    if subject.options.is_for_onnx:
+        with onnx_files.executor_for(result._onnx, subject.options) as executor:
+            errors = subject.errors(subject.program, executor)
+    else:
+        program = Program.of(result._model)
+        executor = choose_executor(None, [program])  # type: ignore[assignment]
+        errors = subject.errors(program, executor)
+    samples, most = subject.samples, subject.options.error_budget
+    accuracy = Accuracy(samples.count, samples.held_back, executor.name, most, errors)
+    budget.describe(subject, result.report, accuracy)
+    result.report.accuracy = accuracy
+    return result

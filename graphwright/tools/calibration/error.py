@@ -1,0 +1,67 @@
+"""The error of an output: the norm of its change, over its own norm less each row's mean."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from graphwright.executors.host_arrays import is_inexact
+from graphwright.ir import Array
+from graphwright.optimizer.outcome import OutputError
+
+
+class ErrorSum:
+    """Accumulates the error of one output over samples.
+
+    Rows of one element are taken less their common mean. For integers and strings, the error is
+    the share of the elements that differ.
+    """
+
+    def __init__(self) -> None:
+        self._change = self._spread = 0.0
+        self._is_float = True
+        self._rows = self._same_top = 0
+        self._scalars = np.zeros(3)
+        """Their number, sum and sum of squares."""
+
+    def add(self, want: Array, got: Array) -> None:
+        """Take in one run's results."""
+        self._is_float = is_inexact(want)
+        if want.shape != got.shape:  # Its size depends on the data, so all counts as wrong.
+            got = np.zeros_like(want) if self._is_float and want.size else None  # type: ignore[assignment]
+        if not self._is_float or got is None:
+            size = max(want.size, got is None)
+            self._change += size if got is None else np.count_nonzero(want != got)
+            self._spread += size * (not self._is_float)
+            return
+        wide = np.complex128 if want.dtype.kind == "c" else np.float64
+        want, got = (np.atleast_1d(x).astype(wide) for x in (want, got))
+        with np.errstate(all="ignore"):
+            is_same = (want == got) | (np.isnan(want) & np.isnan(got))
+            self._change += _squares(np.where(is_same, 0, got - want))
+        finite = np.where(np.isfinite(want), want, 0)
+        if want.shape[-1] == 1:
+            self._scalars += want.size, finite.real.sum(), _squares(finite)
+        elif want.size:
+            self._spread += _squares(finite - finite.mean(-1, keepdims=True))
+            self._rows += want.size // want.shape[-1]
+            self._same_top += int(np.sum(want.argmax(-1) == got.argmax(-1)))
+
+    @property
+    def error(self) -> float:
+        """Of all that was added. A new NaN or infinity makes it infinite."""
+        count, total, squares = self._scalars
+        spread = self._spread + (squares - total**2 / count if count else 0)
+        if not self._change:
+            return 0.0
+        ratio = float(self._change / spread) if spread > 0 else math.inf
+        return math.inf if math.isnan(ratio) else math.sqrt(ratio) if self._is_float else ratio
+
+    def named(self, name: str) -> OutputError:
+        """As the report has it."""
+        return OutputError(name, self.error, self._same_top / self._rows if self._rows else None)
+
+
+def _squares(x: Array) -> float:
+    return float(np.vdot(x, x).real)
