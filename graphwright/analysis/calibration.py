@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
-from graphwright.ir import Array, DType, Node
+from graphwright.ir import Array, DType, Node, Tensor
 from graphwright.ops.indexing import Gather
 from graphwright.ops.sources import constant
 
 OVER_BUDGET = "it would exceed the error budget"
 FOLDS = 2
-_BINS = 64
+_BINS, _BLOCK = 64, 640
 
 
 class Statistics:
@@ -60,6 +61,12 @@ class Statistics:
         """Of each channel."""
         return np.asarray(np.maximum(self._moments[1] / self._rows - self.mean**2, 0))
 
+    @property
+    def share_above_least(self) -> Array:
+        """Of each channel's values, those beyond its first bin: after a Relu, the active ones."""
+        counts = self._counts.sum(0)
+        return np.asarray(1 - counts[:, 0] / counts.sum(1))
+
     def extremes(self, fold: int | None = None) -> tuple[Array, Array]:
         """Give each channel's least and greatest value, in one fold or in all."""
         if fold is None:
@@ -90,6 +97,28 @@ class Statistics:
         return [np.sqrt(shares @ np.maximum(side, 0) ** 2) for side in (-beyond, beyond)]
 
 
+class Covariance:
+    """Of the inputs to one of a layer's sums, within blocks of neighbours."""
+
+    def __init__(self, terms: int) -> None:
+        ends = np.linspace(0, terms, -(-terms // _BLOCK) + 1).astype(int)
+        self.parts = list(itertools.starmap(slice, itertools.pairwise(ends)))
+        self._products = [np.zeros((p.stop - p.start,) * 2, np.float32) for p in self.parts]
+        self.rows, self._sum = 0, np.zeros(terms)
+
+    def add(self, rows: Array) -> None:
+        """Take in rows that have been centered, at least roughly."""
+        self.rows += len(rows)
+        self._sum += rows.sum(0)
+        for part, total in zip(self.parts, self._products, strict=True):
+            total += rows[:, part].T @ rows[:, part]
+
+    def block(self, index: int) -> Array:
+        """Give the covariance matrix of one of the `parts`."""
+        mean = self._sum[self.parts[index]] / self.rows
+        return np.asarray(self._products[index] / self.rows - np.outer(mean, mean))
+
+
 class Choice(NamedTuple):
     """That some layers work in one precision."""
 
@@ -110,6 +139,8 @@ class Calibration:
 
     statistics: dict[Hashable, Statistics] = field(default_factory=dict)
     """By site, as `passes/quantization/sites.py` names them."""
+    covariances: dict[Tensor, Covariance] = field(default_factory=dict)
+    """By a layer's weights."""
     numbers: dict[Hashable, int] = field(default_factory=dict)
     """The value numbers that those names are made of."""
     candidates: set[Choice] = field(default_factory=set)

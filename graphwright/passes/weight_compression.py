@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from graphwright.analysis.calibration import Choice
 from graphwright.ir import Array, Node, Role, Tensor, dtypes
 from graphwright.ops.sources import Const
 from graphwright.ops.state import Variable
@@ -37,6 +38,11 @@ def run(context: Context) -> None:
     for node in filter(_is_weight, nodes):
         context.check_time()
         assert isinstance(node.op, Const)
+        if (
+            workspace.calibration
+            and Choice(node.op.value, dtypes.INT8) in workspace.calibration.offered
+        ):
+            continue  # It is still to be quantized for ONNX.
         weight = node.op.value.array
         with np.errstate(all="ignore"):
             stored = _as_int8(weight) if form == "int8" else _as_float16(weight)

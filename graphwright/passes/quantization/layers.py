@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from graphwright.analysis.calibration import Choice
+from graphwright.analysis.calibration import Choice, Statistics
 from graphwright.ir import Array, Graph, Node, Role, Taint, Tensor, Value, dtypes, shapes
 from graphwright.ops import versions
 from graphwright.ops.bias import BiasAddition
@@ -23,6 +23,7 @@ from graphwright.rewrite import constant
 _MOST_TERMS = 2**15
 """A sum of so many products of bytes leaves half of int32 to the bias."""
 _FEWEST_IN_TABLE, _FEWEST_IN_ROW = 4096, 8
+_FEWEST_ALIKE, _LEAST_COMMON_SHARE = 256, 0.25
 
 
 class TrainedRange(NamedTuple):
@@ -93,6 +94,8 @@ class Layer:
     bounds: tuple[float, float] = (-math.inf, math.inf)
     linear_steps: int = 1
     """How many of the nodes come before the residual and the clipping."""
+    common: Array | None = None
+    """A column that all of a matrix's have in common, and whose product stays in floats."""
 
     @property
     def node(self) -> Node:
@@ -133,11 +136,29 @@ class Layer:
     def filters(self) -> Array:
         """The weights as [taps, inputs, outputs]; if depthwise, the outputs of one input."""
         array = self.weights.array.T if self.is_transposed else self.weights.array
+        array = array if self.common is None else array - self.common
         return array.reshape(-1, *array.shape[-2:])
 
-    def without_clipping(self) -> Layer:
-        """The same layer for a result in floats, which leaves its activation a node."""
-        return Layer(self.nodes[: self.linear_steps], self.weights, self.gain, self.bias)
+    def terms(self, x: Array, most: int) -> Array:
+        """Pick some rows of the numbers that meet a column of the filters, from an input."""
+        window = self.weights.shape[:2]
+        rows = self.convolution.patches(x, window) if self.convolution else x[..., None, None, :]
+        count = math.prod(positions := rows.shape[:-3])
+        chosen = np.random.default_rng(0).permutation(count)[:most]
+        return rows[np.unravel_index(chosen, positions)].reshape(-1, math.prod(rows.shape[-3:]))
+
+    def in_floats(self, x: Statistics) -> Layer:
+        """The same product for a result in floats, which leaves its activation a node.
+
+        Where the columns are much alike, as in a language model's head, their mean is split off.
+        """
+        matrix, common = self.filters[0], None
+        if matrix.shape[1] >= _FEWEST_ALIKE and self.x.type.rank == 2 and (self.gain == 1).all():
+            mean, squares = matrix.mean(1, keepdims=True), np.einsum("io,io->i", matrix, matrix)
+            share = x.variance @ mean[:, 0] ** 2 * matrix.shape[1] / (x.variance @ squares or 1)
+            common = mean if share > _LEAST_COMMON_SHARE else None
+        nodes = self.nodes[: self.linear_steps]
+        return Layer(nodes, self.weights, self.gain, self.bias, common=common)
 
     def _next(self) -> Node | None:
         user = None if self.nodes[-1].control_successors else self.result.sole_user

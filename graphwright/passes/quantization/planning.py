@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -14,7 +14,8 @@ from graphwright.analysis.traversal import closure
 from graphwright.ir import Array, Node, Value
 from graphwright.ir.sizes import nbytes
 from graphwright.ops.families import Measurement
-from graphwright.passes.quantization import ranges
+from graphwright.passes.quantization import ranges, weights
+from graphwright.passes.quantization.importance import importance_of
 from graphwright.passes.quantization.layers import Layer, trained_range
 from graphwright.passes.quantization.ranges import Demand, Grid
 from graphwright.passes.quantization.sites import Sites
@@ -32,7 +33,7 @@ class Plan:
         self._sites, self._rounds_branches = sites, rounds_branches
         products = {layer.node for layer in layers if not layer.convolution}
         self.layers = [
-            layer if self._is_narrow(layer, products) else layer.without_clipping()
+            layer if self._is_narrow(layer, products) else layer.in_floats(self.statistics(layer.x))
             for layer in layers
         ]
         self.made = {x.result: x for x in layers if self._is_narrow(x, products)}
@@ -46,9 +47,13 @@ class Plan:
 
     def statistics(self, value: Value) -> Statistics:
         """Of a value that is held in 8 bits."""
-        found = self._sites.statistics(value)
-        assert found is not None
-        return found
+        return self._sites[value]
+
+    def rounded(self, layer: Layer, target: Grid | None) -> weights.Rounded:
+        """Round a layer's weights, for a result on this grid or else in floats."""
+        mean, covariances = self.statistics(layer.x).mean, self._sites.calibration.covariances
+        source, covariance = self.grids[layer.x], covariances.get(layer.weights)
+        return weights.round_layer(layer, source, target, mean, covariance)
 
     @staticmethod
     def _is_narrow(layer: Layer, products: set[Node]) -> bool:
@@ -126,7 +131,7 @@ class Plan:
                 yield bundle
 
     def _choose_grids(self) -> None:
-        importance = self._importance()
+        importance = importance_of(self._sites, self.layers, self.made, self.movers)
         for bundle in self._bundles():
             demands = [self._demand(value, importance[value]) for value in bundle]
             first, readers = bundle[0], self._readers.get(bundle[0], ())
@@ -143,36 +148,3 @@ class Plan:
         ceiling = self.made[value].bounds[1] if value in self.made else np.inf
         total, mixing = importance
         return Demand(self.statistics(value), total, mixing, zero, trained_range(value), ceiling)
-
-    def _importance(self) -> dict[Value, Array]:
-        """Give each value `Demand.importance` and `Demand.mixing`, from its readers backwards."""
-        found: dict[Value, Array] = {}
-
-        def add(value: Value, amounts: Array) -> None:
-            found[value] = found.get(value, 0) + amounts
-
-        for value, layers in self._readers.items():
-            for layer in layers:
-                filters, gain = layer.filters, layer.gain**2
-                gains = np.resize(gain, filters.shape[1 if layer.is_depthwise else 2 :])
-                spelling = "tio,tio,io->i" if layer.is_depthwise else "tio,tio,o->i"
-                squares = np.einsum(spelling, filters, filters, np.float32(gains)).astype(float)
-                squares /= squares @ self.statistics(value).variance or 1
-                add(value, np.array([squares, squares * (not layer.is_depthwise)]))
-        narrow = {*self.movers, *(node for layer in self.layers for node in layer.nodes)}
-        for value in self._latest_first():
-            variance = self.statistics(value).variance
-            is_read_wide = not value.users or not narrow.issuperset(value.users)
-            add(value, np.outer([is_read_wide / (variance.sum() or 1), 0], variance * 0 + 1))
-            if maker := self.made.get(value):
-                for other in filter(None, (maker.residual, maker.branch)):
-                    add(other, found[value] * [[1], [0]])
-            elif operands := self.movers.get(value.node):
-                ends = np.cumsum([len(self.statistics(x).mean) for x in operands])
-                for x, part in zip(operands, np.split(found[value], ends[:-1], 1), strict=True):
-                    add(x, part)
-        return found
-
-    def _latest_first(self) -> Iterable[Value]:
-        made = {*self.made, *(node.outputs[0] for node in self.movers)}
-        return [x for node in reversed(self._sites.order) for x in node.outputs if x in made]

@@ -17,9 +17,13 @@ from graphwright.ir import Array
 from graphwright.passes.quantization.layers import TrainedRange
 
 TOP = 255
-_MARGINS = (0.4, 0.55, 0.7, 0.85, 1, 1.15, 1.3, 1.5, 1.75, 2)
+_MARGINS = (0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1, 1.1, 1.2, 1.35, 1.5, 1.7, 2)
 _QUANTILES = (0.05, 0.3, 0.6, 0.85, 0.96, 0.995, 1)
 """Of the channels that get more than the range that they need, and so flatter weights."""
+_COMPENSATION = 0.6
+"""The share of the weights' squared error that their rounding does not make up for."""
+_CLIPPING = 0.5
+"""Clipping counts for less than rounding, as later layers feel a large value's error less."""
 _PRICE_OF_NODE = 1.25
 """By how much a pass over the tensor must lower the squared error to be worth its time."""
 
@@ -104,12 +108,18 @@ class _Trial:
             for fold, steps in enumerate(fitted):
                 grid = self._grid(i, steps[i] * _MARGINS[j], fold)
                 errors[i, j] += _error(demands[i], grid, (fold + 1) % FOLDS)
-        self._margins, self.error = np.take(_MARGINS, errors.argmin(1)), errors.min(1).sum()
+        self.error = errors.min(1).sum()
+        sizes = [np.mean([self._size(i, x[i]) for x in fitted]) for i in range(len(demands))]
+        self._sizes = np.take(_MARGINS, errors.argmin(1)) * sizes
+
+    def _size(self, index: int, steps: Array) -> float:
+        importance = self._demands[index].importance
+        return float(np.sqrt(steps**2 @ importance) if importance.any() else steps.max())
 
     def grids(self) -> list[Grid]:
-        """Fit the grids to all samples."""
-        pairs = zip(self._steps(None), self._margins, strict=True)
-        return [self._grid(i, steps * margin, None) for i, (steps, margin) in enumerate(pairs)]
+        """Fit the profile to all samples, and give each grid the size that did best."""
+        fitted = enumerate(self._steps(None))
+        return [self._grid(i, x * self._sizes[i] / self._size(i, x), None) for i, x in fitted]
 
     def _zero(self, demand: Demand) -> int | None:
         if demand.zero is not None or self._form.is_centered:
@@ -164,6 +174,6 @@ def _error(demand: Demand, grid: Grid, fold: int) -> float:
     clipping = statistics.clipping_error(fold, grid.number_at(0), grid.number_at(TOP))
     # A column's step follows its largest weight, which a norm of high order stands for.
     felt = demand.mixing * squares
-    largest = felt.max() and felt.max() * 2 * np.cbrt(np.sum((felt / felt.max()) ** 3))
+    largest = felt.max() and felt.max() * _COMPENSATION * np.cbrt(np.sum((felt / felt.max()) ** 3))
     of_weights = largest / 128**2 / 12 * np.sum(statistics.variance / squares)
-    return float(demand.importance @ (squares / 12 + clipping) + of_weights)
+    return float(demand.importance @ (squares / 12 + clipping * _CLIPPING) + of_weights)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,6 +19,15 @@ from graphwright.passes.quantization.spelling import Levels, Scale, Spelling
 from graphwright.rewrite import Builder, Context, Feature, edits
 
 
+class _Table(NamedTuple):
+    """Row i of some embeddings is columns[:, i] * scales[i] * gain + offset."""
+
+    columns: Tensor
+    scales: Array
+    gain: Array
+    offset: Array
+
+
 class Rewriter:
     """Replaces layers, movers and lookups, which it must be given in topological order."""
 
@@ -25,7 +35,7 @@ class Rewriter:
         self._context, self._plan, self._spelling = context, plan, spelling
         self._levels: dict[Value, Value] = {}
         self._narrow = {*plan.movers, *(node for layer in plan.layers for node in layer.nodes)}
-        self._tied: dict[Tensor, tuple[Tensor, Array, Array]] = {}
+        self._tied: dict[Tensor, _Table] = {}
 
     def layer(self, layer: Layer) -> None:
         """Replace a layer and its steps."""
@@ -33,8 +43,8 @@ class Rewriter:
         source, target = plan.grids[layer.x], None
         if layer.result in plan.made:
             target = plan.grids[layer.result]
-        rounded = weights.round_layer(layer, source, plan.statistics(layer.x).mean, target)
-        x, residual = self._read(b, layer.x), None
+        rounded = plan.rounded(layer, target)
+        x, residual = self._read(b, layer.x, is_kept=layer.common is not None), None
         if layer.residual and layer.branch and target:
             residual = self._read(b, layer.residual), _scale(plan.grids.get(layer.branch, target))
         is_stack = not layer.convolution and layer.x.type.rank != 2
@@ -46,9 +56,12 @@ class Rewriter:
                 b.Shape(layer.x), b.indices([0]), b.indices([len(layer.x.type.shape or ()) - 1])
             )
             y = b.Reshape(y, b.ConcatV2([sizes, b.indices([len(rounded.bias)])], b.indices(0)))
+        if layer.common is not None:
+            y = b.AddV2(y, b.MatMul(layer.x, b.const(layer.common)))
         if layer.is_transposed and not target and (layer.gain == 1).all():
             stored = self._spelling.weights(layer, rounded)
-            self._tied[layer.weights] = stored, rounded.scales, 1 / source.profile
+            offset = np.zeros(1) if layer.common is None else layer.common.ravel()
+            self._tied[layer.weights] = _Table(stored, rounded.scales, 1 / source.profile, offset)
         self._replace(b, layer.nodes, self._clipped(b, y, layer, target) if target else y, target)
 
     def _clipped(self, b: Builder, y: Value, layer: Layer, grid: Grid) -> Value:
@@ -75,23 +88,27 @@ class Rewriter:
 
     def lookup(self, node: Node, table: Tensor) -> None:
         """Have a node read rows of int8. Tied embeddings are the columns of their layer."""
-        b, ids, first = Builder(self._context, node), node.inputs[1], 0
+        b, ids = Builder(self._context, node), node.inputs[1]
         if table in self._tied and (rank := ids.type.rank) is not None:
-            stored, scales, gain = self._tied[table]
+            stored, scales, gain, offset = self._tied[table]
             matrix = b.Reshape(b.const(stored), b.indices(table.shape[::-1]))
             columns = b.GatherV2(matrix, ids, b.indices(1))
             rows = b.Transpose(columns, b.indices([*range(1, rank + 1), 0]))
         else:
-            (levels, scales), gain = weights.round_table(table.array), np.ones(1)
-            rows = b.GatherV2(b.const(Tensor.of(levels)), ids, b.indices(first))
-        factors = b.GatherV2(b.const(scales[:, None]), ids, b.indices(first))
+            (levels, scales), gain, offset = (
+                weights.round_table(table.array),
+                np.ones(1),
+                np.zeros(1),
+            )
+            rows = b.GatherV2(b.const(Tensor.of(levels)), ids, b.indices(0))
+        factors = b.GatherV2(b.const(scales[:, None]), ids, b.indices(0))
         y = b.Mul(b.Cast(rows, DstT=dtypes.FLOAT32), factors)
-        self._replace(b, [node], scaled(b, y, gain, np.zeros(1)), None)
+        self._replace(b, [node], scaled(b, y, gain, offset), None)
 
-    def _read(self, b: Builder, x: Value) -> Levels:
+    def _read(self, b: Builder, x: Value, is_kept: bool = False) -> Levels:
         grid = self._plan.grids[x]
         if x not in self._levels:
-            is_spent = self._narrow.issuperset(x.users) and not x.node.role
+            is_spent = self._narrow.issuperset(x.users) and not (x.node.role or is_kept)
             source, trained = x, trained_range(x)
             if trained and round((trained.high - trained.low) / trained.scale) == TOP:
                 source = x if x.node.controls else x.node.inputs[0]

@@ -45,7 +45,7 @@ class Sites:
     """The layers of a graph, the nodes that could move their levels, and the values of both."""
 
     def __init__(self, graph: Graph, calibration: Calibration) -> None:
-        self._calibration = calibration
+        self.calibration = calibration
         self.order = graph.ordered()
         self.layers, self.obstacles = layers.find(graph)
         self.movers: dict[Node, list[Value]] = {}
@@ -65,7 +65,7 @@ class Sites:
                 self._name(number, node.outputs[0], *operands)
 
     def _number(self, key: Hashable) -> int:
-        return self._calibration.numbers.setdefault(key, len(self._calibration.numbers))
+        return self.calibration.numbers.setdefault(key, len(self.calibration.numbers))
 
     def _name(self, number: int, *values: Value | None) -> None:
         for place, value in enumerate(values):
@@ -77,8 +77,13 @@ class Sites:
 
     def statistics(self, value: Value) -> Statistics | None:
         """Find what the samples have shown of a value, unless nothing, or that it is not finite."""
-        found = filter(None, map(self._calibration.statistics.get, self._names[value]))
+        found = filter(None, map(self.calibration.statistics.get, self._names[value]))
         return next((each for each in found if each.is_finite), None)
+
+    def __getitem__(self, value: Value) -> Statistics:
+        found = self.statistics(value)
+        assert found is not None, value
+        return found
 
     def is_calibrated(self, layer: Layer) -> bool:
         """Whether all its values have statistics."""

@@ -54,4 +54,4 @@ class Spelling(Protocol):
         result: Scale | None,
         residual: tuple[Levels, Scale] | None,
     ) -> Value:
-        """Compute a layer, as levels or else as floats. A residual comes with its branch's scale."""
+        """Compute a layer, as levels or else floats. A residual comes with the branch's scale."""

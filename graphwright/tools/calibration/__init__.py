@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from graphwright import onnx
+from graphwright.analysis.calibration import Choice
 from graphwright.analysis.program import Program
 from graphwright.config.options import Options
 from graphwright.formats.model import Model
@@ -22,7 +23,7 @@ from graphwright.optimizer.plan import make_plan
 from graphwright.passes.surgery import selection
 from graphwright.rewrite.observing import Observer
 from graphwright.support.errors import InputError
-from graphwright.tools.calibration import budget
+from graphwright.tools.calibration import budget, recording
 from graphwright.tools.calibration.subject import Subject
 from graphwright.tools.result import Result
 from graphwright.tools.verification import onnx_files
@@ -66,16 +67,16 @@ def calibrated(
             first, _as_in_result(narrowed), Path(folder), progress, allow_side_effects
         )
         if options.quantize != "off":
-            subject.gather_statistics()
+            recording.record(subject)
 
-        def measured() -> Result:
+        def measured(withdrawn: set[Choice]) -> budget.Candidate:
+            subject.calibration.withdrawn = withdrawn
             return _measured(subject, _resumed(first, subject, options, model))
 
-        result = budget.search(subject, measured)
+        result, accuracy, _, subject.calibration.withdrawn = budget.search(subject, measured)
     if observers:
-        accuracy = result.report.accuracy
         result = _resumed(first, subject, options, model, observers)
-        result.report.accuracy = accuracy
+    result.report.accuracy = accuracy
     progress("writing")
     if not options.is_for_onnx:
         result = result.packaged()
@@ -126,17 +127,16 @@ def _resumed(
     return result
 
 
-def _measured(subject: Subject, result: Result) -> Result:
+def _measured(subject: Subject, result: Result) -> budget.Candidate:
     """Run it on the engine that it is for, or else on NumPy's models of that engine's kernels."""
     if subject.options.is_for_onnx:
         with onnx_files.executor_for(result._onnx, subject.options) as executor:
-            errors = subject.errors(subject.program, executor)
+            errors, bound = subject.errors(subject.program, executor)
     else:
         program = Program.of(result._model)
         executor = choose_executor(None, [program])  # type: ignore[assignment]
-        errors = subject.errors(program, executor)
+        errors, bound = subject.errors(program, executor)
     samples, most = subject.samples, subject.options.error_budget
     accuracy = Accuracy(samples.count, samples.held_back, executor.name, most, errors)
     budget.describe(subject, result.report, accuracy)
-    result.report.accuracy = accuracy
-    return result
+    return budget.Candidate(result, accuracy, bound, subject.calibration.withdrawn)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
-from typing import Protocol, TypeVar
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import NamedTuple, TypeAlias
 
 from graphwright.analysis.calibration import OVER_BUDGET, Choice
 from graphwright.ir import DType, Node, Tensor, dtypes
@@ -16,59 +16,85 @@ from graphwright.support.errors import OptimizationError
 from graphwright.support.phrases import listing
 from graphwright.tools.calibration import harm
 from graphwright.tools.calibration.subject import Subject
+from graphwright.tools.result import Result
 
 NAMES = {dtypes.INT8: "int8", dtypes.BFLOAT16: "bfloat16", dtypes.FLOAT16: "float16"}
-_AIM = 0.95
-"""The share of the budget to aim for, as the prediction is rough."""
+_AIM, _NEAR = 0.98, 0.9
+"""The share of the budget to aim for, and the share from which it counts as spent."""
+_BISECTIONS = 3
 _FLOPS_PER_WEIGHT = 16
 """Fetching a weight from memory takes as long."""
 
 
-class Measured(Protocol):
-    """One form of the model."""
+class Candidate(NamedTuple):
+    """One form of the model, measured."""
 
-    @property
-    def report(self) -> Report:
-        """With its accuracy."""
+    result: Result
+    accuracy: Accuracy
+    bound: float
+    """What its error is unlikely to exceed on other samples of the same kind."""
+    withdrawn: set[Choice]
 
 
-_Form = TypeVar("_Form", bound=Measured)
+Build: TypeAlias = Callable[[set[Choice]], Candidate]
+"""Makes the form without these choices, and measures it."""
 
 
-def search(subject: Subject, build: Callable[[], _Form]) -> _Form:
-    """Build and measure forms, withdrawing choices, until one holds the budget."""
-    calibration, budget = subject.calibration, subject.options.error_budget or math.inf
+def search(subject: Subject, build: Build) -> Candidate:
+    """Withdraw choices until a form is likely to hold the budget.
+
+    If none is, the last that holds it on the held-back samples will do.
+    """
+    made, budget = subject.calibration.made, subject.options.error_budget or math.inf
     squares: dict[Choice, float] = {}
-    form, at_least = build(), 1
-    _require_some(subject, form.report)
-    while not (error := _accuracy(form).error) <= budget:
-        if unknown := calibration.made - squares.keys():
+    form, at_least, fallback, last = build(set()), 1.0, None, list[Choice]()
+    _require_some(subject, form.result.report)
+    while form.bound > budget:
+        fallback = form if form.accuracy.error <= budget else fallback
+        if unknown := made - squares.keys():
             found = harm.squared_errors(subject, unknown)
             usual = sum(found.values()) / len(found) if found else 1
             squares |= {choice: min(found.get(choice, usual), 1e6) for choice in unknown}
-        savings = _savings(subject)
-        ranked = sorted(_in_order(subject), key=lambda x: -squares[x] / (savings[x.layers] or 1))
-        # Independent errors add in squares, so this much of their sum may stay.
-        left = sum(map(squares.__getitem__, ranked))
-        allowed = left * (_AIM * budget / error) ** 2 if math.isfinite(error) else math.inf
-        for count, choice in enumerate(ranked[:-1] or ranked):
-            if count >= at_least and left <= allowed:
-                break
-            calibration.withdrawn.add(choice)
-            left -= squares[choice]
-        worst = max(_accuracy(form).outputs, key=lambda output: output.error).name
-        form, at_least = build(), math.ceil(at_least * 1.5)
-        if not calibration.made:
+        last = list(_most_harmful(subject, squares, (_AIM * budget / form.bound) ** 2, at_least))
+        worst = max(form.accuracy.outputs, key=lambda output: output.error)
+        form, at_least = build(form.withdrawn.union(last)), at_least * 1.3
+        if not made and fallback:
+            return fallback
+        if not made:
             raise OptimizationError(
                 f"no layer can leave float32 within a --max-error of {budget:g}: "
-                f"with the last one, the error of {worst} is still {error:.3g}"
+                f"with the last one, the error of {worst.name} is still {worst.error:.3g}"
             )
+    return _bisected(build, form, last, budget)
+
+
+def _bisected(build: Build, form: Candidate, last: list[Choice], budget: float) -> Candidate:
+    """The last step may have gone too far, so take back as many of its choices as will do."""
+    for _ in range(_BISECTIONS):
+        if len(last) < 2 or form.bound > budget * _NEAR:
+            break
+        first, second = last[: len(last) // 2], last[len(last) // 2 :]
+        other = build(form.withdrawn.difference(second))
+        form, last = (other, first) if other.bound <= budget else (form, second)
     return form
 
 
-def _accuracy(form: Measured) -> Accuracy:
-    assert form.report.accuracy is not None
-    return form.report.accuracy
+def _most_harmful(
+    subject: Subject, squares: Mapping[Choice, float], share: float, at_least: float
+) -> Iterator[Choice]:
+    """Yield choices, the worst for what they save first, until a share of the squared error stays.
+
+    Independent errors add in squares. The best choice goes only when it is the last.
+    """
+    savings = _savings(subject)
+    ranked = sorted(_in_order(subject), key=lambda x: -squares[x] / (savings[x.layers] or 1))
+    left = sum(map(squares.__getitem__, ranked))
+    allowed = left * share if share else math.inf  # An overflow says nothing of the others.
+    for count, choice in enumerate(ranked[:-1] or ranked, 1):
+        yield choice
+        left -= squares[choice]
+        if count >= int(at_least) and left <= allowed:
+            return
 
 
 def _require_some(subject: Subject, report: Report) -> None:

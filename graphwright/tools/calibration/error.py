@@ -24,9 +24,16 @@ class ErrorSum:
         self._rows = self._same_top = 0
         self._scalars = np.zeros(3)
         """Their number, sum and sum of squares."""
+        self._runs, self._squared_changes = 0, 0.0
 
     def add(self, want: Array, got: Array) -> None:
         """Take in one run's results."""
+        before = self._change
+        self._add(want, got)
+        self._runs += 1
+        self._squared_changes += (self._change - before) * (self._change - before)
+
+    def _add(self, want: Array, got: Array) -> None:
         self._is_float = is_inexact(want)
         if want.shape != got.shape:  # Its size depends on the data, so all counts as wrong.
             got = np.zeros_like(want) if self._is_float and want.size else None  # type: ignore[assignment]
@@ -57,6 +64,15 @@ class ErrorSum:
             return 0.0
         ratio = float(self._change / spread) if spread > 0 else math.inf
         return math.inf if math.isnan(ratio) else math.sqrt(ratio) if self._is_float else ratio
+
+    @property
+    def upper_bound(self) -> float:
+        """The error with two standard errors added, which is far more where a few runs make it."""
+        if not 0 < self.error < math.inf:
+            return self.error
+        variance = max(self._squared_changes - self._change**2 / self._runs, 0)
+        growth = 1 + 2 * math.sqrt(variance) / self._change
+        return self.error * (math.sqrt(growth) if self._is_float else growth)
 
     def named(self, name: str) -> OutputError:
         """As the report has it."""

@@ -26,7 +26,7 @@ from graphwright.tools.calibration.error import ErrorSum
 from graphwright.tools.calibration.subject import Subject
 
 _MOST_SAMPLES, _FEWEST_SAMPLES = 16, 2
-_MOST_FLOPS = 2e12
+_MOST_FLOPS = 1e12
 """Of all these runs together, as far as the fewest samples allow."""
 
 
@@ -113,17 +113,22 @@ def _on_grid(x: Array, grid: Grid) -> Array:
 
 
 def _in_int8(layer: Layer, plan: Plan) -> Callable[..., Array]:
-    """A result's own rounding counts with the layers that read it."""
-    grid, bare = plan.grids[layer.x], Layer([layer.node], layer.weights)
-    rounded = weights.round_layer(bare, grid, plan.statistics(layer.x).mean, None)
+    """A result's own rounding counts with the layers that read it, unless a shortcut carries it."""
+    grid, op = plan.grids[layer.x], layer.node.op
+    bare = Layer([layer.node], layer.weights, common=layer.common)
+    rounded = plan.rounded(bare, None)
+    is_carried = layer.residual or any(layer.result is other.residual for other in plan.layers)
 
-    def change(x: Array, exact: Array) -> Array:
-        scales = np.float32(rounded.scales).reshape(-1, rounded.levels.shape[2])
-        stored = rounded.levels * scales
-        stored = stored[0].T if layer.is_transposed else stored.reshape(exact.shape)
-        steps = np.float32((_on_grid(x, grid) - grid.shift) / grid.profile)
-        return np.asarray(
-            layer.node.op.run(steps, stored) + rounded.bias - layer.node.op.run(x, exact)
-        )
+    def shaped(filters: Array) -> Array:
+        return filters[0].T if layer.is_transposed else filters.reshape(layer.weights.shape)
+
+    def change(x: Array, _: Array) -> Array:
+        stored = rounded.levels * rounded.scales.astype("f").reshape(-1, rounded.levels.shape[2])
+        levels = ((_on_grid(x, grid) - grid.shift) / grid.profile).astype(np.float32)
+        y = op.run(levels, shaped(stored)) + rounded.bias
+        if is_carried:
+            step = plan.grids[layer.result].steps / np.maximum(abs(layer.gain), 1e-9)
+            y = np.rint(y / step) * step
+        return np.asarray(y - op.run(x, shaped(bare.filters)))
 
     return change

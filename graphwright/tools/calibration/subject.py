@@ -4,14 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-import numpy as np
-
 from graphwright import executors
-from graphwright.analysis.calibration import FOLDS, Calibration, Statistics
+from graphwright.analysis.calibration import Calibration
 from graphwright.analysis.cost import CostModel, Estimate
 from graphwright.analysis.program import Program
 from graphwright.config.options import Options
@@ -19,7 +16,7 @@ from graphwright.executors import feeding
 from graphwright.executors.interface import Executor
 from graphwright.formats import arrays, graph_def, references
 from graphwright.formats.signature_keys import OUTPUT
-from graphwright.ir import Array, TensorType, Value
+from graphwright.ir import TensorType, Value
 from graphwright.ops import OpTable
 from graphwright.optimizer import interface, preparation
 from graphwright.optimizer.meta import Optimized
@@ -31,6 +28,8 @@ from graphwright.support.errors import InputError
 from graphwright.tools.calibration import running
 from graphwright.tools.calibration.error import ErrorSum
 from graphwright.tools.calibration.samples import Feeds, Samples
+
+_FEWEST_FOR_BOUND = 32
 
 
 class Subject:
@@ -97,50 +96,30 @@ class Subject:
         model = CostModel(self.workspace.module, self.options.device)
         return model.estimate(self.graph, results, inputs)
 
-    def gather_statistics(self) -> None:
-        """Run the samples twice: for the ranges, and then for the histograms within them."""
-        groups: dict[tuple[Value, ...], list[Hashable]] = defaultdict(list)
-        for name, values in self.sites.values.items():
-            if reached := tuple(x for x in dict.fromkeys(values) if x.node in self.estimate.work):
-                groups[reached].append(name)
-        fetches, found = list({repr(x): None for group in groups for x in group}), {}
-        with self.opened(fetches or self.fetches) as run:
-            for title, add in (
-                ("calibrating ranges", Statistics.add_to_range),
-                ("calibrating histograms", Statistics.add_to_histogram),
-            ):
-                for number, feeds in enumerate(self.samples.for_fitting(title)):
-                    results = dict(zip(fetches, run(feeds), strict=False))
-                    for group, x in ((g, results[repr(x)]) for g in groups for x in g):
-                        if group not in found:
-                            found[group] = Statistics(x.shape[-1])
-                        with np.errstate(all="ignore"):
-                            add(found[group], number % FOLDS, x)
-                groups = {group: own for group, own in groups.items() if found[group].is_finite}
-        self.calibration.statistics = {name: found[g] for g, own in groups.items() for name in own}
-        layers = filter(self.sites.is_calibrated, self.sites.layers)
-        self.calibration.candidates = {layer.choice for layer in layers}
+    def _trial_runs(self, title: str) -> Iterator[tuple[bool, Feeds]]:
+        """Yield the held-back feeds, and then others if those are few. Each says which it is."""
+        yield from ((True, feeds) for feeds in self.samples.for_judging(title))
+        if (more := _FEWEST_FOR_BOUND - self.samples.held_back) > 0:
+            yield from ((False, feeds) for feeds in self.samples.for_fitting(title, more))
 
     @functools.cached_property
     def _expected(self) -> list[Path]:
         files: list[Path] = []
         with self.opened(self.fetches) as run:
-            for feeds in self.samples.for_judging("running in float32"):
+            for _, feeds in self._trial_runs("running in float32"):
                 files.append(self._folder / f"{len(files)}.npz")
                 arrays.write(files[-1], {str(i): y for i, y in enumerate(run(feeds))})
         return files
 
-    def errors(self, program: Program, executor: Executor) -> list[OutputError]:
-        """Compare another form with this one, on the samples that are held back."""
-        sums, files = [ErrorSum() for _ in self.fetches], self._expected
+    def errors(self, program: Program, executor: Executor) -> tuple[list[OutputError], float]:
+        """Compare another form with this one: on the held-back samples, and as an upper bound."""
+        held, whole = ([ErrorSum() for _ in self.fetches] for _ in range(2))
+        files, runs = self._expected, self._trial_runs("measuring the error")
         with self.opened(self.fetches, program, executor) as run:
-            for file, feeds in zip(
-                files, self.samples.for_judging("measuring the error"), strict=True
-            ):
-                _add(sums, arrays.read(file).values(), run(feeds))
-        return list(map(ErrorSum.named, sums, self.outputs))
-
-
-def _add(sums: Iterable[ErrorSum], *results: Iterable[Array]) -> None:
-    for total, want, got in zip(sums, *results, strict=True):
-        total.add(want, got)
+            for file, (is_held_back, feeds) in zip(files, runs, strict=True):
+                pairs = zip(arrays.read(file).values(), run(feeds), strict=True)
+                for index, (want, got) in enumerate(pairs):
+                    for sums in (held, whole) if is_held_back else (whole,):
+                        sums[index].add(want, got)
+        bound = max(*(each.upper_bound for each in whole), *(each.error for each in held))
+        return list(map(ErrorSum.named, held, self.outputs)), bound
