@@ -147,9 +147,7 @@ class Dequantize(Quantization):
     def restored(self, levels: Array, low: Array, high: Array) -> Array | None:
         """Compute Dequantize's float32 result from its operand's integers; None if in doubt."""
         mode, axis = self.attr("mode"), self.attr("axis")
-        if self.output_dtypes[0] is not dtypes.FLOAT32 or axis < -1:
-            return None
-        if levels.itemsize > 2 and mode != "SCALED":
+        if self.output_dtypes[0] is not dtypes.FLOAT32 or levels.itemsize > 2 or axis < -1:
             return None
         is_by_channel = 0 <= axis < levels.ndim and mode != "MIN_FIRST"
         if not low.shape == high.shape == (levels.shape[axis : axis + 1] if is_by_channel else ()):
@@ -161,11 +159,6 @@ class Dequantize(Quantization):
         with np.errstate(all="ignore"):
             result = np.asarray(self._restored(levels, low, high), np.float32)
         return result if np.isfinite(result).all() else None
-
-    def run(self, levels: Array, *bounds: Array) -> Computed:
-        if self.name != "Dequantize" or (result := self.restored(levels, *bounds)) is None:
-            raise Unsupported("its type, its axis or its range is not computed")
-        return result
 
     def _restored(self, levels: Array, low: Array, high: Array) -> Any:
         info, x = np.iinfo(levels.dtype), levels.astype(np.float32)

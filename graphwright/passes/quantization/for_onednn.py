@@ -17,9 +17,8 @@ from graphwright.passes.quantization.weights import Rounded
 from graphwright.rewrite import Builder
 
 _F32, _LEVELS = dtypes.FLOAT32, dtypes.QUINT8
+_WIDEST_SCALES = 128
 _UNPADDED = {"padding": "VALID", "explicit_paddings": ()}
-_WIDEST_SCALES = 64
-"""Sums in int32 count the steps of the coarsest channel, which would blur a far finer one."""
 
 
 class OneDnnSpelling:
@@ -60,8 +59,12 @@ class OneDnnSpelling:
         image, attrs = self._image(b, layer, x)
         sums = levels.sum(0 if layer.is_depthwise else (0, 1), np.int64).ravel()
         bias = bias - sums * scales * x.scale.zero * x.scale.step
-        boosts = np.ones(1) if result else np.maximum(scales.max() / _WIDEST_SCALES / scales, 1)
-        reaches = [x.scale.step * TOP, scales * boosts * 127]
+        units = scales * x.scale.step
+        # Sums in int32 count the steps of the coarsest channel. A scalar Mul is the fastest, but
+        # if that would blur a finer channel, each counts its own.
+        is_even = units.max() <= _WIDEST_SCALES * units.min()
+        factors = 1 if result else units.max() if is_even else units
+        reaches = [TOP, units / factors * 127]
         steps, summands = ["BiasAdd"], []
         if residual:
             summand = residual[0]
@@ -81,7 +84,7 @@ class OneDnnSpelling:
         y = b.build(
             "_FusedQuantizedDepthwiseConv2D" if layer.is_depthwise else "_FusedQuantizedConv2D",
             [],
-            [image, filters, b.const(bias * boosts), *summands, *ends],
+            [image, filters, b.const(bias / factors), *summands, *ends],
             **attrs,
             fused_ops=tuple(steps),
             Tbias=_F32,
@@ -91,11 +94,10 @@ class OneDnnSpelling:
         )
         if not layer.convolution:
             y = b.Reshape(y, b.indices([-1, len(scales)]))
-        if result:
-            return y
-        end = x.scale.step * scales.max() * 2**31
-        y = b.Dequantize(y, b.const(-end), b.const(end), mode="SCALED")
-        return b.Mul(y, b.const(1 / boosts)) if boosts.max() > 1 else y
+        # With oneDNN on, TensorFlow has no Dequantize for qint32.
+        return (
+            y if result else b.Mul(b.Cast(_viewed(b, y, dtypes.INT32), DstT=_F32), b.const(factors))
+        )
 
     def _image(self, b: Builder, layer: Layer, x: Levels) -> tuple[Value, dict[str, object]]:
         """Give the kernel's input and its window. The kernel itself pads with level 0."""

@@ -20,6 +20,7 @@ from graphwright.formats.model import Model
 from graphwright.optimizer import costing, meta, rule_index
 from graphwright.optimizer.outcome import Accuracy
 from graphwright.optimizer.plan import make_plan
+from graphwright.passes.precision.widening import USE_FLOAT32
 from graphwright.passes.surgery import selection
 from graphwright.rewrite.observing import Observer
 from graphwright.support.errors import InputError
@@ -30,8 +31,6 @@ from graphwright.tools.verification import onnx_files
 from graphwright.tools.verification.trials import choose_executor
 
 _LATER_PASSES = ("precision", "remap", "memory")
-_EARLY_RULES = ("use_float32", "fuse_layer_norm")
-"""The second knows a norm by the float layers around it."""
 
 
 def lowers_precision(options: Options) -> bool:
@@ -43,8 +42,7 @@ def lowers_precision(options: Options) -> bool:
 def in_floats(options: Options) -> Options:
     """Give the options of the first run, which holds back all that must follow calibration."""
     later = (x.rule.name for x in rule_index.entries() if x.owner in _LATER_PASSES)
-    early = _EARLY_RULES if options.quantize != "off" else _EARLY_RULES[:1]
-    disabled = (*options.disabled_rules, *(name for name in later if name not in early))
+    disabled = (*options.disabled_rules, *(name for name in later if name != USE_FLOAT32.name))
     plain = {"quantize": "off", "calibration": None, "max_error": None, "xla": "off"}
     return dataclasses.replace(options, **plain, store_weights="unchanged", disabled_rules=disabled)  # type: ignore[arg-type]
 

@@ -14,7 +14,7 @@ from graphwright.analysis.program import Program
 from graphwright.config.options import Options
 from graphwright.executors import feeding
 from graphwright.executors.host_arrays import host_array, is_inexact
-from graphwright.formats import arrays, linking
+from graphwright.formats import arrays, linking, startup
 from graphwright.formats.signature_keys import INPUT
 from graphwright.ir import Array, Shape, Value, shapes
 from graphwright.ops.sources import Placeholder
@@ -50,6 +50,12 @@ def files_in(source: Path) -> list[Path]:
     raise InputError(f"{source}: the folder has no .npz file")
 
 
+def served(program: Program) -> dict[str, feeding.Request]:
+    """Give the signatures that users call."""
+    public = startup.signatures(program.part.header)
+    return {key: each for key, each in feeding.signatures(program).items() if key in public}
+
+
 class Samples:
     """All samples, checked against the inputs that some fetches need. Every fourth is held back."""
 
@@ -63,7 +69,7 @@ class Samples:
         assert options.calibration is not None
         self._source, self._renamed = options.calibration, options.renamed
         self._program, self._fetches, self._progress = program, fetches, progress
-        self._keys, self._signatures = program.keys(), feeding.signatures(program)
+        self._keys, self._signatures = program.keys(), served(program)
         self.origin = str(self._source) if isinstance(self._source, Path) else "the calibration"
         progress("checking the samples")
         self.count = sum(1 for _ in self._runs())

@@ -12,7 +12,6 @@ from graphwright.analysis.calibration import Calibration
 from graphwright.analysis.cost import CostModel, Estimate
 from graphwright.analysis.program import Program
 from graphwright.config.options import Options
-from graphwright.executors import feeding
 from graphwright.executors.interface import Executor
 from graphwright.formats import arrays, graph_def, references
 from graphwright.formats.signature_keys import OUTPUT
@@ -27,7 +26,7 @@ from graphwright.rewrite import Workspace
 from graphwright.support.errors import InputError
 from graphwright.tools.calibration import running
 from graphwright.tools.calibration.error import ErrorSum
-from graphwright.tools.calibration.samples import Feeds, Samples
+from graphwright.tools.calibration.samples import Feeds, Samples, served
 
 _FEWEST_FOR_BOUND = 32
 
@@ -61,7 +60,7 @@ class Subject:
         self._folder = folder
 
     def _outputs(self, options: Options) -> dict[str, str]:
-        program, signatures = self.program, feeding.signatures(self.program)
+        program, signatures = self.program, served(self.program)
         stated = {x: program.keys().key_of(x, OUTPUT) for x in options.fetches}
         for key, request in signatures.items() if not (stated and options.is_for_onnx) else ():
             prefix = f"{key}/" * (len(signatures) > 1)
@@ -121,5 +120,5 @@ class Subject:
                 for index, (want, got) in enumerate(pairs):
                     for sums in (held, whole) if is_held_back else (whole,):
                         sums[index].add(want, got)
-        bound = max(*(each.upper_bound for each in whole), *(each.error for each in held))
+        bound = max(each.upper_bound for each in (*held, *whole))
         return list(map(ErrorSum.named, held, self.outputs)), bound
