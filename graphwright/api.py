@@ -42,17 +42,18 @@ def optimize(
 
     Raises `InputError` for bad input, and `OptimizationError` when the work fails.
     """
-    options = options_of(config, arguments).using(inputs=inputs_of(verify))
+    options = options_of(config, arguments).using(inputs=check_of(verify).inputs)
     model = loading.load(source).with_checkpoint(checkpoint)
     files = SideFiles.of(model, options, report, dump)
     with files.observers() as observers:
-        result = optimize_model(model, options, observers=observers)
+        allows = check_of(verify).allow_side_effects
+        result = optimize_model(model, options, observers=observers, allow_side_effects=allows)
     return reported(verified(model, result, options, verify), files)
 
 
-def inputs_of(verify: bool | Check) -> object:
-    """Return the feeds that verification was given, which may be a file."""
-    return verify.inputs if isinstance(verify, Check) else None
+def check_of(verify: bool | Check) -> Check:
+    """Return how a model may be run."""
+    return verify if isinstance(verify, Check) else Check()
 
 
 def reported(result: Result, files: SideFiles) -> Result:
@@ -71,13 +72,17 @@ def verified(
     if verify:
         from graphwright.tools.verification import bisection, onnx_files
 
-        check, optimized = verify if isinstance(verify, Check) else Check(), result._model
+        check, subject = check_of(verify), result
+        if result._in_floats:
+            subject = result._in_floats.packaged()
+            options = subject._options
+            result.report.notes.append("The model was verified as it was before it lost precision")
         if options.is_for_onnx and may_lower:
             result.verdict = onnx_files.verify_export(
-                model, optimized, result._onnx, options, check
+                model, subject._model, subject._onnx, options, check
             )
         else:
-            result.verdict = bisection.verify_optimization(model, optimized, options, check)
+            result.verdict = bisection.verify_optimization(model, subject._model, options, check)
         remarks = result.report.notes if result.verdict.passed else result.report.warnings
         remarks += result.verdict.lines()
     return result

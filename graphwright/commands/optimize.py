@@ -56,6 +56,8 @@ def optimize(
     if is_onnx := saving.is_onnx(output):
         onnx.require()
         options = options.for_onnx()
+    elif options.is_for_onnx and options.quantize != "off":
+        raise click.UsageError("only an .onnx output can hold what --quantize makes for ONNX")
     if checkpoint and not (verify or options.freeze):
         raise click.UsageError("--checkpoint needs --freeze or --verify")
     if dump and server:
@@ -63,23 +65,19 @@ def optimize(
     with terminal.progress() as progress:
         model = loading.load(source).with_checkpoint(checkpoint)
         claims = saving.claims_of(model, {**options.files, **flags.files_read()})
-        is_final = not (options.freeze or options.tags)
-        if is_onnx:
-            saving.claim_file(claims, output, "the output")
-        is_for_one_file = not is_onnx and (
-            saving.claim_model(claims, model, output, is_final) is not Kind.SAVED_MODEL
-        )
+        kind = saving.claim_output(claims, model, output, not (options.freeze or options.tags))
+        is_for_one_file = kind not in (None, Kind.SAVED_MODEL)
         files = SideFiles.of(model, options, report, dump, claims)
         if server is None:
             with files.observers() as observers:
-                result = optimize_model(
-                    model, options, progress, observers, is_for_one_file, check.allow_side_effects
-                )
+                result = optimize_model(model, options, progress, observers, is_for_one_file, runs)
         else:
             from graphwright.service import client
 
             with client.Client(**server) as connection:
-                result = client.optimize_model(connection, model, options, progress)
+                result = client.optimize_model(
+                    connection, model, options, progress, allow_side_effects=runs
+                )
         if verify:
             progress("verifying")
             api.verified(model, result, options, check, may_lower=is_onnx)

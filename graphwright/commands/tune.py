@@ -19,8 +19,9 @@ from graphwright.formats import loading, saving
 from graphwright.protos.jobs_pb2 import Job, JobFile
 from graphwright.support import output as safe_output
 from graphwright.support import paths
+from graphwright.support.phrases import scaled
 from graphwright.tools.report import terminal
-from graphwright.tools.tuning.search import tune_model
+from graphwright.tools.tuning.search import TuningAttempt, tune_model
 from graphwright.tools.verification import Check
 
 
@@ -51,7 +52,7 @@ def tune(
 ) -> None:
     """Optimize, measuring what depends on this machine."""
     gc.enable()
-    if is_onnx := saving.is_onnx(output):
+    if saving.is_onnx(output):
         onnx.require()
         options = options.for_onnx()
     is_unnamed = Path(output).name in ("", "..")
@@ -59,23 +60,38 @@ def tune(
     with terminal.progress() as progress:
         model = loading.load(source).with_checkpoint(checkpoint)
         claims = saving.claims_of(model, {**options.files, **flags.files_read()})
-        if is_onnx:
-            saving.claim_file(claims, output, "the output")
-        else:
-            saving.claim_model(claims, model, output, is_final=not (options.freeze or options.tags))
+        saving.claim_output(claims, model, output, is_final=not (options.freeze or options.tags))
         saving.claim_file(claims, job, "the job file")
         tuned = tune_model(model, options, check, seconds, threads, progress)
         with safe_output.file(job) as staged:
             content = _job_file(tuned._options, source, checkpoint, output, Path(job))
             staged.write_text(content, encoding="utf-8")
             tuned.result.save(output)
-    rows = [(a.choice, f"{a.speedup:.2f}x" if a.speedup else "", a.outcome) for a in tuned.attempts]
-    click.echo(terminal.table([("choice", "speed", ""), *rows], "<><"))
+    rows = map(_row, filter(None, (tuned.untuned, *tuned.attempts)))
+    click.echo(
+        terminal.table([("choice", "latency", "speed", "error", "size", ""), *rows], "<>>>><")
+    )
+    if accuracy := tuned.result.report.accuracy:
+        click.echo(terminal.joined(terminal.accuracy_lines(accuracy)))
     repeat = f"`graphwright batch {terminal.printable(job)}` writes it again."
     click.echo(f"{tuned.speedup:.2f}x as fast as untuned. {repeat}")
+    if any(attempt.outcome == "faster" for attempt in tuned.attempts):
+        click.echo("Another executor is faster still. For ONNX Runtime, tune an .onnx output.")
     terminal.warn(tuned.result.report.warnings)
     if (verdict := tuned.result.verdict) and not verdict.passed:
         terminal.warn(verdict.lines())
+
+
+def _row(attempt: TuningAttempt) -> tuple[str, ...]:
+    choice, speedup, outcome, latency, error, size = attempt
+    return (
+        choice,
+        terminal.latency(latency) if latency else "",
+        f"{speedup:.2f}x" if speedup else "",
+        "" if error is None else f"{error:.2g}",
+        scaled(size, "B") if size else "",
+        outcome,
+    )
 
 
 def _job_file(
@@ -87,6 +103,8 @@ def _job_file(
     job = Job.FromString(options_to_proto(options).SerializeToString())
     job.input, job.output = glob.escape(os.path.relpath(source, path.parent)), pattern(output)
     job.output += "/" * paths.names_folder(output)
+    if job.calibration:
+        job.calibration = os.path.relpath(job.calibration, path.parent)
     if checkpoint and options.freeze:
         job.checkpoint = pattern(checkpoint)
     return text_format.MessageToString(JobFile(format_version=1, job=[job]))

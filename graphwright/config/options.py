@@ -39,7 +39,7 @@ if TYPE_CHECKING:
 
 _PRECISION_CLASSES = ("allow", "infer", "clear", "deny")
 _MAX_REPLICAS = 1024
-_MAX_ERROR_OF_INT8 = 0.1
+DEFAULT_MAX_ERROR = 0.1
 OPSETS = range(14, 25)
 
 
@@ -161,7 +161,7 @@ class Options:
         "`.npz` file or a folder of them. It implies `--freeze`.")
     max_error: float | None = _lossy(33, "max_error", Fraction(),
         "The [budget](precision.md#the-error-budget) for each output's relative error in 8 or 16 "
-        f"bits. Default: {_MAX_ERROR_OF_INT8} for int8, else none.")
+        f"bits. Default: {DEFAULT_MAX_ERROR} for int8, else none.")
     precision_classes: Mapping[str, str] = _lossy(22, "precision_class",
         Pairs("OP=CLASS", check=lambda c: check_choice("precision class", c, _PRECISION_CLASSES)),
         "Move an op to another [class of mixed precision](precision.md#classes): "
@@ -220,7 +220,7 @@ class Options:
     @property
     def error_budget(self) -> float | None:
         """The most error that an output may have on the samples."""
-        return self.max_error or (None if self.quantize == "off" else _MAX_ERROR_OF_INT8)
+        return self.max_error or (None if self.quantize == "off" else DEFAULT_MAX_ERROR)
 
     @property
     def is_for_onnx(self) -> bool:

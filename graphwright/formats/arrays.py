@@ -35,6 +35,16 @@ def _reading(path: Path) -> Iterator[None]:
         raise InputError(f"{path}: {getattr(error, 'strerror', None) or error}") from None
 
 
+def files_in(source: Path) -> list[Path]:
+    """Lists the file itself, or a folder's .npz files."""
+    if not source.is_dir():
+        return [source]
+    found = (path for path in source.iterdir() if not path.name.startswith("."))
+    if files := sorted(path for path in found if path.suffix.lower() == ".npz"):
+        return files
+    raise InputError(f"{source}: the folder has no .npz file")
+
+
 class Stream:
     """An array of an .npz file, which is read a few rows at a time."""
 

@@ -57,6 +57,14 @@ def claim_model(claims: Claims, model: Model, name: Name, is_final: bool = True)
     return kind
 
 
+def claim_output(claims: Claims, model: Model, name: Name, is_final: bool) -> Kind | None:
+    """The same for a name that may also be that of an ONNX file, which has no kind."""
+    if is_onnx(name):
+        claim_file(claims, name, "the output")
+        return None
+    return claim_model(claims, model, name, is_final)
+
+
 def claim_file(claims: Claims, name: Name, role: str) -> None:
     """Raises if writing a file that is not a model would fail, or overwrite something."""
     claims.require_apart(name, role)

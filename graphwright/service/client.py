@@ -20,6 +20,7 @@ from graphwright.config.messages import options_to_proto
 from graphwright.config.options import Options
 from graphwright.formats import checkpoints, loading, wire
 from graphwright.formats.model import Model, Part
+from graphwright.ir import Buffer
 from graphwright.optimizer import costing, meta
 from graphwright.passes.surgery import selection
 from graphwright.protos.saved_model_pb2 import MetaGraphDef
@@ -92,10 +93,13 @@ class Client(AbstractContextManager["Client"]):
         **arguments: Unpack[Arguments],
     ) -> Result:
         """Optimize as `graphwright.optimize` does. A failed request is an `OptimizationError`."""
-        options = options_of(config, arguments).using(inputs=api.inputs_of(verify), **self._files)
+        options = options_of(config, arguments).using(
+            inputs=api.check_of(verify).inputs, **self._files
+        )
         model = loading.load(source).with_checkpoint(checkpoint)
         files = SideFiles.of(model, options, report, None)
-        result = optimize_model(self, model, options, omit_costs=True)
+        allows = api.check_of(verify).allow_side_effects
+        result = optimize_model(self, model, options, omit_costs=True, allow_side_effects=allows)
         return api.reported(api.verified(model, result, options, verify), files)
 
 
@@ -105,13 +109,40 @@ def optimize_model(
     options: Options,
     progress: Callable[[str], None] = lambda _: None,
     omit_costs: bool = False,
+    allow_side_effects: bool = False,
 ) -> Result:
     """Optimizes a loaded model on the server.
 
     A SavedModel's other files stay here, and `save` copies them; only freezing sends its variables.
     With `omit_costs`, the report's costs are computed here, if anyone reads them.
     """
+    if options.calibration is not None:
+        from graphwright.tools.calibration import calibrated
+
+        def in_floats(plain: Options) -> meta.Optimized:
+            return _optimized(client, model, plain, progress, omit_costs=True)[0]
+
+        return calibrated(model, options, in_floats, progress, (), allow_side_effects)
     omit_costs |= options.freeze  # They are those of the model as it is packaged here.
+    optimized, outcome, graph = _optimized(client, model, options, progress, omit_costs)
+    if options.freeze and not options.is_for_onnx:
+        optimized.package(options)
+    encoded = graph if type(graph) is bytes else None
+    result = _RemoteResult(optimized, options, model, outcome, encoded)
+    if omit_costs:
+        selected, options, _ = selection.select(model, options)
+        costing.defer(result.report, selected, optimized.model, options)
+    return result
+
+
+def _optimized(
+    client: Client,
+    model: Model,
+    options: Options,
+    progress: Callable[[str], None],
+    omit_costs: bool,
+) -> tuple[meta.Optimized, Outcome, Buffer]:
+    """Gives the server's result, which is not yet packaged, and the message that it came as."""
     opening = OptimizeStreamRequest(
         options=options_to_proto(options), omit_costs=omit_costs, graph_only=True
     )
@@ -128,15 +159,7 @@ def optimize_model(
     received = Model.decode(model.kind, memoryview(graph), model.origin)
     kept_keys = tuple(map(os.fsdecode, outcome.kept_keys)) if options.freeze else None
     model_after = replace(model, parts=received.parts, kept_keys=kept_keys)
-    optimized = meta.Optimized(model_after, messages.report_from_proto(outcome.report))
-    if options.freeze and not options.is_for_onnx:
-        optimized.package(options)
-    encoded = graph if type(graph) is bytes else None
-    result = _RemoteResult(optimized, options, model, outcome, encoded)
-    if omit_costs:
-        selected, options, _ = selection.select(model, options)
-        costing.defer(result.report, selected, optimized.model, options)
-    return result
+    return meta.Optimized(model_after, messages.report_from_proto(outcome.report)), outcome, graph
 
 
 def server_software(client: Client) -> list[str]:

@@ -12,10 +12,12 @@ from typing import BinaryIO, TypeAlias, TypeVar
 from google.protobuf.message import DecodeError, Message
 
 from graphwright.config.messages import options_from_proto
+from graphwright.config.options import Options
 from graphwright.formats import fingerprint
 from graphwright.optimizer import custom
 from graphwright.optimizer.catalog import BUILTINS
 from graphwright.optimizer.plan import make_plan
+from graphwright.protos import options_pb2
 from graphwright.protos import service_pb2 as rpc
 from graphwright.service import messages, results, transfer
 from graphwright.service.cache import Cache
@@ -83,7 +85,7 @@ class Handlers:
     def list_passes(self, call: Rpc, requests: Iterator[bytes]) -> Responses:
         """Handles `ListPasses`."""
         request = _parse(rpc.ListPassesRequest, next(requests, b""))
-        plan = make_plan(options_from_proto(request.options))
+        plan = make_plan(_options_of(request.options))
         response = rpc.ListPassesResponse(warnings=plan.warnings, version=VERSION)
         response.software.extend(self._software)
         installed = custom.names()
@@ -105,7 +107,7 @@ class Handlers:
         chunks: Iterable[rpc.Chunk],
         on_step: Callable[[str], None],
     ) -> Generator[Response, None, None]:
-        options = options_from_proto(request.options)
+        options = _options_of(request.options)
         make_plan(options)  # An unknown pass is refused before the upload.
         with self._admission(), tempfile.TemporaryDirectory(prefix="graphwright-") as scratch:
             upload = transfer.receive(chunks, Path(scratch), self._most_upload_bytes)
@@ -185,3 +187,12 @@ def _parse(kind: type[M], data: bytes) -> M:
         return kind.FromString(data)
     except (DecodeError, UnicodeDecodeError):
         raise InputError(f"the request is not a valid {kind.DESCRIPTOR.name}") from None
+
+
+def _options_of(message: options_pb2.Options) -> Options:
+    if message.HasField("calibration") or message.quantize not in ("", "off"):
+        raise InputError(
+            "a server reads no samples and runs no model, so it cannot calibrate; "
+            "graphwright's own client does that on its side"
+        )
+    return options_from_proto(message)

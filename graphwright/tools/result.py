@@ -41,6 +41,8 @@ class Result:
         self._is_for_converters = not Target.of(options).has(Feature.TENSORFLOW_SEMANTICS)
         self.verdict: Verdict | None = None
         """What verifying found, if it was asked for."""
+        self._in_floats: Result | None = None
+        """What a calibrated result was made from, and its error is measured against."""
 
     @property
     def report(self) -> Report:
@@ -60,6 +62,7 @@ class Result:
         if self._options.is_for_onnx:
             return export(self._optimized, self._options, self._original)
         again = optimize_model(self._original, self._options.for_onnx())
+        self.report.accuracy = again.report.accuracy
         model = again._onnx
         self.report.notes += (note for note in again.report.notes if note not in self.report.notes)
         if self.verdict:
@@ -68,6 +71,8 @@ class Result:
 
     def packaged(self) -> Result:
         """The same with the forms of a frozen model, for a run that has left those out."""
+        if self._options.is_for_onnx:
+            return self
         with collector_paused():
             self._optimized.package(self._options)
         return Result(self._optimized, self._options, self._original)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from graphwright.ir import DType, Node, Tensor, Value, dtypes
+from graphwright.ir import Array, DType, Node, Tensor, Value, dtypes
 from graphwright.ops.integer_layers import window_attrs
 from graphwright.passes.quantization.layers import Layer
 from graphwright.passes.quantization.ranges import TOP
@@ -64,7 +64,7 @@ class OneDnnSpelling:
         # if that would blur a finer channel, each counts its own.
         is_even = units.max() <= _WIDEST_SCALES * units.min()
         factors = 1 if result else units.max() if is_even else units
-        reaches = [TOP, units / factors * 127]
+        reaches: list[Array | float] = [TOP, units / factors * 127]
         steps, summands = ["BiasAdd"], []
         if residual:
             summand = residual[0]

@@ -199,7 +199,7 @@ def _obstacle(node: Node) -> str | None:
         return f"there is no 8-bit {op.name}"
     x, weights = node.inputs[0], constant(node.inputs[1])
     if weights is None or constant(x):
-        return "it is no layer with constant weights"
+        return "it does not apply constant weights"
     if node.taints & Taint.FLOW:
         return "it is in a loop or a branch"
     if not is_free(node) or {x.dtype, weights.dtype, node.outputs[0].dtype} != {dtypes.FLOAT32}:

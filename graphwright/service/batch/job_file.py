@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -113,6 +114,7 @@ class Defaults:
     """The `defaults` of a job file. A field that a job names replaces the default."""
 
     def __init__(self, folder: Path, defaults: JobEntry) -> None:
+        self._folder = folder
         self._config_file = functools.cache(lambda name: read_config(folder / name))
         self._defaults = options_pb2.Options()
         self._apply(defaults, self._defaults)
@@ -122,6 +124,8 @@ class Defaults:
         merged = options_pb2.Options()
         merged.CopyFrom(self._defaults)
         self._apply(entry, merged)
+        if merged.calibration:
+            merged.calibration = os.fspath(self._folder / merged.calibration)
         return options_from_proto(merged)
 
     def _apply(self, entry: JobEntry, options: options_pb2.Options) -> None:

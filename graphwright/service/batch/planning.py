@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePath
 
 from graphwright.config.options import Options
-from graphwright.formats import checkpoints, saving
+from graphwright.formats import arrays, checkpoints, saving
 from graphwright.formats.loading import SAVED_MODEL_FILES
 from graphwright.formats.model import Kind, Model
 from graphwright.optimizer.plan import make_plan
@@ -46,6 +46,13 @@ class BatchJob:
         """Lists the files of the checkpoint that is given, or that lies beside the input."""
         model = Model(Kind.META_GRAPH, [], "", self.input).with_checkpoint(self.checkpoint)
         return checkpoints.files_apart(model) if self.options.freeze else []
+
+    def sample_files(self) -> list[Path]:
+        """Lists the files that it calibrates on."""
+        source = self.options.calibration
+        if isinstance(source, Path) and not source.exists():
+            raise InputError(f"the calibration {source} does not exist.{_nearest_name(source)}")
+        return arrays.files_in(source) if isinstance(source, Path) else []
 
 
 def plan(
@@ -145,6 +152,8 @@ class BatchPlan:
             with self._noting_faults(job.line):
                 for path in job.checkpoint_files():
                     claims.add_input(path, f"the checkpoint of line {job.line}")
+                for path in job.sample_files():
+                    claims.add_input(path, f"the calibration of line {job.line}")
         for role, path in own_files.items():
             with self._noting_faults(None):
                 _claim(claims, path, role, role)

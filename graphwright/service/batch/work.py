@@ -99,8 +99,8 @@ def describe(error: BaseException) -> str:
 
 
 def input_digests(job: BatchJob) -> list[str]:
-    """Hashes the input and its checkpoint."""
-    return [_digest(path) for path in (job.source, *job.checkpoint_files())]
+    """Hashes the input, its checkpoint and its samples."""
+    return [_digest(path) for path in (job.source, *job.checkpoint_files(), *job.sample_files())]
 
 
 def _output_digest(job: BatchJob) -> str:

@@ -9,13 +9,14 @@ from __future__ import annotations
 import dataclasses
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from pathlib import Path
 
-from graphwright import onnx
+from graphwright import executors, onnx
 from graphwright.analysis.calibration import Choice
 from graphwright.analysis.program import Program
 from graphwright.config.options import Options
+from graphwright.formats import arrays
 from graphwright.formats.model import Model
 from graphwright.optimizer import costing, meta, rule_index
 from graphwright.optimizer.outcome import Accuracy
@@ -31,6 +32,7 @@ from graphwright.tools.verification import onnx_files
 from graphwright.tools.verification.trials import choose_executor
 
 _LATER_PASSES = ("precision", "remap", "memory")
+"""These must follow calibration."""
 
 
 def lowers_precision(options: Options) -> bool:
@@ -39,9 +41,9 @@ def lowers_precision(options: Options) -> bool:
     return any(each == "quantization" or each.endswith("float16") for each in entries)
 
 
-def in_floats(options: Options) -> Options:
-    """Give the options of the first run, which holds back all that must follow calibration."""
-    later = (x.rule.name for x in rule_index.entries() if x.owner in _LATER_PASSES)
+def in_floats(options: Options, held_back: Container[str] = _LATER_PASSES) -> Options:
+    """Give the options without a lower precision, and without the rules of these passes."""
+    later = (x.rule.name for x in rule_index.entries() if x.owner in held_back)
     disabled = (*options.disabled_rules, *(name for name in later if name != USE_FLOAT32.name))
     plain = {"quantize": "off", "calibration": None, "max_error": None, "xla": "off"}
     return dataclasses.replace(options, **plain, store_weights="unchanged", disabled_rules=disabled)  # type: ignore[arg-type]
@@ -58,12 +60,10 @@ def calibrated(
     """Optimize a model within its budget. `optimize` gives a frozen result, not yet packaged."""
     start = time.monotonic()
     _check(options)
-    first = optimize(in_floats(options))
+    first = optimize(plain := in_floats(options))
     selected, narrowed, _ = selection.select(model, options)
     with tempfile.TemporaryDirectory(prefix="graphwright-") as folder:
-        subject = Subject(
-            first, _as_in_result(narrowed), Path(folder), progress, allow_side_effects
-        )
+        subject = Subject(first.model, narrowed, Path(folder), progress, allow_side_effects)
         if options.quantize != "off":
             recording.record(subject)
 
@@ -76,8 +76,8 @@ def calibrated(
         result = _resumed(first, subject, options, model, observers)
     result.report.accuracy = accuracy
     progress("writing")
-    if not options.is_for_onnx:
-        result = result.packaged()
+    result = result.packaged()
+    result._in_floats = Result(first, plain, model)
     costing.defer(result.report, selected, result._model, narrowed)
     result.report.seconds = time.monotonic() - start
     return result
@@ -95,16 +95,11 @@ def _check(options: Options) -> None:
         )
     if options.is_for_onnx:
         onnx.require()
-
-
-def _as_in_result(options: Options) -> Options:
-    renamed = options.renamed
-    return dataclasses.replace(
-        options,
-        fetches=tuple(map(renamed, options.fetches)),
-        feeds=tuple(map(renamed, options.feeds)),
-        shapes={renamed(name): dims for name, dims in options.shapes.items()},
-    )
+        executors.require("onnxruntime")
+    if isinstance(options.calibration, Path):
+        for path in arrays.files_in(options.calibration):
+            with arrays.streams(path):  # A file that cannot be read is refused before the work.
+                pass
 
 
 def _resumed(

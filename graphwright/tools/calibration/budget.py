@@ -147,6 +147,7 @@ def describe(subject: Subject, report: Report, accuracy: Accuracy) -> None:
         work[NAMES[dtype] if dtype else "float32"] += int(flops)
         if used and dtype is not used[0]:
             reason = OVER_BUDGET if first_of(node, withdrawn) else skipped.get(node.name)
+            reason = reason or (subject.sites.obstacles.get(node) if used[0] is dtypes.INT8 else "")
             accuracy.stayed[node.name] = reason or f"it has no form in {NAMES[used[0]]}"
     accuracy.shares = {name: flops / (work.total() or 1) for name, flops in work.most_common()}
 

@@ -16,7 +16,7 @@ from graphwright.support.errors import InputError, RunError
 from graphwright.tools.verification.trials import Runner, Trial
 
 Run = Callable[[Mapping[str, Array]], list[Array]]
-_SETUP = Setup(absent_device="silent", engine_optimizes=False, track_memory=False)
+PLAIN = Setup(absent_device="silent", engine_optimizes=False, track_memory=False)
 
 
 @contextlib.contextmanager
@@ -26,11 +26,12 @@ def opened(
     feeds: Mapping[str, Array],
     fetches: Sequence[str],
     allow_side_effects: bool,
+    setup: Setup,
 ) -> Iterator[Run]:
     """Yield a function from feeds like these to the fetches. Only harmless ops may run."""
     trial = Trial(feeds, fetches, {})
     with _explained():
-        session = Runner(program, executor, allow_side_effects).open(trial, _SETUP)
+        session = Runner(program, executor, allow_side_effects).open(trial, setup)
 
     def run(given: Mapping[str, Array]) -> list[Array]:
         with _explained(), warnings.catch_warnings(action="ignore"):

@@ -40,16 +40,6 @@ class _InMemory:
 _Openers: TypeAlias = Mapping[str, Callable[[], arrays.Stream | _InMemory]]
 
 
-def files_in(source: Path) -> list[Path]:
-    """List the file itself, or a folder's .npz files."""
-    if not source.is_dir():
-        return [source]
-    found = (path for path in source.iterdir() if not path.name.startswith("."))
-    if files := sorted(path for path in found if path.suffix.lower() == ".npz"):
-        return files
-    raise InputError(f"{source}: the folder has no .npz file")
-
-
 def served(program: Program) -> dict[str, feeding.Request]:
     """Give the signatures that users call."""
     public = startup.signatures(program.part.header)
@@ -102,7 +92,7 @@ class Samples:
             with concerning(self.origin):
                 yield from self._read(openers)
             return
-        for path in files_in(source):
+        for path in arrays.files_in(source):
             with arrays.streams(path) as found, concerning(path):
                 yield from self._read(found)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -13,12 +14,13 @@ from graphwright.analysis.cost import CostModel, Estimate
 from graphwright.analysis.program import Program
 from graphwright.config.options import Options
 from graphwright.executors.interface import Executor
+from graphwright.executors.setup import Setup
 from graphwright.formats import arrays, graph_def, references
+from graphwright.formats.model import Model
 from graphwright.formats.signature_keys import OUTPUT
 from graphwright.ir import TensorType, Value
 from graphwright.ops import OpTable
 from graphwright.optimizer import interface, preparation
-from graphwright.optimizer.meta import Optimized
 from graphwright.optimizer.outcome import OutputError
 from graphwright.passes.quantization.sites import Sites
 from graphwright.passes.surgery import names
@@ -32,18 +34,24 @@ _FEWEST_FOR_BOUND = 32
 
 
 class Subject:
-    """`options` name its inputs and outputs as it does. `folder` takes its held-back results."""
+    """`options` are those that it was made with. `folder` takes its results on some samples."""
 
     def __init__(
         self,
-        first: Optimized,
+        model: Model,
         options: Options,
         folder: Path,
         progress: Callable[[str], None],
         allow_side_effects: bool,
     ) -> None:
-        self.options, self.progress, self._allows = options, progress, allow_side_effects
-        self.program = program = Program.of(first.model)
+        self.options = options = dataclasses.replace(
+            options,
+            fetches=tuple(map(options.renamed, options.fetches)),
+            feeds=tuple(map(options.renamed, options.feeds)),
+            shapes={options.renamed(name): dims for name, dims in options.shapes.items()},
+        )
+        self.progress, self._allows = progress, allow_side_effects
+        self.program = program = Program.of(model)
         header, module = program.part.header, graph_def.reread(program.module, ops := OpTable())
         resolved = names.resolved(options, header, module.main.nodes)
         referred = references.references(header, module.main.nodes)
@@ -79,11 +87,12 @@ class Subject:
         program: Program | None = None,
         executor: Executor | None = None,
         more: Feeds | None = None,
+        setup: Setup = running.PLAIN,
     ) -> contextlib.AbstractContextManager[running.Run]:
         """Open it, or a program with its inputs and `more`, by default on the fastest executor."""
         feeds = self.samples.first | (more or {})
         chosen = executor or executors.load(executors.AUTO)
-        return running.opened(program or self.program, chosen, feeds, fetches, self._allows)
+        return running.opened(program or self.program, chosen, feeds, fetches, self._allows, setup)
 
     @functools.cached_property
     def estimate(self) -> Estimate:

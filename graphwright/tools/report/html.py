@@ -20,7 +20,7 @@ from graphwright.formats.model import Model, Part
 from graphwright.ir import Graph, Module, Node
 from graphwright.optimizer import safety_net
 from graphwright.optimizer.collector import collector_paused
-from graphwright.optimizer.outcome import Report
+from graphwright.optimizer.outcome import Accuracy, Report
 from graphwright.support.phrases import scaled
 from graphwright.tools.inspection import difference, reading
 from graphwright.tools.inspection.history import History, PartHistory
@@ -86,6 +86,7 @@ class _Content:
             "time": terminal.duration(report.seconds),
             "notes": report.notes + (report.cost_after.assumptions if report.cost_after else []),
             "warnings": report.warnings,
+            "accuracy": report.accuracy and _accuracy(report.accuracy),
             "figures": _figures(report),
             "ops": [[op, old[op], new[op]] for op, _ in (old + new).most_common()],
             "passes": [[p.name, p.seconds, list(p.rules.items()), p.error] for p in report.passes],
@@ -176,6 +177,15 @@ def _changes(old: Graph, new: Graph) -> list[tuple[str, str]]:
     shared = (name for name in old.nodes if name in new.nodes)
     found = ((name, difference.node_changes(old.nodes[name], new.nodes[name])) for name in shared)
     return [(name, text) for name, lines in found if (text := "; ".join(lines))]
+
+
+def _accuracy(accuracy: Accuracy) -> dict[str, Any]:
+    return {
+        "method": terminal.method(accuracy),
+        "outputs": [[x.name, *terminal.spelled_error(x)] for x in accuracy.outputs],
+        "shares": list(accuracy.shares.items()),
+        "stayed": list(accuracy.stayed.items()),
+    }
 
 
 def _figures(report: Report) -> list[list[Any]]:

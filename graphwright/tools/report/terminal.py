@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from graphwright.optimizer import custom, rule_index, safety_net
 from graphwright.optimizer.catalog import BUILTINS
-from graphwright.optimizer.outcome import Accuracy, Cost, Report
+from graphwright.optimizer.outcome import Accuracy, Cost, OutputError, Report
 from graphwright.optimizer.plan import Plan
 from graphwright.support.phrases import Step, listing, scaled
 
@@ -98,22 +97,36 @@ def _summary(report: Report) -> str:
     return "\n".join(lines)
 
 
-def accuracy_lines(accuracy: Accuracy, most_names: int = 4) -> list[str]:
+def accuracy_lines(accuracy: Accuracy) -> list[str]:
     """Says what a lower precision has cost, and where it is used."""
-    budget = f", within the budget of {accuracy.max_error:g}" if accuracy.max_error else ""
-    lines = [
-        f"Error on {accuracy.held_back:,} of {accuracy.samples:,} samples, held back and run "
-        f"on {accuracy.executor}{budget}:"
-    ]
-    for name, error, top in map(dataclasses.astuple, accuracy.outputs):
-        agrees = "" if top is None else f", and the top class agrees in {top:.1%}"
-        lines.append(f"  {name}: {error:.3g}{agrees}")
+    lines = [f"{method(accuracy)}:"]
+    for output in accuracy.outputs:
+        error, top = spelled_error(output)
+        lines.append(
+            f"  {output.name}: {error}" + f", and the top class agrees in {top}" * bool(top)
+        )
     shares = (f"{share:.1%} in {name}" for name, share in accuracy.shares.items())
     lines += [f"Work of the layers: {', '.join(shares)}"] * bool(accuracy.shares)
     for reason in dict.fromkeys(accuracy.stayed.values()):
-        names = [name for name, why in accuracy.stayed.items() if why == reason]
-        lines.append(f"  {len(names):,} stayed, as {reason}: {listing(names, most_names)}")
+        names = [
+            name if len(name) < 64 else f"...{name[-60:]}"
+            for name, why in accuracy.stayed.items()
+            if why == reason
+        ]
+        lines.append(f"  {len(names):,} stayed, each as {reason}: {listing(names, 3)}")
     return lines
+
+
+def method(accuracy: Accuracy) -> str:
+    """Says how the errors were measured."""
+    budget = f", within the budget of {accuracy.max_error:g}" if accuracy.max_error else ""
+    counts = f"{accuracy.held_back:,} of {accuracy.samples:,}"
+    return f"Error on {counts} samples, held back and run on {accuracy.executor}{budget}"
+
+
+def spelled_error(output: OutputError) -> tuple[str, str]:
+    """Formats an output's error, and how often its top class agrees if it has one."""
+    return f"{output.error:.3g}", "" if output.top_class is None else f"{output.top_class:.1%}"
 
 
 def figures(cost: Cost) -> dict[str, str]:

@@ -2,47 +2,34 @@
 
 from __future__ import annotations
 
-import contextlib
-import copy
 import dataclasses
-import functools
 import math
 import os
+import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
+from pathlib import Path
+from typing import Any, NamedTuple, Unpack
 
+from graphwright import executors
 from graphwright.config.arguments import options_of
 from graphwright.config.keywords import Arguments
-from graphwright.config.options import OPTIONS, Options
-from graphwright.config.target import Target
-from graphwright.executors.setup import Setup
+from graphwright.config.options import DEFAULT_MAX_ERROR, OPTIONS, Options
 from graphwright.formats import loading
 from graphwright.formats.model import Model
-from graphwright.optimizer.outcome import Report
-from graphwright.protos.rewriter_config_pb2 import RewriterConfig
 from graphwright.protos.session_config_pb2 import GraphOptions
-from graphwright.support.errors import GraphwrightError, InputError, OptimizationError, RunError
+from graphwright.support.errors import GraphwrightError, InputError, OptimizationError
+from graphwright.tools import calibration
 from graphwright.tools.result import Result, optimize_model
-from graphwright.tools.tuning import timing
-from graphwright.tools.verification import Check, onnx_files
-from graphwright.tools.verification.comparator import Comparator
+from graphwright.tools.tuning import choices, timing
+from graphwright.tools.tuning.bench import Bench, size_of
+from graphwright.tools.tuning.choices import TuningChoice
+from graphwright.tools.verification import Check
 
-if TYPE_CHECKING:
-    from graphwright.executors.onnxruntime.files import FileExecutor
-
-_DOUBTFUL_RULES = {
-    "merging": ("merge_sibling_layers", "merge_lookups", "merge_chains"),
-    "fusion": ("fuse_layer", "fuse_batch_norm"),
-    "block kernels": ("lstm_as_block", "cell_as_block"),
-    "hoisted projections": ("hoist_projection", "shorten_gru"),
-    "tanh and erf forms": ("swish_by_tanh", "cheaper_gelu"),
-    "padding in convolutions": ("pad_into_convolution",),
-}
-_Change = Callable[[Options], Options]
 _MEASUREMENTS = 24
 """Each timing gets this share of the budget, which leaves room for loading and verifying."""
+_KEPT, _NO_GAIN, _NO_TIME = "kept", "not clearly faster", "no time was left"
 
 
 class TuningAttempt(NamedTuple):
@@ -52,7 +39,13 @@ class TuningAttempt(NamedTuple):
     speedup: float | None
     """The speedup over the fastest graph before it. None if it was not timed."""
     outcome: str
-    """"kept", or why not."""
+    """"kept", or why not. Another executor can only be "faster"."""
+    latency: float | None = None
+    """In seconds."""
+    error: float | None = None
+    """The largest of any output on the held-back samples, if there are samples."""
+    size: int | None = None
+    """In bytes."""
 
 
 @dataclass
@@ -61,6 +54,10 @@ class Tuned:
 
     result: Result
     _options: Options
+    executor: str
+    """The one that runs the result fastest."""
+    untuned: TuningAttempt | None = None
+    """The figures of the untuned result, once anything has been timed."""
     attempts: list[TuningAttempt] = field(default_factory=list)
     speedup: float = 1.0
     """The speedup over the untuned result, measured afresh at the end."""
@@ -103,100 +100,134 @@ def tune_model(
     """Tune a loaded model. `progress` is called with the name of each choice."""
     if not 0 < seconds < math.inf:
         raise InputError(f"the time for tuning must be above 0, not {seconds}")
-    options = options.using(inputs=check.inputs)
-    deadline = time.monotonic() + seconds
-    device = "gpu" if Target.of(options).device == "gpu" else "cpu"
-    setup = Setup(device, threads=threads, absent_device="silent", track_memory=False)
+    options = plain = options.using(inputs=check.inputs)
+    has_samples = options.calibration is not None
+    is_asked = has_samples and calibration.lowers_precision(options)
+    if is_asked:
+        plain = calibration.in_floats(options, ["precision"])
+    elif has_samples:
+        plain = dataclasses.replace(options, calibration=None, max_error=None)
+    start = time.monotonic()
     progress("the untuned graph")
-    untuned = optimize_model(model, options)
-    with _file_of(untuned, options) as file:
-        comparator = Comparator(model, untuned._model, options, check, file)
-        untuned.verdict = baseline = comparator.verdict(untuned._model, file)
-    found = ". ".join(baseline.lines())
-    if baseline.mismatches:
-        raise OptimizationError(found)
-    if not baseline.errors:
-        raise RunError(f"nothing can be run and compared, so nothing can be tuned. {found}")
-    best = Tuned(untuned, options)
+    untuned = optimize_model(model, plain)
+    with tempfile.TemporaryDirectory(prefix="graphwright-") as folder:
+        bench = Bench(model, untuned, options, check, threads, Path(folder))
+        search = _Search(model, bench, untuned, start, seconds, progress, check.allow_side_effects)
+        if is_asked:
+            search.impose(TuningChoice("the precision that was asked for", options))
+        for choice in choices.precisions(options) if has_samples and not is_asked else ():
+            search.attempt(choice)
+        for choice in choices.forms(search.best._options, bench.executor):
+            search.attempt(choice)
+        if search.best.result is not untuned:
+            search.confirm(may_drop=not is_asked)
+        others = executors.NAMES[:-1] if has_samples and not options.is_for_onnx else ()
+        for name in filter(executors.is_installed, others):
+            if name != bench.executor:
+                search.try_executor(name, options.max_error or DEFAULT_MAX_ERROR)
+    return search.best
 
-    @contextlib.contextmanager
-    def running(result: Result) -> Iterator[Callable[[], object]]:
-        with _file_of(result, options) as file:
-            session, feeds, fetches = comparator.opened(result._model, setup, file)
-            with session:
-                yield functools.partial(session.run, feeds, fetches)
 
-    def speedup(old: Result, new: Result) -> tuple[float, bool]:
-        with running(old) as first, running(new) as second:
-            return timing.speedup(first, second, seconds / _MEASUREMENTS)
+class _Search:
+    """No choice is started after `seconds`, and one that takes as long again is given up."""
 
-    def attempt(apply: Callable[[Options], Options]) -> tuple[float | None, str]:
-        if time.monotonic() > deadline:
-            return None, "no time was left"
+    def __init__(
+        self,
+        model: Model,
+        bench: Bench,
+        untuned: Result,
+        start: float,
+        seconds: float,
+        progress: Callable[[str], None],
+        allow_side_effects: bool,
+    ) -> None:
+        self._model, self._bench, self._untuned = model, bench, untuned
+        self._deadline, self._seconds = start + seconds, seconds
+        self._progress, self._allows = progress, allow_side_effects
+        self.best = Tuned(untuned, untuned._options, bench.executor)
+
+    def _race(self, old: Result, new: Result, executor: str) -> timing.Race:
+        bench = self._bench
+        with bench.running(old, bench.executor) as first, bench.running(new, executor) as second:
+            return timing.race(first, second, self._seconds / _MEASUREMENTS)
+
+    def _measure(self, name: str, result: Result, executor: str) -> TuningAttempt:
+        self._progress(f"timing {name}")
+        race, best = self._race(self.best.result, result, executor), self.best
+        if best.untuned is None:
+            size = size_of(self._untuned)
+            error = self._bench.error(self._untuned, self._bench.executor)
+            best.untuned = TuningAttempt("untuned", None, "", race.old_seconds, error, size)
+        outcome, error = _KEPT if race.is_won else _NO_GAIN, self._bench.error(result, executor)
+        return TuningAttempt(name, race.speedup, outcome, race.new_seconds, error, size_of(result))
+
+    def _optimized(self, choice: TuningChoice, deadline: float) -> Result:
+        def progress(step: str) -> None:
+            if time.monotonic() > deadline:
+                raise OptimizationError(_NO_TIME)
+            self._progress(step)
+
+        self._progress(choice.name)
+        return optimize_model(
+            self._model, choice.options, progress, allow_side_effects=self._allows
+        )
+
+    def _record(self, name: str, measure: Callable[[], TuningAttempt]) -> None:
         try:
-            candidate = optimize_model(model, chosen := apply(best._options))
-            with _file_of(candidate, options) as file:
-                candidate.verdict = verdict = comparator.verdict(candidate._model, file)
-            uncompared = verdict.uncompared.keys() - baseline.uncompared.keys()
-            if doubts := verdict.mismatches or uncompared:
-                return None, f"{min(doubts)} is not shown to agree"
-            ratio, has_won = speedup(best.result, candidate)
+            is_late = time.monotonic() > self._deadline
+            found = TuningAttempt(name, None, _NO_TIME) if is_late else measure()
         except GraphwrightError as error:
-            return None, f"it fails: {error}"
-        if has_won:
-            best.result, best._options = candidate, chosen
-        return ratio, "kept" if has_won else "not clearly faster"
+            cause = _NO_TIME if str(error).endswith(_NO_TIME) else f"it fails: {error}"
+            found = TuningAttempt(name, None, cause)
+        self.best.attempts.append(found)
 
-    for name, apply in _choices(options, baseline.executor, lambda: best.result.report):
-        progress(name)
-        best.attempts.append(TuningAttempt(name, *attempt(apply)))
-    if best.result is not untuned:
-        progress("confirming")
-        best.speedup, has_won = speedup(untuned, best.result)
-        if not has_won:
+    def impose(self, choice: TuningChoice) -> None:
+        """Keep a choice, whatever its speed."""
+        result = self._optimized(choice, math.inf)
+        self._bench.doubt(result)
+        found = self._measure(choice.name, result, self._bench.executor)
+        self.best.attempts.append(found._replace(outcome=_KEPT))
+        self.best.result, self.best._options = result, choice.options
+
+    def attempt(self, choice: TuningChoice) -> None:
+        """Keep a choice if it agrees, and is clearly faster."""
+
+        def measure() -> TuningAttempt:
+            result = self._optimized(choice, self._deadline + self._seconds)
+            if doubt := self._bench.doubt(result):
+                return TuningAttempt(choice.name, None, f"{doubt} is not shown to agree")
+            found = self._measure(choice.name, result, self._bench.executor)
+            if found.outcome == _KEPT:
+                self.best.result, self.best._options = result, choice.options
+            return found
+
+        self._record(choice.name, measure)
+
+    def confirm(self, may_drop: bool) -> None:
+        """Measure all that was kept against the untuned graph."""
+        self._progress("confirming")
+        best = self.best
+        race = self._race(self._untuned, best.result, self._bench.executor)
+        best.speedup = race.speedup
+        if may_drop and not race.is_won:
             name = "all that was kept, measured again"
-            last = TuningAttempt(name, best.speedup, "not clearly faster")
-            return Tuned(untuned, options, [*best.attempts, last])
-    return best
+            best.attempts.append(TuningAttempt(name, race.speedup, _NO_GAIN))
+            best.result, best._options, best.speedup = self._untuned, self._untuned._options, 1
 
+    def try_executor(self, name: str, budget: float) -> None:
+        """Run the result on another executor. Only TensorFlow has the kernels of an int8 one."""
+        best, is_int8 = self.best, self.best._options.quantize != "off"
+        title = f"the {name} executor" + ", untuned" * is_int8
 
-def _file_of(
-    result: Result, options: Options
-) -> contextlib.AbstractContextManager[FileExecutor | None]:
-    """A result for ONNX is verified and timed as that file."""
-    if options.is_for_onnx:
-        return onnx_files.executor_for(result._onnx, options)
-    return contextlib.nullcontext()
+        def measure() -> TuningAttempt:
+            found = self._measure(title, self._untuned if is_int8 else best.result, name)
+            if found.outcome != _KEPT:
+                return found
+            if (found.error or 0) > budget:
+                return found._replace(outcome="over the error budget")
+            faster = [each.speedup or 0 for each in best.attempts if each.outcome == "faster"]
+            if not is_int8 and (found.speedup or 0) > max(faster, default=0):
+                best.executor = name
+            return found._replace(outcome="faster")
 
-
-def _configured(name: str, value: int) -> _Change:
-    def apply(options: Options) -> Options:
-        setattr(config := copy.deepcopy(options.config), name, value)
-        return dataclasses.replace(options, config=config)
-
-    return apply
-
-
-def _without(rules: tuple[str, ...]) -> _Change:
-    return lambda options: dataclasses.replace(
-        options, disabled_rules=(*options.disabled_rules, *rules)
-    )
-
-
-def _choices(
-    options: Options, executor: str, best: Callable[[], Report]
-) -> Iterator[tuple[str, _Change]]:
-    """Yield the choices, the most promising first. `best` reports on the fastest graph so far."""
-    if options.is_for_onnx:
-        if not options.config.layout_optimizer:
-            yield "Winograd's form", _configured("layout_optimizer", RewriterConfig.AGGRESSIVE)
-    elif executor == "tensorflow" and options.xla == "off" and not options.exact:
-        yield "XLA for the whole graph", functools.partial(dataclasses.replace, xla="graph")
-        yield "XLA between the layers", functools.partial(dataclasses.replace, xla="regions")
-    for name, rules in _DOUBTFUL_RULES.items():
-        if fired := tuple(rule for entry in best().passes for rule in rules if rule in entry.rules):
-            yield f"no {name}", _without(fired)
-    if any(entry.name == "layout" and entry.rules for entry in best().passes):
-        yield "the original layout", _configured("layout_optimizer", RewriterConfig.OFF)
-    if options.onednn and not options.config.cpu_layout_conversion:
-        yield "channels first", _configured("cpu_layout_conversion", RewriterConfig.NHWC_TO_NCHW)
+        self._record(title, measure)

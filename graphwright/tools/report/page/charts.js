@@ -34,6 +34,23 @@ function showFigures() {
     barRow(label, before, after, Math.max(before, after), spelled)), barKey());
 }
 
+function showAccuracy({ method, outputs, shares, stayed }) {
+  byId("accuracy").hidden = false;
+  fill(byId("method"), method);
+  fill(byId("errors"), outputs.map(([name, error, top]) =>
+    html("li", {}, `${name}: `, html("b", {}, error), top && `, and the top class agrees in ${top}`)));
+  fill(byId("shares"), shares.map(([name, share]) => [
+    html("span", {}, name),
+    svg("svg", { "aria-hidden": true }, svg("rect", { class: "after", y: 4, height: 7, width: `${100 * share}%` })),
+    html("span", { class: "amounts" }, `${(100 * share).toFixed(1)}%`),
+  ]));
+  fill(byId("stayed"), [...new Set(stayed.map(([, why]) => why))].map((reason) => {
+    const names = stayed.filter(([, why]) => why === reason).map(([name]) => name);
+    return html("details", {}, html("summary", {}, `${counted(names.length, "layer")} stayed, each as ${reason}`),
+      html("ul", {}, names.map((name) => html("li", {}, button(name, () => ask(name))))));
+  }));
+}
+
 const milliseconds = (seconds) => `${(seconds * 1000).toFixed(seconds < 0.01 ? 1 : 0)} ms`;
 
 function showTimeline() {

@@ -5,6 +5,7 @@ fill(byId("notes"),
   data.warnings.map((warning) => html("li", { class: "warning" }, `Warning: ${warning}`)),
   data.notes.map((note) => html("li", {}, note)));
 showFigures();
+if (data.accuracy) showAccuracy(data.accuracy);
 showOps(OPS_AT_FIRST);
 showTimeline();
 
