@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
 from graphwright.ir import Argument, DType, Inferred, Op, Signature, TensorType
+from graphwright.ir.dtypes import FLOAT16
 from graphwright.ops.families import KeepsShape
 from graphwright.ops.fused import Apply, Fused
 from graphwright.ops.registry import register
@@ -91,7 +92,8 @@ class Gelu(Composite, KeepsShape):
         """Whether its numbers are those that fused kernels have built in."""
         usual = (0.5, math.sqrt(2 / math.pi), 0.044715) if self.cubic else (0.5, math.sqrt(0.5), 0)
         own = self.factor, self.slope, self.cubic
-        return all(math.isclose(a, b, rel_tol=1e-6) for a, b in zip(own, usual, strict=True))
+        slack = 2**-10 if self.attr("T") is FLOAT16 else 1e-6
+        return all(math.isclose(a, b, rel_tol=slack) for a, b in zip(own, usual, strict=True))
 
     def unfused(self, apply: Apply, operands: Sequence[Any]) -> list[Any]:
         (x,), mul, add = operands, self.plain("Mul"), self.plain("AddV2")

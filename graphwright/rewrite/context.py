@@ -86,9 +86,9 @@ class Workspace:
         return self.is_frozen and self.uses_device_kernels
 
     @property
-    def fuses_layers(self) -> bool:
-        """Whether the layers may yet be fused with the steps after them."""
-        return "fuse_layer" not in self.options.disabled_rules
+    def awaits_quantization(self) -> bool:
+        """Whether this is the run before calibration, which holds that rule back."""
+        return "quantize_layer" in self.options.disabled_rules
 
     def warn(self, text: str) -> None:
         """Add a warning to the report, once."""

@@ -6,7 +6,8 @@ from pathlib import Path
 from graphwright.onnx import lowerings, table  # noqa: F401 (the first fills the tables)
 from tests.executors.edges import oracle
 
-MADE_BY_PASSES = "Attention BiasedConvolution Gelu LayerNorm Recurrence RmsNorm SpatialMean"
+MADE_BY_PASSES = """Attention BiasedConvolution BiasedProduct DequantizeLinear Gelu LayerNorm
+    QuantizeLinear Recurrence RmsNorm SpatialMean"""
 """These are tested with their passes."""
 INTERNAL = """HostConst _ArrayToList _CopyFromGpuToHost _CopyFromHostToGpu _FusedBatchNormEx
     _FusedConv3D _FusedDepthwiseConv2dNative _FusedMatMul _ListToArray _MklLayerNorm

@@ -51,7 +51,12 @@ def recorded():
         runs.append((optimize(model, options, *others, **named), options))
         return runs[-1][0]
 
+    def resuming(first, options, *others, resume=meta.resume):
+        runs.append((resume(first, options, *others), options))
+        return runs[-1][0]
+
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(meta, "resume", resuming)
         patch.setattr(meta, "optimize", recording)
         yield runs
 

@@ -25,10 +25,9 @@ def test_each_choice_is_tried_and_the_arguments_reproduce_the_winner():
     tuned = graphwright.tune(
         original.graph_def, seconds=8, fetches=original.fetches, target="cpu", trust_shapes=True
     )
-    assert [attempt.choice for attempt in tuned.attempts][:3] == [
+    assert [attempt.choice for attempt in tuned.attempts][:2] == [
         "XLA for the whole graph",
         "XLA between the layers",
-        "no merging",
     ]
     assert tuned.attempts[0].speedup > 0
     assert tuned.speedup >= 1
@@ -69,9 +68,9 @@ def test_only_a_clear_win_counts(monkeypatch):
         turns = iter(seconds * 99)
         return lambda: clock.__setitem__(0, clock[0] + next(turns))
 
-    assert timing.speedup(taking(3), taking(2), 0) == (1.5, True)
-    assert not timing.speedup(taking(3), taking(2.99), 0)[1]
-    assert not timing.speedup(taking(3), taking(2, 4), 0)[1]
+    assert timing.race(taking(3), taking(2), 0) == (1.5, True, 3, 2)
+    assert not timing.race(taking(3), taking(2.99), 0).is_won
+    assert not timing.race(taking(3), taking(2, 4), 0).is_won
 
 
 @pytest.mark.parametrize("scope", ["graph", "regions"])

@@ -132,7 +132,8 @@ def _quantize_linear(at: Site, x: Traced, scale: Traced) -> Traced:
 
 @lowers("DequantizeLinear")
 def _dequantize_linear(at: Site, x: Traced, scale: Traced) -> Traced:
-    zero = constant(np.full(known(scale).shape, at["zero"]), x.dtype)
+    is_bias = x.dtype is dtypes.INT32  # That has no zero point.
+    zero = None if is_bias else constant(np.full(known(scale).shape, at["zero"]), x.dtype)
     return emit.DequantizeLinear(x, scale, zero, axis=x.rank - 1 if scale.rank else None)
 
 

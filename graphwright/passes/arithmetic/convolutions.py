@@ -200,6 +200,8 @@ def pool_after_convolution(b: Builder, pooled: Value, x: Value, weights: Tensor)
     pool = pooled.node.op
     if set(pool.attr("strides")) != {1} or not _maps_positions(b, b.root, pool):
         return None
+    if b.context.workspace.awaits_quantization:  # It would part the layer from its activation.
+        return None
     is_narrowing = 2 * weights.shape[-1] <= weights.shape[-2]
     return b.apply(pool, b.apply(b.root.op, x, b.root.inputs[1])) if is_narrowing else None
 

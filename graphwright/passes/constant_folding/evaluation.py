@@ -45,7 +45,8 @@ def _is_wanted_as_it_is(b: Builder) -> bool:
         return not _may_compress(b)
     if isinstance(op, QuantizationEmulation):
         is_asked = workspace.options.config.experimental_disable_folding_quantization_emulation
-        return is_asked or workspace.target.has(Feature.ONNX)  # It stores the levels as bytes.
+        stores_levels = workspace.target.has(Feature.ONNX) and not workspace.awaits_quantization
+        return is_asked or stores_levels
     if name == "Identity":  # Control edges that pick a branch have to come from it.
         return edits.needs_anchor(b.root.inputs[0].node)
     if name == "IdentityN":  # It is what a folded node leaves behind if its name must stay.

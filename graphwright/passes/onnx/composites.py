@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from graphwright.ir import Value
+from graphwright.ir import Value, dtypes
 from graphwright.ops.composites import Gelu
 from graphwright.passes.arithmetic import layers
 from graphwright.passes.arithmetic.composites import attention, gelu, norms
@@ -40,7 +40,8 @@ def select_gelu(b: Builder, x: Value, **numbers: Any) -> Replacement:
     if (found := gelu.recognize(b, x, **numbers)) is None:
         return None
     op = found.op
-    if not op.is_standard or (op.keeps_tail and not _has_live_channels(b, x)):
+    needs_tail = op.keeps_tail and x.dtype is not dtypes.FLOAT16  # It has no such digits.
+    if not op.is_standard or (needs_tail and not _has_live_channels(b, x)):
         return None
     return b.apply(Gelu.of(x.dtype, 1, **{**op.attrs, "keeps_tail": False}), x)
 

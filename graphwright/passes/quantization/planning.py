@@ -23,7 +23,6 @@ from graphwright.passes.quantization.sites import Sites
 _NARROW, _WIDE = SOURCE, SINK
 _CONVERSION = 2**80
 """The weight of one conversion, beside which its bytes only settle ties."""
-_MIDDLE = 128
 
 
 class Plan:
@@ -103,7 +102,7 @@ class Plan:
         # A concat's parts must still have the zero points on which it was admitted.
         is_joined = {x for xs in chosen.values() if len(xs) > 1 for x in xs}
         self._pinned = {
-            source: _MIDDLE
+            source: ranges.MIDDLE
             if (zero := self._zeros.get(source, self._zero(source))) is None
             else zero
             for source in closure(is_joined, lambda x: chosen.get(x.node, ()))

@@ -16,8 +16,8 @@ from graphwright.analysis.calibration import FOLDS, Statistics
 from graphwright.ir import Array
 from graphwright.passes.quantization.layers import TrainedRange
 
-TOP = 255
-_MARGINS = (0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1, 1.1, 1.2, 1.35, 1.5, 1.7, 2)
+TOP, MIDDLE = 255, 128
+_MARGINS = np.array([0.15, 0.25, 0.35, 0.5, 0.6, 0.7, 0.8, 0.9, 1, 1.1, 1.2, 1.35, 1.5, 1.7, 2])
 _QUANTILES = (0.05, 0.3, 0.6, 0.85, 0.96, 0.995, 1)
 """Of the channels that get more than the range that they need, and so flatter weights."""
 _COMPENSATION = 0.6
@@ -76,7 +76,10 @@ class Demand(NamedTuple):
 class _Form(NamedTuple):
     quantile: float | None
     """None for one step in all channels."""
-    is_centered: bool = False
+    is_shifted: bool = False
+    """Whether each channel has a zero point of its own."""
+    symmetry: float = 0
+    """How far the zero point moves from where the extremes put it to the middle."""
 
 
 def choose(demands: Sequence[Demand], is_made: bool, may_shift: bool) -> list[Grid]:
@@ -86,31 +89,41 @@ def choose(demands: Sequence[Demand], is_made: bool, may_shift: bool) -> list[Gr
     """
     forms = [_Form(None)]
     if not any(demand.trained for demand in demands):
-        centerings = (False, True) if may_shift else (False,)
-        forms += [_Form(quantile, each) for quantile in _QUANTILES for each in centerings]
+        shifts = (False, True) if may_shift else (False,)
+        forms += [_Form(quantile, each) for quantile in _QUANTILES for each in shifts]
 
     def price(form: _Form) -> float:
-        return 1 if is_made else _PRICE_OF_NODE ** ((form.quantile is not None) + form.is_centered)
+        return 1 if is_made else _PRICE_OF_NODE ** ((form.quantile is not None) + form.is_shifted)
 
     trials = {form: _Trial(demands, form) for form in forms}
-    return trials[min(forms, key=lambda form: trials[form].error * price(form))].grids()
+    best = min(forms, key=lambda form: trials[form].error * price(form))
+    is_signed = not best.is_shifted and any(demand.zero is None for demand in demands)
+    others = [_Trial(demands, best._replace(symmetry=x)) for x in (0.5, 1) if is_signed]
+    return min([trials[best], *others], key=lambda trial: trial.error).grids()
 
 
 class _Trial:
-    """One form of grids, and for each the margin with the least error."""
+    """One form of grids, and for each the size with the least error."""
 
     def __init__(self, demands: Sequence[Demand], form: _Form) -> None:
         self._demands, self._form = demands, form
         self._zeros = [self._zero(demand) for demand in demands]
         fitted = [self._steps(fold) for fold in range(FOLDS)]
-        errors = np.zeros((len(demands), len(_MARGINS)))
-        for (i, j), _ in np.ndenumerate(errors):
-            for fold, steps in enumerate(fitted):
-                grid = self._grid(i, steps[i] * _MARGINS[j], fold)
-                errors[i, j] += _error(demands[i], grid, (fold + 1) % FOLDS)
-        self.error = errors.min(1).sum()
-        sizes = [np.mean([self._size(i, x[i]) for x in fitted]) for i in range(len(demands))]
-        self._sizes = np.take(_MARGINS, errors.argmin(1)) * sizes
+        best = [self._best_size(i, [steps[i] for steps in fitted]) for i in range(len(demands))]
+        errors, self._sizes = zip(*best, strict=True)
+        self.error: float = sum(errors)
+
+    def _best_size(self, index: int, fitted: list[Array]) -> tuple[float, float]:
+        """Try each fold's profile on the other fold. Return the least error, and its size."""
+        own = [self._size(index, steps) for steps in fitted]
+
+        def error(size: float) -> float:
+            grids = [self._grid(index, x * (size / own[f]), f) for f, x in enumerate(fitted)]
+            return sum(
+                _error(self._demands[index], x, (f + 1) % FOLDS) for f, x in enumerate(grids)
+            )
+
+        return min((error(size), size) for size in np.mean(own) * _MARGINS)
 
     def _size(self, index: int, steps: Array) -> float:
         importance = self._demands[index].importance
@@ -122,14 +135,15 @@ class _Trial:
         return [self._grid(i, x * self._sizes[i] / self._size(i, x), None) for i, x in fitted]
 
     def _zero(self, demand: Demand) -> int | None:
-        if demand.zero is not None or self._form.is_centered:
-            return None if self._form.is_centered else demand.zero
+        if demand.zero is not None or self._form.is_shifted:
+            return None if self._form.is_shifted else demand.zero
 
         def size(zero: int) -> float:
             needed = _needed(demand.statistics, None, zero)
             return float(needed**2 @ demand.importance if self._form.quantile else needed.max())
 
-        return min((0, *range(2, TOP, 6)), key=size)
+        zero = min((0, *range(2, TOP, 6)), key=size)
+        return round(zero + (MIDDLE - zero) * self._form.symmetry)
 
     def _steps(self, fold: int | None) -> list[Array]:
         """Find steps that just span a fold's values."""

@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 import tempfile
 import time
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from graphwright import executors, onnx
@@ -31,7 +31,7 @@ from graphwright.tools.result import Result
 from graphwright.tools.verification import onnx_files
 from graphwright.tools.verification.trials import choose_executor
 
-_LATER_PASSES = ("precision", "remap", "memory")
+_LATER_PASSES = ("quantize", "precision", "remap", "memory")
 """These must follow calibration."""
 
 
@@ -41,9 +41,10 @@ def lowers_precision(options: Options) -> bool:
     return any(each == "quantization" or each.endswith("float16") for each in entries)
 
 
-def in_floats(options: Options, held_back: Container[str] = _LATER_PASSES) -> Options:
+def in_floats(options: Options, held_back: Iterable[str] = _LATER_PASSES) -> Options:
     """Give the options without a lower precision, and without the rules of these passes."""
-    later = (x.rule.name for x in rule_index.entries() if x.owner in held_back)
+    owners = {*held_back} - {"quantize" * (options.quantize == "off")}
+    later = (x.rule.name for x in rule_index.entries() if x.owner in owners)
     disabled = (*options.disabled_rules, *(name for name in later if name != USE_FLOAT32.name))
     plain = {"quantize": "off", "calibration": None, "max_error": None, "xla": "off"}
     return dataclasses.replace(options, **plain, store_weights="unchanged", disabled_rules=disabled)  # type: ignore[arg-type]
@@ -63,7 +64,7 @@ def calibrated(
     first = optimize(plain := in_floats(options))
     selected, narrowed, _ = selection.select(model, options)
     with tempfile.TemporaryDirectory(prefix="graphwright-") as folder:
-        subject = Subject(first.model, narrowed, Path(folder), progress, allow_side_effects)
+        subject = Subject(first.model, model, narrowed, Path(folder), progress, allow_side_effects)
         if options.quantize != "off":
             recording.record(subject)
 

@@ -15,7 +15,8 @@ from graphwright.config.options import Options
 from graphwright.executors import feeding
 from graphwright.executors.host_arrays import host_array, is_inexact
 from graphwright.formats import arrays, linking, startup
-from graphwright.formats.signature_keys import INPUT
+from graphwright.formats.model import Model
+from graphwright.formats.signature_keys import INPUT, SignatureKeys
 from graphwright.ir import Array, Shape, Value, shapes
 from graphwright.ops.sources import Placeholder
 from graphwright.support.errors import InputError, concerning
@@ -52,12 +53,14 @@ class Samples:
     def __init__(
         self,
         options: Options,
+        original: Model,
         program: Program,
         fetches: Sequence[str],
         progress: Callable[[str], None],
     ) -> None:
         assert options.calibration is not None
         self._source, self._renamed = options.calibration, options.renamed
+        self._old_keys = SignatureKeys(startup.tagged(original, options.tags).header)
         self._program, self._fetches, self._progress = program, fetches, progress
         self._keys, self._signatures = program.keys(), served(program)
         self.origin = str(self._source) if isinstance(self._source, Path) else "the calibration"
@@ -101,7 +104,7 @@ class Samples:
         graph, found = self._program.module.main, dict[Value, str]()
         for name in names:
             # A tensor's samples also serve the input of its key in each other signature.
-            key = self._keys.key_of(self._renamed(name), INPUT)
+            key = self._keys.key_of(self._renamed(self._old_keys.key_of(name, INPUT)), INPUT)
             with contextlib.suppress(InputError):
                 for tensor in self._keys.each_plain(key, INPUT):
                     value = linking.find_value(graph, tensor)

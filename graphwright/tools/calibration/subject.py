@@ -34,11 +34,12 @@ _FEWEST_FOR_BOUND = 32
 
 
 class Subject:
-    """`options` are those that it was made with. `folder` takes its results on some samples."""
+    """It was made from `original` with `options`. `folder` takes its results on some samples."""
 
     def __init__(
         self,
         model: Model,
+        original: Model,
         options: Options,
         folder: Path,
         progress: Callable[[str], None],
@@ -62,7 +63,7 @@ class Subject:
         self.outputs = self._outputs(resolved)
         """From the names in the report to those of tensors."""
         self.fetches = list(self.outputs.values())
-        self.samples = Samples(options, program, self.fetches, progress)
+        self.samples = Samples(options, original, program, self.fetches, progress)
         self.calibration = Calibration()
         self.sites = Sites(self.graph, self.calibration)
         self._folder = folder

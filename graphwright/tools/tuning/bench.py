@@ -43,7 +43,7 @@ class Bench:
         self._subject, self._has_inputs = None, check.inputs is not None
         if options.calibration is not None:
             allows = check.allow_side_effects
-            self._subject = Subject(untuned._model, options, folder, lambda _: None, allows)
+            self._subject = Subject(untuned._model, model, options, folder, lambda _: None, allows)
         with _file_of(untuned) as file:
             self._comparator = Comparator(model, untuned._model, untuned._options, check, file)
             untuned.verdict = self._baseline = self._comparator.verdict(untuned._model, file)

@@ -52,7 +52,7 @@ def cheaper_gelu(b: Builder, x: Value, layer: Value, **numbers: Any) -> Replacem
     if (found := recognize(b, x, **numbers)) is None:
         return None
     op = found.op
-    fuses = b.context.target.has(Feature.ONEDNN) and b.context.workspace.fuses_layers
+    fuses = b.context.target.has(Feature.ONEDNN) and not b.context.workspace.awaits_quantization
     if op.is_standard and not op.keeps_tail and fuses:
         return None  # It becomes part of the layer's kernel.
     scale = math.cbrt(op.slope * op.cubic) if op.cubic else -op.slope if op.keeps_tail else op.slope
