@@ -17,8 +17,9 @@ def tensorflow():
     tf.get_logger().setLevel("ERROR")
     tf.function(lambda x: x @ x)(tf.ones((2, 2)))  # Starting the engine is not the model's cost.
 
-    def load(folder):
+    def load(folder, **toggles):
         config = v1.ConfigProto(intra_op_parallelism_threads=1, inter_op_parallelism_threads=1)
+        config.MergeFrom(v1.ConfigProto(graph_options={"rewrite_options": toggles}))
         with tf.Graph().as_default():
             session = v1.Session(config=config)
             meta = v1.saved_model.load(session, ["serve"], str(folder))

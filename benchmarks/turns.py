@@ -8,10 +8,10 @@ from benchmarks import running
 SECONDS = 4
 
 
-def in_turns(steps):
+def in_turns(steps, tolerance=1e-3):
     """The first step's median time, and how many times as fast each other one is."""
     first = [step() for step in steps]
-    assert all(running.relative_error(result, first[0]) < 1e-3 for result in first)
+    assert all(running.relative_error(result, first[0]) < tolerance for result in first)
     rounds, end = [], time.monotonic() + SECONDS
     while len(rounds) < 7 or time.monotonic() < end:
         rounds.append([])

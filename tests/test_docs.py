@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import tensorflow as tf
 
@@ -62,7 +63,7 @@ def training_graph():
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/freezing.md", "docs/surgery.md", "docs/looking.md", "docs/onnx.md"]
+    "page", ["README.md", *(f"docs/{x}.md" for x in ("freezing", "surgery", "looking", "onnx", "precision"))]
 )
 def test_the_commands_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -75,6 +76,7 @@ def test_the_commands_run(page, tmp_path, monkeypatch):
     with tf.Graph().as_default() as graph:
         training_graph()
     Path("train.pb").write_bytes(graph.as_graph_def().SerializeToString())
+    np.savez("samples.npz", x=noise(1, 32, 4))
     assert commands_of(page)
     for arguments in commands_of(page):
         finished = shell.graphwright(*arguments)

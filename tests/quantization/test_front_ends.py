@@ -225,3 +225,13 @@ def test_a_precision_that_is_asked_for_is_kept_and_its_job_repeats_it(saved, tmp
     output.unlink()
     assert shell.graphwright("batch", f"{output}.job.pbtxt").status == 0
     assert output.read_bytes() == tuned
+
+
+def test_filters_in_bfloat16_stay_constants_whatever_the_budget(saved, tmp_path):
+    config = {"auto_mixed_precision_onednn_bfloat16": "ON"}
+    graphwright.optimize(saved[0], config, freeze=True, target="cpu", constant_budget=0).save(
+        f"{tmp_path}/half/"
+    )
+    stored = [shape for _, shape in tf.train.list_variables(f"{tmp_path}/half/variables/variables")]
+    assert [4096, 32] in stored
+    assert [3, 3, 64, 64] not in stored

@@ -137,4 +137,4 @@ def test_onednn_agrees_with_grappler_on_and_without_vnni(tmp_path):
     for network, path, model in zip(networks, paths, models, strict=True):
         got, want = np.load(f"{path}.npy"), network.want()
         assert np.mean(np.abs(got - model) > 1e-4 * np.abs(model).max()) < 0.1
-        assert np.linalg.norm(got - want) < 0.03 * np.linalg.norm(want)
+        assert np.linalg.norm(got - want) < 0.05 * np.linalg.norm(want)

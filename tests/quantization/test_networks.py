@@ -146,7 +146,7 @@ def test_outlying_channels_move_into_the_weights(engine):
 def test_a_rare_outlier_is_clipped(engine):
     network = Network(lambda n, x: n.conv(x, 4, 1), (128, 128, 4))
     network.samples[0, 0, 0] = 40
-    checked(network, engine, 0.035)
+    checked(network, engine, 0.045)  # The input's levels alone would make 0.05 up to its extreme.
 
 
 @ENGINES

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from graphwright.ir import Array, Node, Tensor, Value, symbols
+from graphwright.ir import Array, Node, Tensor, Value, dtypes, symbols
 from graphwright.ir.symbols import Symbolic
 from graphwright.ops.convolution import Convolution, ForwardConvolution, TransposedConvolution
 from graphwright.ops.families import Layer
@@ -101,7 +101,7 @@ def is_faster_alone(context: Context, layer: Node) -> bool:
     size = layer.inputs[1].type.size if layer.op.name == "MatMul" else None
     if not isinstance(size, int) or size < _LARGE_MATRIX or target.is_accelerator:
         return False
-    if target.has(Feature.ONNX):
+    if target.has(Feature.ONNX) or layer.inputs[1].dtype is dtypes.BFLOAT16:
         return False
     if not workspace.options.freeze:
         is_for_serving = workspace.keep_gradients or workspace.options.inference_only

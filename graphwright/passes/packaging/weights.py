@@ -100,7 +100,10 @@ def _is_large(tensor: Tensor) -> bool:
 
 
 def _chosen(module: Module, options: Options) -> set[Tensor]:
-    """Spend the budget on the weights that gain by it: filters first, and the smallest first."""
+    """Spend the budget on the weights that gain by it: filters first, and the smallest first.
+
+    Those in bfloat16 are outside it, as no layer can state that they are constant.
+    """
     holders: dict[Tensor, list[Node]] = defaultdict(list)
     for node in (node for graph in module.graphs() for node in _movable(graph)):
         holders[node.op.attrs["value"]].append(node)
@@ -115,10 +118,11 @@ def _chosen(module: Module, options: Options) -> set[Tensor]:
         return not any(isinstance(op, Convolution) for op in readers[tensor]), costs[tensor]
 
     ranked = sorted((tensor for tensor in holders if readers[tensor]), key=rank)
-    kept = []
+    kept, in_message = [], limits.MAX_MESSAGE_BYTES // 2
     for tensor in ranked:
-        if costs[tensor] <= room:
-            room -= costs[tensor]
+        spent = 0 if tensor.dtype is dtypes.BFLOAT16 else costs[tensor]
+        if spent <= room and costs[tensor] <= in_message:
+            room, in_message = room - spent, in_message - costs[tensor]
             kept.append(tensor)
     return holders.keys() - kept
 
