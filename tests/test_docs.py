@@ -63,7 +63,11 @@ def training_graph():
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", *(f"docs/{x}.md" for x in ("freezing", "surgery", "looking", "onnx", "precision"))]
+    "page",
+    [
+        "README.md",
+        *(f"docs/{x}.md" for x in ("freezing", "surgery", "looking", "onnx", "precision")),
+    ],
 )
 def test_the_commands_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

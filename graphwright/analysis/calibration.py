@@ -28,7 +28,7 @@ class Statistics:
 
     def __init__(self, channels: int) -> None:
         self.lows, self.highs = (np.full((FOLDS, channels), x) for x in (np.inf, -np.inf))
-        self._rows, self._moments = 0, np.zeros((2, channels))
+        self.rows, self._moments = 0, np.zeros((2, channels))
         self._counts = np.zeros((FOLDS, channels, _BINS), np.float32)
 
     def add_to_range(self, fold: int, x: Array) -> None:
@@ -37,7 +37,7 @@ class Statistics:
         self.lows[fold] = np.minimum(self.lows[fold], rows.min(0, initial=np.inf))
         self.highs[fold] = np.maximum(self.highs[fold], rows.max(0, initial=-np.inf))
         self._moments += rows.sum(0, np.float64), np.einsum("ij,ij->j", rows, rows, dtype="d")
-        self._rows += len(rows)
+        self.rows += len(rows)
 
     def add_to_histogram(self, fold: int, x: Array) -> None:
         """Count a sample's values in each channel's bins."""
@@ -54,12 +54,12 @@ class Statistics:
     @property
     def mean(self) -> Array:
         """Of each channel."""
-        return np.asarray(self._moments[0] / self._rows)
+        return np.asarray(self._moments[0] / self.rows)
 
     @property
     def variance(self) -> Array:
         """Of each channel."""
-        return np.asarray(np.maximum(self._moments[1] / self._rows - self.mean**2, 0))
+        return np.asarray(np.maximum(self._moments[1] / self.rows - self.mean**2, 0))
 
     @property
     def share_above_least(self) -> Array:

@@ -144,5 +144,5 @@ def test_an_error_that_one_sample_makes_is_less_certain():
     even = summed(*[([0.0, 2], [0.0, 2.1])] * 16)
     uneven = summed(*[([0.0, 2], [0.0, 2])] * 15, ([0.0, 2], [0.0, 2.4]))
     assert even.error == pytest.approx(uneven.error)
-    assert even.upper_bound == pytest.approx(even.error, rel=1e-6)
-    assert uneven.upper_bound > 1.7 * uneven.error
+    assert even.margin == pytest.approx(1, rel=1e-6)
+    assert uneven.margin > 1.7

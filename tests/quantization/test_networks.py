@@ -165,6 +165,15 @@ def test_the_bias_makes_up_for_the_rounding_of_weights():
     assert np.abs((quantized.run(x) - network.want(x)).mean((0, 1, 2))).max() < 4e-3
 
 
+@ENGINES
+def test_a_head_with_few_rows_takes_its_range_at_run_time(engine):
+    network = Network(lambda n, x: x @ n.weights(32, 24), (32,))
+    x = network.unseen * np.float32([[1e-2], [0], [1], [10], [1e3], [1e6]])
+    got, want = network.quantized(engine).run(x), network.want(x)
+    assert max(error(got[i], want[i]) for i in range(2, 6)) < 0.03
+    assert np.abs(got - want)[:2].max() < 0.01
+
+
 def ids(seed, count, shape):
     return np.random.default_rng(seed).integers(0, 600, (count, *shape), np.int32)
 

@@ -23,6 +23,8 @@ from graphwright.passes.quantization.sites import Sites
 _NARROW, _WIDE = SOURCE, SINK
 _CONVERSION = 2**80
 """The weight of one conversion, beside which its bytes only settle ties."""
+_FEWEST_ROWS = 256
+"""Fewer say too little of a range, as those of a model's head do."""
 
 
 class Plan:
@@ -134,10 +136,14 @@ class Plan:
         for bundle in self._bundles():
             demands = [self._demand(value, importance[value]) for value in bundle]
             first, readers = bundle[0], self._readers.get(bundle[0], ())
-            may_shift = bool(readers) and not any(layer.convolution for layer in readers)
-            is_alone = len(bundle) == 1 and self.movers.keys().isdisjoint(first.users)
             is_made = any(value in self.made for value in bundle)
-            grids = ranges.choose(demands, is_made, may_shift and is_alone and not is_made)
+            is_alone = len(bundle) == 1 and self.movers.keys().isdisjoint(first.users)
+            is_for_products = is_alone and not (is_made or any(x.convolution for x in readers))
+            grids = ranges.choose(demands, is_made, may_shift=is_for_products)
+            statistics, gives_floats = demands[0].statistics, self.made.keys().isdisjoint
+            is_free = is_for_products and not grids[0].is_trained and statistics.rows < _FEWEST_ROWS
+            if is_free and gives_floats(layer.result for layer in readers):
+                grids = [grids[0].dynamic(statistics)]
             self.grids.update(zip(bundle, grids, strict=True))
         for node, operands in self.movers.items():
             self.grids[node.outputs[0]] = Grid.joined([self.grids[x] for x in operands])

@@ -17,6 +17,7 @@ from graphwright.ir import Array
 from graphwright.passes.quantization.layers import TrainedRange
 
 TOP, MIDDLE = 255, 128
+TINY = 1e-30
 _MARGINS = np.array([0.15, 0.25, 0.35, 0.5, 0.6, 0.7, 0.8, 0.9, 1, 1.1, 1.2, 1.35, 1.5, 1.7, 2])
 _QUANTILES = (0.05, 0.3, 0.6, 0.85, 0.96, 0.995, 1)
 """Of the channels that get more than the range that they need, and so flatter weights."""
@@ -36,6 +37,8 @@ class Grid(NamedTuple):
     profile: Array
     shift: Array
     is_trained: bool = False
+    is_dynamic: bool = False
+    """Whether the scale is for a row whose largest element is 1, and so is set at run time."""
 
     @property
     def steps(self) -> Array:
@@ -49,6 +52,19 @@ class Grid(NamedTuple):
     def number_at(self, level: Array | float) -> Array:
         """The inverse of `level_of`."""
         return np.asarray((level - self.zero) * self.steps + self.shift)
+
+    def rounded(self, x: Array) -> Array:
+        """Give what the levels of x stand for, but for the profile and the shift."""
+        x = (x - self.shift) / self.profile
+        reach = np.abs(x).max(-1, keepdims=True, initial=TINY) if self.is_dynamic else 1
+        steps = np.rint(x / reach / self.scale).clip(-self.zero, TOP - self.zero)
+        return np.asarray(steps * self.scale * reach, np.float32)
+
+    def dynamic(self, statistics: Statistics) -> Grid:
+        """The same profile, with a range for each row that is taken at run time."""
+        zero = MIDDLE if statistics.extremes()[0].min() < 0 else 0
+        shift = statistics.mean * bool(zero)
+        return Grid(1 / (TOP - zero), zero, self.profile, shift, is_dynamic=True)
 
     @classmethod
     def joined(cls, parts: Sequence[Grid]) -> Grid:

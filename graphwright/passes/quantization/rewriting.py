@@ -13,9 +13,10 @@ from graphwright.ops.tables.kernels import host_of
 from graphwright.passes.quantization import weights
 from graphwright.passes.quantization.layers import Layer, trained_range
 from graphwright.passes.quantization.planning import Plan
-from graphwright.passes.quantization.ranges import TOP, Grid
+from graphwright.passes.quantization.ranges import TINY, TOP, Grid
 from graphwright.passes.quantization.scaling import scaled
 from graphwright.passes.quantization.spelling import Levels, Scale, Spelling
+from graphwright.passes.quantization.weights import Rounded
 from graphwright.rewrite import Builder, Context, Feature, edits
 
 
@@ -34,6 +35,7 @@ class Rewriter:
     def __init__(self, context: Context, plan: Plan, spelling: Spelling) -> None:
         self._context, self._plan, self._spelling = context, plan, spelling
         self._levels: dict[Value, Value] = {}
+        self._reaches: dict[Value, Value] = {}
         self._narrow = {*plan.movers, *(node for layer in plan.layers for node in layer.nodes)}
         self._tied: dict[Tensor, _Table] = {}
 
@@ -44,18 +46,12 @@ class Rewriter:
         if layer.result in plan.made:
             target = plan.grids[layer.result]
         rounded = plan.rounded(layer, target)
-        x, residual = self._read(b, layer.x, is_kept=layer.common is not None), None
-        if layer.residual and layer.branch and target:
-            residual = self._read(b, layer.residual), _scale(plan.grids.get(layer.branch, target))
-        is_stack = not layer.convolution and layer.x.type.rank != 2
-        if is_stack:
-            x = x._replace(value=b.Reshape(x.value, b.indices([-1, layer.filters.shape[1]])))
-        y = self._spelling.layer(b, layer, x, rounded, target and _scale(target), residual)
-        if is_stack:
-            sizes = b.Slice(
-                b.Shape(layer.x), b.indices([0]), b.indices([len(layer.x.type.shape or ()) - 1])
-            )
-            y = b.Reshape(y, b.ConcatV2([sizes, b.indices([len(rounded.bias)])], b.indices(0)))
+        x = self._read(b, layer.x, is_kept=layer.common is not None)
+        if source.is_dynamic:
+            y = self._sums(b, layer, x, rounded._replace(bias=rounded.bias * 0), None)
+            y = scaled(b, b.Mul(y, self._reaches[layer.x]), np.ones(1), rounded.bias)
+        else:
+            y = self._sums(b, layer, x, rounded, target)
         if layer.common is not None:
             y = b.AddV2(y, b.MatMul(layer.x, b.const(layer.common)))
         if layer.is_transposed and not target and (layer.gain == 1).all():
@@ -63,6 +59,21 @@ class Rewriter:
             offset = np.zeros(1) if layer.common is None else layer.common.ravel()
             self._tied[layer.weights] = _Table(stored, rounded.scales, 1 / source.profile, offset)
         self._replace(b, layer.nodes, self._clipped(b, y, layer, target) if target else y, target)
+
+    def _sums(
+        self, b: Builder, layer: Layer, x: Levels, rounded: Rounded, grid: Grid | None
+    ) -> Value:
+        """Apply the layer's kernel. A stack of matrices becomes one for that."""
+        residual, rank = None, layer.x.type.rank or 0
+        if layer.residual and layer.branch and grid:
+            branch = self._plan.grids.get(layer.branch, grid)
+            residual = self._read(b, layer.residual), _scale(branch)
+        if layer.convolution or rank == 2:
+            return self._spelling.layer(b, layer, x, rounded, grid and _scale(grid), residual)
+        rows = x._replace(value=b.Reshape(x.value, b.indices([-1, rounded.levels.shape[1]])))
+        y = self._spelling.layer(b, layer, rows, rounded, grid and _scale(grid), None)
+        sizes = b.Slice(b.Shape(x.value), b.indices([0]), b.indices([rank - 1]))
+        return b.Reshape(y, b.ConcatV2([sizes, b.indices([len(rounded.bias)])], b.indices(0)))
 
     def _clipped(self, b: Builder, y: Value, layer: Layer, grid: Grid) -> Value:
         """Clip as the layer's activation does, unless saturation has done that."""
@@ -95,11 +106,8 @@ class Rewriter:
             columns = b.GatherV2(matrix, ids, b.indices(1))
             rows = b.Transpose(columns, b.indices([*range(1, rank + 1), 0]))
         else:
-            (levels, scales), gain, offset = (
-                weights.round_table(table.array),
-                np.ones(1),
-                np.zeros(1),
-            )
+            levels, scales = weights.round_table(table.array)
+            gain, offset = np.ones(1), np.zeros(1)
             rows = b.GatherV2(b.const(Tensor.of(levels)), ids, b.indices(0))
         factors = b.GatherV2(b.const(scales[:, None]), ids, b.indices(0))
         y = b.Mul(b.Cast(rows, DstT=dtypes.FLOAT32), factors)
@@ -114,6 +122,10 @@ class Rewriter:
                 source = x if x.node.controls else x.node.inputs[0]
             gain, offset = 1 / grid.profile, -grid.shift / grid.profile
             source = scaled(b, source, gain, offset, is_spent and not trained)
+            if grid.is_dynamic:
+                largest = b.Max(b.Abs(source), b.indices(-1), keep_dims=True)
+                self._reaches[x] = b.Maximum(largest, b.const(TINY))
+                source = b.RealDiv(source, self._reaches[x])
             self._levels[x] = self._spelling.quantize(b, source, _scale(grid))
         return Levels(self._levels[x], _scale(grid))
 

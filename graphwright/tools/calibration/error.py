@@ -66,13 +66,13 @@ class ErrorSum:
         return math.inf if math.isnan(ratio) else math.sqrt(ratio) if self._is_float else ratio
 
     @property
-    def upper_bound(self) -> float:
-        """The error with two standard errors added, which is far more where a few runs make it."""
+    def margin(self) -> float:
+        """The factor that adds two standard errors, which is large where a few runs make it all."""
         if not 0 < self.error < math.inf:
-            return self.error
+            return 1
         variance = max(self._squared_changes - self._change**2 / self._runs, 0)
         growth = 1 + 2 * math.sqrt(variance) / self._change
-        return self.error * (math.sqrt(growth) if self._is_float else growth)
+        return math.sqrt(growth) if self._is_float else growth
 
     def named(self, name: str) -> OutputError:
         """As the report has it."""

@@ -20,7 +20,6 @@ from graphwright.ops.strict import relaxed
 from graphwright.passes.quantization import weights
 from graphwright.passes.quantization.layers import Layer, table_of
 from graphwright.passes.quantization.planning import Plan
-from graphwright.passes.quantization.ranges import TOP, Grid
 from graphwright.rewrite import constant
 from graphwright.tools.calibration.error import ErrorSum
 from graphwright.tools.calibration.subject import Subject
@@ -108,10 +107,6 @@ def _of_table(node: Node, *operands: Array) -> Array:
     return np.asarray((levels * scales[:, None]).reshape(rows.shape) - rows)
 
 
-def _on_grid(x: Array, grid: Grid) -> Array:
-    return grid.number_at(np.rint(grid.level_of(x)).clip(0, TOP)).astype(np.float32)
-
-
 def _in_int8(layer: Layer, plan: Plan) -> Callable[..., Array]:
     """A result's own rounding counts with the layers that read it, unless a shortcut carries it."""
     grid, op = plan.grids[layer.x], layer.node.op
@@ -124,8 +119,7 @@ def _in_int8(layer: Layer, plan: Plan) -> Callable[..., Array]:
 
     def change(x: Array, _: Array) -> Array:
         stored = rounded.levels * rounded.scales.astype("f").reshape(-1, rounded.levels.shape[2])
-        levels = ((_on_grid(x, grid) - grid.shift) / grid.profile).astype(np.float32)
-        y = op.run(levels, shaped(stored)) + rounded.bias
+        y = op.run(grid.rounded(x), shaped(stored)) + rounded.bias
         if is_carried:
             step = plan.grids[layer.result].steps / np.maximum(abs(layer.gain), 1e-9)
             y = np.rint(y / step) * step

@@ -8,6 +8,8 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+import numpy as np
+
 from graphwright import executors
 from graphwright.analysis.calibration import Calibration
 from graphwright.analysis.cost import CostModel, Estimate
@@ -66,7 +68,7 @@ class Subject:
         self.samples = Samples(options, original, program, self.fetches, progress)
         self.calibration = Calibration()
         self.sites = Sites(self.graph, self.calibration)
-        self._folder = folder
+        self._folder, self._margins = folder, np.ones(len(self.fetches))
 
     def _outputs(self, options: Options) -> dict[str, str]:
         program, signatures = self.program, served(self.program)
@@ -130,5 +132,8 @@ class Subject:
                 for index, (want, got) in enumerate(pairs):
                     for sums in (held, whole) if is_held_back else (whole,):
                         sums[index].add(want, got)
-        bound = max(each.upper_bound for each in (*held, *whole))
+        # Rare samples that upset one form may upset another, even if none of these did.
+        self._margins = np.maximum(self._margins, [each.margin for each in whole])
+        pooled = self._margins * [each.error for each in whole]
+        bound = max(*map(float, pooled), *(each.error * each.margin for each in held))
         return list(map(ErrorSum.named, held, self.outputs)), bound
