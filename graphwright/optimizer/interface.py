@@ -172,7 +172,7 @@ def _check_against_signatures(node: Node, dims: shapes.Shape, referred: Referenc
 def _state_shape(
     graph: Graph, ops: OpTable, value: Value, dims: tuple[int | None, ...], interface: Interface
 ) -> None:
-    node = value.node
+    node = stand_ins[value.index] if (stand_ins := cutting.stand_ins(value.node)) else value.node
     if not isinstance(node.op, Placeholder):
         raise InputError(
             f"cannot give a shape to {node.name!r}: it is a {node.op.name}, not a placeholder. "

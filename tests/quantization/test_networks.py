@@ -45,7 +45,8 @@ def test_a_pool_between_floats_stays_in_floats():
         y = n.conv(x)
         return tf.nn.max_pool2d(y, 2, 1, "SAME") * tf.tanh(y)
 
-    assert checked(Network(build), "tensorflow").conversions == (1, 1)
+    ops = checked(Network(build), "tensorflow").ops
+    assert (ops["MaxPool"], ops["QuantizeV2"], ops["Cast"]) == (1, 1, 1)
 
 
 def shared_residual(n, x):
@@ -124,6 +125,21 @@ def test_other_sizes_of_image_work(engine):
     )
     x = normal(2, 2, (5, 11, 4))
     assert error(network.quantized(engine).run(x), network.want(x)) < 0.06
+
+
+@ENGINES
+def test_no_declared_shape_has_to_be_believed(engine):
+    def build(n, x):
+        x = n.conv(n.conv(x, stride=2), stride=3, size=4)
+        return tf.nn.relu(n.conv(n.relu(x)) + x)
+
+    network = Network(build, (20, 20, 4), declared=(None, None, None, 4))
+    quantized = network.quantized(engine, trust_shapes=False)
+    assert quantized.accuracy.shares == {"int8": 1}
+    assert engine == "onnx" or quantized.conversions == (1, 1)
+    for size in (20, 20), (13, 15), (1, 2):
+        x = normal(2, 6, (*size, 4))
+        assert error(quantized.run(x), network.want(x)) < 0.06
 
 
 def with_outliers(seed, count, shape):
@@ -261,6 +277,12 @@ def test_the_report_says_why_a_layer_stayed(reason, engine):
     (stated,) = quantized.accuracy.stayed.values()
     assert reason in stated
     assert quantized.accuracy.shares.keys() == {"int8", "float32"}
+
+
+def test_tensorflow_keeps_a_small_layer_between_floats():
+    network = Network(lambda n, x: n.dense(tf.tanh(n.dense(x, 128)), 2), (128,))
+    (reason,) = checked(network, "tensorflow").accuracy.stayed.values()
+    assert reason == "it is too small to repay its conversions"
 
 
 @pytest.mark.declines("quantize_layer")

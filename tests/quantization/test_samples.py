@@ -9,7 +9,7 @@ import tensorflow as tf
 import graphwright
 from tests.support import shell
 from tests.support.graphs import v1
-from tests.support.quantized import Layers, Network, normal
+from tests.support.quantized import TARGETS, Layers, Network, normal
 
 
 @pytest.fixture(scope="module")
@@ -42,6 +42,20 @@ def test_each_way_to_save_them_gives_the_same_model(network, tmp_path):
 def test_a_fixed_batch_is_filled_from_the_first_axis(declared, shape, runs):
     network = Network(lambda n, x: n.dense(x), shape, declared=declared)
     assert network.quantized("onnx").accuracy.samples == runs
+
+
+@pytest.mark.parametrize("engine", TARGETS)
+def test_an_inner_tensor_that_is_fed_has_samples_too(engine):
+    def build(n, x):
+        first, second = tf.split(x, 2, 1, name="halves")
+        return n.dense(first) + second[:, :1]
+
+    network = Network(build, (64,))
+    samples = dict(zip(["halves:0", "halves:1"], np.split(network.samples, 2, 1), strict=True))
+    quantized = network.quantized(
+        engine, feeds=[*samples], calibration=samples, shapes=dict.fromkeys(samples, (None, 32))
+    )
+    assert 0 < quantized.accuracy.error < 0.03
 
 
 def two_inputs():

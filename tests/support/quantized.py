@@ -61,10 +61,13 @@ class Network:
         return run(self.graph_def, ["y:0"], {"x:0": self.unseen if x is None else x})[0]
 
     def optimized(self, config=None, **options):
-        options = {"calibration": {"x": self.samples}, "fetches": ["y"], **options}
-        return graphwright.optimize(
-            self.graph_def, STRICT | (config or {}), trust_shapes=True, **options
-        )
+        options = {
+            "calibration": {"x": self.samples},
+            "fetches": ["y"],
+            "trust_shapes": True,
+            **options,
+        }
+        return graphwright.optimize(self.graph_def, STRICT | (config or {}), **options)
 
     def quantized(self, engine, config=None, **options):
         result = self.optimized(config, **{"quantize": "int8", **TARGETS[engine], **options})
@@ -96,5 +99,5 @@ class Quantized:
     @property
     def conversions(self):
         """In TensorFlow: to 8 bits, and back."""
-        casts = (n for n in self.model.node if n.op == "Cast" and n.attr["SrcT"].type == tf.uint8)
+        casts = (n for n in self.model.node if n.op == "Cast")
         return self.ops["QuantizeV2"], len(list(casts))

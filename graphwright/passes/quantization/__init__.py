@@ -40,7 +40,12 @@ def run(context: Context) -> None:
     sites = Sites(context.graph, calibration)
     if not context.allows(MOVE_LEVELS):
         sites.movers.clear()
-    plan = Plan(sites, _chosen(context, sites, calibration), spelling.rounds_branches)
+    chosen = _chosen(context, sites, calibration)
+    plan = Plan(sites, chosen, spelling.rounds_convolutions)
+    if context.target.has(Feature.ONEDNN) and (staying := {x.node for x in plan.unprofitable()}):
+        for node in (layer.node for layer in chosen if layer.node in staying):
+            context.skip(node, "it is too small to repay its conversions")
+        plan = Plan(sites, [x for x in chosen if x.node not in staying], rounds_convolutions=False)
     tables = {node: table_of(node) for node in sites.order if context.allows(QUANTIZE_TABLE)}
     layers, rewriter = {x.nodes[-1]: x for x in plan.layers}, Rewriter(context, plan, spelling)
     for node in sites.order:

@@ -6,9 +6,12 @@ row of pixels: without VNNI, `_QuantizedMatMul` has only a kernel that is 500 ti
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from graphwright.ir import Array, DType, Node, Tensor, Value, dtypes
+from graphwright.ops.convolution import Convolution
 from graphwright.ops.integer_layers import window_attrs
 from graphwright.passes.quantization.layers import Layer
 from graphwright.passes.quantization.ranges import TOP
@@ -24,7 +27,7 @@ _UNPADDED = {"padding": "VALID", "explicit_paddings": ()}
 class OneDnnSpelling:
     """`_FusedQuantizedConv2D` and its kin. Levels are quint8, and weights are stored as int8."""
 
-    rounds_branches = False
+    rounds_convolutions = False
 
     def quantize(self, b: Builder, x: Value, scale: Scale) -> Value:
         ends = (b.const((level - scale.zero) * scale.step) for level in (0, TOP))
@@ -105,11 +108,21 @@ class OneDnnSpelling:
             row = b.Reshape(x.value, b.indices([1, 1, -1, layer.filters.shape[1]]))
             return _viewed(b, row, _LEVELS), {"strides": (1, 1, 1, 1), **_UNPADDED}
         pads = op.known_pads(layer.x.type.shape, layer.weights.shape[:2])
-        if not (x.scale.zero and pads and np.any(pads)):
+        if not x.scale.zero or (pads and not np.any(pads)):
             return _viewed(b, x.value, _LEVELS), window_attrs(op)
-        filler = b.const(x.scale.zero, dtypes.UINT8)
-        padded = b.PadV2(self.as_bytes(b, x.value), b.indices([(0, 0), *pads, (0, 0)]), filler)
+        image, window = self.as_bytes(b, x.value), layer.weights.shape[:2]
+        amounts = b.indices([(0, 0), *pads, (0, 0)]) if pads else _same_pads(b, op, image, window)
+        padded = b.PadV2(image, amounts, b.const(x.scale.zero, dtypes.UINT8))
         return _viewed(b, padded, _LEVELS), window_attrs(op) | _UNPADDED
+
+
+def _same_pads(b: Builder, op: Convolution, image: Value, window: Sequence[int]) -> Value:
+    """Compute the padding of an image whose size is not known."""
+    reaches = [each.extent(size) - 1 for each, size in zip(op.dimensions(), window, strict=True)]
+    rest = b.FloorMod(b.Sub(b.Shape(image), b.indices(1)), b.indices(op.strides))
+    total = b.Maximum(b.Sub(b.indices([0, *reaches, 0]), rest), b.indices(0))
+    before = b.FloorDiv(total, b.indices(2))
+    return b.Pack([before, b.Sub(total, before)], axis=1)
 
 
 def _viewed(b: Builder, x: Value, dtype: DType) -> Value:

@@ -18,7 +18,7 @@ from graphwright.rewrite import Builder
 class OnnxSpelling:
     """The QDQ form."""
 
-    rounds_branches = True
+    rounds_convolutions = True
 
     def quantize(self, b: Builder, x: Value, scale: Scale) -> Value:
         return b.apply(QuantizeLinear.of(x.dtype, scale.zero), x, b.const(scale.step))

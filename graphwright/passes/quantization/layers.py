@@ -108,6 +108,12 @@ class Layer:
         return self.node.inputs[0]
 
     @property
+    def rank(self) -> int | None:
+        """That of its input and its result."""
+        op = self.node.op
+        return self.x.type.rank if isinstance(op, BatchMatMul) else len(self.weights.shape)
+
+    @property
     def result(self) -> Value:
         """The value that its last step gives."""
         return self.nodes[-1].outputs[0]
@@ -148,17 +154,20 @@ class Layer:
         return rows[np.unravel_index(chosen, positions)].reshape(-1, math.prod(rows.shape[-3:]))
 
     def in_floats(self, x: Statistics) -> Layer:
-        """The same product for a result in floats, which leaves its activation a node.
+        """The same layer for a result in floats, which leaves its activation a node.
 
         Where the columns are much alike, as in a language model's head, their mean is split off.
         """
-        matrix, common = self.filters[0], None
-        if matrix.shape[1] >= _FEWEST_ALIKE and self.x.type.rank == 2 and (self.gain == 1).all():
+        matrix, common = self.filters[0], self.common
+        is_plain = self.rank == 2 and common is None and (self.gain == 1).all()
+        if is_plain and matrix.shape[1] >= _FEWEST_ALIKE:
             mean, squares = matrix.mean(1, keepdims=True), np.einsum("io,io->i", matrix, matrix)
             share = x.variance @ mean[:, 0] ** 2 * matrix.shape[1] / (x.variance @ squares or 1)
             common = mean if share > _LEAST_COMMON_SHARE else None
         nodes = self.nodes[: self.linear_steps]
-        return Layer(nodes, self.weights, self.gain, self.bias, common=common)
+        return Layer(
+            nodes, self.weights, self.gain, self.bias, linear_steps=len(nodes), common=common
+        )
 
     def _next(self) -> Node | None:
         user = None if self.nodes[-1].control_successors else self.result.sole_user
@@ -206,15 +215,13 @@ def _obstacle(node: Node) -> str | None:
         return "it is pinned, placed on another device, or not in float32"
     rank = 4 if isinstance(op, Convolution) else 2
     is_flipped = op.is_channels_first or op.attr("transpose_a") or op.attr("adj_x")
-    if is_flipped or len(weights.shape) != rank or not x.type.shape:
+    if is_flipped or len(weights.shape) != rank or not Layer([node], weights).rank:
         return "its input does not have the channels last, or has an unknown rank"
     filters = Layer([node], weights).filters
-    if isinstance(op, Conv2D) and x.type.shape[-1] != filters.shape[1]:
-        return "it may take its channels in groups"
+    if isinstance(depth := (x.type.shape or (None,))[-1], int) and depth != filters.shape[1]:
+        return "it takes its channels in groups"
     if isinstance(op, DepthwiseConv2dNative) and max(op.attr("dilations")) > 1:
         return "only some of TensorFlow's kernels honour its dilations"
-    if isinstance(op, Convolution) and op.known_pads(x.type.shape, weights.shape[:2]) is None:
-        return "its padding depends on the size of the image; --shape states that"
     if not weights.size or math.prod(filters.shape[:2]) > _MOST_TERMS:
         return "its sums are empty, or could overflow"
     return None if weights.all(np.isfinite) else "its weights are not finite"

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -23,6 +25,7 @@ from graphwright.passes.quantization.sites import Sites
 _NARROW, _WIDE = SOURCE, SINK
 _CONVERSION = 2**80
 """The weight of one conversion, beside which its bytes only settle ties."""
+_FEWEST_WEIGHTS, _SLIGHT_SHARE = 2**13, 0.08
 _FEWEST_ROWS = 256
 """Fewer say too little of a range, as those of a model's head do."""
 
@@ -30,21 +33,33 @@ _FEWEST_ROWS = 256
 class Plan:
     """The layers and the movers that work on levels, and the grid of each of their values."""
 
-    def __init__(self, sites: Sites, layers: list[Layer], rounds_branches: bool) -> None:
-        self._sites, self._rounds_branches = sites, rounds_branches
+    def __init__(self, sites: Sites, layers: list[Layer], rounds_convolutions: bool) -> None:
+        self._sites, self._rounds_convolutions = sites, rounds_convolutions
         products = {layer.node for layer in layers if not layer.convolution}
-        self.layers = [
-            layer if self._is_narrow(layer, products) else layer.in_floats(self.statistics(layer.x))
-            for layer in layers
-        ]
-        self.made = {x.result: x for x in layers if self._is_narrow(x, products)}
+        self.made = {x.result: x for x in layers if x.convolution or self._is_inner(x, products)}
         """The results that layers give in 8 bits."""
+        self.layers = [self._fitted(layer) for layer in layers]
+        self.movers = self._cut(self._possible_movers())
+        if not rounds_convolutions:
+            read = {x for operands in self.movers.values() for x in operands}
+            read.update(x for layer in layers for x in (layer.x, layer.residual) if x)
+            is_needed = (x in read or y.residual or trained_range(x) for x, y in self.made.items())
+            self.made = dict(itertools.compress(self.made.items(), is_needed))
+            self.layers = [self._fitted(layer) for layer in self.layers]
         self._readers: dict[Value, list[Layer]] = defaultdict(list)
         for layer in self.layers:
             self._readers[layer.x].append(layer)
-        self.movers = self._cut(self._possible_movers())
-        self.grids: dict[Value, Grid] = {}
-        self._choose_grids()
+
+    def unprofitable(self) -> list[Layer]:
+        """List the small layers between floats, if they are a slight part of the weights.
+
+        Converting their values, and starting one of oneDNN's kernels, takes longer than they do.
+        """
+        narrow = {*self.made, *(node.outputs[0] for node in self.movers)}
+        alone = (x for x in self.layers if narrow.isdisjoint((x.x, x.result)))
+        small = [x for x in alone if x.is_depthwise or x.weights.size < _FEWEST_WEIGHTS]
+        own, whole = (sum(x.weights.size for x in each) for each in (small, self.layers))
+        return small if own <= _SLIGHT_SHARE * whole else []
 
     def statistics(self, value: Value) -> Statistics:
         """Of a value that is held in 8 bits."""
@@ -56,12 +71,14 @@ class Plan:
         source, covariance = self.grids[layer.x], covariances.get(layer.weights)
         return weights.round_layer(layer, source, target, mean, covariance)
 
+    def _fitted(self, layer: Layer) -> Layer:
+        return layer if layer.result in self.made else layer.in_floats(self.statistics(layer.x))
+
     @staticmethod
-    def _is_narrow(layer: Layer, products: set[Node]) -> bool:
+    def _is_inner(layer: Layer, products: set[Node]) -> bool:
         """A product's result stays a float, unless only further products read it."""
         users = layer.result.users
-        is_inner = users and products.issuperset(users) and not layer.result.node.role
-        return bool(layer.convolution or is_inner)
+        return bool(users) and products.issuperset(users) and not layer.result.node.role
 
     def _zero(self, value: Value) -> int | None:
         if trained := trained_range(value):
@@ -120,7 +137,7 @@ class Plan:
         """Group the values whose grids are to be chosen: those that residual sums connect."""
         linked: dict[Value, list[Value]] = defaultdict(list)
         for layer in (layer for layer in self.layers if layer.residual):
-            for other in layer.residual, layer.branch if self._rounds_branches else None:
+            for other in layer.residual, layer.branch if self._rounds_convolutions else None:
                 if other:
                     linked[self._source(other)].append(layer.result)
                     linked[layer.result].append(self._source(other))
@@ -131,7 +148,10 @@ class Plan:
                 seen.update(bundle := list(closure([value], lambda x: linked.get(x, ()))))
                 yield bundle
 
-    def _choose_grids(self) -> None:
+    @functools.cached_property
+    def grids(self) -> dict[Value, Grid]:
+        """Of each value that is held in 8 bits."""
+        found: dict[Value, Grid] = {}
         importance = importance_of(self._sites, self.layers, self.made, self.movers)
         for bundle in self._bundles():
             demands = [self._demand(value, importance[value]) for value in bundle]
@@ -144,9 +164,10 @@ class Plan:
             is_free = is_for_products and not grids[0].is_trained and statistics.rows < _FEWEST_ROWS
             if is_free and gives_floats(layer.result for layer in readers):
                 grids = [grids[0].dynamic(statistics)]
-            self.grids.update(zip(bundle, grids, strict=True))
+            found.update(zip(bundle, grids, strict=True))
         for node, operands in self.movers.items():
-            self.grids[node.outputs[0]] = Grid.joined([self.grids[x] for x in operands])
+            found[node.outputs[0]] = Grid.joined([found[x] for x in operands])
+        return found
 
     def _demand(self, value: Value, importance: Array) -> Demand:
         zero = self._pinned.get(value, self._zero(value))

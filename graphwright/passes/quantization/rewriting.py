@@ -34,6 +34,7 @@ class Rewriter:
 
     def __init__(self, context: Context, plan: Plan, spelling: Spelling) -> None:
         self._context, self._plan, self._spelling = context, plan, spelling
+        self._grids = plan.grids  # They are chosen before the graph changes.
         self._levels: dict[Value, Value] = {}
         self._reaches: dict[Value, Value] = {}
         self._narrow = {*plan.movers, *(node for layer in plan.layers for node in layer.nodes)}
@@ -42,9 +43,9 @@ class Rewriter:
     def layer(self, layer: Layer) -> None:
         """Replace a layer and its steps."""
         b, plan = Builder(self._context, layer.nodes[-1]), self._plan
-        source, target = plan.grids[layer.x], None
+        source, target = self._grids[layer.x], None
         if layer.result in plan.made:
-            target = plan.grids[layer.result]
+            target = self._grids[layer.result]
         rounded = plan.rounded(layer, target)
         x = self._read(b, layer.x, is_kept=layer.common is not None)
         if source.is_dynamic:
@@ -64,9 +65,9 @@ class Rewriter:
         self, b: Builder, layer: Layer, x: Levels, rounded: Rounded, grid: Grid | None
     ) -> Value:
         """Apply the layer's kernel. A stack of matrices becomes one for that."""
-        residual, rank = None, layer.x.type.rank or 0
+        residual, rank = None, layer.rank or 0
         if layer.residual and layer.branch and grid:
-            branch = self._plan.grids.get(layer.branch, grid)
+            branch = self._grids.get(layer.branch, grid)
             residual = self._read(b, layer.residual), _scale(branch)
         if layer.convolution or rank == 2:
             return self._spelling.layer(b, layer, x, rounded, grid and _scale(grid), residual)
@@ -85,7 +86,7 @@ class Rewriter:
 
     def mover(self, node: Node, operands: Sequence[Value]) -> None:
         """Have a node pool, pad or join levels."""
-        b, grid = Builder(self._context, node), self._plan.grids[node.outputs[0]]
+        b, grid = Builder(self._context, node), self._grids[node.outputs[0]]
         read = [self._read(b, x) for x in operands]
         if isinstance(node.op, Pool):
             y = self._spelling.pool(b, node, read[0])
@@ -114,7 +115,7 @@ class Rewriter:
         self._replace(b, [node], scaled(b, y, gain, offset), None)
 
     def _read(self, b: Builder, x: Value, is_kept: bool = False) -> Levels:
-        grid = self._plan.grids[x]
+        grid = self._grids[x]
         if x not in self._levels:
             is_spent = self._narrow.issuperset(x.users) and not (x.node.role or is_kept)
             source, trained = x, trained_range(x)

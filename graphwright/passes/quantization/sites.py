@@ -60,7 +60,8 @@ class Sites:
             operands = moved_operands(node)
             if any(x in numbers for x in operands):
                 self.movers[node] = operands
-                number = self._number((node.op.name, *map(numbers.get, operands)))
+                parts = ((numbers.get(x), (x.type.shape or (None,))[-1]) for x in operands)
+                number = self._number((node.op.name, *parts))
                 numbers[node.outputs[0]] = number
                 self._name(number, node.outputs[0], *operands)
 
@@ -70,10 +71,8 @@ class Sites:
     def _name(self, number: int, *values: Value | None) -> None:
         for place, value in enumerate(values):
             if value is not None:
-                self.values[name := (number, place, (value.type.shape or (None,))[-1])].append(
-                    value
-                )
-                self._names[value].append(name)
+                self.values[number, place].append(value)
+                self._names[value].append((number, place))
 
     def statistics(self, value: Value) -> Statistics | None:
         """Find what the samples have shown of a value, unless nothing, or that it is not finite."""
@@ -86,6 +85,7 @@ class Sites:
         return found
 
     def is_calibrated(self, layer: Layer) -> bool:
-        """Whether all its values have statistics."""
+        """Whether all its values have statistics, which show no channels in groups."""
         values = layer.x, layer.result, layer.residual, layer.branch
-        return all(self.statistics(value) for value in values if value)
+        is_complete = all(self.statistics(value) for value in values if value)
+        return is_complete and len(self[layer.x].mean) == layer.filters.shape[1]

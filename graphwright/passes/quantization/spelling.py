@@ -27,8 +27,8 @@ class Levels(NamedTuple):
 class Spelling(Protocol):
     """Builds the nodes. Images have their channels last, and a product's input is a matrix."""
 
-    rounds_branches: bool
-    """Whether a layer's result is rounded before a residual is added to it."""
+    rounds_convolutions: bool
+    """Whether each gives 8 bits: also for a reader of floats, and before a residual is added."""
 
     def quantize(self, b: Builder, x: Value, scale: Scale) -> Value:
         """Round floats to the nearest levels."""

@@ -80,7 +80,7 @@ def _imitations(
 ) -> Iterator[tuple[Choice, _Imitation]]:
     sites, reached = subject.sites, subject.estimate.work
     layers = [x for x in sites.layers if x.choice in choices and x.node in reached]
-    plan = Plan(sites, list(filter(sites.is_calibrated, layers)), rounds_branches=False)
+    plan = Plan(sites, list(filter(sites.is_calibrated, layers)), rounds_convolutions=False)
     for layer in plan.layers:
         yield layer.choice, _Imitation(layer.node, _in_int8(layer, plan))
     halves = {choice.dtype for choice in choices} - {dtypes.INT8}

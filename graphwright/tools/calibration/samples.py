@@ -16,6 +16,7 @@ from graphwright.executors import feeding
 from graphwright.executors.host_arrays import host_array, is_inexact
 from graphwright.formats import arrays, linking, startup
 from graphwright.formats.model import Model
+from graphwright.formats.references import node_name
 from graphwright.formats.signature_keys import INPUT, SignatureKeys
 from graphwright.ir import Array, Shape, Value, shapes
 from graphwright.ops.sources import Placeholder
@@ -63,6 +64,8 @@ class Samples:
         self._old_keys = SignatureKeys(startup.tagged(original, options.tags).header)
         self._program, self._fetches, self._progress = program, fetches, progress
         self._keys, self._signatures = program.keys(), served(program)
+        stated = (name for each in self._signatures.values() for name in each.feeds)
+        self._fed = set(map(node_name, (*options.feeds, *stated)))
         self.origin = str(self._source) if isinstance(self._source, Path) else "the calibration"
         progress("checking the samples")
         self.count = sum(1 for _ in self._runs())
@@ -108,7 +111,7 @@ class Samples:
             with contextlib.suppress(InputError):
                 for tensor in self._keys.each_plain(key, INPUT):
                     value = linking.find_value(graph, tensor)
-                    if value.node.role or isinstance(value.node.op, Placeholder):
+                    if value.node.name in self._fed or isinstance(value.node.op, Placeholder):
                         found[value] = name
         if unfed := self._program.subgraph(map(repr, found), self._fetches).unfed():
             missing = [self._keys.key_of(repr(node.outputs[0]), INPUT) for node in unfed]

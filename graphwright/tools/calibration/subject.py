@@ -17,7 +17,7 @@ from graphwright.analysis.program import Program
 from graphwright.config.options import Options
 from graphwright.executors.interface import Executor
 from graphwright.executors.setup import Setup
-from graphwright.formats import arrays, graph_def, references
+from graphwright.formats import arrays, graph_def, linking, references
 from graphwright.formats.model import Model
 from graphwright.formats.signature_keys import OUTPUT
 from graphwright.ir import TensorType, Value
@@ -101,8 +101,10 @@ class Subject:
     def estimate(self) -> Estimate:
         """Of the nodes that a run on the first sample needs."""
         nodes, fed = self.graph.nodes, self.samples.first.items()
-        given = {nodes[references.node_name(name)]: x.shape for name, x in fed}
-        inputs = {node: [TensorType(node.outputs[0].dtype, shape)] for node, shape in given.items()}
+        given = {linking.find_value(self.graph, name): x.shape for name, x in fed}
+        inputs = {
+            v.node: [TensorType(x.dtype, given.get(x)) for x in v.node.outputs] for v in given
+        }
         results = [nodes[references.node_name(name)] for name in self.fetches]
         model = CostModel(self.workspace.module, self.options.device)
         return model.estimate(self.graph, results, inputs)
