@@ -1,6 +1,5 @@
 """TFLite, OpenVINO and tf2onnx take the portable result of each model that they take as it is."""
 
-import importlib.util
 from typing import NamedTuple
 
 import keras
@@ -15,6 +14,7 @@ from tensorflow.python.framework.convert_to_constants import convert_variables_t
 from tf2onnx import tf_loader
 
 import graphwright
+from tests.support.engines import on_openvino
 from tests.support.graphs import noise, session, v1
 
 layers = keras.layers
@@ -166,15 +166,6 @@ def on_tflite(path, x):
     interpreter.set_tensor(given["index"], x)
     interpreter.invoke()
     return interpreter.get_tensor(result["index"])
-
-
-def on_openvino(path, x):
-    assert not importlib.util.find_spec("openvino_telemetry"), "it would report each import"
-    import openvino
-
-    core = openvino.Core()
-    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": 1}
-    return core.compile_model(core.read_model(str(path)), "CPU", settings)(x)[0]
 
 
 def through_tf2onnx(path, x):

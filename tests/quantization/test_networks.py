@@ -5,6 +5,7 @@ import onnx
 import pytest
 import tensorflow as tf
 
+from tests.support.engines import on_openvino
 from tests.support.graphs import switch_merge
 from tests.support.quantized import TARGETS, Network, error, normal
 
@@ -37,6 +38,12 @@ def test_levels_pass_through_pools_concats_and_residual_sums():
 def test_onnx_runtime_converts_only_at_the_ends(tmp_path):
     kernels = checked(Network(convolutional), "onnx", 0.08, max_error=1).kernels(tmp_path)
     assert (kernels["QuantizeLinear"], kernels["DequantizeLinear"], kernels["Conv"]) == (1, 1, 0)
+
+
+def test_openvino_runs_the_same_file(tmp_path):
+    network = Network(convolutional)
+    (path := tmp_path / "int8.onnx").write_bytes(network.quantized("onnx", max_error=1).data)
+    assert error(on_openvino(path, network.unseen), network.want()) < 0.08
 
 
 @pytest.mark.declines("move_levels")

@@ -1,6 +1,7 @@
-"""Runs ONNX models on ONNX Runtime, with its default optimizations."""
+"""Runs ONNX models on ONNX Runtime, with its default optimizations, and on OpenVINO."""
 
 import ctypes
+import importlib.util
 
 import numpy as np
 import onnx
@@ -39,6 +40,15 @@ def run(session, feeds, fetches=None):
         return _run_with_bfloat16(session, feeds, fetches)
     found = session.run(fetches, {k: _recoded(x, bytes.decode) for k, x in feeds.items()})
     return [_recoded(y, str.encode) for y in found]
+
+
+def on_openvino(path, x):
+    assert not importlib.util.find_spec("openvino_telemetry"), "it would report each import"
+    import openvino
+
+    core = openvino.Core()
+    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": 1}
+    return core.compile_model(core.read_model(str(path)), "CPU", settings)(x)[0]
 
 
 def _recoded(x, change):

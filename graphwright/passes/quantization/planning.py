@@ -39,7 +39,9 @@ class Plan:
         self.made = {x.result: x for x in layers if x.convolution or self._is_inner(x, products)}
         """The results that layers give in 8 bits."""
         self.layers = [self._fitted(layer) for layer in layers]
-        self.movers = self._cut(self._possible_movers())
+        possible, zeros = self._possible_movers()
+        self.movers = self._cut(possible)
+        self._pinned = self._joined_zeros(zeros)
         if not rounds_convolutions:
             read = {x for operands in self.movers.values() for x in operands}
             read.update(x for layer in layers for x in (layer.x, layer.residual) if x)
@@ -85,8 +87,11 @@ class Plan:
             return trained.zero
         return 0 if self.statistics(value).extremes()[0].min() >= 0 else None
 
-    def _possible_movers(self) -> dict[Node, list[Value]]:
-        """A concat's parts share a zero point. A residual's profile cannot follow from parts."""
+    def _possible_movers(self) -> tuple[dict[Node, list[Value]], dict[Value, int | None]]:
+        """List them, and the zero points of their results.
+
+        A concat's parts share a zero point. A residual's profile cannot follow from parts.
+        """
         sites = self._sites
         summed = set(closure(self._residuals(), lambda x: sites.movers.get(x.node, ())))
         found, zeros = {}, dict[Value, int | None]()
@@ -97,8 +102,14 @@ class Plan:
             own = {zeros[x] if x in zeros else self._zero(x) for x in operands}
             if len(operands) == 1 or (len(own) == 1 and result not in summed):
                 found[node], zeros[result] = operands, own.pop()
-        self._zeros = zeros
-        return found
+        return found, zeros
+
+    def _joined_zeros(self, zeros: dict[Value, int | None]) -> dict[Value, int]:
+        """A concat's parts must keep the zero points on which it was admitted."""
+        parts = (x for operands in self.movers.values() if len(operands) > 1 for x in operands)
+        sources = closure(parts, lambda x: self.movers.get(x.node, ()))
+        own = {x: zeros.get(x, self._zero(x)) for x in sources}
+        return {x: ranges.MIDDLE if zero is None else zero for x, zero in own.items()}
 
     def _residuals(self) -> list[Value]:
         return [layer.residual for layer in self.layers if layer.residual]
@@ -117,16 +128,7 @@ class Plan:
 
         touched = dict.fromkeys(x for node in movers for x in (*movers[node], node.outputs[0]))
         side = cuts.source_side(len(movers) + 2, list(map(net, touched)))
-        chosen = {node: operands for node, operands in movers.items() if vertices[node] in side}
-        # A concat's parts must still have the zero points on which it was admitted.
-        is_joined = {x for xs in chosen.values() if len(xs) > 1 for x in xs}
-        self._pinned = {
-            source: ranges.MIDDLE
-            if (zero := self._zeros.get(source, self._zero(source))) is None
-            else zero
-            for source in closure(is_joined, lambda x: chosen.get(x.node, ()))
-        }
-        return chosen
+        return {node: operands for node, operands in movers.items() if vertices[node] in side}
 
     def _source(self, value: Value) -> Value:
         while len(operands := self.movers.get(value.node, [])) == 1:

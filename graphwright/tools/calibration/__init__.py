@@ -9,13 +9,14 @@ from __future__ import annotations
 import dataclasses
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 from graphwright import executors, onnx
 from graphwright.analysis.calibration import Choice
 from graphwright.analysis.program import Program
 from graphwright.config.options import Options
+from graphwright.executors.interface import Executor
 from graphwright.formats import arrays
 from graphwright.formats.model import Model
 from graphwright.optimizer import costing, meta, rule_index
@@ -31,7 +32,7 @@ from graphwright.tools.result import Result
 from graphwright.tools.verification import onnx_files
 from graphwright.tools.verification.trials import choose_executor
 
-_LATER_PASSES = ("quantize", "precision", "remap", "memory")
+_LATER_PASSES = ("precision", "remap", "memory")
 """These must follow calibration."""
 
 
@@ -41,13 +42,19 @@ def lowers_precision(options: Options) -> bool:
     return any(each == "quantization" or each.endswith("float16") for each in entries)
 
 
-def in_floats(options: Options, held_back: Iterable[str] = _LATER_PASSES) -> Options:
+def in_floats(options: Options, held_back: Collection[str]) -> Options:
     """Give the options without a lower precision, and without the rules of these passes."""
-    owners = {*held_back} - {"quantize" * (options.quantize == "off")}
-    later = (x.rule.name for x in rule_index.entries() if x.owner in owners)
+    later = (x.rule.name for x in rule_index.entries() if x.owner in held_back)
     disabled = (*options.disabled_rules, *(name for name in later if name != USE_FLOAT32.name))
-    plain = {"quantize": "off", "calibration": None, "max_error": None, "xla": "off"}
-    return dataclasses.replace(options, **plain, store_weights="unchanged", disabled_rules=disabled)  # type: ignore[arg-type]
+    return dataclasses.replace(
+        options,
+        quantize="off",
+        calibration=None,
+        max_error=None,
+        xla="off",
+        store_weights="unchanged",
+        disabled_rules=disabled,
+    )
 
 
 def calibrated(
@@ -61,7 +68,8 @@ def calibrated(
     """Optimize a model within its budget. `optimize` gives a frozen result, not yet packaged."""
     start = time.monotonic()
     _check(options)
-    first = optimize(plain := in_floats(options))
+    later = _LATER_PASSES if options.quantize == "off" else ("quantize", *_LATER_PASSES)
+    first = optimize(plain := in_floats(options, later))
     selected, narrowed, _ = selection.select(model, options)
     with tempfile.TemporaryDirectory(prefix="graphwright-") as folder:
         subject = Subject(first.model, model, narrowed, Path(folder), progress, allow_side_effects)
@@ -123,12 +131,13 @@ def _resumed(
 
 def _measured(subject: Subject, result: Result) -> budget.Candidate:
     """Run it on the engine that it is for, or else on NumPy's models of that engine's kernels."""
+    executor: Executor
     if subject.options.is_for_onnx:
         with onnx_files.executor_for(result._onnx, subject.options) as executor:
             errors, bound = subject.errors(subject.program, executor)
     else:
         program = Program.of(result._model)
-        executor = choose_executor(None, [program])  # type: ignore[assignment]
+        executor = choose_executor(None, [program])
         errors, bound = subject.errors(program, executor)
     samples, most = subject.samples, subject.options.error_budget
     accuracy = Accuracy(samples.count, samples.held_back, executor.name, most, errors)

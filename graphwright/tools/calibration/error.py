@@ -28,25 +28,21 @@ class ErrorSum:
 
     def add(self, want: Array, got: Array) -> None:
         """Take in one run's results."""
-        before = self._change
-        self._add(want, got)
-        self._runs += 1
-        self._squared_changes += (self._change - before) * (self._change - before)
-
-    def _add(self, want: Array, got: Array) -> None:
         self._is_float = is_inexact(want)
-        if want.shape != got.shape:  # Its size depends on the data, so all counts as wrong.
-            got = np.zeros_like(want) if self._is_float and want.size else None  # type: ignore[assignment]
-        if not self._is_float or got is None:
-            size = max(want.size, got is None)
-            self._change += size if got is None else np.count_nonzero(want != got)
-            self._spread += size * (not self._is_float)
-            return
+        is_alike = want.shape == got.shape  # If a size depends on the data, all counts as wrong.
+        if self._is_float:
+            change = self._add_floats(want, got if is_alike else np.zeros_like(want))
+        else:
+            change = float(np.count_nonzero(want != got) if is_alike else want.size)
+            self._spread += want.size
+        change = change if want.size else float(not is_alike)
+        self._change += change
+        self._runs += 1
+        self._squared_changes += change * change
+
+    def _add_floats(self, want: Array, got: Array) -> float:
         wide = np.complex128 if want.dtype.kind == "c" else np.float64
         want, got = (np.atleast_1d(x).astype(wide) for x in (want, got))
-        with np.errstate(all="ignore"):
-            is_same = (want == got) | (np.isnan(want) & np.isnan(got))
-            self._change += _squares(np.where(is_same, 0, got - want))
         finite = np.where(np.isfinite(want), want, 0)
         if want.shape[-1] == 1:
             self._scalars += want.size, finite.real.sum(), _squares(finite)
@@ -54,6 +50,9 @@ class ErrorSum:
             self._spread += _squares(finite - finite.mean(-1, keepdims=True))
             self._rows += want.size // want.shape[-1]
             self._same_top += int(np.sum(want.argmax(-1) == got.argmax(-1)))
+        with np.errstate(all="ignore"):
+            is_same = (want == got) | (np.isnan(want) & np.isnan(got))
+            return _squares(np.where(is_same, 0, got - want))
 
     @property
     def error(self) -> float:
