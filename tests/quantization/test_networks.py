@@ -214,6 +214,8 @@ def test_tied_embeddings_are_stored_once_in_8_bits(engine):
     assert len(quantized.data) < 0.35 * network.graph_def.ByteSize()
     with pytest.raises(Exception, match="600"):
         quantized.run(np.full((1, 6), 600, np.int32))
+    most = quantized.accuracy.error * 0.95
+    assert network.quantized(engine, max_error=most).accuracy.stayed
 
 
 def trained(n, x):

@@ -20,6 +20,7 @@ from graphwright.ops.strict import relaxed
 from graphwright.passes.quantization import weights
 from graphwright.passes.quantization.layers import Layer, table_of
 from graphwright.passes.quantization.planning import Plan
+from graphwright.passes.quantization.weights import Rounded
 from graphwright.rewrite import constant
 from graphwright.tools.calibration.error import ErrorSum
 from graphwright.tools.calibration.subject import Subject
@@ -81,14 +82,19 @@ def _imitations(
     sites, reached = subject.sites, subject.estimate.work
     layers = [x for x in sites.layers if x.choice in choices and x.node in reached]
     plan = Plan(sites, list(filter(sites.is_calibrated, layers)), rounds_convolutions=False)
+    tied = {}
     for layer in plan.layers:
-        yield layer.choice, _Imitation(layer.node, _in_int8(layer, plan))
+        bare = Layer([layer.node], layer.weights, common=layer.common)
+        rounded = plan.rounded(bare, None)
+        yield layer.choice, _Imitation(layer.node, _in_int8(layer, plan, bare, rounded))
+        if layer.is_transposed:
+            tied[layer.weights] = functools.partial(_of_tied, layer, plan, rounded)
     halves = {choice.dtype for choice in choices} - {dtypes.INT8}
     for node in reached:
         if node.taints & Taint.FLOW or len(node.outputs) != 1 or node.outputs[0].type.rank is None:
             continue
         if (table := table_of(node)) and (choice := Choice(table, dtypes.INT8)) in choices:
-            yield choice, _Imitation(node, functools.partial(_of_table, node))
+            yield choice, _Imitation(node, tied.get(table, functools.partial(_of_table, node)))
         for choice in (Choice.of(node, dtype) for dtype in halves):
             if choice in choices and node.op.can_run:
                 yield choice, _Imitation(node, functools.partial(_in_half, node, choice.dtype))
@@ -107,11 +113,15 @@ def _of_table(node: Node, *operands: Array) -> Array:
     return np.asarray((levels * scales[:, None]).reshape(rows.shape) - rows)
 
 
-def _in_int8(layer: Layer, plan: Plan) -> Callable[..., Array]:
+def _of_tied(layer: Layer, plan: Plan, rounded: Rounded, table: Array, *operands: Array) -> Array:
+    ids, offset = operands[0], 0 if layer.common is None else layer.common.ravel()
+    rows = rounded.levels[0].T[ids] * rounded.scales[ids, None] / plan.grids[layer.x].profile
+    return np.asarray(rows + offset - table[ids])
+
+
+def _in_int8(layer: Layer, plan: Plan, bare: Layer, rounded: Rounded) -> Callable[..., Array]:
     """A result's own rounding counts with the layers that read it, unless a shortcut carries it."""
     grid, op = plan.grids[layer.x], layer.node.op
-    bare = Layer([layer.node], layer.weights, common=layer.common)
-    rounded = plan.rounded(bare, None)
     is_carried = layer.residual or any(layer.result is other.residual for other in plan.layers)
 
     def shaped(filters: Array) -> Array:

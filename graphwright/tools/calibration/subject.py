@@ -134,8 +134,11 @@ class Subject:
                 for index, (want, got) in enumerate(pairs):
                     for sums in (held, whole) if is_held_back else (whole,):
                         sums[index].add(want, got)
-        # Rare samples that upset one form may upset another, even if none of these did.
-        self._margins = np.maximum(self._margins, [each.margin for each in whole])
-        pooled = self._margins * [each.error for each in whole]
-        bound = max(*map(float, pooled), *(each.error * each.margin for each in held))
+        own = np.array([each.error for each in held])
+        bounds = np.array([[each.error * each.margin for each in x] for x in (held, whole)]).max(0)
+        # If the held-back samples flattered one form, they may flatter the next.
+        is_known = (own > 0) & np.isfinite(bounds)
+        ratios = np.divide(bounds, own, out=np.ones(len(own)), where=is_known)
+        self._margins = np.maximum(self._margins, ratios)
+        bound = float(np.maximum(bounds, self._margins * own).max())
         return list(map(ErrorSum.named, held, self.outputs)), bound
