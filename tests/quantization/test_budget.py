@@ -53,9 +53,9 @@ def test_the_error_is_that_of_every_fourth_sample(fragile, engine):
 def test_held_back_samples_that_happen_to_be_easy_do_not_decide():
     network = Network(lambda n, x: one_fragile_layer(n, x) * x[:, :1] + n.dense(x), (32,))
     network.samples[3::4, 0] = 0
-    loose, tight = (network.quantized("onnx", max_error=most) for most in (99, 0.1))
-    assert loose.accuracy.error < 0.1 < error(loose.run(network.unseen), network.want())
-    assert error(tight.run(network.unseen), network.want()) < 0.1
+    loose, tight = (network.quantized("onnx", max_error=most) for most in (99, 0.04))
+    assert loose.accuracy.error < 0.04 < error(loose.run(network.unseen), network.want())
+    assert error(tight.run(network.unseen), network.want()) < 0.04
 
 
 def test_the_held_back_samples_shape_nothing(fragile):
