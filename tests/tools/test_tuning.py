@@ -25,10 +25,7 @@ def test_each_choice_is_tried_and_the_arguments_reproduce_the_winner():
     tuned = graphwright.tune(
         original.graph_def, seconds=8, fetches=original.fetches, target="cpu", trust_shapes=True
     )
-    assert [attempt.choice for attempt in tuned.attempts][:2] == [
-        "XLA for the whole graph",
-        "XLA between the layers",
-    ]
+    assert [attempt.choice for attempt in tuned.attempts][:1] == ["XLA for the whole graph"]
     assert tuned.attempts[0].speedup > 0
     assert tuned.speedup >= 1
     assert tuned.result.verdict.passed

@@ -49,4 +49,3 @@ def forms(options: Options, executor: str) -> Iterator[TuningChoice]:
         yield TuningChoice("Winograd's form", winograd)
     if not options.is_for_onnx and executor == "tensorflow" and options.xla == "off":
         yield TuningChoice("XLA for the whole graph", dataclasses.replace(options, xla="graph"))
-        yield TuningChoice("XLA between the layers", dataclasses.replace(options, xla="regions"))
