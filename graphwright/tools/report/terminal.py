@@ -113,7 +113,7 @@ def accuracy_lines(accuracy: Accuracy) -> list[str]:
             for name, why in accuracy.stayed.items()
             if why == reason
         ]
-        lines.append(f"  {len(names):,} stayed, each as {reason}: {listing(names, 3)}")
+        lines.append(f"  {len(names):,} stayed ({reason}): {listing(names, 3)}")
     return lines
 
 

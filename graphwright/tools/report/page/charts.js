@@ -46,7 +46,7 @@ function showAccuracy({ method, outputs, shares, stayed }) {
   ]));
   fill(byId("stayed"), [...new Set(stayed.map(([, why]) => why))].map((reason) => {
     const names = stayed.filter(([, why]) => why === reason).map(([name]) => name);
-    return html("details", {}, html("summary", {}, `${counted(names.length, "layer")} stayed, each as ${reason}`),
+    return html("details", {}, html("summary", {}, `${counted(names.length, "layer")} stayed (${reason})`),
       html("ul", {}, names.map((name) => html("li", {}, button(name, () => ask(name))))));
   }));
 }
