@@ -47,7 +47,9 @@ def check_replaceable(name: Name) -> None:
     if path.is_file():
         raise InputError(f"{name}: it is a file, but a SavedModel needs a folder")
     output.check(name, is_folder=True)
-    if not (staging.is_switching(path) or _has_graph(path) or output.is_vacant(path)):
+    # Another run may move the folder from one of these states to the next between two looks.
+    states = (staging.is_switching, _has_graph, output.is_vacant) * 3
+    if not any(is_in(path) for is_in in states):
         raise InputError(f"{name}: the folder is not empty and is not a SavedModel to replace")
 
 

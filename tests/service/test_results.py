@@ -5,6 +5,7 @@ import json
 import math
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -177,11 +178,12 @@ def test_every_option_survives_its_message():
         xla="regions",
         bucket_size=0,
     )
+    lossy = Options(quantize="int8", calibration=Path("samples.npz"), max_error=0.05)
     assert [name for name, value in vars(Options()).items() if value == vars(options)[name]] == [
-        "exact",
-        "files",
+        *("exact", "quantize", "calibration", "max_error", "files")
     ]
-    assert [options_from_proto(options_to_proto(x)) for x in (options, exact)] == [options, exact]
+    each = [options, exact, lossy]
+    assert [options_from_proto(options_to_proto(x)) for x in each] == each
 
 
 def test_the_listing_follows_the_config(server):

@@ -75,7 +75,8 @@ class OneDnnSpelling:
             summands.append(_viewed(b, b.DeepCopy(self.as_bytes(b, summand.value)), _LEVELS))
             bias -= summand.scale.zero * summand.scale.step
             reaches.append(summand.scale.step * TOP)
-            steps += "Sum", "Relu"  # Below level 0, the result saturates anyway.
+            steps.append("Sum")
+            steps.append("Relu")  # Below level 0, the result saturates anyway.
         if result:
             bias += result.zero * result.step
             reaches.append(result.step * TOP)
