@@ -7,6 +7,7 @@ keywords' types and the table in docs/usage.md.
 
 from __future__ import annotations
 
+import copy
 import functools
 import os
 import re
@@ -231,6 +232,11 @@ class Options:
         """Spells an input or an output, given by its key or its tensor, as the result does."""
         node, colon, port = name.partition(":")
         return self.renames.get(name) or self.renames.get(node, node) + colon + port
+
+    def configured(self, name: str, value: int) -> Options:
+        """Returns a copy with one field of the `RewriterConfig` set."""
+        setattr(config := copy.deepcopy(self.config), name, value)
+        return replace(self, config=config)
 
     def for_onnx(self) -> Options:
         """Returns a copy for an output in that format."""

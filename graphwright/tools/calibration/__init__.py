@@ -6,7 +6,6 @@ passes are resumed from that result for each form that is tried. See docs/precis
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 import tempfile
 import time
@@ -70,10 +69,9 @@ def calibrated(
     start = time.monotonic()
     _check(options)
     later = _LATER_PASSES if options.quantize == "off" else ("quantize", *_LATER_PASSES)
-    plain = in_floats(options, later)
     # A model with one variable is a call and its two inputs, and the call has to be inlined.
-    (config := copy.deepcopy(options.config)).min_graph_nodes = options.config.min_graph_nodes or -1
-    first = optimize(plain := dataclasses.replace(plain, config=config))
+    fewest = options.config.min_graph_nodes or -1
+    first = optimize(plain := in_floats(options, later).configured("min_graph_nodes", fewest))
     selected, narrowed, _ = selection.select(model, options)
     with tempfile.TemporaryDirectory(prefix="graphwright-") as folder:
         subject = Subject(first.model, model, narrowed, Path(folder), progress, allow_side_effects)

@@ -10,7 +10,8 @@ import numpy as np
 from graphwright.analysis.calibration import FOLDS, Covariance, Statistics
 from graphwright.ir import Array, Value
 from graphwright.ops.strict import relaxed
-from graphwright.passes.quantization.layers import table_of
+from graphwright.passes.quantization.layers import Layer, table_of
+from graphwright.passes.quantization.sites import Sites
 from graphwright.tools.calibration.subject import Subject
 
 _COVARIANCE_ROWS = 4096
@@ -40,28 +41,27 @@ def record(subject: Subject) -> None:
                 found[group].add_to_range(fold, x)
         found = {group: each for group, each in found.items() if each.is_finite}
         calibration.statistics = {name: found[group] for group in found for name in names[group]}
+        correlated = _correlated_layers(sites)
         for fold, results in runs("calibrating, second pass"):
             for group, x in ((each, results[x]) for each in found for x in each):
                 found[group].add_to_histogram(fold, x)
-            _add_covariances(subject, results)
+            _add_covariances(subject, correlated, results)
     calibration.candidates = {x.choice for x in sites.layers if sites.is_calibrated(x)}
 
 
-def _add_covariances(subject: Subject, results: dict[Value, Array]) -> None:
-    """Tied embeddings have none: a lookup needs each weight right, and not only their sums."""
-    sites, covariances = subject.sites, subject.calibration.covariances
+def _correlated_layers(sites: Sites) -> list[Layer]:
+    """Tied embeddings are not: a lookup needs each weight right, and not only their sums."""
     tables = {table_of(node) for node in sites.order}
-    for layer in sites.layers:
-        statistics = sites.statistics(layer.x)
-        if (
-            statistics
-            and layer.x in results
-            and not (layer.is_depthwise or layer.weights in tables)
-        ):
-            with relaxed():
-                rows = layer.terms(results[layer.x], 1 + _COVARIANCE_ROWS // subject.samples.count)
-            if layer.weights not in covariances:
-                covariances[layer.weights] = Covariance(rows.shape[1])
-            covariances[layer.weights].add(
-                rows - np.resize(statistics.mean, rows.shape[1]).astype("f")
-            )
+    found = (x for x in sites.layers if not (x.is_depthwise or x.weights in tables))
+    return [layer for layer in found if sites.statistics(layer.x)]
+
+
+def _add_covariances(subject: Subject, layers: list[Layer], results: dict[Value, Array]) -> None:
+    covariances = subject.calibration.covariances
+    for layer in (layer for layer in layers if layer.x in results):
+        with relaxed():
+            rows = layer.terms(results[layer.x], 1 + _COVARIANCE_ROWS // subject.samples.count)
+        if layer.weights not in covariances:
+            covariances[layer.weights] = Covariance(rows.shape[1])
+        mean = np.resize(subject.sites[layer.x].mean, rows.shape[1]).astype("f")
+        covariances[layer.weights].add(rows - mean)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -19,11 +18,6 @@ class TuningChoice(NamedTuple):
     options: Options
 
 
-def _configured(options: Options, name: str, value: int) -> Options:
-    setattr(config := copy.deepcopy(options.config), name, value)
-    return dataclasses.replace(options, config=config)
-
-
 def precisions(options: Options) -> Iterator[TuningChoice]:
     """Yield the precisions that the target has kernels for, the most promising first."""
     options = dataclasses.replace(options, max_error=options.max_error or DEFAULT_MAX_ERROR)
@@ -32,12 +26,10 @@ def precisions(options: Options) -> Iterator[TuningChoice]:
         kernels = {} if options.is_for_onnx else {"target": "cpu", "onednn": True}
         yield TuningChoice("int8", dataclasses.replace(options, quantize="int8", **kernels))  # type: ignore[arg-type]
     if device == "gpu":
-        yield TuningChoice(
-            "float16", _configured(options, "auto_mixed_precision", RewriterConfig.ON)
-        )
+        yield TuningChoice("float16", options.configured("auto_mixed_precision", RewriterConfig.ON))
     if not options.is_for_onnx:
         toggle = "auto_mixed_precision_onednn_bfloat16"
-        yield TuningChoice("bfloat16", _configured(options, toggle, RewriterConfig.ON))
+        yield TuningChoice("bfloat16", options.configured(toggle, RewriterConfig.ON))
 
 
 def forms(options: Options, executor: str) -> Iterator[TuningChoice]:
@@ -45,7 +37,7 @@ def forms(options: Options, executor: str) -> Iterator[TuningChoice]:
     if options.quantize != "off" or options.exact:
         return
     if options.is_for_onnx and not options.config.layout_optimizer:
-        winograd = _configured(options, "layout_optimizer", RewriterConfig.AGGRESSIVE)
+        winograd = options.configured("layout_optimizer", RewriterConfig.AGGRESSIVE)
         yield TuningChoice("Winograd's form", winograd)
     if not options.is_for_onnx and executor == "tensorflow" and options.xla == "off":
         yield TuningChoice("XLA for the whole graph", dataclasses.replace(options, xla="graph"))
