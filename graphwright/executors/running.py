@@ -21,7 +21,7 @@ from graphwright.ir import Array
 from graphwright.support.errors import InputError
 
 if TYPE_CHECKING:
-    from graphwright.executors.xla.function import JaxFunction
+    from graphwright.executors.xla.interop.interface import JaxFunction
 
 
 class Runtime:
@@ -152,8 +152,8 @@ class Session(AbstractContextManager["Session"]):
 
 def to_jax(
     source: Any,
-    feeds: Iterable[str],
-    fetches: Iterable[str],
+    feeds: Iterable[str] | None = None,
+    fetches: Iterable[str] | None = None,
     *,
     checkpoint: str | os.PathLike[str] | None = None,
     tags: Iterable[str] = (),
@@ -161,29 +161,38 @@ def to_jax(
     signature: str | None = None,
     ordered: bool = False,
     check_indices: bool = True,
-    host: str = "numpy",
+    host: str | None = None,
     host_results: Mapping[str, Any] | None = None,
 ) -> JaxFunction:
-    """Make a function of the feeds that returns a tuple of the fetches. See docs/jax.md.
+    """Make a JAX function of a TensorFlow callable, a signature, or some fetches. See docs/jax.md.
 
     With `ordered`, prints and assertions keep their order. An op with no lowering runs on the
     executor `host`; `host_results` gives the `jax.ShapeDtypeStruct`s of such a node, by its name.
     Without `check_indices`, a bad index or divisor is not an error, as on TensorFlow's GPU.
     """
-    for executor in ("xla", host):
+    if fetches is None and feeds is not None:
+        raise InputError("give fetches too, or no feeds")
+    is_live = fetches is None and (callable(source) or hasattr(source, "signatures"))
+    host = host or ("tensorflow" if is_live else "numpy")
+    for executor in ("xla", host, *(["tensorflow"] if is_live else [])):
         executors.require(executor)
-    model = loading.load(source).with_checkpoint(checkpoint)
-    program = Program.of(model, names(tags, "tags"), names(initializers, "initializers"))
-    named = names(feeds, "feeds"), names(fetches, "fetches")
-    subgraph = program.subgraph(*feeding.tensor_names(program, *named, signature))
-    from graphwright.executors.xla.function import JaxFunction
+    from graphwright.executors.xla.interop import models
     from graphwright.executors.xla.tracing import TraceOptions
 
     options = TraceOptions(
-        check_indices,
-        orders_effects=ordered,
-        calls_back=True,
-        host_results=host_results or {},
-        gradients=program.custom_gradients,
+        check_indices, orders_effects=ordered, calls_back=True, host_results=host_results or {}
     )
-    return JaxFunction(program, subgraph, options, host)
+    if is_live:
+        from graphwright.executors.xla.interop.callables import OfCallable
+
+        if checkpoint or tags or initializers:
+            raise InputError("checkpoint, tags and initializers are for a model's file")
+        return OfCallable(source, signature, options, host)
+    model = loading.load(source).with_checkpoint(checkpoint)
+    program = Program.of(model, names(tags, "tags"), names(initializers, "initializers"))
+    if fetches is None:
+        return models.OfSignature(program, signature, options, host)
+    named = names(feeds or (), "feeds"), names(fetches, "fetches")
+    return models.OfFetches(
+        program, *feeding.tensor_names(program, *named, signature), options, host
+    )

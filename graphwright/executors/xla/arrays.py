@@ -24,6 +24,11 @@ def is_known(x: Operand) -> bool:
     return is_static(x) or (isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer))
 
 
+def is_staging() -> bool:
+    """Whether JAX is recording ops and not running them, as under `jit`."""
+    return isinstance(jax.numpy.zeros(()), jax.core.Tracer)
+
+
 def known(x: Operand) -> Array:
     """Return a value as a NumPy array, or raise `NeedsValueError`."""
     if not is_known(x):

@@ -18,7 +18,7 @@ from graphwright.executors.interface import MissingOpsError
 from graphwright.executors.placement import cluster_size
 from graphwright.executors.setup import Device, Setup
 from graphwright.executors.xla import callbacks, x64
-from graphwright.executors.xla.arrays import has_xla_type, is_float, is_known
+from graphwright.executors.xla.arrays import has_xla_type, is_float, is_known, is_staging
 from graphwright.executors.xla.session import XlaExecutor, XlaSession
 from graphwright.executors.xla.step import Inputs, StepResult, TracedStep
 from graphwright.executors.xla.tracing import TraceOptions
@@ -27,12 +27,17 @@ from graphwright.executors.xla.values import (
     FAILURE,
     REPLICAS,
     START,
+    Handle,
     NeedsValueError,
     Operand,
 )
 from graphwright.ir import Array, Module, Value
 from graphwright.ops.strings import as_bytes
-from graphwright.support.errors import InputError, RunError, suggestion
+from graphwright.support.errors import InputError, RunError
+
+
+class UntraceableError(RunError):
+    """A step needs to know a value that JAX is tracing."""
 
 
 def _pure_step(
@@ -49,83 +54,60 @@ def _pure_step(
     return step, {name: np.asarray(x) for name, x in values.items() if x is not None}
 
 
-class JaxFunction:
-    """What `to_jax` returns: a function from the feeds to a tuple of the fetches."""
+class PureStep:
+    """A step for JAX's transformations: its state goes in, and the changes to it come out."""
 
     def __init__(
         self, program: Program, subgraph: Subgraph, options: TraceOptions, host: str
     ) -> None:
-        step, self._variables = _pure_step(program, subgraph, options, host)
-        self._step, self._fetches = step, subgraph.fetches
+        step, self.variables = _pure_step(program, subgraph, options, host)
+        self.traced, self.schedules, self.counters = step, step.context.schedules, step.counters
+        self.feeds, self._fetches = subgraph.feeds, subgraph.fetches
+        self.constants = step.constants(lambda tensor: tensor.size > 1)
         self._has_64_bit_types = _has_64_bit_types(program.module)
-        known = {node.name for node in step.names}
-        for name in options.host_results.keys() - known:
-            hint = suggestion(name, known)
-            raise InputError(f"host_results names {name!r}, which does not run.{hint}")
-        self._constants = step.constants(lambda tensor: tensor.size > 1)
-
-    @property
-    def weights(self) -> dict[str, Array]:
-        """The floating-point variables, and constants of more than one element, by node name."""
-        floats = {name: x for name, x in self._variables.items() if is_float(x)}
-        return floats | self._constants
 
     def __call__(
-        self, *feeds: Any, weights: Mapping[str, Any] | None = None, key: Any = None
-    ) -> tuple[Any, ...]:
-        """Compute the fetches. `weights` replace the model's own; `key` seeds random ops."""
-        step, given = self._step, dict(weights or {})
-        if len(feeds) != len(step.schedule.parameters):
-            expected = ", ".join(map(repr, step.schedule.parameters))
-            raise TypeError(f"expected one argument for each of [{expected}], but got {len(feeds)}")
-        self._check_weights(given)
-        arrays = list(map(_as_feed, step.schedule.parameters, feeds))
-        state = {name: given.get(name, x) for name, x in self._variables.items()}
+        self, feeds: Sequence[Any], own: Mapping[str, Operand], given: Mapping[str, Any], key: Any
+    ) -> tuple[list[Any], dict[str, Any]]:
+        """Compute the fetches, and the entries of the state that change.
+
+        The values that are `given` replace constants, and those of the model's `own` state.
+        """
+        own = dict.fromkeys(self.counters, START) | dict(own)
+        state = {name: given.get(name, x) for name, x in own.items()}
         state[ENTROPY] = None if key is None else jax.random.bits(key, (4,), np.uint32)
-        constants = {name: given.get(name, x) for name, x in self._constants.items()}
-        inputs = Inputs(arrays, state, constants)
-        evaluate = functools.partial(self._evaluate, not isinstance(jnp.zeros(()), jax.core.Tracer))
+        constants = {name: given.get(name, x) for name, x in self.constants.items()}
+        inputs = Inputs(list(map(_as_feed, self.feeds, feeds)), state, constants)
+        evaluate = functools.partial(self._evaluate, not is_staging(), own | self.constants)
+
+        def for_32_bits(inputs: Inputs) -> StepResult:
+            results, changes = evaluate(inputs)
+            return StepResult(list(map(x64.narrowed, results)), jax.tree.map(x64.Wide.of, changes))
+
         if self._has_64_bit_types and not jax.config.jax_enable_x64:
-            fetched, failure = x64.call(lambda xs: jax.tree.map(x64.narrowed, evaluate(xs)), inputs)
+            outcome = x64.call(for_32_bits, inputs)
         else:
-            fetched, failure = evaluate(inputs)
-        callbacks.raise_failure(step.context, failure)
+            outcome = evaluate(inputs)
+        failure = outcome.changes.pop(FAILURE, np.int32(0))
+        fetched, changes = callbacks.unless_failed(self.traced.context, failure, outcome)
         results = (x if x.dtype == object else jnp.asarray(x) for x in fetched)
-        return tuple(next(results) if isinstance(item, Value) else None for item in self._fetches)
+        return [next(results) if isinstance(x, Value) else None for x in self._fetches], changes
 
-    def _check_weights(self, given: Mapping[str, Any]) -> None:
-        own = self.weights if given else {}
-        for name, x in given.items():
-            if name not in own:
-                raise InputError(f"there is no weight {name!r}.{suggestion(name, own)}")
-            if jnp.shape(x) != (shape := own[name].shape):
-                raise InputError(f"the weight {name!r} has the shape {shape}, not {jnp.shape(x)}")
-
-    def _evaluate(self, is_eager: bool, inputs: Inputs) -> tuple[list[Operand], Operand]:
-        """Return the fetched values, and the number of the check that failed."""
-        step = self._step
-        feeds = list(map(_in_own_type, step.schedule.parameters, inputs.feeds))
-        state, constants = ({k: self._weight(k, x) for k, x in xs.items()} for xs in inputs[1:])
+    def _evaluate(self, is_eager: bool, own: Mapping[str, Operand], inputs: Inputs) -> StepResult:
+        feeds = list(map(_in_own_type, self.feeds, inputs.feeds))
+        state, constants = ({k: _like(own.get(k), x) for k, x in xs.items()} for xs in inputs[1:])
         inputs = Inputs(feeds, state, constants)
         try:
-            outcome = self._compiled(inputs)
-            if outcome is None:  # Op by op, whatever the caller has not traced is known.
-                with jax.ensure_compile_time_eval() if is_eager else contextlib.nullcontext():
-                    outcome = step.evaluate(inputs)
+            if (outcome := self._compiled(inputs)) is not None:
+                return outcome
+            # Op by op, whatever the caller has not traced is known.
+            with jax.ensure_compile_time_eval() if is_eager else contextlib.nullcontext():
+                return self.traced.evaluate(inputs)
         except NeedsValueError as error:
-            raise RunError(error.explain("cannot be traced")) from None
-        if written := sorted(outcome.changes.keys() & step.variables.keys()):
-            raise InputError(
-                f"the fetches write the variable {written[0]!r}, but a JAX function is pure"
-            )
-        return outcome.results, outcome.changes.get(FAILURE, np.int32(0))
-
-    def _weight(self, name: str, x: Operand) -> Operand:
-        own = self._variables.get(name, self._constants.get(name))
-        return x if own is None or x is own else jnp.asarray(x, own.dtype)
+            raise UntraceableError(error.explain("cannot be traced")) from None
 
     def _compiled(self, inputs: Inputs) -> StepResult | None:
-        step, operands = self._step, (*inputs.feeds, *inputs.state.values())
+        step, operands = self.traced, (*inputs.feeds, *inputs.state.values())
         has_strings = any(getattr(x, "dtype", None) == np.dtype(object) for x in operands)
         if has_strings or any(value.dtype.kind == "string" for value in step.schedule.results):
             return None
@@ -135,12 +117,21 @@ class JaxFunction:
             return None
 
 
+def _like(own: Operand, x: Any) -> Operand:
+    """Convert the caller's value for a variable or a constant."""
+    if own is None or x is own:
+        return x
+    return as_bytes(x) if own.dtype == object else jnp.asarray(x64.exact(x), own.dtype)
+
+
 def _has_64_bit_types(module: Module) -> bool:
     ops = set(module.ops())
     return any(x64.is_64_bit(dtype.base.numpy) for op in ops for dtype in op.output_dtypes)
 
 
 def _as_feed(value: Value, x: Any) -> Operand:
+    if isinstance(x, Handle):
+        return x
     if value.dtype.kind == "string":
         return as_bytes(x)
     x = x if isinstance(x, jax.Array) else np.asarray(x)

@@ -126,7 +126,7 @@ class TracedStep:
             fixed = tuple(
                 _Fixed(i, x.dtype, x.shape, np.asarray(x).tobytes())
                 for i, x in enumerate(feeds)
-                if (i in self._fixed_feeds or (x.dtype == bool and not x.ndim)) and is_known(x)
+                if is_known(x) and (i in self._fixed_feeds or (x.dtype == bool and not x.ndim))
             )
             taken = {item.position for item in fixed}
             free = [None if i in taken else x for i, x in enumerate(feeds)]

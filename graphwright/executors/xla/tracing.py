@@ -60,6 +60,8 @@ class TraceOptions:
     """The devices for the replicas of TPU clusters, if there are enough."""
     gradients: Mapping[str, StoredGradient] | None = None
     """The model's custom gradients. None if JAX will not differentiate the step."""
+    derives: Callable[[Node], custom_gradients.GradientFunction] | None = None
+    """Asks TensorFlow for a node's gradient, if the model is one of its live functions."""
 
 
 @dataclass
@@ -274,7 +276,7 @@ class Trace:
                 results = _folded(node.op, operands) or lowering(Site(self, node), operands)
             if self.context.options.gradients is None:
                 return results
-            return custom_gradients.attached(self, node, operands, results)
+            return custom_gradients.attached(self, node, operands, results, lowering is None)
         except (Unsupported, *_BAD_OPERANDS) as error:
             if self.condition or self.enclosing:  # The branch may never be taken.
                 raise NeedsValueError(*self.condition.values(), why=str(error)) from None

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+import jax
 import numpy as np
 
 from graphwright.ir import Node
@@ -40,6 +41,7 @@ class NeedsValueError(Exception):
         return f"node {self.node and self.node.name!r} {failure}: {self}"
 
 
+@jax.tree_util.register_static
 @dataclass(frozen=True)
 class Handle:
     """Names a variable or a lookup table. Reading a reference variable needs no op."""

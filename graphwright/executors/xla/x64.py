@@ -7,7 +7,9 @@ results, and each of that primitive's rules turns 64-bit types on again.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from itertools import compress
 from typing import Any, NamedTuple
 
@@ -16,6 +18,7 @@ import numpy as np
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
+from graphwright.executors.xla.derivatives import constant
 from graphwright.executors.xla.values import Operand, Traced
 
 _NARROW = {
@@ -83,38 +86,42 @@ def _filled(values: Sequence[Any], missing: Iterable[Any]) -> list[Any]:
     return [next(supply) if x is None else x for x in values]
 
 
-@jax.tree_util.register_pytree_node_class
-class _Residual(NamedTuple):
-    """A 64-bit array between the forward and the backward pass, where the caller's JAX holds it."""
+@functools.partial(
+    jax.tree_util.register_dataclass, data_fields=["words", "rounded"], meta_fields=["dtype"]
+)
+@dataclass(frozen=True, eq=False)
+class Wide:
+    """A 64-bit array that the caller's JAX holds: a variable, or a residual of the forward pass."""
 
     words: Traced
     rounded: Traced
-    """Carries its tangent, for derivatives of higher order."""
+    """Carries its tangent."""
     dtype: np.dtype[Any]
 
-    def tree_flatten(self) -> tuple[Any, Any]:
-        return (self.words, self.rounded), self.dtype
-
     @classmethod
-    def tree_unflatten(cls, dtype: np.dtype[Any], arrays: Any) -> _Residual:
-        return cls(arrays[0], arrays[1], dtype)
+    def of(cls, x: Operand) -> Any:
+        """Wrap an array if JAX would narrow it."""
+        return cls(as_words(constant(x)), narrowed(x), x.dtype) if is_64_bit(x.dtype) else x
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """That of the array."""
+        return tuple(self.rounded.shape)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        return np.asarray(from_words(np.array(self.words), self.dtype), dtype)
 
 
-def _packed(x: Operand) -> Any:
-    if not isinstance(x, jax.core.Tracer) or not is_64_bit(x.dtype):
-        return x
-    return _Residual(as_words(jax.lax.stop_gradient(x)), narrowed(x), x.dtype)
-
-
-def _unpacked(x: Any) -> Operand:
-    if not isinstance(x, _Residual):
+def exact(x: Any) -> Operand:
+    """Undo `Wide.of`."""
+    if not isinstance(x, Wide):
         return x
     dtype = x.dtype
     if dtype.kind in "iu":
         return from_words(x.words, dtype)
-    exact = jax.custom_jvp(lambda words, _: from_words(words, dtype))
-    exact.defjvp(lambda at, along: (exact(*at), along[1].astype(dtype)))
-    return exact(x.words, x.rounded)
+    joined = jax.custom_jvp(lambda words, _: from_words(words, dtype))
+    joined.defjvp(lambda at, along: (joined(*at), along[1].astype(dtype)))
+    return joined(x.words, x.rounded)
 
 
 def _run(*arrays: Traced, jaxpr: core.ClosedJaxpr) -> Any:
@@ -145,16 +152,18 @@ def _jvp(primals: Sequence[Traced], tangents: Sequence[Any], jaxpr: core.ClosedJ
             return list(compress(results, is_inexact)), results
 
         _, linear, results = jax.linearize(function, *compress(arrays, moves), has_aux=True)
-        return results, jax.tree.map(_packed, linear)
+        return results, jax.tree.map(
+            lambda x: Wide.of(x) if isinstance(x, jax.core.Tracer) else x, linear
+        )
 
     def derivative(linear: Any, *moving: Traced) -> Any:
-        return jax.tree.map(_unpacked, linear, is_leaf=lambda x: type(x) is _Residual)(*moving)
+        return jax.tree.map(exact, linear, is_leaf=lambda x: type(x) is Wide)(*moving)
 
     results, linear = call(forward, *primals)
     slopes = call(derivative, linear, *compress(tangents, moves))
     zeros = (ad.Zero(aval.to_tangent_aval()) for aval in jaxpr.out_avals)
-    exact = [None if flag else zero for zero, flag in zip(zeros, is_inexact, strict=True)]
-    return results, _filled(exact, slopes)
+    fixed = [None if flag else zero for zero, flag in zip(zeros, is_inexact, strict=True)]
+    return results, _filled(fixed, slopes)
 
 
 def _transpose(cotangents: Sequence[Any], *operands: Any, jaxpr: core.ClosedJaxpr) -> Any:

@@ -1,0 +1,131 @@
+"""Reads a concrete function of TensorFlow's as a program, and traces its gradients on demand."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.framework.ops import get_gradient_function
+
+from graphwright.analysis.program import Program
+from graphwright.executors.xla.custom_gradients import GradientFunction, UnusableError
+from graphwright.executors.xla.function import PureStep
+from graphwright.executors.xla.tracing import TraceOptions
+from graphwright.executors.xla.values import Handle, Operand
+from graphwright.formats import linking, loading
+from graphwright.formats.gradients import Returned
+from graphwright.ir import Array, Node, Value
+from graphwright.support.errors import InputError
+
+
+class Variables:
+    """The TensorFlow variables that a callable uses, under names that hold for all its traces."""
+
+    def __init__(self) -> None:
+        self.by_name: dict[str, Any] = {}
+        self._names: dict[int, str] = {}
+
+    def add(self, variable: Any) -> str:
+        """Name a variable of TensorFlow's or Keras's, with a suffix if its own name is taken."""
+        if (key := id(variable.handle)) not in self._names:
+            own = getattr(variable, "path", None) or variable.name.removesuffix(":0")
+            numbered = (f"{own}_{number}" if number else own for number in itertools.count())
+            self._names[key] = name = next(x for x in numbered if x not in self.by_name)
+            self.by_name[name] = variable
+        return self._names[key]
+
+    def read(self, name: str) -> Array:
+        """Copy a variable's current value."""
+        handle, dtype = self.by_name[name].handle, self.by_name[name].dtype
+        with tf.init_scope():  # JAX may be tracing for jax2tf, within a tf.function.
+            return _array(tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype))
+
+
+def _array(tensor: Any) -> Array:
+    return np.asarray(tensor.numpy(), tensor.dtype.as_numpy_dtype)
+
+
+class CapturedFunction:
+    """A concrete function as a step, which is fed its arguments and then what it captures."""
+
+    def __init__(
+        self, function: Any, variables: Variables, options: TraceOptions, host: str
+    ) -> None:
+        self._function, self._variables = function, variables
+        self._options, self._host = options, host
+        graph = function.graph
+        owners = {id(variable.handle): variable for variable in graph.variables}
+        self.captures = [self._captured(x, owners) for x in function.captured_inputs]
+        """Handles, arrays, and for a gradient also tensors of the function that it belongs to."""
+        graph_def = graph.as_graph_def(add_shapes=True)
+        graph_def.node.add(name=(end := graph.unique_name("end")), op="NoOp")
+        graph_def.node[-1].input.extend(f"^{op.name}" for op in graph.control_outputs)
+        program = Program.of(loading.load(graph_def))
+        program.origin, self._module = "the function", program.module
+        fetches = [*(y.name for y in graph.outputs), f"^{end}"]
+        subgraph = program.subgraph((x.name for x in graph.inputs), fetches)
+        options = replace(options, gradients={}, derives=functools.cache(self._gradient))
+        self.step = PureStep(program, subgraph, options, host)
+
+    def _captured(self, tensor: Any, owners: dict[int, Any]) -> Any:
+        if tf.is_symbolic_tensor(tensor):
+            return tensor
+        if id(tensor) in owners:
+            return Handle(self._variables.add(owners[id(tensor)]))
+        if tensor.dtype in (tf.resource, tf.variant):
+            raise InputError(
+                "it captures a table, an iterator or the like, which only TensorFlow can read"
+            )
+        return _array(tensor)
+
+    def variables(self) -> dict[str, Array]:
+        """Read the variables that it captures."""
+        return {x.name: self._variables.read(x.name) for x in self.captures if type(x) is Handle}
+
+    @functools.cached_property
+    def _graphs(self) -> dict[str, Any]:
+        """TensorFlow's graph of each function in the library. That of the main one is under ""."""
+        library = self._function.graph._functions
+        found = {name: getattr(each, "graph", None) for name, each in library.items()}
+        return {"": self._function.graph, **found}
+
+    def _gradient(self, node: Node) -> GradientFunction:
+        """Trace the gradient that TensorFlow has for a node."""
+        owner, _, name = self.step.schedules.names[node].rpartition(":")
+        try:
+            with tf.init_scope():
+                traced, returns = _traced_gradient(self._graphs[owner].get_operation_by_name(name))
+                inner = CapturedFunction(traced, self._variables, self._options, self._host)
+        except Exception as error:  # It is the user's code, and the gradient may never be needed.
+            raise UnusableError(f"its gradient cannot be traced: {error}") from error
+        captures = [self._value(x) if tf.is_tensor(x) else x for x in inner.captures]
+        step = inner.step.traced
+        return GradientFunction(step.context, step.schedule, captures, returns, inner.variables())
+
+    def _value(self, tensor: Any) -> Value:
+        owner = next((name for name, graph in self._graphs.items() if graph is tensor.graph), None)
+        if owner is None:
+            raise UnusableError(f"its gradient reads {tensor.name!r} of another function")
+        if not owner:
+            return linking.find_value(self._module.main, tensor.name)
+        function = self._module.functions[owner]
+        arguments = zip(tensor.graph.inputs, function.arguments, strict=True)
+        argument = next((node.outputs[0] for x, node in arguments if x is tensor), None)
+        return argument or linking.find_value(function.graph, tensor.name)
+
+
+def _traced_gradient(op: Any) -> tuple[Any, Sequence[Returned]]:
+    rule, returns = get_gradient_function(op), list[Returned]()
+
+    def gradient(*arriving: Any) -> list[Operand]:
+        found = tf.nest.flatten(rule(op, *arriving)) if rule else [None] * len(op.inputs)
+        returns[:] = (Returned.NOTHING if dx is None else Returned.TENSOR for dx in found)
+        return [tf.convert_to_tensor(dx) for dx in found if dx is not None]
+
+    specs = (tf.TensorSpec(y.shape, y.dtype) for y in op.outputs)
+    return tf.function(gradient, autograph=False).get_concrete_function(*specs), returns
