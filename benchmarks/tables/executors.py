@@ -6,6 +6,7 @@ import statistics
 import time
 
 import numpy as np
+from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 import graphwright
 from benchmarks import models, running
@@ -15,6 +16,7 @@ from graphwright.executors.xla.function import stablehlo
 from graphwright.formats import loading
 
 ROUNDS, TRAINING_STEPS = 9, 5
+ALSO_SAVED = ("mobilenet_v2", "efficientnet_b0")
 
 
 def seconds(step):
@@ -26,35 +28,49 @@ def seconds(step):
     return time.perf_counter() - start
 
 
-def lowers(case, feeds, fetches):
-    program, shapes = Program.of(loading.load(case.path)), {k: x.shape for k, x in feeds.items()}
+def lowers(path, feeds, fetches):
+    program, shapes = Program.of(loading.load(path)), {k: x.shape for k, x in feeds.items()}
     return ", ".join(p for p in ("cuda", "tpu") if stablehlo(program, shapes, fetches, p)[0])
+
+
+def compare(label, path, theirs, feeds, fetches, init=()):
+    with contextlib.ExitStack() as stack:
+        steps = [theirs]
+        for executor in ("numpy", "xla"):
+            ours = graphwright.Runtime(executor).load(path, initializers=init)
+            steps.append(functools.partial(stack.enter_context(ours).run, feeds, fetches))
+        want, *got = ([np.array(step()) for _ in range(TRAINING_STEPS)] for step in steps)
+        rounds = [list(map(seconds, steps)) for _ in range(ROUNDS)]
+    base, *times = map(statistics.median, zip(*rounds, strict=True))
+    cells = [
+        (f"{own * 1e3:.1f} ms", f"{own / base:.1f}x", f"{running.relative_error(ys, want):.0e}")
+        for own, ys in zip(times, got, strict=True)
+    ]
+    platforms = "" if init else lowers(path, feeds, fetches)
+    row(label, f"{base * 1e3:.1f} ms", *cells[0], *cells[1], platforms)
+
+
+def compare_saved(name, theirs, image):
+    """TensorFlow runs the frozen model: with oneDNN it stalls over its first run of this one."""
+    folder = models.saved_model(name)
+    meta = SavedModel.FromString((folder / "saved_model.pb").read_bytes()).meta_graphs[0]
+    signature = meta.signature_def["serving_default"]
+    feeds = {info.name: image for info in signature.inputs.values()}
+    fetches = [info.name for info in signature.outputs.values()]
+    compare(f"{name}, SavedModel", folder, theirs, feeds, fetches)
 
 
 def run(names):
     heading(
         "Latency", "TensorFlow", "numpy", "Ratio", "Error", "xla", "Ratio", "Error", "Lowers for"
     )
-    for case in (models.case(name) for name in names if name != "training_40_layers"):
-        feeds, init = running.inputs(case), [name for name in case.fetches if name == "init"]
-        fetches = [name for name in case.fetches if name != "init"]
-        with contextlib.ExitStack() as stack:
-            theirs = stack.enter_context(running.session(case.path.read_bytes()))
+    for name in (name for name in names if name != "training_40_layers"):
+        case = models.case(name)
+        feeds, init = running.inputs(case), [fetch for fetch in case.fetches if fetch == "init"]
+        fetches = [fetch for fetch in case.fetches if fetch != "init"]
+        with running.session(case.path.read_bytes()) as theirs:
             theirs.run(init)
-            steps = [functools.partial(theirs.run, fetches, feeds)]
-            for executor in ("numpy", "xla"):
-                ours = graphwright.Runtime(executor).load(case.path, initializers=init)
-                steps.append(functools.partial(stack.enter_context(ours).run, feeds, fetches))
-            want, *got = ([np.array(step()) for _ in range(TRAINING_STEPS)] for step in steps)
-            rounds = [list(map(seconds, steps)) for _ in range(ROUNDS)]
-        base, *times = map(statistics.median, zip(*rounds, strict=True))
-        cells = [
-            (
-                f"{own * 1e3:.1f} ms",
-                f"{own / base:.1f}x",
-                f"{running.relative_error(results, want):.0e}",
-            )
-            for own, results in zip(times, got, strict=True)
-        ]
-        platforms = "" if init else lowers(case, feeds, fetches)
-        row(case.path.stem, f"{base * 1e3:.1f} ms", *cells[0], *cells[1], platforms)
+            step = functools.partial(theirs.run, fetches, feeds)
+            compare(name, case.path, step, feeds, fetches, init)
+            if name in ALSO_SAVED:
+                compare_saved(name, step, *feeds.values())

@@ -1,4 +1,4 @@
-"""Matrix products, convolutions, pooling, fake quantization, and the ops built on them."""
+"""Matrix products, pooling, fake quantization, and the ops built on them."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from jax import lax
 
 from graphwright.executors.xla.arrays import is_float, opaque
 from graphwright.executors.xla.derivatives import constant, straight_through
+from graphwright.executors.xla.lowerings.convolution import pulled_back
 from graphwright.executors.xla.table import LOWERINGS, PRECISION, Site, lowers, share
 from graphwright.executors.xla.values import Ints, Traced
 from graphwright.ir import Array, Node, Op
@@ -61,41 +62,6 @@ def _bias_gradient(at: Site, dy: Traced) -> Traced:
     return dy.sum(others).astype(dy.dtype)
 
 
-@lowers("Conv", "Conv2D", "Conv3D", "DepthwiseConv2dNative")
-def _convolve(at: Site, x: Traced, filters: Traced) -> Traced:
-    op, x = at.op, at.op.channels_last(x)
-    *window, depth, groups, width = op.grouped(filters.shape, x.shape[-1])
-    strides, dilations, _ = zip(*op.dimensions(), strict=True)
-    space = "DHW"[5 - op.rank :]
-    y = lax.conv_general_dilated(
-        x,
-        filters.reshape(*window, depth, groups * width),
-        strides,
-        op.pads(x.shape, window),
-        rhs_dilation=dilations,
-        dimension_numbers=(f"N{space}C", f"{space}IO", f"N{space}C"),
-        feature_group_count=groups,
-        precision=PRECISION,
-    )
-    return op.in_own_format(y)
-
-
-def _pulled_back(linear: Callable[[Traced], Traced], shape: Ints, dy: Traced) -> Traced:
-    return jax.vjp(linear, jnp.zeros_like(dy, shape=shape))[1](dy)[0]
-
-
-@lowers("Conv2DBackpropInput", "Conv3DBackpropInputV2", "DepthwiseConv2dNativeBackpropInput")
-def _convolve_back(at: Site, sizes: Ints, filters: Traced, dy: Traced) -> Traced:
-    if len(sizes) == dy.ndim - 2:
-        sizes = at.op.image_shape(len(dy), sizes, filters.shape[-2])
-    return _pulled_back(lambda x: _convolve(at, x, filters), sizes, dy)
-
-
-@lowers("Conv2DBackpropFilter", "Conv3DBackpropFilterV2", "DepthwiseConv2dNativeBackpropFilter")
-def _filter_gradient(at: Site, x: Traced, sizes: Ints, dy: Traced) -> Traced:
-    return _pulled_back(functools.partial(_convolve, at, x), sizes, dy)
-
-
 def _pooled(at: Site, x: Traced, start: Any, combine: Callable[..., Traced]) -> Traced:
     window, strides = at.op.spatial_window(), (dim.stride for dim in at.op.dimensions())
     pads = [(0, 0), *at.op.pads(x.shape, window), (0, 0)]
@@ -138,7 +104,7 @@ def _max_pool_gradient(at: Site, x: Traced, _: Traced, dy: Traced) -> Traced:
 
 @lowers("AvgPoolGrad", "AvgPool3DGrad")
 def _average_pool_gradient(at: Site, sizes: Ints, dy: Traced) -> Traced:
-    return _pulled_back(functools.partial(_average_pool, at), sizes, dy)
+    return pulled_back(functools.partial(_average_pool, at), sizes, dy)
 
 
 @lowers(*names_of(Fused))
