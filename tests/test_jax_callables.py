@@ -10,26 +10,9 @@ import tensorflow as tf
 
 from graphwright import InputError, RunError, to_jax
 from tests.support.graphs import noise
+from tests.support.pytrees import assert_close, gradient, tape_gradient
 
 X = np.float32([0.3, -1.7, 2.0])
-
-
-def assert_close(found, wanted, tolerance=1e-5):
-    assert jax.tree.structure(found) == jax.tree.structure(wanted)
-    for a, b in zip(jax.tree.leaves(found), jax.tree.leaves(wanted), strict=True):
-        np.testing.assert_allclose(a, b, tolerance, tolerance)
-
-
-def tape_gradient(function, x):
-    x = tf.constant(x)
-    with tf.GradientTape() as tape:
-        tape.watch(x)
-        y = tf.reduce_sum(function(x))
-    return tf.convert_to_tensor(tape.gradient(y, x))
-
-
-def gradient(function):
-    return jax.grad(lambda x: function(x).sum())
 
 
 @jax.tree_util.register_dataclass
@@ -140,14 +123,7 @@ def test_custom_gradients_and_those_of_ops_on_the_host_are_tensorflows():
     found = jax.jit(jax.vmap(gradient(function)))(np.stack([X, -X]))
     assert_close(list(found), [tape_gradient(f, X), tape_gradient(f, -X)])
     second = gradient(gradient(to_jax(tf.math.bessel_i0e)))(X)
-    assert_close(second, tape_gradient(lambda x: tape_gradient_of_tensor(tf.math.bessel_i0e, x), X))
-
-
-def tape_gradient_of_tensor(function, x):
-    with tf.GradientTape() as tape:
-        tape.watch(x)
-        y = function(x)
-    return tape.gradient(y, x)
+    assert_close(second, tape_gradient(lambda x: tape_gradient(tf.math.bessel_i0e, x), X))
 
 
 def test_python_control_flow_on_tensors_is_traced():

@@ -106,7 +106,7 @@ def vector(x: Array) -> tuple[int, ...]:
 def sizes(x: Array) -> tuple[int, ...]:
     """Read a vector of integers that are not negative."""
     found = vector(x)
-    if found and min(found) < 0:
+    if any(size < 0 for size in found):
         raise ShapeError("a size is negative")
     return found
 

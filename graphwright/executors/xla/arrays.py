@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from graphwright.executors.xla import sizes
 from graphwright.executors.xla.values import Ints, NeedsValueError, Operand, Traced
 from graphwright.ir import Array, DType, dtypes
 
@@ -24,13 +25,20 @@ def is_known(x: Operand) -> bool:
     return is_static(x) or (isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer))
 
 
+def is_stated(x: Operand) -> bool:
+    """Whether `known` can give its elements, be they numbers or symbolic sizes."""
+    return is_known(x) or sizes.elements(x) is not None
+
+
 def is_staging() -> bool:
     """Whether JAX is recording ops and not running them, as under `jit`."""
     return isinstance(jax.numpy.zeros(()), jax.core.Tracer)
 
 
 def known(x: Operand) -> Array:
-    """Return a value as a NumPy array, or raise `NeedsValueError`."""
+    """Return a value as a NumPy array, or raise `NeedsValueError`. Symbolic sizes are objects."""
+    if (items := sizes.elements(x)) is not None:
+        return items
     if not is_known(x):
         raise NeedsValueError(x)
     return np.asarray(x)

@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import io_callback
-from jax.extend import core
-from jax.interpreters import batching, mlir
 
-from graphwright.executors.xla import derivatives, staging, x64
-from graphwright.executors.xla.arrays import abstract, is_inexact, is_known, is_static
+from graphwright.executors.xla import derivatives, sizes, staging, x64
+from graphwright.executors.xla.arrays import abstract, is_known, is_static
 from graphwright.executors.xla.table import Site
 from graphwright.executors.xla.values import LazyString, NeedsValueError, Operand, Traced
 from graphwright.ir import Array, Effect, Shape, Tensor, TensorType, dtypes, shapes
@@ -25,9 +22,7 @@ from graphwright.ops.state import VariableGather
 from graphwright.support.errors import RunError
 
 if TYPE_CHECKING:
-    from graphwright.executors.xla.tracing import TraceContext
-
-Results = TypeVar("Results")
+    pass
 
 
 def _send(at: Site, operands: Sequence[Operand]) -> tuple[list[Traced], Callable[..., Operand]]:
@@ -57,52 +52,6 @@ def observe(at: Site, action: Callable[..., None], operands: Sequence[Operand]) 
     jax.debug.callback(callback, *sent, ordered=at.trace.context.options.orders_effects)
 
 
-def unless_failed(context: TraceContext, number: Operand, results: Results) -> Results:
-    """Raise the error of the check with this number, if not 0. Under `jit`, when it runs.
-
-    What `jax.export` makes cannot call the host, so there the results become NaN instead.
-    """
-
-    def report(number: Operand) -> None:
-        if number:
-            raise context.failure(int(number))
-
-    def check(number: Traced) -> None:
-        fail = functools.partial(jax.debug.callback, report, ordered=context.options.orders_effects)
-        jax.lax.cond(number != 0, fail, lambda _: None, number)
-
-    if is_known(number):
-        report(number)
-        return results
-    is_unheard = _check_p.bind(number, jaxpr=jax.make_jaxpr(check)(abstract(np.int32(0))))
-    factor = jnp.where(is_unheard, np.nan, 1)
-    poisoned: Results = jax.tree.map(
-        lambda y: y * factor.astype(y.dtype) if is_inexact(y) else y, results
-    )
-    return poisoned
-
-
-def _check(numbers: Traced, jaxpr: core.ClosedJaxpr) -> Traced:
-    core.jaxpr_as_fun(jaxpr)(numbers.max(initial=0))
-    return jnp.zeros_like(numbers, bool)
-
-
-def _lower_check(context: Any, numbers: Any, jaxpr: core.ClosedJaxpr) -> Any:
-    is_exported = context.module_context.lowering_parameters.for_export
-    check = (lambda x: x != 0) if is_exported else functools.partial(_check, jaxpr=jaxpr)
-    return mlir.lower_fun(check, multiple_results=False)(context, numbers)
-
-
-# A primitive, because only its lowering learns whether the program is exported.
-_check_p = core.Primitive("check")
-_check_p.def_impl(_check)
-_check_p.def_effectful_abstract_eval(
-    lambda x, jaxpr: (x.update(dtype=np.dtype(bool)), jaxpr.effects)
-)
-mlir.register_lowering(_check_p, _lower_check)
-batching.defvectorized(_check_p)
-
-
 def on_host(at: Site, operands: Sequence[Operand]) -> list[Operand]:
     """Run a node on the host: now if its operands are known, else lazily or by a callback."""
     context, node = at.trace.context, at.node
@@ -119,6 +68,8 @@ def on_host(at: Site, operands: Sequence[Operand]) -> list[Operand]:
         return results
     if not context.options.calls_back:
         raise NeedsValueError(*traced, why="it runs on the host, but needs computed values")
+    if any(sizes.are_symbolic(x.shape) for x in traced):
+        raise ValueError("it has no lowering to JAX, and the host takes no symbolic sizes")
     arrays = dict(zip(ports, _call_back(at, operands, ports, is_pure), strict=True))
     return [arrays.get(port, text) for port, text in enumerate(results)]
 
@@ -176,10 +127,10 @@ def _inferred(at: Site, operands: Sequence[Operand]) -> list[staging.Slot] | Non
     return _of_sizes(at, [item.shape for item in each])
 
 
-def _of_sizes(at: Site, sizes: Sequence[Shape | None]) -> list[staging.Slot] | None:
-    pairs = zip(map(shapes.all_ints, sizes), at.op.output_dtypes, strict=False)
+def _of_sizes(at: Site, stated: Sequence[Shape | None]) -> list[staging.Slot] | None:
+    pairs = zip(map(shapes.all_ints, stated), at.op.output_dtypes, strict=False)
     slots = [staging.Slot(size, dtype.numpy) for size, dtype in pairs if size is not None]
-    return slots if len(slots) == len(sizes) else None
+    return slots if len(slots) == len(stated) else None
 
 
 def _sampled(at: Site, operands: Sequence[Operand], is_pure: bool) -> list[staging.Slot]:

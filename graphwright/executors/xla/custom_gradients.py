@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from graphwright.analysis.subgraph import Subgraph
-from graphwright.executors.xla import callbacks, derivatives, staging
+from graphwright.executors.xla import derivatives, failures, staging
 from graphwright.executors.xla.arrays import is_inexact
 from graphwright.executors.xla.schedule import TraceSchedule
 from graphwright.executors.xla.values import (
@@ -135,10 +135,12 @@ class _Backward:
         if any(isinstance(x, Composite) for x in results):
             raise UnusableError("a custom gradient of a list or a string is not supported")
         chosen = [jnp.asarray(x) for x in itertools.compress(inputs, wanted)]
+        axes = staging.varying_axes((chosen, results, self._residuals))
+        chosen = [staging.Slot(x.shape, x.dtype, axes).fit(x) for x in chosen]
         slots = staging.template_of(chosen)
         # JAX calls `backward` when this trace is over, so it must not hold on to tracers.
         residuals, self._residuals = self._residuals, []
-        outputs = staging.template_of(results)
+        outputs = staging.template_of(results := staging.varying_along(axes, results))
         identity = jax.custom_vjp(lambda floats, inputs, residuals: floats)
 
         def backward(residuals: list[Traced], arriving: list[Traced]) -> Any:
@@ -168,7 +170,7 @@ class _Backward:
         variables = {x.name for x in (*leading, *captured) if isinstance(x, Handle)}
         if written := sorted(k for k in variables if trace.state.get(k) is not state.get(k)):
             raise self._error(f"writes the variable {written[0]!r}, but a JAX function is pure")
-        results = iter(callbacks.unless_failed(context, trace.state[FAILURE], tensors))
+        results = iter(failures.unless_failed(context, trace.state[FAILURE], tensors))
         return (list(itertools.islice(results, count)) for count in self._returns)
 
     def _dense(self, tensors: list[Operand], slot: staging.Slot) -> Traced:
@@ -184,7 +186,7 @@ class _Backward:
 
 
 def _no_gradient(y: Operand) -> Operand:
-    return y if isinstance(y, Handle) or y.dtype == object else np.zeros(y.shape, y.dtype)
+    return y if isinstance(y, Handle) or y.dtype == object else jnp.zeros(y.shape, y.dtype)
 
 
 def _source(trace: Trace, value: Value | Operand) -> tuple[TraceSchedule | None, list[Operand]]:

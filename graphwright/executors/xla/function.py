@@ -17,7 +17,7 @@ from graphwright.analysis.subgraph import Subgraph
 from graphwright.executors.interface import MissingOpsError
 from graphwright.executors.placement import cluster_size
 from graphwright.executors.setup import Device, Setup
-from graphwright.executors.xla import callbacks, x64
+from graphwright.executors.xla import failures, x64
 from graphwright.executors.xla.arrays import has_xla_type, is_float, is_known, is_staging
 from graphwright.executors.xla.session import XlaExecutor, XlaSession
 from graphwright.executors.xla.step import Inputs, StepResult, TracedStep
@@ -89,7 +89,7 @@ class PureStep:
         else:
             outcome = evaluate(inputs)
         failure = outcome.changes.pop(FAILURE, np.int32(0))
-        fetched, changes = callbacks.unless_failed(self.traced.context, failure, outcome)
+        fetched, changes = failures.unless_failed(self.traced.context, failure, outcome)
         results = (x if x.dtype == object else jnp.asarray(x) for x in fetched)
         return [next(results) if isinstance(x, Value) else None for x in self._fetches], changes
 

@@ -17,12 +17,13 @@ from graphwright.executors.setup import Device, MemoryStats, Setup
 from graphwright.executors.xla import devices, transfers
 from graphwright.executors.xla.arrays import abstract, has_xla_type, is_known, is_static
 from graphwright.executors.xla.host import HostRunner
+from graphwright.executors.xla.lowerings.lists import NESTING
 from graphwright.executors.xla.multi_device import MultiDeviceStep
 from graphwright.executors.xla.schedule import Schedules, with_whole_clusters
 from graphwright.executors.xla.step import Inputs, StepResult, TracedStep
 from graphwright.executors.xla.tracing import TraceOptions, lowering_of
 from graphwright.executors.xla.values import ENTROPY, FAILURE, START, NeedsValueError, Operand
-from graphwright.ir import Array, Node, Value
+from graphwright.ir import Array, Node, Value, dtypes
 from graphwright.ops.collectives import Collective
 from graphwright.ops.random import Sample
 from graphwright.ops.resource_keys import is_anonymous
@@ -54,7 +55,9 @@ class XlaExecutor(Executor):
 
         def supports(node: Node) -> bool:
             op = node.op
-            if (element := op.attr("element_dtype")) and not has_xla_type(element):
+            element = op.attr("element_dtype")
+            is_tape = element is dtypes.VARIANT and op.name in NESTING
+            if element and not (has_xla_type(element) or is_tape):
                 lists.add(f"{op.name} of {element}")
                 return True
             is_lowered = isinstance(op, Collective) or lowering_of(op) is not None

@@ -16,6 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from graphwright.executors.xla import sizes
 from graphwright.executors.xla.arrays import abstract, is_static
 from graphwright.executors.xla.values import Composite, Handle, NeedsValueError, Operand, Traced
 
@@ -28,6 +29,8 @@ class Slot:
     dtype: np.dtype[Any]
     varying: frozenset[Any] = frozenset()
     """Under `shard_map`, the axes of the mesh along which the array differs."""
+    items: tuple[Any, ...] | None = None
+    """Its elements, if they are symbolic sizes."""
 
     def fit(self, x: Operand) -> Traced:
         """Convert a value to this type. None, for a part that does not exist yet, gives zeros."""
@@ -78,14 +81,33 @@ def _slot(x: Operand) -> Slot:
         return x
     if isinstance(x, Handle) or x.dtype == object:
         raise NeedsValueError(why="a string or a resource depends on a branch or a loop")
-    return Slot(x.shape, x.dtype, _varying(x))
+    items = sizes.elements(x)
+    return Slot(x.shape, x.dtype, _varying(x), None if items is None else tuple(items.flat))
+
+
+def _slot_if_traced(x: Operand) -> Operand:
+    return _slot(x) if isinstance(x, jax.Array) else x
 
 
 def template_of(value: Operand, outer: Collection[int] = ()) -> Operand:
     """Replace each traced array by a slot, unless its id is in `outer`."""
-    return mapped(
-        lambda x: _slot(x) if isinstance(x, jax.Array) and id(x) not in outer else x, value
-    )
+    return mapped(lambda x: x if id(x) in outer else _slot_if_traced(x), value)
+
+
+def varying_axes(value: Operand) -> frozenset[Any]:
+    """Under `shard_map`, find the axes of the mesh along which any part of a value differs."""
+    return frozenset().union(*map(_varying, leaves(value)))
+
+
+def varying_along(axes: frozenset[Any], value: Operand) -> Operand:
+    """Let the traced arrays and the slots of a value differ along these axes of the mesh too."""
+
+    def widened(x: Operand) -> Operand:
+        if isinstance(x, jax.core.Tracer) and not axes <= _varying(x):
+            return filled(slot := widened(_slot(x)), [slot.fit(x)])
+        return replace(x, varying=x.varying | axes) if isinstance(x, Slot) else x
+
+    return mapped(widened, value)
 
 
 def _same(a: Operand, b: Operand) -> bool:
@@ -111,7 +133,7 @@ def joined(a: Operand, b: Operand) -> Operand:
     if _same(a, b):
         return a
     if a is None or b is None:
-        return mapped(_slot, b if a is None else a)
+        return mapped(_slot_if_traced, b if a is None else a)
     is_composite = isinstance(a, Composite) or isinstance(b, Composite)
     if is_composite and (type(a) is not type(b) or _settings(a) != _settings(b)):
         raise NeedsValueError(why="the kind of a value depends on a branch or a loop")
@@ -121,7 +143,7 @@ def joined(a: Operand, b: Operand) -> Operand:
     a, b = _slot(a), _slot(b)
     if a.shape != b.shape:
         raise NeedsValueError(why=f"a shape is {a.shape} or {b.shape}, by the branch or iteration")
-    return replace(a, varying=a.varying | b.varying)
+    return replace(a, varying=a.varying | b.varying, items=a.items if a.items == b.items else None)
 
 
 def carried(template: Operand, value: Operand) -> list[Traced]:
@@ -135,7 +157,13 @@ def carried(template: Operand, value: Operand) -> list[Traced]:
 def filled(template: Operand, arrays: Iterable[Traced]) -> Operand:
     """Put the arrays into the template's slots."""
     supply = iter(arrays)
-    return mapped(lambda x: next(supply) if isinstance(x, Slot) else x, template)
+
+    def fill(x: Operand) -> Operand:
+        if not isinstance(x, Slot):
+            return x
+        return next(supply) if x.items is None else sizes.holding(next(supply), x.items)
+
+    return mapped(fill, template)
 
 
 def eval_template(function: Callable[[Operand], Operand], template: Operand) -> Operand:

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from graphwright.executors.xla.arrays import as_traced, ints, known, opaque
+from graphwright.executors.xla.sizes import are_symbolic
 from graphwright.executors.xla.values import Operand, Traced
 from graphwright.ir import Node
 from graphwright.ops.strict import relaxed
@@ -40,7 +41,7 @@ _CONVERSIONS: dict[Any, Callable[[Operand], Any]] = {
     "Traced": as_traced,
     "Array": known,
     "Ints": ints,
-    "int": lambda x: int(known(x).item()),
+    "int": lambda x: known(x).item(),
 }
 
 
@@ -67,7 +68,7 @@ class Site:
     def within(self, indices: Operand, size: Any) -> Traced:
         """Require `0 <= indices < size`, and make others `NO_ROW`: JAX wraps negative ones."""
         indices = indices.astype(np.int32) if indices.dtype.itemsize < 4 else indices
-        valid = (indices >= 0) & (indices < size)
+        valid = (indices >= 0) & (indices < (jnp.asarray(size) if are_symbolic([size]) else size))
         is_padded = any(value.node.op.name == "Unique" for value in self.node.inputs)
         message = f"an index is not in [0, {size if type(size) is int else 'size'})"
         self.require(valid | (is_padded & (indices == NO_ROW)), message)

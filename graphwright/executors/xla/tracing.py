@@ -15,7 +15,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from graphwright.executors.interface import CancelledError
-from graphwright.executors.xla import callbacks, clusters, custom_gradients, derivatives, staging
+from graphwright.executors.xla import (
+    callbacks,
+    clusters,
+    custom_gradients,
+    derivatives,
+    sizes,
+    staging,
+)
 from graphwright.executors.xla.arrays import is_inexact, is_known, is_static
 from graphwright.executors.xla.host import HostRunner
 from graphwright.executors.xla.schedule import (
@@ -141,12 +148,14 @@ class Trace:
         """One for each graph that is running, innermost last."""
         self.replica: Operand = None
         """Within a TPU cluster, the number of the replica."""
+        self.is_replay = False
+        """Whether a backward pass is recomputing what has run, and has printed, already."""
 
     def fork(self, state: Mapping[str, Operand], *predicates: Operand) -> Trace:
         """Start the trace of a branch or a loop body, which runs where the predicates hold."""
         other = Trace(self.context, state, self.weights)
         other.condition, other.scopes, other.replica = self.condition, self.scopes, self.replica
-        other.enclosing = (*self.enclosing, *predicates)
+        other.enclosing, other.is_replay = (*self.enclosing, *predicates), self.is_replay
         return other
 
     def is_active(self) -> Operand:
@@ -270,6 +279,8 @@ class Trace:
             if self.condition and self.context.options.gradients is not None:
                 operands = list(map(self._gated, operands))
             lowering = lowering_of(node.op)
+            if (symbolic := sizes.folded(node.op, operands)) is not None:
+                return symbolic
             if lowering is None or _has_strings(node):
                 results = callbacks.on_host(Site(self, node), operands)
             else:
@@ -277,6 +288,9 @@ class Trace:
             if self.context.options.gradients is None:
                 return results
             return custom_gradients.attached(self, node, operands, results, lowering is None)
+        except sizes.Undecidable as error:
+            reason = f"it needs a size that is symbolic. {str(error).splitlines()[0]}"
+            raise RunError(self.describe(node, reason)) from error
         except (Unsupported, *_BAD_OPERANDS) as error:
             if self.condition or self.enclosing:  # The branch may never be taken.
                 raise NeedsValueError(*self.condition.values(), why=str(error)) from None

@@ -16,6 +16,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jax.extend import core
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import ad, batching, mlir
 
 from graphwright.executors.xla.derivatives import constant
@@ -112,6 +114,15 @@ class Wide:
         return np.asarray(from_words(np.array(self.words), self.dtype), dtype)
 
 
+jax.export.register_pytree_node_serialization(
+    Wide,
+    serialized_name="graphwright.Wide",
+    serialize_auxdata=lambda fields: fields[0].name.encode(),
+    deserialize_auxdata=lambda name: (np.dtype(name.decode()),),
+    from_children=lambda fields, arrays: Wide(arrays[0], arrays[1], *fields),
+)
+
+
 def exact(x: Any) -> Operand:
     """Undo `Wide.of`."""
     if not isinstance(x, Wide):
@@ -131,6 +142,10 @@ def _run(*arrays: Traced, jaxpr: core.ClosedJaxpr) -> Any:
 
 def _lower(context: Any, *operands: Any, jaxpr: core.ClosedJaxpr) -> Any:
     with jax.enable_x64(True):
+        wide = ir.RankedTensorType.get((), ir.IntegerType.get_signless(64))  # For symbolic sizes.
+        context = context.replace(
+            dim_var_values=[stablehlo.convert(wide, x) for x in context.dim_var_values]
+        )
         return mlir.lower_fun(core.jaxpr_as_fun(jaxpr), multiple_results=True)(context, *operands)
 
 

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import inspect
 import secrets
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -17,7 +17,7 @@ from graphwright.executors.xla.arrays import is_staging
 from graphwright.executors.xla.function import UntraceableError
 from graphwright.executors.xla.interop import eager
 from graphwright.executors.xla.interop.arguments import Arguments, declared_inputs
-from graphwright.executors.xla.interop.capturing import CapturedFunction, Variables
+from graphwright.executors.xla.interop.capturing import CapturedFunction, Capturer, Variables
 from graphwright.executors.xla.interop.interface import Call, JaxFunction
 from graphwright.executors.xla.tracing import TraceOptions
 from graphwright.executors.xla.values import Operand
@@ -120,13 +120,14 @@ class OfCallable(JaxFunction):
         if arguments not in self._traces:
             structures: list[Any] = []
             try:
-                with tf.init_scope():
-                    function = _concrete(
-                        lambda *xs: self._flat(arguments, structures, *xs), arguments
-                    )
-                    for variable in getattr(self._source, "variables", ()):
-                        self._known.add(variable)
-                    captured = CapturedFunction(function, self._known, self._options, self._host)
+                for variable in getattr(self._source, "variables", ()):
+                    self._known.add(variable)
+                capturer = Capturer(
+                    self._known, self._options, self._host, jax.config.jax_enable_x64
+                )
+                captured = capturer.capture(
+                    lambda *xs: self._flat(arguments, structures, *xs), arguments.specs
+                )
                 self._traces[arguments] = _Trace(captured, structures[-1])
             except Exception as error:  # Eager mode will run it, or raise the user's own error.
                 self._traces[arguments] = error
@@ -138,13 +139,6 @@ class OfCallable(JaxFunction):
         leaves, structure = jax.tree.flatten(_plain(self._source(*args, **kwargs)))
         structures.append(structure)
         return list(map(_as_tensor, leaves))
-
-
-def _concrete(function: Callable[..., Any], arguments: Arguments) -> Any:
-    try:
-        return tf.function(function, autograph=False).get_concrete_function(*arguments.specs)
-    except tf.errors.OperatorNotAllowedInGraphError:  # Python's `if` or `for` has met a tensor.
-        return tf.function(function, autograph=True).get_concrete_function(*arguments.specs)
 
 
 def _seed() -> Any:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent import futures
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 import tensorflow as tf
 from tensorflow.python.framework.ops import get_gradient_function
@@ -16,7 +18,7 @@ from graphwright.analysis.program import Program
 from graphwright.executors.xla.custom_gradients import GradientFunction, UnusableError
 from graphwright.executors.xla.function import PureStep
 from graphwright.executors.xla.tracing import TraceOptions
-from graphwright.executors.xla.values import Handle, Operand
+from graphwright.executors.xla.values import Handle
 from graphwright.formats import linking, loading
 from graphwright.formats.gradients import Returned
 from graphwright.ir import Array, Node, Value
@@ -50,14 +52,34 @@ def _array(tensor: Any) -> Array:
     return np.asarray(tensor.numpy(), tensor.dtype.as_numpy_dtype)
 
 
+class Capturer(NamedTuple):
+    """What a function and its gradients share."""
+
+    variables: Variables
+    options: TraceOptions
+    host: str
+    has_64_bits: bool
+    """The caller's setting of JAX, which a function that holds jax2tf depends on."""
+
+    def capture(self, function: Callable[..., Any], specs: Sequence[Any]) -> CapturedFunction:
+        """Trace a function in a thread of its own, where neither JAX nor TensorFlow is tracing."""
+
+        def trace() -> Any:
+            with jax.enable_x64(self.has_64_bits):
+                try:
+                    return tf.function(function, autograph=False).get_concrete_function(*specs)
+                except tf.errors.OperatorNotAllowedInGraphError:  # `if` or `for` has met a tensor.
+                    return tf.function(function, autograph=True).get_concrete_function(*specs)
+
+        with futures.ThreadPoolExecutor(1, "graphwright") as pool:
+            return CapturedFunction(pool.submit(trace).result(), self)
+
+
 class CapturedFunction:
     """A concrete function as a step, which is fed its arguments and then what it captures."""
 
-    def __init__(
-        self, function: Any, variables: Variables, options: TraceOptions, host: str
-    ) -> None:
-        self._function, self._variables = function, variables
-        self._options, self._host = options, host
+    def __init__(self, function: Any, capturer: Capturer) -> None:
+        self._function, self._capturer, self._variables = function, capturer, capturer.variables
         graph = function.graph
         owners = {id(variable.handle): variable for variable in graph.variables}
         self.captures = [self._captured(x, owners) for x in function.captured_inputs]
@@ -69,8 +91,8 @@ class CapturedFunction:
         program.origin, self._module = "the function", program.module
         fetches = [*(y.name for y in graph.outputs), f"^{end}"]
         subgraph = program.subgraph((x.name for x in graph.inputs), fetches)
-        options = replace(options, gradients={}, derives=functools.cache(self._gradient))
-        self.step = PureStep(program, subgraph, options, host)
+        options = replace(capturer.options, gradients={}, derives=functools.cache(self._gradient))
+        self.step = PureStep(program, subgraph, options, capturer.host)
 
     def _captured(self, tensor: Any, owners: dict[int, Any]) -> Any:
         if tf.is_symbolic_tensor(tensor):
@@ -97,10 +119,19 @@ class CapturedFunction:
     def _gradient(self, node: Node) -> GradientFunction:
         """Trace the gradient that TensorFlow has for a node."""
         owner, _, name = self.step.schedules.names[node].rpartition(":")
+        returns: list[Returned] = []
+
+        def gradient(*arriving: Any) -> list[Any]:
+            rule = get_gradient_function(op)
+            found = tf.nest.flatten(rule(op, *arriving)) if rule else [None] * len(op.inputs)
+            returns[:] = (Returned.NOTHING if dx is None else Returned.TENSOR for dx in found)
+            return [tf.convert_to_tensor(dx) for dx in found if dx is not None]
+
         try:
-            with tf.init_scope():
-                traced, returns = _traced_gradient(self._graphs[owner].get_operation_by_name(name))
-                inner = CapturedFunction(traced, self._variables, self._options, self._host)
+            op = self._graphs[owner].get_operation_by_name(name)
+            inner = self._capturer.capture(
+                gradient, [tf.TensorSpec(y.shape, y.dtype) for y in op.outputs]
+            )
         except Exception as error:  # It is the user's code, and the gradient may never be needed.
             raise UnusableError(f"its gradient cannot be traced: {error}") from error
         captures = [self._value(x) if tf.is_tensor(x) else x for x in inner.captures]
@@ -117,15 +148,3 @@ class CapturedFunction:
         arguments = zip(tensor.graph.inputs, function.arguments, strict=True)
         argument = next((node.outputs[0] for x, node in arguments if x is tensor), None)
         return argument or linking.find_value(function.graph, tensor.name)
-
-
-def _traced_gradient(op: Any) -> tuple[Any, Sequence[Returned]]:
-    rule, returns = get_gradient_function(op), list[Returned]()
-
-    def gradient(*arriving: Any) -> list[Operand]:
-        found = tf.nest.flatten(rule(op, *arriving)) if rule else [None] * len(op.inputs)
-        returns[:] = (Returned.NOTHING if dx is None else Returned.TENSOR for dx in found)
-        return [tf.convert_to_tensor(dx) for dx in found if dx is not None]
-
-    specs = (tf.TensorSpec(y.shape, y.dtype) for y in op.outputs)
-    return tf.function(gradient, autograph=False).get_concrete_function(*specs), returns

@@ -1,6 +1,6 @@
 """Calls, branches and loops, and the ops that only pass a value on.
 
-A loop with a known number of iterations is a scan, which JAX can differentiate.
+A loop with a known number of iterations is a scan, whose backward pass needs no replay.
 """
 
 from __future__ import annotations
@@ -16,8 +16,8 @@ import numpy as np
 from jax.experimental import io_callback
 
 from graphwright.analysis.traversal import closure
-from graphwright.executors.xla import derivatives, staging
-from graphwright.executors.xla.arrays import abstract, is_known, is_static
+from graphwright.executors.xla import derivatives, loops, staging
+from graphwright.executors.xla.arrays import abstract, is_known, is_staging, is_static
 from graphwright.executors.xla.lowerings.lists import StackedList
 from graphwright.executors.xla.schedule import Schedules, TraceSchedule
 from graphwright.executors.xla.table import Site, lowers, rows
@@ -170,7 +170,8 @@ def _loop(at: Site, *operands: Operand) -> list[Operand]:
         try:
             if counted:
                 return _scanned(at, values, counted)
-            return _repeated(at, values, _test(at, trace, values))
+            if is_staging():
+                return _repeated(at, values, _test(at, trace, values))
         except NeedsValueError:  # Its shapes may change from one iteration to the next.
             if counted is None or counted.iterations > _MAX_UNROLLED:
                 raise
@@ -191,19 +192,19 @@ def _fixed_point(iterate: Callable[[Operand], Operand], start: Operand) -> Opera
     return start if staging.alike(start, wider) else _fixed_point(iterate, wider)
 
 
+def _with_room(values: list[Operand], iterations: int | None) -> list[Operand]:
+    return [x.with_room(iterations) if isinstance(x, StackedList) else x for x in values]
+
+
 def _scanned(at: Site, values: list[Operand], counted: _TripCount) -> list[Operand]:
     if not counted.iterations:
         return values
-
-    def with_room(x: Operand) -> Operand:
-        grows = isinstance(x, StackedList) and x.grows
-        return x.with_capacity(x.capacity + counted.iterations) if grows else x
 
     def iterate(carry: Operand) -> Operand:
         inner = at.trace.fork(carry[1], np.True_)
         return inner.call(at.op, at["body"], carry[0]), inner.state
 
-    start = list(map(with_room, values)), at.trace.state
+    start = _with_room(values, counted.iterations), at.trace.state
     template = _fixed_point(iterate, start)
 
     def step(arrays: list[Traced], _: None) -> Any:
@@ -215,29 +216,52 @@ def _scanned(at: Site, values: list[Operand], counted: _TripCount) -> list[Opera
 
 
 def _repeated(at: Site, values: list[Operand], goes_on: Operand) -> list[Operand]:
-    trace, is_cancelled = at.trace, at.trace.context.options.is_cancelled
+    trace, options = at.trace, at.trace.context.options
+    start = given = _with_room(values, None), trace.state, jnp.asarray(goes_on & trace.is_active())
+    weights = trace.weights
 
-    def iterate(carry: Operand) -> Operand:
+    def iterate(carry: Operand, is_replay: bool = False) -> Operand:
         inner = trace.fork(carry[1], carry[2])
+        inner.weights, inner.is_replay = weights, is_replay or trace.is_replay
         following = inner.call(at.op, at["body"], carry[0])
         again = _test(at, inner, following) & inner.is_active()
         return following, inner.state, jnp.asarray(again)
 
-    start = values, trace.state, jnp.asarray(goes_on & trace.is_active())
+    def step(arrays: list[Traced], is_replay: bool = False) -> list[Traced]:
+        return staging.carried(template, iterate(staging.filled(template, arrays), is_replay))
+
     template = _fixed_point(iterate, start)
+    if options.gradients is None:
+        arrays = _until_cancelled(options.is_cancelled, step, staging.carried(template, start))
+    else:
+        if axes := template[2].varying:
+            # Shards stop at different times, so no sum over them may fall into the backward loop.
+            start, weights = staging.varying_along(axes, (given, weights))
+            template = staging.varying_along(axes, _fixed_point(iterate, start))
+        replay = functools.partial(step, is_replay=True)
+        arrays = loops.while_loop(
+            operator.itemgetter(-1), step, staging.carried(template, start), replay
+        )
+    uncast = dict(zip(map(id, staging.leaves(start)), staging.leaves(given), strict=True))
+    results, trace.state, _ = staging.mapped(
+        lambda x: uncast.get(id(x), x), staging.filled(template, arrays)
+    )
+    return list(results)
+
+
+def _until_cancelled(
+    is_cancelled: Callable[[], bool] | None, step: Callable[..., list[Traced]], start: list[Traced]
+) -> Any:
+    """Loop while the last array holds. XLA cannot be interrupted, so it asks now and then."""
 
     def is_wanted(number: Traced) -> Any:
-        """XLA cannot be interrupted, so a loop that may never end asks now and then."""
         if is_cancelled is None:
             return True
         ask = functools.partial(io_callback, lambda: not is_cancelled(), abstract(np.True_))
         return jax.lax.cond(number % _ITERATIONS_BETWEEN_POLLS == 0, ask, lambda: True)
 
-    def step(carry: tuple[Traced, Traced, list[Traced]]) -> Any:
-        following = iterate(staging.filled(template, carry[2]))
-        return is_wanted(carry[1] + 1), carry[1] + 1, staging.carried(template, following)
+    def counted(carry: tuple[Traced, Traced, list[Traced]]) -> Any:
+        return is_wanted(carry[1] + 1), carry[1] + 1, step(carry[2])
 
-    first = True, np.int32(0), staging.carried(template, start)
-    *_, arrays = jax.lax.while_loop(lambda carry: carry[0] & carry[2][-1], step, first)
-    results, trace.state, _ = staging.filled(template, arrays)
-    return list(results)
+    first = True, np.int32(0), start
+    return jax.lax.while_loop(lambda carry: carry[0] & carry[2][-1], counted, first)[2]

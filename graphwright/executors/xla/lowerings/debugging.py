@@ -32,6 +32,6 @@ def _check_numerics(at: Site, x: Traced) -> Traced:
 @lowers("Print", "PrintV2")
 def _show(at: Site, *operands: Operand) -> list[Operand]:
     op, runs = at.op, itertools.count()
-    if at.trace.context.options.keeps_effects:
+    if at.trace.context.options.keeps_effects and not at.trace.is_replay:
         callbacks.observe(at, lambda *values: printing.show(op, next(runs), *values), operands)
     return list(operands[: len(op.output_dtypes)])
