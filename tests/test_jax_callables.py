@@ -94,6 +94,14 @@ def test_random_ops_move_on_between_calls_and_under_jit_need_a_key():
         jax.jit(function)()
 
 
+def test_a_generator_is_state():
+    generator = tf.random.Generator.from_state([-5, 2**40, 7], "philox")
+    function = to_jax(lambda _: generator.uniform([3])).traced(0)
+    state, draws = jax.lax.scan(function.stateful, function.state, X)
+    assert_close(list(draws), [generator.uniform([3]) for _ in X])
+    assert [np.asarray(x).tolist() for x in state.values()] == [generator.state.numpy().tolist()]
+
+
 def test_a_keras_model_takes_its_own_keywords():
     model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(4), keras.layers.Dropout(0.5)])
     function, x = to_jax(model), noise(0, 5, 3)

@@ -40,6 +40,10 @@ WITHOUT_A_REFERENCE = {
     *["_MklLayerNorm", "_MklNativeFusedConv2D", "_MklNativeFusedMatMul"],
     SWAP_IN,
     SWAP_OUT,
+    # These are jax2tf's, so JAX is their reference.
+    *["XlaCallModule", "XlaSharding"],
+    # It has a test of its own.
+    "RngReadAndSkip",
     # These compute nothing from a tensor's elements.
     *["_Retval", "FakeParam", "InitializeTableFromTextFileV2"],
     *["CollectiveAssignGroupV2", "CollectiveInitializeCommunicator"],

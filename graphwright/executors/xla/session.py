@@ -17,7 +17,7 @@ from graphwright.executors.setup import Device, MemoryStats, Setup
 from graphwright.executors.xla import devices, transfers
 from graphwright.executors.xla.arrays import abstract, has_xla_type, is_known, is_static
 from graphwright.executors.xla.host import HostRunner
-from graphwright.executors.xla.lowerings.lists import NESTING
+from graphwright.executors.xla.lowerings.tapes import NESTING
 from graphwright.executors.xla.multi_device import MultiDeviceStep
 from graphwright.executors.xla.schedule import Schedules, with_whole_clusters
 from graphwright.executors.xla.step import Inputs, StepResult, TracedStep

@@ -168,6 +168,23 @@ def _pushed_and_popped(x):
     return last, raw.TensorListLength(input_handle=held)
 
 
+def _split_and_joined(x):
+    sizes = {"element_shape": [-1, 2]}
+    even, uneven = (
+        raw.TensorListSplit(tensor=x(2 * x.n + 2, 2), lengths=[k, 2 * x.n + 2 - k], **sizes)
+        for k in (x.n + 1, 2)
+    )
+    changed = raw.TensorListSetItem(input_handle=even, index=1, item=x(7, 2))
+    sizes["element_dtype"] = tf.float32
+    return [
+        *raw.TensorListConcatV2(input_handle=even, leading_dims=np.int64([]), **sizes),
+        *map(
+            tf.stop_gradient, raw.TensorListConcat(input_handle=changed, element_dtype=tf.float32)
+        ),
+        tf.stop_gradient(raw.TensorListGetItem(input_handle=uneven, index=1, **sizes)),
+    ]
+
+
 def _optional(x):
     held = raw.OptionalFromValue(components=[x(x.n)])
     value = raw.OptionalGetValue(optional=held, output_types=[tf.float32], output_shapes=[[x.n]])
@@ -240,6 +257,7 @@ LISTS_AND_FLOW = {
         _stacked(raw.TensorListResize(input_handle=_list(x), size=k)) for k in (0, 4)
     ],
     "TensorListPopBack": _pushed_and_popped,
+    "TensorListSplit": _split_and_joined,
     "Optional": _optional,
     "Switch": _switched,
     "RefSwitch": _switched_reference,

@@ -18,8 +18,8 @@ from jax.experimental import io_callback
 from graphwright.analysis.traversal import closure
 from graphwright.executors.xla import derivatives, loops, staging
 from graphwright.executors.xla.arrays import abstract, is_known, is_staging, is_static
-from graphwright.executors.xla.lowerings.lists import StackedList
 from graphwright.executors.xla.schedule import Schedules, TraceSchedule
+from graphwright.executors.xla.stacked_lists import StackedList
 from graphwright.executors.xla.table import Site, lowers, rows
 from graphwright.executors.xla.tracing import Predicated, Trace, all_of
 from graphwright.executors.xla.values import NeedsValueError, Operand, Traced

@@ -16,7 +16,7 @@ from graphwright.executors.xla.lowerings import indexing, shaping
 from graphwright.executors.xla.table import Site, lowers, rows, share
 from graphwright.executors.xla.values import ENTROPY, START, Handle, Operand, Traced
 from graphwright.ir import Array, shapes
-from graphwright.ops import names_of, random, training
+from graphwright.ops import names_of, philox, random, training
 from graphwright.ops.families import ADD
 from graphwright.ops.state import Variable, VariableGather, VariableScatter
 from graphwright.support.errors import InputError
@@ -160,6 +160,17 @@ def _sample(at: Site, shape: Array, *bounds: Traced) -> Traced:
     drawn, position = at.op.draw_next(jnp.asarray(state.get(name, START)), entropy, shape, *bounds)
     at.trace.write(name, position)
     return drawn
+
+
+@lowers("RngReadAndSkip")
+def _skip(at: Site, variable: Handle, algorithm: Array, count: Traced) -> Traced:
+    """A generator's state is a counter of two 64-bit words, and then a key."""
+    old = jnp.asarray(at.trace.read(variable))
+    stream = random.stream_of(old[2:3], old[:2], algorithm)
+    used = philox.words(count * philox.RESERVED_PER_ELEMENT)
+    words = jnp.concatenate(philox.advanced(stream.counter, used))
+    at.trace.write(variable.name, old.at[:2].set(words.view(old.dtype)))
+    return old[:3]
 
 
 @lowers(*(f"{name}V2" for name in random.STATELESS))
