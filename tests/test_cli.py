@@ -36,17 +36,20 @@ def rows(text):
 
 
 def test_the_table_and_the_report_agree_with_the_files():
-    status, out, err = run("--report", "reports/run.json")
+    status, out, err = run("--report", "reports/run.json", "--verbose")
     assert (status, err) == (0, "")
     sizes = parse(SAMPLE).ByteSize(), Path("out.pb").stat().st_size
-    assert rows(out)[:3] == [["before", "after"], ["nodes", "7", "4"], ["bytes", *map(str, sizes)]]
+    counted = {row[0]: row[1:3] for row in rows(out)}
+    assert counted["size on disk"] == [f"{len(SAMPLE)} B", f"{sizes[1]} B"]
+    assert counted["nodes in the file"] == ["7", "4"]
+    assert counted["bytes of the graph"] == list(map(str, sizes))
     assert out.endswith("note: No fetch was given, so all nodes that nothing uses stay: logits\n")
 
     report = json.loads(Path("reports/run.json").read_text())
     assert (report["bytes_before"], report["bytes_after"]) == sizes
     assert (report["nodes_after"], report["format"], report["feeds"]) == (4, "GraphDef", ["x"])
     passes = [[entry["name"], str(entry["changes"])] for entry in report["passes"]]
-    assert [row[:2] for row in rows(out)[-2 - len(passes) : -2]] == passes
+    assert [row[:2] for row in rows(out)[-3 - len(passes) : -3]] == passes
     folding = next(entry for entry in report["passes"] if entry["name"] == "constfold")
     assert sum(folding["rules"].values()) == folding["changes"] == 1
 

@@ -13,7 +13,7 @@ from graphwright.commands import _running_flags as running_flags
 from graphwright.config.options import Options
 from graphwright.formats import loading, saving
 from graphwright.formats.model import Kind
-from graphwright.tools.report import terminal
+from graphwright.tools.report import closing, terminal
 from graphwright.tools.report.files import SideFiles
 from graphwright.tools.result import optimize_model
 from graphwright.tools.verification import Check
@@ -29,6 +29,7 @@ from graphwright.tools.verification import Check
     "Also write a report: .json, or an .html page that draws the graph.",
 )
 @flags.option("--dump DIR", flags.OUTPUT, "Write the graph after each pass.")
+@click.option("--verbose", is_flag=True, help="Also print each pass's changes and time.")
 @flags.optimization_options
 @flags.grouped(
     "Verification",
@@ -45,6 +46,7 @@ def optimize(
     options: Options,
     report: str | None,
     dump: str | None,
+    verbose: bool,
     verify: bool,
     check: Check,
     server: dict[str, Any] | None,
@@ -84,5 +86,5 @@ def optimize(
             progress("writing")
         with files.reported(result._optimized):
             result.save(output)
-    click.echo(terminal.summary(result.report))
+    click.echo(closing.summary(result.report, verbose))
     terminal.warn(result.report.warnings)

@@ -58,6 +58,7 @@ def export(
         result, notes = _lower(program, ports, options.opset, original)
     report.passes.append(selected)
     report.nodes_after, report.bytes_after = result.node_count, result.size
+    report.disk_bytes_after = result.size
     if options.exact:
         report.warnings.append(
             "--exact holds for the rewrites; ONNX engines round in their own ways"

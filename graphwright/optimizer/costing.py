@@ -3,24 +3,28 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from graphwright.analysis import collectives
+from graphwright.analysis.call_sites import Summaries
 from graphwright.analysis.cost import CostModel, Estimate, Usage
 from graphwright.analysis.reachability import ancestors
 from graphwright.config.options import Options
-from graphwright.formats import graph_def, references
+from graphwright.formats import graph_def, references, startup
 from graphwright.formats.model import Model, Part
-from graphwright.ir import Module, Node, TensorType
+from graphwright.ir import Effect, Function, Module, Node, TensorType, shapes
 from graphwright.ir.sizes import MOST
 from graphwright.ops import OpTable
 from graphwright.ops.collectives import CLUSTER, Communication, CrossReplica
+from graphwright.ops.sources import Const, FunctionBoundary, Placeholder
 from graphwright.optimizer import safety_net
 from graphwright.optimizer.collector import collector_paused
 from graphwright.optimizer.interface import Interface, resolve
-from graphwright.optimizer.outcome import Cost, Report
+from graphwright.optimizer.outcome import Cost, Report, Request
 from graphwright.passes.surgery import names, renaming
 from graphwright.protos.hardware_pb2 import Hardware
+from graphwright.protos.saved_model_pb2 import MetaGraphDef
 from graphwright.support.phrases import listing
 
 
@@ -36,17 +40,25 @@ def defer(report: Report, before: Model, after: Model, options: Options) -> None
     warnings = report.warnings  # The report itself would make a cycle, which keeps both models.
 
     @functools.cache
-    def both() -> tuple[Cost, Cost] | tuple[None, None]:
+    def found() -> tuple[Cost, Cost, Request] | tuple[None, None, None]:
         with collector_paused(), safety_net.under("estimating the costs", warnings):
             pairs = zip(before.parts, after.parts, strict=True)
-            old, new = zip(*(_costs(*pair, options) for pair in pairs), strict=True)
-            return _total(old), _total(new)
-        return None, None
+            old, new, requests = zip(*(_costs(*pair, options) for pair in pairs), strict=True)
+            return _total(old), _total(new), requests[served_part(before)]
+        return None, None, None
 
-    report.defer_costs(lambda: both()[0], lambda: both()[1])
+    report.defer(
+        cost_before=lambda: found()[0], cost_after=lambda: found()[1], request=lambda: found()[2]
+    )
 
 
-def _costs(before: Part, after: Part, options: Options) -> tuple[Cost, Cost]:
+def served_part(model: Model) -> int:
+    """Find the part that a server would load, or else the first."""
+    tags = [list(part.header.meta_info_def.tags) for part in model.parts]
+    return tags.index(["serve"]) if ["serve"] in tags else 0
+
+
+def _costs(before: Part, after: Part, options: Options) -> tuple[Cost, Cost, Request]:
     """The original says what is fed and fetched, in both."""
     ops = OpTable()
     module = graph_def.read(before.graph_bytes, ops)
@@ -56,17 +68,44 @@ def _costs(before: Part, after: Part, options: Options) -> tuple[Cost, Cost]:
     if options.replicas > 1:
         batched = functools.partial(_with_batch, size=options.replicas)
         usage = Usage(usage.results, {k: list(map(batched, v)) for k, v in usage.inputs.items()})
-    original = cost_of(module, usage, options.device)
+    offered = {} if options.fetches else startup.signatures(before.header)
+    key = min(offered, key=lambda name: name != startup.DEFAULT_SIGNATURE, default="")
+    original, old = _estimates(module, usage, before.header, key, options.device)
     renamed = renaming.translation(before.header, options.renames)
     results = [references.node_name(renamed(name)) for name in _fetched(before, usage, options)]
     inputs = {renamed(name): types for name, types in usage.inputs.items()}
     usage = Usage(list(dict.fromkeys(results)), inputs)
-    optimized = cost_of(graph_def.read(after.graph_bytes, OpTable()), usage, options.device)
-    if options.replicas > 1:
-        optimized.assumptions.append(
+    module = graph_def.read(after.graph_bytes, OpTable())
+    optimized, new = _estimates(module, usage, after.header, key, options.device)
+    for cost in (optimized, new.after) if options.replicas > 1 else ():
+        cost.assumptions.append(
             f"All replicas count together, and an unknown batch as {options.replicas}"
         )
-    return original, optimized
+    return original, optimized, replace(new, before=old.before)
+
+
+def _estimates(
+    module: Module, usage: Usage, header: MetaGraphDef, key: str, device: Hardware
+) -> tuple[Cost, Request]:
+    """Estimate all fetches, and one request. The module cannot be used afterwards."""
+    model, keys = CostModel(module, device), dict[str, str]()
+    found = model.estimate_main(usage)
+    whole = cost = _cost(model, found, usage)
+    if key in header.signature_def:
+        inputs, outputs = header.signature_def[key].inputs, header.signature_def[key].outputs
+        keys = {references.node_name(inputs[name].name): name for name in sorted(inputs)}
+        tensors = (name for k in sorted(outputs) for name, _ in references.tensors(outputs[k]))
+        usage = usage._replace(results=list(map(references.node_name, tensors)))
+        cost = _cost(model, found := model.estimate_main(usage), usage)
+    are_fed = (n for n in found.work if n.name in usage.inputs or isinstance(n.op, Placeholder))
+    fed = dict(sorted({keys.get(n.name, n.name): n for n in are_fed if n.outputs}.items()))
+    sizes = {name: shapes.spelled(found.types[n.outputs[0]].shape) for name, n in fed.items()}
+    guessed = [name for name, node in fed.items() if node in found.guessed_inputs]
+    found.guessed_inputs.clear()  # The request names them itself.
+    cost = replace(_total([cost]), assumptions=assumptions(found, most=1))
+    for graph in module.graphs():
+        graph.dispose()
+    return whole, Request(key, sizes, guessed, cost, cost)
 
 
 def _fetched(part: Part, usage: Usage, options: Options) -> list[str]:
@@ -99,10 +138,14 @@ def _communication(estimate: Estimate, usage: Usage) -> tuple[int, int]:
 
 
 def cost_of(module: Module, usage: Usage, device: Hardware) -> Cost:
-    """Estimate one run of a module, which cannot be used afterwards."""
-    found = CostModel(module, device).estimate_main(usage)
+    """Estimate one run of a module."""
+    model = CostModel(module, device)
+    return _cost(model, model.estimate_main(usage), usage)
+
+
+def _cost(model: CostModel, found: Estimate, usage: Usage) -> Cost:
     cost = Cost(
-        device=device.name,
+        device=model.device.name,
         flops=found.total.flops,
         bytes_moved=found.total.bytes_moved,
         peak_bytes=found.peak_bytes,
@@ -110,12 +153,30 @@ def cost_of(module: Module, usage: Usage, device: Hardware) -> Cost:
         parameter_bytes=found.parameter_bytes,
         seconds=found.total.seconds,
         assumptions=assumptions(found),
+        nodes=_running(model.module, found.work),
     )
     if any(isinstance(node.op, Communication) for node in found.work):
         cost.collectives, cost.bytes_communicated = _communication(found, usage)
-    for graph in module.graphs():
-        graph.dispose()
     return cost
+
+
+def does_work(node: Node) -> bool:
+    """Whether a node counts among those that run."""
+    return node.op.effect is not Effect.SOURCE and not isinstance(node.op, Const | FunctionBoundary)
+
+
+def _running(module: Module, needed: Iterable[Node]) -> int:
+    """Count nodes as if all their functions were inlined, so that inlining changes nothing."""
+
+    def count(nodes: Iterable[Node]) -> int:
+        own = list(filter(does_work, nodes))
+        return len(own) + sum(bodies.of(name) or 0 for node in own for name in node.op.functions)
+
+    def count_body(function: Function) -> int:
+        return count(ancestors([*function.results, *function.control_results]))
+
+    bodies = Summaries(module, count_body)
+    return min(MOST, count(needed))
 
 
 def _total(each: Sequence[Cost]) -> Cost:
@@ -131,10 +192,11 @@ def _total(each: Sequence[Cost]) -> Cost:
         assumptions=list(dict.fromkeys(line for cost in each for line in cost.assumptions)),
         collectives=sum(cost.collectives for cost in each),
         bytes_communicated=min(MOST, sum(cost.bytes_communicated for cost in each)),
+        nodes=min(MOST, sum(cost.nodes for cost in each)),
     )
 
 
-def assumptions(estimate: Estimate) -> list[str]:
+def assumptions(estimate: Estimate, most: int = 3) -> list[str]:
     """Say what the estimate had to guess."""
     sentences = {
         "Unknown sizes of {} count as 1; --shape states them": estimate.guessed_inputs,
@@ -142,4 +204,4 @@ def assumptions(estimate: Estimate) -> list[str]:
         "The unknown number of iterations of {} counts as 1": estimate.uncounted_loops,
     }
     named = {text: [node.name for node in nodes] for text, nodes in sentences.items() if nodes}
-    return [text.format(listing(some, 3)) for text, some in named.items()]
+    return [text.format(listing(some, most)) for text, some in named.items()]

@@ -18,13 +18,15 @@ from graphwright.formats.model import Forms, Model, Part
 from graphwright.formats.serving import Endpoints, as_saved_model
 from graphwright.ir import Module
 from graphwright.ir.module import referenced_names
+from graphwright.ops import OpTable
 from graphwright.optimizer import advice, costing, safety_net
 from graphwright.optimizer.attempt import Attempt, CopiesDifferError, Job, PassError, node_count
 from graphwright.optimizer.catalog import CSE, When
 from graphwright.optimizer.collector import collector_paused
-from graphwright.optimizer.outcome import PassReport, Report
+from graphwright.optimizer.outcome import NextStep, PassReport, Report
 from graphwright.optimizer.plan import make_plan
 from graphwright.passes.surgery import selection
+from graphwright.rewrite import Workspace
 from graphwright.rewrite.observing import Observer
 from graphwright.support.errors import OptimizationError, concerning
 
@@ -110,7 +112,7 @@ def optimize(
     deadline = start + timeout / 1000 if timeout > 0 else math.inf
     job = Job(options, plan, deadline, progress, observers, model, is_for_one_file)
     report = Report(model.kind.value, notes=notes, warnings=list(plan.warnings))
-    report.passes = list(map(PassReport, job.pass_names))
+    report.passes, report.target = list(map(PassReport, job.pass_names)), options.target
     result = Optimized(model, report)
     with concerning(model.origin), collector_paused():
         parts = [_optimize_part(part, job, result) for part in model.parts]
@@ -153,6 +155,7 @@ def resume(
     report.nodes_before, report.bytes_before = earlier.nodes_before, earlier.bytes_before
     report.fetches, report.feeds = [*earlier.fetches], [*earlier.feeds]
     report.timed_out, report.seconds = earlier.timed_out, earlier.seconds
+    report.target = options.target
     report.bytes_after = wire.size(result.model.encode(result.model.kind))
     return result
 
@@ -194,8 +197,27 @@ def _optimize_part(part: Part, job: Job, result: Optimized) -> Part:
 
     op_names = (name for graph in module.graphs() for name in referenced_names(graph))
     optimized = part.with_graph(graph_def.write(module), op_names)
-    result.typed.append(TypedModule(module, interface.feeds, interface.fetches))
+    result.typed.append(typed := TypedModule(module, interface.feeds, interface.fetches))
+    if len(result.typed) - 1 == costing.served_part(job.model):
+        _defer_next_steps(report, attempt, typed)
     return optimized
+
+
+def _defer_next_steps(report: Report, attempt: Attempt, typed: TypedModule) -> None:
+    # The report would make a cycle, and the workspace holds every weight that a rule has replaced.
+    warnings, interface, header = report.warnings, attempt.interface, attempt.edited.header
+    kind, own = attempt.job.model.kind, attempt.workspace
+    facts = own.options, own.keep_gradients, own.is_frozen, own.reloadable
+
+    def found() -> list[NextStep]:
+        from graphwright.optimizer.next_steps import Adviser
+
+        with collector_paused(), safety_net.under("choosing the next steps", warnings):
+            workspace = Workspace(typed.module, OpTable(), *facts)
+            return Adviser(workspace, interface, header, kind).best()
+        return []
+
+    report.defer(next_steps=found)
 
 
 def _attempt_until_no_pass_fails(part: Part, job: Job, report: Report) -> Attempt:

@@ -47,6 +47,29 @@ class Cost:
     collectives: int = 0
     bytes_communicated: int = 0
     """The exchanges between devices in one step, and what all devices put into them."""
+    nodes: int = 0
+    """Those that run, but for constants and inputs. A function's count once for each caller."""
+
+
+@dataclass
+class Request:
+    """The estimates for one request to the default signature, or else for all fetches."""
+
+    signature: str
+    shapes: dict[str, str]
+    """Of the inputs, as they were counted."""
+    guessed: list[str]
+    """The inputs with an unknown size, which counts as 1."""
+    before: Cost
+    after: Cost
+
+
+@dataclass
+class NextStep:
+    """Something more to ask for, which would change this model."""
+
+    flags: str
+    gain: str
 
 
 @dataclass
@@ -83,12 +106,16 @@ class Accuracy:
 class _OnFirstUse:
     """A field that may be given a function, which is called when the field is first read."""
 
+    def __init__(self, default: Callable[[], object] | None = None) -> None:
+        self._default = default
+
     def __set_name__(self, owner: type, name: str) -> None:
         self.name = name
 
     def __get__(self, instance: object, owner: type) -> Any:
-        value = None if instance is None else vars(instance)[self.name]
-        if callable(value):
+        if instance is None:
+            return self._default
+        if callable(value := vars(instance)[self.name]):
             value = vars(instance)[self.name] = value()
         return value
 
@@ -121,16 +148,20 @@ class Report:
     """Only a run with samples has it."""
     cost_before: Cost | None = _OnFirstUse()  # type: ignore[assignment]
     cost_after: Cost | None = _OnFirstUse()  # type: ignore[assignment]
+    request: Request | None = _OnFirstUse()  # type: ignore[assignment]
+    next_steps: list[NextStep] = _OnFirstUse(list)  # type: ignore[assignment]
+    target: str = ""
+    disk_bytes_before: int | None = None
+    disk_bytes_after: int | None = None
+    """With variables and assets, which a server may not have. Saving measures the second."""
 
-    def defer_costs(
-        self, before: Callable[[], Cost | None], after: Callable[[], Cost | None]
-    ) -> None:
-        """Have the costs worked out when first read, which callers who want only the model skip."""
-        vars(self).update(cost_before=before, cost_after=after)
+    def defer(self, **fields: Callable[[], object]) -> None:
+        """Have fields worked out when first read, which callers who want only the model skip."""
+        vars(self).update(fields)
 
     def settled(self) -> Report:
-        """Works the deferred costs out, as a failure to do so adds a warning."""
-        self.cost_before, self.cost_after = self.cost_before, self.cost_after
+        """Works the deferred fields out, as a failure to do so adds a warning."""
+        self.__getstate__()
         return self
 
     def __getstate__(self) -> dict[str, Any]:

@@ -32,6 +32,11 @@ class Report(google.protobuf.message.Message):
     COST_AFTER_FIELD_NUMBER: builtins.int
     WEIGHT_ERROR_FIELD_NUMBER: builtins.int
     ACCURACY_FIELD_NUMBER: builtins.int
+    REQUEST_FIELD_NUMBER: builtins.int
+    NEXT_STEPS_FIELD_NUMBER: builtins.int
+    TARGET_FIELD_NUMBER: builtins.int
+    DISK_BYTES_BEFORE_FIELD_NUMBER: builtins.int
+    DISK_BYTES_AFTER_FIELD_NUMBER: builtins.int
     format: builtins.str
     """GraphDef, MetaGraphDef or SavedModel."""
     nodes_before: builtins.int
@@ -42,6 +47,10 @@ class Report(google.protobuf.message.Message):
     timed_out: builtins.bool
     weight_error: builtins.float
     """The most by which store_weights has changed a weight, relative to its norm."""
+    target: builtins.str
+    disk_bytes_before: builtins.int
+    """With variables and assets. A server may not have those, so its client fills these in."""
+    disk_bytes_after: builtins.int
     @property
     def fetches(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     @property
@@ -60,6 +69,10 @@ class Report(google.protobuf.message.Message):
     def accuracy(self) -> global___Accuracy:
         """Only a run with samples has it, so a server's report never does."""
 
+    @property
+    def request(self) -> global___Request: ...
+    @property
+    def next_steps(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___NextStep]: ...
     def __init__(
         self,
         *,
@@ -79,12 +92,96 @@ class Report(google.protobuf.message.Message):
         cost_after: global___Cost | None = ...,
         weight_error: builtins.float | None = ...,
         accuracy: global___Accuracy | None = ...,
+        request: global___Request | None = ...,
+        next_steps: collections.abc.Iterable[global___NextStep] | None = ...,
+        target: builtins.str = ...,
+        disk_bytes_before: builtins.int | None = ...,
+        disk_bytes_after: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_weight_error", b"_weight_error", "accuracy", b"accuracy", "cost_after", b"cost_after", "cost_before", b"cost_before", "weight_error", b"weight_error"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_weight_error", b"_weight_error", "accuracy", b"accuracy", "bytes_after", b"bytes_after", "bytes_before", b"bytes_before", "cost_after", b"cost_after", "cost_before", b"cost_before", "feeds", b"feeds", "fetches", b"fetches", "format", b"format", "nodes_after", b"nodes_after", "nodes_before", b"nodes_before", "notes", b"notes", "passes", b"passes", "seconds", b"seconds", "timed_out", b"timed_out", "warnings", b"warnings", "weight_error", b"weight_error"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_disk_bytes_after", b"_disk_bytes_after", "_disk_bytes_before", b"_disk_bytes_before", "_weight_error", b"_weight_error", "accuracy", b"accuracy", "cost_after", b"cost_after", "cost_before", b"cost_before", "disk_bytes_after", b"disk_bytes_after", "disk_bytes_before", b"disk_bytes_before", "request", b"request", "weight_error", b"weight_error"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_disk_bytes_after", b"_disk_bytes_after", "_disk_bytes_before", b"_disk_bytes_before", "_weight_error", b"_weight_error", "accuracy", b"accuracy", "bytes_after", b"bytes_after", "bytes_before", b"bytes_before", "cost_after", b"cost_after", "cost_before", b"cost_before", "disk_bytes_after", b"disk_bytes_after", "disk_bytes_before", b"disk_bytes_before", "feeds", b"feeds", "fetches", b"fetches", "format", b"format", "next_steps", b"next_steps", "nodes_after", b"nodes_after", "nodes_before", b"nodes_before", "notes", b"notes", "passes", b"passes", "request", b"request", "seconds", b"seconds", "target", b"target", "timed_out", b"timed_out", "warnings", b"warnings", "weight_error", b"weight_error"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_disk_bytes_after", b"_disk_bytes_after"]) -> typing.Literal["disk_bytes_after"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_disk_bytes_before", b"_disk_bytes_before"]) -> typing.Literal["disk_bytes_before"] | None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_weight_error", b"_weight_error"]) -> typing.Literal["weight_error"] | None: ...
 
 global___Report = Report
+
+@typing.final
+class Request(google.protobuf.message.Message):
+    """The estimates for one request to the default signature, or else for all fetches."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class ShapesEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    SIGNATURE_FIELD_NUMBER: builtins.int
+    SHAPES_FIELD_NUMBER: builtins.int
+    GUESSED_FIELD_NUMBER: builtins.int
+    BEFORE_FIELD_NUMBER: builtins.int
+    AFTER_FIELD_NUMBER: builtins.int
+    signature: builtins.str
+    @property
+    def shapes(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """Of the inputs, as they were counted."""
+
+    @property
+    def guessed(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The inputs with an unknown size, which counts as 1."""
+
+    @property
+    def before(self) -> global___Cost: ...
+    @property
+    def after(self) -> global___Cost: ...
+    def __init__(
+        self,
+        *,
+        signature: builtins.str = ...,
+        shapes: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        guessed: collections.abc.Iterable[builtins.str] | None = ...,
+        before: global___Cost | None = ...,
+        after: global___Cost | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["after", b"after", "before", b"before"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["after", b"after", "before", b"before", "guessed", b"guessed", "shapes", b"shapes", "signature", b"signature"]) -> None: ...
+
+global___Request = Request
+
+@typing.final
+class NextStep(google.protobuf.message.Message):
+    """Something more to ask for, which would change this model."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FLAGS_FIELD_NUMBER: builtins.int
+    GAIN_FIELD_NUMBER: builtins.int
+    flags: builtins.str
+    gain: builtins.str
+    def __init__(
+        self,
+        *,
+        flags: builtins.str = ...,
+        gain: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["flags", b"flags", "gain", b"gain"]) -> None: ...
+
+global___NextStep = NextStep
 
 @typing.final
 class Accuracy(google.protobuf.message.Message):
@@ -203,6 +300,7 @@ class Cost(google.protobuf.message.Message):
     ASSUMPTIONS_FIELD_NUMBER: builtins.int
     COLLECTIVES_FIELD_NUMBER: builtins.int
     BYTES_COMMUNICATED_FIELD_NUMBER: builtins.int
+    NODES_FIELD_NUMBER: builtins.int
     device: builtins.str
     flops: builtins.int
     bytes_moved: builtins.int
@@ -214,6 +312,8 @@ class Cost(google.protobuf.message.Message):
     collectives: builtins.int
     """Exchanges between devices in one step, and the bytes that all devices put into them."""
     bytes_communicated: builtins.int
+    nodes: builtins.int
+    """Those that run, but for constants and inputs."""
     @property
     def assumptions(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """What was not known, and how it was counted."""
@@ -231,8 +331,9 @@ class Cost(google.protobuf.message.Message):
         assumptions: collections.abc.Iterable[builtins.str] | None = ...,
         collectives: builtins.int = ...,
         bytes_communicated: builtins.int = ...,
+        nodes: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["assumptions", b"assumptions", "bytes_communicated", b"bytes_communicated", "bytes_moved", b"bytes_moved", "collectives", b"collectives", "device", b"device", "flops", b"flops", "parameter_bytes", b"parameter_bytes", "parameters", b"parameters", "peak_bytes", b"peak_bytes", "seconds", b"seconds"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["assumptions", b"assumptions", "bytes_communicated", b"bytes_communicated", "bytes_moved", b"bytes_moved", "collectives", b"collectives", "device", b"device", "flops", b"flops", "nodes", b"nodes", "parameter_bytes", b"parameter_bytes", "parameters", b"parameters", "peak_bytes", b"peak_bytes", "seconds", b"seconds"]) -> None: ...
 
 global___Cost = Cost
 

@@ -69,6 +69,7 @@ def produce(work_item: WorkItem, target: Path) -> None:
         optimized.report.warnings.append(fit.describe(warmup.FILE))
     if omit_costs:
         optimized.report.cost_before = optimized.report.cost_after = None
+        optimized.report.request = None
     outcome = Outcome(report=messages.report_to_proto(optimized.report))
     outcome.kept_keys.extend(map(os.fsencode, optimized.model.kept_keys or ()))
     try:

@@ -5,15 +5,16 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from graphwright import onnx
 from graphwright.config.options import Options
 from graphwright.config.target import Feature, Target
-from graphwright.formats import object_graph, saving
+from graphwright.formats import footprint, object_graph, saving
 from graphwright.formats.model import Kind, Model
 from graphwright.formats.signature_keys import SignatureKeys
-from graphwright.optimizer import meta
+from graphwright.optimizer import meta, safety_net
 from graphwright.optimizer.collector import collector_paused
 from graphwright.optimizer.outcome import Report
 from graphwright.passes.surgery.duplicate_signatures import without_duplicates
@@ -33,6 +34,9 @@ class Result:
         self._original, self._options = original, options
         optimized.report.warnings += saving.warnings(optimized.model)
         self._optimized = optimized.with_each_model(saving.anchored)
+        with safety_net.under("measuring the files", self.report.warnings):
+            self.report.disk_bytes_before = footprint.of_input(original)
+            self.report.disk_bytes_after = footprint.of(self._model, self.report.bytes_after)
         self._in_use = saving.sources(self._model, options.files)
         keys = SignatureKeys(self._model.parts[0].header)
         named = (options.renames.get(name, name) for name in (*options.fetches, *options.feeds))
@@ -96,6 +100,7 @@ class Result:
             saving.claim_file(Claims(self._in_use), path, "the output")
             if data := self._onnx.save(path):
                 self.report.notes.append(f"The weights are in {data.name}, which must go with it")
+            self.report.disk_bytes_after = self._onnx.size
             return
         model = self._optimized.for_file
         kind = saving.claim_model(Claims(self._in_use), model, path)
@@ -115,6 +120,7 @@ class Result:
 
                 model = model.with_parts([kept_functional(model.parts[0])])
         saving.save(model, path, kind, self.report.warnings.append)
+        self.report.disk_bytes_after = footprint.of_output(model, Path(path), kind)
 
     def _servable(self) -> Model:
         return self._optimized.servable()

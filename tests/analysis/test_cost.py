@@ -15,7 +15,7 @@ from graphwright.formats import graph_def
 from graphwright.ops import OpTable
 from graphwright.optimizer import costing
 from graphwright.service import messages
-from graphwright.tools.report import terminal
+from graphwright.tools.report import closing
 from tests.support.graphs import noise, switch_merge, v1
 
 raw = tf.raw_ops
@@ -216,9 +216,9 @@ def test_every_form_of_the_report_shows_before_and_after():
     content = json.loads(found.to_json())
     flops = [content[key]["flops"] for key in ("cost_before", "cost_after")]
     assert np.allclose(flops, [2 * PRODUCT, PRODUCT], rtol=0.02)
-    lines = [line.split() for line in terminal.summary(found).splitlines()]
-    assert ["estimates", "(t4)"] in lines
-    assert ["FLOPs", "1.06", "M", "532", "k"] in lines
+    lines = [line.split() for line in closing.summary(found).splitlines()]
+    assert ["Estimated", "for", "one", "request", "on", "t4,", "at", "x", "[64,64]"] in lines
+    assert ["FLOPs", "1.06", "M", "532", "k", "-50%"] in lines
 
 
 def test_nothing_is_estimated_until_someone_looks(monkeypatch):

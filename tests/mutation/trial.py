@@ -15,7 +15,7 @@ from graphwright.ops import signatures
 from graphwright.optimizer import safety_net
 from graphwright.protos.graph_pb2 import GraphDef
 from graphwright.tools.inspection import reading
-from graphwright.tools.report import summaries, terminal
+from graphwright.tools.report import closing, summaries
 from tests.mutation.mutations import mutate
 
 _STRICT = {"fail_on_optimizer_errors": True}
@@ -67,7 +67,7 @@ def attempt(path, seed):
             page = Path(scratch, "report.html") if random.random() < 0.02 else None
             result = graphwright.optimize(source, config | _STRICT, report=page, **arguments)
             if random.random() < 0.25:  # The costs take half as long again.
-                terminal.summary(result.report)
+                closing.summary(result.report, verbose=True)
                 result.report.to_json()
         except graphwright.InputError:
             return Outcome(description, is_refused=True)

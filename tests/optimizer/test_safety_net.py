@@ -3,7 +3,7 @@
 import pytest
 
 import graphwright
-from graphwright.optimizer import advice, costing
+from graphwright.optimizer import advice, costing, next_steps
 from graphwright.service import messages
 from graphwright.tools.inspection import reasons
 from graphwright.tools.report import scopes, terminal
@@ -22,9 +22,10 @@ def broken(*_):
     [
         (advice, "notes", "report.json"),
         (advice, "warnings", "report.html"),
-        (costing, "cost_of", "report.json"),
-        (costing, "cost_of", "report.html"),
-        (costing, "cost_of", None),
+        (costing, "assumptions", "report.json"),
+        (costing, "assumptions", "report.html"),
+        (costing, "assumptions", None),
+        (next_steps, "served", "report.json"),
         (reasons, "Explainer", "report.html"),
         (scopes, "fold", "report.html"),
         (terminal, "figures", "report.html"),
@@ -47,7 +48,7 @@ def test_the_command_writes_the_model_and_warns(tmp_path, monkeypatch, owner, na
 
 
 def test_the_services_report_has_the_warning(monkeypatch):
-    monkeypatch.setattr(costing, "cost_of", broken)
+    monkeypatch.setattr(costing, "assumptions", broken)
     message = messages.report_to_proto(graphwright.optimize(BINARY).report)
     assert not message.HasField("cost_after")
     assert [line.partition(" failed")[0] for line in message.warnings] == ["estimating the costs"]

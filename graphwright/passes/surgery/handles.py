@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from typing import Any, NamedTuple, TypeAlias
 
 from graphwright.analysis.call_sites import Summaries, first_argument
@@ -61,12 +62,12 @@ class HandleTracker:
     def __init__(self, module: Module) -> None:
         self._summaries = Summaries(module, self._summarize)
 
-    def follow(self, variable: Value) -> Uses:
+    def follow(self, variable: Value, among: Container[Node] | None = None) -> Uses:
         """Find a variable's aliases, up to the first node that does more than read it."""
         aliases = [variable]
         try:
             for value in aliases:
-                for user in value.users:
+                for user in (user for user in value.users if among is None or user in among):
                     for position in (i for i, each in enumerate(user.inputs) if each is value):
                         aliases += (user.outputs[i] for i in self.passed_on(user, position))
         except _EscapeError as error:

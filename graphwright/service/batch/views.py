@@ -12,10 +12,11 @@ from typing import Any
 
 from graphwright.service.batch.planning import BatchJob
 from graphwright.service.batch.work import JobOutcome, Status
-from graphwright.support.phrases import listing
+from graphwright.support.phrases import listing, scaled
 from graphwright.tools.report.terminal import printable, table
 
 FORMAT_VERSION = 1
+_SIDES = "before", "after"
 
 
 class BatchDisplay:
@@ -62,13 +63,13 @@ class BatchDisplay:
 
     def results(self, outcomes: Sequence[JobOutcome], seconds: float) -> str:
         """Formats the closing table."""
-        rows = [("output", "status", "nodes", "bytes", "time")]
+        rows = [("output", "status", "nodes run", "on disk", "time")]
         for job, outcome in zip(self._jobs, outcomes, strict=True):
-            report = _report(outcome)
-            nodes, size = (
-                f"{report[f'{what}_before']:,} -> {report[f'{what}_after']:,}" if report else ""
-                for what in ("nodes", "bytes")
-            )
+            report = _report(outcome) or {}
+            request = report.get("request")
+            nodes = " -> ".join(f"{request[side]['nodes']:,}" for side in _SIDES) if request else ""
+            sizes = filter(None, (report.get(f"disk_bytes_{side}") for side in _SIDES))
+            size = " -> ".join(scaled(each, "B") for each in sizes)
             time = f"{outcome.seconds:.2f} s"
             rows.append((self._path(job.output), outcome.status, nodes, size, time))
         tally = _tally(Counter(outcome.status for outcome in outcomes))

@@ -95,7 +95,7 @@ class SideFiles:
             staged.write_text(self._content(optimized), encoding="utf-8")
             remarks = [*report.notes, *report.warnings]
             yield
-            if remarks != [*report.notes, *report.warnings]:
+            if remarks != [*report.notes, *report.warnings] or not self._is_page:
                 staged.write_text(self._content(optimized), encoding="utf-8")
 
     def _content(self, optimized: Optimized) -> str:

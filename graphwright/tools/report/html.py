@@ -24,7 +24,7 @@ from graphwright.optimizer.outcome import Accuracy, Report
 from graphwright.support.phrases import scaled
 from graphwright.tools.inspection import difference, reading
 from graphwright.tools.inspection.history import History, PartHistory
-from graphwright.tools.report import scopes, terminal
+from graphwright.tools.report import closing, scopes, terminal
 from graphwright.tools.report.scopes import Item, View
 
 _PAGE = Path(__file__).with_name("page")
@@ -40,7 +40,7 @@ def render(report: Report, before: Model, after: Model, history: History | None)
         history = None
     with collector_paused(), safety_net.under("drawing the page", report.warnings):
         return _full_page(_Content(report.settled(), before, after, history).as_data())
-    summary = terminal.summary(report)
+    summary = closing.summary(report)
     warnings = (f"warning: {terminal.printable(line)}" for line in report.warnings)
     return _PLAIN_PAGE.format(html.escape("\n".join([summary, *warnings])))
 

@@ -6,9 +6,9 @@ import contextlib
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from graphwright.optimizer import custom, rule_index, safety_net
+from graphwright.optimizer import custom, rule_index
 from graphwright.optimizer.catalog import BUILTINS
-from graphwright.optimizer.outcome import Accuracy, Cost, OutputError, Report
+from graphwright.optimizer.outcome import Accuracy, Cost, OutputError
 from graphwright.optimizer.plan import Plan
 from graphwright.support.phrases import Step, listing, scaled
 
@@ -59,42 +59,6 @@ def progress() -> Iterator[Callable[[str], None]]:
             display.update(task, description=printable(step), completed=done, total=total)
 
         yield show
-
-
-def summary(report: Report) -> str:
-    """Formats what a run did. Print the report's warnings after this, as it may add to them."""
-    with safety_net.under("writing the summary", report.warnings):
-        return _summary(report)
-    return ""
-
-
-def _summary(report: Report) -> str:
-    sizes = [
-        ("", "before", "after"),
-        ("nodes", f"{report.nodes_before:,}", f"{report.nodes_after:,}"),
-        ("bytes", f"{report.bytes_before:,}", f"{report.bytes_after:,}"),
-    ]
-    notes = list(report.notes)
-    if (before := report.cost_before) and (after := report.cost_after):
-        sizes += [("", "", ""), (f"estimates ({after.device})", "", "")]
-        sizes += [(label, was, figures(after)[label]) for label, was in figures(before).items()]
-        if before.collectives or after.collectives:
-            counts = f"{before.collectives:,}", f"{after.collectives:,}"
-            sizes.append(("collectives in a step", *counts))
-            sent = (scaled(cost.bytes_communicated, "B") for cost in (before, after))
-            sizes.append(("bytes communicated", next(sent), next(sent)))
-        notes += [f"In the estimates: {line}" for line in after.assumptions]
-    passes = [
-        (entry.name, "failed" if entry.error else f"{entry.changes:,}", duration(entry.seconds))
-        for entry in report.passes
-    ]
-    total = f"{sum(entry.changes for entry in report.passes):,}"
-    passes.append(("total, with reading", total, duration(report.seconds)))
-    rows = [*sizes, ("", "", ""), ("pass", "changes", "time"), *passes]
-    lines = [table(rows, "<>>"), *(f"note: {printable(n)}" for n in notes)]
-    if report.accuracy:
-        lines += "", joined(accuracy_lines(report.accuracy))
-    return "\n".join(lines)
 
 
 def accuracy_lines(accuracy: Accuracy) -> list[str]:

@@ -50,7 +50,7 @@ def test_outputs_are_those_of_the_optimize_command(store):
     assert summary["format_version"] == 1
     assert summary["counts"] == {"done": 3, "skipped": 0, "partial": 0, "failed": 0}
     assert summary["jobs"][0]["report"]["nodes_after"] == 3
-    assert run.stdout.splitlines()[1].split()[:5] == ["out/a.pb", "done", "6", "->", "3"]
+    assert run.stdout.splitlines()[1].split()[:5] == ["out/a.pb", "done", "3", "->", "1"]
     assert "[3/3] done" in run.stderr
 
 
