@@ -146,7 +146,8 @@ def _sampled(at: Site, operands: Sequence[Operand], is_pure: bool) -> list[stagi
             return [staging.Slot(x.shape, x.dtype) for x in results]
         except (RunError, ValueError):
             pass
-    if stated := _of_sizes(at, [shape.dims for shape in at["_output_shapes"] or ()]):
+    live = at.trace.context.options.live
+    if live and (stated := _of_sizes(at, live.result_shapes(at.node))):
         return stated
     raise NeedsValueError(why="the shapes of its results are not known: give `host_results`")
 

@@ -65,7 +65,7 @@ def attached(
     op, module, options = node.op, trace.context.schedules.module, trace.context.options
     name, known = override(op), options.gradients or {}
     library = module.gradients.get(op.callee.name) if isinstance(op, Call) else None
-    if not (name or library or (is_on_host and options.derives)):
+    if not (name or library or (is_on_host and options.live)):
         return results
     # The gradient of a handle is that of its variable.
     inputs = [trace.state.get(x.name) if isinstance(x, Handle) else x for x in operands]
@@ -77,8 +77,8 @@ def attached(
             return _passed_through(inputs[0], results[0])
         if library and not name:
             function, leading = _stored(trace, node, StoredGradient(library)), operands
-        elif options.derives:
-            function, leading = options.derives(node), ()
+        elif options.live:
+            function, leading = options.live.gradient(node), ()
         elif name and name in known:
             function, leading = _stored(trace, node, known[name]), ()
         else:

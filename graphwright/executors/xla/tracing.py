@@ -8,7 +8,7 @@ import itertools
 import operator
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -35,7 +35,7 @@ from graphwright.executors.xla.schedule import (
 from graphwright.executors.xla.table import LOWERINGS, Lowering, Site
 from graphwright.executors.xla.values import FAILURE, Handle, NeedsValueError, Operand
 from graphwright.formats.gradients import StoredGradient
-from graphwright.ir import Effect, FunctionRef, Graph, Node, Op, Unsupported, Value
+from graphwright.ir import Effect, FunctionRef, Graph, Node, Op, Shape, Unsupported, Value
 from graphwright.ops.control_flow import DirectCall, Merge
 from graphwright.ops.sources import Identity, IdentityN
 from graphwright.support.errors import RunError
@@ -47,6 +47,16 @@ _BAD_OPERANDS = (ValueError, TypeError, IndexError, ArithmeticError, NotImplemen
 Condition: TypeAlias = Mapping[tuple[int, int], Operand]
 """Traced predicates that all hold where a value is alive. The key is the id of a Switch's selector
 and one of its outputs. A value that is dead for certain has None for a condition."""
+
+
+class LiveGraph(Protocol):
+    """What TensorFlow can tell of the nodes, if the model is one of its functions in memory."""
+
+    def gradient(self, node: Node) -> custom_gradients.GradientFunction:
+        """Trace a node's gradient."""
+
+    def result_shapes(self, node: Node) -> list[Shape | None]:
+        """Give the shapes that it has inferred, or been told."""
 
 
 @dataclass(frozen=True)
@@ -67,8 +77,7 @@ class TraceOptions:
     """The devices for the replicas of TPU clusters, if there are enough."""
     gradients: Mapping[str, StoredGradient] | None = None
     """The model's custom gradients. None if JAX will not differentiate the step."""
-    derives: Callable[[Node], custom_gradients.GradientFunction] | None = None
-    """Asks TensorFlow for a node's gradient, if the model is one of its live functions."""
+    live: LiveGraph | None = None
 
 
 @dataclass

@@ -12,6 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from graphwright.executors.xla.arrays import is_known
+from graphwright.executors.xla.interop.interface import require_shape
 
 
 def declared_inputs(source: Any) -> inspect.BoundArguments | None:
@@ -97,7 +98,7 @@ def _by_path(declared: inspect.BoundArguments | None) -> dict[str, Any]:
 
 
 def _is_array(x: Any, keeps_numbers: bool) -> bool:
-    if type(x) in (bool, int, float, complex):
+    if type(x) in (int, float, complex):
         return not keeps_numbers
     return hasattr(x, "shape") and hasattr(x, "dtype") and not isinstance(x, type)
 
@@ -108,6 +109,11 @@ def _spec(x: Any, declared: Any) -> Any:
         return x
     shape = [size if isinstance(size, int) else None for size in x.shape]
     if isinstance(declared, tf.TensorSpec):
+        require_shape(
+            declared.name or "an argument",
+            x,
+            None if declared.shape.rank is None else tuple(declared.shape),
+        )
         return tf.TensorSpec(shape, declared.dtype)
     is_text = np.dtype(x.dtype).kind in "OSU"
     return tf.TensorSpec(shape, tf.string if is_text else jax.dtypes.canonicalize_dtype(x.dtype))

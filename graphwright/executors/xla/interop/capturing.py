@@ -21,7 +21,7 @@ from graphwright.executors.xla.tracing import TraceOptions
 from graphwright.executors.xla.values import Handle
 from graphwright.formats import linking, loading
 from graphwright.formats.gradients import Returned
-from graphwright.ir import Array, Node, Value
+from graphwright.ir import Array, Node, Shape, Value
 from graphwright.support.errors import InputError
 
 
@@ -34,7 +34,7 @@ class Variables:
 
     def add(self, variable: Any) -> str:
         """Name a variable of TensorFlow's or Keras's, with a suffix if its own name is taken."""
-        if (key := id(variable.handle)) not in self._names:
+        if (key := id(_handle(variable))) not in self._names:
             own = getattr(variable, "path", None) or variable.name.removesuffix(":0")
             numbered = (f"{own}_{number}" if number else own for number in itertools.count())
             self._names[key] = name = next(x for x in numbered if x not in self.by_name)
@@ -42,14 +42,21 @@ class Variables:
         return self._names[key]
 
     def read(self, name: str) -> Array:
-        """Copy a variable's current value."""
-        handle, dtype = self.by_name[name].handle, self.by_name[name].dtype
+        """Give a variable's current value."""
+        handle, dtype = _handle(self.by_name[name]), self.by_name[name].dtype
         with tf.init_scope():  # JAX may be tracing for jax2tf, within a tf.function.
             return _array(tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype))
 
 
+def _handle(variable: Any) -> Any:
+    """Keras wraps its variables. Outside a strategy, the first copy of a mirrored one is read."""
+    inner = variable if isinstance(variable, tf.Variable) else variable.value
+    return getattr(inner, "values", [inner])[0].handle
+
+
 def _array(tensor: Any) -> Array:
-    return np.asarray(tensor.numpy(), tensor.dtype.as_numpy_dtype)
+    """TensorFlow writes to no buffer that is shared, so this need not copy it as `numpy` does."""
+    return np.asarray(tensor._numpy(), tensor.dtype.as_numpy_dtype)
 
 
 class Capturer(NamedTuple):
@@ -81,17 +88,18 @@ class CapturedFunction:
     def __init__(self, function: Any, capturer: Capturer) -> None:
         self._function, self._capturer, self._variables = function, capturer, capturer.variables
         graph = function.graph
-        owners = {id(variable.handle): variable for variable in graph.variables}
+        owners = {id(_handle(variable)): variable for variable in graph.variables}
         self.captures = [self._captured(x, owners) for x in function.captured_inputs]
         """Handles, arrays, and for a gradient also tensors of the function that it belongs to."""
-        graph_def = graph.as_graph_def(add_shapes=True)
+        graph_def = graph.as_graph_def()
         graph_def.node.add(name=(end := graph.unique_name("end")), op="NoOp")
         graph_def.node[-1].input.extend(f"^{op.name}" for op in graph.control_outputs)
         program = Program.of(loading.load(graph_def))
         program.origin, self._module = "the function", program.module
         fetches = [*(y.name for y in graph.outputs), f"^{end}"]
         subgraph = program.subgraph((x.name for x in graph.inputs), fetches)
-        options = replace(capturer.options, gradients={}, derives=functools.cache(self._gradient))
+        options = replace(capturer.options, gradients={}, live=self)
+        self._gradients: dict[Node, GradientFunction] = {}
         self.step = PureStep(program, subgraph, options, capturer.host)
 
     def _captured(self, tensor: Any, owners: dict[int, Any]) -> Any:
@@ -116,19 +124,39 @@ class CapturedFunction:
         found = {name: getattr(each, "graph", None) for name, each in library.items()}
         return {"": self._function.graph, **found}
 
-    def _gradient(self, node: Node) -> GradientFunction:
-        """Trace the gradient that TensorFlow has for a node."""
+    def _operation(self, node: Node) -> Any:
         owner, _, name = self.step.schedules.names[node].rpartition(":")
+        return self._graphs[owner].get_operation_by_name(name)
+
+    def result_shapes(self, node: Node) -> list[Shape | None]:
+        """Give the shapes that TensorFlow has inferred, or been told."""
+        found = (y.shape for y in self._operation(node).outputs)
+        return [None if shape.rank is None else tuple(shape) for shape in found]
+
+    def gradient(self, node: Node) -> GradientFunction:
+        """Trace the gradient that TensorFlow has for a node, once."""
+        if node not in self._gradients:
+            self._gradients[node] = self._gradient(node)
+        return self._gradients[node]
+
+    def _gradient(self, node: Node) -> GradientFunction:
         returns: list[Returned] = []
 
         def gradient(*arriving: Any) -> list[Any]:
             rule = get_gradient_function(op)
             found = tf.nest.flatten(rule(op, *arriving)) if rule else [None] * len(op.inputs)
             returns[:] = (Returned.NOTHING if dx is None else Returned.TENSOR for dx in found)
-            return [tf.convert_to_tensor(dx) for dx in found if dx is not None]
+            pairs = [
+                (tf.convert_to_tensor(dx), x)
+                for dx, x in zip(found, op.inputs, strict=True)
+                if dx is not None
+            ]
+            for dx, x in pairs:
+                dx.set_shape(x.shape)
+            return [dx for dx, _ in pairs]
 
         try:
-            op = self._graphs[owner].get_operation_by_name(name)
+            op = self._operation(node)
             inner = self._capturer.capture(
                 gradient, [tf.TensorSpec(y.shape, y.dtype) for y in op.outputs]
             )

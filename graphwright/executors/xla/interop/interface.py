@@ -13,6 +13,7 @@ from graphwright.executors.xla import x64
 from graphwright.executors.xla.arrays import is_float
 from graphwright.executors.xla.function import PureStep
 from graphwright.executors.xla.values import START, Operand
+from graphwright.ir import Shape, shapes
 from graphwright.support.errors import InputError, suggestion
 
 
@@ -94,3 +95,13 @@ def _check(what: str, given: Mapping[str, Any], own: Mapping[str, Operand]) -> N
             raise InputError(f"there is no {what} {name!r}.{suggestion(name, own)}")
         if np.shape(x) != (shape := own[name].shape):
             raise InputError(f"the {what} {name!r} has the shape {shape}, not {np.shape(x)}")
+
+
+def require_shape(name: str, x: Any, stated: Shape | None) -> None:
+    """Refuse an argument of another shape than the model was traced for, and may have folded."""
+    found = np.shape(x)
+    pairs = zip(stated or (), found, strict=False)
+    if stated is not None and (
+        len(stated) != len(found) or any(a not in (None, b) for a, b in pairs)
+    ):
+        raise InputError(f"{name} must have the shape {shapes.spelled(stated)}, not {found}")

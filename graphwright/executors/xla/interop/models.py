@@ -8,10 +8,10 @@ from typing import Any
 
 from graphwright.analysis.program import Program
 from graphwright.executors.xla.function import PureStep
-from graphwright.executors.xla.interop.interface import Call, JaxFunction
+from graphwright.executors.xla.interop.interface import Call, JaxFunction, require_shape
 from graphwright.executors.xla.tracing import TraceOptions
 from graphwright.executors.xla.values import Operand
-from graphwright.formats import startup
+from graphwright.formats import references, startup
 from graphwright.formats.signature_keys import INPUT, OUTPUT
 from graphwright.support.errors import InputError, concerning, suggestion
 from graphwright.support.phrases import listing
@@ -78,6 +78,7 @@ class OfSignature(OfFetches):
         self._parameters, self._outputs = sorted(inputs), sorted(outputs)
         if parts := [key for side in (inputs, outputs) for key in side if not side[key].name]:
             raise InputError(f"{parts[0]!r} is made of several tensors, so give feeds and fetches")
+        self._shapes = {key: references.tensors(info)[0][1].dims for key, info in inputs.items()}
         feeds = [inputs[key].name for key in self._parameters]
         super().__init__(
             program, feeds, [outputs[key].name for key in self._outputs], options, host
@@ -96,5 +97,7 @@ class OfSignature(OfFetches):
             raise TypeError(f"the signature has no input {key!r}.{hint}")
         if missing := [key for key in keys if key not in given]:
             raise TypeError(f"these inputs need a value: {listing(missing, 10)}")
+        for key, stated in self._shapes.items():
+            require_shape(key, given[key], stated)
         call = super()._bind([given[key] for key in keys], {})
         return call._replace(structured=lambda ys: dict(zip(self._outputs, ys, strict=True)))
