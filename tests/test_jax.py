@@ -164,18 +164,18 @@ def test_an_assertion_fails_also_under_jit():
         jax.block_until_ready(jax.jit(function)(-x))
 
 
-def _inverted():
-    return tf.linalg.inv(feed("x", [[2, 1], [0, 4]]), name="inverse") + 1
+def _root():
+    return tf.linalg.sqrtm(feed("x", [[2, 1], [0, 4]])) + 1
 
 
 def test_an_op_without_a_lowering_runs_on_the_host():
-    function, (x,), network = converted(_inverted, host="tensorflow")
+    function, (x,), network = converted(_root, host="tensorflow")
     assert_agree([np.array(jax.jit(function)(x)[0])], network.run()[:1])
     assert jax.vmap(function)(np.stack([x, 2 * x]))[0].shape == (2, 2, 2)
     with pytest.raises(RunError, match="runs on the host, so it has no gradient"):
         jax.grad(lambda x: function(x)[0].sum())(x)
-    with pytest.raises(InputError, match="lacks these ops: MatrixInverse"):
-        converted(_inverted)
+    with pytest.raises(InputError, match="lacks these ops: MatrixSquareRoot"):
+        converted(_root)
 
 
 def test_the_result_of_a_host_op_is_declared_and_checked():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -16,7 +17,7 @@ from graphwright.ir.symbols import Symbolic
 from graphwright.ir.traits import CLEAR, DENY, DIVISOR, EDGE, INFER, SMOOTH, STEP, THRESHOLD, Ports
 from graphwright.ops import numeric
 from graphwright.ops.elementwise import POLE, Binary, Row, overflowing
-from graphwright.ops.families import Summation
+from graphwright.ops.families import KeepsShape, Summation
 from graphwright.ops.numeric import (
     BOOL,
     COMPLEX,
@@ -318,6 +319,17 @@ Equality.define(
     Equal=Row(np.equal, READABLE, READABLE, commutative=True, negation="NotEqual"),
     NotEqual=Row(np.not_equal, READABLE, READABLE, commutative=True, negation="Equal"),
 )
+
+
+@register()
+class AccumulateNV2(KeepsShape):
+    """An AddN that TensorFlow rewrites before it runs a graph."""
+
+    conditioning = SMOOTH
+
+    def run(self, *terms: Array) -> Computed:
+        functools.reduce(shapes.merge_shapes, [x.shape for x in terms], self.attr("shape").dims)
+        return functools.reduce(operator.add, terms)
 
 
 @register()

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from graphwright.ir import Array, Computed, Inferred, Op, Unsupported, shapes
+from graphwright.ir import Array, Computed, Inferred, Op, shapes
 from graphwright.ir.shapes import Shape, ShapeError, TensorType
 from graphwright.ops import indices
-from graphwright.ops.registry import derive, register
+from graphwright.ops.families import KeepsShape
+from graphwright.ops.numeric import namespace
+from graphwright.ops.registry import register
 
 
 @register()
@@ -40,46 +44,127 @@ class DiagPart(Op):
         return x.reshape((math.prod(half),) * 2).diagonal().reshape(half)
 
 
-def _matrix_size(length: int, offset: int, rows: int, columns: int) -> tuple[int, int]:
-    """-1 asks for the least size that holds the diagonal, and two of them for a square."""
-    least = length + max(-offset, 0), length + max(offset, 0)
-    if rows == columns == -1:
-        return max(least), max(least)
-    size = least[0] if rows == -1 else rows, least[1] if columns == -1 else columns
-    if min(size[0] - least[0], size[1] - least[1]) != 0:
-        raise ShapeError("the diagonal must end at the matrix's edge")
-    return size
+class _Band(NamedTuple):
+    """The diagonals `low` to `high`. They are packed one to a row, the highest first."""
+
+    low: int
+    high: int
+
+    @classmethod
+    def of(cls, k: Sequence[int]) -> _Band:
+        if len(k) not in (1, 2) or k[0] > k[-1]:
+            raise ShapeError("k must be one offset, or two that ascend")
+        return cls(k[0], k[-1])
+
+    @property
+    def stack(self) -> tuple[int, ...]:
+        """The axis that counts the packed diagonals. A single one goes without."""
+        return () if self.low == self.high else (self.high - self.low + 1,)
+
+    def packed_shape(self, rows: int, columns: int) -> tuple[int, ...]:
+        if not all(-rows < k < columns for k in self if k):
+            raise ShapeError("a diagonal lies outside the matrix")
+        return (*self.stack, min(rows + min(self.high, 0), columns - max(self.low, 0)))
+
+    def matrix_size(self, length: int, rows: int, columns: int) -> tuple[int, int]:
+        """-1 asks for the least size that holds the diagonals, and two of them for a square."""
+        least = length - min(self.high, 0), length + max(self.low, 0)
+        if rows == columns == -1:
+            return max(least), max(least)
+        size = least[0] if rows == -1 else rows, least[1] if columns == -1 else columns
+        if min(size[0] - least[0], size[1] - least[1]) != 0:
+            raise ShapeError("the diagonal must end at the matrix's edge")
+        return size
 
 
-@register()
-class MatrixDiagV3(Op):
-    """Single diagonals only: bands are left alone."""
+def _band(k: Array | None) -> _Band:
+    return _Band.of((0,) if k is None else indices.vector(np.atleast_1d(k)))
+
+
+def _known_band(k: TensorType | None) -> _Band | None:
+    return _Band(0, 0) if k is None else _Band.of(k.ints) if k.ints else None
+
+
+def _picked(x: Any, axes: int, places: Any, is_inside: Any, other: Any) -> Any:
+    """Read the last axes of `x`, flattened, at these places."""
+    xp, batch = namespace(x, other), x.shape[:-axes]
+    if 0 in x.shape[-axes:]:
+        return xp.broadcast_to(other, batch + places.shape)
+    flat = x.reshape(*batch, math.prod(x.shape[-axes:]))
+    return xp.where(is_inside, flat.take(xp.where(is_inside, places, 0), -1), other)
+
+
+class Banded(Op):
+    """An op on the packed diagonals of matrices. Its kernel takes JAX's arrays too."""
 
     moves_data = True
 
-    def infer(self, x: TensorType, k: TensorType, *size_and_filler: TensorType) -> Inferred:
-        if not x.shape or not k.ints or len(set(k.ints)) > 1:
+    def span(self, d: Any, rows: int, columns: int, longest: int) -> tuple[Any, Any]:
+        """Give where each of these diagonals starts in its packed row, and its length."""
+        xp, (above, below) = namespace(d), (self.attr("align") or "LEFT_LEFT").split("_")
+        length = xp.minimum(rows + xp.minimum(d, 0), columns - xp.maximum(d, 0))
+        return xp.where(d > 0, above == "RIGHT", below == "RIGHT") * (longest - length), length
+
+    def unpacked(self, packed: Array, band: _Band, size: tuple[int, ...], other: Array) -> Any:
+        """Lay the diagonals over `other`, in matrices of this size."""
+        xp, (rows, columns), longest = namespace(packed, other), size, packed.shape[-1]
+        i, j = xp.arange(rows)[:, None], xp.arange(columns)
+        start, _ = self.span(d := j - i, rows, columns, longest)
+        places = (band.high - d) * longest + start + xp.minimum(i, j)
+        is_inside = (d >= band.low) & (d <= band.high)
+        return _picked(packed, len(band.stack) + 1, places, is_inside, other)
+
+
+@register("MatrixDiag", "MatrixDiagV2", "MatrixDiagV3")
+class MatrixDiag(Banded):
+    def infer(self, x: TensorType, k: TensorType | None = None, *rest: TensorType) -> Inferred:
+        if not x.shape or (band := _known_band(k)) is None:
             return None
-        length, offset = x.shape[-1], k.ints[0]
-        height, width = map(indices.only_int, size_and_filler[:2])
+        length, (height, width) = x.shape[-1], list(map(indices.only_int, rest[:2])) or (-1, -1)
         size: Shape = (None, None)
         if isinstance(length, int) and height is not None and width is not None:
-            size = _matrix_size(length, offset, height, width)
-        elif offset == 0 and height == width == -1:
+            size = band.matrix_size(length, height, width)
+        elif band.low <= 0 <= band.high and height == width == -1:
             size = (length, length)
-        return x.with_shape(x.shape[:-1] + size)
+        return x.with_shape(x.shape[: -1 - len(band.stack)] + size)
 
-    def compute(self, x: Array, k: Array, rows: Array, columns: Array, filler: Array) -> Computed:
-        offsets = indices.vector(np.atleast_1d(k))
-        if len(offsets) > 2 or len(set(offsets)) != 1:
-            raise Unsupported("only single diagonals are laid out")
-        length, offset = x.shape[-1], offsets[0]
-        size = _matrix_size(length, offset, int(indices.scalar(rows)), int(indices.scalar(columns)))
-        result = np.full(x.shape[:-1] + size, indices.scalar(filler))
-        if x.size:
-            steps = np.arange(length)
-            result[..., steps + max(-offset, 0), steps + max(offset, 0)] = x
-        return result
+    def compute(self, x: Array, k: Array | None = None, *rest: Array) -> Any:
+        band, filler = _band(k), indices.scalar(rest[2]) if rest else indices.zero_like(x)
+        if band.stack and x.shape[-2:-1] != band.stack:
+            raise ShapeError(f"expected {band.stack[0]} diagonals")
+        stated = [int(indices.scalar(size)) for size in rest[:2]] or (-1, -1)
+        size = band.matrix_size(x.shape[-1], *stated)
+        indices.require_small(size)
+        return self.unpacked(x, band, size, filler)
 
 
-derive(Op, "MatrixDiag MatrixDiagV2", moves_data=True)
+@register("MatrixSetDiag", "MatrixSetDiagV2", "MatrixSetDiagV3")
+class MatrixSetDiag(Banded, KeepsShape):
+    def compute(self, x: Array, packed: Array, k: Array | None = None) -> Any:
+        band, (*batch, rows, columns) = _band(k), x.shape
+        if packed.shape != (*batch, *band.packed_shape(rows, columns)):
+            raise ShapeError("the diagonals do not fit the matrices")
+        indices.require_small((rows, columns))
+        return self.unpacked(packed, band, (rows, columns), x)
+
+
+@register("MatrixDiagPart", "MatrixDiagPartV2", "MatrixDiagPartV3")
+class MatrixDiagPart(Banded):
+    def infer(self, x: TensorType, k: TensorType | None = None, *_: TensorType) -> Inferred:
+        if x.shape is None or len(x.shape) < 2 or (band := _known_band(k)) is None:
+            return None
+        size = shapes.all_ints(x.shape[-2:])
+        return x.with_shape(
+            x.shape[:-2] + (band.packed_shape(*size) if size else (*band.stack, None))
+        )
+
+    def compute(self, x: Array, k: Array | None = None, filler: Array | None = None) -> Any:
+        xp, band, (rows, columns) = namespace(x, filler), _band(k), x.shape[-2:]
+        indices.require_small(x.shape)
+        longest = band.packed_shape(rows, columns)[-1]
+        d = xp.arange(band.high, band.low - 1, -1).reshape(*band.stack, 1)
+        start, length = self.span(d, rows, columns, longest)
+        step = xp.arange(longest) - start
+        places = (step - xp.minimum(d, 0)) * columns + step + xp.maximum(d, 0)
+        filler = indices.zero_like(x) if filler is None else indices.scalar(filler)
+        return _picked(x, 2, places, (step >= 0) & (step < length), filler)

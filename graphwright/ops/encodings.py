@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from graphwright.ir import Argument, Array, DType, Op
 
-_EXAMPLE_PARSERS = ("ParseExample", "ParseExampleV2", "ParseSingleExample")
+EXAMPLE_PARSERS = ("ParseExample", "ParseExampleV2", "ParseSingleExample")
 
 
 class ExampleFeature(NamedTuple):
@@ -19,6 +19,8 @@ class ExampleFeature(NamedTuple):
     """Of one example's values. A list of any length has `(None,)`."""
     output: int
     """The op's output that holds the values."""
+    kind: str
+    """How the op lays them out: "dense", "sparse" or "ragged"."""
 
 
 def _positions(op: Op, arguments: tuple[Argument, ...], *endings: str) -> list[int]:
@@ -61,7 +63,7 @@ def sparse_tensors(op: Op) -> list[tuple[int, int]]:
 
 def example_features(op: Op, constant: Callable[[int], Array | None]) -> list[ExampleFeature]:
     """List the features that an op parses, if any. `constant` gives an operand's value."""
-    if op.name not in _EXAMPLE_PARSERS or op.signature is None:
+    if op.name not in EXAMPLE_PARSERS or op.signature is None:
         return []
     features = []
     for kind in "dense", "sparse", "ragged":
@@ -74,5 +76,5 @@ def example_features(op: Op, constant: Callable[[int], Array | None]) -> list[Ex
         dense = [shape.dims or () for shape in op.attr("dense_shapes")]
         shapes = dense if kind == "dense" else [(None,)] * len(outputs)
         for key, shape, output in zip(keys, shapes, outputs, strict=False):
-            features.append(ExampleFeature(key, op.output_dtypes[output], shape, output))
+            features.append(ExampleFeature(key, op.output_dtypes[output], shape, output, kind))
     return features

@@ -1,4 +1,4 @@
-"""Resampling images, which are [batch, height, width, channels], and choosing among boxes."""
+"""Resizing and cropping images, which are [batch, height, width, channels]."""
 
 from __future__ import annotations
 
@@ -17,19 +17,20 @@ from graphwright.ops.windows import stated_shape
 class Resampling(Op):
     """A resize of images, or its gradient."""
 
-    align_corners: bool
-    half_pixel_centers: bool
+    def scale(self, size: int, new_size: int) -> np.float32:
+        """Give the distance between two new pixels, in old ones."""
+        if min(size, new_size) < 1:
+            raise ShapeError("an image must have a positive size")
+        has_corners = bool(self.attr("align_corners")) and new_size > 1
+        return np.float32(size - has_corners) / np.float32(new_size - has_corners)
 
     def sources(self, size: int, new_size: int) -> tuple[Array, Array, Array]:
         """Give for each new position the two old ones around it, and the weight of the second."""
-        if min(size, new_size) < 1:
-            raise ShapeError("an image must have a positive size")
-        has_corners = self.align_corners and new_size > 1
-        scale = np.float32(size - has_corners) / np.float32(new_size - has_corners)
-        centre = np.float32(0.5 * self.half_pixel_centers)
-        exact = (np.arange(new_size, dtype=np.float32) + centre) * scale
+        centre = np.float32(0.5 * self.attr("half_pixel_centers"))
+        exact = (np.arange(new_size, dtype=np.float32) + centre) * self.scale(size, new_size)
         if "Nearest" in self.name:
-            nearest = np.floor(exact + np.float32(0.5 * self.align_corners)).clip(0, size - 1)
+            shift = np.float32(0.5 * self.attr("align_corners"))
+            nearest = np.floor(exact + shift).clip(0, size - 1)
             return nearest.astype(np.int32), nearest.astype(np.int32), np.zeros_like(exact)
         exact -= centre
         low, high = (f(exact).clip(0, size - 1).astype(np.int32) for f in (np.floor, np.ceil))
@@ -43,11 +44,12 @@ class Resampling(Op):
             if "Nearest" not in self.name:
                 rows = xp.concatenate([rows * (1 - weight), rows * weight])
                 low = np.concatenate([low, high])
-            dy = xp.moveaxis(_summed_rows(rows, low, size), 0, axis)
+            dy = xp.moveaxis(summed_rows(rows, low, size), 0, axis)
         return dy.astype(self.output_dtypes[0].numpy)
 
 
-def _summed_rows(rows: Any, targets: Array, count: int) -> Any:
+def summed_rows(rows: Any, targets: Array, count: int) -> Any:
+    """Add each row to one of `count` rows of zeros."""
     total = namespace(rows).zeros((count, *rows.shape[1:]), rows.dtype)
     if not isinstance(total, np.ndarray):
         return total.at[targets].add(rows)
@@ -56,15 +58,16 @@ def _summed_rows(rows: Any, targets: Array, count: int) -> Any:
     return total
 
 
-@register()
-class ResizeBicubic(Op):
-    def infer(self, images: TensorType, size: TensorType) -> Inferred:
+class ToSize(Resampling):
+    """A resampling whose second operand is the new height and width."""
+
+    def infer(self, images: TensorType, size: TensorType, *__: TensorType) -> Inferred:
         batch, _, _, channels = images.dims(4)
         return TensorType(self.output_dtypes[0], (batch, *stated_shape(size, 2), channels))
 
 
 @register("ResizeBilinear")
-class Resize(Resampling, ResizeBicubic):
+class Resize(ToSize):
     """A resize by linear interpolation, or to the nearest pixel."""
 
     def run(self, images: Array, size: Array) -> Computed:
@@ -80,19 +83,23 @@ class Resize(Resampling, ResizeBicubic):
 derive(Resize, "ResizeNearestNeighbor", precision=CLEAR, conditioning=SMOOTH)
 
 
-@register()
-class ResizeBilinearGrad(Resampling):
+class ToOriginal(Resampling):
+    """The gradient of a resampling, whose second operand is the original images."""
+
     is_backward = True
 
-    def infer(self, _: TensorType, images: TensorType) -> Inferred:
+    def infer(self, _: TensorType, images: TensorType, *__: TensorType) -> Inferred:
         return images.with_shape(images.dims(4))
 
+
+@register()
+class ResizeBilinearGrad(ToOriginal):
     def run(self, dy: Array, images: Array) -> Computed:
         return self.transposed(dy, images.shape[1:3])
 
 
 @register()
-class ResizeNearestNeighborGrad(Resampling, ResizeBicubic):
+class ResizeNearestNeighborGrad(ToSize):
     is_backward = True
 
     def run(self, dy: Array, size: Array) -> Computed:
@@ -144,28 +151,3 @@ def _grid(start: Array, stop: Array, size: int, count: int) -> Any:
         return 0.5 * (start + stop)[:, None] * (size - 1)
     step = (stop - start) * (size - 1) / (count - 1)
     return start[:, None] * (size - 1) + np.arange(count, dtype=np.float32) * step[:, None]
-
-
-@register("NonMaxSuppression", "NonMaxSuppressionV2", "NonMaxSuppressionV3", "NonMaxSuppressionV4")
-class NonMaxSuppression(Op):
-    has_dynamic_size = True
-
-    def run(
-        self, boxes: Array, scores: Array, most: Array, overlap: Any = None, least: Any = -np.inf
-    ) -> Computed:
-        overlap = self.attr("iou_threshold") if overlap is None else overlap
-        low, high = np.minimum(boxes[:, :2], boxes[:, 2:]), np.maximum(boxes[:, :2], boxes[:, 2:])
-        areas, left = (high - low).prod(1), np.argsort(-scores, kind="stable")
-        left, chosen = left[scores[left] > least], list[int]()
-        while len(left) and len(chosen) < most:
-            best, left = left[0], left[1:]
-            chosen.append(best)
-            sides = np.minimum(high[best], high[left]) - np.maximum(low[best], low[left])
-            shared = sides.clip(0).prod(1)
-            left = left[~(shared / (areas[best] + areas[left] - shared) > overlap)]
-        padding = [0] * (int(most) - len(chosen)) if self.attr("pad_to_max_output_size") else []
-        outputs = [np.array(chosen + padding, np.int32), np.array(len(chosen), np.int32)]
-        return outputs[: len(self.output_dtypes)]
-
-
-derive(Op, "NonMaxSuppressionV5 NonMaxSuppressionWithOverlaps", has_dynamic_size=True)

@@ -12,7 +12,8 @@ from graphwright.ir.shapes import Shape, ShapeError, TensorType
 from graphwright.ir.traits import STEP
 from graphwright.ops import indices
 from graphwright.ops.families import DataMovement, Indexing
-from graphwright.ops.registry import derive, register
+from graphwright.ops.numeric import namespace
+from graphwright.ops.registry import register
 from graphwright.ops.strict import decline, is_strict, strict_only
 
 
@@ -138,7 +139,21 @@ class Unique(Op):
         return [np.array(list(seen), x.dtype), np.array(ranks, self.out_idx.numpy)]
 
 
-derive(Op, "UniqueV2 UniqueWithCounts UniqueWithCountsV2", has_dynamic_size=True, conditioning=STEP)
+@register("UniqueV2", "UniqueWithCounts", "UniqueWithCountsV2")
+class UniqueSlices(Op):
+    """A Unique that may take an axis, and may count."""
+
+    has_dynamic_size, conditioning = True, STEP
+
+    def run(self, x: Array, along: Array | None = None) -> Computed:
+        (axis,) = along.tolist() if along is not None and along.size else np.zeros(x.ndim, int)
+        seen: dict[object, int] = {}
+        slices = (
+            tuple(each.ravel().tolist()) for each in np.moveaxis(x[..., None], axis % x.ndim, 0)
+        )
+        ranks = np.array([seen.setdefault(key, len(seen)) for key in slices], int)
+        _, firsts, counts = np.unique(ranks, return_index=True, return_counts=True)
+        return [x.take(firsts, axis), ranks, counts][: len(self.output_dtypes)]
 
 
 @register()
@@ -180,3 +195,20 @@ class TopKV2(Op):
         # Sorting the reversed rows and reversing the result puts the first of equals first.
         order = last - np.argsort(x[..., ::-1], kind="stable")[..., ::-1][..., :count]
         return [np.take_along_axis(x, order, -1), order.astype(self.index_type.numpy)]
+
+
+@register("InTopK", "InTopKV2")
+class InTopK(Indexing):
+    """Ties count for the target. A target out of range, or a score that is not finite, fails."""
+
+    def infer(self, scores: TensorType, targets: TensorType, *_: TensorType) -> Inferred:
+        return TensorType(dtypes.BOOL, (shapes.merge(scores.dims(2)[0], targets.dims(1)[0]),))
+
+    def run(self, scores: Array, targets: Array, k: Array | None = None) -> Any:
+        xp, (rows, classes) = namespace(scores, targets, k), scores.shape
+        if targets.shape != (rows,):
+            raise ShapeError("each row needs a target")
+        is_target = targets[:, None] == xp.arange(classes)
+        better = (scores > xp.where(is_target, scores, 0).sum(1, keepdims=True)).sum(1)
+        is_valid = is_target.any(1) & xp.isfinite(scores).all(1)
+        return is_valid & (better < (self.attr("k") if k is None else k))

@@ -1,18 +1,84 @@
-"""Sparse tensors, and the counting and searching with which features are prepared."""
+"""Sparse tensors, and the searching with which features are prepared."""
 
 from __future__ import annotations
 
+import itertools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from graphwright.ir import Array, Computed, Op, ShapeError
+from graphwright.ir import Array, Computed, Op, ShapeError, shapes
 from graphwright.ir.traits import SMOOTH
 from graphwright.ops import indices
 from graphwright.ops.families import Indexing
+from graphwright.ops.indexing import coordinates
 from graphwright.ops.numeric import namespace
 from graphwright.ops.registry import register
+
+
+def from_rows(rows: Sequence[Any]) -> list[Array]:
+    """Make the sparse matrix whose rows start with these values."""
+    where = [(number, column) for number, row in enumerate(rows) for column in range(len(row))]
+    values = np.array(list(itertools.chain(*rows)), object)
+    return [
+        np.reshape(where, (-1, 2)),
+        values,
+        np.array([len(rows), max(map(len, rows), default=0)]),
+    ]
+
+
+def _ordered(where: Array, values: Array) -> list[Array]:
+    order = np.lexsort(where.T[::-1])
+    return [where[order], values[order]]
+
+
+def _added(dense: Array, where: Array, values: Array) -> Array:
+    np.add.at(dense, coordinates(where, dense.shape), values)
+    return dense
+
+
+@register()
+class SparseReorder(Indexing):
+    def run(self, where: Array, values: Array, _: Array) -> Computed:
+        return _ordered(where, values)
+
+
+@register()
+class SparseSlice(Indexing):
+    def run(self, where: Array, values: Array, shape: Array, start: Array, size: Array) -> Computed:
+        kept = ((where >= start) & (where - start < size)).all(1)
+        return [where[kept] - start, values[kept], np.minimum(shape - start, size).clip(0)]
+
+
+@register()
+class SparseConcat(Indexing):
+    def run(self, *operands: Array) -> Computed:
+        count, axis = self.attr("N"), self.attr("concat_dim")
+        where, values, sizes = (operands[k * count : (k + 1) * count] for k in range(3))
+        if len({tuple(np.delete(size, axis)) for size in sizes}) > 1:
+            raise ShapeError("the other axes must have the same sizes")
+        ends = np.zeros((count + 1, len(sizes[0])), np.int64)
+        ends[1:, axis] = np.cumsum([size[axis] for size in sizes])
+        moved = np.concatenate(list(map(np.add, where, ends)))
+        return [*_ordered(moved, np.concatenate(values)), np.maximum(sizes[0], ends[-1])]
+
+
+@register()
+class SparseTensorDenseAdd(Indexing):
+    def run(self, where: Array, values: Array, shape: Array, dense: Array) -> Computed:
+        shapes.merge_shapes(indices.vector(shape), dense.shape)
+        return _added(dense.copy(), where, values)
+
+
+@register()
+class SparseReduceSum(Indexing):
+    def run(self, where: Array, values: Array, shape: Array, listed: Array) -> Computed:
+        axes = [shapes.normalize_axis(axis, len(shape)) for axis in listed.ravel().tolist()]
+        is_kept = ~np.isin(np.arange(len(shape)), axes)
+        total = _added(np.zeros(np.where(is_kept, shape, 1), values.dtype), where * is_kept, values)
+        return total if self.attr("keep_dims") else total.reshape(shape[is_kept])
 
 
 @register()
@@ -52,19 +118,6 @@ class SparseTensorDenseMatMul(Indexing):
         total = np.zeros((shape[0], dense.shape[1]), dense.dtype)
         np.add.at(total, where[:, 0], values[:, None] * dense[where[:, 1]])
         return total
-
-
-@register("Bincount", "DenseBincount")
-class Bincount(Indexing):
-    def run(self, x: Array, size: Array, weights: Array) -> Computed:
-        rows = x if self.name == "DenseBincount" and x.ndim == 2 else x.reshape(1, x.size)
-        if rows.min(initial=0) < 0:
-            raise ValueError("a value to count is negative")
-        counts, kept = np.zeros((len(rows), int(size)), weights.dtype), rows < size
-        amounts = weights.reshape(rows.shape)[kept] if weights.size else 1
-        np.add.at(counts, (np.nonzero(kept)[0], rows[kept]), amounts)
-        counts = (counts > 0) if self.attr("binary_output") else counts
-        return counts if rows is x else counts[0]
 
 
 @register("UpperBound", "LowerBound")

@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
-from farmhash import Fingerprint64
 
 from graphwright.ir import Array, Computed, Op, Unsupported
 from graphwright.ir.traits import STEP
-from graphwright.ops import indices
+from graphwright.ops import indices, regex
 from graphwright.ops.registry import derive, register
+from graphwright.ops.sparse import from_rows
 
 
 def texts(items: Iterable[Any], shape: Sequence[int] = (-1,)) -> Array:
@@ -53,7 +53,6 @@ _PER_ELEMENT: dict[str, Callable[[Op, Any], Any]] = {
     "StringStrip": lambda _, text: text.strip(),
     "StringLength": lambda op, text: len(text if op.attr("unit") == "BYTE" else text.decode()),
     "StringToNumber": lambda op, text: (float if op.output_dtypes[0].is_float else int)(text),
-    "StringToHashBucketFast": lambda op, text: Fingerprint64(text) % op.attr("num_buckets"),
     "AsString": _spelled,
 }
 
@@ -67,6 +66,21 @@ class PerElement(Op):
 
 
 derive(PerElement, "AsString", conditioning=STEP, reads_bits=True)
+
+
+@register("RegexReplace", "StaticRegexReplace", "RegexFullMatch", "StaticRegexFullMatch")
+class Regex(Op):
+    """The pattern and the rewrite are operands, or attributes."""
+
+    def run(self, x: Array, *given: Array) -> Computed:
+        stated = (encoded(self, k) for k in ("pattern", "rewrite") if self.attr(k) is not None)
+        pattern, *rewrite = [indices.scalar(y).item() for y in given] or list(stated)
+        compiled, is_global = regex.compiled(pattern), self.attr("replace_global")
+        if not rewrite:
+            return texts((regex.matches(compiled, text) for text in x.flat), x.shape)
+        return texts(
+            (regex.replaced(compiled, rewrite[0], is_global, text) for text in x.flat), x.shape
+        )
 
 
 @register()
@@ -94,10 +108,7 @@ class StringSplit(Op):
     has_dynamic_size = True
 
     def run(self, x: Array, separator: Array) -> Computed:
-        rows = [self._split(text, separator.item()) for text in indices.vector(x)]  # type: ignore[arg-type]
-        where = [(row, column) for row, parts in enumerate(rows) for column in range(len(parts))]
-        shape = np.array([len(rows), max(map(len, rows), default=0)])
-        return [np.reshape(where, (-1, 2)), texts(itertools.chain(*rows)), shape]
+        return from_rows([self._split(text, separator.item()) for text in indices.vector(x)])  # type: ignore[arg-type]
 
     def _split(self, text: bytes, separator: bytes) -> list[bytes]:
         if self.name == "StringSplitV2":

@@ -5,7 +5,9 @@ import pytest
 import graphwright
 from graphwright.executors.xla.table import LOWERINGS
 from graphwright.ops.sources import SWAP_IN, SWAP_OUT
-from tests.executors.edges import elementwise, oracle, stateful, tensors
+from tests.executors.edges import elementwise, images, matrices, oracle, stateful, tensors
+from tests.executors.features import every_table, suppressions
+from tests.support.networks import built
 
 FAMILIES = {
     "elementwise": (elementwise.cases("f32"), "f32"),
@@ -15,6 +17,8 @@ FAMILIES = {
     "moving": (tensors.MOVING, "f32"),
     "reducing": (tensors.REDUCING | tensors.CONSTANTS, "f32"),
     "layers": (tensors.LAYERS, "f32"),
+    "images": (images.IMAGES, "f32"),
+    "matrices": (matrices.DIAGONALS | matrices.ALGEBRA, "f32"),
     "variables": (stateful.HOLDING | stateful.UPDATING | stateful.OPTIMIZERS, "f32"),
     "integer_variables": (stateful.UPDATING, "i32"),
     "string_variables": (stateful.HOLDING, "string"),
@@ -38,6 +42,7 @@ WITHOUT_A_REFERENCE = {
     *["XlaReplicaId", "CrossReplicaSum", "AllToAll", "CollectivePermute"],
     *["_FusedConv3D", "_FusedDepthwiseConv2dNative", "_FusedBatchNormEx"],
     *["_MklLayerNorm", "_MklNativeFusedConv2D", "_MklNativeFusedMatMul"],
+    "MutableDenseHashTable",
     SWAP_IN,
     SWAP_OUT,
     # These are jax2tf's, so JAX is their reference.
@@ -45,7 +50,7 @@ WITHOUT_A_REFERENCE = {
     # It has a test of its own.
     "RngReadAndSkip",
     # These compute nothing from a tensor's elements.
-    *["_Retval", "FakeParam", "InitializeTableFromTextFileV2"],
+    *["_Retval", "FakeParam", "InitializeTableFromTextFile", "InitializeTableFromTextFileV2"],
     *["CollectiveAssignGroupV2", "CollectiveInitializeCommunicator"],
 }
 
@@ -65,6 +70,9 @@ def test_every_lowering_has_a_case():
         graph_def = oracle.build(cases, 3, dtype)[0].as_graph_def()
         bodies = graph_def.node, *(function.node_def for function in graph_def.library.function)
         used |= {node.op for nodes in bodies for node in nodes}
+    used |= {
+        node.op for build in (every_table, suppressions) for node in built(build).graph_def.node
+    }
     assert LOWERINGS.keys() - used == WITHOUT_A_REFERENCE
 
 

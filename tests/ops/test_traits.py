@@ -78,6 +78,7 @@ TENSOR_ARRAYS = "Close Concat Gather Grad Read Scatter Size Split Write"
 EXCEPTIONS = {
     "the first has no data_format": {"BiasAdd": "layout"},
     "the first does not broadcast": {"Select": "elementwise is_row_wise may_alias_operand"},
+    "the second takes an axis, and runs on the host": {"Unique": "xla"},
     "the first takes a mask of axes": {"Reverse": f"layout {RUN} sharding"},
     "one takes the forward operand for its shape, and no current release writes it": {
         f"Conv{rank}DBackprop{what}": f"layout {RUN} sharding"
@@ -91,17 +92,12 @@ EXCEPTIONS = {
     "only one takes a handle, through which the error passes unchanged": dict.fromkeys(
         ("FinalizeTPUEmbedding", "GetSessionHandle", "XlaLaunch"), "conditioning"
     ),
-    "the first names its table by a string reference, which XLA cannot hold": dict.fromkeys(
-        ("HashTable", "InitializeTable", "InitializeTableFromTextFile", "LookupTableImport"), "xla"
-    ),
     "the older ones name their container by strings, and have been replaced since 1.0": {
         **{f"Stack{what}": "numpy" for what in ("", "Close", "Pop", "Push")},
         **{f"TensorArray{what}": "numpy" for what in ("", *TENSOR_ARRAYS.split())},
     },
-    "no current release writes the older ones": {"MatrixDiag": RUN, "TopK": RUN},
+    "no current release writes the older ones": {"SelfAdjointEig": RUN, "TopK": RUN},
     "the last does more, and has no kernel here yet": {
-        "NonMaxSuppression": "numpy",
-        "Unique": RUN,
         **{f"Segment{how}": RUN for how in ("Max", "Min", "Sum")},
         **{f"SparseSegment{how}Grad": RUN for how in ("Mean", "SqrtN", "Sum")},
     },

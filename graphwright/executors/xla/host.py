@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -19,9 +18,10 @@ from graphwright.executors.xla.values import Handle, LazyString, Operand
 from graphwright.formats import attributes
 from graphwright.formats.model import Part
 from graphwright.ir import Array, DType, Effect, Node, Unsupported, dtypes
-from graphwright.ops.runtime import TableRead
+from graphwright.ops.runtime import TableRead, TableUpdate
 from graphwright.ops.state import VariableGather
 from graphwright.ops.strict import relaxed
+from graphwright.ops.vocabularies import Entries
 from graphwright.protos.graph_pb2 import GraphDef, VersionDef
 
 
@@ -30,10 +30,9 @@ class HostRunner:
 
     def __init__(self, executor: str, producer: int) -> None:
         self.executor = executor
-        self.tables: dict[str, list[tuple[Node, Sequence[Operand]]]] = {}
-        """For each lookup table, the node that makes it and those that have filled it."""
+        self.tables: dict[str, Entries] = {}
         self._producer = producer
-        self._sessions: dict[Any, ExecutorSession] = {}
+        self._sessions: dict[Node, ExecutorSession] = {}
         self._lock = threading.Lock()
 
     def lacks(self, node: Node, allow_effects: bool) -> bool:
@@ -41,14 +40,13 @@ class HostRunner:
         op = node.op
         if op.has_kernel:
             return False
-        if not (isinstance(op, TableRead) and op.input_dtypes[0] is dtypes.RESOURCE):
-            kinds = {value.dtype for value in (*node.inputs, *node.outputs)}
-            takes_refs = any(dtype.is_ref for dtype in op.input_dtypes)
-            is_bound = kinds & {dtypes.RESOURCE, dtypes.VARIANT} or takes_refs or op.functions
-            if is_bound or op.effect is Effect.FLOW or (op.effect and not allow_effects):
-                return True
+        kinds = {value.dtype for value in (*node.inputs, *node.outputs)}
+        takes_refs = any(dtype.is_ref for dtype in op.input_dtypes)
+        is_bound = kinds & {dtypes.RESOURCE, dtypes.VARIANT} or takes_refs or op.functions
+        if is_bound or op.effect is Effect.FLOW or (op.effect and not allow_effects):
+            return True
         graph = self._graph()
-        feeds = _add(graph, "op", node, [None] * len(node.inputs))
+        feeds = _add(graph, node, [None] * len(node.inputs))
         return bool(executors.load(self.executor).missing_ops(_program(graph), feeds, ["^op"]))
 
     def force(self, x: Operand) -> Operand:
@@ -62,32 +60,22 @@ class HostRunner:
         operands = list(map(self.force, operands))
         if isinstance(node.op, VariableGather):  # It is given the value, not the handle.
             return [host_arrays.gather_variable(node.op, *operands)]
+        if isinstance(node.op, TableRead | TableUpdate):
+            return self.tables[operands[0].name].apply(node.op, *operands[1:])
         if node.op.has_kernel:
             with contextlib.suppress(Unsupported), relaxed():
                 return node.op.outputs_for(*operands)
         graph = self._graph()
-        feeds = _add(graph, "op", node, operands)
+        feeds = _add(graph, node, operands)
         with self._lock:
-            key = node, *((x, len(self.tables[x.name])) for x in operands if isinstance(x, Handle))
-            if key not in self._sessions:
-                self._sessions[key] = self._start(graph, operands)
+            if node not in self._sessions:
+                self._sessions[node] = executors.load(self.executor).start(_program(graph), Setup())
         fetches = [f"op:{value.index}" for value in node.outputs]
-        results = self._sessions[key].run(feeds, [*fetches, "^op"])
+        results = self._sessions[node].run(feeds, [*fetches, "^op"])
         return list(map(np.asarray, results[:-1]))
 
     def _graph(self) -> GraphDef:
         return GraphDef(versions=VersionDef(producer=self._producer))
-
-    def _start(self, graph: GraphDef, operands: Sequence[Operand]) -> ExecutorSession:
-        setup = []
-        for table in (x.name for x in operands if isinstance(x, Handle)):
-            for index, (node, inputs) in enumerate(self.tables[table]):
-                name = f"fill_{index}" if index else "table"
-                setup.append((_add(graph, name, node, inputs), [f"^{name}"]))
-        session = executors.load(self.executor).start(_program(graph), Setup())
-        for feeds, fetches in setup:
-            session.run(feeds, fetches)
-        return session
 
     def close(self) -> None:
         """Close the sessions that it has opened."""
@@ -96,20 +84,18 @@ class HostRunner:
         self._sessions.clear()
 
 
-def _add(graph: GraphDef, name: str, node: Node, operands: Sequence[Operand]) -> dict[str, Operand]:
-    """Add a copy of the node that reads placeholders, and return their feeds."""
-    feeds, inputs = {}, []
+def _add(graph: GraphDef, node: Node, operands: Sequence[Operand]) -> dict[str, Operand]:
+    """Add a copy of the node, named `op`, that reads placeholders, and return their feeds."""
+    feeds = {}
     for index, (value, x) in enumerate(zip(node.inputs, operands, strict=True)):
-        inputs.append("table" if isinstance(x, Handle) else f"{name}_input_{index}")
-        if not isinstance(x, Handle):
-            dtype: DType = value.dtype
-            if dtype is dtypes.UNKNOWN:
-                dtype = dtypes.FLOAT32 if x is None else dtypes.from_numpy(x.dtype)
-            attr = {"dtype": attributes.to_proto(dtype)}
-            graph.node.add(name=inputs[-1], op="Placeholder", attr=attr)
-            feeds[inputs[-1]] = x
+        dtype: DType = value.dtype
+        if dtype is dtypes.UNKNOWN:
+            dtype = dtypes.FLOAT32 if x is None else dtypes.from_numpy(x.dtype)
+        attr = {"dtype": attributes.to_proto(dtype)}
+        graph.node.add(name=f"input_{index}", op="Placeholder", attr=attr)
+        feeds[f"input_{index}"] = x
     attr = {key: attributes.to_proto(x) for key, x in node.op.attrs.items() if key[0] != "_"}
-    graph.node.add(name=name, op=node.op.written_name, input=inputs, attr=attr)
+    graph.node.add(name="op", op=node.op.written_name, input=feeds, attr=attr)
     return feeds
 
 

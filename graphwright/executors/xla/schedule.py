@@ -17,6 +17,7 @@ from graphwright.executors.xla.values import Handle
 from graphwright.ir import Effect, FunctionRef, Graph, Node, Op, Value
 from graphwright.ops.collectives import CLUSTER, Collective
 from graphwright.ops.resource_keys import ResourceKey, resource_key
+from graphwright.ops.runtime import Table
 from graphwright.ops.sources import Assertion
 from graphwright.ops.state import Variable
 
@@ -159,7 +160,7 @@ class Schedules:
     def _name(self, nodes: Iterable[Node], prefix: str) -> None:
         for node in nodes:
             name = self.names[node] = prefix + node.name
-            if isinstance(node.op, Variable) or node.op.name == "HashTableV2":
+            if isinstance(node.op, Variable | Table):
                 first = self._resources.setdefault(resource_key(node), name)
                 self.handles[node] = Handle(first, node.op.output_dtypes[0].is_ref)
 

@@ -103,7 +103,9 @@ class XlaSession(ExecutorSession):
                 self._unread[handle.name] = functools.partial(values.__getitem__, node.name)
 
     def compile(self, subgraph: Subgraph) -> Executable:
-        options = TraceOptions(is_cancelled=self._is_cancelled, mesh=self._assignment.mesh)
+        options = TraceOptions(
+            is_cancelled=self._is_cancelled, mesh=self._assignment.mesh, changes_tables=True
+        )
         step = TracedStep(self.schedules, subgraph, self.host, options)
         if locations := self._assignment.split(step):
             random = (node for node in locations if isinstance(node.op, Sample))

@@ -68,6 +68,8 @@ class TraceOptions:
     keeps_effects: bool = True
     """Whether Assert, CheckNumerics and Print do anything."""
     orders_effects: bool = True
+    changes_tables: bool = False
+    """Whether mutable tables may change, as in a session. If not, they are constants."""
     calls_back: bool = False
     """Whether compiled code may ask the host for the result of an op."""
     host_results: Mapping[str, Any] = field(default_factory=dict)

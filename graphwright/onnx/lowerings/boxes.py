@@ -21,7 +21,7 @@ from graphwright.onnx.table import Site, lowers
 from graphwright.onnx.values import Traced, constant, emit, known
 from graphwright.onnx.windows import length
 from graphwright.ops import names_of
-from graphwright.ops.images import NonMaxSuppression
+from graphwright.ops.boxes import NonMaxSuppression
 
 _LOWEST = np.finfo(np.float32).min
 
@@ -33,7 +33,7 @@ def _suppressed(boxes: Traced, scores: Traced, most: Traced, *limits: Traced) ->
     return emit.NonMaxSuppression(boxes, scores, vector(most), *thresholds)
 
 
-@lowers(*names_of(NonMaxSuppression), "NonMaxSuppressionV5")
+@lowers(*names_of(NonMaxSuppression))
 def _select(at: Site, boxes: Traced, scores: Traced, most: Traced, *given: Traced) -> list[Traced]:
     overlap = given[0] if given else constant(at["iou_threshold"], FLOAT32)
     least = given[1] if given[1:] else constant(_LOWEST)

@@ -79,6 +79,9 @@ MOVING = {
     "Diag": lambda x: raw.Diag(diagonal=x(x.n)),
     "DiagPart": lambda x: raw.DiagPart(input=x(x.n, x.n)),
     "MatrixDiagV3": lambda x: tf.linalg.diag(x(x.n, 2), k=-1, padding_value=x()),
+    "RaggedTensorToTensor": lambda x: tf.RaggedTensor.from_row_splits(
+        x(x.n, 2), x.given(np.minimum([0, 1, 1, 3], x.n), "i64"), validate=False
+    ).to_tensor(x(), shape=[4, 2, 2]),
     "SpaceToBatchND": lambda x: tf.space_to_batch(x(x.n, 3, 2), [2], [[1, 0]]),
     "BatchToSpaceND": lambda x: tf.batch_to_space(x(2 * x.n, 2, 1), [2], [[1, 0]]),
     "SpaceToDepth": lambda x: tf.nn.space_to_depth(x(x.n, 2, 4, 1), 2),
@@ -147,6 +150,12 @@ REDUCING = {
     **each("ArgMax ArgMin", lambda x, op: op(input=x(x.n, 4), dimension=-1)),
     **each("Cumsum Cumprod", _scans),
     "AddN": lambda x: tf.add_n([x(x.n), x(x.n), x(x.n)]),
+    "AccumulateNV2": lambda x: raw.AccumulateNV2(inputs=[x.any_zero()(x.n), x(x.n)], shape=[x.n]),
+    **each("InTopK InTopKV2", lambda x, op: op(x(x.n, 4), x.rows([-1, 1, 3]), 2)),
+    "Bincount": lambda x: raw.Bincount(arr=x.any_zero().rows([2, 7, 2]), size=4, weights=x(x.n)),
+    "DenseBincount": lambda x: raw.DenseBincount(
+        input=x.rows([[0, 1], [1, 1], [7, 0]]), size=2, weights=x(0), binary_output=True
+    ),
     "TopKV2": lambda x: [list(tf.math.top_k(x.finite()(x.n, 5), k)) for k in (0, 3)],
     **each(
         "TensorScatterAdd TensorScatterSub TensorScatterMin TensorScatterMax",
@@ -421,6 +430,9 @@ BAD = {
     "CropAndResize": lambda x: tf.image.crop_and_resize(
         x(1, 2, 2, 1), x(1, 4), x.given([-1]), [1, 1]
     ),
+    "MatrixInverse": lambda x: tf.linalg.inv(x.given([[1, 2], [2, 4]], "f32")),
+    "MatrixSolveLs": lambda x: RawOp("MatrixSolveLs")(x.given([[0], [0]], "f32"), x(2, 1), 0),
+    "SelfAdjointEigV2": lambda x: tf.linalg.eigvalsh(x.given([[1, 0], [np.nan, 1]], "f32")),
     "Pow": lambda x: tf.pow(x.given([2]), x.given([-1])),
     "FloorDiv": lambda x: x.given([2]) // x.given([0]),
     "SparseCrossEntropy": lambda x: RawOp("SparseSoftmaxCrossEntropyWithLogits")(

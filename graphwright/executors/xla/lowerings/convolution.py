@@ -14,6 +14,7 @@ from jax import lax
 
 from graphwright.executors.xla.table import PRECISION, Site, lowers
 from graphwright.executors.xla.values import Ints, Traced
+from graphwright.ops.convolution import Convolution
 
 _MAX_TAPS = 128
 """Each is compiled on its own."""
@@ -23,21 +24,30 @@ class _Geometry(NamedTuple):
     strides: Ints
     pads: tuple[tuple[int, int], ...]
     dilations: Ints
+    filters: Ints
+    """Their shape, as [window..., inputs of a group, groups, outputs of a group]."""
+
+    @classmethod
+    def of(cls, op: Convolution, image: Ints, filters: Ints) -> _Geometry:
+        filters = op.grouped(filters, image[-1])
+        strides, dilations, _ = zip(*op.dimensions(), strict=True)
+        return cls(strides, tuple(op.pads(image, filters[:-3])), dilations, filters)
+
+    @property
+    def is_depthwise(self) -> bool:
+        *window, depth, groups, _ = self.filters
+        return depth == 1 < groups and 0 < math.prod(window) <= _MAX_TAPS
 
 
 @lowers("Conv", "Conv2D", "Conv3D", "DepthwiseConv2dNative")
 def _convolve(at: Site, x: Traced, filters: Traced) -> Traced:
-    op, x = at.op, at.op.channels_last(x)
-    filters = filters.reshape(op.grouped(filters.shape, x.shape[-1]))
-    *window, depth, groups, _ = filters.shape
-    strides, dilations, _ = zip(*op.dimensions(), strict=True)
-    geometry = _Geometry(strides, tuple(op.pads(x.shape, window)), dilations)
-    is_depthwise = depth == 1 < groups and 0 < math.prod(window) <= _MAX_TAPS
-    return op.in_own_format((_depthwise if is_depthwise else _grouped)(geometry, x, filters))
+    geometry = _Geometry.of(at.op, (x := at.op.channels_last(x)).shape, filters.shape)
+    convolve = _depthwise if geometry.is_depthwise else _grouped
+    return at.op.in_own_format(convolve(geometry, x, filters))
 
 
 def _grouped(geometry: _Geometry, x: Traced, filters: Traced) -> Traced:
-    *window, depth, groups, width = filters.shape
+    *window, depth, groups, width = geometry.filters
     space = "DHW"[-len(window) :]
     return lax.conv_general_dilated(
         x,
@@ -59,7 +69,7 @@ def _depthwise(geometry: _Geometry, x: Traced, filters: Traced) -> Traced:
 
 
 def _by_taps(geometry: _Geometry, x: Traced, filters: Traced) -> Traced:
-    *window, _, groups, width = filters.shape
+    *window, _, groups, width = geometry.filters
     shape = jax.eval_shape(functools.partial(_grouped, geometry), x, filters).shape
     if 0 in shape[1:]:
         return jnp.zeros(shape, x.dtype)
@@ -88,13 +98,19 @@ def _convolve_back(at: Site, sizes: Ints, filters: Traced, dy: Traced) -> Traced
 
 @lowers("Conv2DBackpropFilter", "Conv3DBackpropFilterV2", "DepthwiseConv2dNativeBackpropFilter")
 def _filter_gradient(at: Site, x: Traced, sizes: Ints, dy: Traced) -> Traced:
+    x, dy = at.op.channels_last(x), at.op.channels_last(dy)
+    if (geometry := _Geometry.of(at.op, x.shape, sizes)).is_depthwise:
+        return _depthwise_filter_gradient(geometry, x, dy).reshape(sizes)
+    return pulled_back(functools.partial(_grouped, geometry, x), sizes, dy)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _depthwise_filter_gradient(geometry: _Geometry, x: Traced, dy: Traced) -> Traced:
     def whole(x: Traced, dy: Traced) -> Traced:
-        return pulled_back(functools.partial(_convolve, at, x), sizes, dy)
+        return pulled_back(functools.partial(_depthwise, geometry, x), geometry.filters, dy)
 
     def by_image(*batches: Traced) -> Traced:
         """XLA stores each tap's products before it sums them. Those of one image fit the cache."""
         return lax.map(lambda pair: whole(pair[0][None], pair[1][None]), batches).sum(0)
 
-    if at.op.is_depthwise:
-        return lax.platform_dependent(x, dy, cpu=by_image, default=whole)
-    return whole(x, dy)
+    return lax.platform_dependent(x, dy, cpu=by_image, default=whole)

@@ -17,7 +17,7 @@ from graphwright.executors.xla.derivatives import constant, straight_through
 from graphwright.executors.xla.table import NO_ROW, Site, lowers
 from graphwright.executors.xla.values import Ints, Operand, Traced
 from graphwright.ir import Node, Op, Value
-from graphwright.ops import names_of, segments
+from graphwright.ops import counting, names_of, segments
 from graphwright.ops.collectives import Communication
 from graphwright.ops.families import ADD, DIV, MAX, MIN, MUL, SUB, UPDATE, Combiner
 from graphwright.ops.state import SparseOptimizerUpdate, VariableScatter
@@ -124,6 +124,15 @@ def _stitch(at: Site, *operands: Operand) -> Traced:
 def _top_k(at: Site, x: Traced, k: int) -> list[Traced]:
     places = lax.top_k(jnp.where(x == 0, 0, constant(x)), k)[1]  # XLA ranks -0 below 0.
     return [jnp.take_along_axis(x, places, -1) if k else x[..., :0], places.astype(at.dtype(1))]
+
+
+@lowers("Bincount", "DenseBincount")
+def _histogram(at: Site, x: Traced, size: int, weights: Traced) -> Traced:
+    at.require(x >= 0, counting.NEGATIVE)
+    x, rows, batch = at.op.grouped(x)
+    blank = jnp.zeros((*(batch or (1,)), size), weights.dtype)
+    counts = combined(blank, (rows, x), ADD, at.op.amounts(x, weights))
+    return (counts.clip(max=1) if at["binary_output"] else counts).reshape(*batch, size)
 
 
 def _reduced(at: Site, x: Traced, ids: Traced, count: int, how: Combiner) -> Traced:

@@ -19,11 +19,17 @@ from graphwright.executors.xla.values import Ints, Traced
 from graphwright.ir import Array, Node, Op
 from graphwright.ops import names_of, quantization, signals
 from graphwright.ops.fused import Fused
+from graphwright.ops.indexing import InTopK
+from graphwright.ops.interpolation import Interpolation, InterpolationGradient
 from graphwright.ops.normalization import FusedBatchNorm, FusedBatchNormGrad
+from graphwright.ops.patches import ExtractPatches
 from graphwright.ops.pooling import MaxPoolGrad
 
 share(*names_of(FusedBatchNormGrad), "LRN", "LSTMBlockCell", "GRUBlockCell", "ResizeBilinearGrad")
 share("ResizeBilinear", "ResizeNearestNeighbor", "ResizeNearestNeighborGrad", static=[1])
+share(*names_of(Interpolation), static=[1, 2, 3])
+share(*names_of(InterpolationGradient), static=[2, 3])
+share(*names_of(ExtractPatches, InTopK))
 share(*signals.TRANSFORMS, static=[1])
 lowers("Einsum")(lambda at, *xs: jnp.einsum(at["equation"], *xs, precision=PRECISION))
 

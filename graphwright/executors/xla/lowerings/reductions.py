@@ -10,10 +10,11 @@ from jax import lax
 
 from graphwright.executors.xla.arrays import is_float
 from graphwright.executors.xla.derivatives import constant, straight_through
-from graphwright.executors.xla.table import Site, define, lowers
+from graphwright.executors.xla.table import Site, define, lowers, share
 from graphwright.executors.xla.values import Ints, Traced
 
 define(Softmax=jax.nn.softmax, LogSoftmax=jax.nn.log_softmax, L2Loss=lambda x: (x * x).sum() / 2)
+share("AccumulateNV2")
 
 
 @lowers("Sum", "Prod", "Mean", "Max", "Min", "All", "Any")

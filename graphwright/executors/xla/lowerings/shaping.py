@@ -168,16 +168,6 @@ def _band(_: Site, x: Traced, below: Traced, above: Traced) -> Traced:
     return jnp.where(inside, x, jnp.zeros_like(x))
 
 
-@lowers("MatrixDiagV3")
-def matrix_diagonals(
-    at: Site, x: Traced, k: Array, height: Array, width: Array, filler: Traced
-) -> Traced:
-    """The op's own kernel shows where each element goes."""
-    places = np.arange(x.size, dtype=np.float64).reshape(x.shape)
-    where = np.asarray(at.op.compute(places, k, height, width, np.array(-1.0)), np.int32)
-    return jnp.append(x.ravel(), constant(filler))[where]
-
-
 @lowers("SpaceToBatchND")
 def _space_to_batch(_: Site, x: Traced, blocks: Ints, pads: Array) -> Traced:
     count, rest = len(blocks), x.shape[len(blocks) + 1 :]

@@ -1,4 +1,4 @@
-"""Constants, variables and their updates, lookup tables and random numbers."""
+"""Constants, variables and their updates, and random numbers."""
 
 from __future__ import annotations
 
@@ -131,21 +131,6 @@ def _apply(at: Site, *operands: Operand) -> list[Handle]:
     for variable, value in zip(variables.values(), values, strict=True):
         at.trace.write(variable.name, value.astype(named["var"].dtype))
     return [variables["var"]] * len(at.op.output_dtypes)
-
-
-@lowers("HashTableV2")
-def table(at: Site) -> Handle:
-    """Tables live on the host."""
-    made = _handle(at)
-    at.trace.context.host.tables.setdefault(made.name, [(at.node, [])])
-    return made
-
-
-@lowers("LookupTableImportV2", "InitializeTableV2", "InitializeTableFromTextFileV2")
-def _fill_table(at: Site, held: Handle, *operands: Array) -> None:
-    steps = at.trace.context.host.tables[held.name]
-    if all(node is not at.node for node, _ in steps):
-        steps.append((at.node, [held, *operands]))
 
 
 @lowers(*random.STATEFUL)

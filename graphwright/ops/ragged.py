@@ -1,0 +1,131 @@
+"""Ragged tensors: flat values, and for each ragged axis the positions at which its rows start."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from graphwright.ir import Array, Computed, Op, ShapeError, Unsupported
+from graphwright.ops import indices
+from graphwright.ops.families import Indexing
+from graphwright.ops.numeric import namespace
+from graphwright.ops.registry import register
+
+
+def require_splits(splits: Array, count: int) -> None:
+    """Raise unless these divide `count` values into rows."""
+    if (
+        splits.ndim != 1
+        or not len(splits)
+        or splits[0]
+        or splits[-1] != count
+        or (np.diff(splits) < 0).any()
+    ):
+        raise ShapeError("the row splits must ascend from 0 to the number of values")
+
+
+def rows_of(splits: Array) -> Array:
+    """Give the row of each value."""
+    return np.repeat(np.arange(len(splits) - 1), np.diff(splits))
+
+
+def _runs(lengths: Array) -> tuple[Array, Array, Array]:
+    """Give the splits of rows of these lengths, and each value's row and position in it."""
+    rows = rows_of(splits := np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)]))
+    return splits, rows, np.arange(len(rows)) - splits[rows]
+
+
+@register()
+class RaggedRange(Op):
+    has_dynamic_size = True
+
+    def run(self, *bounds: Array) -> Computed:
+        if len({x.shape for x in bounds} - {()}) > 1 or max(x.ndim for x in bounds) > 1:
+            raise ShapeError("the operands must be scalars, or vectors of one length")
+        starts, limits, deltas = np.broadcast_arrays(*map(np.atleast_1d, bounds))
+        if not deltas.all():
+            raise ValueError("a delta is 0")
+        if starts.dtype.kind == "i":
+            splits, rows, steps = _runs(np.maximum(-((starts.astype(int) - limits) // deltas), 0))
+            return [splits, starts[rows] + steps * deltas[rows]]
+        lengths = np.maximum(np.ceil((limits - starts) / deltas), 0).astype(int)
+        # TensorFlow adds the delta again and again, and so gathers its rounding errors.
+        sums = (
+            np.cumsum([a, *[d] * n])[:n] for a, d, n in zip(starts, deltas, lengths, strict=True)
+        )
+        return [_runs(lengths)[0], np.concatenate([starts[:0], *sums])]
+
+
+@register()
+class RaggedTensorToTensor(Op):
+    """Its kernel takes JAX's arrays too, if the shape and the number of rows are known."""
+
+    has_dynamic_size = True
+
+    def _splits(self, partitions: Sequence[Array]) -> list[Any]:
+        """Spell each axis as row splits."""
+        xp, count, found = namespace(*partitions), 0, list[Any]()
+        for kind, x in zip(self.attr("row_partition_types"), partitions, strict=True):
+            if kind == "FIRST_DIM_SIZE":
+                count = int(x)
+                continue
+            if kind not in ("ROW_SPLITS", "VALUE_ROWIDS"):
+                raise Unsupported(f"rows are not partitioned by {kind}")
+            if kind == "VALUE_ROWIDS" and found:
+                count = int(found[-1][-1])
+            found.append(x if kind == "ROW_SPLITS" else xp.searchsorted(x, xp.arange(count + 1)))
+        return found
+
+    def run(self, shape: Array, values: Array, filler: Array, *partitions: Array) -> Any:
+        xp, axes = namespace(values, filler, *partitions), self._splits(partitions)
+        stated = shape.tolist() if shape.ndim else [-1] * (len(axes) + values.ndim)
+        (rows, *widths), inner = stated[: len(axes) + 1], stated[len(axes) + 1 :]
+        inner = [
+            own if size < 0 else size for size, own in zip(inner, values.shape[1:], strict=True)
+        ]
+        if tuple(inner) != values.shape[1:]:
+            raise ShapeError("the shape does not fit the values")
+        places = xp.arange(len(axes[0]) - 1 if rows < 0 else rows)
+        is_inside = places < len(axes[0]) - 1
+        for splits, width in zip(axes, widths, strict=True):
+            width = int((splits[1:] - splits[:-1]).max(initial=0)) if width < 0 else width
+            start, stop = (xp.take(splits, places + k, mode="clip")[..., None] for k in (0, 1))
+            places = start + xp.arange(width)
+            is_inside = is_inside[..., None] & (places < stop)
+        padded = xp.concatenate([values, xp.broadcast_to(filler, (1, *inner))])
+        return padded.take(xp.where(is_inside, places, len(values)), 0)
+
+
+@register()
+class RaggedTensorToSparse(Indexing):
+    def run(self, *operands: Array) -> Computed:
+        *axes, values = operands
+        where, shape = np.arange(len(axes[0]) - 1)[:, None], [len(axes[0]) - 1]
+        for splits, count in zip(axes, [*(len(x) - 1 for x in axes[1:]), len(values)], strict=True):
+            require_splits(splits, count)
+            _, rows, steps = _runs(lengths := np.diff(splits))
+            where, shape = np.column_stack([where[rows], steps]), [*shape, lengths.max(initial=0)]
+        row, *inner = np.indices(values.shape).reshape(values.ndim, values.size)
+        return [
+            np.column_stack([where[row], *inner]),
+            values.ravel(),
+            np.array([*shape, *values.shape[1:]]),
+        ]
+
+
+@register()
+class RaggedGather(Indexing):
+    def run(self, *operands: Array) -> Computed:
+        *axes, values, where = operands
+        indices.require_within(places := where.ravel(), len(axes[0]) - 1)
+        found = [
+            np.arange(math.prod(where.shape[:k]) + 1) * where.shape[k] for k in range(1, where.ndim)
+        ]
+        for splits in axes:
+            gathered, rows, steps = _runs(splits[places + 1] - splits[places])
+            found.append(gathered)
+            places = splits[places][rows] + steps
+        return [*found[not where.ndim :], values[places]]
