@@ -30,7 +30,7 @@ def test_pytrees_go_in_and_out_and_each_type_is_traced_once():
         y = getattr(tf, f"reduce_{how}")(sum([pair.first] * power) * pair.second["a"])
         return {"y": y, "rest": Pair(extra, [4.0, None, np.ones(2)])}
 
-    function, extra = to_jax(f), (7, True, None)
+    function, extra = to_jax(f), (7, np.True_, None)
     for x in X, 2 * X, X[:2]:
         wanted = {"y": 6 * x.max(), "rest": Pair(extra, [4.0, None, np.ones(2)])}
         assert_close(function(Pair(x, {"a": 2.0}), extra, power=3, how="max"), wanted)

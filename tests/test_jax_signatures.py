@@ -58,6 +58,8 @@ def test_a_training_step_carries_its_state_through_a_scan(tmp_path):
         step.stateful({"adam/iterations": 0}, x=xs[0], weights=1.0)
     with pytest.raises(TypeError, match="need a value: weights"):
         step(x=xs[0])
+    with pytest.raises(InputError, match=r"x must have the shape \[\?,3\], not \(3,\)"):
+        serve(xs[0, 0])
     with pytest.raises(TypeError, match="no input 'z'"):
         serve({"z": xs[0]})
 

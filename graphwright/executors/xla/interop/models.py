@@ -78,7 +78,7 @@ class OfSignature(OfFetches):
         self._parameters, self._outputs = sorted(inputs), sorted(outputs)
         if parts := [key for side in (inputs, outputs) for key in side if not side[key].name]:
             raise InputError(f"{parts[0]!r} is made of several tensors, so give feeds and fetches")
-        self._shapes = {key: references.tensors(info)[0][1].dims for key, info in inputs.items()}
+        self._shapes = {key: next(references.tensors(info))[1].dims for key, info in inputs.items()}
         feeds = [inputs[key].name for key in self._parameters]
         super().__init__(
             program, feeds, [outputs[key].name for key in self._outputs], options, host
