@@ -85,13 +85,8 @@ def _known_band(k: TensorType | None) -> _Band | None:
     return _Band(0, 0) if k is None else _Band.of(k.ints) if k.ints else None
 
 
-def _picked(x: Any, axes: int, places: Any, is_inside: Any, other: Any) -> Any:
-    """Read the last axes of `x`, flattened, at these places."""
-    xp, batch = namespace(x, other), x.shape[:-axes]
-    if 0 in x.shape[-axes:]:
-        return xp.broadcast_to(other, batch + places.shape)
-    flat = x.reshape(*batch, math.prod(x.shape[-axes:]))
-    return xp.where(is_inside, flat.take(xp.where(is_inside, places, 0), -1), other)
+def _flat(x: Any) -> Any:
+    return x.reshape(*x.shape[:-2], math.prod(x.shape[-2:]))
 
 
 class Banded(Op):
@@ -99,20 +94,27 @@ class Banded(Op):
 
     moves_data = True
 
-    def span(self, d: Any, rows: int, columns: int, longest: int) -> tuple[Any, Any]:
-        """Give where each of these diagonals starts in its packed row, and its length."""
-        xp, (above, below) = namespace(d), (self.attr("align") or "LEFT_LEFT").split("_")
-        length = xp.minimum(rows + xp.minimum(d, 0), columns - xp.maximum(d, 0))
-        return xp.where(d > 0, above == "RIGHT", below == "RIGHT") * (longest - length), length
+    def places(self, xp: Any, band: _Band, rows: int, columns: int, longest: int) -> Any:
+        """Give where each packed element lies in the flattened matrix, or -1 if it is padding."""
+        above, below = (self.attr("align") or "LEFT_LEFT").split("_")
+        d = xp.arange(band.high, band.low - 1, -1).reshape(*band.stack, 1)
+        row, column = xp.maximum(-d, 0), xp.maximum(d, 0)
+        length = xp.minimum(rows - row, columns - column)
+        is_right = xp.where(d > 0, above == "RIGHT", below == "RIGHT")
+        step = xp.arange(longest) - is_right * (longest - length)
+        return xp.where((step >= 0) & (step < length), (row + step) * columns + column + step, -1)
 
-    def unpacked(self, packed: Array, band: _Band, size: tuple[int, ...], other: Array) -> Any:
-        """Lay the diagonals over `other`, in matrices of this size."""
-        xp, (rows, columns), longest = namespace(packed, other), size, packed.shape[-1]
-        i, j = xp.arange(rows)[:, None], xp.arange(columns)
-        start, _ = self.span(d := j - i, rows, columns, longest)
-        places = (band.high - d) * longest + start + xp.minimum(i, j)
-        is_inside = (d >= band.low) & (d <= band.high)
-        return _picked(packed, len(band.stack) + 1, places, is_inside, other)
+    def unpacked(self, packed: Array, band: _Band, other: Any) -> Any:
+        """Lay the diagonals over the matrices `other`."""
+        if 0 in other.shape:
+            return other
+        xp, flat = namespace(packed, other), _flat(other)
+        places = self.places(xp, band, other.shape[-2], other.shape[-1], packed.shape[-1])
+        if xp is np:
+            (flat := flat.copy())[..., places[places >= 0]] = packed[..., places >= 0]
+        else:
+            flat = flat.at[..., places].set(packed, mode="drop", wrap_negative_indices=False)
+        return flat.reshape(other.shape)
 
 
 @register("MatrixDiag", "MatrixDiagV2", "MatrixDiagV3")
@@ -134,8 +136,8 @@ class MatrixDiag(Banded):
             raise ShapeError(f"expected {band.stack[0]} diagonals")
         stated = [int(indices.scalar(size)) for size in rest[:2]] or (-1, -1)
         size = band.matrix_size(x.shape[-1], *stated)
-        indices.require_small(size)
-        return self.unpacked(x, band, size, filler)
+        shape = x.shape[: -1 - len(band.stack)] + size
+        return self.unpacked(x, band, namespace(x, filler).broadcast_to(filler, shape))
 
 
 @register("MatrixSetDiag", "MatrixSetDiagV2", "MatrixSetDiagV3")
@@ -144,8 +146,7 @@ class MatrixSetDiag(Banded, KeepsShape):
         band, (*batch, rows, columns) = _band(k), x.shape
         if packed.shape != (*batch, *band.packed_shape(rows, columns)):
             raise ShapeError("the diagonals do not fit the matrices")
-        indices.require_small((rows, columns))
-        return self.unpacked(packed, band, (rows, columns), x)
+        return self.unpacked(packed, band, x)
 
 
 @register("MatrixDiagPart", "MatrixDiagPartV2", "MatrixDiagPartV3")
@@ -159,12 +160,10 @@ class MatrixDiagPart(Banded):
         )
 
     def compute(self, x: Array, k: Array | None = None, filler: Array | None = None) -> Any:
-        xp, band, (rows, columns) = namespace(x, filler), _band(k), x.shape[-2:]
+        xp, band, (*batch, rows, columns) = namespace(x, filler), _band(k), x.shape
         indices.require_small(x.shape)
-        longest = band.packed_shape(rows, columns)[-1]
-        d = xp.arange(band.high, band.low - 1, -1).reshape(*band.stack, 1)
-        start, length = self.span(d, rows, columns, longest)
-        step = xp.arange(longest) - start
-        places = (step - xp.minimum(d, 0)) * columns + step + xp.maximum(d, 0)
+        places = self.places(xp, band, rows, columns, band.packed_shape(rows, columns)[-1])
         filler = indices.zero_like(x) if filler is None else indices.scalar(filler)
-        return _picked(x, 2, places, (step >= 0) & (step < length), filler)
+        if 0 in x.shape:
+            return xp.broadcast_to(filler, (*batch, *places.shape))
+        return xp.where(places >= 0, _flat(x).take(places, -1), filler)
