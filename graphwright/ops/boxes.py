@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from graphwright.ir import Array, Computed, Op, ShapeError
+from graphwright.ops import indices
 from graphwright.ops.numeric import namespace, widened
 from graphwright.ops.registry import register
 
@@ -30,8 +31,6 @@ def overlaps(box: Array, others: Array) -> Any:
 
 def _hard(overlap_of: _Overlaps, scores: Array, most: int, limit: Any, least: Any) -> Array:
     """Choose the best box, drop those that overlap it by more than the limit, and repeat."""
-    if most < 0:
-        raise ValueError("the number of boxes to choose is negative")
     left = np.argsort(-scores, kind="stable")
     left, chosen = left[scores[left] > least], list[int]()
     while len(left) and len(chosen) < most:
@@ -74,8 +73,9 @@ def _padded(x: Array, count: int) -> Array:
 class NonMaxSuppression(Op):
     has_dynamic_size = True
 
-    def check_shapes(self, boxes: Array, scores: Array) -> None:
-        """Raise unless there is one score for each box."""
+    def check_operands(self, boxes: Array, scores: Array, most: int) -> None:
+        """Raise unless there is one score for each box, and `most` is a size."""
+        indices.as_size(most)
         if scores.ndim != 1 or boxes.shape != (*scores.shape, 4):
             raise ShapeError("each box needs four coordinates and a score")
 
@@ -92,7 +92,7 @@ class NonMaxSuppression(Op):
         least: Any = -np.inf,
         sigma: Any = 0,
     ) -> Computed:
-        self.check_shapes(boxes, scores)
+        self.check_operands(boxes, scores, int(most))
         _require_fraction(limit := self.attr("iou_threshold") if limit is None else limit)
         if not sigma >= 0:
             raise ValueError("soft_nms_sigma is negative")
@@ -112,6 +112,7 @@ class NonMaxSuppressionWithOverlaps(Op):
     def run(self, table: Array, scores: Array, most: Array, limit: Array, least: Array) -> Computed:
         if scores.ndim != 1 or table.shape != scores.shape * 2:
             raise ShapeError("each pair of boxes needs an overlap")
+        indices.as_size(int(most))
         return _hard(lambda box, others: table[others, box], scores, int(most), limit, least)
 
 

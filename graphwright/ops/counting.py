@@ -8,6 +8,7 @@ import numpy as np
 
 from graphwright.ir import Array, Computed
 from graphwright.ops.families import Indexing
+from graphwright.ops.numeric import namespace
 from graphwright.ops.ragged import require_splits, rows_of
 from graphwright.ops.registry import register
 
@@ -19,21 +20,22 @@ class Counting(Indexing):
 
     def grouped(self, *encoding: Array) -> tuple[Array, Array, tuple[int, ...]]:
         """Give the values, the row of each, and the shape of the batch of histograms."""
+        xp = namespace(*encoding)
         match encoding:
             case (x,) if x.ndim == 2 and self.name != "Bincount":
-                return x, np.indices(x.shape)[0], x.shape[:1]
+                return x, xp.broadcast_to(xp.arange(x.shape[0])[:, None], x.shape), x.shape[:1]
             case (splits, x):
                 require_splits(splits, len(x))
                 return x, rows_of(splits), (len(splits) - 1,)
             case (where, x, shape) if len(shape) > 1:
                 return x, where[:, 0], (int(shape[0]),)
         x = encoding[len(encoding) > 1]
-        return x, np.zeros(x.shape, int), ()
+        return x, xp.zeros(x.shape, np.int32), ()
 
     def amounts(self, x: Array, weights: Array) -> Any:
         """Give what each value adds to its bin."""
-        is_weighted = weights.size and not self.attr("binary_output")
-        return weights.reshape(x.shape) if is_weighted else np.ones(x.shape, weights.dtype)
+        is_weighted = 0 not in weights.shape and not self.attr("binary_output")
+        return weights.reshape(x.shape) if is_weighted else namespace(x).ones(x.shape, weights.dtype)
 
 
 def _require_natural(x: Array) -> None:

@@ -69,7 +69,7 @@ def _area(op: Resampling, size: int, new_size: int) -> _Taps:
     edges = _steps(new_size + 1)[:, None] * (scale := op.scale(size, new_size))
     places = np.floor(edges[:-1]) + _steps(np.ceil(scale) + 1)
     covered = np.minimum(places + 1, edges[1:]) - np.maximum(places, edges[:-1])
-    return places, np.maximum(covered, 0) / scale
+    return places, np.maximum(covered, 0) / scale if scale else np.ones_like(places)
 
 
 def _scaled(op: Resampling, size: int, new_size: int, scale: Array, shift: Array) -> _Taps:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,17 +16,17 @@ from graphwright.ops.families import Indexing
 from graphwright.ops.numeric import namespace
 from graphwright.ops.registry import register
 
+BAD_ROWS = "the rows must follow one another, from the first value to the last"
+
+
+def _ascends(x: Any) -> Any:
+    return (x[:1] >= 0).all() & (x[1:] >= x[:-1]).all()
+
 
 def require_splits(splits: Array, count: int) -> None:
     """Raise unless these divide `count` values into rows."""
-    if (
-        splits.ndim != 1
-        or not len(splits)
-        or splits[0]
-        or splits[-1] != count
-        or (np.diff(splits) < 0).any()
-    ):
-        raise ShapeError("the row splits must ascend from 0 to the number of values")
+    if splits.ndim != 1 or splits[0] or splits[-1] != count or not _ascends(splits):
+        raise ShapeError(BAD_ROWS)
 
 
 def rows_of(splits: Array) -> Array:
@@ -61,8 +63,6 @@ class RaggedRange(Op):
 
 @register()
 class RaggedTensorToTensor(Op):
-    """Its kernel takes JAX's arrays too, if the shape and the number of rows are known."""
-
     has_dynamic_size = True
 
     def _splits(self, partitions: Sequence[Array]) -> list[Any]:
@@ -79,7 +79,22 @@ class RaggedTensorToTensor(Op):
             found.append(x if kind == "ROW_SPLITS" else xp.searchsorted(x, xp.arange(count + 1)))
         return found
 
+    def is_partitioned(self, values: Array, *partitions: Array) -> Any:
+        """Whether the rows of each axis follow one another, within what the next axis has."""
+        axes = self._splits(partitions)
+        counts = [*(len(splits) - 1 for splits in axes[1:]), len(values)]
+        checks = [(x[0] == 0) & (x[-1] <= count) for x, count in zip(axes, counts, strict=True)]
+        return functools.reduce(
+            operator.and_, [*checks, *(_ascends(x.ravel()) for x in partitions)]
+        )
+
     def run(self, shape: Array, values: Array, filler: Array, *partitions: Array) -> Any:
+        if not self.is_partitioned(values, *partitions):
+            raise ShapeError(BAD_ROWS)
+        return self.padded(shape, values, filler, *partitions)
+
+    def padded(self, shape: Array, values: Array, filler: Array, *partitions: Array) -> Any:
+        """Cut and fill the rows. It takes JAX's arrays too, if the shape bounds the rows."""
         xp, axes = namespace(values, filler, *partitions), self._splits(partitions)
         stated = shape.tolist() if shape.ndim else [-1] * (len(axes) + values.ndim)
         (rows, *widths), inner = stated[: len(axes) + 1], stated[len(axes) + 1 :]

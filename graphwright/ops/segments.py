@@ -144,13 +144,28 @@ class SparseSegmentsGradient(Indexing):
     is_backward = True
 
     def run(self, dy: Array, rows: Array, ids: Array, count: Array) -> Computed:
-        shares = dy / segment_divisors(self.name, np.bincount(ids, minlength=len(dy)), dy.ndim)
-        total = np.zeros((int(count), *dy.shape[1:]), dy.dtype)
-        np.add.at(total, rows, shares[ids])
-        return total
+        return _spread(self.name, dy, rows, ids, int(count))
 
 
-derive(Indexing, " ".join(f"{name}GradV2" for name in SPARSE), is_backward=True, conditioning=SUM)
+@register(*(f"{name}GradV2" for name in SPARSE))
+class SparseSegmentsSparseGradient(Indexing):
+    """Gives the rows of the gradient that are not zero, and their numbers."""
+
+    is_backward, conditioning = True, SUM
+
+    def run(self, dy: Array, rows: Array, ids: Array, count: Array) -> Computed:
+        indices.require_within(rows, int(count))
+        used, ranks = np.unique(rows, return_inverse=True)
+        return [_spread(self.name, dy, ranks, ids, len(used)), used]
+
+
+def _spread(name: str, dy: Array, rows: Array, ids: Array, count: int) -> Array:
+    shares = dy / segment_divisors(name, np.bincount(ids, minlength=len(dy)), dy.ndim)
+    total = np.zeros((count, *dy.shape[1:]), dy.dtype)
+    np.add.at(total, rows, shares[ids])
+    return total
+
+
 # These take the number of segments as an operand.
 for _name, _how in {"Sum": ADD, "Prod": MUL, "Min": MIN, "Max": MAX}.items():
     derive(SegmentReduction, f"Segment{_name}V2", combiner=_how, conditioning=SUM)

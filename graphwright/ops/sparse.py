@@ -95,6 +95,15 @@ class SparseFillEmptyRows(Indexing):
 
 
 @register()
+class SparseFillEmptyRowsGrad(Op):
+    is_backward = True
+
+    def run(self, places: Array, dy: Array) -> Computed:
+        indices.require_within(places, len(dy))
+        return [dy[places], np.delete(dy, places).sum()]
+
+
+@register()
 class SparseReshape(Indexing):
     def run(self, where: Array, shape: Array, target: Array) -> Computed:
         size, known = math.prod(shape.tolist()), math.prod(target[target != -1].tolist())

@@ -13,6 +13,7 @@ import numpy as np
 from graphwright.ir import Array, Computed, Op, Unsupported
 from graphwright.ir.traits import STEP
 from graphwright.ops import indices, regex
+from graphwright.ops.families import Indexing
 from graphwright.ops.registry import derive, register
 from graphwright.ops.sparse import from_rows
 
@@ -100,6 +101,16 @@ class ReduceJoin(Op):
         rows = (moved[(*index, ...)].flat for index in np.ndindex(moved.shape[: len(kept)]))
         ones = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
         shape = ones if self.attr("keep_dims") else moved.shape[: len(kept)]
+        return texts(map(encoded(self, "separator").join, rows), shape)
+
+
+@register()
+class UnsortedSegmentJoin(Indexing):
+    def run(self, x: Array, ids: Array, count: Array) -> Computed:
+        indices.require_within(ids, int(count))
+        shape = int(count), *x.shape[ids.ndim :]
+        groups = (np.moveaxis(x[ids == segment], 0, -1) for segment in range(shape[0]))
+        rows = (group[index] for group in groups for index in np.ndindex(shape[1:]))
         return texts(map(encoded(self, "separator").join, rows), shape)
 
 

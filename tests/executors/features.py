@@ -55,6 +55,7 @@ def sparse():
     x = where, feed("x", [1, 2, 3]), np.int64([4, 5])
     ids = tf.SparseTensor(where, np.int64([-1, 2**40, 1]), x[2])
     words = feed("s", [[b"a", b"b"]] * 4, object)
+    rows = feed("w", noise(0, 3, 2))
     crosses = tf.sparse.cross([ids, words]), tf.sparse.cross_hashed([words, ids])
     return [
         list(RawOp("SparseReorder")(where[::-1], *x[1:])),
@@ -65,6 +66,14 @@ def sparse():
         RawOp("SparseBincount")(where, [1, 1, 7], x[2], 2, x[1]),
         list(RawOp("SparseCountSparseOutput")(where, [1, 1, 7], x[2], x[1], False, 9)),
         list(RawOp("DenseCountSparseOutput")(where[:, 1], np.int64([]), True, maxlength=3)),
+        tf.convert_to_tensor(
+            tf.gradients(
+                tf.nn.safe_embedding_lookup_sparse(rows, ids.with_values(where[:, 1] % 2)) ** 2,
+                rows,
+            )[0]
+        ),
+        list(RawOp("SparseFillEmptyRowsGrad")([2, 0], x[1])),
+        RawOp("UnsortedSegmentJoin")(words, [2, 0, 2, 2], 3, "+"),
         [[y.indices, y.values, y.dense_shape] for y in crosses],
         list(RawOp("UniqueWithCountsV2")(feed("u", [[1, 2, 1], [3, 4, 3]]), [-1])),
     ]

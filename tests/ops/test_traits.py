@@ -97,9 +97,9 @@ EXCEPTIONS = {
         **{f"TensorArray{what}": "numpy" for what in ("", *TENSOR_ARRAYS.split())},
     },
     "no current release writes the older ones": {"SelfAdjointEig": RUN, "TopK": RUN},
-    "the last does more, and has no kernel here yet": {
+    "the last does more, and has no kernel or no lowering here yet": {
         **{f"Segment{how}": RUN for how in ("Max", "Min", "Sum")},
-        **{f"SparseSegment{how}Grad": RUN for how in ("Mean", "SqrtN", "Sum")},
+        **{f"SparseSegment{how}Grad": "xla" for how in ("Mean", "SqrtN", "Sum")},
     },
 }
 

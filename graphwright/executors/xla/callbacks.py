@@ -61,7 +61,7 @@ def on_host(at: Site, operands: Sequence[Operand]) -> list[Operand]:
         try:
             return context.host.compute(node, operands)
         except RunError as error:
-            raise ValueError(str(error)) from None
+            raise ValueError(str(error.__cause__ or error)) from None
     results = [LazyString(tuple(operands), node, value.index) for value in node.outputs]
     ports = [value.index for value in node.outputs if value.dtype is not dtypes.STRING]
     if is_pure and not ports:

@@ -430,6 +430,9 @@ BAD = {
     "CropAndResize": lambda x: tf.image.crop_and_resize(
         x(1, 2, 2, 1), x(1, 4), x.given([-1]), [1, 1]
     ),
+    "RaggedTensorToTensor": lambda x: RawOp("RaggedTensorToTensor")(
+        [2, 2], x(3), x(), [x.given([0, 2, 4])], ["ROW_SPLITS"]
+    ),
     "MatrixInverse": lambda x: tf.linalg.inv(x.given([[1, 2], [2, 4]], "f32")),
     "MatrixSolveLs": lambda x: RawOp("MatrixSolveLs")(x.given([[0], [0]], "f32"), x(2, 1), 0),
     "SelfAdjointEigV2": lambda x: tf.linalg.eigvalsh(x.given([[1, 0], [np.nan, 1]], "f32")),

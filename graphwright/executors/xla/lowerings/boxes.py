@@ -44,9 +44,9 @@ def _suppress(at: Site, *operands: Operand) -> list[Operand]:
     if not (at["pad_to_max_output_size"] and is_hard):
         return callbacks.on_host(at, operands)
     boxes, scores, limit, least = map(jnp.asarray, (*operands[:2], *operands[3:5]))
-    at.op.check_shapes(boxes, scores)
+    at.op.check_operands(boxes, scores, most := ints(operands[2])[0])
     _require_fraction(at, limit)
-    chosen = _chosen(*ints(operands[2]), *map(constant, (limit, least, boxes, scores)))
+    chosen = _chosen(most, *map(constant, (limit, least, boxes, scores)))
     is_valid = chosen != NO_ROW
     results = jnp.where(is_valid, chosen, 0), picked(scores, (chosen,)), is_valid.sum(dtype="i4")
     return list(at.op.outputs(*results))

@@ -73,7 +73,8 @@ def _reciprocal(x: Traced) -> Traced:
 
 
 def _over_gaps(values: Traced) -> Traced:
-    return _reciprocal(values[..., None, :] - values[..., None])
+    is_own = jnp.eye(values.shape[-1], dtype=bool)  # The second derivative would overflow there.
+    return _reciprocal(jnp.where(is_own, 1, values[..., None, :] - values[..., None])) * ~is_own
 
 
 def _cholesky(x: Traced) -> Traced:
