@@ -35,7 +35,9 @@ class Counting(Indexing):
     def amounts(self, x: Array, weights: Array) -> Any:
         """Give what each value adds to its bin."""
         is_weighted = 0 not in weights.shape and not self.attr("binary_output")
-        return weights.reshape(x.shape) if is_weighted else namespace(x).ones(x.shape, weights.dtype)
+        return (
+            weights.reshape(x.shape) if is_weighted else namespace(x).ones(x.shape, weights.dtype)
+        )
 
 
 def _require_natural(x: Array) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from typing import Any
 
 import numpy as np
 
@@ -11,8 +12,8 @@ from graphwright.ir import Array, Attrs, Computed, DType, Inferred, Unsupported,
 from graphwright.ir.shapes import Dim, Shape, ShapeError, TensorType
 from graphwright.ir.sizes import Types, count_of, elements
 from graphwright.ir.traits import ALLOW
-from graphwright.ops.families import Contraction, Layer
-from graphwright.ops.numeric import COMPLEX, FLOAT, INDEX, Numeric
+from graphwright.ops.families import Contraction, KeepsShape, Layer
+from graphwright.ops.numeric import COMPLEX, FLOAT, INDEX, Numeric, namespace
 from graphwright.ops.registry import register
 from graphwright.ops.strict import decline
 
@@ -106,6 +107,14 @@ class BatchMatMul(Product):
         # With one type V2 does the same, and only it has a float16 kernel on a CPU.
         others = {k: v for k, v in self.attrs.items() if k not in self.float32_attrs}
         return "BatchMatMulV2", {**others, "T": dtype}
+
+
+@register()
+class Cross(KeepsShape):
+    def run(self, a: Array, b: Array) -> Any:
+        if a.shape != b.shape or a.shape[-1:] != (3,):
+            raise ShapeError("the operands must have one shape, which ends in 3")
+        return namespace(a, b).cross(a, b)
 
 
 @register()

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
-from graphwright.ir import Array, Computed, Inferred, Shape, ShapeError, TensorType, shapes
+from graphwright.ir import Array, Computed, Inferred, Op, Shape, ShapeError, TensorType, shapes
 from graphwright.ir.traits import Ports
 from graphwright.ops import indices
 from graphwright.ops.families import DataMovement, KeepsShape
+from graphwright.ops.images import summed_rows
+from graphwright.ops.numeric import namespace
 from graphwright.ops.registry import register
 
 
@@ -66,6 +68,29 @@ class MirrorPad(Padding):
         if any(max(pair) > size - skips_edge for size, pair in zip(x.shape, pads, strict=True)):
             raise ShapeError("a padding is wider than what it mirrors")
         return np.pad(x, pads, "reflect" if skips_edge else "symmetric") if pads else x
+
+
+@register()
+class MirrorPadGrad(Op):
+    is_backward = True
+
+    def infer(self, dy: TensorType, paddings: TensorType) -> Inferred:
+        if (pads := paddings.ints) is None:
+            return indices.unsized(dy)
+        sizes = zip(
+            dy.dims(len(pads) // 2), map(sum, zip(pads[::2], pads[1::2], strict=False)), strict=True
+        )
+        return dy.with_shape(
+            tuple(shapes.total((size, -cut)) if cut else size for size, cut in sizes)
+        )
+
+    def run(self, dy: Array, paddings: Array) -> Computed:
+        xp, mode = namespace(dy), self.attr("mode").lower()
+        for axis, pads in enumerate(padding_pairs(paddings, dy.ndim)):
+            if any(pads):
+                sources = np.pad(np.arange(size := dy.shape[axis] - sum(pads)), pads, mode)
+                dy = xp.moveaxis(summed_rows(xp.moveaxis(dy, axis, 0), sources, size), 0, axis)
+        return dy
 
 
 @register()

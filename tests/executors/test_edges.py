@@ -30,6 +30,7 @@ REJECTED = {
     ("integers", 3): {"Inv", "RealDiv", "Reciprocal"},
     ("integers", 0): {"Inv", "RealDiv", "Reciprocal"},
     ("moving", 0): {"MirrorPad"},
+    ("images", 0): {"mirrored_backward"},
     ("layers", 0): {"LSTMBlockCell"},
     ("on_the_host", 0): {"InitializeTableV2", "LookupTableImportV2"},
 }

@@ -23,3 +23,9 @@ def test_shape_of_crops(count):
 def test_shape_of_patches(padding):
     sizes = {"ksizes": (1, 2, 3, 1), "strides": (1, 3, 2, 1), "rates": (1, 2, 1, 1)}
     check_op("ExtractImagePatches", sample((2, 8, 5, 3)), **sizes, padding=padding)
+
+
+def test_shapes_of_a_transform_and_of_the_gradient_of_a_mirror():
+    images, size = sample((2, 8, 5, 3)), array([7, 2], "i32")
+    check_op("ImageProjectiveTransformV2", images, sample((1, 8)), size, interpolation="NEAREST")
+    check_op("MirrorPadGrad", sample((2, 8)), array([[0, 0], [1, 2]], "i32"), mode="REFLECT")

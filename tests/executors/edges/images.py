@@ -3,6 +3,7 @@
 import numpy as np
 import tensorflow as tf
 
+from tests.executors.edges.oracle import RawOp
 from tests.executors.edges.tensors import with_backward
 
 raw = tf.raw_ops
@@ -31,10 +32,20 @@ def _combined(x):
     return list(tf.image.combined_non_max_suppression(boxes, scores, 2, 5, 0.5, 0.0))
 
 
+def _warped(x):
+    image, op = _image(x.forward_only()), RawOp("ImageProjectiveTransformV3")
+    transform = x.given([[2.13, -1.07, -3.3, 1.41, 0.93, -2.6, 0.03, 0.02]], "f32")
+    return [
+        RawOp("ImageProjectiveTransformV2")(image, transform, [4, 6], "NEAREST", "WRAP"),
+        *(op(image, transform, [4, 6], 9.0, "BILINEAR", mode) for mode in ("CONSTANT", "REFLECT")),
+    ]
+
+
 IMAGES = {
     **with_backward(
         {
             "bicubic": lambda x: tf.image.resize(_image(x), [3, 7], "bicubic"),
+            "mirrored": lambda x: tf.pad(_image(x), [[0, 0], [2, 4], [0, 1], [0, 0]], "SYMMETRIC"),
             "lanczos": lambda x: tf.image.resize(_image(x), [2, 4], "lanczos3", antialias=True),
         }
     ),
@@ -46,6 +57,7 @@ IMAGES = {
     "volume_patches": lambda x: tf.extract_volume_patches(
         x(x.n, 2, 4, 2, 1), [1, 2, 2, 1, 1], [1, 1, 2, 1, 1], "VALID"
     ),
+    "warped": _warped,
     "padded": _padded,
     "combined": _combined,
 }

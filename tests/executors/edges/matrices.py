@@ -50,6 +50,7 @@ def _eigen(x):
 
 
 ALGEBRA = {
+    "Cross": lambda x: tf.linalg.cross(x.any_zero()(x.n, 3), x(x.n, 3)),
     "Cholesky": lambda x: tf.linalg.cholesky(_regular(x)),
     "MatrixInverse": lambda x: tf.linalg.inv(_regular(x), adjoint=True),
     "MatrixDeterminant": lambda x: tf.linalg.det(x.finite().any_zero()(x.n, 4, 4) / 2),

@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 
 from graphwright.executors.xla.arrays import is_float, opaque
-from graphwright.executors.xla.derivatives import constant, straight_through
+from graphwright.executors.xla.derivatives import constant, straight_through, without_derivative
 from graphwright.executors.xla.lowerings.convolution import pulled_back
 from graphwright.executors.xla.table import LOWERINGS, PRECISION, Site, lowers, share
 from graphwright.executors.xla.values import Ints, Traced
@@ -24,12 +24,14 @@ from graphwright.ops.interpolation import Interpolation, InterpolationGradient
 from graphwright.ops.normalization import FusedBatchNorm, FusedBatchNormGrad
 from graphwright.ops.patches import ExtractPatches
 from graphwright.ops.pooling import MaxPoolGrad
+from graphwright.ops.warping import ProjectiveTransform
 
 share(*names_of(FusedBatchNormGrad), "LRN", "LSTMBlockCell", "GRUBlockCell", "ResizeBilinearGrad")
 share("ResizeBilinear", "ResizeNearestNeighbor", "ResizeNearestNeighborGrad", static=[1])
 share(*names_of(Interpolation), static=[1, 2, 3])
 share(*names_of(InterpolationGradient), static=[2, 3])
-share(*names_of(ExtractPatches, InTopK))
+share(*names_of(ExtractPatches, InTopK), "Cross")
+share("MirrorPadGrad", static=[1])
 share(*signals.TRANSFORMS, static=[1])
 lowers("Einsum")(lambda at, *xs: jnp.einsum(at["equation"], *xs, precision=PRECISION))
 
@@ -40,6 +42,13 @@ def crop(at: Site, images: Traced, boxes: Traced, owners: Traced, size: Array) -
     at.within(owners, len(images))
     y = at.op.crops(images, constant(boxes), owners, size, at["method"])
     return straight_through(y, y + at.op.crops(constant(images), boxes, owners, size, "bilinear"))
+
+
+@lowers(*names_of(ProjectiveTransform))
+def _warp(at: Site, images: Traced, transforms: Traced, size: Array, filler: Traced = 0) -> Any:
+    reason = "TensorFlow only approximates its gradient, by the inverse transform"
+    y = at.op.run(images, constant(transforms), size, filler)
+    return without_derivative(at.trace.describe(at.node, reason), [y], [images])
 
 
 @lowers(*names_of(FusedBatchNorm))
