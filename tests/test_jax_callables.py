@@ -85,6 +85,13 @@ def test_a_variable_is_written_only_outside_transformations():
     assert (np.asarray(state["Variable"]), count.numpy()) == (2**40 + 4, 2**40 + 1)
 
 
+def test_no_gradient_passes_through_an_assignment():
+    v = tf.Variable(X)
+    function = to_jax(lambda x: (v.assign_add(x * x), v * x)[1]).traced(X)
+    pull = jax.grad(lambda state, x: function.stateful(state, x)[1].sum(), (0, 1))
+    assert_close(pull(function.state, X), ({"Variable": X}, X + X * X))
+
+
 def test_random_ops_move_on_between_calls_and_under_jit_need_a_key():
     function = to_jax(lambda: tf.random.uniform([2]))
     assert function().tolist() != function().tolist()

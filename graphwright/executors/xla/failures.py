@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax
@@ -31,10 +32,6 @@ def unless_failed(context: TraceContext, number: Operand, results: Results) -> R
         if number:
             raise context.failure(int(number))
 
-    def check(number: Traced) -> None:
-        fail = functools.partial(jax.debug.callback, report, ordered=is_ordered)
-        jax.lax.cond(number != 0, fail, lambda _: None, number)
-
     def poisoned(y: Operand) -> Operand:
         if is_inexact(y):  # A product, so that the gradient is NaN too.
             return y * jnp.where(is_unheard, np.nan, 1).astype(y.dtype)
@@ -45,19 +42,21 @@ def unless_failed(context: TraceContext, number: Operand, results: Results) -> R
         return results
     # JAX cannot serialize the effect. The results keep the check alive without it.
     is_effect = is_ordered or not jax.tree.leaves(results)
-    jaxpr = jax.make_jaxpr(check)(abstract(np.int32(0)))
-    is_unheard = _check_p.bind(number, jaxpr=jaxpr, is_effect=is_effect)
+    fail = functools.partial(jax.debug.callback, report, ordered=is_ordered)
+    is_unheard = _check_p.bind(number, fail=fail, is_effect=is_effect)
     checked: Results = jax.tree.map(poisoned, results)
     return checked
 
 
-def _check(numbers: Traced, jaxpr: core.ClosedJaxpr, is_effect: bool) -> Traced:
-    core.jaxpr_as_fun(jaxpr)(numbers.max(initial=0))
+def _check(numbers: Traced, fail: Callable[[Traced], None], is_effect: bool) -> Traced:
+    number = numbers.max(initial=0)
+    jax.lax.cond(number != 0, fail, lambda _: None, number)
     return jnp.zeros_like(numbers, bool)
 
 
-def _type(numbers: Any, jaxpr: core.ClosedJaxpr, is_effect: bool) -> Any:
-    return numbers.update(dtype=np.dtype(bool)), jaxpr.effects if is_effect else frozenset()
+def _type(numbers: Any, fail: Callable[[Traced], None], is_effect: bool) -> Any:
+    effects = jax.make_jaxpr(fail)(np.int32(0)).effects if is_effect else frozenset()
+    return numbers.update(dtype=np.dtype(bool)), effects
 
 
 def _lower(context: Any, numbers: Any, **parameters: Any) -> Any:

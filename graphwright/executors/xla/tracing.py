@@ -181,6 +181,8 @@ class Trace:
 
     def write(self, name: str, value: Operand) -> None:
         """Set an entry of the state, if the current condition holds."""
+        if self.context.options.gradients is not None:
+            value = derivatives.assigned(self.state.get(name), value)
         if self.condition:
             old = self.state[name]
             if old is None:

@@ -14,7 +14,9 @@ from itertools import compress
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from graphwright.executors.xla.sizes import are_symbolic
 from jax.extend import core
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
@@ -44,12 +46,22 @@ def narrowed(x: Operand) -> Operand:
 
 def as_words(x: Traced) -> Traced:
     """View the bits of a 64-bit array as uint32, along a new last axis. Others stay as they are."""
-    return x[..., None].view(np.uint32) if is_64_bit(x.dtype) else x
+    if not (is_64_bit(x.dtype) and are_symbolic(x.shape)):
+        return x[..., None].view(np.uint32) if is_64_bit(x.dtype) else x
+    # XLA cannot refine the symbolic sizes of a bitcast to another width.
+    parts = [part.view(np.uint64) for part in ((x.real, x.imag) if x.dtype.kind == "c" else (x,))]
+    return jnp.stack([half for part in parts for half in (part, part >> 32)], -1).astype(np.uint32)
 
 
 def from_words(words: Traced, dtype: np.dtype[Any]) -> Traced:
     """Undo `as_words`."""
-    return words.view(dtype)[..., 0] if is_64_bit(dtype) else words
+    if not (is_64_bit(dtype) and are_symbolic(words.shape)):
+        return words.view(dtype)[..., 0] if is_64_bit(dtype) else words
+    halves = jnp.unstack(words.astype(np.uint64), axis=-1)
+    parts = [low | high << 32 for low, high in zip(halves[::2], halves[1::2], strict=True)]
+    if dtype.kind == "c":
+        return jax.lax.complex(*(part.view(np.float64) for part in parts))
+    return parts[0].view(dtype)
 
 
 def call(function: Callable[..., Any], *arguments: Any) -> Any:
