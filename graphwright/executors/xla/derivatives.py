@@ -51,7 +51,11 @@ def assigned(old: Operand, new: Operand) -> Operand:
     """In TensorFlow, the gradient of a read goes to the variable, and not to what was assigned."""
     if not (is_inexact(new) and any(isinstance(x, jax.core.Tracer) for x in (old, new))):
         return new
-    return straight_through(new, old) if np.shape(old) == new.shape and old is not None else constant(new)
+    return (
+        straight_through(new, old)
+        if np.shape(old) == new.shape and old is not None
+        else constant(new)
+    )
 
 
 def _unchanged(tangent: Traced, *_: Traced) -> Traced:

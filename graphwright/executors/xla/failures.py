@@ -12,7 +12,7 @@ import numpy as np
 from jax.extend import core
 from jax.interpreters import batching, mlir
 
-from graphwright.executors.xla.arrays import abstract, is_inexact, is_known
+from graphwright.executors.xla.arrays import is_inexact, is_known
 from graphwright.executors.xla.values import Operand, Traced
 
 if TYPE_CHECKING:

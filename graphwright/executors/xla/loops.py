@@ -7,7 +7,6 @@ needs. That replays n iterations in n steps if they fit the stack, and else in O
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterable, Sequence
 from itertools import compress
 from typing import Any, NamedTuple, TypeVar
@@ -17,13 +16,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jax.extend import core
-from jax.interpreters import ad, batching, mlir, partial_eval
+from jax.interpreters import partial_eval
 
 from graphwright.executors.xla.arrays import is_inexact
+from graphwright.executors.xla.linear import Arrays, Linear
 from graphwright.executors.xla.values import Traced
 
 Carry = TypeVar("Carry")
-Arrays = list[Traced]
 
 _CHECKPOINTS = 32
 """Enough to bisect any count that an int32 holds."""
@@ -67,14 +66,10 @@ def while_loop(
         pairs = ((x, t) for x, t in zip(carry, dcarry, strict=True) if is_inexact(x))
         floats = [jnp.zeros_like(x) if isinstance(t, SymbolicZero) else t for x, t in pairs]
         derivative = _Derivative(replay_jaxpr, moves)
-        linear = _Linear(
+        linear = Linear(
             derivative.forward, derivative.backward, 1 + len(consts) + len(carry), len(floats)
         )
-        slopes = iter(
-            _linear_p.bind(
-                count, *consts, *carry, *floats, *compress(dconsts, moves), linear=linear
-            )
-        )
+        slopes = iter(linear(count, *consts, *carry, *floats, *compress(dconsts, moves)))
         found = [next(slopes) if is_inexact(y) else _no_tangent(y) for y in results]
         return (count, results), (_no_tangent(count), found)
 
@@ -206,47 +201,3 @@ class _Checkpoints(NamedTuple):
             return _Checkpoints(depth, stack.positions.at[depth].set(position + stride), carries)
 
         return while_loop(lambda stack: stack.positions[stack.depth] < target, push, self)
-
-
-class _Linear(NamedTuple):
-    """A linear map and its transpose, as functions of a list of residuals and one of tangents."""
-
-    forward: Callable[[Arrays, Arrays], Arrays]
-    backward: Callable[[Arrays, Arrays], Arrays]
-    residuals: int
-    results: int
-    """They have the types of the first tangents."""
-
-
-def _apply(*arrays: Traced, linear: _Linear) -> Arrays:
-    return linear.forward(list(arrays[: linear.residuals]), list(arrays[linear.residuals :]))
-
-
-def _jvp(primals: Sequence[Traced], tangents: Sequence[Any], linear: _Linear) -> Any:
-    function = functools.partial(_apply, linear=linear)
-    return jax.jvp(function, list(primals), list(map(ad.instantiate_zeros, tangents)))
-
-
-def _transpose(cotangents: Sequence[Any], *operands: Any, linear: _Linear) -> list[Any]:
-    residuals, tangents = operands[: linear.residuals], operands[linear.residuals :]
-    found = linear.backward(list(residuals), list(map(ad.instantiate_zeros, cotangents)))
-    pairs = zip(tangents, found, strict=True)
-    return [None] * len(residuals) + [dx if ad.is_undefined_primal(x) else None for x, dx in pairs]
-
-
-def _batch(arrays: Sequence[Traced], axes: Sequence[Any], linear: _Linear) -> Any:
-    count = linear.residuals
-    tangents = jax.vmap(lambda *xs: xs[count:], tuple(axes))(*arrays)
-    forward, backward = (jax.vmap(f, (list(axes[:count]), 0)) for f in linear[:2])
-    batched = linear._replace(forward=forward, backward=backward)
-    return _linear_p.bind(*arrays[:count], *tangents, linear=batched), [0] * linear.results
-
-
-_linear_p = core.Primitive("loop_derivative")
-_linear_p.multiple_results = True
-_linear_p.def_impl(_apply)
-_linear_p.def_abstract_eval(lambda *xs, linear: xs[linear.residuals :][: linear.results])
-mlir.register_lowering(_linear_p, mlir.lower_fun(_apply, multiple_results=True))
-batching.primitive_batchers[_linear_p] = _batch
-ad.primitive_jvps[_linear_p] = _jvp
-ad.primitive_transposes[_linear_p] = _transpose

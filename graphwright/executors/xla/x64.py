@@ -16,13 +16,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from graphwright.executors.xla.sizes import are_symbolic
 from jax.extend import core
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import ad, batching, mlir
 
 from graphwright.executors.xla.derivatives import constant
+from graphwright.executors.xla.sizes import are_symbolic
 from graphwright.executors.xla.values import Operand, Traced
 
 _NARROW = {

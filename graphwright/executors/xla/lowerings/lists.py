@@ -12,21 +12,23 @@ import numpy as np
 from jax import lax
 
 from graphwright.executors.host_arrays import partial_shape
-from graphwright.executors.xla import sizes, table
+from graphwright.executors.xla import sizes, staging, table
 from graphwright.executors.xla.arrays import (
     as_traced,
     ints,
+    is_inexact,
     is_known,
     is_stated,
     known,
 )
+from graphwright.executors.xla.linear import Arrays, Linear
 from graphwright.executors.xla.lowerings.indexing import combined, picked
 from graphwright.executors.xla.stacked_lists import (
     StackedList,
     UnevenList,
     each_array,
 )
-from graphwright.executors.xla.table import Site, lowers
+from graphwright.executors.xla.table import NO_ROW, Site, lowers
 from graphwright.executors.xla.values import (
     Composite,
     Ints,
@@ -34,9 +36,9 @@ from graphwright.executors.xla.values import (
     Operand,
     Traced,
 )
-from graphwright.ir import Array, shapes
+from graphwright.ir import Array, Node, shapes
 from graphwright.ops import indices
-from graphwright.ops.families import UPDATE
+from graphwright.ops.families import ADD, UPDATE
 
 
 def _number(count: int) -> Operand:
@@ -75,6 +77,8 @@ def _get(at: Site, held: StackedList, where: Operand, shape: Array) -> Traced:
             jnp.stack([held.parts[0][i] for i in places]) if places.ndim else held.parts[0][places]
         )
     rows = held.rows(at, partial_shape(shape))
+    if rows.size and not is_known(where) and _is_exchanged(at.node):
+        return _row_before_writing(rows, at.within(where, held.length))[0]
     return picked(rows, (at.within(where, held.length),))
 
 
@@ -89,7 +93,46 @@ def _set_item(at: Site, held: StackedList, index: Operand, item: Traced) -> Stac
         indices.require_within(known(index), len(items))
         items[int(index)] = item
         return UnevenList.of(items)
-    return held.holding(combined(rows, at.within(index, held.length), UPDATE, item))
+    where = at.within(index, held.length)
+    if held.parts[0] is None and all(user.op.name == "AddN" for user in at.node.outputs[0].users):
+        return held.holding(combined(rows, where, ADD, item))  # XLA adds that in place.
+    if is_known(index) or not (rows.size and is_inexact(rows)):
+        return held.holding(combined(rows, where, UPDATE, item))
+    if _is_exchanged(at.node):
+        where = _row_before_writing(rows, where)[1]
+    axes = staging.varying_axes(operands := (rows, where, item))
+    return held.holding(_set_row(*(staging.Slot(x.shape, x.dtype, axes).fit(x) for x in operands)))
+
+
+def _is_exchanged(node: Node) -> bool:
+    """Whether the node's element is both read and replaced, as by the gradient of a write."""
+    alike = (user for user in node.inputs[0].users if user.inputs[:2] == node.inputs[:2])
+    return {"TensorListGetItem", "TensorListSetItem"} <= {user.op.name for user in alike}
+
+
+def _row_before_writing(rows: Traced, where: Traced) -> tuple[Traced, Traced]:
+    """Read a row, and give its index again for the write that follows.
+
+    XLA would fuse a plain read into its users, and copy all rows so that the write can come first.
+    """
+    row = lambda: (picked(rows, (where,)), where)  # noqa: E731
+    none = lambda: (jnp.zeros_like(row()[0]), jnp.full_like(where, NO_ROW))  # noqa: E731
+    found: tuple[Traced, Traced] = lax.cond(where != NO_ROW, row, none)
+    return found
+
+
+def _with_row(rows: Traced, where: Traced, item: Traced) -> Traced:
+    return combined(rows, where, UPDATE, item)
+
+
+def _row_taken_out(residuals: Arrays, cotangents: Arrays) -> Arrays:
+    row, where = _row_before_writing(cotangents[0], residuals[0])
+    return [_with_row(cotangents[0], where, jnp.zeros_like(row)), row]
+
+
+_row_put_in = Linear(lambda where, ts: [_with_row(ts[0], where[0], ts[1])], _row_taken_out, 1, 1)
+_set_row = jax.custom_jvp(_with_row)
+_set_row.defjvp(lambda xs, ts: (_set_row(*xs), *_row_put_in(xs[1], ts[0], ts[2])))
 
 
 @lowers("TensorListScatterIntoExistingList")
