@@ -119,9 +119,12 @@ def test_vmap_takes_branches_and_loops():
 
 
 def test_shard_map_without_tensorflow(tmp_path):
+    def grown(row):
+        return tf.while_loop(lambda y: tf.norm(y) < 3, lambda y: [y + tf.sin(y / 2)], [row])[0]
+
     def build():
         x = feed("x", noise(0, 8, 3), shape=(None, 3))
-        y = tf.cast(tf.map_fn(tf.sin, tf.cast(x @ noise(1, 3, 3), tf.float64)), tf.float32)
+        y = tf.cast(tf.map_fn(grown, tf.cast(x @ noise(1, 3, 3), tf.float64)), tf.float32)
         return y, tf.gradients(y, x)
 
     network = built(build)

@@ -68,6 +68,11 @@ def test_captured_variables_are_read_at_each_call_and_are_weights():
     assert_close(found, tape.gradient(y, function.variables), 1e-4)
 
 
+def test_a_captured_table_is_copied():
+    lookup, i = keras.layers.IntegerLookup(vocabulary=[5, 9]), np.int32([9, 5, 1])
+    assert jax.jit(to_jax(lookup))(i).tolist() == [2, 1, 0]
+
+
 def test_a_variable_is_written_only_outside_transformations():
     count = tf.Variable(2**40)
 

@@ -168,7 +168,7 @@ class _DepthBlocks(Formatted, DataMovement, abc.ABC):
         image = shapes.all_ints(self.sizes(*x.shape[1:])) if x.ndim == 4 else None
         if image is None or self.block_size < 2:
             raise ShapeError("the input must be a batch of images that the blocks divide")
-        y = x.reshape(self.split(x.shape, image)).swapaxes(2, 3).reshape(len(x), *image)
+        y = x.reshape(self.split(x.shape, image)).swapaxes(2, 3).reshape(x.shape[0], *image)
         return np.moveaxis(y, -1, channels)
 
 

@@ -301,7 +301,10 @@ class Trace:
             if self.context.options.gradients is None:
                 return results
             return custom_gradients.attached(self, node, operands, results, lowering is None)
-        except sizes.Undecidable as error:
+        except (sizes.Undecidable, AttributeError) as error:  # Shape rules take no JAX symbols.
+            are_symbolic = (sizes.are_symbolic(getattr(x, "shape", ())) for x in operands)
+            if isinstance(error, AttributeError) and not any(are_symbolic):
+                raise
             reason = f"it needs a size that is symbolic. {str(error).splitlines()[0]}"
             raise RunError(self.describe(node, reason)) from error
         except (Unsupported, *_BAD_OPERANDS) as error:

@@ -17,8 +17,9 @@ from graphwright.executors.xla.arrays import is_staging
 from graphwright.executors.xla.function import UntraceableError
 from graphwright.executors.xla.interop import eager
 from graphwright.executors.xla.interop.arguments import Arguments, declared_inputs
-from graphwright.executors.xla.interop.capturing import CapturedFunction, Capturer, Variables
+from graphwright.executors.xla.interop.capturing import CapturedFunction, Capturer
 from graphwright.executors.xla.interop.interface import Call, JaxFunction
+from graphwright.executors.xla.interop.resources import Variables
 from graphwright.executors.xla.tracing import TraceOptions
 from graphwright.executors.xla.values import Operand
 from graphwright.formats import startup

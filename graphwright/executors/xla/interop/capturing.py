@@ -3,60 +3,25 @@
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 from concurrent import futures
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 import tensorflow as tf
 from tensorflow.python.framework.ops import get_gradient_function
 
 from graphwright.analysis.program import Program
 from graphwright.executors.xla.custom_gradients import GradientFunction, UnusableError
 from graphwright.executors.xla.function import PureStep
+from graphwright.executors.xla.interop.resources import Variables, as_array, handle_of, static_table
 from graphwright.executors.xla.tracing import TraceOptions
 from graphwright.executors.xla.values import Handle
 from graphwright.formats import linking, loading
 from graphwright.formats.gradients import Returned
 from graphwright.ir import Array, Node, Shape, Value
-from graphwright.support.errors import InputError
-
-
-class Variables:
-    """The TensorFlow variables that a callable uses, under names that hold for all its traces."""
-
-    def __init__(self) -> None:
-        self.by_name: dict[str, Any] = {}
-        self._names: dict[int, str] = {}
-
-    def add(self, variable: Any) -> str:
-        """Name a variable of TensorFlow's or Keras's, with a suffix if its own name is taken."""
-        if (key := id(_handle(variable))) not in self._names:
-            own = getattr(variable, "path", None) or variable.name.removesuffix(":0")
-            numbered = (f"{own}_{number}" if number else own for number in itertools.count())
-            self._names[key] = name = next(x for x in numbered if x not in self.by_name)
-            self.by_name[name] = variable
-        return self._names[key]
-
-    def read(self, name: str) -> Array:
-        """Give a variable's current value."""
-        handle, dtype = _handle(self.by_name[name]), self.by_name[name].dtype
-        with tf.init_scope():  # JAX may be tracing for jax2tf, within a tf.function.
-            return _array(tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype))
-
-
-def _handle(variable: Any) -> Any:
-    """Keras wraps its variables. Outside a strategy, the first copy of a mirrored one is read."""
-    inner = variable if isinstance(variable, tf.Variable) else variable.value
-    return getattr(inner, "values", [inner])[0].handle
-
-
-def _array(tensor: Any) -> Array:
-    """TensorFlow writes to no buffer that is shared, so this need not copy it as `numpy` does."""
-    return np.asarray(tensor._numpy(), tensor.dtype.as_numpy_dtype)
+from graphwright.ops.vocabularies import Entries
 
 
 class Capturer(NamedTuple):
@@ -88,7 +53,8 @@ class CapturedFunction:
     def __init__(self, function: Any, capturer: Capturer) -> None:
         self._function, self._capturer, self._variables = function, capturer, capturer.variables
         graph = function.graph
-        owners = {id(_handle(variable)): variable for variable in graph.variables}
+        self._tables: dict[str, Entries] = {}
+        owners = {id(handle_of(variable)): variable for variable in graph.variables}
         self.captures = [self._captured(x, owners) for x in function.captured_inputs]
         """Handles, arrays, and for a gradient also tensors of the function that it belongs to."""
         graph_def = graph.as_graph_def()
@@ -101,6 +67,7 @@ class CapturedFunction:
         options = replace(capturer.options, gradients={}, live=self)
         self._gradients: dict[Node, GradientFunction] = {}
         self.step = PureStep(program, subgraph, options, capturer.host)
+        self.step.traced.context.host.tables |= self._tables
 
     def _captured(self, tensor: Any, owners: dict[int, Any]) -> Any:
         if tf.is_symbolic_tensor(tensor):
@@ -108,14 +75,17 @@ class CapturedFunction:
         if id(tensor) in owners:
             return Handle(self._variables.add(owners[id(tensor)]))
         if tensor.dtype in (tf.resource, tf.variant):
-            raise InputError(
-                "it captures a table, an iterator or the like, which only TensorFlow can read"
-            )
-        return _array(tensor)
+            self._tables[name := f":table_{id(tensor)}"] = static_table(tensor)
+            return Handle(name)
+        return as_array(tensor)
 
     def variables(self) -> dict[str, Array]:
         """Read the variables that it captures."""
-        return {x.name: self._variables.read(x.name) for x in self.captures if type(x) is Handle}
+        return {
+            x.name: self._variables.read(x.name)
+            for x in self.captures
+            if type(x) is Handle and x.name not in self._tables
+        }
 
     @functools.cached_property
     def _graphs(self) -> dict[str, Any]:

@@ -92,7 +92,7 @@ def pulled_back(linear: Callable[[Traced], Traced], shape: Ints, dy: Traced) -> 
 @lowers("Conv2DBackpropInput", "Conv3DBackpropInputV2", "DepthwiseConv2dNativeBackpropInput")
 def _convolve_back(at: Site, sizes: Ints, filters: Traced, dy: Traced) -> Traced:
     if len(sizes) == dy.ndim - 2:
-        sizes = at.op.image_shape(len(dy), sizes, filters.shape[-2])
+        sizes = at.op.image_shape(dy.shape[0], sizes, filters.shape[-2])
     return pulled_back(lambda x: _convolve(at, x, filters), sizes, dy)
 
 

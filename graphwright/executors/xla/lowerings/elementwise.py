@@ -189,9 +189,16 @@ define(
     ReciprocalGrad=lambda y, dy: times_unless_zero(_reciprocal_slope(y.conj()), dy),
 )
 # fmt: on
-share("Bucketize", "UpperBound", "LowerBound")
+share("Bucketize")
 lowers("LeakyRelu")(lambda at, x: jnp.where(x > 0, x, x * at["alpha"]))
 lowers("LeakyReluGrad")(lambda at, dy, x: jnp.where(x > 0, dy, dy * at["alpha"]))
+
+
+@lowers("UpperBound", "LowerBound")
+def _bound(at: Site, rows: Traced, values: Traced) -> Traced:
+    """The op's own kernel loops over the rows."""
+    places = jax.vmap(lambda row, wanted: at.op.run(row[None], wanted[None])[0])(rows, values)
+    return places.astype(at.dtype())
 
 
 @lowers("ClipByValue")

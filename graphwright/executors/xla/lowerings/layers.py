@@ -39,7 +39,7 @@ lowers("Einsum")(lambda at, *xs: jnp.einsum(at["equation"], *xs, precision=PRECI
 @lowers("CropAndResize")
 def crop(at: Site, images: Traced, boxes: Traced, owners: Traced, size: Array) -> Traced:
     """The boxes have the gradient of bilinear sampling, whatever the method."""
-    at.within(owners, len(images))
+    at.within(owners, images.shape[0])
     y = at.op.crops(images, constant(boxes), owners, size, at["method"])
     return straight_through(y, y + at.op.crops(constant(images), boxes, owners, size, "bilinear"))
 
@@ -141,7 +141,7 @@ def _block_lstm(
         """TensorFlow's gradient ignores it."""
         return straight_through(x.clip(*bounds), x)
 
-    at.within(length, len(x) + 1)
+    at.within(length, x.shape[0] + 1)
 
     def step(state: tuple[Traced, Traced], projected: Traced) -> Any:
         outputs = at.op.step(projected, *state, w, *vectors[:3], clip=clip)
@@ -149,7 +149,7 @@ def _block_lstm(
 
     with jax.default_matmul_precision(PRECISION):
         _, outputs = lax.scan(step, (cell, hidden), x @ w[: x.shape[-1]] + vectors[3])
-    return [jnp.where(jnp.arange(len(x))[:, None, None] < length, y, 0) for y in outputs]
+    return [jnp.where(jnp.arange(x.shape[0])[:, None, None] < length, y, 0) for y in outputs]
 
 
 def _rounded(x: Traced) -> Traced:

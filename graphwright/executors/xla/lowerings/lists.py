@@ -115,9 +115,14 @@ def _row_before_writing(rows: Traced, where: Traced) -> tuple[Traced, Traced]:
 
     XLA would fuse a plain read into its users, and copy all rows so that the write can come first.
     """
-    row = lambda: (picked(rows, (where,)), where)  # noqa: E731
-    none = lambda: (jnp.zeros_like(row()[0]), jnp.full_like(where, NO_ROW))  # noqa: E731
-    found: tuple[Traced, Traced] = lax.cond(where != NO_ROW, row, none)
+
+    def read() -> tuple[Traced, Traced]:
+        return picked(rows, (where,)), where
+
+    def skip() -> tuple[Traced, Traced]:
+        return jnp.zeros_like(read()[0]), jnp.full_like(where, NO_ROW)
+
+    found: tuple[Traced, Traced] = lax.cond(where != NO_ROW, read, skip)
     return found
 
 
