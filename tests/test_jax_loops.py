@@ -66,6 +66,12 @@ def test_the_backward_pass_does_not_print_again(capfd):
     ]
 
 
+def test_a_tape_that_would_take_too_much_memory_is_refused():
+    function = to_jax(lambda x: tape_gradient(lambda x: grown(x, maximum_iterations=10_000), x))
+    with pytest.raises(RunError, match="or a huge one"):
+        jax.eval_shape(function, jax.ShapeDtypeStruct([10**6], np.float32))
+
+
 def test_tensorflows_own_tape_compiles_if_it_is_bounded_or_not_read():
     def build(bound):
         def body(i, y):

@@ -47,10 +47,8 @@ def while_loop(
 
     first = staged(body)
     again = staged(replay) if first.effects and replay else first
-    body_jaxpr, replay_jaxpr = (
-        first.jaxpr,
-        again.jaxpr,
-    )  # The rules outlive the tracers in `consts`.
+    # JAX keeps the rules below, which must not hold on to the tracers among the constants.
+    body_jaxpr, replay_jaxpr = first.jaxpr, again.jaxpr
 
     def run(consts: Arrays, _: Arrays, carry: Arrays) -> Any:
         def step(state: tuple[Traced, Arrays]) -> Any:
@@ -65,11 +63,9 @@ def while_loop(
         moves = tuple(not isinstance(t, SymbolicZero) for t in dconsts)
         pairs = ((x, t) for x, t in zip(carry, dcarry, strict=True) if is_inexact(x))
         floats = [jnp.zeros_like(x) if isinstance(t, SymbolicZero) else t for x, t in pairs]
-        derivative = _Derivative(replay_jaxpr, moves)
-        linear = Linear(
-            derivative.forward, derivative.backward, 1 + len(consts) + len(carry), len(floats)
-        )
-        slopes = iter(linear(count, *consts, *carry, *floats, *compress(dconsts, moves)))
+        derivative, residuals = _Derivative(replay_jaxpr, moves), [count, *consts, *carry]
+        linear = Linear(derivative.forward, derivative.backward, len(residuals), len(floats))
+        slopes = iter(linear(*residuals, *floats, *compress(dconsts, moves)))
         found = [next(slopes) if is_inexact(y) else _no_tangent(y) for y in results]
         return (count, results), (_no_tangent(count), found)
 
@@ -106,10 +102,8 @@ class _Derivative(NamedTuple):
         are_floats = list(map(is_inexact, carry))
 
         def step(floats: Arrays, moving: Arrays) -> tuple[Arrays, Arrays]:
-            arguments = _replaced(carry, are_floats, floats)
-            results = jax.core.eval_jaxpr(
-                self.body, _replaced(consts, self.moves, moving), *arguments
-            )
+            given = _replaced(carry, are_floats, floats)
+            results = jax.core.eval_jaxpr(self.body, _replaced(consts, self.moves, moving), *given)
             return list(compress(results, are_floats)), results
 
         return step, list(compress(carry, are_floats)), list(compress(consts, self.moves))
@@ -146,12 +140,8 @@ class _Derivative(NamedTuple):
             carry = _replaced(start, kept, stack.top)
             found = core.jaxpr_as_fun(pullback)(*carry, *cotangents)
             totals = list(map(jnp.add, totals, found[len(cotangents) :]))
-            return (
-                remaining - 1,
-                stack._replace(depth=stack.depth - 1),
-                found[: len(cotangents)],
-                totals,
-            )
+            popped = stack._replace(depth=stack.depth - 1)
+            return remaining - 1, popped, found[: len(cotangents)], totals
 
         stack = _Checkpoints.of(jnp.zeros_like(count), list(compress(start, kept)))
         totals = list(map(jnp.zeros_like, compress(consts, self.moves)))

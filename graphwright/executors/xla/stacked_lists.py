@@ -9,18 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from graphwright.executors.xla import sizes, staging
-from graphwright.executors.xla.arrays import (
-    is_inexact,
-    is_static,
-    known,
-)
+from graphwright.executors.xla.arrays import is_inexact, is_static, known
 from graphwright.executors.xla.table import Site
-from graphwright.executors.xla.values import (
-    Composite,
-    NeedsValueError,
-    Operand,
-    Traced,
-)
+from graphwright.executors.xla.values import Composite, NeedsValueError, Operand, Traced
 from graphwright.ir import Shape, shapes
 
 _MAX_ROOM = 20_000

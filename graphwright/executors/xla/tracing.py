@@ -8,7 +8,7 @@ import itertools
 import operator
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -32,10 +32,11 @@ from graphwright.executors.xla.schedule import (
     TpuCluster,
     TraceSchedule,
 )
+from graphwright.executors.xla.scopes import Condition, Predicated, Scope, origins
 from graphwright.executors.xla.table import LOWERINGS, Lowering, Site
 from graphwright.executors.xla.values import FAILURE, Handle, NeedsValueError, Operand
 from graphwright.formats.gradients import StoredGradient
-from graphwright.ir import Effect, FunctionRef, Graph, Node, Op, Shape, Unsupported, Value
+from graphwright.ir import Effect, FunctionRef, Node, Op, Shape, Unsupported, Value
 from graphwright.ops.control_flow import DirectCall, Merge
 from graphwright.ops.sources import Identity, IdentityN
 from graphwright.support.errors import RunError
@@ -43,10 +44,6 @@ from graphwright.support.errors import RunError
 _MAX_FOLDED_ELEMENTS = 1024
 _MAX_CALL_DEPTH = 64
 _BAD_OPERANDS = (ValueError, TypeError, IndexError, ArithmeticError, NotImplementedError)
-
-Condition: TypeAlias = Mapping[tuple[int, int], Operand]
-"""Traced predicates that all hold where a value is alive. The key is the id of a Switch's selector
-and one of its outputs. A value that is dead for certain has None for a condition."""
 
 
 class LiveGraph(Protocol):
@@ -98,37 +95,6 @@ class TraceContext:
         return RunError(list(self.failures)[number - 1])
 
 
-@dataclass(frozen=True)
-class Predicated:
-    """A result of Switch or Merge, with the condition under which it is alive."""
-
-    value: Operand
-    condition: Condition | None
-
-
-@dataclass
-class _Scope:
-    """The values of one graph that is being traced."""
-
-    graph: Graph | None
-    values: dict[Value, Operand]
-    outer: Condition
-    conditions: dict[Value | Node, Condition | None] = field(default_factory=dict)
-    """Only those that differ from `outer`."""
-
-    def condition_of(self, sources: Iterable[Value | Node]) -> Condition | None:
-        condition = dict(self.outer)
-        for source in sources if self.conditions else ():
-            if (own := self.conditions.get(source, self.outer)) is None:
-                return None
-            condition.update(own)
-        return condition
-
-    def record(self, item: Value | Node, condition: Condition | None) -> None:
-        if condition is None or condition.keys() != self.outer.keys():
-            self.conditions[item] = condition
-
-
 def lowering_of(op: Op) -> Lowering | None:
     """Look up an op's lowering."""
     name = "PartitionedCall" if isinstance(op, DirectCall) else op.name
@@ -155,7 +121,7 @@ class Trace:
         """Both sides of a Switch are computed, so effects have to heed this."""
         self.enclosing: tuple[Operand, ...] = ()
         """The predicates of enclosing XLA branches and loops, whose bodies `vmap` always runs."""
-        self.scopes: tuple[_Scope, ...] = ()
+        self.scopes: tuple[Scope, ...] = ()
         """One for each graph that is running, innermost last."""
         self.replica: Operand = None
         """Within a TPU cluster, the number of the replica."""
@@ -220,7 +186,7 @@ class Trace:
     ) -> list[Operand]:
         """Trace a schedule's nodes and return its results, by default with references read."""
         values = dict(zip(schedule.parameters, arguments, strict=True))
-        scope = _Scope(schedule.graph, values, self.condition)
+        scope = Scope(schedule.graph, values, self.condition)
         self.scopes, is_cancelled = (*self.scopes, scope), self.context.options.is_cancelled
         try:
             for node in schedule.order:
@@ -232,7 +198,7 @@ class Trace:
                     self._visit_group(group, scope)
         except NeedsValueError as error:
             error.node = error.node or node
-            error.needed = _sources(node, error.needed, values, schedule)
+            error.needed = origins(node, error.needed, values, schedule)
             raise
         finally:
             self.condition, self.scopes = scope.outer, self.scopes[:-1]
@@ -251,7 +217,7 @@ class Trace:
         except ValueError as error:
             raise RunError(f"cannot fetch {value!r}: {error}") from None
 
-    def _visit(self, node: Node, scope: _Scope) -> None:
+    def _visit(self, node: Node, scope: Scope) -> None:
         operands = [scope.values[value] for value in node.inputs]
         condition = scope.condition_of((*node.inputs, *node.controls))
         if is_merge := isinstance(node.op, Merge):
@@ -268,7 +234,7 @@ class Trace:
                 scope.record(value, result.condition)
         scope.record(node, results[0].condition if is_merge else condition)
 
-    def _visit_group(self, group: OpGroup, scope: _Scope) -> None:
+    def _visit_group(self, group: OpGroup, scope: Scope) -> None:
         sources: list[Value | Node] = [control for n in group.nodes for control in n.controls]
         condition = scope.condition_of([*sources, *(x for n in group.nodes for x in n.inputs)])
         results: list[Operand] = [None] * len(group.outputs)
@@ -346,21 +312,3 @@ def _folded(op: Op, operands: list[Operand]) -> list[Operand] | None:
             if all(x.size <= _MAX_FOLDED_ELEMENTS for x in results):
                 return results
     return None
-
-
-def _sources(
-    node: Node, needed: list[Operand], values: Mapping[Value, Operand], schedule: TraceSchedule
-) -> list[Operand]:
-    """Find the parameters and weights that `needed`, or else all operands, derive from."""
-    ids, parameters = set(map(id, needed)), set(schedule.parameters)
-    pending = [value for value in node.inputs if id(values.get(value)) in ids] or list(node.inputs)
-    seen, found = set[Value](), list[Operand]()
-    for value in pending:
-        x = values.get(value)
-        if value not in seen and not is_static(x) and x is not None:
-            seen.add(value)
-            if value in parameters or not value.node.inputs:
-                found += staging.leaves(x)
-            else:
-                pending += value.node.inputs
-    return found

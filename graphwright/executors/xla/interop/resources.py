@@ -13,6 +13,8 @@ from graphwright.ops import registry
 from graphwright.ops.vocabularies import Entries
 from graphwright.support.errors import InputError
 
+_TABLE = "HashTableV2"
+
 
 class Variables:
     """The TensorFlow variables that a callable uses, under names that hold for all its traces."""
@@ -53,23 +55,17 @@ def static_table(handle: Any) -> Entries:
     table = getattr(handle, "_parent_trackable", lambda: None)()
     creators = getattr(getattr(table, "_create_resource", None), "concrete_functions", ())
     ops = (op for each in creators for op in each.graph.get_operations())
-    keys = "key_dtype", "value_dtype"
-    found = [list(map(op.get_attr, keys)) for op in ops if op.type == "HashTableV2"]
+    names = {"Tkeys": "key_dtype", "Tvalues": "value_dtype"}
+    found = [{k: op.get_attr(x) for k, x in names.items()} for op in ops if op.type == _TABLE]
     if isinstance(table, tf.lookup.StaticHashTable):
-        found = [[table.key_dtype, table.value_dtype]]
+        found = [{k: getattr(table, x) for k, x in names.items()}]
     if not found:
         raise InputError("it captures a mutable table, an iterator or another such resource")
     with tf.init_scope():
-        columns = list(
-            map(
-                as_array,
-                tf.raw_ops.LookupTableExportV2(
-                    table_handle=handle, Tkeys=found[0][0], Tvalues=found[0][1]
-                ),
-            )
-        )
+        keys_and_values = tf.raw_ops.LookupTableExportV2(table_handle=handle, **found[0])
+    columns = list(map(as_array, keys_and_values))
     kinds = [dtypes.from_numpy(column.dtype) for column in columns]
-    create: Any = registry.make("HashTableV2", dict(zip(keys, kinds, strict=True)))
+    create: Any = registry.make(_TABLE, dict(zip(names.values(), kinds, strict=True)))
     entries = Entries(create)
     entries.update(zip(*(column.tolist() for column in columns), strict=True))
     entries.is_initialized = True

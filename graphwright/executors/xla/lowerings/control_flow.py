@@ -6,8 +6,11 @@ A loop with a known number of iterations is a scan, whose backward pass needs no
 from __future__ import annotations
 
 import functools
+import itertools
+import math
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -16,12 +19,13 @@ import numpy as np
 from jax.experimental import io_callback
 
 from graphwright.analysis.traversal import closure
-from graphwright.executors.xla import derivatives, loops, staging
+from graphwright.executors.xla import derivatives, loops, sizes, staging
 from graphwright.executors.xla.arrays import abstract, is_known, is_staging, is_static
 from graphwright.executors.xla.schedule import Schedules, TraceSchedule
+from graphwright.executors.xla.scopes import Predicated
 from graphwright.executors.xla.stacked_lists import StackedList
 from graphwright.executors.xla.table import Site, lowers, rows
-from graphwright.executors.xla.tracing import Predicated, Trace, all_of
+from graphwright.executors.xla.tracing import Trace, all_of
 from graphwright.executors.xla.values import NeedsValueError, Operand, Traced
 from graphwright.ir import Array, Effect, Unsupported, Value
 from graphwright.ops.control_flow import If, While
@@ -30,6 +34,7 @@ from graphwright.ops.sources import SWAP_IN, SWAP_OUT
 _MAX_UNROLLED = 128
 _ITERATIONS_BETWEEN_POLLS = 4096
 _MAX_ITERATIONS = 20_000
+_MAX_TAPE_BYTES = 2**31
 
 rows(
     StopGradient=lambda _, x: [staging.mapped(derivatives.constant, x)],
@@ -231,6 +236,9 @@ def _repeated(at: Site, values: list[Operand], goes_on: Operand) -> list[Operand
         return staging.carried(template, iterate(staging.filled(template, arrays), is_replay))
 
     template = _fixed_point(iterate, start)
+    if _tape_bytes(values, template[0]) > _MAX_TAPE_BYTES:  # The bound may be far too generous.
+        unbounded = [replace(x, limit=-1) if _is_new_tape(x) else x for x in values]
+        return _repeated(at, unbounded, goes_on)
     if options.gradients is None:
         arrays = _until_cancelled(options.is_cancelled, step, staging.carried(template, start))
     else:
@@ -247,6 +255,16 @@ def _repeated(at: Site, values: list[Operand], goes_on: Operand) -> list[Operand
         lambda x: uncast.get(id(x), x), staging.filled(template, arrays)
     )
     return list(results)
+
+
+def _is_new_tape(x: Operand) -> bool:
+    return isinstance(x, StackedList) and x.limit not in (None, -1) and x.capacity == 0
+
+
+def _tape_bytes(values: list[Operand], template: list[Operand]) -> int:
+    tapes = staging.leaves(list(itertools.compress(template, map(_is_new_tape, values))))
+    slots = (x for x in tapes if isinstance(x, staging.Slot) and not sizes.are_symbolic(x.shape))
+    return sum(math.prod(slot.shape) * slot.dtype.itemsize for slot in slots)
 
 
 def _until_cancelled(

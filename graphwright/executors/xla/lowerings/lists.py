@@ -13,29 +13,12 @@ from jax import lax
 
 from graphwright.executors.host_arrays import partial_shape
 from graphwright.executors.xla import sizes, staging, table
-from graphwright.executors.xla.arrays import (
-    as_traced,
-    ints,
-    is_inexact,
-    is_known,
-    is_stated,
-    known,
-)
+from graphwright.executors.xla.arrays import as_traced, ints, is_inexact, is_known, is_stated, known
 from graphwright.executors.xla.linear import Arrays, Linear
 from graphwright.executors.xla.lowerings.indexing import combined, picked
-from graphwright.executors.xla.stacked_lists import (
-    StackedList,
-    UnevenList,
-    each_array,
-)
+from graphwright.executors.xla.stacked_lists import StackedList, UnevenList, each_array
 from graphwright.executors.xla.table import NO_ROW, Site, lowers
-from graphwright.executors.xla.values import (
-    Composite,
-    Ints,
-    NeedsValueError,
-    Operand,
-    Traced,
-)
+from graphwright.executors.xla.values import Composite, Ints, NeedsValueError, Operand, Traced
 from graphwright.ir import Array, Node, shapes
 from graphwright.ops import indices
 from graphwright.ops.families import ADD, UPDATE
@@ -63,19 +46,16 @@ def _from_tensor(_: Site, x: Traced, shape: Operand) -> StackedList:
 @lowers("TensorListElementShape")
 def _element_shape(at: Site, held: StackedList) -> Operand:
     shape = held.parts[0].shape[1:] if hasattr(held.parts[0], "shape") else held.element_shape
-    return sizes.tensor(
-        -1 if shape is None else [-1 if n is None else n for n in shape], at.dtype()
-    )
+    stated = -1 if shape is None else [-1 if size is None else size for size in shape]
+    return sizes.tensor(stated, at.dtype())
 
 
 @lowers("TensorListGetItem", "TensorListGather")
 def _get(at: Site, held: StackedList, where: Operand, shape: Array) -> Traced:
     if isinstance(held, UnevenList):
-        places = known(where)
+        items, places = held.parts[0], known(where)
         indices.require_within(places, int(held.length))
-        return (
-            jnp.stack([held.parts[0][i] for i in places]) if places.ndim else held.parts[0][places]
-        )
+        return jnp.stack([items[i] for i in places]) if places.ndim else items[places]
     rows = held.rows(at, partial_shape(shape))
     if rows.size and not is_known(where) and _is_exchanged(at.node):
         return _row_before_writing(rows, at.within(where, held.length))[0]
@@ -156,6 +136,7 @@ def _scatter(at: Site, items: Traced, where: Operand, shape: Array, count: int =
 
 @lowers("TensorListResize")
 def _resize(_: Site, held: StackedList, count: int) -> StackedList:
+    held = held.holding(each_array(jnp.array, held.parts[0]))  # New rows are 0, and no repeats.
     resized = held.with_capacity(min(count, int(known(held.length)))).with_capacity(count)
     return resized.holding(resized.parts[0], _number(count))
 
@@ -210,9 +191,8 @@ def _sum(a: Operand, b: Operand) -> Operand:
         raise NeedsValueError(why="the elements of a list differ in shape")
     if isinstance(a, StackedList):
         a, b = (each.with_capacity(jax.core.max_dim(a.capacity, b.capacity)) for each in (a, b))
-        return replace(
-            a.holding(_sum(a.parts[0], b.parts[0])), is_dropped=a.is_dropped or b.is_dropped
-        )
+        total = a.holding(_sum(a.parts[0], b.parts[0]))
+        return replace(total, is_dropped=a.is_dropped or b.is_dropped)
     if isinstance(a, Composite):
         if 1 in (len(a.parts), len(b.parts)):
             return max(a, b, key=lambda held: len(held.parts))

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -15,7 +15,7 @@ from jax.extend import mlir
 from jax.extend.mlir import ir
 from jax.interpreters.mlir import make_ir_context
 
-from graphwright.executors.xla import derivatives, sizes, staging
+from graphwright.executors.xla import derivatives, staging
 from graphwright.executors.xla.table import Site, lowers, rows
 from graphwright.executors.xla.values import Ints, Traced
 from graphwright.ir import Op, Unsupported, shapes
@@ -46,14 +46,10 @@ class _Module:
     """The StableHLO of an op. If it is for several platforms, it first takes the index of one."""
 
     def __init__(self, op: Op) -> None:
-        if (
-            op.attr("function_list")
-            or op.attr("dim_args_spec")
-            or op.attr("has_token_input_output")
-        ):
-            raise Unsupported(
-                "its module calls TensorFlow, or follows a convention that JAX has dropped"
-            )
+        if op.attr("function_list"):
+            raise Unsupported("its module calls functions of TensorFlow's")
+        if op.attr("dim_args_spec") or op.attr("has_token_input_output"):
+            raise Unsupported("its module follows a calling convention that JAX has dropped")
         self.code, self._leading = encoded(op, "module"), int(len(op.attr("platforms")) > 1)
         with make_ir_context():
             types = _main(self._read()).type.inputs[self._leading :]
@@ -88,23 +84,17 @@ class _Module:
     def _caller(self, callee: Any, given: Sequence[Ints]) -> str:
         """Spell a `main` with static arguments that calls the module's own."""
         index, wanted = callee.inputs[: self._leading], callee.inputs[self._leading :]
-        static = [
-            ir.RankedTensorType.get(s, t.element_type) for s, t in zip(given, wanted, strict=True)
-        ]
-        parameters = ", ".join(f"%given{i}: {each}" for i, each in enumerate(static))
-        lines = [f"%index = stablehlo.constant dense<0> : {each}" for each in index]
-        lines += (
-            f"%x{i} = stablehlo.convert %given{i} : ({a}) -> {b}"
-            for i, (a, b) in enumerate(zip(static, wanted, strict=True))
-        )
+        lines, parameters = [f"%index = stablehlo.constant dense<0> : {each}" for each in index], []
+        for i, (shape, dynamic) in enumerate(zip(given, wanted, strict=True)):
+            static = ir.RankedTensorType.get(shape, dynamic.element_type)
+            parameters.append(f"%given{i}: {static}")
+            lines.append(f"%x{i} = stablehlo.convert %given{i} : ({static}) -> {dynamic}")
         operands = ", ".join(["%index"] * len(index) + [f"%x{i}" for i in range(len(wanted))])
-        ys, types = (
-            ", ".join(each)
-            for each in ([f"%y{i}" for i in range(len(callee.results))], map(str, callee.results))
-        )
+        ys = ", ".join(f"%y{i}" for i in range(len(callee.results)))
+        types = ", ".join(map(str, callee.results))
         return f"""
             func.func private @polymorphic_main{callee}
-            func.func public @main({parameters}) -> ({types}) {{
+            func.func public @main({", ".join(parameters)}) -> ({types}) {{
                 {" ".join(lines)}
                 {ys} = call @polymorphic_main({operands}) : {callee}
                 return {ys} : {types}
@@ -130,42 +120,35 @@ def _fitted(seen: Sequence[int], trials: Sequence[dict[Any, int]]) -> Any:
     raise Unsupported("the size of a result is no multiple of the symbolic sizes")
 
 
-def _trials(symbolic: Sequence[Any]) -> list[dict[Any, int]]:
-    """Give numbers to symbolic sizes, in ways that keep their relations."""
+def _trials(given: Iterable[Any]) -> list[dict[Any, int]]:
+    """Give numbers to the symbolic ones of these sizes, in ways that keep their relations."""
+    symbolic = list(filter(jax.export.is_symbolic_dim, given))
     names = sorted({name for size in symbolic for name in size._get_vars()})
-    assignments = ({name: base * step**i for i, name in enumerate(names)} for base, step in _TRIALS)
-    return (
-        [{size: size._evaluate(each) for size in symbolic} for each in assignments]
-        if names
-        else [{}]
-    )
+    choices = [{name: base * step**i for i, name in enumerate(names)} for base, step in _TRIALS]
+    trials = [{size: size._evaluate(each) for size in symbolic} for each in choices]
+    return trials if symbolic else trials[:1]
+
+
+def _signature(module: _Module, given: Sequence[Ints]) -> tuple[list[Any], list[Any]]:
+    """Give the shapes of the arguments, with a symbol for each free size, and of the results."""
+    pairs = list(map(list, map(zip, given, module.argument_shapes)))
+    free = dict.fromkeys(size for each in pairs for size, stated in each if stated is None)
+    names = jax.export.symbolic_shape(", ".join(f"n{i}" for i in range(len(free))))
+    symbols, trials = dict(zip(free, names, strict=True)), _trials(free)
+    arguments = [[symbols[n] if stated is None else stated for n, stated in x] for x in pairs]
+    found = [module.result_shapes([tuple(t.get(n, n) for n in x) for x in given]) for t in trials]
+    named = [{symbols[size]: n for size, n in trial.items()} for trial in trials]
+    by_result = (zip(*each, strict=True) for each in zip(*found, strict=True))
+    return arguments, [[_fitted(seen, named) for seen in each] for each in by_result]
 
 
 @functools.lru_cache(maxsize=64)
 def _exported(op: Op, given: tuple[Ints, ...]) -> Any:
     """Put the module into the export of a stand-in, so that JAX fills in the other fields."""
     module = _Module(op)
-    pairs = [
-        list(zip(*both, strict=True)) for both in zip(given, module.argument_shapes, strict=True)
-    ]
-    free = dict.fromkeys(size for each in pairs for size, stated in each if stated is None)
-    names = jax.export.symbolic_shape(", ".join(f"n{i}" for i in range(len(free))))
-    symbols = dict(zip(free, names, strict=True))
-    arguments = [
-        [symbols[size] if stated is None else stated for size, stated in each] for each in pairs
-    ]
-    results: list[Any] = [shape.dims for shape in op.attr("Sout")]
-    if free or None in map(shapes.all_ints, results):
-        trials = _trials([size for size in free if sizes.are_symbolic([size])])
-        found = [
-            module.result_shapes([tuple(t.get(n, n) for n in shape) for shape in given])
-            for t in trials
-        ]
-        named = [{symbols[size]: n for size, n in trial.items()} for trial in trials]
-        results = [
-            [_fitted(seen, named) for seen in zip(*each, strict=True)]
-            for each in zip(*found, strict=True)
-        ]
+    arguments, results = module.argument_shapes, [shape.dims for shape in op.attr("Sout")]
+    if None in map(shapes.all_ints, (*arguments, *results)):
+        arguments, results = _signature(module, given)
 
     def stand_in(*_: Traced) -> list[Traced]:
         return list(map(jnp.zeros, results, (dtype.numpy for dtype in op.output_dtypes)))
@@ -177,9 +160,8 @@ def _exported(op: Op, given: tuple[Ints, ...]) -> Any:
         platforms=platforms or None,
         disabled_checks=[] if is_checked else [jax.export.DisabledSafetyCheck.platform()],
     )
-    exported = export(
-        *map(jax.ShapeDtypeStruct, arguments, (dtype.numpy for dtype in op.input_dtypes))
-    )
+    types = (dtype.numpy for dtype in op.input_dtypes)
+    exported = export(*map(jax.ShapeDtypeStruct, arguments, types))
     return dataclasses.replace(
         exported, fun_name=op.name, mlir_module_serialized=module.code, uses_global_constants=True
     )
