@@ -8,9 +8,10 @@ import subprocess
 import sys
 
 from benchmarks import cases, pretrained, tables
+from benchmarks.tables import training
 
 TABLES = [module.name for module in pkgutil.iter_modules(tables.__path__)]
-MODELS = [*cases.NAMES, *pretrained.MODELS]
+MODELS = [*cases.NAMES, *pretrained.MODELS, *training.NAMES]
 
 
 def main():

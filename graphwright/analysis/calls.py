@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from graphwright.analysis.traversal import closure, topological_sort
-from graphwright.ir import Function, Module, Node, Op
+from graphwright.ir import Function, Module, Node, Op, Role, ShapeAttr, TensorType
 from graphwright.ir.module import referenced_names
 from graphwright.ops import signatures
 from graphwright.ops.registry import Misfit
@@ -87,3 +87,24 @@ def drop_unneeded(module: Module) -> None:
     needed = CallGraph(module).needed()
     module.functions = {name: each for name, each in module.functions.items() if name in needed}
     module.gradients = {name: each for name, each in module.gradients.items() if name in needed}
+
+
+def traced_types(function: Function) -> list[TensorType] | None:
+    """The signature of a SavedModel's concrete function, which Python checks calls against."""
+    stated = function.attrs.get("_input_shapes")
+    if type(stated) is not tuple or len(stated) != len(function.arguments):
+        return None
+    if not all(type(shape) is ShapeAttr for shape in stated):
+        return None
+    dtypes = [node.outputs[0].dtype for node in function.arguments]
+    return [
+        TensorType(dtype, None if dtype.numpy is None else shape.dims)
+        for dtype, shape in zip(dtypes, stated, strict=True)
+    ]
+
+
+def keep_result_shapes(function: Function) -> None:
+    """Pin the nodes from which Python reads a function's result shapes, as its gradients do."""
+    for result in function.results:
+        if (source := result.inputs[0].node).op.name == "Identity":
+            source.role |= Role.KEPT | Role.PINNED

@@ -56,6 +56,8 @@ class Estimate:
     """Summed over the iterations of loops. Each node comes after its inputs."""
     scratch: dict[Node, int] = field(default_factory=dict)
     """The peak inside each node's functions."""
+    bodies: dict[Node, tuple[Sequence[Estimate], int]] = field(default_factory=dict)
+    """The estimates of each node's functions, and how often they run."""
     weights: dict[Node, TensorType] = field(default_factory=dict)
     """Variables, and constants that are not just a scalar or a shape; in functions too."""
     guessed_inputs: dict[Node, None] = field(default_factory=dict)
@@ -100,6 +102,7 @@ class _Applied(NamedTuple):
     is_sized: bool
     bodies: Sequence[Estimate] = ()
     is_counted: bool = True
+    repeats: int = 1
 
 
 class CostModel:
@@ -176,6 +179,7 @@ class CostModel:
         if not applied.is_counted:
             found.uncounted_loops[node] = None
         for body in applied.bodies:
+            found.bodies[node] = applied.bodies, applied.repeats
             found.scratch[node] = max(found.scratch.get(node, 0), body.peak_bytes)
             found.weights |= body.weights
             found.unsized |= body.unsized
@@ -220,10 +224,11 @@ class CostModel:
         following = dict(zip(cond.arguments, returned, strict=True))
         predicates = (node.inputs[0] for node in cond.results)
         count = next((trip_counts.trip_count(p, test.types, following.get) for p in predicates), 1)
-        work = Work.total((test.total, body.total)).repeated(1 if count is None else count)
+        repeats = 1 if count is None else count
+        work = Work.total((test.total, body.total)).repeated(repeats)
         final = (a if b.shape is None else b for a, b in zip(inputs, returned, strict=True))
         applied = _result([known._replace(items=None) for known in final], work)
-        return applied._replace(bodies=(test, body), is_counted=count is not None)
+        return applied._replace(bodies=(test, body), is_counted=count is not None, repeats=repeats)
 
     def _returned(self, name: str, body: Estimate) -> Types:
         return [body.types[node.inputs[0]] for node in self.module.functions[name].results]

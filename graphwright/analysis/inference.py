@@ -6,8 +6,9 @@ so two values with the same symbol have the same size in every run.
 
 from __future__ import annotations
 
+import functools
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from graphwright.ir import (
@@ -16,6 +17,7 @@ from graphwright.ir import (
     Module,
     Node,
     Role,
+    Symbolic,
     TensorType,
     Value,
     symbols,
@@ -44,9 +46,23 @@ class Inference:
         self.declared: dict[Node, Sequence[TensorType]] = {}
         self._outputs: dict[tuple[Any, ...], tuple[Sequence[TensorType], bool]] = {}
         self._results: dict[tuple[Any, ...], list[TensorType] | None] = {}
+        self._positive: set[Symbolic] = set()
         self._depth = 0
         size = sum(len(graph.nodes) for graph in module.graphs())
         self._budget = _BODY_VISITS_PER_NODE * size
+
+    def suppose_positive(self, sizes: Iterable[Symbolic]) -> None:
+        """From now on, infer what holds if none of these sizes is 0."""
+        self._positive.update(sizes)
+        self._outputs.clear()
+
+    def _plain(self, known: TensorType) -> TensorType:
+        if not known.shape:
+            return known
+        plain = functools.partial(symbols.if_positive, positive=self._positive)
+        return known._replace(
+            shape=tuple(plain(d) if type(d) is Symbolic else d for d in known.shape)
+        )
 
     def run(self, graph: Graph) -> None:
         """Infer everything afresh."""
@@ -100,6 +116,8 @@ class Inference:
             found if found.dtype is dtype else TensorType(dtype.base, found.shape)
             for found, dtype in zip(listed, op.output_dtypes, strict=True)
         ]
+        if self._positive:
+            types = list(map(self._plain, types))
         has_gaps = any(found.shape and None in found.shape for found in types)
         known = self._outputs[key] = types, has_gaps
         return known
@@ -149,6 +167,11 @@ def _expected_by_readers(value: Value) -> TensorType:
         if expected := user.op.input_dtypes:
             return TensorType(expected[user.inputs.index(value)].base)
     return UNKNOWN_TYPE
+
+
+def assume(value: Value, known: TensorType) -> None:
+    """Add what is known from elsewhere to a value's type."""
+    value.type = _refined(value.type, known)
 
 
 def _refined(old: TensorType, new: TensorType) -> TensorType:

@@ -254,6 +254,11 @@ class Options:
         return replace(self, files={**self.files, **found})
 
     @property
+    def splits_batch(self) -> bool:
+        """Whether the replicas share the batch, and not just the tensors that `shards` names."""
+        return self.config.auto_parallel.enable or not self.shards
+
+    @property
     def replicas(self) -> int:
         """The number of devices that the result is for."""
         config = self.config

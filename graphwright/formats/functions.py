@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import NamedTuple, cast
 
 from graphwright.formats import attributes, linking, wire
@@ -41,6 +42,13 @@ def outline(data: memoryview) -> FunctionSource:
     """Parse all of a FunctionDef but its nodes."""
     nodes, rest = wire.split(data, _NODE_DEF)
     return FunctionSource(FunctionDef.FromString(rest), nodes, data)
+
+
+def blank(name: str, header: FunctionDef | None = None) -> Function:
+    """Start a function that has no nodes yet."""
+    header = header or FunctionDef()
+    header.signature.is_stateful = True
+    return Function(name, {}, Graph(), source=FunctionSource(header, [], memoryview(b"")))
 
 
 def read(source: FunctionSource, reader: NodeReader) -> Function:
@@ -184,6 +192,11 @@ def _header(function: Function) -> FunctionDef:
     for key in [key for key, name in header.control_ret.items() if name not in required]:
         del header.control_ret[key]
     signature.control_output[:] = [k for k in signature.control_output if k in header.control_ret]
+    keys = (key for i in itertools.count() if (key := f"effect{i}") not in header.control_ret)
+    listed = set(header.control_ret.values())
+    for node in (node for node in function.control_results if node.name not in listed):
+        signature.control_output.append(key := next(keys))
+        header.control_ret[key] = node.name
     for index, node in enumerate(function.arguments):
         parameter = _parameter(node, node.name)
         signature.input_arg.append(parameter.definition)

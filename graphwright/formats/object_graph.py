@@ -6,9 +6,10 @@ import copy
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 
+from graphwright.ir import TensorType, dtypes
+from graphwright.ops.signatures import shape_attr
 from graphwright.protos.graph_pb2 import FunctionDef, FunctionDefLibrary
 from graphwright.protos.object_graph_pb2 import (
-    FunctionSpec,
     SavedObject,
     SavedObjectGraph,
     TrackableObjectGraph,
@@ -16,7 +17,8 @@ from graphwright.protos.object_graph_pb2 import (
 from graphwright.protos.saved_model_pb2 import MetaGraphDef, SignatureDef
 
 CHECKPOINT_KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
-VALUE_SUFFIX = "/.ATTRIBUTES/VARIABLE_VALUE"
+VALUE = "VARIABLE_VALUE"
+VALUE_SUFFIX = f"/.ATTRIBUTES/{VALUE}"
 SIGNATURES = "signatures"
 PLAIN_OBJECT, LIST = "_generic_user_object", "trackable_list_wrapper"
 NO_SIGNATURE = (
@@ -74,6 +76,14 @@ def functions_of(item: SavedObject) -> list[str]:
     return [bare] if bare else list(item.function.concrete_functions)
 
 
+def signature_functions(objects: SavedObjectGraph) -> list[str]:
+    """Name the concrete function of each signature."""
+    children = (child for root in objects.nodes[:1] for child in root.children)
+    maps = (objects.nodes[child.node_id] for child in children if child.local_name == SIGNATURES)
+    items = (objects.nodes[child.node_id] for each in maps for child in each.children)
+    return [name for item in items for name in functions_of(item)]
+
+
 def attributes_of(objects: SavedObjectGraph) -> Iterator[tuple[str, int]]:
     """Yield the path and number of each public function. Keras's own and its layers' are not."""
     paths, queue = {0: ""}, [0] if objects.nodes else []
@@ -106,10 +116,11 @@ def rename_functions(objects: SavedObjectGraph, names: Mapping[str, str]) -> Non
             item.function.concrete_functions[:] = new
 
 
-def pruned(objects: SavedObjectGraph, leaves: Collection[int]) -> SavedObjectGraph:
+def pruned(objects: SavedObjectGraph, leaves: Collection[int], compacts: bool) -> SavedObjectGraph:
     """Keep these functions and variables, and the objects that lead to them, as plain objects.
 
     The root's lists and its signatures stay even if they are empty. No function has captures yet.
+    If it `compacts`, the variables that stay in a list of variables close up.
     """
     nodes, kept = objects.nodes, {0, *leaves}
     kept.update(
@@ -134,9 +145,8 @@ def pruned(objects: SavedObjectGraph, leaves: Collection[int]) -> SavedObjectGra
         identifier = item.user_object.identifier
         make_user_object(twin, identifier if identifier in _CONTAINERS else PLAIN_OBJECT)
         # Positions mean something in a list of functions or modules, but not among variables.
-        is_dense = identifier == LIST and all(
-            nodes[child.node_id].HasField("variable") for child in item.children
-        )
+        are_variables = all(nodes[child.node_id].HasField("variable") for child in item.children)
+        is_dense = identifier == LIST and are_variables and compacts
         for child in (child for child in item.children if child.node_id in numbers):
             name = str(len(twin.children)) if is_dense else child.local_name
             twin.children.add(node_id=numbers[child.node_id], local_name=name)
@@ -157,25 +167,13 @@ def for_checkpoint(objects: SavedObjectGraph, key_of: Callable[[int], str | None
         node.has_checkpoint_values.value = True
         if key := key_of(number):
             full_name = item.variable.name
-            node.attributes.add(name="VARIABLE_VALUE", full_name=full_name, checkpoint_key=key)
+            node.attributes.add(name=VALUE, full_name=full_name, checkpoint_key=key)
     return twin.SerializeToString(deterministic=True)
 
 
-def spec_without_arguments() -> FunctionSpec:
-    """Describe a Python function that takes nothing, as `inspect.getfullargspec` does."""
-    spec = FunctionSpec()
-    spec.input_signature.none_value.SetInParent()
-    fields = spec.fullargspec.named_tuple_value
-    fields.name = "FullArgSpec"
-    kinds = {"args": "list_value", "kwonlyargs": "list_value", "annotations": "dict_value"}
-    for key in (
-        "args",
-        "varargs",
-        "varkw",
-        "defaults",
-        "kwonlyargs",
-        "kwonlydefaults",
-        "annotations",
-    ):
-        getattr(fields.values.add(key=key).value, kinds.get(key, "none_value")).SetInParent()
-    return spec
+def variable_type(objects: SavedObjectGraph, number: int) -> TensorType | None:
+    """Give the type of an object's value, if it is a variable."""
+    if not (0 <= number < len(objects.nodes) and objects.nodes[number].HasField("variable")):
+        return None
+    saved = objects.nodes[number].variable
+    return TensorType(dtypes.from_code(saved.dtype), shape_attr(saved.shape).dims)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import enum
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import NamedTuple, TypeAlias
 
 _MOST_TERMS = 48
@@ -127,6 +127,17 @@ def rest(size: Symbolic, stated: Symbolic) -> Symbolic | None:
     """What a size of Reshape's operand adds to the -1 of a target that states another."""
     is_resolved = _operands(size, _Kind.REST)[1:] == (stated,)
     return size if is_resolved else _derived(_Kind.REST, size, stated)
+
+
+def if_positive(size: Symbolic, positive: Container[Symbolic]) -> Symbolic:
+    """The plainest name of a size in the runs where none of these sizes is 0."""
+    factor, symbols = size.factor, list[Symbol]()
+    for symbol in size.symbols:
+        own = Symbolic(1, (symbol,))
+        operands = _operands(own, _Kind.REST)
+        plain = operands[0] if any(operand in positive for operand in operands) else own
+        factor, symbols = factor * plain.factor, [*symbols, *plain.symbols]
+    return Symbolic(factor, in_order(symbols), size.may_wrap)
 
 
 def if_several(size: Symbolic, count: Symbolic) -> Symbolic:

@@ -329,6 +329,18 @@ class ReplicatedOutput(ClusterBoundary):
         return [x.with_shape(x.shape)] * len(self.output_dtypes)
 
 
+@register()
+class XlaSetDynamicDimensionSize(Op):
+    """Tells XLA how much of an axis is real. The rest is padding."""
+
+    is_view = True
+
+    def infer(self, x: TensorType, axis: TensorType, size: TensorType) -> Inferred:
+        if x.shape is None or (number := indices.only_int(axis)) is None:
+            return None
+        return x.with_shape(indices.resized(x.shape, number, indices.only_int(size)))
+
+
 @register("XlaReplicaId")
 class ReplicaId(Distributed):
     """Gives the number of the replica that runs it."""

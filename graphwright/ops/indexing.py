@@ -173,6 +173,15 @@ class ListDiff(Op):
 
 
 @register()
+class TopK(Op):
+    k: int
+
+    def infer(self, x: TensorType) -> Inferred:
+        shape = x.shape and (*x.shape[:-1], self.k)
+        return [x.with_shape(shape), TensorType(dtypes.INT32, shape)]
+
+
+@register()
 class TopKV2(Op):
     sorted: bool
     index_type: DType

@@ -10,9 +10,9 @@ import numpy as np
 from graphwright.ir import Array, Attrs, Computed, DType, Inferred, Op, Unsupported, dtypes, shapes
 from graphwright.ir.shapes import ShapeError, TensorType
 from graphwright.ir.traits import INFER, SMOOTH, THRESHOLD, Conditioning, Ports
-from graphwright.ops.families import Formatted
+from graphwright.ops.families import Formatted, KeepsShape
 from graphwright.ops.numeric import HALF, Numeric, namespace, require_finite, widened
-from graphwright.ops.registry import register
+from graphwright.ops.registry import derive, register
 
 
 class BatchNorm(Formatted, Numeric):
@@ -150,3 +150,6 @@ class LRN(Op):
         total = sum(squares[..., k : k + x.shape[3]] for k in range(2 * radius + 1))
         y: Array = wide * (self.attr("bias") + self.attr("alpha") * total) ** -self.attr("beta")
         return y.astype(x.dtype)
+
+
+derive(KeepsShape, "LRNGrad", is_backward=True)

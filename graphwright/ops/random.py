@@ -107,6 +107,12 @@ class SampleFromCounter(Distribution):
     def run(self, shape: Array, key: Array, counter: Array, alg: Array, *bounds: Array) -> Computed:
         return self.draw(stream_of(key, counter, alg), shape, *bounds)
 
+    def elements_per_step(self, algorithm: tuple[int, ...] | None) -> int:
+        """Count the floats that one step of Philox gives; 0 if that number varies or is unknown."""
+        is_steady = self.output_dtypes[0].is_float and "Truncated" not in self.name
+        is_philox = algorithm in ((_PHILOX,), (_AUTO_SELECT,))
+        return (2 if self.output_dtypes[0].width == 8 else 4) * (is_steady and is_philox)
+
 
 @register("StatelessRandomGetKeyCounter", "StatelessRandomGetKeyCounterAlg")
 class KeyAndCounter(Random):

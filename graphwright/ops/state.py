@@ -48,7 +48,9 @@ derive(VariableQuery, "DisableCopyOnRead", declared_effect=Effect.WRITES)
 
 @register()
 class VariableShape(VariableQuery, Measurement):
-    pass
+    def infer(self, handle: TensorType) -> Inferred:
+        shape = handle.held.shape if handle.held else None
+        return TensorType(self.output_dtypes[0], (None if shape is None else len(shape),), shape)
 
 
 class VariableRead(VariableAccess):

@@ -115,7 +115,8 @@ class Attempt:
         self.nodes_before = node_count(module)
         self._functions_before = function_names.snapshot(module)
         self._warnings, self._notes = list[str](), list[str]()
-        header = copy.deepcopy(part.header) if self._edits else part.header
+        is_edited = self._edits or job.options.replicas > 1
+        header = copy.deepcopy(part.header) if is_edited else part.header
         options = names.resolved(job.options, header, module.main.nodes)
         self.main = Context(self._workspace(module, ops, options), module.main)
         self._requirements = versioning.requirements(self.workspace)
@@ -158,6 +159,7 @@ class Attempt:
         options = self.edited.options
         target = Target.of(options)
         fuses = target.has(Feature.FUSED_KERNELS) and "remap" in self.passes
+        exported = self.edited.exports.objects if self.edited.exports else None
         workspace = self._workspace(
             module,
             ops,
@@ -165,6 +167,7 @@ class Attempt:
             keep_gradients=self._keep_gradients,
             is_frozen=self._is_frozen,
             reloadable=self._reloadable,
+            objects=self.edited.header.object_graph_def if self._reloadable else exported,
             uses_device_kernels=fuses and not target.compiles_layers,
             max_weight_uses=self._max_weight_uses,
             usage=costing.usage_of(self.interface, options),

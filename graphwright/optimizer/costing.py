@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from graphwright.analysis import collectives
@@ -131,10 +131,21 @@ def _communication(estimate: Estimate, usage: Usage) -> tuple[int, int]:
     nodes = [node for node in estimate.work if node in step]
     metadata = (node.op for node in nodes if node.op.name == "TPUReplicateMetadata")
     cores = {op.attr(CLUSTER): op.attr("num_replicas") for op in metadata}
+    return _exchanged(estimate, nodes, lambda node: cores.get(node.op.attr(CLUSTER), 1))
+
+
+def _exchanged(
+    estimate: Estimate, nodes: list[Node], copies: Callable[[Node], int] = lambda _: 1
+) -> tuple[int, int]:
+    """Count the exchanges of these nodes and of their functions, and the bytes that are sent."""
     senders = [node for node in nodes if isinstance(node.op, Communication) and node.op.sends]
-    sent = (estimate.sizes[n.inputs[0]] * cores.get(n.op.attr(CLUSTER), 1) for n in senders)
-    in_clusters = sum(isinstance(node.op, CrossReplica) for node in senders)
-    return len(collectives.instances(nodes)) + in_clusters, min(MOST, sum(sent))
+    count = len(collectives.instances(nodes)) + sum(isinstance(n.op, CrossReplica) for n in senders)
+    sent = sum(estimate.sizes[node.inputs[0]] * copies(node) for node in senders)
+    for node in nodes:
+        bodies, repeats = estimate.bodies.get(node, ((), 0))
+        for inner, size in (_exchanged(body, list(body.work)) for body in bodies):
+            count, sent = count + inner * repeats, sent + size * repeats * copies(node)
+    return min(MOST, count), min(MOST, sent)
 
 
 def cost_of(module: Module, usage: Usage, device: Hardware) -> Cost:
@@ -155,7 +166,7 @@ def _cost(model: CostModel, found: Estimate, usage: Usage) -> Cost:
         assumptions=assumptions(found),
         nodes=_running(model.module, found.work),
     )
-    if any(isinstance(node.op, Communication) for node in found.work):
+    if any(isinstance(op, Communication) for op in model.module.ops()):
         cost.collectives, cost.bytes_communicated = _communication(found, usage)
     return cost
 

@@ -9,14 +9,13 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterator, Sequence
 
 from graphwright.analysis import compilation
-from graphwright.analysis.calls import CallGraph
+from graphwright.analysis.calls import CallGraph, traced_types
 from graphwright.ir import (
     Dim,
     Function,
     Graph,
     Module,
     Node,
-    ShapeAttr,
     Symbolic,
     TensorType,
     symbols,
@@ -82,20 +81,6 @@ def _note_placement(workspace: Workspace, calls: CallGraph, function: Function |
 def _left_to_tensorflow(module: Module) -> list[str]:
     names = [name for op in set(module.ops()) if op.keeps_functions for name in op.functions]
     return names + [f.name for f in module.functions.values() if f.attrs.get("_tf_data_function")]
-
-
-def traced_types(function: Function) -> ArgumentTypes:
-    """The signature of a SavedModel's concrete function, which Python checks calls against."""
-    stated = function.attrs.get("_input_shapes")
-    if type(stated) is not tuple or len(stated) != len(function.arguments):
-        return None
-    if not all(type(shape) is ShapeAttr for shape in stated):
-        return None
-    dtypes = [node.outputs[0].dtype for node in function.arguments]
-    return [
-        TensorType(dtype, None if dtype.numpy is None else shape.dims)
-        for dtype, shape in zip(dtypes, stated, strict=True)
-    ]
 
 
 def _note_calls(workspace: Workspace, graph: Graph, arguments: dict[str, ArgumentTypes]) -> None:

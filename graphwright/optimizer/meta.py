@@ -177,6 +177,7 @@ def _optimize_part(part: Part, job: Job, result: Optimized) -> Part:
         result.model = replace(result.model, kept_keys=keys, stored={}, mapped=saved.mapped)
     if errors := attempt.workspace.weight_errors:
         report.weight_error = max(report.weight_error or 0, *errors.values())
+    report.replica_shares = report.replica_shares or attempt.workspace.replica_shares
     for total in (entry for entry in report.passes if entry.name in attempt.passes):
         own = attempt.passes[total.name]
         total.seconds += own.seconds

@@ -144,6 +144,8 @@ class Report:
     """What was asked for but not done."""
     weight_error: float | None = None
     """The most by which `store_weights` has changed a weight, relative to its norm."""
+    replica_shares: list[float] = field(default_factory=list)
+    """Each replica's FLOPs in a step, over those of one device, if the model is lowered."""
     accuracy: Accuracy | None = None
     """Only a run with samples has it."""
     cost_before: Cost | None = _OnFirstUse()  # type: ignore[assignment]

@@ -15,7 +15,7 @@ from graphwright.formats import graph_def, object_graph, references, savers, wir
 from graphwright.formats.model import Forms, Model, Part
 from graphwright.formats.object_graph import Exports
 from graphwright.formats.references import node_name
-from graphwright.ir import Module, Node, Role, Tensor, dtypes
+from graphwright.ir import Graph, Module, Node, Role, Tensor, dtypes
 from graphwright.ir.module import referenced_names
 from graphwright.ops import OpTable
 from graphwright.optimizer import function_names, preparation
@@ -24,6 +24,7 @@ from graphwright.optimizer.outcome import Report
 from graphwright.passes.packaging import weights
 from graphwright.passes.packaging.objects import ObjectGraphBuilder
 from graphwright.passes.packaging.outlining import OutliningError
+from graphwright.passes.sharding import direct
 from graphwright.passes.surgery import composites, endpoints
 from graphwright.protos.saved_model_pb2 import MetaGraphDef
 from graphwright.support.phrases import scaled
@@ -97,6 +98,8 @@ class _Package:
         if self._exports:
             builder = ObjectGraphBuilder(module, ops, header, self._exports, saved)
             twin = np.array(builder.build(), object)
+            for function in module.functions.values() if self._options.replicas > 1 else ():
+                direct.replace_collectives(function.body or Graph(), ops)
             stored.tensors[object_graph.CHECKPOINT_KEY] = Tensor.of(twin, dtypes.STRING)
             header.object_graph_def.CopyFrom(builder.objects)
             module.exported |= set(builder.objects.concrete_functions)

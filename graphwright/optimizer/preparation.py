@@ -5,10 +5,11 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
+from graphwright.analysis.calls import keep_result_shapes
 from graphwright.analysis.effects import mark_taints
 from graphwright.analysis.reachability import ancestors
 from graphwright.analysis.variables import infer_with_variables
-from graphwright.ir import Function, Graph, Node, Role, TensorType
+from graphwright.ir import Function, Graph, Node, TensorType
 from graphwright.ops import OpTable
 from graphwright.ops.sources import Const
 from graphwright.optimizer.interface import Interface
@@ -42,10 +43,7 @@ def prepare_function(
     graph = function.body
     assert graph is not None
     if workspace.reloadable:
-        # Python reads a function's result shapes from these, and its gradients expect them.
-        for result in function.results:
-            if (source := result.inputs[0].node).op.name == "Identity":
-                source.role |= Role.KEPT | Role.PINNED
+        keep_result_shapes(function)
     _analyze(workspace, graph, function.arguments)
     for node, known in zip(function.arguments, arguments or (), strict=False):
         workspace.inference.declared[node] = [known._replace(dtype=node.outputs[0].dtype)]

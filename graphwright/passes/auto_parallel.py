@@ -1,17 +1,25 @@
-"""Lowers the main graph to one for many devices. graphwright.passes.sharding does the work."""
+"""Lowers a model to one for many devices. graphwright.passes.sharding does the work."""
 
 from __future__ import annotations
 
-from graphwright.analysis import collectives
+from graphwright.analysis import collectives, guesses
 from graphwright.analysis.effects import mark_taints
-from graphwright.analysis.reachability import ancestors
-from graphwright.ir import Graph, Node, Role
+from graphwright.ir import Node, Role, TensorType, Value
 from graphwright.ops.collectives import CLUSTER, ClusterBoundary, Communication
-from graphwright.passes.sharding import clusters, host_placement, ordering, request, unrolling
-from graphwright.passes.sharding.partition import partition
-from graphwright.passes.sharding.propagation import ShardingPlan
+from graphwright.ops.state import Variable
+from graphwright.passes.sharding import (
+    host_placement,
+    lowering,
+    ordering,
+    preparation,
+    request,
+)
+from graphwright.passes.sharding.plan import ShardingPlan
+from graphwright.passes.sharding.python_functions import HELD_BY_PYTHON, PythonFunctions
+from graphwright.passes.sharding.shardings import Sharded
+from graphwright.passes.sharding.slots import Slots
+from graphwright.passes.sharding.workload import Workload
 from graphwright.rewrite import ROUNDING, Context, declare
-from graphwright.rewrite.builder import IndexOverflowError
 from graphwright.support.errors import InputError
 
 LOWER_TO_REPLICAS = declare(
@@ -22,23 +30,18 @@ LOWER_TO_REPLICAS = declare(
 
 
 def run(context: Context) -> None:
-    """Replace the main graph by one that is sharded over the replicas."""
-    workspace, options = context.workspace, context.workspace.options
-    is_wanted = context.function is None and options.replicas > 1
+    """Replace the main graph, and Python's functions, by ones for all replicas."""
+    workspace = context.workspace
+    is_wanted = context.function is None and workspace.options.replicas > 1
     if not is_wanted or not context.allows(LOWER_TO_REPLICAS, ()):
         return
     _require_single_device(context)
-    _prune(context.graph)
-    plan, fed = _plan(context)
-    try:
-        program = partition(context, plan, fed)
-        _prune(program.context.graph)
-        in_clusters = context.target.collectives.in_clusters
-        graph = clusters.enclose(program) if in_clusters else unrolling.unroll(program)
-    except IndexOverflowError as error:
-        raise InputError(f"cannot lower to replicas: {error}") from None
-    _prune(graph)
-    graph.sort()
+    objects = workspace.objects if workspace.reloadable else None
+    functions = None if objects is None else PythonFunctions(context, objects)
+    plan, fed, shards = _plan(context)
+    graph = lowering.for_replicas(plan, fed)
+    if functions:
+        functions.lower(shards)
     mark_taints(graph, workspace.effects)
     context.graph = workspace.module.main = graph
     context.cache.clear()
@@ -58,26 +61,48 @@ def _require_single_device(context: Context) -> None:
                 )
 
 
-def _plan(context: Context) -> tuple[ShardingPlan, set[Node]]:
-    graph, workspace, options = context.graph, context.workspace, context.workspace.options
-    count = options.replicas
-    nodes = graph.ordered()
-    annotated = request.annotated(graph, options.shards, count)
-    weights = {value.node for value in annotated if value.node.name not in workspace.usage.inputs}
-    fed = [n for n in nodes if n.role & Role.FED and n not in weights]
-    hosted = host_placement.on_host(workspace.module, set(fed), context.target)
-    batch = []
-    if options.config.auto_parallel.enable or not options.shards:
-        batch = request.batch_feeds((n for n in fed if n.name in workspace.usage.inputs), count)
-    request.with_slots(graph, annotated, hosted)
-    if options.shard_optimizer:
-        annotated = request.trained_variables(graph, batch, hosted, count) | annotated
-    return ShardingPlan(context, count, hosted, batch, annotated), set(fed)
+def _plan(context: Context) -> tuple[ShardingPlan, list[Node], dict[Value, Sharded]]:
+    workspace, options = context.workspace, context.workspace.options
+    variables = [node for node in context.graph.nodes.values() if isinstance(node.op, Variable)]
+    assumed: dict[Value, TensorType] = {}
+    if workspace.objects is not None:  # Python has checked what is assigned to them.
+        assumed = {node.outputs[0]: guesses.declared_types(node)[0] for node in variables}
+    nest = preparation.flattened(context, assumed)
+    shards = request.annotated(context.graph, options.shards, options.replicas)
+    weights = {value.node for value in shards if value.node.name not in workspace.usage.inputs}
+    fed = [n for n in context.graph.ordered() if n.role & Role.FED and n not in weights]
+    batch = _batch(context, fed) if options.splits_batch else []
+    batches = preparation.simplify(nest, assumed, fed, batch, shards)
+
+    hosted = host_placement.on_host(nest, weights)
+    # Packaging makes Python's functions from a frozen model's main graph.
+    if workspace.objects is not None and not workspace.reloadable:
+        hosted |= dict.fromkeys(variables, HELD_BY_PYTHON)
+    shards = _with_optimizer(context, Slots(nest, hosted), shards)
+    plan = lowering.planned(nest, batches, hosted, batch, shards)
+    workload = Workload(plan, [x for n in fed for x in n.outputs if request.is_shardable(x)])
+    workload.check()
+    workspace.replica_shares = workload.shares()
+    for node, reason in plan.skipped.items():
+        context.skip(node, reason)
+    return plan, fed, shards
 
 
-def _prune(graph: Graph) -> None:
-    nodes = graph.nodes.values()
-    roots = (n for n in nodes if n.role & Role.KEPT or n.op.name == "TPUCompilationResult")
-    needed = ancestors(roots)
-    for node in [node for node in nodes if node not in needed]:
-        graph.remove(node)
+def _batch(context: Context, fed: list[Node]) -> list[Value]:
+    if batch := request.batch_feeds(n for n in fed if n.name in context.workspace.usage.inputs):
+        return batch
+    raise InputError(
+        "auto_parallel needs a numeric feed whose first axis is a batch of several, and whose rank "
+        "is known. --shape states a feed's shape, and --feed cuts the graph at any tensor"
+    )
+
+
+def _with_optimizer(
+    context: Context, slots: Slots, shards: dict[Value, Sharded]
+) -> dict[Value, Sharded]:
+    shards = slots.with_slots(shards)
+    if not context.workspace.options.shard_optimizer:
+        return shards
+    if not (added := slots.of_optimizers(shards)):
+        context.workspace.warn("--shard-optimizer found no further state of an optimizer to shard")
+    return added | shards

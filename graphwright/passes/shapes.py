@@ -126,7 +126,10 @@ def fix_broadcast_gradient_axes(
     if arguments.op.name != "BroadcastGradientArgs" or not b.may_look_through(arguments):
         return None
     mine, other = (arguments.inputs[i].type.items for i in (axes.index, 1 - axes.index))
-    if full is None or mine is None or not _broadcasts_to(full, mine, other):
+    if full is None or mine is None or other is None:
+        return None
+    full = full[: max(len(mine), len(other))]  # A batched product broadcasts its leading axes.
+    if not _broadcasts_to(full, mine, other):
         return None
     padded = (1,) * (len(full) - len(mine)) + mine
     differing = [axis for axis, dim in enumerate(padded) if dim != full[axis]]

@@ -32,6 +32,7 @@ class Report(google.protobuf.message.Message):
     COST_AFTER_FIELD_NUMBER: builtins.int
     WEIGHT_ERROR_FIELD_NUMBER: builtins.int
     ACCURACY_FIELD_NUMBER: builtins.int
+    REPLICA_SHARES_FIELD_NUMBER: builtins.int
     REQUEST_FIELD_NUMBER: builtins.int
     NEXT_STEPS_FIELD_NUMBER: builtins.int
     TARGET_FIELD_NUMBER: builtins.int
@@ -70,6 +71,10 @@ class Report(google.protobuf.message.Message):
         """Only a run with samples has it, so a server's report never does."""
 
     @property
+    def replica_shares(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
+        """Each replica's FLOPs in a step, over those of one device. Empty unless the model is lowered."""
+
+    @property
     def request(self) -> global___Request: ...
     @property
     def next_steps(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___NextStep]: ...
@@ -92,6 +97,7 @@ class Report(google.protobuf.message.Message):
         cost_after: global___Cost | None = ...,
         weight_error: builtins.float | None = ...,
         accuracy: global___Accuracy | None = ...,
+        replica_shares: collections.abc.Iterable[builtins.float] | None = ...,
         request: global___Request | None = ...,
         next_steps: collections.abc.Iterable[global___NextStep] | None = ...,
         target: builtins.str = ...,
@@ -99,7 +105,7 @@ class Report(google.protobuf.message.Message):
         disk_bytes_after: builtins.int | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_disk_bytes_after", b"_disk_bytes_after", "_disk_bytes_before", b"_disk_bytes_before", "_weight_error", b"_weight_error", "accuracy", b"accuracy", "cost_after", b"cost_after", "cost_before", b"cost_before", "disk_bytes_after", b"disk_bytes_after", "disk_bytes_before", b"disk_bytes_before", "request", b"request", "weight_error", b"weight_error"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_disk_bytes_after", b"_disk_bytes_after", "_disk_bytes_before", b"_disk_bytes_before", "_weight_error", b"_weight_error", "accuracy", b"accuracy", "bytes_after", b"bytes_after", "bytes_before", b"bytes_before", "cost_after", b"cost_after", "cost_before", b"cost_before", "disk_bytes_after", b"disk_bytes_after", "disk_bytes_before", b"disk_bytes_before", "feeds", b"feeds", "fetches", b"fetches", "format", b"format", "next_steps", b"next_steps", "nodes_after", b"nodes_after", "nodes_before", b"nodes_before", "notes", b"notes", "passes", b"passes", "request", b"request", "seconds", b"seconds", "target", b"target", "timed_out", b"timed_out", "warnings", b"warnings", "weight_error", b"weight_error"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_disk_bytes_after", b"_disk_bytes_after", "_disk_bytes_before", b"_disk_bytes_before", "_weight_error", b"_weight_error", "accuracy", b"accuracy", "bytes_after", b"bytes_after", "bytes_before", b"bytes_before", "cost_after", b"cost_after", "cost_before", b"cost_before", "disk_bytes_after", b"disk_bytes_after", "disk_bytes_before", b"disk_bytes_before", "feeds", b"feeds", "fetches", b"fetches", "format", b"format", "next_steps", b"next_steps", "nodes_after", b"nodes_after", "nodes_before", b"nodes_before", "notes", b"notes", "passes", b"passes", "replica_shares", b"replica_shares", "request", b"request", "seconds", b"seconds", "target", b"target", "timed_out", b"timed_out", "warnings", b"warnings", "weight_error", b"weight_error"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_disk_bytes_after", b"_disk_bytes_after"]) -> typing.Literal["disk_bytes_after"] | None: ...
     @typing.overload

@@ -21,6 +21,7 @@ from graphwright.config.options import Options
 from graphwright.config.target import Target
 from graphwright.ir import Function, Graph, Module, Node, Op, Role
 from graphwright.ops import OpTable
+from graphwright.protos.object_graph_pb2 import SavedObjectGraph
 from graphwright.rewrite.observing import HaltError, Observer
 from graphwright.rewrite.rules import EXACT, LOSSY, ROUNDING, UNSAFE, Numerics, Rule
 
@@ -40,6 +41,8 @@ class Workspace:
     """Whether it has no variables to train."""
     reloadable: bool = False
     """Whether Python will rebuild the functions, as `tf.saved_model.load` does."""
+    objects: SavedObjectGraph | None = None
+    """The object graph that Python will load. Only lowering to replicas may edit it."""
     uses_device_kernels: bool = False
     """Whether the result may hold fused and block ops."""
     max_weight_uses: int = 1
@@ -65,6 +68,8 @@ class Workspace:
         """Those that passes have added, and that have yet to be optimized."""
         self.weight_errors: dict[str, float] = {}
         """By how much `LOSSY` rules have changed each weight, relative to its norm."""
+        self.replica_shares: list[float] = []
+        """Each replica's share of a step's FLOPs on one device, once the graph is lowered."""
         self.cache: dict[Hashable, Any] = {}
         """What passes keep from one graph to the next, each under a key of its own."""
         self._call_sites: Counter[str] | None = None

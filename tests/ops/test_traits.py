@@ -17,6 +17,7 @@ from graphwright.executors.xla.table import LOWERINGS
 from graphwright.ir import FunctionRef, Op, ShapeAttr, Tensor, TensorType, dtypes
 from graphwright.ops import signatures
 from graphwright.ops.control_flow import Merge, NextIteration, Recv
+from graphwright.ops.random import STATELESS
 from graphwright.ops.registry import Misfit
 from graphwright.ops.sources import RequiredInput
 from graphwright.passes.sharding.rules import rule_of
@@ -79,6 +80,9 @@ EXCEPTIONS = {
     "the first has no data_format": {"BiasAdd": "layout"},
     "the first does not broadcast": {"Select": "elementwise is_row_wise may_alias_operand"},
     "the second takes an axis, and runs on the host": {"Unique": "xla"},
+    "the first takes seeds, and has no counter by which to skip": dict.fromkeys(
+        STATELESS, "sharding"
+    ),
     "the first takes a mask of axes": {"Reverse": f"layout {RUN} sharding"},
     "one takes the forward operand for its shape, and no current release writes it": {
         f"Conv{rank}DBackprop{what}": f"layout {RUN} sharding"

@@ -4,6 +4,7 @@ import numpy as np
 import tensorflow as tf
 
 import graphwright
+from tests.support.executors import assert_agree
 from tests.support.graphs import feed, noise, v1
 
 RUNNERS = {"cpu": "stock", "gpu": "numpy", "tpu": "xla"}
@@ -41,16 +42,32 @@ def stock_session(graph_def, devices=4, ring_order=()):
 
 
 def steps(runner, graph_def, network, count=2):
+    return answers(runner, graph_def, network, [network.feeds] * count)
+
+
+def agrees(network, optimized, runner="stock", sizes=(8, 5, 1)):
+    """On the first rows of the feeds, for batches that divide, do not, and leave replicas idle."""
+    shapes = {f"{n.name}:0": n.attr["shape"].shape for n in network.graph_def.node if not n.input}
+    are_open = {name: shapes[name].dim[0].size < 0 for name in network.feeds}
+    batches = [
+        {name: x[:rows] if are_open[name] else x for name, x in network.feeds.items()}
+        for rows in (sizes if any(are_open.values()) else sizes[:1])
+    ]
+    assert_agree(
+        answers(runner, optimized.graph_def, network, batches),
+        answers("stock", network.graph_def, network, batches),
+    )
+
+
+def answers(runner, graph_def, network, batches):
     """The fetched values of each step. `runner` is an executor, or "stock" for plain TensorFlow."""
     if runner == "stock":
         with stock_session(graph_def) as session:
             session.run(network.init)
-            return [
-                np.array(x)
-                for _ in range(count)
-                for x in session.run(network.fetches, network.feeds)
-            ]
-    return trained(runner, graph_def, network, count)[0]
+            return [np.array(x) for feeds in batches for x in session.run(network.fetches, feeds)]
+    runtime = graphwright.Runtime(runner, absent_device="silent")
+    with runtime.load(graph_def, initializers=network.init) as session:
+        return [np.array(x) for feeds in batches for x in session.run(feeds, network.fetches)]
 
 
 def trained(executor, graph_def, network, count):

@@ -60,8 +60,7 @@ def run(trace: Trace, cluster: TpuCluster, operands: Sequence[Operand]) -> list[
         starts.append((list(arguments), state))
     arrays = [x for x in staging.leaves(starts[0]) if isinstance(x, jax.Array)]
     is_op_by_op = bool(arrays) and all(map(is_known, arrays))
-    is_ragged = any(node.op.name == "XlaSetDynamicDimensionSize" for node in cluster.nodes)
-    is_one = _are_alike(starts) and not (is_ragged or is_op_by_op)
+    is_one = _are_alike(starts) and not is_op_by_op
     try:
         ends = (_vectorized if is_one else _unrolled)(trace, schedule, starts)
     except NeedsValueError:  # Each replica's own values may be known.

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import SingleDeviceSharding
+from jax.sharding import make_single_device_sharding
 
 from graphwright.executors.xla import staging, transfers
 from graphwright.executors.xla.arrays import abstract, is_static
@@ -239,7 +239,7 @@ class _Compiled:
             return new
 
         is_here = location and transfers.is_local(location)
-        sharding = SingleDeviceSharding(location if is_here else self._owner.local_device)
+        sharding = make_single_device_sharding(location if is_here else self._owner.local_device)
         specs = [abstract(x, sharding) for x in inputs]
         program = jax.jit(body, out_shardings=sharding).trace(*specs)
         self._values.update(zip(schedule.results, found[0], strict=True))

@@ -7,6 +7,7 @@ from graphwright.analysis.reachability import ancestors
 from graphwright.ir import Effect, Function, Node
 from graphwright.ops.control_flow import Call, While
 from graphwright.ops.portability import Requirement, requirement
+from graphwright.ops.state import makes_resource
 from graphwright.passes.functions import copying, inlining
 from graphwright.rewrite import Context
 from graphwright.support.phrases import scaled
@@ -40,6 +41,19 @@ def _marks_when_frozen(context: Context, function: Function) -> tuple[str, ...]:
     needs_xla = copying.holds_transitively(context, function.name, _has_xla_only_op)
     marks = (*_RUNTIME_MARKS, *_XLA_MARKS) if needs_xla else _RUNTIME_MARKS
     return (*marks, "api_implements") if context.target.device == "gpu" else marks
+
+
+def can_open(context: Context, callee: Function) -> bool:
+    """Whether a copy of the body can stand anywhere, if no compiler need see it as a whole."""
+    workspace = context.workspace
+    if callee.body is None or callee.name in workspace.effects.recursive:
+        return False
+    if workspace.keep_gradients and callee.name in workspace.module.gradients:
+        return False
+    ops = {node.op for node in callee.body.nodes.values()}
+    is_bound = any(op.signature is None or makes_resource(op) for op in ops)
+    needs_xla = copying.holds_transitively(context, callee.name, _has_xla_only_op)
+    return not (is_bound or needs_xla or _may_have_dead_nodes(context, callee))
 
 
 def _has_xla_only_op(context: Context, name: str) -> tuple[bool, list[str]]:

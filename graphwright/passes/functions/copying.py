@@ -10,6 +10,7 @@ from typing import TypeVar
 
 from graphwright.analysis.effects import reads_mutable
 from graphwright.analysis.traversal import closure
+from graphwright.formats.functions import blank
 from graphwright.ir import DType, Effect, Function, Graph, Node, Op, Role, Value
 from graphwright.ops.sources import Const
 from graphwright.ops.state import InPlace
@@ -159,6 +160,13 @@ def _called_by(function: Function) -> list[str]:
     return [name for node in nodes for name in node.op.functions]
 
 
+def start(workspace: Workspace, name: str) -> Function:
+    """Reserve a name for a function without nodes. The caller fills it, then registers it."""
+    function = blank(workspace.module.unique_function_name(name))
+    workspace.module.functions[function.name] = function
+    return function
+
+
 def add_argument(workspace: Workspace, function: Function, stem: str, dtype: DType) -> Value:
     """Append an argument to a function, and return its value."""
     op = workspace.ops.get("_Arg", {"T": dtype, "index": 0})
@@ -166,6 +174,14 @@ def add_argument(workspace: Workspace, function: Function, stem: str, dtype: DTy
     argument.role = Role.KEPT | Role.PINNED
     function.arguments.append(argument)
     return argument.outputs[0]
+
+
+def add_result(workspace: Workspace, function: Function, name: str, value: Value) -> None:
+    """Append a result to a function."""
+    op = workspace.ops.get("_Retval", {"T": value.dtype, "index": 0})
+    result = function.graph.add(f"result:{name}", op, [value])
+    result.role = Role.KEPT | Role.PINNED
+    function.results.append(result)
 
 
 def clone(workspace: Workspace, function: Function, suffix: str) -> Function:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from graphwright.analysis.reachability import ancestors
 from graphwright.analysis.traversal import skip_identities
-from graphwright.ir import DType, Function, FunctionRef, Node, Op, Role, ShapeAttr, Value
+from graphwright.ir import DType, Function, FunctionRef, Node, Op, ShapeAttr, Value
 from graphwright.ops.control_flow import While
 from graphwright.passes.functions import copying, placement, resolution
 from graphwright.passes.loops import hoisting, zero_trip
@@ -126,8 +126,5 @@ def add_invariant(workspace: Workspace, cond: Function, body: Function, dtype: D
     """Give both functions one more argument, which the body returns. Returns the body's."""
     copying.add_argument(workspace, cond, "hoisted", dtype)
     argument = copying.add_argument(workspace, body, "hoisted", dtype)
-    op = workspace.ops.get("_Retval", {"T": dtype, "index": 0})
-    result = body.graph.add(f"result:{argument.node.name}_out", op, [argument])
-    result.role = Role.KEPT | Role.PINNED
-    body.results.append(result)
+    copying.add_result(workspace, body, f"{argument.node.name}_out", argument)
     return argument

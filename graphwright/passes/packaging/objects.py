@@ -9,11 +9,11 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 
 from graphwright.analysis.reachability import ancestors
-from graphwright.formats import attributes, linking, object_graph, startup
+from graphwright.formats import attributes, linking, methods, object_graph, startup
 from graphwright.formats.object_graph import Exports
 from graphwright.formats.references import node_name
 from graphwright.formats.savers import SavedResource
-from graphwright.ir import Module, Node, Value, dtypes, shapes
+from graphwright.ir import Module, Node, TensorType, Value, dtypes, shapes
 from graphwright.ops import OpTable
 from graphwright.ops.control_flow import Call
 from graphwright.ops.resource_keys import is_anonymous, resource_key
@@ -55,12 +55,14 @@ class ObjectGraphBuilder:
             if object_graph.functions_of(item)
             or self._graph.nodes.get(item.variable.name) in self._saved
         ]
-        self.objects: SavedObjectGraph = object_graph.pruned(exports.objects, leaves)
+        # A checkpoint names a variable by its position, and a model that trains will write some.
+        trains = any(op.is_backward for op in module.ops())
+        self.objects: SavedObjectGraph = object_graph.pruned(exports.objects, leaves, not trains)
         self.constants: list[Node] = []
         """Those of the main graph from which the loader takes captured values."""
         self._keys: dict[int, str] = {}
         self._numbers: dict[Hashable, int] = {}
-        self._holder = self._child(0, _HOLDER)
+        self._holder = methods.add_child(self.objects, 0, _HOLDER)
         object_graph.make_user_object(self.objects.nodes[self._holder], object_graph.LIST)
 
     def build(self) -> bytes:
@@ -81,18 +83,11 @@ class ObjectGraphBuilder:
             self._add_initializer()
         return object_graph.for_checkpoint(self.objects, self._keys.get)
 
-    def _child(self, parent: int, name: str | None = None) -> int:
-        nodes = self.objects.nodes
-        name = name or str(len(nodes[parent].children))
-        nodes[parent].children.add(node_id=len(nodes), local_name=name)
-        nodes.add()
-        return len(nodes) - 1
-
     def _add_variable(self, saved: SavedResource, number: int | None) -> None:
         node, (source, *_), _ = saved
         if node.op.name != "VarHandleOp" or source.slice or "/.ATTRIBUTES/" not in source.key:
             raise OutliningError(f"Python could not restore {node.name} from the checkpoint")
-        number = self._child(self._holder) if number is None else number
+        number = methods.add_child(self.objects, self._holder) if number is None else number
         variable = self.objects.nodes[number].variable
         variable.dtype, variable.trainable = node.op.attr("dtype").code, False
         variable.name = node.name
@@ -119,7 +114,7 @@ class ObjectGraphBuilder:
         node = value.node
         identity = resource_key(node) if makes_resource(node.op) else node
         if identity not in self._numbers:
-            number = self._numbers[identity] = self._child(self._holder)
+            number = self._numbers[identity] = methods.add_child(self.objects, self._holder)
             item = self.objects.nodes[number]
             if type(node.op) is Const:
                 item.constant.operation = node.name
@@ -163,7 +158,7 @@ class ObjectGraphBuilder:
             if node in self._at_load and self._is_captured(node):
                 self._object_for(node.outputs[0])
         resources = [i for i, item in enumerate(self.objects.nodes) if item.HasField("resource")]
-        owner = resources[-1] if resources else self._child(self._holder)
+        owner = resources[-1] if resources else methods.add_child(self.objects, self._holder)
         self.objects.nodes[owner].resource.SetInParent()
         self._add_method(owner, "_initialize", [], self._initializers)
 
@@ -176,19 +171,8 @@ class ObjectGraphBuilder:
             lambda n: not outputs and self._is_captured(n),
         )
         bound = list(map(self._object_for, captured))
-        concrete = self.objects.concrete_functions[function.name]
-        concrete.bound_inputs[:] = bound
-        arguments = concrete.canonicalized_input_signature.tuple_value.values
-        arguments.add().tuple_value.SetInParent()
-        arguments.add().dict_value.SetInParent()
-        if outputs:
-            concrete.output_signature.tensor_spec_value.dtype = dtypes.RESOURCE.code  # type: ignore[assignment]
-            concrete.output_signature.tensor_spec_value.shape.SetInParent()
-        else:
-            concrete.output_signature.none_value.SetInParent()
-        method = self.objects.nodes[self._child(owner, name)].function
-        method.concrete_functions.append(function.name)
-        method.function_spec.CopyFrom(object_graph.spec_without_arguments())
+        result = TensorType(dtypes.RESOURCE, ()) if outputs else None
+        methods.add_method(self.objects, owner, name, function.name, bound, result=result)
 
 
 def _is_narrowed(placeholder: Node, header: FunctionDef, index: int) -> bool:

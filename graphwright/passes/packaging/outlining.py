@@ -60,9 +60,9 @@ class Outliner:
         inner = [node for node in found if node not in fed and not is_captured(node)]
         if missing := [node for node in inner if isinstance(node.op, RequiredInput)]:
             raise OutliningError(f"a function needs {missing[0].name}, which is not its argument")
-        graph, header = Graph(), FunctionDef()
+        function = self._start(name)
+        graph = function.graph
         copies = {node: self._clone(graph, node) for node in inner}
-        function = self._start(name, graph, header)
         values = {x: self._argument(function, self.dtype(x)) for x in (*inputs, *captured)}
         values |= {x: copies[node].outputs[x.index] for node in inner for x in node.outputs}
         for node, twin in copies.items():
@@ -70,7 +70,7 @@ class Outliner:
             graph.set_controls(twin, [copies[each] for each in node.controls if each in copies])
         for value in outputs:
             self._result(function, values[value], self.dtype(value))
-        self._require(function, [copies[node] for node in effects if node in copies])
+        function.control_results = [copies[node] for node in effects if node in copies]
         return function, captured
 
     def wrap(
@@ -86,10 +86,11 @@ class Outliner:
         `operands` and `results` give positions: of the header's arguments, and the body's results.
         `stated` has the shapes that some of those arguments must have.
         """
-        header, graph = copy.deepcopy(header), Graph()
+        header = copy.deepcopy(header)
         hints = attributes.from_proto(header.attr["_output_shapes"])
         header.ClearField("attr")
-        function = self._start(header.signature.name, graph, header)
+        function = self._start(header.signature.name, header)
+        graph = function.graph
         functions.add_arguments(function, graph, header, self._ops)
         values = [node.outputs[0] for node in function.arguments]
         for index, shape in stated.items():
@@ -108,13 +109,11 @@ class Outliner:
             identity = self._ops.identity((value.dtype,))
             node = graph.add("Identity", identity, [value], extras=Extras((hint,)))
             self._result(function, node.outputs[0], value.dtype)
-        self._require(function, [call])
+        function.control_results = [call]
         return function
 
-    def _start(self, name: str, graph: Graph, header: FunctionDef) -> Function:
-        header.signature.is_stateful = True
-        source = functions.FunctionSource(header, [], memoryview(b""))
-        function = Function(self._module.unique_function_name(name), {}, graph, source=source)
+    def _start(self, name: str, header: FunctionDef | None = None) -> Function:
+        function = functions.blank(self._module.unique_function_name(name), header)
         self._module.functions[function.name] = function
         return function
 
@@ -133,11 +132,3 @@ class Outliner:
         op = self._ops.get("_Retval", {"T": dtype, "index": 0})
         name = f"result:output{len(function.results)}"
         function.results.append(function.graph.add(name, op, [value]))
-
-    @staticmethod
-    def _require(function: Function, nodes: list[Node]) -> None:
-        header: FunctionDef = function.source.header
-        function.control_results = nodes
-        for index, node in enumerate(nodes):
-            header.signature.control_output.append(key := f"effect{index}")
-            header.control_ret[key] = node.name

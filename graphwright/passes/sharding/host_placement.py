@@ -5,20 +5,27 @@ from __future__ import annotations
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 from graphwright.analysis.calls import CallGraph
 from graphwright.analysis.conditions import ALWAYS, conditions
 from graphwright.analysis.traversal import closure
 from graphwright.config.target import Target
-from graphwright.ir import Effect, Module, Node, Op, dtypes
+from graphwright.ir import Effect, Node, Op, Role, dtypes
 from graphwright.ops.control_flow import Flow, Functional
 from graphwright.ops.random import Sample
 from graphwright.ops.resource_keys import resource_key
 from graphwright.ops.segments import UnsortedSegments
-from graphwright.ops.sources import Assertion, Const, FunctionBoundary
+from graphwright.ops.sources import (
+    Assertion,
+    Const,
+    FunctionArgument,
+    FunctionBoundary,
+    FunctionResult,
+)
 from graphwright.ops.state import Variable, VariableAccess
 from graphwright.ops.tables.kernels import has_kernel
+from graphwright.passes.sharding.nest import Nest
 
 
 def _may_repeat(op: Op) -> bool:
@@ -27,16 +34,24 @@ def _may_repeat(op: Op) -> bool:
     return op.effect is Effect.NONE or is_on_own_state
 
 
-def on_host(module: Module, fed: set[Node], target: Target) -> dict[Node, str]:
-    """Find the nodes that run on the host, each with the reason. Their variables do too."""
-    order = module.main.ordered()
+def on_host(nest: Nest, weights: Container[Node] = ()) -> dict[Node, str]:
+    """Find the outermost nodes that run on the host, with the reasons. Their variables do too.
+
+    Sharded `weights` count as fed only so that no pass looks at their values.
+    """
+    order, target = nest.context.graph.ordered(), nest.context.target
     when = conditions(order)
-    reason = functools.cache(functools.partial(_why_on_host, CallGraph(module), target))
-    found = dict.fromkeys(fed, "it is fed")
+    calls = CallGraph(nest.workspace.module)
+    reason = functools.cache(functools.partial(_why_on_host, calls, target))
+    found = {node: "it is fed" for node in order if node.role & Role.FED and node not in weights}
     for node in order:
         if node.op.effect is Effect.FLOW or when[node] != ALWAYS:
             found.setdefault(node, "it is part of Switch/Merge control flow")
-        elif why := reason(node.op):
+        elif isinstance(node.op, FunctionResult):
+            found[node] = "it is returned"
+        elif isinstance(node.op, FunctionArgument):
+            continue
+        elif why := reason(node.op, bool(nest.bodies(node))):
             found.setdefault(node, why)
         elif target.collectives.in_clusters and _is_sized_by_values(node):
             found.setdefault(node, "the size of its result depends on the data")
@@ -62,6 +77,8 @@ def _is_sized_by_values(node: Node) -> bool:
 
 def _sharing_state(node: Node) -> Iterator[Node]:
     for value, dtype in itertools.zip_longest(node.inputs, node.op.input_dtypes):
+        if isinstance(value.node.op, FunctionArgument):  # Its other users are not tied to it.
+            continue
         if value.dtype is dtypes.RESOURCE or _takes_reference(dtype, value.node):
             yield value.node
     for value in node.outputs:
@@ -79,7 +96,7 @@ def _takes_reference(expected: dtypes.DType | None, source: Node) -> bool:
     return expected.is_ref
 
 
-def _why_on_host(calls: CallGraph, target: Target, op: Op) -> str | None:
+def _why_on_host(calls: CallGraph, target: Target, op: Op, is_open: bool) -> str | None:
     if op.signature is None:
         return "its op is unknown"
     if isinstance(op, Const | Assertion):
@@ -90,6 +107,8 @@ def _why_on_host(calls: CallGraph, target: Target, op: Op) -> str | None:
     if isinstance(op, Functional):
         inner = {node.op for node in calls.inner_nodes(op)}
         working = (x for x in inner if not isinstance(x, Functional | Flow | FunctionBoundary))
+        if is_open and not target.collectives.in_clusters:  # Then a body has a host, too.
+            working = (x for x in working if not isinstance(x, Sample))
         return None if inner and all(map(_may_repeat, working)) else "its functions have effects"
     if isinstance(op, Variable):
         return None

@@ -7,21 +7,24 @@ one value for each replica, whatever the target.
 
 from __future__ import annotations
 
+import enum
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from graphwright.ir import DType, Node, Op, Value, dtypes, shapes
+from graphwright.ir import DType, Function, Node, Op, Value, dtypes, shapes
 from graphwright.ops.collectives import Exchange
 from graphwright.ops.families import ADD, Combiner
 from graphwright.ops.reductions import reduction_by
 from graphwright.ops.sources import Const
+from graphwright.passes.sharding.batches import Axis, Batches
 from graphwright.rewrite import Builder, Context, edits
 
 _GROUP = 1
+_CUSTOM_GRADIENT = "_gradient_op_type"
 _SHORT = (dtypes.BOOL, dtypes.INT8, dtypes.UINT8, dtypes.INT16, dtypes.UINT16)
 _CARRIED_AS = dict.fromkeys(_SHORT, dtypes.INT32)
 _CARRIED_AS |= {dtypes.UINT32: dtypes.INT64, dtypes.BFLOAT16: dtypes.FLOAT32}
@@ -36,16 +39,41 @@ class RankOrder(NamedTuple):
     """The rank that each replica has."""
 
 
+class Extent(enum.Enum):
+    """A number of rows of a batch."""
+
+    WHOLE = enum.auto()
+    FULL = enum.auto()
+    """Those of the first block, which no other exceeds."""
+    BEFORE = enum.auto()
+    """Those of the blocks before a replica's own."""
+    OWN = enum.auto()
+
+
 @dataclass(eq=False)
 class ReplicaProgram:
-    """The graph that stands for all replicas, while it is being built."""
+    """The graph that stands for all replicas, while it is being built; or one body in it."""
 
     context: Context
-    count: int
+    batches: Batches
+    measure: Callable[[Axis | int, Extent], Value] = field(init=False)
+    """Gives a number of rows of a batch, which has a known size or that of an axis."""
+    caller: Node | None = None
+    """The original's outermost loop or conditional that this body is in."""
     inside: set[Node] = field(default_factory=set)
     keys: Iterator[int] = field(default_factory=lambda: itertools.count(_GROUP + 1))
     constants: dict[Op, Value] = field(default_factory=dict)
     rank_order: RankOrder | None = None
+
+    @property
+    def count(self) -> int:
+        """The number of replicas."""
+        return self.batches.count
+
+    def for_body(self, body: Function, caller: Node) -> ReplicaProgram:
+        """Start the program of a function that a node of this one holds."""
+        context = Context(self.context.workspace, body.graph, body)
+        return ReplicaProgram(context, self.batches, self.caller or caller, self.inside, self.keys)
 
 
 class HostBuilder(Builder):
@@ -58,14 +86,30 @@ class HostBuilder(Builder):
 
     def add(self, name: str, op: Op, inputs: Sequence[Value]) -> Node:
         """Add a node under this name."""
-        return edits.add(self.context, name, op, inputs, self.controls, self.root.device)
+        self.created.append(
+            edits.add(self.context, name, op, inputs, self.controls, self.root.device)
+        )
+        return self.created[-1]
 
     def apply(self, op: Op, *inputs: Value) -> Value:
+        if op.name != self.root.op.name and _CUSTOM_GRADIENT in op.attrs:
+            op = self.context.workspace.op_like(op, **{_CUSTOM_GRADIENT: None})
         return self.add(f"{self.root.name}/{op.name}", op, inputs).outputs[0]
 
     def cast(self, x: Value, dtype: DType) -> Value:
         """Cast a value, unless it has this type already."""
         return x if x.dtype is dtype else self.Cast(x, DstT=dtype)
+
+    def shape(self, x: Value) -> Value:
+        """Build a value's shape, as a constant if it is known."""
+        static = shapes.all_ints(x.type.shape)
+        return self.Shape(x) if static is None else self.indices(static)
+
+    def entry(self, vector: Value, position: int) -> Value:
+        """Pick one element of a vector of sizes."""
+        return self.cast(
+            self.GatherV2(vector, self.indices(position), self.indices(0)), dtypes.INT32
+        )
 
 
 class ReplicaBuilder(HostBuilder):
@@ -103,17 +147,6 @@ class ReplicaBuilder(HostBuilder):
         order.insert(target, source)
         return x if source == target else self.Transpose(x, self.indices(order))
 
-    def shape(self, x: Value) -> Value:
-        """Build a value's shape, as a constant if it is known."""
-        static = shapes.all_ints(x.type.shape)
-        return self.Shape(x) if static is None else self.indices(static)
-
-    def own_shard(self, x: Value, rank: int, axis: int) -> Value:
-        """Slice this replica's shard from a replicated value."""
-        size = self.scaled(self.shape(x), rank, axis, "FloorDiv")
-        step = self.Mul(size, self.indices([other == axis for other in range(rank)]))
-        return self.Slice(x, self.Mul(step, self.number()), size)
-
     def broadcast(self, x: Value) -> Value:
         """Broadcast from the first replica, which alone reads `x`."""
         is_possible = x.dtype in (dtypes.FLOAT16, dtypes.FLOAT32, dtypes.FLOAT64, dtypes.INT64)
@@ -133,7 +166,7 @@ class ReplicaBuilder(HostBuilder):
         return self.cast(merged, x.dtype)
 
     def all_gather(self, x: Value, rank: int, axis: int) -> Value:
-        """Join the shards along an axis into a replicated value."""
+        """Join equal shards along an axis into a replicated value."""
         return self.moved(self._gather_rows(self.moved(x, rank, axis, 0)), rank, 0, axis)
 
     def _gather_rows(self, x: Value) -> Value:
@@ -157,8 +190,6 @@ class ReplicaBuilder(HostBuilder):
 
     def reduce_scatter(self, x: Value, rank: int, axis: int, merge: Combiner) -> Value:
         """Combine partial results into a value that is sharded on this axis."""
-        if not self._collectives.reduce_scatter:  # XLA fuses the pair.
-            return self.own_shard(self.all_reduce(x, merge), rank, axis)
         rows = self.moved(x, rank, axis, 0)
         block = self._collective(Exchange.REDUCE_SCATTER, rows, merge_op=merge.value, final_op="Id")
         return self.moved(block, rank, 0, axis)
@@ -168,8 +199,6 @@ class ReplicaBuilder(HostBuilder):
         if self._collectives.in_clusters:
             axes = {"concat_dimension": old, "split_dimension": new}
             return self.AllToAll(x, self._everyone(), split_count=self.count, **axes)
-        if not self._collectives.all_to_all:
-            return self.own_shard(self.all_gather(x, rank, old), rank, new)
         part = self.scaled(self.Shape(x), rank, new, "FloorDiv")
         sizes = self.ConcatV2([part, self.indices([self.count])], self.indices(0))
         order = self.indices([*range(new), rank, *range(new, rank)])

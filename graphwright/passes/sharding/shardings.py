@@ -21,7 +21,7 @@ class Replicated(Sharding):
 
 @dataclass(frozen=True)
 class Sharded(Sharding):
-    """Replica i has the i-th of equal blocks. A handle has the sharding of its variable's value."""
+    """Replica i has the i-th block. A handle or a list has the sharding of what it holds."""
 
     axis: int
 
@@ -66,3 +66,4 @@ class Strategy(NamedTuple):
     gives: Sequence[Sharding]
     build: Callable[..., Value | Sequence[Value]] | None = None
     """Builds the results from a `ReplicaBuilder` and the operands. By default the op is copied."""
+    needs_equal_blocks: bool = False

@@ -1,105 +1,160 @@
-"""Copies the program of one replica onto each CPU or GPU."""
+"""Copies the program of one replica onto each CPU or GPU.
+
+Each replica has a loop or a conditional of its own, unless they exchange values inside it. Then
+they share one, whose body holds the nodes of all, and so there is just one predicate.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from graphwright.formats import replicas
-from graphwright.ir import Graph, Node, Op, Role, Tensor, Value, dtypes, shapes
+from graphwright.ir import (
+    Function,
+    Graph,
+    Node,
+    Op,
+    Role,
+    Tensor,
+    TensorType,
+    Value,
+    dtypes,
+    shapes,
+)
 from graphwright.ir.graph import is_back_edge
+from graphwright.ops.collectives import Communication
+from graphwright.ops.control_flow import Conditional, While
 from graphwright.ops.random import Sample
 from graphwright.ops.resource_keys import is_anonymous, shared_name
-from graphwright.ops.sources import Const
+from graphwright.ops.sources import Const, FunctionArgument, FunctionBoundary
 from graphwright.ops.state import Variable
+from graphwright.passes.functions import copying
+from graphwright.passes.sharding import ordering
+from graphwright.passes.sharding.nest import with_bodies
 from graphwright.passes.sharding.partition import INSIDE
 from graphwright.passes.sharding.replica import ReplicaProgram
-from graphwright.rewrite import Context, edits
+from graphwright.rewrite import Context, Workspace, edits
 from graphwright.rewrite.builder import index_tensor
+
+_ACROSS_DEVICES = {"_lower_using_switch_merge": True}
+"""Only as Switch/Merge control flow can TensorFlow spread a body over devices."""
 
 
 def unroll(program: ReplicaProgram) -> Graph:
     """Build the graph that has a copy of the program on each device."""
-    return _Unroller(program).run()
+    graph, source = Graph(), program.context.graph
+    _Unroller(program, source, graph, range(program.count)).copy(source.ordered())
+    return graph
+
+
+def copy_name(node: Node, number: int) -> str:
+    """Name a replica's copy of a variable, or of an argument that is one."""
+    separator = "_" if isinstance(node.op, FunctionArgument) else "/"
+    return f"replica_{number}{separator}{node.name}" if number else node.name
 
 
 def variable_copy(context: Context, node: Node, number: int) -> tuple[str, Op]:
     """Name a replica's copy of a variable and give its op. The first is the original."""
-    if not number:
-        return node.name, node.op
+    if not number or isinstance(node.op, FunctionArgument):
+        return copy_name(node, number), node.op
     attrs = {**node.op.attrs}
     if not is_anonymous(node.op):
         attrs["shared_name"] = f"replica_{number}/{shared_name(node)}"
     if shard := attrs.get(replicas.SHARD):
         attrs[replicas.SHARD] = shard[0], number, shard[2]
-    return f"replica_{number}/{node.name}", context.workspace.ops.get(node.op.name, attrs)
+    return copy_name(node, number), context.workspace.ops.get(node.op.name, attrs)
+
+
+def device_of(workspace: Workspace, number: int) -> str:
+    """Name a replica's device."""
+    return f"/device:{workspace.target.likely_device.upper()}:{number}"
+
+
+def _apart(known: TensorType) -> TensorType:
+    """Drop the symbols, as another replica's sizes need not be the first's."""
+    return TensorType(known.dtype, known.static_dims, known.ints, known.held)
 
 
 class _Unroller:
-    def __init__(self, program: ReplicaProgram) -> None:
-        self._program, self._count = program, program.count
-        self._context = Context(program.context.workspace, Graph())
-        self._ops = self._context.workspace.ops
-        kind = program.context.target.likely_device.upper()
-        self._devices = [f"/device:{kind}:{i}" for i in range(program.count)]
+    def __init__(
+        self, program: ReplicaProgram, source: Graph, graph: Graph, numbers: Sequence[int]
+    ) -> None:
+        self._program, self._source, self._numbers = program, source, numbers
+        self._workspace = program.context.workspace
+        self._context, self._ops = Context(self._workspace, graph), self._workspace.ops
         self._copies: dict[Node, list[Node]] = {}
         self._values: dict[Value, list[Value]] = {}
-        """One for each replica, even of a value on the host."""
+        """One for each of `numbers`, even of a value on the host."""
 
-    def run(self) -> Graph:
-        source, graph = self._program.context.graph, self._context.graph
-        for node in source.ordered():
+    def copy(self, order: Sequence[Node]) -> None:
+        for node in order:
             self._context.check_time()
             if node.op.name == "TPUReplicatedInput":
                 self._enter(node)
             elif node.op.name == "TPUReplicatedOutput":
                 each = zip(node.outputs, self._values[node.inputs[0]], strict=True)
-                self._values.update((old, [new] * self._count) for old, new in each)
-            elif node in self._program.inside:
-                self._note(node, [self._copy(node, i) for i in range(self._count)])
-            else:
+                self._values.update((old, [new] * len(self._numbers)) for old, new in each)
+            elif node not in self._program.inside:
                 self._note(node, [self._once(node)])
-        for node in source.ordered():
+            elif self._is_shared(node):
+                self._shared(node)
+            else:
+                self._note(node, [self._copy(node, i) for i in range(len(self._numbers))])
+        for node in order:
             if any(is_back_edge(value.node, node) for value in node.inputs):
-                graph.set_inputs(self._copies[node][0], [self._values[x][0] for x in node.inputs])
-        return graph
+                operands = [self._values[x][0] for x in node.inputs]
+                self._context.graph.set_inputs(self._copies[node][0], operands)
 
     def _free(self, name: str) -> str:
         """Avoid the names that must stay, although their nodes may not be copied yet."""
-        nodes = self._program.context.graph.nodes
+        nodes = self._source.nodes
         while name in nodes and nodes[name].role & Role.KEPT:
             name += "_"
         return name
 
     def _note(self, node: Node, copies: list[Node]) -> None:
-        self._copies[node], declared = copies, self._context.workspace.inference.declared
+        self._copies[node], declared = copies, self._workspace.inference.declared
         if node in declared:
             declared.update(dict.fromkeys(copies, declared[node]))
         for value in node.outputs:
-            each = [copy.outputs[value.index] for copy in copies]
-            for new in each:
-                new.type = value.type
-            self._values[value] = each * (self._count // len(copies))
+            self._bind(value, [copy.outputs[value.index] for copy in copies])
+
+    def _bind(self, value: Value, each: list[Value]) -> None:
+        for i, new in enumerate(each):
+            new.type = _apart(value.type) if i else value.type
+        self._values[value] = each * (len(self._numbers) // len(each))
 
     def _enter(self, node: Node) -> None:
         blocks = self._values[node.outputs[0]] = [self._values[x][0] for x in node.inputs]
-        for block, device in zip(blocks, self._devices, strict=True):
+        self._copies[node] = [block.node for block in blocks]
+        for number, block in enumerate(blocks):
             if isinstance(block.node.op, Const):
-                self._context.graph.set_device(block.node, device)
+                self._context.graph.set_device(block.node, device_of(self._workspace, number))
 
     def _once(self, node: Node) -> Node:
         operands = [self._values[x][0] for x in node.inputs if x in self._values]
+        name = node.name if node.role & Role.KEPT else self._free(node.name)
+        return self._context.graph.add_clone(node, name, operands, self._awaited(node, node.inputs))
+
+    def _awaited(self, node: Node, firsts: Sequence[Value]) -> list[Node]:
+        """List the controls of a node that stands once, and reads these from the first replica."""
         controls = [copy for control in node.controls for copy in self._copies[control]]
-        for value in node.inputs:
+        for value in firsts:
             if value.node in self._program.inside:  # The first replica may need the others to run.
                 controls += self._copies[value.node][1:]
-        name = node.name if node.role & Role.KEPT else self._free(node.name)
-        return self._context.graph.add_clone(node, name, operands, controls)
+        return controls
 
-    def _copy(self, node: Node, number: int) -> Node:
+    def _copy(self, node: Node, position: int) -> Node:
+        number = self._numbers[position]
         op, name = node.op, self._free(f"replica_{number}/{node.name.removeprefix(INSIDE)}")
-        operands = [self._values[value][number] for value in node.inputs]
-        controls = [self._copies[c][number % len(self._copies[c])] for c in node.controls]
-        device = self._devices[number]
-        if isinstance(op, Variable):
+        operands = [self._values[value][position] for value in node.inputs]
+        controls = [self._copies[c][position % len(self._copies[c])] for c in node.controls]
+        device = device_of(self._workspace, number)
+        if isinstance(op, Variable | FunctionArgument):
             name, op = variable_copy(self._context, node, number)
+        elif bodies := self._bodies(node):
+            copies = [self._function(body, [number]) for body in bodies]
+            op = with_bodies(self._workspace, op, copies, [x.type for x in node.outputs])
         elif isinstance(op, Sample) and (op.seed or op.seed2):
             seed = (op.seed2 + number * 0x9E3779B1) % 2**62 if number else op.seed2
             op = self._ops.get(op.name, {**op.attrs, "seed2": seed})
@@ -113,4 +168,72 @@ class _Unroller:
             operands = [*operands[1:], *shape.outputs]
         copy = self._context.graph.add(name, op, operands, controls, device)
         copy.role = node.role
+        return copy
+
+    def _bodies(self, node: Node) -> list[Function]:
+        """List a node's functions, if they are programs of one replica."""
+        if not isinstance(node.op, While | Conditional):
+            return []
+        found = [self._workspace.module.functions.get(name) for name in node.op.functions]
+        inside = self._program.inside
+        if not any(f and f.body and not inside.isdisjoint(f.body.nodes.values()) for f in found):
+            return []
+        return [self._workspace.module.functions[callee.name] for callee in node.op.callees]
+
+    def _is_shared(self, holder: Node) -> bool:
+        inner = (node for body in self._bodies(holder) for node in body.graph.nodes.values())
+        return any(
+            node not in self._program.inside
+            or isinstance(node.op, Communication)
+            or self._is_shared(node)
+            for node in inner
+        )
+
+    def _shared(self, node: Node) -> None:
+        bodies, is_loop = self._bodies(node), isinstance(node.op, While)
+        selector = [] if is_loop else node.inputs[:1]
+        operands = [self._values[value][0] for value in selector]
+        for value, argument in zip(node.inputs[len(selector) :], bodies[0].arguments, strict=True):
+            operands += self._values[value][: self._width(argument)]
+        widths = list(map(self._width, bodies[-1].results))
+        types = [
+            x.type for x, width in zip(node.outputs, widths, strict=True) for _ in range(width)
+        ]
+        copies = [self._function(f, self._numbers, is_loop and f is bodies[0]) for f in bodies]
+        # Collectives must start in one order, so iterations may not overlap.
+        attrs = _ACROSS_DEVICES | ({"parallel_iterations": 1} if is_loop else {})
+        op = with_bodies(self._workspace, node.op, copies, types, **attrs)
+        name = self._free(f"replicas/{node.name.removeprefix(INSIDE)}")
+        copy = self._context.graph.add(name, op, operands, self._awaited(node, selector))
+        self._copies[node], outputs = [copy], iter(copy.outputs)
+        for value, width in zip(node.outputs, widths, strict=True):
+            self._bind(value, [next(outputs) for _ in range(width)])
+
+    def _width(self, boundary: Node) -> int:
+        return len(self._numbers) if boundary in self._program.inside else 1
+
+    def _function(self, body: Function, numbers: Sequence[int], tests: bool = False) -> Function:
+        """Copy a body for these replicas. If it `tests` a loop's end, the first one answers."""
+        workspace = self._workspace
+        copy = copying.start(workspace, body.name)
+        inner = _Unroller(self._program, body.graph, copy.graph, numbers)
+        for node in body.arguments:
+            dtype, width = node.outputs[0].dtype, inner._width(node)
+            each = [copying.add_argument(workspace, copy, "input", dtype) for _ in range(width)]
+            inner._note(node, [value.node for value in each])
+        inner.copy([n for n in body.graph.ordered() if not isinstance(n.op, FunctionBoundary)])
+        for node in body.results:
+            each = inner._values[node.inputs[0]][: inner._width(node)]
+            if tests:
+                op, controls = (
+                    self._ops.identity((each[0].dtype,)),
+                    inner._awaited(node, node.inputs),
+                )
+                each = copy.graph.add("predicate", op, each[:1], controls).outputs
+            for value in each:
+                copying.add_result(workspace, copy, f"output_{len(copy.results)}", value)
+        copy.control_results = [x for node in body.control_results for x in inner._copies[node]]
+        if len(numbers) > 1:
+            ordering.chain(inner._context)
+        copying.register(workspace, copy)
         return copy

@@ -63,7 +63,7 @@ def _changes_interface(edit: EditContext) -> str | None:
         "--bind": options.bindings,
         "--feed": not all(isinstance(node.op, Placeholder) for node in fed),
         "--rename": any(keys.tensor(name, None) != name for name in options.renames),
-        "auto_parallel": options.replicas > 1,
+        "--shard": options.shards or options.shard_optimizer,
     }
     return next((name for name, is_given in changes.items() if is_given), None)
 
@@ -104,7 +104,7 @@ class _Planner:
         for name, endpoint in self._endpoints.items():
             edit.header.signature_def[object_graph.endpoint_key(name)].CopyFrom(endpoint)
         headers = [self._header(name) for name in self._endpoints]
-        return Exports(object_graph.pruned(objects, leaves), headers)
+        return Exports(object_graph.pruned(objects, leaves, compacts=False), headers)
 
     def _values_of_objects(self) -> dict[int, Value]:
         """Find what each variable, table, asset and constant is in the main graph."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 
+from graphwright.analysis.calls import traced_types
 from graphwright.analysis.inference import Inference
 from graphwright.analysis.variables import infer_with_variables
 from graphwright.formats import graph_def
@@ -12,7 +13,6 @@ from graphwright.formats.model import Model, Part
 from graphwright.ir import Graph, Module, Node, TensorType
 from graphwright.ops import OpTable
 from graphwright.ops.sources import Placeholder
-from graphwright.optimizer import function_order
 from graphwright.support.errors import concerning
 
 
@@ -32,7 +32,7 @@ def infer_types(module: Module) -> None:
     infer_with_variables(module, inference)
     for function in module.functions.values():
         if function.body is not None:
-            types = function_order.traced_types(function) or ()
+            types = traced_types(function) or ()
             traced = zip(function.arguments, types, strict=False)
             inference.declared.update((node, [known]) for node, known in traced)
             inference.run(function.body)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -72,6 +73,12 @@ def estimates(report: Report, verbose: bool = False) -> list[Figure]:
             change = _change(getattr(request.before, name), getattr(request.after, name))
             if verbose or label in _LEADING_ESTIMATES:
                 found.append(Figure(label, old[label], new[label], change))
+    for share, group in itertools.groupby(
+        enumerate(report.replica_shares), lambda x: f"{x[1]:.0%}"
+    ):
+        first, *others = (number for number, _ in group)
+        which = f"each of replicas {first} to {others[-1]}" if others else f"replica {first}"
+        found.append(Figure(f"share of the FLOPs, {which}", "100%" * (not first), share, ""))
     before, after = report.cost_before, report.cost_after
     if before and after and (before.collectives or after.collectives):
         sent = before.bytes_communicated, after.bytes_communicated

@@ -31,7 +31,7 @@ def training(static):
 
 
 def sparse_training(_):
-    rows = tf.gather(tf.Variable(noise(0, 12, 4)), ids("ids", 12))
+    rows = tf.gather(tf.Variable(noise(0, 120, 4)), ids("ids", 12))
     return after_update(tf.square(rows - batch("x", 4)), v1.train.GradientDescentOptimizer(0.1))
 
 

@@ -5,9 +5,9 @@ import pytest
 import tensorflow as tf
 
 from tests.support.executors import assert_agree
-from tests.support.graphs import noise, switch_merge, v1
+from tests.support.graphs import feed, noise, switch_merge, v1
 from tests.support.networks import built
-from tests.support.replicas import RUNNERS, batch, ids, lowered, skipped, steps
+from tests.support.replicas import RUNNERS, agrees, batch, ids, lowered, skipped, steps
 
 raw = tf.raw_ops
 
@@ -18,6 +18,12 @@ def w(*shape):
 
 def image():
     return batch("x", 4, 4, 4)
+
+
+def filter_gradients(x):
+    weights = [w(2, 2, 4, 1), w(3, 3, 4, 2), w(2)]
+    y = tf.nn.conv2d(tf.nn.depthwise_conv2d(x, weights[0], [1] * 4, "SAME"), weights[1], 1, "SAME")
+    return tf.gradients(tf.nn.l2_loss(tf.nn.bias_add(y, weights[2])), weights)
 
 
 SHARDED = {
@@ -44,22 +50,31 @@ SHARDED = {
     "scan": lambda x: tf.cumsum(tf.reverse(x, [2]), 1),
     "matmul": lambda x: tf.matmul(x[:, 0, 0], tf.matmul(x, w(4, 4))[:, 1, 1], transpose_a=True),
     "einsum": lambda x: tf.einsum("...ij,jk->...ki", x, w(4, 3)) + tf.einsum("bhij,bhik->j", x, x),
-    "gather": lambda x: tf.gather(x, [3, 0], axis=2),
+    "gather": lambda x: tf.gather(x + 1, [3, 0], axis=2),
     "convolution": lambda x: tf.nn.conv2d(
         tf.nn.depthwise_conv2d(x, w(2, 2, 4, 1), [1] * 4, "SAME"), w(3, 3, 4, 2), 2, "SAME"
     ),
     "pooling": lambda x: tf.nn.max_pool2d(tf.nn.avg_pool2d(x, 2, 1, "SAME"), 2, 2, "VALID"),
     "softmax": lambda x: tf.nn.log_softmax(tf.nn.bias_add(x, w(4))) * tf.nn.softmax(x),
+    "stateless_noise": lambda x: x * tf.random.stateless_uniform(tf.shape(x), [1, 2]),
+    "odd_noise": lambda x: x[:, 0, 0, :3] * tf.random.stateless_normal([tf.shape(x)[0], 3], [3, 4]),
+    "sequences": lambda x: tf.reverse_sequence(x, ids("i", 4), 2),
+    "matrices": lambda x: tf.linalg.inv(tf.linalg.band_part(x, -1, 0) + 3 * np.eye(4, dtype="f")),
+    "ensured": lambda x: tf.ensure_shape(tf.sin(x), [None, 4, 4, 4]),
+    "training_norm": lambda x: v1.nn.fused_batch_norm(x, w(4), w(4))[0],
+    "filter_gradients": filter_gradients,
     "frozen_norm": lambda x: raw.FusedBatchNormV3(
         x=x, scale=w(4), offset=w(4), mean=w(4), variance=w(4) + 2, is_training=False
     )[0],
 }
-NO_GRADIENT = {"gather"}  # It transposes the batch away, into segments.
+NO_GRADIENT = {"gather", "filter_gradients"}  # The first transposes the batch away, into segments.
 
 WITHOUT_FLOATS = {
     "product": lambda x: tf.reduce_prod(x[:, 0, 0] + 1, 0),
     "truth": lambda x: [tf.reduce_any(x > 0.95, 0), tf.reduce_all(x > -0.95, 0)],
     "counting": lambda x: tf.reduce_sum(tf.one_hot(tf.argmax(x, 3), 4, dtype=tf.int64), 0),
+    "scatter": lambda x: tf.scatter_nd(ids("i", 3, 1), x, [3, 4, 4, 4]),
+    "bits": lambda x: tf.bitcast(tf.bitcast(x * 2, tf.int32), tf.int16),
     "top_k": lambda x: list(tf.math.top_k(x, 2)),
     "conv": lambda x: raw.Conv(input=x, filter=w(3, 3, 4, 2), strides=[1] * 4, padding="SAME"),
     "segments": lambda x: tf.math.unsorted_segment_sum(x, ids("i", 3), 3),
@@ -75,7 +90,9 @@ REPLICATED = {
     "integer_mean": lambda x: tf.reduce_mean(tf.cast(x * 9, tf.int32), 0),
     "mask": lambda x: tf.where(x > 0),
     "diagonal": lambda x: tf.einsum("bb->b", tf.matmul(x[:, 0, 0], x[:, 1, 1], transpose_b=True)),
-    "loop": lambda x: tf.while_loop(lambda i, _: i < 3, lambda i, y: (i + 1, y * y), (0, x))[1],
+    "growing": lambda x: tf.while_loop(
+        lambda y: tf.shape(y)[0] < 20, lambda y: [tf.concat([y, y], 0)], [x], [x.shape]
+    ),
     "empty": lambda x: tf.cumsum(x[:, :0], 0),
     "bytes": lambda x: tf.reverse(tf.cast(x * 9, tf.int8), [0]),
     "strings": lambda x: tf.strings.to_number(tf.strings.as_string(x)) * x,
@@ -86,13 +103,6 @@ def with_gradient(function, differentiates=True):
     x = image()
     y = function(x)
     return [y, *tf.gradients(tf.reduce_sum(tf.sin(y)), x)] if differentiates else y
-
-
-def agrees(network, optimized, runner="stock"):
-    assert_agree(
-        steps(runner, optimized.graph_def, network, 1),
-        steps("stock", network.graph_def, network, 1),
-    )
 
 
 @pytest.mark.parametrize("name", SHARDED)
@@ -132,10 +142,12 @@ def test_the_first_top_k_stays_sharded():
 
 @pytest.mark.parametrize("name", REPLICATED)
 def test_it_runs_replicated_and_the_report_says_so(name):
-    network = built(lambda: REPLICATED[name](image()))
+    network = built(lambda: REPLICATED[name](tf.sin(image())))
     optimized = lowered(network, 4)
     agrees(network, optimized)
-    assert any("runs replicated" in reason for reason in skipped(optimized).values())
+    assert any(
+        "runs replicated" in why or "on the host" in why for why in skipped(optimized).values()
+    )
     assert any("autoparallel skipped" in note for note in optimized.report.notes)
 
 
@@ -167,6 +179,36 @@ def test_sizes_of_two_feeds_are_known_not_to_broadcast():
     optimized = lowered(network)
     agrees(network, optimized)
     assert not optimized.ops["CollectiveGatherV2"]
+
+
+@pytest.mark.parametrize("length", [1, 3])
+def test_lengths_of_two_feeds_may_broadcast(length):
+    def build():
+        x = feed("x", noise(0, 8, 3, 2), shape=(None, None, 2))
+        y = feed("y", noise(1, 8, length, 1), shape=(None, None, 1))
+        return tf.gradients(tf.reduce_sum(tf.sin(x * y - y)), [x, y])
+
+    network = built(build)
+    optimized = lowered(network, 4)
+    agrees(network, optimized)
+    assert not skipped(optimized)
+
+
+def test_the_shapes_of_a_language_model():
+    def build():
+        tokens, mask = (
+            feed(name, np.arange(24).reshape(8, 3) % 5, np.int32, (None, None)) for name in "tm"
+        )
+        flat = tf.reshape(tokens, [-1, tf.shape(tokens)[1]])
+        x = tf.gather(table := w(5, 5), flat) * tf.cast(mask != 0, tf.float32)[..., None]
+        losses = tf.nn.sparse_softmax_cross_entropy_with_logits(tokens[:, 1:], x[:, :-1])
+        loss = tf.reduce_sum(losses * tf.cast(tokens[:, 1:] != 3, tf.float32))
+        return [loss, tf.convert_to_tensor(tf.gradients(loss, table)[0])]
+
+    network = built(build)
+    optimized = lowered(network, 4)
+    agrees(network, optimized)
+    assert not skipped(optimized)
 
 
 @pytest.mark.parametrize("seed", [None, 7])

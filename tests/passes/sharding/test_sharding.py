@@ -75,6 +75,9 @@ def test_an_activation_moves_to_another_axis(target, executor, op, axis):
     assert optimized.ops[op]
 
 
+FIRST_AND_SLOTS = "first", "first/Adam", "replica_3/first/Adam_1"
+
+
 def two_layers(optimizer):
     first, second = (
         tf.Variable(noise(0, 4, 8), name="first"),
@@ -101,13 +104,39 @@ def test_sharded_variables_train(options, target):
         {"cpu": "tensorflow"}.get(target, RUNNERS[target]), optimized.graph_def, network, 4
     )
     assert_near([*got[0], *map(got[1].get, want[1])], [*want[0], *want[1].values()], 1e-3)
-    for name in "first", "first/Adam", "replica_3/first/Adam_1":
-        assert np.prod([dim.size for dim in optimized.nodes[name].attr["shape"].shape.dim]) == 8
+    shapes = (optimized.nodes[name].attr["shape"].shape for name in FIRST_AND_SLOTS)
+    sizes = [np.prod([dim.size for dim in shape.dim]) for shape in shapes]
+    assert sizes == [32 if "shard_optimizer" in options else 8, 8, 8]
     if "shard_optimizer" in options:
         assert bool(optimized.ops["CollectiveReduceScatterV2"]) == (target == "gpu")
     if target == "gpu":
         nodes = on_first(optimized, "CollectiveReduceV2")
         assert {node.attr["communication_hint"].s for node in nodes} == {b"nccl"}
+
+
+def test_each_optimizer_keeps_its_weight_mirrored_beside_sharded_slots():
+    train = v1.train
+    optimizers = [
+        *(train.MomentumOptimizer(0.1, 0.9, use_nesterov=True), train.AdagradOptimizer(0.1)),
+        *(train.RMSPropOptimizer(0.1, momentum=0.5, centered=True), train.AdadeltaOptimizer(0.1)),
+        *(train.FtrlOptimizer(0.1, l1_regularization_strength=0.01), train.AdamOptimizer(0.1)),
+        train.ProximalAdagradOptimizer(0.1, l1_regularization_strength=0.01),
+    ]
+
+    def build():
+        x = batch("x", 4)
+        products = [x @ tf.Variable(noise(i, 4, 2), name=f"w{i}") for i in range(len(optimizers))]
+        return [
+            after_update(tf.square(y), each) for y, each in zip(products, optimizers, strict=True)
+        ]
+
+    network = built(build)
+    optimized = lowered(network, 2, shard_optimizer=True)
+    want, got = (trained("tensorflow", g.graph_def, network, 3) for g in (network, optimized))
+    assert_near([*got[0], *map(got[1].get, want[1])], [*want[0], *want[1].values()], 1e-4)
+    sharded = {n.name for n in optimized.graph_def.node if "_graphwright_shard" in n.attr}
+    assert {name for name in want[1] if name.startswith("w") and "/" in name} <= sharded
+    assert not sharded & {f"w{i}" for i in range(len(optimizers))}
 
 
 @pytest.mark.parametrize("axis", [0, 1])

@@ -104,7 +104,7 @@ def test_replicate_builds_what_tensorflow_builds():
 
 
 def test_auto_parallel_builds_that_form_too():
-    network = built(lambda: tf.reduce_sum(layer(batch("x", 3)), 0))
+    network = built(lambda: tf.reduce_sum(layer(batch("x", 3, static=True)), 0))
     stock = theirs(lambda x, w: v1.tpu.cross_replica_sum(tf.reduce_sum(layer(x, w), 0)))
     assert form(lowered(network, 2, "tpu").graph_def) == form(stock)
 

@@ -146,20 +146,15 @@ def test_optimizers_with_sparse_gradients(name, resource, sharded):
     assert_same_variables(got[1], want[1])
 
 
-def test_the_batch_may_change_between_steps_but_must_divide():
+def test_the_batch_may_change_between_steps():
     network = built(embedding_step, OPTIMIZERS["adagrad"], True)
     optimized, draw = lowered(network), np.random.default_rng(0)
     with stock_session(optimized.graph_def) as ours, stock_session(network.graph_def) as theirs:
         for session in ours, theirs:
             session.run(network.init)
-        for rows in 2, 8, 4, 2:
+        for rows in 2, 8, 3, 1, 2:
             feeds = {"i:0": draw.integers(0, 12, (rows, 3))}
             assert_near(*(session.run(network.fetches, feeds) for session in (ours, theirs)))
-        for rows in 3, 0:
-            with pytest.raises(
-                tf.errors.InvalidArgumentError, match="must divide among 2 replicas"
-            ):
-                ours.run(network.fetches, {"i:0": np.zeros((rows, 3))})
 
 
 def test_mirrors_start_from_one_random_draw():
@@ -263,10 +258,16 @@ def test_the_command_lowers_verifies_and_runs(tmp_path):
     ("build", "settings", "options", "message"),
     [
         (
-            lambda: batch("x", 2, rows=6, static=True) * 2,
+            lambda: batch("x", 2, rows=1, static=True) * 2,
             {"num_replicas": 4},
             {},
-            "size 6, which does not divide among 4",
+            "a batch of several",
+        ),
+        (
+            lambda: tf.cumsum(batch("x", 2), name="running"),
+            {"num_replicas": 2},
+            {},
+            r"no work was split. The first op at fault is 'running' \(Cumsum\)",
         ),
         (lambda: v1.placeholder(tf.float32) * 2, {"num_replicas": 2}, {}, "--shape states"),
         (lambda: batch("x", 2) * 2, {}, {}, "set auto_parallel.num_replicas"),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Hashable, Iterator
 
@@ -10,6 +11,7 @@ from graphwright.ops.joining import Concatenation, Splitting
 from graphwright.ops.random import Sample
 from graphwright.ops.registry import names_of
 from graphwright.ops.slicing import Masked
+from graphwright.passes.sharding.blocks import whole_shape
 from graphwright.passes.sharding.replica import ReplicaBuilder
 from graphwright.passes.sharding.rules import table
 from graphwright.passes.sharding.rules.table import ShapeOf, along, axes, ints, rule, shape, without
@@ -35,12 +37,14 @@ def _measure(node: Node) -> Iterator[Strategy]:
 
 @rule("Size", "Rank")
 def _count(node: Node) -> Iterator[Strategy]:
-    def of_all(b: ReplicaBuilder, x: Value) -> Value:
-        return b.Mul(b.same(x), b.const(b.count))
+    def of_all(axis: int, b: ReplicaBuilder, x: Value) -> Value:
+        whole = whole_shape(b, node.inputs[0], axis, x)
+        return b.Prod(b.cast(whole, b.type.dtype), b.indices(0))
 
     yield Strategy([PARTIAL_SUM], [REPLICATED])
     for axis in range(len(shape(node.inputs[0]))):
-        yield Strategy([Sharded(axis)], [REPLICATED], of_all if node.op.name == "Size" else None)
+        build = functools.partial(of_all, axis) if node.op.name == "Size" else None
+        yield Strategy([Sharded(axis)], [REPLICATED], build)
 
 
 @rule("Fill", *names_of(Sample))
@@ -104,7 +108,9 @@ def _concatenate(node: Node) -> Iterator[Strategy]:
     position = node.op.axis_operand % len(node.inputs)
     labels = axes(node.outputs[0])
     labels = without(labels, table.axis_in(node.inputs[position], len(labels)))
-    return along(node, [() if i == position else labels for i in range(len(node.inputs))], [labels])
+    parts = [i != position for i in range(len(node.inputs))]
+    yield Strategy([PARTIAL_SUM if is_part else REPLICATED for is_part in parts], [PARTIAL_SUM])
+    yield from along(node, [labels if is_part else () for is_part in parts], [labels])
 
 
 @rule(*names_of(Splitting))
@@ -140,6 +146,12 @@ def _within_axes(node: Node) -> Iterator[Strategy]:
     return along(node, [labels], [labels])
 
 
+@rule("ReverseSequence")
+def _reverse_each(node: Node) -> Iterator[Strategy]:
+    labels = [*"." * node.op.attr("batch_dim"), "b"]
+    return along(node, [labels, "b"], [labels])
+
+
 @rule("Slice")
 def _cut_box(node: Node) -> Iterator[Strategy]:
     x, begin, _ = node.inputs
@@ -153,6 +165,8 @@ def _subscript(node: Node) -> Iterator[Strategy]:
     assert isinstance(node.op, Masked)
     is_gradient, bounds = node.op.is_backward, [x.type for x in node.inputs[1:4]]
     whole = shape((node.outputs if is_gradient else node.inputs)[0])
+    if is_gradient:
+        yield Strategy([*[REPLICATED] * 4, PARTIAL_SUM], [PARTIAL_SUM])
     for old, new in node.op.uncut_axes(whole, *bounds):
         if is_gradient:
             yield Strategy([ShardShape(old), *[REPLICATED] * 3, Sharded(new)], [Sharded(old)])

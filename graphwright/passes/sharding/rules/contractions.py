@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Hashable, Iterator
 
-from graphwright.ir import Node, Value, shapes
+from graphwright.ir import Node, Value, dtypes, shapes
 from graphwright.ops.reductions import Reduction
 from graphwright.ops.registry import names_of, versions
-from graphwright.passes.sharding.replica import ReplicaBuilder
+from graphwright.passes.sharding.blocks import Blocks
+from graphwright.passes.sharding.replica import Extent, ReplicaBuilder
 from graphwright.passes.sharding.rules import table
 from graphwright.passes.sharding.rules.table import along, axes, ints, rule, shape, without
 from graphwright.passes.sharding.shardings import (
@@ -21,8 +23,16 @@ from graphwright.passes.sharding.shardings import (
 
 @rule(*names_of(Reduction))
 def _reduce(node: Node) -> Iterator[Strategy]:
-    def share_of_mean(b: ReplicaBuilder, *operands: Value) -> Value:
-        return b.RealDiv(b.same(*operands), b.const(b.count))
+    def share_of_mean(axis: int, b: ReplicaBuilder, x: Value, axes: Value) -> Value:
+        blocks, mean = Blocks.of_own(b, node.inputs[0], axis, x), b.same(x, axes)
+        if blocks.are_equal:
+            return b.RealDiv(mean, b.const(b.count))
+        wide = dtypes.FLOAT64 if mean.dtype is dtypes.FLOAT64 else dtypes.FLOAT32
+        own, whole = (
+            b.cast(blocks.value(n), wide) for n in (blocks.size(Extent.OWN), blocks.whole)
+        )
+        # The mean of an empty block is NaN.
+        return b.MulNoNan(mean, b.cast(b.RealDiv(own, whole), mean.dtype))
 
     op, rank = node.op, len(shape(node.inputs[0]))
     assert isinstance(op, Reduction)
@@ -36,7 +46,8 @@ def _reduce(node: Node) -> Iterator[Strategy]:
         elif not op.is_average:
             yield Strategy([Sharded(axis), REPLICATED], [Partial(op.combiner)])
         elif node.outputs[0].dtype.is_float:
-            yield Strategy([Sharded(axis), REPLICATED], [PARTIAL_SUM], share_of_mean)
+            build = functools.partial(share_of_mean, axis)
+            yield Strategy([Sharded(axis), REPLICATED], [PARTIAL_SUM], build)
 
 
 @rule("L2Loss")
@@ -99,7 +110,13 @@ def _gather(node: Node) -> Iterator[Strategy]:
     rows = shape(node.inputs[0])[axis]
     if not batch and isinstance(rows, int) and node.outputs[0].dtype.is_float:
         takes = [Sharded(axis), *[REPLICATED] * (len(node.inputs) - 1)]
-        yield Strategy(takes, [PARTIAL_SUM], from_own_rows)
+        yield Strategy(takes, [PARTIAL_SUM], from_own_rows, needs_equal_blocks=True)
+
+
+@rule("ScatterNd")
+def _scatter_into_zeros(node: Node) -> Iterator[Strategy]:
+    labels = axes(node.inputs[0])[:-1]
+    return along(node, [labels, labels], [()]) if node.outputs[0].dtype.kind != "bool" else iter(())
 
 
 @rule("UnsortedSegmentSum")

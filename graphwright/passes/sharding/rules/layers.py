@@ -37,7 +37,7 @@ def _filter_gradient(node: Node) -> Iterator[Strategy]:
 
 @rule("DepthwiseConv2dNative", "LRN", "SpaceToDepth", "DepthToSpace", "ExtractImagePatches")
 @rule("MaxPool", "MaxPool3D", "AvgPool", "AvgPool3D", "ResizeBilinear", "ResizeNearestNeighbor")
-@rule("ResizeBicubic", "ResizeNearestNeighborGrad")
+@rule("ResizeBicubic", "ResizeArea", "ResizeNearestNeighborGrad")
 def _each_image(node: Node) -> Iterator[Strategy]:
     return along(node, ["b" * _windows_one_image(node)], ["b" * _windows_one_image(node)])
 
@@ -71,6 +71,12 @@ def _bias(node: Node) -> Iterator[Strategy]:
 def _each_row(node: Node) -> Iterator[Strategy]:
     labels = axes(node.inputs[0])[:-1]
     return along(node, [labels], [labels] * len(node.outputs))
+
+
+@rule("MatrixBandPart", "MatrixInverse", "Cholesky", "MatrixDeterminant")
+def _each_matrix(node: Node) -> Iterator[Strategy]:
+    labels = axes(node.inputs[0])[:-2]
+    return along(node, [labels], [labels])
 
 
 @rule("SoftmaxCrossEntropyWithLogits", "SparseSoftmaxCrossEntropyWithLogits", "InTopKV2", "InTopK")

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from graphwright.ir import Node, Value, dtypes
 from graphwright.ops.normalization import BatchNorm, FusedBatchNorm, FusedBatchNormGrad
 from graphwright.ops.registry import names_of
+from graphwright.passes.sharding.blocks import whole_shape
 from graphwright.passes.sharding.replica import ReplicaBuilder
 from graphwright.passes.sharding.rules.table import rule, shape
 from graphwright.passes.sharding.shardings import (
@@ -30,8 +31,9 @@ class _Batch:
         self._b, self._per_channel = b, [-1] + [1] * (rank - channels - 1)
         self._axes = b.indices([axis for axis in range(rank) if axis != channels])
         self.x = b.cast(x, dtypes.FLOAT32)
-        sizes = b.GatherV2(b.Shape(x, out_type=dtypes.INT64), self._axes, b.indices(0))
-        self.count = b.Mul(b.cast(b.Prod(sizes, b.indices(0)), dtypes.FLOAT32), _real(b, b.count))
+        whole = b.cast(whole_shape(b, b.root.inputs[0], 0, x), dtypes.INT64)
+        count = b.Prod(b.GatherV2(whole, self._axes, b.indices(0)), b.indices(0))
+        self.count = b.cast(count, dtypes.FLOAT32)
 
     def own_sum(self, x: Value) -> Value:
         return self._b.Sum(x, self._axes)

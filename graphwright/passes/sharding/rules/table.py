@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -55,11 +56,10 @@ def rule_of(node: Node) -> ShardingRule | None:
 
 def strategies_of(node: Node) -> list[Strategy]:
     """List a node's strategies. Running replicated is always possible, and is not listed."""
-    found = rule_of(node)
-    try:
-        return list(found(node)) if found and _takes_its_operands(node) else []
-    except (NotKnownError, ShapeError):
-        return []
+    found, strategies = rule_of(node), list[Strategy]()
+    with contextlib.suppress(NotKnownError, ShapeError):
+        strategies += found(node) if found and _takes_its_operands(node) else ()
+    return strategies
 
 
 def _takes_its_operands(node: Node) -> bool:

@@ -1,0 +1,85 @@
+"""Any batch gives the result of one device, and the report says how the work is spread."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from tests.support.graphs import noise, v1
+from tests.support.networks import built
+from tests.support.replicas import RUNNERS, agrees, batch, lowered, skipped, stock_session
+
+
+def statistics(static):
+    x, y = (batch(name, 3, 2, static=static, rows=7) for name in "xy")
+    rows = tf.reshape(tf.exp(x) * y, [-1, 2])
+    count = tf.cast(tf.size(x) + tf.shape(rows)[0], tf.float32)
+    return [tf.reduce_mean(rows, 0) * count, tf.reduce_max(x, 0), tf.cumsum(rows) * rows]
+
+
+@pytest.mark.parametrize("static", [False, True])
+@pytest.mark.parametrize(
+    ("target", "runner"), [*RUNNERS.items(), ("cpu", "xla")], ids=lambda each: each
+)
+def test_a_batch_that_does_not_divide(target, runner, static):
+    network = built(statistics, static)
+    optimized = lowered(network, 4, target)
+    agrees(network, optimized, runner, sizes=(7, 1))
+    assert list(skipped(optimized)) == ["Cumsum"]
+
+
+def test_an_empty_batch():
+    network = built(statistics, False)
+    agrees(network, lowered(network, 2), sizes=(0,))
+
+
+@pytest.mark.parametrize("runner", ["numpy", "xla"])
+def test_uneven_rows_move_to_another_axis_and_back(runner):
+    def build():
+        x = tf.identity(tf.tanh(batch("x", 8)), "moved")
+        return tf.nn.softmax(x * tf.constant(noise(0, 8), name="w"))
+
+    network = built(build)
+    optimized = lowered(network, 4, "gpu", shards={"moved": 1, "w": 0})
+    assert optimized.ops["CollectiveAllToAllV2"] >= 8
+    agrees(network, optimized, runner, sizes=(5,))
+
+
+def two_towers():
+    a, b = (tf.tanh(batch(name, 3)) for name in "ab")
+    return [a, b, tf.reduce_sum(a * b), tf.reduce_sum(a) + tf.reduce_sum(batch("other", 3, rows=5))]
+
+
+def test_feeds_need_one_size_only_where_their_rows_meet():
+    network = built(two_towers)
+    optimized = lowered(network)
+    agrees(network, optimized)
+    assert not skipped(optimized)
+    with stock_session(optimized.graph_def) as session:
+        for name, fetch in ("a:0", "out0:0"), ("b:0", "out1:0"):
+            np.testing.assert_allclose(
+                session.run(fetch, {name: np.ones((3, 3))}), np.tanh(1), 1e-6
+            )
+        with pytest.raises(tf.errors.InvalidArgumentError, match=r"one batch size in . and ., but"):
+            session.run("out2:0", {"a:0": np.ones((2, 3)), "b:0": np.ones((1, 3))})
+
+
+def test_a_graph_may_fix_the_size_of_its_batch():
+    network = built(lambda: tf.tanh(batch("x", 3) + noise(0, 8, 3)))
+    optimized = lowered(network, 4)
+    agrees(network, optimized, sizes=(8,))
+    assert max(optimized.report.replica_shares) < 0.3
+    with stock_session(optimized.graph_def) as session, pytest.raises(tf.errors.OpError):
+        session.run(network.fetches, {"x:0": np.ones((1, 3))})
+
+
+def test_work_that_stays_whole_is_a_warning_that_names_its_cause():
+    def build():
+        x = tf.raw_ops.RandomShuffle(value=tf.sin(batch("x", 64)), name="shuffle")
+        return tf.linalg.matmul(tf.cumsum(x)[1:], tf.constant(noise(0, 64, 64)))
+
+    report = lowered(built(build), 2).report
+    (warning,) = report.warnings
+    assert warning.startswith("99% of the work is not split")
+    assert "The first op at fault is 'shuffle' (RandomShuffle): it runs once" in warning
+    assert min(report.replica_shares) > 0.9
+    assert not lowered(built(lambda: v1.sin(batch("x", 4))), 2).report.warnings
