@@ -146,11 +146,11 @@ class UniqueSlices(Op):
     has_dynamic_size, conditioning = True, STEP
 
     def run(self, x: Array, along: Array | None = None) -> Computed:
-        (axis,) = along.tolist() if along is not None and along.size else np.zeros(x.ndim, int)
+        if along is None or not along.size:
+            along = np.zeros(x.ndim, int)  # Without an axis, only a vector will do.
+        axis = shapes.normalize_axis(along.item(), x.ndim)
         seen: dict[object, int] = {}
-        slices = (
-            tuple(each.ravel().tolist()) for each in np.moveaxis(x[..., None], axis % x.ndim, 0)
-        )
+        slices = (tuple(each.ravel().tolist()) for each in np.moveaxis(x[..., None], axis, 0))
         ranks = np.array([seen.setdefault(key, len(seen)) for key in slices], int)
         _, firsts, counts = np.unique(ranks, return_index=True, return_counts=True)
         return [x.take(firsts, axis), ranks, counts][: len(self.output_dtypes)]

@@ -77,12 +77,8 @@ class MirrorPadGrad(Op):
     def infer(self, dy: TensorType, paddings: TensorType) -> Inferred:
         if (pads := paddings.ints) is None:
             return indices.unsized(dy)
-        sizes = zip(
-            dy.dims(len(pads) // 2), map(sum, zip(pads[::2], pads[1::2], strict=False)), strict=True
-        )
-        return dy.with_shape(
-            tuple(shapes.total((size, -cut)) if cut else size for size, cut in sizes)
-        )
+        cut = padded_shape(dy.dims(len(pads) // 2), tuple(-pad for pad in pads))
+        return dy.with_shape(tuple(map(indices.as_size, cut)))
 
     def run(self, dy: Array, paddings: Array) -> Computed:
         xp, mode = namespace(dy), self.attr("mode").lower()

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from graphwright.ir import Array, Computed, Op, ShapeError, Unsupported
+from graphwright.ir import Array, Computed, Op, ShapeError, Unsupported, shapes
 from graphwright.ops import indices
 from graphwright.ops.families import Indexing
 from graphwright.ops.numeric import namespace
@@ -55,9 +55,8 @@ class RaggedRange(Op):
             return [splits, starts[rows] + steps * deltas[rows]]
         lengths = np.maximum(np.ceil((limits - starts) / deltas), 0).astype(int)
         # TensorFlow adds the delta again and again, and so gathers its rounding errors.
-        sums = (
-            np.cumsum([a, *[d] * n])[:n] for a, d, n in zip(starts, deltas, lengths, strict=True)
-        )
+        ranges = zip(starts, deltas, lengths, strict=True)
+        sums = (np.cumsum([start, *[delta] * length])[:length] for start, delta, length in ranges)
         return [_runs(lengths)[0], np.concatenate([starts[:0], *sums])]
 
 
@@ -84,9 +83,8 @@ class RaggedTensorToTensor(Op):
         axes = self._splits(partitions)
         counts = [*(len(splits) - 1 for splits in axes[1:]), len(values)]
         checks = [(x[0] == 0) & (x[-1] <= count) for x, count in zip(axes, counts, strict=True)]
-        return functools.reduce(
-            operator.and_, [*checks, *(_ascends(x.ravel()) for x in partitions)]
-        )
+        checks += (_ascends(x.ravel()) for x in partitions)
+        return functools.reduce(operator.and_, checks)
 
     def run(self, shape: Array, values: Array, filler: Array, *partitions: Array) -> Any:
         if not self.is_partitioned(values, *partitions):
@@ -98,11 +96,7 @@ class RaggedTensorToTensor(Op):
         xp, axes = namespace(values, filler, *partitions), self._splits(partitions)
         stated = shape.tolist() if shape.ndim else [-1] * (len(axes) + values.ndim)
         (rows, *widths), inner = stated[: len(axes) + 1], stated[len(axes) + 1 :]
-        inner = [
-            own if size < 0 else size for size, own in zip(inner, values.shape[1:], strict=True)
-        ]
-        if tuple(inner) != values.shape[1:]:
-            raise ShapeError("the shape does not fit the values")
+        shapes.merge_shapes(tuple(None if size < 0 else size for size in inner), values.shape[1:])
         places = xp.arange(len(axes[0]) - 1 if rows < 0 else rows)
         is_inside = places < len(axes[0]) - 1
         for splits, width in zip(axes, widths, strict=True):
@@ -110,7 +104,7 @@ class RaggedTensorToTensor(Op):
             start, stop = (xp.take(splits, places + k, mode="clip")[..., None] for k in (0, 1))
             places = start + xp.arange(width)
             is_inside = is_inside[..., None] & (places < stop)
-        padded = xp.concatenate([values, xp.broadcast_to(filler, (1, *inner))])
+        padded = xp.concatenate([values, xp.broadcast_to(filler, (1, *values.shape[1:]))])
         return padded.take(xp.where(is_inside, places, len(values)), 0)
 
 
@@ -124,11 +118,8 @@ class RaggedTensorToSparse(Indexing):
             _, rows, steps = _runs(lengths := np.diff(splits))
             where, shape = np.column_stack([where[rows], steps]), [*shape, lengths.max(initial=0)]
         row, *inner = np.indices(values.shape).reshape(values.ndim, values.size)
-        return [
-            np.column_stack([where[row], *inner]),
-            values.ravel(),
-            np.array([*shape, *values.shape[1:]]),
-        ]
+        shape += values.shape[1:]
+        return [np.column_stack([where[row], *inner]), values.ravel(), np.array(shape)]
 
 
 @register()
@@ -136,9 +127,8 @@ class RaggedGather(Indexing):
     def run(self, *operands: Array) -> Computed:
         *axes, values, where = operands
         indices.require_within(places := where.ravel(), len(axes[0]) - 1)
-        found = [
-            np.arange(math.prod(where.shape[:k]) + 1) * where.shape[k] for k in range(1, where.ndim)
-        ]
+        sizes = where.shape
+        found = [np.arange(math.prod(sizes[:k]) + 1) * sizes[k] for k in range(1, len(sizes))]
         for splits in axes:
             gathered, rows, steps = _runs(splits[places + 1] - splits[places])
             found.append(gathered)

@@ -30,9 +30,8 @@ def both_versions(*names: str) -> list[str]:
 
 def _items(x: Array, shape: tuple[int, ...]) -> list[Any]:
     """Split an array into keys or values of this shape. Any but scalars become tuples."""
-    return (
-        list(map(tuple, x.reshape(-1, math.prod(shape)).tolist())) if shape else x.ravel().tolist()
-    )
+    rows = x.reshape(-1, math.prod(shape))
+    return list(map(tuple, rows.tolist())) if shape else rows.ravel().tolist()
 
 
 class Entries(dict[Any, Any]):
@@ -42,9 +41,7 @@ class Entries(dict[Any, Any]):
         self.op = op
         self.is_initialized = op.is_mutable
         self.key_shape: tuple[int, ...] = marks[0].shape if marks else ()
-        self.value_shape: tuple[int, ...] = (
-            stated.dims if (stated := op.attr("value_shape")) else ()
-        )
+        self.value_shape: tuple[int, ...] = getattr(op.attr("value_shape"), "dims", ())
         self._marks = [key for mark in marks for key in _items(mark, self.key_shape)]
         self._buckets: int = op.attr("initial_num_buckets") or 0
         if len(set(self._marks)) < len(marks):
@@ -83,9 +80,8 @@ class Entries(dict[Any, Any]):
             raise ValueError("the table is not initialized")
         shape = keys.shape[: keys.ndim - len(self.key_shape)] + self.value_shape
         defaults = _items(np.broadcast_to(default, shape), self.value_shape)
-        return np.array(list(map(self.get, self._keys(keys), defaults)), default.dtype).reshape(
-            shape
-        )
+        found = list(map(self.get, self._keys(keys), defaults))
+        return np.array(found, default.dtype).reshape(shape)
 
     def _exported(self) -> list[Array]:
         """Give the keys and the values. A dense table has a row for each bucket, free or not."""
@@ -116,9 +112,9 @@ class Entries(dict[Any, Any]):
             raise ValueError(f"each key needs a value of the shape {self.value_shape}")
         if op.clears and self.op.is_mutable:
             self.clear()
-            self._buckets = self._buckets and len(listed)
-        elif self._buckets > 0 and (load := self.op.attr("max_load_factor")) > 0:
-            while len(self) + len(listed) > self._buckets * load:
+            self._buckets = len(listed)
+        elif self._marks:
+            while 0 < self._buckets * self.op.attr("max_load_factor") < len(self) + len(listed):
                 self._buckets *= 2
         self._fill(listed, _items(values, self.value_shape))
 

@@ -115,3 +115,12 @@ def test_saved_tables_are_compiled_into_a_function_that_cannot_change_them(tmp_p
     np.testing.assert_array_equal(exported.call(np.int32(keys))[0], find(keys)["y"])
     with pytest.raises(graphwright.InputError, match="changes a table"):
         graphwright.to_jax(tmp_path, ["x"], ["y"], signature="forget")(keys)
+
+
+def test_a_lookup_of_integers_compiles_with_its_histogram():
+    ids, layer = (
+        np.int32([[3, 7, 3], [9, 9, 0]]),
+        L.IntegerLookup(vocabulary=[3, 9], output_mode="count"),
+    )
+    function = graphwright.to_jax(tf.function(layer), check_indices=False)
+    np.testing.assert_array_equal(jax.jit(function)(ids), layer(ids))

@@ -20,6 +20,7 @@ from graphwright.ir import Node, Op, Value
 from graphwright.ops import counting, names_of, segments
 from graphwright.ops.collectives import Communication
 from graphwright.ops.families import ADD, DIV, MAX, MIN, MUL, SUB, UPDATE, Combiner
+from graphwright.ops.sources import Const
 from graphwright.ops.state import SparseOptimizerUpdate, VariableScatter
 
 _METHODS = {UPDATE: "set", ADD: "add", SUB: "subtract", MUL: "multiply", DIV: "divide"}
@@ -126,8 +127,20 @@ def _top_k(at: Site, x: Traced, k: int) -> list[Traced]:
     return [jnp.take_along_axis(x, places, -1) if k else x[..., :0], places.astype(at.dtype(1))]
 
 
+def _pinned(size: Value) -> int | None:
+    """`tf.math.bincount` clamps the size that the data asks for, and Keras gives equal bounds."""
+    bounds = []
+    for name in "Minimum", "Maximum":
+        if size.node.op.name != name or not isinstance(bound := size.node.inputs[0].node.op, Const):
+            return None
+        bounds.append(bound.value.array.item())
+        size = size.node.inputs[1]
+    return bounds[0] if bounds[0] <= bounds[1] else None
+
+
 @lowers("Bincount", "DenseBincount")
-def _histogram(at: Site, x: Traced, size: int, weights: Traced) -> Traced:
+def _histogram(at: Site, x: Traced, bins: Operand, weights: Traced) -> Traced:
+    size = _pinned(at.node.inputs[1]) or int(known(bins))
     at.require(x >= 0, counting.NEGATIVE)
     x, rows, batch = at.op.grouped(x)
     blank = jnp.zeros((*(batch or (1,)), size), weights.dtype)

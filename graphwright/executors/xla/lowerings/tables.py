@@ -33,9 +33,7 @@ def _access(at: Site, handle: Handle, *operands: Operand) -> list[Operand]:
         if is_staging() or at.trace.condition:
             raise NeedsValueError(why="a mutable table is on the host, and changes from run to run")
     elif entries.op.is_mutable and not only_reads:
-        raise InputError(
-            at.trace.describe(at.node, "it changes a table, which only a session holds")
-        )
+        raise InputError(at.trace.describe(at.node, "it changes a table, as only a session can"))
     elif only_reads:
         if _is_search(entries, operands):
             return [_searched(entries, *operands)]
