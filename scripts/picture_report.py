@@ -9,6 +9,7 @@ if __name__ == "__main__":
         browser.chromium() as running,
         browser.opened(running, Path("build/demo/report.html").absolute()) as page,
     ):
-        page.set_viewport_size({"width": 1200, "height": 1330})
+        page.set_viewport_size({"width": 1200, "height": 1180})
         page.fill("#search", "pw_0/norm/mul_1")
+        page.evaluate("scrollTo(0, 0)")
         page.screenshot(path="docs/report.png")

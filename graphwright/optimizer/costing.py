@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
 from dataclasses import replace
 
 from graphwright.analysis import collectives
@@ -26,6 +27,8 @@ from graphwright.passes.surgery import names, renaming
 from graphwright.protos.hardware_pb2 import Hardware
 from graphwright.protos.saved_model_pb2 import MetaGraphDef
 from graphwright.support.phrases import listing
+
+_lent = ContextVar[Sequence[tuple[Part, Module]]]("lent", default=())
 
 
 def usage_of(interface: Interface, options: Options) -> Usage:
@@ -52,24 +55,38 @@ def defer(report: Report, before: Model, after: Model, options: Options) -> None
     )
 
 
+def settle(report: Report, spare: Sequence[tuple[Part, Module]]) -> None:
+    """Work the costs out now, using up readings of the original that the caller is done with."""
+    token = _lent.set(spare)
+    try:
+        report.settled()
+    finally:
+        _lent.reset(token)
+
+
 def served_part(model: Model) -> int:
     """Find the part that a server would load, or else the first."""
     tags = [list(part.header.meta_info_def.tags) for part in model.parts]
     return tags.index(["serve"]) if ["serve"] in tags else 0
 
 
+def signature_of(header: MetaGraphDef, options: Options) -> str:
+    """Name the signature that stands for a request; none if the user has named fetches."""
+    offered = {} if options.fetches else startup.signatures(header)
+    return min(offered, key=lambda name: name != startup.DEFAULT_SIGNATURE, default="")
+
+
 def _costs(before: Part, after: Part, options: Options) -> tuple[Cost, Cost, Request]:
     """The original says what is fed and fetched, in both."""
-    ops = OpTable()
-    module = graph_def.read(before.graph_bytes, ops)
+    lent = (each for part, each in _lent.get() if part.graph is before.graph)
+    module = next(lent, None) or graph_def.read(before.graph_bytes, OpTable())
     options = names.resolved(options, before.header, module.main.nodes)
     referred = references.references(before.header, module.main.nodes)
-    usage = usage_of(resolve(module, ops, referred, options, trust=True), options)
+    usage = usage_of(resolve(module, OpTable(), referred, options, trust=True), options)
     if options.replicas > 1:
         batched = functools.partial(_with_batch, size=options.replicas)
         usage = Usage(usage.results, {k: list(map(batched, v)) for k, v in usage.inputs.items()})
-    offered = {} if options.fetches else startup.signatures(before.header)
-    key = min(offered, key=lambda name: name != startup.DEFAULT_SIGNATURE, default="")
+    key = signature_of(before.header, options)
     original, old = _estimates(module, usage, before.header, key, options.device)
     renamed = renaming.translation(before.header, options.renames)
     results = [references.node_name(renamed(name)) for name in _fetched(before, usage, options)]

@@ -26,7 +26,7 @@ from graphwright.ops.portability import Requirement, requirement
 from graphwright.ops.sources import Const, FunctionBoundary, NoOp, Placeholder
 from graphwright.ops.state import Variable, VariableAccess
 from graphwright.ops.tables.kernels import TENSOR_CORES_SINCE, kind_of
-from graphwright.optimizer import function_order, preparation
+from graphwright.optimizer import costing, function_order, preparation
 from graphwright.optimizer.interface import Interface
 from graphwright.optimizer.outcome import NextStep
 from graphwright.optimizer.plan import make_plan
@@ -143,7 +143,7 @@ class Adviser:
             return None
         if self._variables and not (self._kind is Kind.SAVED_MODEL and self._signatures):
             return None
-        key = min(self._signatures, key=lambda name: name != startup.DEFAULT_SIGNATURE, default="")
+        key = costing.signature_of(self._header, replace(options, fetches=()))
         flags = "--target onnx " * (options.target != "portable") + "-o MODEL.onnx"
         flags += f" --signature {key}" * (len(self._signatures) > 1)
         return NextStep(flags, "runs without TensorFlow, and usually faster, on ONNX Runtime")
@@ -161,12 +161,17 @@ class Adviser:
             return None
         if options.device.kind != "cpu" or "quantize_layer" in options.disabled_rules:
             return None
+        if self._variables:  # Samples cannot tell the ranges of a model that has state.
+            return None
         from graphwright.passes.quantization import layers
 
         weights = {layer.weights for layer in layers.find(self._workspace.module.main)[0]}
         fused = (n for n in self._needed if isinstance(n.op, FusedProduct))
         weights |= {x for n in fused if (x := constant(n.inputs[1])) and not n.taints & Taint.FLOW}
-        if (size := sum(tensor.stored_bytes for tensor in weights)) < _FEWEST_WEIGHT_BYTES:
+        loops = (n for n in self._needed if isinstance(n.op, Functional | Routing))
+        in_loops = {x for node in loops for x in map(constant, node.inputs) if x}
+        size, staying = (sum(x.stored_bytes for x in each) for each in (weights, in_loops))
+        if size < max(_FEWEST_WEIGHT_BYTES, staying):
             return None
         kernels = "" if options.is_for_onnx or options.onednn else "--target cpu --onednn "
         gain = f"computes with {scaled(size, 'B')} of weights in 8 bits, within an error budget"

@@ -41,6 +41,8 @@ def run(context: Context) -> None:
         for successor in list(node.control_successors):
             graph.swap_control(successor, node, (original,))
         graph.remove(node)
+        for observer in context.workspace.observers:
+            observer.replaced(node, original)
         context.record(MERGE_DUPLICATE, node)
 
 

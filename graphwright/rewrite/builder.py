@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from numpy.typing import ArrayLike
 
@@ -14,6 +14,8 @@ from graphwright.ops.fused import Fused
 from graphwright.rewrite import edits
 from graphwright.rewrite.context import Context
 from graphwright.rewrite.matchers import may_look_through
+
+_Result = TypeVar("_Result")
 
 
 class IndexOverflowError(OverflowError):
@@ -35,6 +37,9 @@ def index_tensor(values: ArrayLike, node: Node) -> Tensor:
 class Builder:
     """Adds nodes that take their name, device and private attributes from `root`."""
 
+    reason = ""
+    """Why the rule has declined, if it has said so."""
+
     def __init__(self, context: Context, root: Node, rounds: bool = False) -> None:
         self.context = context
         self.root = root
@@ -50,6 +55,14 @@ class Builder:
         if self._rounds and not self.context.may_round(self.root):
             raise SensitiveError
         self._rounds = False
+
+    def decline(self, reason: str) -> _Result | None:
+        """Return None for a rule, which names the condition that failed. Only the page reads it.
+
+        The reason completes "The rule does not apply: ...".
+        """
+        self.reason = reason
+        return None
 
     @property
     def type(self) -> TensorType:

@@ -226,6 +226,8 @@ def bypass(context: Context, node: Node, values: Sequence[Value], controls: list
         producers = [value.node for value in values if control_matters(value.node)]
         _redirect(context, node, [*controls, *producers])
     graph.remove(node)
+    for observer in context.workspace.observers if values else ():
+        observer.replaced(node, values[0].node)
     remove_unused(context, node.predecessors())
     return True
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from graphwright.ir import Module, Node
+from graphwright.ir import Function, Module, Node
 from graphwright.rewrite.rules import RuleSet
 
 if TYPE_CHECKING:
@@ -33,6 +33,14 @@ class Observer:
 
     def rewritten(self, context: Context, rule: str, nodes: Sequence[Node]) -> None:
         """A rule has been applied at these nodes."""
+
+    def replaced(self, node: Node, by: Node) -> None:
+        """The readers of a node now read another. `rewritten` follows."""
+
+    def inlined(
+        self, context: Context, call: Node, callee: Function, copies: Mapping[Node, Node]
+    ) -> None:
+        """The nodes of a function have been copied to a call. `rewritten` follows."""
 
     def pass_ends(self, context: Context, name: str) -> None:
         """A pass has finished with a graph."""

@@ -26,7 +26,8 @@ from graphwright.rewrite.matchers import OpNames
 from graphwright.rewrite.patterns import Pattern
 
 Replacement: TypeAlias = Value | Tensor | Sequence[Value | Tensor] | None
-"""What stands for the root's outputs; unread ones may be left off the end. None declines."""
+"""What stands for the root's outputs; unread ones may be left off the end. None declines, as
+`Builder.decline` does with a reason."""
 _Function: TypeAlias = Callable[..., Replacement]
 
 

@@ -5,8 +5,8 @@ import pytest
 import graphwright
 from graphwright.optimizer import advice, costing, next_steps
 from graphwright.service import messages
-from graphwright.tools.inspection import reasons
-from graphwright.tools.report import scopes, terminal
+from graphwright.tools.inspection import history
+from graphwright.tools.report import graphs, terminal
 from tests.support import shell
 from tests.support.plain import SAMPLE, parse
 
@@ -26,8 +26,8 @@ def broken(*_):
         (costing, "assumptions", "report.html"),
         (costing, "assumptions", None),
         (next_steps, "served", "report.json"),
-        (reasons, "Explainer", "report.html"),
-        (scopes, "fold", "report.html"),
+        (history, "NodeHistory", "report.html"),
+        (graphs, "Explainer", "report.html"),
         (terminal, "figures", "report.html"),
         (terminal, "table", None),
     ],

@@ -32,6 +32,7 @@ from graphwright.rewrite.patterns import Pattern
 STEP = "(Mul | RealDiv | Add | Sub | BiasAdd | FusedBatchNorm)(_, const(_), *_)"
 """The pattern of a node that may be a scale, a shift or both."""
 _STEP_OPS = Pattern(STEP).roots or ()
+_NO_LAYER = "no product or convolution comes directly before it"
 _LARGEST = 1e30
 _LARGEST_SHIFT = 2**8
 """Scaled like the result. The product and the merged shift cancel by about this much."""
@@ -130,14 +131,20 @@ def fold_scale_and_shift(b: Builder) -> Replacement:
         return None
     with np.errstate(all="ignore"):
         last = step_of(root)
-        if last is None or _is_continued(root, last):
-            return None
+        if last is None:
+            return b.decline(
+                "it is no constant scale or shift by channel, of an operand of known rank"
+            )
+        if _is_continued(root, last):
+            return b.decline("it is a step of a longer chain, which is judged at its last node")
         steps = chain(b, last)
         source = steps[0].operand
-        if len(steps) == 1 and (last.scale is None or not layers.is_layer(source.node)):
-            return None
+        if len(steps) == 1 and last.scale is None:
+            return b.decline("a lone shift has no scale to merge with")
+        if len(steps) == 1 and not layers.is_layer(source.node):
+            return b.decline(_NO_LAYER)
     if (combined := combine(steps)) is None or _has_large_mean(steps):
-        return None
+        return b.decline("merging shifts of such different sizes would lose digits")
     axis = next((step.axis for step in steps if step.axis), None)
     return _into_layer(b, steps, *combined, axis) or _as_two_ops(b, steps, *combined, axis)
 
@@ -172,15 +179,15 @@ def _into_layer(
 ) -> Value | None:
     result, layer = steps[0].operand, steps[0].operand.node
     if not layers.is_layer(layer) or not may_look_through(layer, b.root):
-        return None
+        return b.decline(_NO_LAYER)
     shape = result.type.shape
     channels = shape[layers.channel_axis(layer)] if shape else None
     if axis not in (None, layers.channel_axis(layer)) or not isinstance(channels, int):
-        return None
+        return b.decline("it is not known to go along the channels of the layer before it")
     if {scale.size, shift.size} - {1, channels}:
         return None
     if not b.context.origins.is_trained_layer(layer):
-        return None
+        return b.decline(layers.NOT_TRAINED)
     scale, shift = (v if len(v) == channels else v.repeat(channels) for v in (scale, shift))
     if any(step.scale is not None for step in steps):
         if (weights := _scaled_weights(b, layer, scale, shift)) is None:
@@ -206,8 +213,10 @@ def _has_large_mean(steps: list[AffineStep]) -> bool:
 def _scaled_weights(b: Builder, layer: Node, scale: Array, shift: Array) -> Value | None:
     own = layers.own_weights(b, layer)
     weights = own or _quantized_weights(b, layer)
-    if weights is None or not layer.outputs[0].has_one_use:
+    if weights is None:
         return None
+    if not layer.outputs[0].has_one_use:
+        return b.decline("the layer before it has another reader, or is an output")
     if layers.is_depthwise(layer):
         scale, shift = scale.reshape(weights.shape[2:]), shift.reshape(weights.shape[2:])
     elif layer.op.attr("transpose_b") or isinstance(layer.op, TransposedConvolution):

@@ -63,7 +63,7 @@ def _padded(b: Builder, op: Op, x: Value, weights: Value, pads: _Pads) -> Op | N
     # oneDNN does not take EXPLICIT for a depthwise convolution.
     is_possible = b.context.target.has(Feature.EXPLICIT_PADDING) and op.name == "Conv2D"
     if not (is_possible and layers.has_positions(_convolution(op), x)):
-        return None
+        return b.decline("the padding is not known to be SAME, and cannot be explicit here")
     return like(padding="EXPLICIT", explicit_paddings=sum(_on_all_axes(op, pads), ()))
 
 
@@ -115,11 +115,11 @@ def pad_into_convolution(b: Builder, x: Value, paddings: Tensor, weights: Value)
     """A Pad becomes the convolution's own padding: SAME, or explicit for a device."""
     op, pairs = _convolution(b.root.op), _pairs(paddings)
     if pairs is None or len(pairs) != op.rank or _known_pads(op, x, weights) is None:
-        return None
+        return b.decline("the shape of its filter is not known")
     # Without a row of its own, an image would give no result at all.
     is_empty = x.type.shape is not None and 0 in x.type.shape[1:]
     if is_empty or _on_all_axes(op, pairs[op.spatial]) != pairs:
-        return None
+        return b.decline("the Pad also pads the batch or the channels, or the image is empty")
     direct = _padded(b, op, x, weights, pairs[op.spatial])
     return None if direct is None else b.apply(direct, x, weights)
 

@@ -52,15 +52,19 @@ def _along_inputs(layer: Node, vector: Array) -> Array:
 def _input_scaling(b: Builder, x: Value) -> tuple[Value, Array, Array] | None:
     """The operand, scale and shift of the chain that ends at x, if the root can take it."""
     layer, steps = b.root, _steps_before(b, x)
-    if all(s.scale is None for s in steps) or not (weights := layers.trained_weights(b, layer)):
+    if all(step.scale is None for step in steps):
+        return b.decline("no constant scale comes before it that only this layer reads")
+    if not (weights := layers.trained_weights(b, layer)):
         return None
     if (combined := affine.combine(steps)) is None or not _is_moderate(combined[0]):
-        return None
+        return b.decline("the scale or the shift before it is so extreme that digits would be lost")
     axis = next((step.axis for step in steps if step.axis), None)
     inputs = weights.shape[-1 if layer.op.attr("transpose_b") else -2]
     is_on_channels = axis == layers.channel_axis(layer) and not layer.op.attr("transpose_a")
     fits = axis is None or (is_on_channels and max(map(len, combined)) == inputs)
-    return (steps[0].operand, *combined) if fits else None
+    if not fits:
+        return b.decline("the scale before it does not go along its input channels")
+    return steps[0].operand, *combined
 
 
 @algebra(f"{layers.FORWARD}({affine.STEP}, const(weights))", ROUNDING)
@@ -72,7 +76,7 @@ def fold_into_next_layer(b: Builder, weights: Tensor) -> Replacement:
     x, scale, shift = found
     is_unpadded = layer.op.attr("padding") in (None, "VALID") or layers.is_pointwise(layer)
     if shift.any() and not (is_unpadded and np.abs(shift).max() <= _LARGEST_SHIFT):
-        return None
+        return b.decline("the shift before it is large, or would also reach the layer's padding")
     if (scaled := layers.times(b, weights, _along_inputs(layer, scale))) is None:
         return None
     result = b.apply(layer.op, x, b.const(scaled))
@@ -102,7 +106,7 @@ def scale_across_relu(b: Builder, x: Value, weights: Tensor) -> Replacement:
     """relu(x * s + t) becomes relu(x + t / s) where s > 0, and the next layer takes that s."""
     layer = b.root
     if x.node.op.name == "BiasAdd" and layers.is_layer(x.node.inputs[0].node):
-        return None  # By far the most common case, with nothing to gain.
+        return b.decline("no scale comes before the Relu")  # By far the most common case.
     if (found := _input_scaling(b, x)) is None or found[1].min() <= 0:
         return None
     x, scale, shift = found
@@ -144,4 +148,4 @@ def scale_into_projection(b: Builder, x: Value, scale: Tensor) -> Replacement:
     """A scalar factor, such as attention's, goes back into the weights of its projection."""
     if scale.shape or scale.dtype not in FULL_FLOAT or not _is_moderate(scale.array):
         return None
-    return _scaled_at_source(b, x, scale)
+    return _scaled_at_source(b, x, scale) or b.decline("no layer before it can take the factor")

@@ -16,7 +16,11 @@ from graphwright.rewrite import Builder, Context, Feature, constant, one_of
 FORWARD = one_of(Layer)
 ANY = one_of(Layer, TransposedConvolution)
 """The layers as patterns spell them, without and with transposed convolutions."""
+FASTER_ALONE = (
+    "its weights are large and not kept as constants, and the plain kernel reads those faster"
+)
 _SMALL_BYTES, _BLOCK_BYTES = 2**15, 2**25
+NOT_TRAINED = "the layer's weights are not constants that look trained, so its sums may be exact"
 _LARGE_MATRIX = 2**16
 _SMALLEST_HIDING_BIAS = 1e-12
 """A denormal weight adds less than its last bit, for any input up to 1e18."""
@@ -76,19 +80,25 @@ def own_weights(b: Builder, layer: Node) -> Tensor | None:
     """The layer's weights, if they may be replaced. Shared or splat ones would be copied out."""
     source = layer.inputs[1]
     weights = constant(source)
-    if weights is None or weights.dtype not in FULL_FLOAT or not weights.size:
-        return None
+    if weights is None:
+        return b.decline("the layer's weights are not constant")
+    if weights.dtype not in FULL_FLOAT or not weights.size:
+        return b.decline("the layer's weights are empty, or neither float32 nor float64")
     if len(weights.shape) != _geometry(layer).rank:
         return None
     grows = not is_own(b, source) or weights.stored_bytes < weights.size
     is_large = weights.size > b.context.workspace.options.fold_limit // 64
-    return None if grows and is_large else weights
+    if grows and is_large:
+        return b.decline("the layer's weights are shared or uniform, so the file would grow")
+    return weights
 
 
 def trained_weights(b: Builder, layer: Node) -> Tensor | None:
     """The same, if they may be rounded again. Hand-written ones can give exact sums."""
     weights = own_weights(b, layer)
-    return weights if weights and b.context.origins.is_trained_layer(layer) else None
+    if weights and not b.context.origins.is_trained_layer(layer):
+        return b.decline(NOT_TRAINED)
+    return weights
 
 
 def is_faster_alone(context: Context, layer: Node) -> bool:
@@ -154,7 +164,9 @@ def times(b: Builder, weights: Tensor, scale: Array, bias: Array | float = 0) ->
         scaled, smallest = (array * scale).astype(dtype), np.finfo(dtype).tiny
     is_lost = (np.abs(scaled) < smallest) & (np.abs(array) >= smallest) & (scale != 0)
     is_missed = is_lost & (np.abs(bias) < _SMALLEST_HIDING_BIAS)
-    return Tensor.of(scaled) if np.isfinite(scaled).all() and not is_missed.any() else None
+    if is_missed.any() or not np.isfinite(scaled).all():
+        return b.decline("a scaled weight would overflow or vanish")
+    return Tensor.of(scaled)
 
 
 def is_pointwise(layer: Node) -> bool:

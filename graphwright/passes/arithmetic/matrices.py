@@ -39,7 +39,7 @@ def batch_of_rows(b: Builder, x: Value, matrix: Value) -> Replacement:
     """A BatchMatMul with one matrix becomes a MatMul."""
     rank, sizes = x.type.rank or 0, shapes.all_ints(matrix.type.shape) or ()
     if rank < 3 or not 2 <= len(sizes) <= rank or set(sizes[:-2]) - {1}:
-        return None
+        return b.decline("its second operand is not one matrix of known shape")
     if x.type.dims(rank)[-1] != sizes[-2:][b.attr("adj_y")]:
         return None
     matrix = b.Reshape(matrix, b.indices(sizes[-2:])) if sizes[:-2] else matrix
@@ -58,7 +58,7 @@ def einsum_to_matmul(b: Builder, x: Value, weights: Tensor) -> Replacement:
     summed, added = left[len(kept) :], result[len(kept) :]
     is_dense = summed and result.startswith(kept) and sorted(summed + added) == sorted(right)
     if not is_dense or "." in right or not len(set(right)) == len(right) == len(weights.shape):
-        return None
+        return b.decline("its equation is not that of a dense layer")
     named = kept.replace("...", "")
     if len(set(named + right)) != len(named + right):
         return None
@@ -91,12 +91,14 @@ def add_as_bias(b: Builder, product: Value, bias: Value) -> Replacement:
     """
     shape = product.type.shape
     if not shape or not isinstance(shape[-1], int) or bias.dtype not in FULL_FLOAT:
-        return None
+        return b.decline("the layer's number of channels is not known, or it is not in full floats")
     if layers.channel_axis(product.node) != -1 or layers.has_groups(product.node):
-        return None
+        return b.decline("the layer has its channels first, or in groups")
     if (row := constant(bias)) and row.shape == (1, shape[-1]):
         bias = b.const(row.array[0])
-    return b.BiasAdd(product, bias) if bias.type.shape == shape[-1:] else None
+    if bias.type.shape != shape[-1:]:
+        return b.decline("what is added is not known to be one number for each channel")
+    return b.BiasAdd(product, bias)
 
 
 @algebra("(Add | Mul)(once(Reshape(product := once(MatMul(*_)), shape)), const(each))", EXACT)

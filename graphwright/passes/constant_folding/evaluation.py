@@ -31,6 +31,7 @@ _GROWTH_IN_LIMITS = 5
 """All folding together may add this many times the fold limit."""
 _MAX_CONTRACTION_ELEMENTS = 2**22
 
+_TOO_LARGE = "its result would make the file grow by more than the fold limit allows"
 _FILLABLE = (dtypes.BOOL, dtypes.INT32, dtypes.INT64, dtypes.FLOAT32, dtypes.FLOAT64)
 
 
@@ -121,7 +122,7 @@ def _evaluate(b: Builder) -> Replacement:
             return None
         operands.append(tensor)
     if _is_wanted_as_it_is(b):
-        return None
+        return b.decline("a gradient, a branch, a quantizer or the config needs it as it is")
     workspace = b.context.workspace
     limit = workspace.options.fold_limit
     freed = sum(
@@ -135,7 +136,7 @@ def _evaluate(b: Builder) -> Replacement:
     size = sum(tensor.stored_bytes for tensor in results)
     is_new = size - freed > _NEGLIGIBLE_BYTES and not all(map(workspace.ops.has_constant, results))
     fits = reserve(b, _evaluate, size, freed) if is_new else size <= freed or size < limit
-    return _one_or_all(results) if fits else None
+    return _one_or_all(results) if fits else b.decline(_TOO_LARGE)
 
 
 def reserve(b: Builder, account: Hashable, size: int, freed: int) -> bool:
@@ -166,13 +167,14 @@ def _compute_within(b: Builder, operands: list[Tensor], room: int) -> list[Tenso
         if op.name == "Fill" or (op.keeps_splats and operands[0].is_compact):
             room = _MAX_UNIFORM_BYTES
     if needed > room:
-        return None
+        return b.decline(_TOO_LARGE)
     for tensor in operands:
         expanded = tensor.size - len(cast("Array", tensor.stored))
         too_slow = tensor.size > _MAX_CONTRACTION_ELEMENTS and isinstance(op, Contraction)
         if too_slow or expanded > max(room, 2**16):
-            return None
-    return _compute(op, [tensor.array for tensor in operands])
+            return b.decline("its operands are too large to compute with")
+    results = _compute(op, [tensor.array for tensor in operands])
+    return results or b.decline("its result depends on the platform, or TensorFlow would fail")
 
 
 def _compute(op: Op, arrays: list[Array]) -> list[Tensor] | None:

@@ -33,6 +33,8 @@ def inline(context: Context, call: Node, callee: Function) -> list[Node]:
     copying.update_call_sites(context.workspace, call.op, ops)
     start = edits.start_controls(context, call)
     copies, results = _copy_body(context, call, callee, start)
+    for observer in context.workspace.observers:
+        observer.inlined(context, call, callee, copies)
     required = set(callee.control_results)
     effects = [c for node, c in copies.items() if node in required or c.op.effect >= Effect.READS]
     if call.role & Role.KEPT and results:

@@ -39,7 +39,9 @@ def fuse_layer(
     if residual is None:
         return _fused_layer(b, x, steps)
     is_alike = shapes.same(residual.type.shape, x.type.shape)
-    return _fused_layer(b, x, ("Add", *steps), residual) if is_alike else None
+    if not is_alike:
+        return b.decline("what is added after the bias is not known to have the layer's shape")
+    return _fused_layer(b, x, ("Add", *steps), residual)
 
 
 @fuse_layer.also(f"Mul(x := {_BIASED}, once(Sigmoid(x)))")
@@ -52,8 +54,10 @@ def fuse_swish(b: Builder, x: Value) -> Replacement:
 def fuse_gelu(b: Builder, x: Value, **numbers: Any) -> Replacement:
     """The same for GELU. The kernels lose its negative tail, as the forms without Erfc do."""
     found = gelu.recognize(b, x, **numbers)
-    if found is None or not found.op.is_standard or found.op.keeps_tail:
+    if found is None:
         return None
+    if not found.op.is_standard or found.op.keeps_tail:
+        return b.decline("the kernels' GELU has other numbers, or loses its negative tail")
     return _fused_layer(b, x, ("GeluApproximate" if found.op.cubic else "GeluExact",))
 
 
@@ -113,25 +117,29 @@ def _may_merge(b: Builder, *inner: Node) -> bool:
     """Whether these nodes may become part of the root, and that runs on the target."""
     root, context = b.root, b.context
     if any(n.device != root.device or (n.control_successors and n is not root) for n in inner):
-        return False
-    is_bound = root in placement.bound_by_colocation(context)
-    return bool(kernels.engine(context, root)) and not is_bound
+        return bool(b.decline("its nodes are on different devices, or a control edge leaves one"))
+    if root in placement.bound_by_colocation(context) or not kernels.engine(context, root):
+        return bool(b.decline("XLA compiles it, or it may run on another device than the target"))
+    return True
 
 
 def _fused_layer(b: Builder, biased: Value, steps: tuple[str, ...], *others: Value) -> Replacement:
     (product, bias), workspace = biased.node.inputs, b.context.workspace
     layer = product.node
-    if steps not in kernels.accepted(b.context, layer) or not _may_merge(b, layer, biased.node):
+    if not _may_merge(b, layer, biased.node):
         return None
+    if steps not in kernels.accepted(b.context, layer):
+        lacking = f"no fused {layer.op.name} has {' and '.join(steps) or 'nothing'} after its bias"
+        return b.decline(kernels.obstacle(b.context, layer) or lacking)
     if biased.node.op.attr("data_format") != layers.bias_format(layer):
-        return None
+        return b.decline("the bias does not go along the layer's channels")
     if constant(bias) and layers.is_faster_alone(b.context, layer):
-        return None
+        return b.decline(layers.FASTER_ALONE)
     op, plainest = _layer_op(b, layer, steps, len(others)), _layer_op(b, layer, (), 0)
     own, least = (releases.first_version(x, b.context.target.likely_device) for x in (op, plainest))
     # Fusing an activation saves too little to ask for a newer TensorFlow than the input's.
     if own > max(least, workspace.module.producer) and not b.context.target.has(Feature.ONEDNN):
-        return None
+        return b.decline("the kernel needs a newer TensorFlow than the one that wrote the model")
     return b.apply(op, *layer.inputs, bias, *others)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from graphwright.config import hardware
-from graphwright.ir import Node, Op, dtypes
+from graphwright.ir import Node, Op, Shape, dtypes
 from graphwright.ops.control_flow import Enter
 from graphwright.ops.convolution import Convolution
 from graphwright.ops.fused import FusedProduct
@@ -24,6 +24,7 @@ _RESIDUAL = _each("Add", "Add Relu")
 _SQUASHING = _each("Tanh", "Sigmoid")
 _BY_CUDNN = _SQUASHING | _each("GeluExact")
 """cuDNN compiles these when they first run, from Ampere on and for rows of an even length."""
+_MAY_BE_EMPTY = "its weights may be empty, as their shape is not known, and the kernel fails then"
 _AMPERE = (8, 0)
 _F16, _F32, _F64 = dtypes.FLOAT16, dtypes.FLOAT32, dtypes.FLOAT64
 _ACCEPTED: dict[tuple[str, str, dtypes.DType], Steps] = {
@@ -69,51 +70,64 @@ def engine(context: Context, node: Node) -> str | None:
 
 def accepted(context: Context, layer: Node) -> Steps:
     """The steps that a fused kernel takes after this layer's bias, whatever the layer is fed."""
-    kind = engine(context, layer) or ""
-    steps = _ACCEPTED.get((kind, layer.op.name, layer.op.attr("T")), frozenset())
-    if layer.op.name == "MatMul":
-        return _for_product(context, layer, kind, steps)
-    return steps if steps and _takes_convolution(layer, kind) else frozenset()
+    if obstacle(context, layer):
+        return frozenset()
+    kind, op = engine(context, layer) or "", layer.op
+    steps = _ACCEPTED[kind, op.name, op.attr("T")]
+    if kind == "onednn" and op.attr("transpose_a"):  # oneDNN leaves it to the plain kernel.
+        steps &= _ACCEPTED["cpu", "MatMul", _F32]
+    if kind == "gpu" and op.name == "MatMul":
+        is_aligned = all(isinstance(x[1], int) and x[1] % 2 == 0 for x in _matrices(layer))
+        if not is_aligned or hardware.capability(context.target.hardware) < _AMPERE:
+            steps -= _BY_CUDNN
+    return steps
+
+
+def obstacle(context: Context, layer: Node) -> str | None:
+    """Say why no fused kernel takes this layer, if none does."""
+    kind, name, dtype = engine(context, layer) or "", layer.op.name, layer.op.attr("T")
+    if (kind, name, dtype) not in _ACCEPTED:
+        return f"the target has no fused kernel for a {name} of {dtype}"
+    return (_of_product if name == "MatMul" else _of_convolution)(layer, kind)
 
 
 def _is_positive(size: object) -> bool:
     return isinstance(size, int) and size > 0
 
 
-def _for_product(context: Context, layer: Node, kind: str, steps: Steps) -> Steps:
-    op, (a, b) = layer.op, (x.type.shape if x.type.rank == 2 else None for x in layer.inputs)
-    a, b = a or (None, None), b or (None, None)
+def _matrices(product: Node) -> list[Shape]:
+    return [(x.type.rank == 2 and x.type.shape) or (None, None) for x in product.inputs]
+
+
+def _of_product(layer: Node, kind: str) -> str | None:
+    op, (a, b) = layer.op, _matrices(layer)
     inner, columns = b[::-1] if op.attr("transpose_b") else b
     has_terms = _is_positive(inner) or _is_positive(a[0 if op.attr("transpose_a") else 1])
     # A sum of no terms loses the bias. oneDNN ends the process on that, and on no columns.
     if not (has_terms and _is_positive(columns)):
-        return frozenset()
-    # oneDNN's kernel would lay such weights out anew in each iteration.
+        return _MAY_BE_EMPTY
     if kind != "gpu" and isinstance(layer.inputs[1].node.op, Enter):
-        return frozenset()
-    if kind == "onednn" and op.attr("transpose_a"):  # oneDNN leaves it to the plain kernel.
-        steps &= _ACCEPTED["cpu", "MatMul", _F32]
-    if kind == "gpu":
-        is_aligned = all(isinstance(size, int) and size % 2 == 0 for size in (a[1], b[1]))
-        if not is_aligned or hardware.capability(context.target.hardware) < _AMPERE:
-            steps -= _BY_CUDNN
-    return steps
+        return "it is in a loop, and oneDNN would lay its weights out anew in each iteration"
+    return None
 
 
-def _takes_convolution(layer: Node, kind: str) -> bool:
+def _of_convolution(layer: Node, kind: str) -> str | None:
     op, (image, filters) = layer.op, (x.type.shape for x in layer.inputs)
     assert isinstance(op, Convolution)
     if not filters or len(filters) < 2 or not all(map(_is_positive, filters)):
-        return False
+        return _MAY_BE_EMPTY
     if op.attr("padding") == "EXPLICIT" and not (
         op.name == "Conv2D" and layers.has_positions(op, layer.inputs[0])
     ):
-        return False
+        return "only a Conv2D on an image of known size is fused with explicit padding"
     if op.is_depthwise:
-        return True
-    is_first = op.is_channels_first
-    # No fused kernel takes channels in groups.
-    if not image or len(image) < 2 or image[1 if is_first else -1] != filters[-2]:
-        return False
-    # cuDNN's kernel is slower for a 1x1 filter than the matrix product that it replaces.
-    return not ((kind == "cpu" and is_first) or (kind == "gpu" and filters[:2] == (1, 1)))
+        return None
+    depth = image[1 if op.is_channels_first else -1] if image and len(image) > 1 else None
+    if depth != filters[-2]:
+        known = "are" if isinstance(depth, int) else "are of unknown number, so they may be"
+        return f"its input's channels {known} in groups, which no fused kernel takes"
+    if kind == "cpu" and op.is_channels_first:
+        return "the kernel takes channels last only"
+    if kind == "gpu" and filters[:2] == (1, 1):
+        return "cuDNN's kernel is slower for a 1x1 filter than the product that it would replace"
+    return None

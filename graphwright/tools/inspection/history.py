@@ -1,32 +1,64 @@
-"""Records what each pass and rule does to each node."""
+"""Records where each node came from, and what each pass and rule does to it."""
 
 from __future__ import annotations
 
 import functools
 import time
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
-from graphwright.ir import Graph, Module, Node
+from graphwright.ir import Function, Graph, Module, Node
 from graphwright.optimizer import safety_net
 from graphwright.rewrite import RuleSet
 from graphwright.rewrite.context import Context, Workspace
 from graphwright.rewrite.observing import Observer
-from graphwright.rewrite.rules import Numerics
-from graphwright.tools.inspection import reading, reasons
+from graphwright.tools.inspection import reading
+
+Origin: TypeAlias = tuple[tuple[str, str], ...]
+"""A node of the original, as its function and its name, after the calls that lead to it."""
+
+INLINED = "Copied out of its function"
+_GONE = " "
+"""No op has this name."""
 
 
-class NodeEvent(NamedTuple):
+class Event(NamedTuple):
     """One thing that a rule did to a node."""
 
     step: str
     rule: str
     what: str
-    """Such as "removed" or "became Identity"."""
-    other: str = ""
-    """The node that the rule was applied at, if that is another; or the new name."""
+    """Such as "Removed" or "Became Identity"."""
+    relation: str = ""
+    other: NodeHistory | None = None
+    """Another node, which `relation` introduces, as in "at" or "in favour of"."""
+
+
+@dataclass(eq=False, slots=True)
+class NodeHistory:
+    """A node that some graph has held. Its name and its op are as they were last seen."""
+
+    name: str
+    op: str
+    origin: Origin | None
+    events: tuple[Event, ...] = ()
+
+
+@dataclass(eq=False)
+class GraphHistory:
+    """The main graph, or the body of a function or of a copy of one."""
+
+    function: str | None
+    """The function of the original that it stems from; empty for the main graph."""
+    source: object
+    """What the file said of that function, which its copies share."""
+    nodes: dict[Node, NodeHistory]
+    """Those that have gone too."""
+    position: int
+    """How much of the graph's log has been read."""
+    context: Context | None = None
+    """None if no pass has run on it."""
 
 
 class PassSpan(NamedTuple):
@@ -39,12 +71,45 @@ class PassSpan(NamedTuple):
     rules: dict[str, int]
 
 
-@dataclass
+@dataclass(eq=False)
 class PartHistory:
-    """The history of one MetaGraphDef, by function name (empty for the main graph) and node."""
+    """The history of one MetaGraphDef."""
 
-    events: dict[str, dict[str, list[NodeEvent]]] = field(default_factory=lambda: defaultdict(dict))
-    reasons: dict[str, dict[str, list[str]]] = field(default_factory=dict)
+    module: Module
+    graphs: dict[Graph, GraphHistory] = field(default_factory=dict)
+    inlined: dict[Origin, str] = field(default_factory=dict)
+    """The function of the original whose nodes took the place of each call."""
+    workspace: Workspace | None = None
+
+    def of(self, graph: Graph, function: Function | None) -> GraphHistory:
+        """Look a graph up. A copy of a function starts with the names of its source."""
+        if graph not in self.graphs:
+            source = function and function.source
+            kin = [each for each in self.graphs.values() if source and each.source is source]
+            origins = {x.name: x.origin for each in kin for x in each.nodes.values() if x.origin}
+            nodes = {
+                node: NodeHistory(name, node.op.written_name, origins.get(name))
+                for name, node in graph.nodes.items()
+            }
+            stem = kin[0].function if kin else None
+            self.graphs[graph] = GraphHistory(stem, source, nodes, len(graph.log))
+        return self.graphs[graph]
+
+    def adopt(self, module: Module) -> None:
+        """Go on with a new reading of the module, in which all names have stayed."""
+        functions = self.module.functions
+        old = {k: self.of(x, functions.get(k)) for k, x in reading.named_graphs(self.module)}
+        self.module, self.graphs = module, {}
+        for name, graph in reading.named_graphs(module):
+            if history := old.get(name):
+                # A node that the new reading lacks stays, so that its removal will be seen.
+                history.nodes = {
+                    (node.alive and graph.nodes.get(node.name)) or node: each
+                    for node, each in history.nodes.items()
+                }
+                history.source = module.functions[name].source if name else None
+                history.position, history.context = len(graph.log), None
+                self.graphs[graph] = history
 
 
 def _until_it_fails(hook: Callable[..., None]) -> Callable[..., None]:
@@ -52,111 +117,119 @@ def _until_it_fails(hook: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(hook)
     def guarded(history: History, *arguments: object) -> None:
-        if not history.warnings:
-            with safety_net.under("recording the history of each node", history.warnings):
+        try:
+            if not history.warnings:
                 hook(history, *arguments)
+        except Exception:
+            with safety_net.under("recording the history of each node", history.warnings):
+                raise
 
     return guarded
 
 
 class History(Observer):
-    """An observer that records the events of each node and the time of each pass."""
+    """Records the origin and the events of each node, and the time of each pass."""
 
     def __init__(self) -> None:
         self.parts: list[PartHistory] = []
         self.spans: list[PassSpan] = []
-        self.rules: dict[RuleSet, Numerics] = {}
-        """Each set that was applied, and the loosest class that was allowed of it."""
+        self.rules: dict[RuleSet, str] = {}
+        """Each set that was applied, and the pass that applied it."""
         self.warnings: list[str] = []
         """If there is one, the history is incomplete."""
-        self._opened = time.perf_counter()
+        self._successors: dict[Node, Node] = {}
+        self._step, self._opened = "", time.perf_counter()
 
     @_until_it_fails
     def graph_read(self, module: Module) -> None:
-        self._part, self._visited = PartHistory(), set[str]()
-        self._follow(module)
+        self._part = PartHistory(module)
+        for function, graph in reading.named_graphs(module):
+            nodes = {
+                node: NodeHistory(name, node.op.written_name, ((function, name),))
+                for name, node in graph.nodes.items()
+            }
+            source = module.functions[function].source if function else None
+            self._part.graphs[graph] = GraphHistory(function, source, nodes, len(graph.log))
 
     @_until_it_fails
     def graph_resumed(self, module: Module) -> None:
         self.parts.clear()
-        self._follow(module)
-
-    def _follow(self, module: Module) -> None:
-        self._positions: dict[Graph, int] = {}
-        self._known: dict[str, dict[Node, tuple[str, str]]] = {}
-        """The name and the op that each node had when last seen."""
-        for function, graph in reading.named_graphs(module):
-            self._snapshot(function, graph)
-
-    def _snapshot(self, function: str, graph: Graph) -> None:
-        self._positions[graph] = len(graph.log)
-        self._known[function] = {n: (n.name, n.op.written_name) for n in graph.nodes.values()}
+        self._part.adopt(module)
 
     @_until_it_fails
     def pass_starts(self, context: Context, name: str) -> None:
         self._step, self._started = name, time.perf_counter()
-        self._visited.add(function := _name_of(context))
-        if context.graph not in self._positions:
-            self._snapshot(function, context.graph)
+        self._part.of(context.graph, context.function).context = context
 
     def rules_applied(self, context: Context, rules: RuleSet) -> None:
-        self.rules[rules] = context.numerics
+        self.rules[rules] = self._step
+
+    def replaced(self, node: Node, by: Node) -> None:
+        self._successors[node] = by
+
+    @_until_it_fails
+    def inlined(
+        self, context: Context, call: Node, callee: Function, copies: Mapping[Node, Node]
+    ) -> None:
+        nodes, body = self._part.graphs[context.graph].nodes, self._part.of(callee.graph, callee)
+        site = nodes.setdefault(call, NodeHistory(call.name, call.op.written_name, None))
+        if site.origin and body.function:
+            self._part.inlined[site.origin] = body.function
+        event = Event(self._step, "inline_call", INLINED, "at", site)
+        for node, copy in copies.items():
+            inner = body.nodes.get(node) or NodeHistory(node.name, "", None)
+            origin = site.origin and inner.origin and site.origin + inner.origin
+            nodes[copy] = NodeHistory(
+                copy.name, copy.op.written_name, origin, (*inner.events, event)
+            )
 
     @_until_it_fails
     def rewritten(self, context: Context, rule: str, nodes: Sequence[Node]) -> None:
-        graph, function = context.graph, _name_of(context)
-        if graph not in self._positions:
-            self._follow_custom_pass(graph, rule)
-        known, roots = self._known[function], set(nodes)
-        at = nodes[0].name if len(nodes) == 1 else ""
+        graph, lost = context.graph, dict[Node, None]()
+        if context.workspace.module is not self._part.module:  # A custom pass has made it.
+            self._part.adopt(context.workspace.module)
+            known = self._part.graphs[graph].nodes
+            lost = {n: None for n in known if n.alive and graph.nodes.get(n.name) is not n}
+            self._part.graphs[graph].context = context
+        history = self._part.graphs[graph]
+        known, roots = history.nodes, set(nodes)
         # The log has the nodes that a rewrite took along, besides those that it was applied at.
-        for node in dict.fromkeys([*nodes, *graph.log[self._positions[graph] :]]):
-            (name, old_op), op = known.get(node, (node.name, None)), node.op.written_name
-            if not node.alive:
-                what = "removed" if known.pop(node, None) else ""
-            elif name != node.name:
-                self._add(function, name, NodeEvent(self._step, rule, "renamed to", node.name))
-                self._add(function, node.name, NodeEvent(self._step, rule, "renamed from", name))
-                what = ""
-            elif old_op != op:
-                what = f"became {op}" if old_op else f"made, as {op}"
+        touched = dict.fromkeys([*nodes, *graph.log[history.position :], *lost])
+        history.position = len(graph.log)
+        for node in touched:
+            if node.alive and node not in known:
+                known[node] = NodeHistory(node.name, "", None)
+        at = known.get(nodes[0]) if len(nodes) == 1 else None
+        made = {n.op.written_name: known[n] for n in touched if n.alive and not known[n].op}
+        for node in touched:
+            if (each := known.get(node)) is None or each.op == _GONE:
+                continue
+            op, relation, other = node.op.written_name, "at", None if node in roots else at
+            if not node.alive or node in lost:
+                what, op = "Removed", _GONE
+                if (heir := self._successors.pop(node, None)) in known:
+                    other, relation = known[heir], "in favour of"
+                elif other is None and each.op in made:
+                    other, relation = made[each.op], "which made"
+            elif each.name != node.name:
+                what = f"Renamed from {each.name} to {node.name}"
+            elif each.op != op:
+                what = f"Became {op}" if each.op else f"Made, as {op},"
+            elif node in roots:
+                what = "Rewritten"
             else:
-                what = "rewritten" if node in roots else ""
-            if node.alive:
-                known[node] = node.name, op
-            if what:
-                other = "" if node in roots else at
-                self._add(function, name, NodeEvent(self._step, rule, what, other))
-        self._positions[graph] = len(graph.log)
-
-    def _follow_custom_pass(self, graph: Graph, rule: str) -> None:
-        """Matches the nodes of the new graph that a custom pass returns, by name."""
-        before = dict(self._known[""].values())
-        for name in before.keys() - graph.nodes.keys():
-            self._add("", name, NodeEvent(self._step, rule, "removed"))
-        self._positions[graph] = len(graph.log)
-        self._known[""] = {n: (k, before[k]) for k, n in graph.nodes.items() if k in before}
-
-    def _add(self, function: str, name: str, event: NodeEvent) -> None:
-        self._part.events[function].setdefault(name, []).append(event)
+                continue
+            each.name, each.op = node.name, op
+            each.events += (Event(self._step, rule, what, relation, other),)
 
     @_until_it_fails
     def pass_ends(self, context: Context, name: str) -> None:
         self.rewritten(context, "", ())
         start, seconds = self._started - self._opened, time.perf_counter() - self._started
-        self.spans.append(PassSpan(name, _name_of(context), start, seconds, dict(context.fired)))
+        function = context.function.name if context.function else ""
+        self.spans.append(PassSpan(name, function, start, seconds, dict(context.fired)))
 
-    @_until_it_fails
     def graph_done(self, workspace: Workspace) -> None:
-        why = reasons.Explainer(workspace, self.rules)
-        for function, graph in reading.named_graphs(workspace.module):
-            self._part.reasons[function] = {
-                name: why.of(graph, node) if function in self._visited else [reasons.UNVISITED]
-                for name, node in graph.nodes.items()
-            }
-        self.parts.append(self._part)
-        del self._positions, self._known
-
-
-def _name_of(context: Context) -> str:
-    return context.function.name if context.function else ""
+        if not self.warnings:
+            self._part.workspace = workspace
+            self.parts.append(self._part)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
@@ -90,18 +90,16 @@ class SideFiles:
         if self.report is None:
             yield
             return
+        render = self._page(optimized) if self._is_page else report.to_json
         with output.file(self.report) as staged:
             # Written first, so that a disk which is too full for it leaves the old model alone.
-            staged.write_text(self._content(optimized), encoding="utf-8")
-            remarks = [*report.notes, *report.warnings]
+            staged.write_text(content := render(), encoding="utf-8")
             yield
-            if remarks != [*report.notes, *report.warnings] or not self._is_page:
-                staged.write_text(self._content(optimized), encoding="utf-8")
+            if content != (content := render()):  # Saving measures the output, and may warn.
+                staged.write_text(content, encoding="utf-8")
 
-    def _content(self, optimized: Optimized) -> str:
-        if not self._is_page:
-            return optimized.report.to_json()
-        from graphwright.tools.report import html
+    def _page(self, optimized: Optimized) -> Callable[[], str]:
+        from graphwright.tools.report.html import Page
 
-        original = selection.select(self.model, self.options).model
-        return html.render(optimized.report, original, optimized.model, self._history)
+        original, options, _ = selection.select(self.model, self.options)
+        return Page(original, optimized, options, self._history).render

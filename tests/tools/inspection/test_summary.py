@@ -11,6 +11,7 @@ import graphwright
 from graphwright.ir import Op
 from graphwright.onnx import lowerings, table  # noqa: F401 (the first fills the tables)
 from graphwright.ops.registry import CLASSES
+from tests.support.browser import graph_bytes
 from tests.support.frozen import export, train, weights
 from tests.support.graphs import noise, v1
 from tests.support.server import serving
@@ -42,10 +43,6 @@ def model(tmp_path_factory):
 def size(path):
     files = [path] if path.is_file() else [path / "saved_model.pb", *path.glob("variables/*")]
     return sum(file.stat().st_size for file in files)
-
-
-def contents(path):
-    return (path if path.is_file() else path / "saved_model.pb").read_bytes()
 
 
 def optimized(source, output, *flags):
@@ -119,7 +116,7 @@ def test_each_next_step_changes_the_output(model, tmp_path, monkeypatch, given):
     for step in ADVICE[given]:
         optimized(model, second, *given.split(), *step.split())
         written = tmp_path / "MODEL.onnx" if "MODEL.onnx" in step else second
-        assert contents(written) != contents(first)
+        assert graph_bytes(written) != graph_bytes(first)
 
 
 def test_each_flag_that_a_note_names_changes_the_output(model, tmp_path):
@@ -129,7 +126,7 @@ def test_each_flag_that_a_note_names_changes_the_output(model, tmp_path):
     assert re.findall(r"--[a-z-]+", out) == list(values)
     for flag, value in values.items():
         optimized(model, tmp_path / "b", *given, flag, value)
-        assert contents(tmp_path / "a") != contents(tmp_path / "b")
+        assert graph_bytes(tmp_path / "a") != graph_bytes(tmp_path / "b")
 
 
 def test_a_checkpoint_is_asked_for_and_counted(tmp_path):

@@ -1,37 +1,35 @@
-const OPS_AT_FIRST = 9;
+const OPS_AT_FIRST = 16;
 
-function barRow(label, before, after, most, spelled) {
-  const bar = (kind, y, amount) =>
-    svg("rect", { class: kind, y, height: 7, width: `${most ? (100 * amount) / most : 0}%` });
-  return [
-    html("span", {}, label),
-    svg("svg", { "aria-hidden": true }, bar("before", 0, before), bar("after", 8, after)),
-    html("span", { class: "amounts" }, quiet(spelled[0], " → "), spelled[1]),
-  ];
+const withFlags = (words) => words.split(/(?<= )(--[a-z-]+)/).map((part, i) => (i % 2 ? code(part) : part));
+
+function showHeadline() {
+  const tile = ([label, before, after, change]) => html("div", {}, label, html("b", {}, after),
+    quiet(before === after ? "as before" : `from ${before}${change && `, ${change.replace("-", "−")}`}`));
+  fill(byId("facts"), data.facts.map(tile));
+  fill(byId("estimates"), data.estimates.map(tile));
+  fill(byId("conditions"), data.conditions.map((line) => withFlags(`${line}. `)));
+  fill(byId("steps"), data.steps.map(([flags, gain]) => html("li", {}, html("b", {}, "Next: "), code(flags), ` ${gain}.`)));
+  fill(byId("notes"),
+    data.warnings.map((warning) => html("li", { class: "warning" }, `Warning: ${warning}`)),
+    data.notes.map((note) => html("li", {}, withFlags(note))));
 }
-
-const barKey = (...more) => html("div", { class: "wide quiet" },
-  SIDES.map((side) => html("span", { class: `key ${side}` }, side)), " \u2003", more);
 
 function showOps(limit) {
-  const most = data.ops.reduce((n, [, before, after]) => Math.max(n, before, after), 0);
-  const rows = data.ops.slice(0, limit).map(([op, ...counts]) =>
-    barRow(button(op, () => ask(`op:${op}`)), ...counts, most, counts.map((n) => n.toLocaleString("en"))));
-  const more = data.ops.length > limit && button(`Show all ${data.ops.length} ops`, () => showOps(Infinity));
-  fill(byId("ops"), rows, barKey(more));
-}
-
-function showFigures() {
-  const change = (before, after) => {
-    const percent = before ? Math.round((100 * (after - before)) / before) : 0;
-    if (percent >= 200) return `, ${Math.round(after / before).toLocaleString("en")}x`;
-    return percent ? `, ${percent < 0 ? "−" : "+"}${Math.abs(percent)}%` : "";
-  };
-  const headline = data.figures.filter(([label]) => !["parameters", "time of a run"].includes(label));
-  fill(byId("headline"), headline.map(([label, before, after, was, is]) =>
-    html("div", {}, label, html("b", {}, is), quiet(`from ${was}${change(before, after)}`))));
-  fill(byId("costs"), data.figures.slice(2).map(([label, before, after, ...spelled]) =>
-    barRow(label, before, after, Math.max(before, after), spelled)), barKey());
+  const counts = new Map();
+  for (const node of graphs.flatMap((graph) => graph.nodes.filter((each) => each.leads))) {
+    SIDES.forEach((side, i) => {
+      const { op, flags } = node[side] ?? {};
+      if (flags & RUNS && flags & WORKS) (counts.get(op) ?? counts.set(op, [0, 0]).get(op))[i]++;
+    });
+  }
+  const ops = [...counts].sort(([, a], [, b]) => b[0] + b[1] - a[0] - a[1]), most = Math.max(...[...counts.values()].flat());
+  const bar = (side, i, count) => svg("rect", { class: side, y: 8 * i, height: 7, width: `${(100 * count) / most}%` });
+  fill(byId("ops"), ops.slice(0, limit).map(([op, both]) => [
+    html("span", {}, button(op, () => ask(`op:${op}`))),
+    svg("svg", { "aria-hidden": true }, SIDES.map((side, i) => bar(side, i, both[i]))),
+    html("span", { class: "amounts" }, quiet(amount(both[0]), " → "), amount(both[1])),
+  ]), html("div", { class: "wide quiet" }, SIDES.map((side) => html("span", { class: `key ${side}` }, side)), " \u2003",
+    ops.length > limit && button(`Show all ${ops.length} ops`, () => showOps(Infinity))));
 }
 
 function showAccuracy({ method, outputs, shares, stayed }) {
@@ -60,17 +58,15 @@ function showTimeline() {
     data.passes.map(([name, seconds, rules]) => [name, "", (clock += seconds) - seconds, seconds, rules]);
   const end = spans.reduce((latest, [, , start, seconds]) => Math.max(latest, start + seconds), 1e-9);
   const bar = ([, where, start, seconds, rules]) => svg("rect", {
-    class: rules.length ? "after" : "before", height: 18,
+    class: rules.length ? "after" : "before", height: 14,
     x: `${(99.6 * start) / end}%`, width: `${Math.max((99.6 * seconds) / end, 0.4)}%`,
   }, svg("title", {}, [`${milliseconds(seconds)} in ${where || "the main graph"}`,
     ...rules.map(([rule, count]) => `${rule} × ${count}`)].join("\n")));
-  fill(byId("timeline"), data.passes.map(([name, seconds, rules, error]) => [
-    html("span", {}, name),
+  fill(byId("timeline"), data.passes.map(([name, seconds, rules, error]) => html("div", {},
+    html("b", {}, name),
     svg("svg", {}, spans.filter(([step]) => step === name).map(bar)),
     quiet(milliseconds(seconds)),
-    html("span", {}, error ? html("span", { class: "warning" }, `failed with ${error}`) :
-      rules.sort((a, b) => b[1] - a[1]).map(([rule, count]) =>
-        button([rule, quiet(`\u00a0${count.toLocaleString("en")}`)], () => ask(`rule:${rule}`)))),
-  ]));
+    (error || rules.length > 0) && html("p", {}, error ? html("span", { class: "warning" }, `failed with ${error}`) :
+      rules.sort((a, b) => b[1] - a[1]).map(([rule, count]) => ruleLink(rule, count))))));
 }
 

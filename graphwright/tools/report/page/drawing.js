@@ -1,98 +1,117 @@
-const MARGIN = 12;
-const shown = { graph: graphs[0], before: 0, after: 0, chosen: null, zoom: { before: 0, after: 0 } };
+const MARGIN = 12, LONGEST_LABEL = 34, SMALLEST_SCALE = 0.85, ZOOM_STEP = 1.4;
+const panes = { before: {}, after: {} };
 let withoutGraphviz = "Drawing…";
 
-// Opens a view on one side, and on the other the nearest scope to it.
-function unfold(side, number) {
-  const { scope, label } = shown.graph[side].views[number];
-  for (const each of SIDES) {
-    const views = shown.graph[each]?.views ?? [];
-    let best = views.findIndex((view) => view.scope === scope && view.label === label);
-    if (best < 0) {
-      best = 0;
-      views.forEach((view, i) => {
-        if (scope.startsWith(view.scope) && view.scope.length > views[best].scope.length) best = i;
-      });
-    }
-    shown[each] = each === side ? number : best;
-  }
-  drawPanes();
-}
-
 function drawPanes() {
-  byId("graphs").value = graphs.indexOf(shown.graph);
-  for (const side of SIDES) {
-    shown.zoom[side] = 0;
-    drawPane(side);
+  const path = [];
+  for (let at = shown.scope; at; at = at.parent) {
+    const scope = at;
+    path.unshift(button(scope.label, () => go({ scope }), { "data-key": scope.key }));
   }
+  fill(byId("path"), joined(path, " / "));
+  SIDES.forEach(drawPane);
 }
 
 function drawPane(side) {
-  const picture = shown.graph[side], pane = byId(side), canvas = html("div", { class: "canvas" });
-  const title = html("b", {}, side === "before" ? "Before" : "After");
-  if (!picture || !graphviz) {
-    const reason = picture ? withoutGraphviz : side === "before" ? "A pass made this function." : "This function was inlined, replaced by a copy, or not needed.";
-    fill(pane, html("nav", {}, title), canvas);
-    return fill(canvas, html("p", { class: "quiet" }, reason));
-  }
-  const path = [];
-  for (let at = shown[side]; at !== null; at = picture.views[at].parent) {
-    path.unshift(button(picture.views[at].label || "top", () => unfold(side, at)));
-  }
-  const view = picture.views[shown[side]];
-  view.layout ??= layOut(view.items.map((item) => item[2]), view.edges);
-  const [width, height] = view.layout.size.map((n) => n + 2 * MARGIN);
-  const zoom = (by) => () => { shown.zoom[side] += by; drawPane(side); };
-  fill(pane, html("nav", {}, title, html("span", { class: "path" }, joined(path, " / ")),
-    button("zoom out", zoom(-1)), button("zoom in", zoom(1))), canvas);
-  const scale = Math.max(0.7, Math.min(1, (canvas.clientWidth - 16) / width)) * 1.4 ** shown.zoom[side];
-  fill(canvas, svg("svg", { viewBox: `${-MARGIN} ${-MARGIN} ${width} ${height}`, width: width * scale, height: height * scale },
-    view.edges.map((edge, i) => drawEdge(view, edge, view.layout.curves[i])),
-    view.items.map((item, i) => drawBox(side, view, item, i))));
-  const boxes = [...canvas.querySelectorAll(".box")];
-  const chosen = boxes.findIndex((box) => box.classList.contains("chosen"));
-  const top = view.layout.boxes.reduce((a, b) => (b[1] < a[1] ? b : a), view.layout.boxes[0]);
-  const [x, y] = view.layout.boxes[chosen] ?? top ?? [0, 0];
-  canvas.scrollTo(x * scale - canvas.clientWidth / 2, y * scale - canvas.clientHeight / 2);
+  const { graph, scope } = shown, canvas = byId(side).querySelector(".canvas");
+  fill(byId(side).querySelector(".size"), counted(scope[side], "node"));
+  panes[side] = {};
+  if (!scope[side] || !graphviz) return fill(canvas, html("p", { class: "quiet" }, scope[side] ? withoutGraphviz : whyEmpty(graph, scope, side)));
+  const view = (scope.views ??= {})[side] ??= laidOut(scope, side);
+  const [width, height] = view.size.map((n) => n + 2 * MARGIN), boxes = view.items.map((_, i) => drawBox(side, view, i));
+  const picture = svg("svg", { viewBox: `${-MARGIN} ${-MARGIN} ${width} ${height}` },
+    view.edges.map((edge, i) => drawEdge(view, edge, view.curves[i])), boxes);
+  panes[side] = { canvas, picture, view, boxes, width, height };
+  resize(side, Math.max(SMALLEST_SCALE, Math.min(1, (canvas.clientWidth - 16) / width)));
+  fill(canvas, picture);
+  const tops = view.boxes.map(([, y]) => y);
+  centre(side, tops.indexOf(Math.min(...tops.slice(0, view.inside))));
+  canvas.scrollTop = 0;
+}
+
+function whyEmpty(graph, scope, side) {
+  if (side === "before") return graph.isMain || graph.before ? "All of this scope is new." : "A pass made this function.";
+  if (!graph.isMain && !graph.after) return fateOfFunction(graph);
+  const heirs = [...new Set(nodesIn(scope).map(heirOf))].filter((heir) => heir && isDrawn(heir, side));
+  return ["Nothing of this scope is left. ", heirs.length > 0 && ["Its nodes gave way to ", some(heirs, 6, link)]];
+}
+
+function laidOut(scope, side) {
+  const view = viewOf(scope, side), cut = (words) => (words.length > LONGEST_LABEL ? `…${words.slice(1 - LONGEST_LABEL)}` : words);
+  view.lines = view.items.map((item) => [
+    labelOf(item, scope.prefix, item[side].name), isScope(item) ? counted(item[side], "node") : item[side].op].map(cut));
+  const widths = view.lines.map((lines) => 7 * Math.max(...lines.map((line) => line.length)) + 16);
+  return { ...view, ...layOut(widths, view.edges) };
+}
+
+function resize(side, scale) {
+  const { picture, width, height } = Object.assign(panes[side], { scale });
+  picture.setAttribute("width", width * scale);
+  picture.setAttribute("height", height * scale);
+}
+
+// What is in the middle of the pane stays there.
+function zoom(side, factor) {
+  const { canvas, scale } = panes[side];
+  if (!canvas) return;
+  const x = (canvas.scrollLeft + canvas.clientWidth / 2) / canvas.scrollWidth;
+  const y = (canvas.scrollTop + canvas.clientHeight / 2) / canvas.scrollHeight;
+  resize(side, scale * factor);
+  canvas.scrollTo(x * canvas.scrollWidth - canvas.clientWidth / 2, y * canvas.scrollHeight - canvas.clientHeight / 2);
+}
+
+function centre(side, place) {
+  const { canvas, view, scale } = panes[side], [x, y] = view.boxes[place].map((n) => (n + MARGIN) * scale);
+  canvas.scrollTo(x - canvas.clientWidth / 2, y - canvas.clientHeight / 2);
+}
+
+// Marks the node, or what stands for it on that side. A pane scrolls only if that is out of sight.
+function markChosen(side, mayScroll) {
+  const { canvas, view, boxes } = panes[side], { node } = shown;
+  if (!view) return;
+  const near = node && [node, drawnFor(node), heirOf(node)].find((each) => view.places.has(each));
+  const place = view.places.get(near);
+  boxes.forEach((box, i) => {
+    box.classList.toggle("chosen", i === place && near === node);
+    box.classList.toggle("near", i === place && near !== node);
+  });
+  if (!near || !mayScroll) return;
+  const [inner, outer] = [boxes[place], canvas].map((each) => each.getBoundingClientRect());
+  if (inner.left < outer.left || inner.right > outer.right || inner.top < outer.top || inner.bottom > outer.bottom) centre(side, place);
 }
 
 function drawEdge(view, [tail, head, isData], points) {
-  const [from, to] = [view.layout.boxes[tail], view.layout.boxes[head]], half = BOX_HEIGHT / 2;
+  const [from, to] = [view.boxes[tail], view.boxes[head]], half = BOX_HEIGHT / 2;
   const d = points ? `M${points.slice(0, 2)}C${points.slice(2)}` : `M${from[0]},${from[1] + half}L${to[0]},${to[1] - half}`;
   return svg("path", { class: isData ? "edge" : "edge control", d });
 }
 
-function drawBox(side, view, [number, label], place) {
-  const picture = shown.graph[side], [x, y, width] = view.layout.boxes[place], height = BOX_HEIGHT;
-  const node = picture.nodes[number], inner = picture.views[~number];
-  const kinds = ["box", node ? "node" : "scope", place >= view.inside && "outside", node && node.name === shown.chosen && "chosen"];
-  const act = () => (node ? choose(shown.graph, node.name) : unfold(side, ~number));
-  const box = svg("g", {
-    class: kinds.filter(Boolean).join(" "), transform: `translate(${x - width / 2},${y - height / 2})`,
-    tabindex: 0, role: "button", onclick: act,
+function drawBox(side, view, place) {
+  const item = view.items[place], [x, y, width] = view.boxes[place], height = BOX_HEIGHT, [first, second] = view.lines[place];
+  const isInside = place < view.inside, isFolded = isScope(item);
+  const act = () => (isFolded ? go({ scope: item }) : isInside ? go({ node: item }, { still: side }) : choose(item));
+  const onkeydown = (event) => {
+    if (event.key !== "Enter" && event.key !== " ") return;
+    event.preventDefault();
+    act();
+  };
+  return svg("g", {
+    class: `box ${isFolded ? "scope" : "node"}${isInside ? "" : " outside"}`, transform: `translate(${x - width / 2},${y - height / 2})`,
+    tabindex: 0, role: "button", "data-key": item.key, onclick: act, onkeydown,
   },
-    svg("title", {}, node ? `${node.name}\n${node.op} ${node.types}` : inner.label),
-    svg("rect", { class: node ? fate(shown.graph, node.name) : "", width, height, rx: node ? 3 : 9 }),
-    inner && place < view.inside && drawShares(picture, inner, width),
-    svg("text", { x: width / 2, y: 15 }, text(label)),
-    svg("text", { x: width / 2, y: 29, class: "quiet" }, node ? node.op.slice(0, 34) : counted(inner.size, "node")));
-  box.addEventListener("keydown", (event) => event.key === "Enter" && act());
-  return box;
+    svg("title", {}, isFolded ? item.label : `${item[side].name}\n${item[side].op} ${item[side].types}`),
+    svg("rect", { class: item.fate ?? "", width, height, rx: isFolded ? 9 : 3 }),
+    isFolded && drawShares(nodesIn(item).filter((node) => isDrawn(node, side)), width),
+    svg("text", { x: width / 2, y: 15 }, first),
+    svg("text", { x: width / 2, y: 29, class: "quiet" }, second));
 }
 
 // A strip under a folded scope shows what became of the nodes in it.
-function drawShares(picture, view, width) {
-  const counts = { removed: 0, changed: 0, added: 0, kept: 0 }, pending = [view];
-  for (const each of pending) {
-    for (const [number] of each.items.slice(0, each.inside)) {
-      if (number < 0) pending.push(picture.views[~number]);
-      else counts[fate(shown.graph, picture.nodes[number].name)]++;
-    }
-  }
+function drawShares(nodes, width) {
   let x = 8;
-  return ["removed", "changed", "added"].map((kind) => {
-    const share = ((width - 16) * counts[kind]) / view.size;
-    return svg("rect", { class: `share ${kind}`, x: (x += share) - share, y: BOX_HEIGHT - 5, width: share, height: 3 });
+  return ["removed", "changed", "added"].map((fate) => {
+    const share = ((width - 16) * nodes.filter((node) => node.fate === fate).length) / nodes.length;
+    return svg("rect", { class: `share ${fate}`, x: (x += share) - share, y: BOX_HEIGHT - 5, width: share, height: 3 });
   });
 }
 

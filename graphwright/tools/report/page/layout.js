@@ -14,8 +14,8 @@ async function loadGraphviz() {
     return 0;
   };
   const system = new Proxy({ environ_sizes_get }, { get: (calls, name) => calls[name] ?? (() => 8) });
-  const code = await new Response(unpacked).arrayBuffer();
-  graphviz = (await WebAssembly.instantiate(code, { wasi_snapshot_preview1: system })).instance.exports;
+  const program = await new Response(unpacked).arrayBuffer();
+  graphviz = (await WebAssembly.instantiate(program, { wasi_snapshot_preview1: system })).instance.exports;
 }
 
 // Runs dot, and returns the words of each line of its "plain" format.

@@ -1,24 +1,24 @@
 document.title = `${data.title}: graphwright report`;
 fill(byId("title"), data.title);
-fill(byId("subtitle"), `A ${data.format}, optimized by graphwright in ${data.time}`);
-fill(byId("notes"),
-  data.warnings.map((warning) => html("li", { class: "warning" }, `Warning: ${warning}`)),
-  data.notes.map((note) => html("li", {}, note)));
-showFigures();
+fill(byId("subtitle"), data.subtitle);
+showHeadline();
 if (data.accuracy) showAccuracy(data.accuracy);
 showOps(OPS_AT_FIRST);
 showTimeline();
+fillMenu();
 
-document.body.append(svg("svg", { width: 0, height: 0, "aria-hidden": true }, svg("marker",
-  { id: "arrow", markerWidth: 7, markerHeight: 6, refX: 7, refY: 3, orient: "auto" },
-  svg("path", { d: "M0,0L7,3L0,6Z" }))));
-const sizes = (graph) => SIDES.map((side) => graph[side]?.nodes.length.toLocaleString("en") ?? "none").join(" → ");
-fill(byId("graphs"), graphs.map((graph, value) => html("option", { value }, `${graph.label} (${sizes(graph)})`)));
-byId("graphs").hidden = graphs.length === 1;
-byId("graphs").addEventListener("change", (event) => openGraph(graphs[event.target.value]));
-byId("search").addEventListener("input", search);
-openGraph(graphs[0]);
+byId("graphs").addEventListener("change", ({ target: { value } }) =>
+  openFunction(functions.find((each) => each.key === value) ?? { graph: graphsByKey.get(value) }));
+byId("search").addEventListener("input", ({ target }) => search(target.value, !!history.state?.isSearching));
+for (const id of ["search", "results"]) byId(id).addEventListener("keydown", stepThroughResults);
+for (const side of SIDES) {
+  byId(side).querySelector("nav").append(button("zoom out", () => zoom(side, 1 / ZOOM_STEP)), button("zoom in", () => zoom(side, ZOOM_STEP)));
+}
+addEventListener("popstate", followLocation);
+followLocation();
+if (location.hash) byId("explorer").scrollIntoView();
 loadGraphviz().catch((error) => { withoutGraphviz = `This browser cannot draw the graph: ${error.message}`; }).then(() => {
   drawPanes();
+  show({});
   byId("explorer").removeAttribute("aria-busy");
 });
