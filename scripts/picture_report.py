@@ -9,7 +9,8 @@ if __name__ == "__main__":
         browser.chromium() as running,
         browser.opened(running, Path("build/demo/report.html").absolute()) as page,
     ):
-        page.set_viewport_size({"width": 1200, "height": 1180})
-        page.fill("#search", "pw_0/norm/mul_1")
-        page.evaluate("scrollTo(0, 0)")
-        page.screenshot(path="docs/report.png")
+        page.set_viewport_size({"width": 1200, "height": 880})
+        page.fill("#search", "pw_0/conv")
+        details = page.locator("#details").bounding_box()
+        clip = {"x": 0, "y": 0, "width": 1200, "height": details["y"] + details["height"] + 12}
+        page.screenshot(path="docs/report.png", full_page=True, clip=clip)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import functools
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 from graphwright.ir import Function, Graph, Module, Node
+from graphwright.ops.families import Contraction
 from graphwright.optimizer import safety_net
 from graphwright.rewrite import RuleSet
 from graphwright.rewrite.context import Context, Workspace
@@ -112,6 +113,18 @@ class PartHistory:
                 self.graphs[graph] = history
 
 
+def _follow_layer(known: dict[Node, NodeHistory], touched: Iterable[Node]) -> NodeHistory | None:
+    """A rule that gives a layer other weights removes it and adds it again, but it is the same."""
+    layers = [node for node in touched if isinstance(node.op, Contraction)]
+    old = [n for n in layers if not n.alive and n in known and known[n].op != _GONE]
+    new = [n for n in layers if n.alive and n not in known]
+    if len(old) != 1 or len(new) != 1 or old[0].op.name != new[0].op.name:
+        return None
+    layer = known[new[0]] = known.pop(old[0])
+    layer.name = new[0].name
+    return layer
+
+
 def _until_it_fails(hook: Callable[..., None]) -> Callable[..., None]:
     """Turns a hook's failure into a warning, so that it is not blamed on the running pass."""
 
@@ -196,10 +209,12 @@ class History(Observer):
         # The log has the nodes that a rewrite took along, besides those that it was applied at.
         touched = dict.fromkeys([*nodes, *graph.log[history.position :], *lost])
         history.position = len(graph.log)
+        at = known.get(nodes[0]) if len(nodes) == 1 else None
+        if layer := _follow_layer(known, touched):
+            layer.events += (Event(self._step, rule, f"Made anew, as {layer.name},", "at", at),)
         for node in touched:
             if node.alive and node not in known:
                 known[node] = NodeHistory(node.name, "", None)
-        at = known.get(nodes[0]) if len(nodes) == 1 else None
         made = {n.op.written_name: known[n] for n in touched if n.alive and not known[n].op}
         for node in touched:
             if (each := known.get(node)) is None or each.op == _GONE:

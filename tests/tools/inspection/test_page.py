@@ -77,6 +77,12 @@ def test_search_says_what_happened_and_why_not(report):
         assert page.inner_text("#count") == "0 nodes"
 
 
+def test_a_layer_with_new_weights_is_the_same_layer(report):
+    with report(small_mobilenet.build([(8, 1)])) as page:
+        assert "pw_0/conv changed What happened Made anew" in answer(page, "pw_0 op:Conv2D")
+        assert page.inner_text("#count") == "1 node" and page.locator(".chosen").count() == 2
+
+
 def test_a_merged_node_links_to_the_one_that_stayed(report):
     with tf.Graph().as_default() as graph:
         x = v1.placeholder(tf.float32, [None], "x")

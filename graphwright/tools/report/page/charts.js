@@ -4,7 +4,7 @@ const withFlags = (words) => words.split(/(?<= )(--[a-z-]+)/).map((part, i) => (
 
 function showHeadline() {
   const tile = ([label, before, after, change]) => html("div", {}, label, html("b", {}, after),
-    quiet(before === after ? "as before" : `from ${before}${change && `, ${change.replace("-", "−")}`}`));
+    before && quiet(before === after ? "as before" : `from ${before}${change && `, ${change.replace("-", "−")}`}`));
   fill(byId("facts"), data.facts.map(tile));
   fill(byId("estimates"), data.estimates.map(tile));
   fill(byId("conditions"), data.conditions.map((line) => withFlags(`${line}. `)));
