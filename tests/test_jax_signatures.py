@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 from jax.experimental import jax2tf
 
-from graphwright import InputError, Runtime, to_jax
+from graphwright import InputError, RunError, Runtime, to_jax
 from tests.support.graphs import noise
 from tests.support.pytrees import assert_close
 
@@ -93,12 +93,19 @@ def test_a_model_from_jax2tf_runs_and_has_its_gradient(tmp_path):
         f, polymorphic_shapes=[None, "b, _"], native_serialization_platforms=["tpu", "cpu"]
     )
     spec = tf.TensorSpec([None, 3], name="x")
-    root.f = tf.function(lambda x: converted(root.w, x), [spec], autograph=False)
+
+    def serve(x):
+        root.count.assign(root.count + tf.shape(x)[0] // 9)
+        return converted(root.w, x)
+
+    root.count, root.f = tf.Variable(0, name="count"), tf.function(serve, [spec], autograph=False)
     tf.saved_model.save(root, tmp_path, root.f)
 
     function, x = to_jax(tmp_path), noise(1, 5, 3)
     with Runtime("xla").load(tmp_path) as session:
         assert_close(session.run({"x": x[:2]}, ["y"]), [f(w, x[:2])["y"]])
     assert_close(exported(function, ("n, 3", np.float32))(x), f(w, x))
+    with pytest.raises(RunError, match="would write the variable 'count'"):
+        function(noise(2, 9, 3))
     found = jax.jit(jax.grad(lambda w: function(x, weights={"w": w})["y"].sum()))(w)
     assert_close(found, jax.grad(lambda w: f(w, x)["y"].sum())(w))

@@ -93,6 +93,26 @@ class PureStep:
         results = (x if x.dtype == object else jnp.asarray(x) for x in fetched)
         return [next(results) if isinstance(x, Value) else None for x in self._fetches], changes
 
+    def unless_changed(self, old: Mapping[str, Any], new: Mapping[str, Any], results: Any) -> Any:
+        """Refuse a call that writes variables, as its caller does not take their new values.
+
+        What came from jax2tf assigns all of its state, so there only a change is an error.
+        """
+        context = self.traced.context
+        number: Operand = np.int32(0)
+        for name in sorted(new.keys() - self.counters):
+            reason = (
+                f"it would write the variable {name!r}, but a JAX function is pure. "
+                "Call its `stateful(state, ...)`, which returns the new state"
+            )
+            if not any(node.op.name == "XlaCallModule" for node in self.traced.names):
+                raise InputError(reason)
+            before = x64.Wide.of(old[name]) if isinstance(new[name], x64.Wide) else old[name]
+            a, b = (jax.tree.leaves(x)[0] for x in (before, new[name]))
+            own = context.failures.setdefault(reason, len(context.failures) + 1)
+            number = jnp.where(jnp.array_equal(a, b, equal_nan=True), number, own)
+        return failures.unless_failed(context, number, results)
+
     def _evaluate(self, is_eager: bool, own: Mapping[str, Operand], inputs: Inputs) -> StepResult:
         feeds = list(map(_in_own_type, self.feeds, inputs.feeds))
         state, constants = ({k: _like(own.get(k), x) for k, x in xs.items()} for xs in inputs[1:])

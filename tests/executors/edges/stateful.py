@@ -2,6 +2,7 @@
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.compiler.tf2xla.python import xla
 
 from graphwright.ops import random, training
 from graphwright.ops.signatures import signature
@@ -258,6 +259,11 @@ LISTS_AND_FLOW = {
     ],
     "TensorListPopBack": _pushed_and_popped,
     "TensorListSplit": _split_and_joined,
+    "XlaDynamicSlice": lambda x: xla.dynamic_update_slice(
+        x.forward_only()(4, 2),
+        xla.dynamic_slice(x(4, 2), x.given([3, -1]), [2, 1]),
+        x.given([-1, 1]),
+    ),
     "Optional": _optional,
     "Switch": _switched,
     "RefSwitch": _switched_reference,

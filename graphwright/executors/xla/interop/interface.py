@@ -67,12 +67,9 @@ class JaxFunction(abc.ABC):
         call = self._bind(args, kwargs)
         _check("weight", weights, self.weights if weights else {})
         results, changes = call.step(call.feeds, call.variables, weights, key)
-        if written := sorted(changes.keys() - call.step.counters):
-            raise InputError(
-                f"it would write the variable {written[0]!r}, but a JAX function is pure. "
-                "Call its `stateful(state, ...)`, which returns the new state"
-            )
-        return call.structured(results)
+        return call.structured(
+            call.step.unless_changed({**call.variables, **weights}, changes, results)
+        )
 
     def stateful(self, state: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         """Return the state after a call and its results, as the body of `jax.lax.scan` does."""

@@ -97,6 +97,16 @@ def _slice_box(at: Site, x: Traced, begin: Operand, size: Ints) -> Traced:
     return lax.dynamic_slice(x, list(begin), size)
 
 
+@lowers("XlaDynamicSlice")
+def _dynamic_slice(_: Site, x: Traced, begin: Traced, size: Ints) -> Traced:
+    return lax.dynamic_slice(x, list(begin), size, allow_negative_indices=False)
+
+
+@lowers("XlaDynamicUpdateSlice")
+def _dynamic_update(_: Site, x: Traced, update: Traced, begin: Traced) -> Traced:
+    return lax.dynamic_update_slice(x, update, list(begin), allow_negative_indices=False)
+
+
 def subscript(at: Site, shape: Ints, begin: Operand, end: Operand, strides: Ints) -> Any:
     """Decode a strided slice. A position may be traced, as in `x[i]`, but no bound of a span."""
     if is_stated(begin) and is_stated(end):
