@@ -98,7 +98,7 @@ def test_no_gradient_passes_through_an_assignment():
 
 
 def test_random_ops_move_on_between_calls_and_under_jit_need_a_key():
-    function = to_jax(lambda: tf.random.uniform([2]))
+    function = to_jax(lambda: tf.raw_ops.RandomUniform(shape=[2], dtype=tf.float32))
     assert function().tolist() != function().tolist()
     key = jax.random.key(0)
     assert function(key=key).tolist() == jax.jit(function)(key=key).tolist()
