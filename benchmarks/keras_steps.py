@@ -38,11 +38,11 @@ def recurrent(length=48, width=192):
     return keras.Model(tokens, layers.Dense(CLASSES)(x)), keras.optimizers.Adam(1e-3)
 
 
-def compiled(build, **sizes):
+def compiled(build, metrics=("accuracy",)):
     keras.utils.set_random_seed(0)
-    model, optimizer = build(**sizes)
+    model, optimizer = build()
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-    model.compile(optimizer, loss, metrics=["accuracy"], jit_compile=False)
+    model.compile(optimizer, loss, metrics=list(metrics), jit_compile=False)
     optimizer.build(model.trainable_variables)
     return model
 

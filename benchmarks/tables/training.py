@@ -59,7 +59,8 @@ def _mirrored(name, count):
 
     strategy = tf.distribute.MirroredStrategy([f"CPU:{i}" for i in range(count)])
     with strategy.scope():
-        model = keras_steps.compiled(getattr(keras_steps, name))
+        # It cannot make a metric's variables in its first step, so it is spared the metric.
+        model = keras_steps.compiled(getattr(keras_steps, name), metrics=())
 
     @tf.function
     def step(x, y):

@@ -155,6 +155,7 @@ class _Unroller:
         elif bodies := self._bodies(node):
             copies = [self._function(body, [number]) for body in bodies]
             op = with_bodies(self._workspace, op, copies, [x.type for x in node.outputs])
+            operands = [self._on_device(value, number) for value in operands]
         elif isinstance(op, Sample) and (op.seed or op.seed2):
             seed = (op.seed2 + number * 0x9E3779B1) % 2**62 if number else op.seed2
             op = self._ops.get(op.name, {**op.attrs, "seed2": seed})
@@ -169,6 +170,16 @@ class _Unroller:
         copy = self._context.graph.add(name, op, operands, controls, device)
         copy.role = node.role
         return copy
+
+    def _on_device(self, value: Value, number: int) -> Value:
+        """TensorFlow keeps a loop's variable where it came from, and sends it in each iteration."""
+        device = device_of(self._workspace, number)
+        if value.is_handle or (value.node.device == device and not value.node.op.blocks):
+            return value
+        op, name = self._ops.identity((value.dtype,)), f"replica_{number}/{value.node.name}/local"
+        local = self._context.graph.add(self._free(name), op, [value], device=device)
+        local.role, local.outputs[0].type = Role.PINNED, value.type
+        return local.outputs[0]
 
     def _bodies(self, node: Node) -> list[Function]:
         """List a node's functions, if they are programs of one replica."""
@@ -194,7 +205,8 @@ class _Unroller:
         selector = [] if is_loop else node.inputs[:1]
         operands = [self._values[value][0] for value in selector]
         for value, argument in zip(node.inputs[len(selector) :], bodies[0].arguments, strict=True):
-            operands += self._values[value][: self._width(argument)]
+            each, is_inside = self._values[value], argument in self._program.inside
+            operands += map(self._on_device, each, self._numbers) if is_inside else each[:1]
         widths = list(map(self._width, bodies[-1].results))
         types = [
             x.type for x, width in zip(node.outputs, widths, strict=True) for _ in range(width)

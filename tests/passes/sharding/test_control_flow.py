@@ -3,9 +3,9 @@
 import pytest
 import tensorflow as tf
 
-from tests.support.graphs import noise
+from tests.support.graphs import noise, v1
 from tests.support.networks import built
-from tests.support.replicas import RUNNERS, agrees, batch, lowered, skipped, steps
+from tests.support.replicas import RUNNERS, agrees, batch, lowered, skipped, steps, stock_session
 
 
 def repeat(count, step, x, **options):
@@ -88,6 +88,16 @@ def test_replicas_that_exchange_in_a_loop_share_it_and_so_its_predicate():
 
     assert loops(recurrent) == ([f"/device:CPU:{i}" for i in range(4)], 0)
     assert loops(centered) == ([""], 3)
+
+
+def test_a_replicas_loop_sends_nothing_to_another_device():
+    network = built(with_gradients, recurrent)
+    metadata, options = v1.RunMetadata(), v1.RunOptions(output_partition_graphs=True)
+    with stock_session(lowered(network, 2).graph_def) as session:
+        session.run(network.fetches, network.feeds, options, metadata)
+    for graph in metadata.partition_graphs:
+        frames = {node.attr["frame_name"].s for node in graph.node if node.op == "Enter"}
+        assert len(frames) == 2  # Its own loop, and that one's gradient.
 
 
 def test_replicas_draw_different_numbers_in_a_loop():
