@@ -77,6 +77,7 @@ class PartHistory:
     """The history of one MetaGraphDef."""
 
     module: Module
+    main: Graph
     graphs: dict[Graph, GraphHistory] = field(default_factory=dict)
     inlined: dict[Origin, str] = field(default_factory=dict)
     """The function of the original whose nodes took the place of each call."""
@@ -97,20 +98,24 @@ class PartHistory:
         return self.graphs[graph]
 
     def adopt(self, module: Module) -> None:
-        """Go on with a new reading of the module, in which all names have stayed."""
-        functions = self.module.functions
-        old = {k: self.of(x, functions.get(k)) for k, x in reading.named_graphs(self.module)}
-        self.module, self.graphs = module, {}
+        """Go on with a new reading of the module, or a new main graph, whose names have stayed."""
+        functions, main = self.module.functions.values(), self.main
+        old = {f.name: self.of(f.body, f) for f in functions if f.body} | {"": self.graphs[main]}
+        self.module, self.main = module, module.main
         for name, graph in reading.named_graphs(module):
-            if history := old.get(name):
-                # A node that the new reading lacks stays, so that its removal will be seen.
-                history.nodes = {
-                    (node.alive and graph.nodes.get(node.name)) or node: each
-                    for node, each in history.nodes.items()
-                }
+            if graph not in self.graphs and (history := old.get(name)):
+                # A node that the new graph lacks stays, so that its removal will be seen.
+                pairs = history.nodes.items()
+                history.nodes = {_namesake(node, graph) or node: each for node, each in pairs}
                 history.source = module.functions[name].source if name else None
                 history.position, history.context = len(graph.log), None
                 self.graphs[graph] = history
+
+
+def _namesake(node: Node, graph: Graph) -> Node | None:
+    """Of a node's replicas, the first stands for it."""
+    names = (node.name, f"replica_0/{node.name}") if node.alive else ()
+    return next(filter(None, map(graph.nodes.get, names)), None)
 
 
 def _follow_layer(known: dict[Node, NodeHistory], touched: Iterable[Node]) -> NodeHistory | None:
@@ -155,7 +160,7 @@ class History(Observer):
 
     @_until_it_fails
     def graph_read(self, module: Module) -> None:
-        self._part = PartHistory(module)
+        self._part = PartHistory(module, module.main)
         for function, graph in reading.named_graphs(module):
             nodes = {
                 node: NodeHistory(name, node.op.written_name, ((function, name),))
@@ -184,7 +189,8 @@ class History(Observer):
     def inlined(
         self, context: Context, call: Node, callee: Function, copies: Mapping[Node, Node]
     ) -> None:
-        nodes, body = self._part.graphs[context.graph].nodes, self._part.of(callee.graph, callee)
+        nodes = self._part.of(context.graph, context.function).nodes
+        body = self._part.of(callee.graph, callee)
         site = nodes.setdefault(call, NodeHistory(call.name, call.op.written_name, None))
         if site.origin and body.function:
             self._part.inlined[site.origin] = body.function
@@ -198,16 +204,16 @@ class History(Observer):
 
     @_until_it_fails
     def rewritten(self, context: Context, rule: str, nodes: Sequence[Node]) -> None:
-        graph, lost = context.graph, dict[Node, None]()
-        if context.workspace.module is not self._part.module:  # A custom pass has made it.
-            self._part.adopt(context.workspace.module)
-            known = self._part.graphs[graph].nodes
-            lost = {n: None for n in known if n.alive and graph.nodes.get(n.name) is not n}
+        graph, module = context.graph, context.workspace.module
+        replaced: list[Node] = []
+        if module.main is not self._part.main:  # By a custom pass, or by lowering.
+            self._part.adopt(module)
+            replaced = [*self._part.graphs[graph].nodes, *graph.nodes.values()]
             self._part.graphs[graph].context = context
-        history = self._part.graphs[graph]
+        history = self._part.of(graph, context.function)
         known, roots = history.nodes, set(nodes)
         # The log has the nodes that a rewrite took along, besides those that it was applied at.
-        touched = dict.fromkeys([*nodes, *graph.log[history.position :], *lost])
+        touched = dict.fromkeys([*nodes, *graph.log[history.position :], *replaced])
         history.position = len(graph.log)
         at = known.get(nodes[0]) if len(nodes) == 1 else None
         if layer := _follow_layer(known, touched):
@@ -220,7 +226,7 @@ class History(Observer):
             if (each := known.get(node)) is None or each.op == _GONE:
                 continue
             op, relation, other = node.op.written_name, "at", None if node in roots else at
-            if not node.alive or node in lost:
+            if not node.alive or (replaced and graph.nodes.get(node.name) is not node):
                 what, op = "Removed", _GONE
                 if (heir := self._successors.pop(node, None)) in known:
                     other, relation = known[heir], "in favour of"

@@ -180,6 +180,14 @@ def test_functions_are_found_and_marked_as_run_or_not(report, tmp_path):
         assert details(page).startswith("while ") and page.input_value("#graphs") == "main graph"
 
 
+def test_the_first_replica_is_drawn_beside_the_original(report):
+    config = {"auto_parallel": {"enable": True, "num_replicas": 2}}
+    with report(layers(), config, fetches=["y"]) as page:
+        assert "to replica_0/body/plain/relu by lower_to_replicas" in answer(page, "plain/relu")
+        assert page.locator(".chosen").count() == 2
+        assert "Made, as Relu, by lower_to_replicas" in answer(page, "replica_1/body/plain/relu")
+
+
 @graphwright.register_pass("drop_the_gap")
 class DropTheGap(graphwright.CustomPass):
     def optimize(self, graph, context):
