@@ -155,6 +155,14 @@ class Masked(Op):
             old, new = old + (part is not None), new + (type(part) is not _Point)
         return found
 
+    def band(self, shape: Shape | None, *bounds: TensorType) -> tuple[int, range] | None:
+        """Give the axis and the positions, if it takes a run of one axis and all of the rest."""
+        cuts = self._cuts(shape, *bounds) or ()
+        if not all(type(part) is _Span for part, _ in cuts):
+            return None
+        cut = [(i, part.positions(n)) for i, (part, n) in enumerate(cuts) if not part.is_whole(n)]
+        return cut[0] if len(cut) == 1 and cut[0][1] and cut[0][1].step == 1 else None
+
     def index(self, begin: Shape, end: Shape, strides: Shape) -> tuple[Any, ...]:
         """Make the NumPy index: a slice, an int, None or Ellipsis for each entry."""
         parts = self._subscript(begin, end, strides)

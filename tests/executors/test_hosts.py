@@ -7,9 +7,12 @@ import socket
 import subprocess
 import sys
 
+import keras
 import numpy as np
 import pytest
 
+import graphwright
+from benchmarks import keras_steps
 from tests.support import shell
 from tests.support.networks import assert_near, built
 from tests.support.replicas import convolutional_step, lowered, steps
@@ -53,19 +56,19 @@ def job(tmp_path_factory):
     return folder, steps("stock", network.graph_def, network, 3)
 
 
-def losses(text):
-    return [np.float32(line.split()[-1]) for line in text.splitlines() if line.startswith("out0")]
+def losses(text, name="out0"):
+    return [np.float32(line.split()[-1]) for line in text.splitlines() if line.startswith(name)]
 
 
 @contextlib.contextmanager
-def two_processes(folder, count):
+def two_processes(folder, count, run=RUN):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     flags = f"--executor xla --coordinator {address} --num-processes 2 --steps {count}".split()
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "cwd": folder}
     started = [
-        subprocess.Popen([sys.executable, *RUN, *flags, "--process-id", i], **pipes) for i in "01"
+        subprocess.Popen([sys.executable, *run, *flags, "--process-id", i], **pipes) for i in "01"
     ]
     try:
         yield started
@@ -82,6 +85,25 @@ def test_two_processes_train_to_the_same_losses(job):
             out, err = process.communicate(timeout=240)
             assert process.returncode == 0, err
             assert_near(losses(out), want, 1e-3)
+
+
+def test_a_keras_step_trains_across_two_processes(tmp_path):
+    def build():
+        stack = [keras.layers.SimpleRNN(4, dropout=0.25), keras.layers.BatchNormalization()]
+        model = keras.Sequential([keras.Input((3, 2)), *stack, keras.layers.Dense(10)])
+        return model, keras.optimizers.SGD(0.1)
+
+    model = keras_steps.compiled(build, metrics=())
+    keras_steps.save(model, tmp_path / "one")
+    config = {"auto_parallel": {"enable": True, "num_replicas": 2}}
+    graphwright.optimize(tmp_path / "one", config).save(tmp_path / "two")
+    np.savez(tmp_path / "feeds.npz", **(feeds := keras_steps.batch(keras_steps.specs(model)[0], 7)))
+    want = [model.train_step((feeds["x"], feeds["y"]))["loss"].numpy() for _ in range(3)]
+    with two_processes(tmp_path, 3, [*RUN[:3], "two", *RUN[4:6]]) as processes:
+        for process in processes:
+            out, err = process.communicate(timeout=240)
+            assert process.returncode == 0, err
+            assert_near(losses(out, "loss"), want, 1e-3)
 
 
 @pytest.mark.parametrize("victim", [0, 1])

@@ -20,6 +20,7 @@ from graphwright.passes.arithmetic import (
     real_numbers,
     rows,
     siblings,
+    slice_gradients,
     stacks,
     sums,
 )
@@ -28,6 +29,7 @@ from graphwright.rewrite import Context, Feature, RuleSet, apply_rules
 RULES = RuleSet(
     *(affine, elementwise, casts, layout, stacks, parts, contractions, sums, real_numbers),
     *(matrices, forward, convolutions, normalization, cpu_forms, broadcasts, horizontal),
+    slice_gradients,
 )
 ACTIVATION_RULES = RuleSet(activations)
 """These look at the next layer's bias, so they come after it has one."""

@@ -11,6 +11,8 @@ from graphwright.formats import replicas
 from graphwright.ir import Extras, Function, Graph, Node, Role, ShapeAttr, TensorType, Value, dtypes
 from graphwright.ir.graph import is_back_edge
 from graphwright.ops.control_flow import While
+from graphwright.ops.convolution import FilterGradient
+from graphwright.ops.normalization import FusedBatchNormGrad
 from graphwright.ops.sources import FunctionArgument, FunctionBoundary
 from graphwright.ops.state import Assign, Variable
 from graphwright.passes.functions import copying
@@ -163,7 +165,7 @@ class _Writer:
             copy = b.add(INSIDE + node.name, node.op, operands)
             is_cut = any(isinstance(sharding, Sharded) for sharding in strategy.takes)
             results = copy.outputs
-            if is_cut and node.op.is_backward and PARTIAL_SUM in strategy.gives:
+            if is_cut and isinstance(node.op, FilterGradient | FusedBatchNormGrad):
                 results = self._zero_if_empty(b, strategy, operands, results)
             self._note(node, results, [copy])
         else:

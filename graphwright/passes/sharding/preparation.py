@@ -9,14 +9,23 @@ from graphwright.analysis.effects import mark_taints
 from graphwright.analysis.variables import infer_with_variables
 from graphwright.ir import Node, Role, Symbolic, TensorType, Value
 from graphwright.passes import common_subgraphs, constant_folding, dependencies, pruning, shapes
-from graphwright.passes.sharding import broadcasts, loop_variables, optionals, refinement
+from graphwright.passes.arithmetic import slice_gradients
+from graphwright.passes.sharding import (
+    broadcasts,
+    element_shapes,
+    loop_variables,
+    optionals,
+    refinement,
+)
 from graphwright.passes.sharding.batches import Axis, Batches, dim_of, factors
 from graphwright.passes.sharding.nest import Nest
 from graphwright.passes.sharding.shardings import Sharded
 from graphwright.passes.sharding.ties import Ties
-from graphwright.rewrite import Context, apply_rules
+from graphwright.rewrite import Context, RuleSet, apply_rules
 from graphwright.support.errors import InputError
 
+_RULES = RuleSet(shapes, slice_gradients)
+"""In the gradient of a loop, these fire only with the types of its lists' elements."""
 _ROUNDS = 2
 """What the first folds in one loop, such as a length, the second can use in another."""
 
@@ -82,7 +91,8 @@ def _fold(context: Context) -> None:
     mark_taints(graph, context.workspace.effects, function.arguments if function else ())
     graph.touch(graph.nodes.values())
     pruning.remove_identities(context, "autoparallel")
-    apply_rules(context, shapes.RULES)
+    element_shapes.drop_needless(context)
+    apply_rules(context, _RULES)
     constant_folding.run(context)
     common_subgraphs.run(context)
     dependencies.run(context)
