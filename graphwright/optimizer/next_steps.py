@@ -15,11 +15,11 @@ from graphwright.config.options import Options
 from graphwright.config.target import Target
 from graphwright.formats import graph_def, references, startup
 from graphwright.formats.model import Kind
-from graphwright.ir import Node, Op, Role, Taint, TensorType, dtypes
+from graphwright.ir import Node, Op, Role, Taint, Tensor, TensorType, dtypes
 from graphwright.ir.sizes import nbytes
 from graphwright.ops import OpTable
 from graphwright.ops.control_flow import Functional, Routing
-from graphwright.ops.families import Contraction
+from graphwright.ops.families import Contraction, Layer
 from graphwright.ops.fused import FusedProduct
 from graphwright.ops.lists import TensorListOp
 from graphwright.ops.portability import Requirement, requirement
@@ -163,18 +163,15 @@ class Adviser:
             return None
         if self._variables:  # Samples cannot tell the ranges of a model that has state.
             return None
-        from graphwright.passes.quantization import layers
-
-        weights = {layer.weights for layer in layers.find(self._workspace.module.main)[0]}
-        fused = (n for n in self._needed if isinstance(n.op, FusedProduct))
-        weights |= {x for n in fused if (x := constant(n.inputs[1])) and not n.taints & Taint.FLOW}
+        layers = (n for n in self._needed if _is_float_layer(n, self._workspace.target))
+        weights = {x for node in layers if (x := _weights_for_int8(node))}
         loops = (n for n in self._needed if isinstance(n.op, Functional | Routing))
         in_loops = {x for node in loops for x in map(constant, node.inputs) if x}
         size, staying = (sum(x.stored_bytes for x in each) for each in (weights, in_loops))
         if size < max(_FEWEST_WEIGHT_BYTES, staying):
             return None
         kernels = "" if options.is_for_onnx or options.onednn else "--target cpu --onednn "
-        gain = f"computes with {scaled(size, 'B')} of weights in 8 bits, within an error budget"
+        gain = f"takes up to {scaled(size, 'B')} of weights to 8 bits, as an error budget allows"
         return NextStep(f"{kernels}--quantize int8 --calibration SAMPLES.npz", gain)
 
     def _half(self) -> NextStep | None:
@@ -221,9 +218,18 @@ def is_surely_in_onnx(op: Op) -> bool:
     return is_plain and is_known and requirement(op.name) is not Requirement.PEERS
 
 
+def _weights_for_int8(layer: Node) -> Tensor | None:
+    """The pass also tests the weights' values, which would take a reading of them all."""
+    op, weights = layer.op, constant(layer.inputs[1])
+    is_plain = isinstance(op, Layer | FusedProduct) and not op.is_channels_first
+    is_outside_loops = not layer.taints & Taint.FLOW
+    return weights if weights and is_plain and is_outside_loops and len(weights.shape) < 5 else None
+
+
 def _is_float_layer(node: Node, target: Target) -> bool:
     is_free = not node.role & Role.OPAQUE and target.includes(kind_of(node.device))
-    return isinstance(node.op, Contraction) and node.op.attr("T") is dtypes.FLOAT32 and is_free
+    is_layer = isinstance(node.op, Contraction) and len(node.inputs) > 1
+    return is_layer and node.op.attr("T") is dtypes.FLOAT32 and is_free
 
 
 class _UntilDeviceRule(Observer):

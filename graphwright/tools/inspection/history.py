@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 from graphwright.ir import Function, Graph, Module, Node
-from graphwright.ops.families import Contraction
 from graphwright.optimizer import safety_net
 from graphwright.rewrite import RuleSet
 from graphwright.rewrite.context import Context, Workspace
@@ -118,16 +117,19 @@ def _namesake(node: Node, graph: Graph) -> Node | None:
     return next(filter(None, map(graph.nodes.get, names)), None)
 
 
-def _follow_layer(known: dict[Node, NodeHistory], touched: Iterable[Node]) -> NodeHistory | None:
-    """A rule that gives a layer other weights removes it and adds it again, but it is the same."""
-    layers = [node for node in touched if isinstance(node.op, Contraction)]
-    old = [n for n in layers if not n.alive and n in known and known[n].op != _GONE]
-    new = [n for n in layers if n.alive and n not in known]
-    if len(old) != 1 or len(new) != 1 or old[0].op.name != new[0].op.name:
-        return None
-    layer = known[new[0]] = known.pop(old[0])
-    layer.name = new[0].name
-    return layer
+def _rebuilt(known: dict[Node, NodeHistory], touched: Iterable[Node]) -> list[tuple[Node, Node]]:
+    """Pair the one layer, pool or softmax of a kind that a rule removed with the one that it added.
+
+    A rule changes weights in that way. Arithmetic and reshapes are too common to be told by kind.
+    """
+    kinds: dict[str, tuple[list[Node], list[Node]]] = {}
+    for node in touched:
+        op, each = node.op, known.get(node)
+        is_old, is_new = not node.alive and each and each.op != _GONE, node.alive and not each
+        is_common = op.elementwise or op.moves_data or op.reads_only_shape or not node.inputs
+        if (is_old or is_new) and not is_common:
+            kinds.setdefault(op.name, ([], []))[is_new].append(node)
+    return [(old[0], new[0]) for old, new in kinds.values() if len(old) == len(new) == 1]
 
 
 def _until_it_fails(hook: Callable[..., None]) -> Callable[..., None]:
@@ -216,8 +218,10 @@ class History(Observer):
         touched = dict.fromkeys([*nodes, *graph.log[history.position :], *replaced])
         history.position = len(graph.log)
         at = known.get(nodes[0]) if len(nodes) == 1 else None
-        if layer := _follow_layer(known, touched):
-            layer.events += (Event(self._step, rule, f"Made anew, as {layer.name},", "at", at),)
+        for old, new in _rebuilt(known, touched):
+            same = known[new] = known.pop(old)
+            same.name = new.name
+            same.events += (Event(self._step, rule, "Made anew", "at", at),)
         for node in touched:
             if node.alive and node not in known:
                 known[node] = NodeHistory(node.name, "", None)

@@ -142,6 +142,7 @@ def test_the_keyboard(page):
         return page.evaluate("document.activeElement.id || document.activeElement.textContent")
 
     page.fill("#search", "op:softmax")
+    assert 0 < page.locator("#after .chosen").bounding_box()["y"] < 900 - 38
     for key, name in ("ArrowDown", "attention1"), ("ArrowUp", "attention0"):
         page.keyboard.press(key)
         assert name in page.inner_text("#results [aria-selected=true]")

@@ -129,6 +129,16 @@ def test_each_flag_that_a_note_names_changes_the_output(model, tmp_path):
         assert graph_bytes(tmp_path / "a") != graph_bytes(tmp_path / "b")
 
 
+def test_trusting_shapes_is_advised_where_it_changes_the_output(tmp_path):
+    with tf.Graph().as_default() as graph:
+        x = v1.placeholder(tf.float32, [2, 4], "x")
+        tf.tanh(tf.reshape(tf.sin(x), [2, 4]), "y")
+    (source := tmp_path / "in.pb").write_bytes(graph.as_graph_def().SerializeToString())
+    assert "--trust-shapes would" in optimized(source, tmp_path / "a.pb")
+    assert "--trust-shapes" not in optimized(source, tmp_path / "b.pb", "--trust-shapes")
+    assert graph_bytes(tmp_path / "a.pb") != graph_bytes(tmp_path / "b.pb")
+
+
 def test_a_checkpoint_is_asked_for_and_counted(tmp_path):
     def build():
         tf.matmul(v1.placeholder(tf.float32, [None, 4]), v1.Variable(noise(0, 4, 4)), name="y")

@@ -11,9 +11,9 @@ const section = (title, lines) => lines.some(Boolean) &&
 
 // Of the scopes that two nodes share, only the innermost is named.
 function nameNear(node, other) {
-  const parts = node.name.split("/"), others = other?.graph === node.graph ? other.name.split("/") : [];
+  const parts = shortName(node).split("/"), others = other?.graph === node.graph ? shortName(other).split("/") : [];
   const shared = parts.findIndex((part, i) => i === parts.length - 1 || part !== others[i]);
-  return shared > 3 ? `…/${parts.slice(shared - 1).join("/")}` : shortName(node);
+  return shared > 3 ? `…/${parts.slice(shared - 1).join("/").replace(/^…\//, "")}` : shortName(node);
 }
 
 // The node of the result that a removed one went into, through any others that went too.

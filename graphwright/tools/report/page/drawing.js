@@ -38,8 +38,9 @@ function whyEmpty(graph, scope, side) {
 
 function laidOut(scope, side) {
   const view = viewOf(scope, side), cut = (words) => (words.length > LONGEST_LABEL ? `…${words.slice(1 - LONGEST_LABEL)}` : words);
+  const short = (name) => withoutCalls(shown.graph, name);
   view.lines = view.items.map((item) => [
-    labelOf(item, scope.prefix, item[side].name), isScope(item) ? counted(item[side], "node") : item[side].op].map(cut));
+    labelOf(item, short(scope.prefix), short(item[side].name ?? "")), isScope(item) ? counted(item[side], "node") : item[side].op].map(cut));
   const widths = view.lines.map((lines) => 7 * Math.max(...lines.map((line) => line.length)) + 16);
   return { ...view, ...layOut(widths, view.edges) };
 }

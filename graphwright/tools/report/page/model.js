@@ -80,10 +80,11 @@ function calleesOf(node, side) {
 }
 
 // The calls that lead to a node are left out of its name, as theirs say nothing.
-function shortName(node) {
-  const calls = node.graph.calls ??= new Set(node.graph.nodes.filter((x) => x.before?.opens || x.after?.opens).map((x) => x.name));
-  if (!calls.size) return node.name;
-  return node.short ??= node.name.split("/").map((part, i, parts) =>
+function withoutCalls(graph, name) {
+  const calls = graph.calls ??= new Set(graph.nodes.filter((x) => x.before?.opens || x.after?.opens).map((x) => x.name));
+  return !calls.size ? name : name.split("/").map((part, i, parts) =>
     (i < parts.length - 1 && calls.has(parts.slice(0, i + 1).join("/")) ? "…" : part)).join("/").replace(/(…\/)+/g, "…/");
 }
+
+const shortName = (node) => (node.short ??= withoutCalls(node.graph, node.name));
 

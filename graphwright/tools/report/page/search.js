@@ -68,6 +68,7 @@ function search(query, replace) {
   shown.query = query;
   showResults();
   go(results.length ? placeOf(results[0]) : { node: null }, { replace, isSearching: true });
+  if (byId("before").getBoundingClientRect().bottom > innerHeight) byId("explorer").scrollIntoView();
 }
 
 function stepThroughResults(event) {
