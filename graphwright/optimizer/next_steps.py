@@ -21,10 +21,9 @@ from graphwright.ops import OpTable
 from graphwright.ops.control_flow import Functional, Routing
 from graphwright.ops.families import Contraction, Layer
 from graphwright.ops.fused import FusedProduct
-from graphwright.ops.lists import TensorListOp
-from graphwright.ops.portability import Requirement, requirement
-from graphwright.ops.sources import Const, FunctionBoundary, NoOp, Placeholder
-from graphwright.ops.state import Variable, VariableAccess
+from graphwright.ops.sources import Const, FunctionBoundary, Placeholder
+from graphwright.ops.state import Variable
+from graphwright.ops.tables import onnx
 from graphwright.ops.tables.kernels import TENSOR_CORES_SINCE, kind_of
 from graphwright.optimizer import costing, function_order, preparation
 from graphwright.optimizer.interface import Interface
@@ -41,7 +40,6 @@ _MOST_STEPS = 2
 _FEWEST_WEIGHT_BYTES = 2**20
 """In a smaller model, the conversions to and from fewer bits take what they save."""
 _FLOAT16, _BFLOAT16 = "auto_mixed_precision", "auto_mixed_precision_onednn_bfloat16"
-_ONNX_FAMILIES = Routing, Placeholder, Variable, VariableAccess, TensorListOp
 _ONNX_TYPES = {
     *(dtypes.FLOAT32, dtypes.FLOAT16, dtypes.COMPLEX64, dtypes.RESOURCE, dtypes.VARIANT),
     *(dtypes.BOOL, dtypes.UINT8, dtypes.INT32, dtypes.INT64),
@@ -139,7 +137,7 @@ class Adviser:
         if options.onednn or not any(isinstance(op, Contraction) for op in ops):
             return None
         inputs = (n.op.attr("shape") for n in self._needed if isinstance(n.op, Placeholder))
-        if not all(map(is_surely_in_onnx, ops)) or not all(shape.dims for shape in inputs):
+        if not all(map(_is_surely_in_onnx, ops)) or not all(shape.dims for shape in inputs):
             return None
         if self._variables and not (self._kind is Kind.SAVED_MODEL and self._signatures):
             return None
@@ -208,14 +206,13 @@ def only_read(workspace: Workspace, needed: set[Node]) -> list[Node]:
     return [node for node in variables if not tracker.follow(node.outputs[0], needed).escape]
 
 
-def is_surely_in_onnx(op: Op) -> bool:
-    """Whether ONNX can hold an op. Loading the back end to ask would double a small run."""
-    if isinstance(op, Const | FunctionBoundary | Functional | NoOp) or op.name == "Assert":
+def _is_surely_in_onnx(op: Op) -> bool:
+    """Most refusals of an op that has a form are for strings, float64 or a seed."""
+    if isinstance(op, Const | FunctionBoundary | Functional) or op.name == "Assert":
         return True
     types = {dtype.base for dtype in (*op.input_dtypes, *op.output_dtypes)}
-    is_plain = op.signature is not None and not op.is_random and types <= _ONNX_TYPES
-    is_known = op.can_run or isinstance(op, _ONNX_FAMILIES)
-    return is_plain and is_known and requirement(op.name) is not Requirement.PEERS
+    has_form = op.name in onnx.lowered() or isinstance(op, Routing | Placeholder)
+    return has_form and not op.is_random and types <= _ONNX_TYPES
 
 
 def _weights_for_int8(layer: Node) -> Tensor | None:
