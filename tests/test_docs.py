@@ -25,6 +25,11 @@ def first_cells(page):
     return re.findall(r"^\| `([\w-]+)[^|]*\|", (ROOT / "docs" / page).read_text(), re.MULTILINE)
 
 
+def test_the_readme_leads_to_every_page():
+    linked = set(re.findall(r"\]\(docs/(\w+\.md)", PAGES[0].read_text()))
+    assert linked == {page.name for page in PAGES[1:]}
+
+
 def test_each_field_of_rewriter_config_has_one_row():
     fields = RewriterConfig.DESCRIPTOR.fields_by_name
     assert len(fields) == 37
@@ -39,10 +44,15 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings]
 
 
-@pytest.mark.parametrize("page", ["running.md", "jax.md", "tpu.md", "looking.md", "onnx.md"])
+CHECKS = {"parallel.md": "assert model.optimizer.iterations.numpy() == 3"}
+
+
+@pytest.mark.parametrize("page", ["running.md", "jax.md", "parallel.md", "looking.md", "onnx.md"])
 def test_the_python_example_runs(page, tmp_path):
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
-    for arguments in ([ROOT / "examples/demo.py", "build/demo"], ["-c", code]):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+    (tmp_path / "example.py").write_text("\n".join([*blocks, CHECKS.get(page, "")]))
+    assert blocks
+    for arguments in ([ROOT / "examples/demo.py", "build/demo"], ["example.py"]):
         done = subprocess.run([sys.executable, *arguments], cwd=tmp_path, capture_output=True)
         assert done.returncode == 0, done.stderr.decode()
 
@@ -66,7 +76,7 @@ def training_graph():
     "page",
     [
         "README.md",
-        *(f"docs/{x}.md" for x in ("freezing", "surgery", "looking", "onnx", "precision")),
+        *(f"docs/{x}.md" for x in ("serving", "surgery", "looking", "onnx", "precision")),
     ],
 )
 def test_the_commands_run(page, tmp_path, monkeypatch):
@@ -82,7 +92,8 @@ def test_the_commands_run(page, tmp_path, monkeypatch):
     Path("train.pb").write_bytes(graph.as_graph_def().SerializeToString())
     np.savez("samples.npz", x=noise(1, 32, 4))
     assert commands_of(page)
-    for arguments in commands_of(page):
+    # Tuning takes minutes, and has tests of its own.
+    for arguments in (each for each in commands_of(page) if each[0] not in ("tune", "batch")):
         finished = shell.graphwright(*arguments)
         assert (finished.status, finished.err) == (arguments[0] == "diff", ""), arguments
 

@@ -107,7 +107,8 @@ class Options:
         "The declared shapes of placeholders always hold.")
 
     freeze: bool = _surgery(11, "freeze", OnOff(),
-        "[Fix the values of the variables](freezing.md), and drop all that only training needs.")
+        "[Fix the values of the variables](serving.md#freezing), and drop all that only training "
+        "needs.")
     signatures: tuple[str, ...] = _surgery(12, "signature", NameList("KEY"),
         "A signature to keep. With an object graph, it needs `--freeze`. Default: all.")
     tags: tuple[str, ...] = _surgery(13, "tags", NameList("A,B"),
@@ -121,11 +122,11 @@ class Options:
     devices: Mapping[str, str] = _surgery(17, "replace_device", Pairs("OLD=NEW"),
         "[Move the nodes](surgery.md#devices) of one device to another. `*` stands for all nodes.")
     constant_budget: int = _surgery(26, "constant_budget", ByteSize("4MiB"),
-        "How much of a frozen SavedModel's large weights [stay constants](freezing.md#weights). "
+        "How much of a frozen SavedModel's large weights [stay constants](serving.md#weights). "
         "The others go to its checkpoint.")
     store_weights: str = _surgery(18, "store_weights",
         OneOf("form of weights", "unchanged", "float16", "int8"),
-        "[Round the weights](surgery.md#smaller-weights) for a smaller file. "
+        "[Round the weights](precision.md#smaller-weights) for a smaller file. "
         "The graph still computes in float32.")
 
     exact: bool = _rules(7, "exact", OnOff(),
@@ -138,16 +139,16 @@ class Options:
         "Nobody will take gradients of the result, so StopGradient and custom gradients may go.")
 
     target: str = _device(6, "target", OneOf("target", "portable", "cpu", "gpu", "tpu", "onnx"),
-        "Where the result will run. It decides the [layout](layout.md) and kernels of unplaced "
-        "nodes. `cpu` and `gpu` get [fused](passes.md#remap) and [block](passes.md#loop) kernels, "
-        "which only TensorFlow runs. An `.onnx` output implies [ONNX](onnx.md).")
+        "Where the result will run. It decides the [layout](passes.md#layout) and kernels of "
+        "unplaced nodes. `cpu` and `gpu` get [fused](passes.md#remap) and [block](passes.md#loop) "
+        "kernels, which only TensorFlow runs. An `.onnx` output implies [ONNX](onnx.md).")
     opset: int = _device(27, "opset", Number(21, OPSETS),
         f"The version of ONNX's operators, {OPSETS[0]} to {OPSETS[-1]}.")
     hardware: Hardware | None = _device(20, "hardware", HardwareSpec(),
-        "A [description of the device](memory.md#hardware), or one of "
+        "A [description of the device](usage.md#hardware), or one of "
         f"{', '.join(hardware_presets.PRESETS)}.")
     memory_limit: int | None = _device(21, "memory_limit", ByteSize(),
-        "The peak that the [memory pass](memory.md#the-memory-pass) aims for.")
+        "The peak that the [memory pass](passes.md#memory) aims for.")
     onednn: bool = _device(24, "onednn", OnOff(),
         "With `--target cpu`, also use the [fused kernels](passes.md#remap) that fail unless "
         "`TF_ENABLE_ONEDNN_OPTS` is 1.")
@@ -174,7 +175,7 @@ class Options:
         "[Shard a tensor](parallel.md#sharding-by-annotation) across the replicas. "
         "The name may hold `*`.")
     shard_optimizer: bool = _parallel(31, "shard_optimizer", OnOff(),
-        "Shard the trained variables, their optimizer's state and their updates.")
+        "Shard the optimizer's state and its updates. The weights stay mirrored.")
     bucket_size: int = _parallel(32, "bucket_size", ByteSize("16MiB"),
         "The size up to which [all-reduces are fused](parallel.md#buckets).")
     # fmt: on

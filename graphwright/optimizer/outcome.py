@@ -32,7 +32,7 @@ class PassReport:
 
 @dataclass
 class Cost:
-    """Estimates for one run that computes all fetches. docs/memory.md says how they are made."""
+    """Estimates for one run that computes all fetches. docs/usage.md says how they are made."""
 
     device: str
     flops: int = 0

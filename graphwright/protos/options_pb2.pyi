@@ -102,7 +102,7 @@ class Options(google.protobuf.message.Message):
     to_float32: builtins.bool
     """Turn float16 and bfloat16 into float32."""
     shard_optimizer: builtins.bool
-    """Shard the trained variables, their optimizer's state and their updates."""
+    """Shard the optimizer's state and its updates. The weights stay mirrored."""
     bucket_size: builtins.int
     """The size up to which all-reduces are fused. Default: 16MiB.
     End of the generated part.

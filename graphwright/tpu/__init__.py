@@ -1,4 +1,4 @@
-"""The `tf.tpu` API, for graphs. Each function gives a new graph: see docs/tpu.md."""
+"""The `tf.tpu` API, for graphs. Each function gives a new graph: see docs/parallel.md."""
 
 from graphwright.tpu.groups import cross_replica_sum, cross_shard_optimizer
 from graphwright.tpu.infeed import InfeedQueue

@@ -1,4 +1,4 @@
-"""Makes the choices that depend on the machine by measuring them. See docs/tuning.md."""
+"""Makes the choices that depend on the machine by measuring them. See docs/serving.md."""
 
 from graphwright.tools.tuning.search import Tuned, TuningAttempt, tune
 

@@ -76,7 +76,7 @@ def test_it_stays_sharded(function, static, rows):
 @pytest.mark.parametrize("target", ["gpu", "tpu"])
 def test_other_targets(function, target):
     network = built(with_gradients, function)
-    sizes = (8,) if (function, target) == (centered, "tpu") else (8, 5)  # See docs/tpu.md.
+    sizes = (8,) if (function, target) == (centered, "tpu") else (8, 5)  # See docs/parallel.md.
     agrees(network, lowered(network, 2, target), RUNNERS[target], sizes)
 
 
