@@ -11,6 +11,7 @@ if __name__ == "__main__":
     ):
         page.set_viewport_size({"width": 1200, "height": 880})
         page.fill("#search", "pw_0/conv")
+        page.evaluate("scrollTo(0, 0)")
         details = page.locator("#details").bounding_box()
         clip = {"x": 0, "y": 0, "width": 1200, "height": details["y"] + details["height"] + 12}
         page.screenshot(path="docs/report.png", full_page=True, clip=clip)
