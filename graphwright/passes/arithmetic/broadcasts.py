@@ -8,10 +8,12 @@ from graphwright.passes.arithmetic import sums
 from graphwright.rewrite import EXACT, ROUNDING, Builder, Replacement, algebra, constant, rule
 
 
-@algebra("(Mul | RealDiv)(once(BroadcastTo(x, shape)), const(number))", EXACT)
-def scale_before_broadcast(b: Builder, x: Value, shape: Value, number: Tensor) -> Replacement:
+@algebra("(Mul | RealDiv)(once(BroadcastTo(x, shape)), number)", EXACT)
+def scale_before_broadcast(b: Builder, x: Value, shape: Value, number: Value) -> Replacement:
     """A scalar factor is applied before a BroadcastTo."""
-    return None if number.shape else b.BroadcastTo(b.apply(b.root.op, x, b.const(number)), shape)
+    # An integer that is broadcast to no elements is not divided, not even by zero.
+    is_safe = number.type.shape == () and (x.dtype.is_inexact or b.root.op.name == "Mul")
+    return b.BroadcastTo(b.apply(b.root.op, x, number), shape) if is_safe else None
 
 
 def _compact(b: Builder, value: Value) -> Value | None:

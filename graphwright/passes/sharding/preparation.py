@@ -9,6 +9,7 @@ from graphwright.analysis.effects import mark_taints
 from graphwright.analysis.variables import infer_with_variables
 from graphwright.ir import Node, Role, Symbolic, TensorType, Value
 from graphwright.passes import common_subgraphs, constant_folding, dependencies, pruning, shapes
+from graphwright.passes.arithmetic import broadcasts as spreading
 from graphwright.passes.arithmetic import slice_gradients
 from graphwright.passes.sharding import (
     broadcasts,
@@ -21,11 +22,12 @@ from graphwright.passes.sharding.batches import Axis, Batches, dim_of, factors
 from graphwright.passes.sharding.nest import Nest
 from graphwright.passes.sharding.shardings import Sharded
 from graphwright.passes.sharding.ties import Ties
+from graphwright.protos.rewriter_config_pb2 import RewriterConfig
 from graphwright.rewrite import Context, RuleSet, apply_rules
 from graphwright.support.errors import InputError
 
-_RULES = RuleSet(shapes, slice_gradients)
-"""In the gradient of a loop, these fire only with the types of its lists' elements."""
+_GRADIENT_RULES = RuleSet(spreading, slice_gradients)
+"""These need the types that only a whole nest has: of variables, batches and lists' elements."""
 _ROUNDS = 2
 """What the first folds in one loop, such as a length, the second can use in another."""
 
@@ -92,7 +94,9 @@ def _fold(context: Context) -> None:
     graph.touch(graph.nodes.values())
     pruning.remove_identities(context, "autoparallel")
     element_shapes.drop_needless(context)
-    apply_rules(context, _RULES)
+    apply_rules(context, shapes.RULES)
     constant_folding.run(context)
+    if context.workspace.options.config.arithmetic_optimization != RewriterConfig.OFF:
+        apply_rules(context, _GRADIENT_RULES)
     common_subgraphs.run(context)
     dependencies.run(context)

@@ -42,6 +42,11 @@ def select_own_zeros():
 class TestBroadcasts(RuleTests):
     fires: ClassVar = [
         Fires("scale_before_broadcast", lambda: spread() * 3.0, "BroadcastTo(Mul(y, 3.0), [3, 4])"),
+        Fires(
+            "scale_before_broadcast",
+            lambda: spread() / floats("x"),
+            "BroadcastTo(RealDiv(y, x), [3, 4])",
+        ),
         Fires("broadcast_implicitly", lambda: floats("x", 3, 4) / spread(), "RealDiv(x, y)"),
         Fires(
             "add_compact_terms",
