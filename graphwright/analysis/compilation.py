@@ -6,7 +6,8 @@ from graphwright.ir import Attrs, Function, Node
 from graphwright.ops.control_flow import Call
 from graphwright.ops.tables.kernels import kind_of
 
-_MARKS = ("_XlaMustCompile", "_XlaCompile", "_xla_compile_id", "_tpu_replicate")
+MUST_COMPILE = "_XlaMustCompile"
+_MARKS = (MUST_COMPILE, "_XlaCompile", "_xla_compile_id", "_tpu_replicate")
 
 
 def is_compiled(node: Node) -> bool:

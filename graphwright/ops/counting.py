@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from graphwright.ir import Array, Computed
+from graphwright.ir import Array, Computed, Inferred, TensorType
+from graphwright.ops import indices
 from graphwright.ops.families import Indexing
 from graphwright.ops.numeric import namespace
 from graphwright.ops.ragged import require_splits, rows_of
@@ -47,6 +48,12 @@ def _require_natural(x: Array) -> None:
 
 @register("Bincount", "DenseBincount", "SparseBincount", "RaggedBincount")
 class Bincount(Counting):
+    def infer(self, *operands: TensorType) -> Inferred:
+        (x, *_, size, weights), is_dense = operands, self.name == "DenseBincount"
+        if not is_dense or x.shape is None:
+            return None
+        return weights.with_shape((*x.shape[:-1], indices.as_size(indices.only_int(size))))
+
     def run(self, *operands: Array) -> Computed:
         *encoding, size, weights = operands
         x, rows, batch = self.grouped(*encoding)

@@ -50,7 +50,7 @@ class DataMovement(Op):
 
 
 class KeepsShape(Op):
-    """An op whose one result has the type and the shape of its first operand."""
+    """An op whose one result has the shape of its first operand."""
 
     def infer(self, x: TensorType, *_: TensorType) -> Inferred:
         return x.with_shape(x.shape)

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from farmhash import Fingerprint64
 
-from graphwright.ir import Array, Computed, Op, ShapeError
+from graphwright.ir import Array, Computed, ShapeError
 from graphwright.ops import indices
-from graphwright.ops.families import Indexing
+from graphwright.ops.families import Indexing, KeepsShape
 from graphwright.ops.registry import register
 from graphwright.ops.sparse import from_rows
 from graphwright.ops.strings import texts
@@ -75,7 +75,7 @@ def _sip(key: tuple[int, ...], text: bytes) -> int:
 
 
 @register("StringToHashBucket", "StringToHashBucketFast", "StringToHashBucketStrong")
-class HashBucket(Op):
+class HashBucket(KeepsShape):
     def check_attributes(self) -> None:
         if (key := self.attr("key")) is not None and len(key) != 2:
             raise ShapeError("the key must have two elements")

@@ -13,7 +13,7 @@ import numpy as np
 from graphwright.ir import Array, Computed, Op, Unsupported
 from graphwright.ir.traits import STEP
 from graphwright.ops import indices, regex
-from graphwright.ops.families import Indexing
+from graphwright.ops.families import Indexing, KeepsShape
 from graphwright.ops.registry import derive, register
 from graphwright.ops.sparse import from_rows
 
@@ -59,7 +59,7 @@ _PER_ELEMENT: dict[str, Callable[[Op, Any], Any]] = {
 
 
 @register(*_PER_ELEMENT.keys() - {"AsString"})
-class PerElement(Op):
+class PerElement(KeepsShape):
     """An op that converts each element on its own, from or to a string."""
 
     def run(self, x: Array) -> Computed:
@@ -70,7 +70,7 @@ derive(PerElement, "AsString", conditioning=STEP, reads_bits=True)
 
 
 @register("RegexReplace", "StaticRegexReplace", "RegexFullMatch", "StaticRegexFullMatch")
-class Regex(Op):
+class Regex(KeepsShape):
     """The pattern and the rewrite are operands, or attributes."""
 
     def run(self, x: Array, *given: Array) -> Computed:

@@ -80,7 +80,8 @@ def _plan(context: Context) -> tuple[ShardingPlan, list[Node], dict[Value, Shard
         hosted |= dict.fromkeys(variables, HELD_BY_PYTHON)
     shards = _with_optimizer(context, Slots(nest, hosted), shards)
     plan = lowering.planned(nest, batches, hosted, batch, shards)
-    workload = Workload(plan, [x for n in fed for x in n.outputs if request.is_shardable(x)])
+    numbers = (x for node in fed for x in node.outputs if request.is_shardable(x))
+    workload = Workload(plan, [*batch, *numbers])
     workload.check()
     workspace.replica_shares = workload.shares()
     for node, reason in plan.skipped.items():
@@ -92,7 +93,7 @@ def _batch(context: Context, fed: list[Node]) -> list[Value]:
     if batch := request.batch_feeds(n for n in fed if n.name in context.workspace.usage.inputs):
         return batch
     raise InputError(
-        "auto_parallel needs a numeric feed whose first axis is a batch of several, and whose rank "
+        "auto_parallel needs a feed whose first axis is a batch of several, and whose rank "
         "is known. --shape states a feed's shape, and --feed cuts the graph at any tensor"
     )
 

@@ -32,11 +32,12 @@ def lowered(
     )
 
 
-def stock_session(graph_def, devices=4, ring_order=()):
+def stock_session(graph_def, devices=4, ring_order=(), **rewrites):
     with tf.Graph().as_default() as graph:
         tf.import_graph_def(graph_def, name="")
     config = v1.ConfigProto(device_count={"CPU": devices}, operation_timeout_in_ms=60_000)
-    config.graph_options.rewrite_options.disable_meta_optimizer = True
+    for name, value in ({"disable_meta_optimizer": True} | rewrites).items():
+        setattr(config.graph_options.rewrite_options, name, value)
     config.gpu_options.experimental.collective_ring_order = ",".join(map(str, ring_order))
     return v1.Session(graph=graph, config=config)
 

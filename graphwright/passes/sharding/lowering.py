@@ -11,6 +11,7 @@ from graphwright.passes.sharding.nest import Nest
 from graphwright.passes.sharding.partition import partition, remove_unneeded
 from graphwright.passes.sharding.plan import ShardingPlan
 from graphwright.passes.sharding.propagation import propagate
+from graphwright.passes.sharding.request import is_shardable
 from graphwright.passes.sharding.shardings import Sharded
 from graphwright.rewrite.builder import IndexOverflowError
 from graphwright.support.errors import InputError
@@ -26,7 +27,8 @@ def planned(
     """Find a strategy for each node."""
     slots.shape_assigned_values(shards)
     batches.keep_even(dim_of(value, sharding.axis) for value, sharding in shards.items())
-    plan = ShardingPlan(nest, batches, {**dict.fromkeys(batch, Sharded(0)), **shards})
+    requested = {**dict.fromkeys(filter(is_shardable, batch), Sharded(0)), **shards}
+    plan = ShardingPlan(nest, batches, requested)
     propagate(plan, hosted, batch)
     return plan
 

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from graphwright.analysis.compilation import MUST_COMPILE
 from graphwright.analysis.effects import mark_taints
 from graphwright.ir import Effect, Function, FunctionRef, Node, Op, Role, ShapeAttr, Value
 from graphwright.ir.sizes import Types
@@ -93,6 +94,7 @@ class Nest:
                 continue
             if not self.bodies(node) and (functions := self._openable(context, node)):
                 if isinstance(node.op, Call):
+                    self._warn_if_compiled(*functions)
                     copies = inlining.inline(context, node, *functions)
                     pending += (copy for copy in copies if copy.op.functions)
                 else:
@@ -101,6 +103,13 @@ class Nest:
                 raise InputError("cannot lower to replicas: inlining its calls makes it too large")
             for body in self.bodies(node) if node.alive else ():
                 self._flatten(self.context_of(body))
+
+    def _warn_if_compiled(self, function: Function) -> None:
+        if function.attrs.get(MUST_COMPILE):
+            self.workspace.warn(
+                "jit_compile is dropped, as XLA would compile all replicas for one device. "
+                "Random ops draw other numbers without it"
+            )
 
     def _openable(self, context: Context, node: Node) -> list[Function]:
         op, library = node.op, self.workspace.module.functions

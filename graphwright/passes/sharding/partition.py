@@ -8,14 +8,13 @@ from collections.abc import Collection, Sequence
 from graphwright.analysis.inference import assume
 from graphwright.analysis.reachability import ancestors
 from graphwright.formats import replicas
-from graphwright.ir import Extras, Function, Graph, Node, Role, ShapeAttr, TensorType, Value, dtypes
+from graphwright.ir import Extras, Function, Graph, Node, Role, ShapeAttr, TensorType, Value
 from graphwright.ir.graph import is_back_edge
 from graphwright.ops.control_flow import While
-from graphwright.ops.convolution import FilterGradient
-from graphwright.ops.normalization import FusedBatchNormGrad
 from graphwright.ops.sources import FunctionArgument, FunctionBoundary
 from graphwright.ops.state import Assign, Variable
 from graphwright.passes.functions import copying
+from graphwright.passes.sharding import empty_blocks
 from graphwright.passes.sharding.batches import Axis
 from graphwright.passes.sharding.containers import is_container
 from graphwright.passes.sharding.nest import with_bodies
@@ -24,12 +23,11 @@ from graphwright.passes.sharding.replica import Extent, HostBuilder, ReplicaBuil
 from graphwright.passes.sharding.resharding import Resharder
 from graphwright.passes.sharding.shardings import (
     HOST,
-    PARTIAL_SUM,
     REPLICATED,
-    RESERVE,
+    OnHost,
+    ReserveSpace,
     Sharded,
     Sharding,
-    Strategy,
 )
 from graphwright.rewrite import Context, edits
 
@@ -163,30 +161,11 @@ class _Writer:
             operands[1] = b.broadcast(initial)
         if strategy.build is None:
             copy = b.add(INSIDE + node.name, node.op, operands)
-            is_cut = any(isinstance(sharding, Sharded) for sharding in strategy.takes)
-            results = copy.outputs
-            if is_cut and isinstance(node.op, FilterGradient | FusedBatchNormGrad):
-                results = self._zero_if_empty(b, strategy, operands, results)
-            self._note(node, results, [copy])
+            self._note(node, empty_blocks.neutral_results(b, strategy, copy), [copy])
         else:
             built = strategy.build(b, *operands)
             results = [built] if isinstance(built, Value) else list(built)
             self._note(node, results, [results[0].node if results else b.created[-1]])
-
-    @staticmethod
-    def _zero_if_empty(
-        b: ReplicaBuilder, strategy: Strategy, operands: list[Value], results: list[Value]
-    ) -> list[Value]:
-        """Some of TensorFlow's gradient kernels leave a sum over no rows uninitialized."""
-        pairs = zip(operands, strategy.takes, strict=True)
-        block = next(x for x, sharding in pairs if isinstance(sharding, Sharded))
-        if isinstance(block.type.size, int) and block.type.size:
-            return results
-        has_rows = b.Greater(b.Size(block, out_type=dtypes.INT64), b.const(0, dtypes.INT64))
-        return [
-            b.SelectV2(has_rows, x, b.const(0, x.dtype)) if sharding == PARTIAL_SUM else x
-            for x, sharding in zip(results, strategy.gives, strict=True)
-        ]
 
     def _through(self, node: Node, originals: list[Function], controls: list[Node]) -> None:
         """Write a loop or a conditional. The sizes that its bodies need become more operands."""
@@ -242,7 +221,7 @@ class _Writer:
         self._ends[node] = ends
         for old, new in zip(node.outputs, results, strict=True):
             self._values[old] = new
-            if node not in self._plan.hosted and self._plan.produced(old) != RESERVE:
+            if not isinstance(self._plan.produced(old), OnHost | ReserveSpace):
                 assume(new, self._type_of(old))
 
     def _publish(self, node: Node, holder: Node) -> None:

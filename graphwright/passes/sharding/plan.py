@@ -59,7 +59,7 @@ class ShardingPlan:
         produced = self.produced(value)
         if wanted == self.seen(value):
             return True
-        if is_container(value) or produced == shardings.RESERVE:
+        if is_container(value) or isinstance(produced, shardings.ReserveSpace):
             return False
         if isinstance(wanted, Sharded):
             return is_shardable(value) and bool(self.batches.of(dim_of(value, wanted.axis)))

@@ -18,6 +18,7 @@ from graphwright.passes.sharding import control_flow, shardings
 from graphwright.passes.sharding.batches import dim_of
 from graphwright.passes.sharding.containers import is_container
 from graphwright.passes.sharding.plan import ShardingPlan, cut_sizes
+from graphwright.passes.sharding.request import is_shardable
 from graphwright.passes.sharding.rules import rule_of, strategies_of
 from graphwright.passes.sharding.shardings import (
     HOST,
@@ -96,6 +97,7 @@ class _Propagation:
             strategy = plan.strategies[node] = self._strategy(node, is_outermost)
             self._require_variables_in_place(node, strategy)
             self._note_gathering(node, strategy)
+            self._split_new_numbers(node)
 
     def _forget(self, node: Node) -> None:
         """Undo what an earlier sweep has found."""
@@ -208,6 +210,16 @@ class _Propagation:
                 is_whole = sharding in (REPLICATED, HOST, shardings.PARTIAL_SUM)
                 if has_batch and is_whole and result.dtype.is_float:
                     plan.resumed.setdefault(result, seen)
+
+    def _split_new_numbers(self, node: Node) -> None:
+        """Shard what a node makes of a batch that no collective could carry, such as strings."""
+        plan = self._plan
+        whole = (x for x in node.inputs if x.node in plan.from_batch and not is_shardable(x))
+        sizes = {size for x in whole if isinstance(size := dim_of(x, 0), Symbolic)}
+        for result in node.outputs if sizes else ():
+            is_whole = plan.produced(result) in (REPLICATED, HOST) and not is_container(result)
+            if is_whole and dim_of(result, 0) in sizes and plan.can_become(result, Sharded(0)):
+                plan.resumed.setdefault(result, Sharded(0))
 
     def _why_replicated(self, node: Node, axis: int) -> str:
         if reason := self._reasons.get(node):

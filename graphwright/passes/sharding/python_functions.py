@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 
 from graphwright.analysis import calls
+from graphwright.analysis.compilation import MUST_COMPILE
 from graphwright.analysis.effects import mark_taints
 from graphwright.formats import object_graph
 from graphwright.ir import Function, Graph, Module, Node, ShapeAttr, TensorType, Value, dtypes
@@ -25,10 +26,11 @@ from graphwright.passes.sharding.python_shards import ShardedObjects
 from graphwright.passes.sharding.shardings import Sharded
 from graphwright.passes.sharding.unrolling import copy_name
 from graphwright.protos.object_graph_pb2 import SavedObjectGraph
-from graphwright.rewrite import Context
+from graphwright.rewrite import Context, edits
 from graphwright.support.phrases import listing
 
 HELD_BY_PYTHON = "Python holds its variable"
+_OF_JIT_COMPILE = MUST_COMPILE, "_noinline"
 
 
 class PythonFunctions:
@@ -76,10 +78,24 @@ class PythonFunctions:
             for nodes in step.arguments, step.results, step.control_results:
                 nodes[:] = [graph.nodes[node.name] for node in nodes]
             self._workspace.effects.add(step)
+            self._leave_uncompiled(step)
         objects = ShardedObjects(self._workspace, self._objects)
         others = {number: objects.replace(number, each) for number, each in movable.items()}
         for function in (*graphs, *reversed(self._wrappers)):
             self._pass_shards(function, others)
+
+    def _leave_uncompiled(self, function: Function) -> None:
+        """Drop `jit_compile` from a function, and from the wrappers that call it."""
+        if function.attrs.get(MUST_COMPILE):
+            function.attrs = {k: x for k, x in function.attrs.items() if k not in _OF_JIT_COMPILE}
+        for item in self._objects.nodes:
+            if function.name in item.function.concrete_functions:
+                item.function.function_spec.ClearField("jit_compile")
+        for wrapper, call in self._wrappers.items():
+            if function.name in call.op.functions:
+                context = Context(self._workspace, wrapper.graph, wrapper)
+                edits.set_attrs(context, call, **{MUST_COMPILE: None})
+                self._leave_uncompiled(wrapper)
 
     def _movable(self, shards: Mapping[Value, Sharded]) -> dict[int, Sharded]:
         """Find the sharded variables that no other of Python's functions uses."""

@@ -6,14 +6,17 @@ pushed can its batch be told from its other sizes.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from graphwright.analysis.inference import assume
-from graphwright.ir import Dim, Function, Graph, Node, Symbolic, TensorType, Value, dtypes
+from graphwright.ir import Dim, Function, Graph, Node, Symbolic, TensorType, Value, dtypes, shapes
 from graphwright.ir.shapes import UNKNOWN_TYPE
 from graphwright.ir.symbols import Derived, Symbol
 from graphwright.ops.control_flow import While
 from graphwright.ops.lists import Access, TensorListLength, TensorListReserve, access_of
+from graphwright.ops.runtime import Table, TableRead
+from graphwright.ops.shaping import Reshape
 from graphwright.passes.sharding import containers
 from graphwright.passes.sharding.containers import Family, is_container
 from graphwright.passes.sharding.nest import Nest
@@ -64,6 +67,7 @@ class _Refinement:
             else:
                 self._inference.refresh(node)
                 self._access(node)
+                self._follow_rows(node)
             for value in node.outputs:
                 if value in self._assumed:
                     value.type = self._assumed[value]
@@ -89,6 +93,24 @@ class _Refinement:
         for other in others:
             types = list(map(TensorType.join, types, other))
         return types
+
+    def _follow_rows(self, node: Node) -> None:
+        """Name the sizes that plain inference leaves open, because of some rare case."""
+        if isinstance(node.op, Reshape) and -1 in (stated := node.inputs[1].type.items or ()):
+            # This differs only beside a size of 0, and so only in the shape of an empty tensor.
+            sizes = node.inputs[0].type.size, shapes.product(dim for dim in stated if dim != -1)
+            size, result = shapes.quotient(*map(shapes.unwrapped, sizes)), node.outputs[0]
+            assume(result, result.type.with_shape(tuple(size if d == -1 else None for d in stated)))
+        elif isinstance(node.op, TableRead) and len(node.inputs) == 3:
+            (_, keys, default), result = node.inputs, node.outputs[0]
+            if default.type.rank == 0 and self._are_keys_scalars:
+                assume(result, result.type.with_shape(keys.type.shape))
+
+    @functools.cached_property
+    def _are_keys_scalars(self) -> bool:
+        """Only a dense table may have others, and only that takes operands."""
+        nodes = (n for graph in self._nest.workspace.module.graphs() for n in graph.nodes.values())
+        return not any(isinstance(node.op, Table) and node.inputs for node in nodes)
 
     def _access(self, node: Node) -> None:
         if (access := access_of(node.op)) is None:

@@ -20,8 +20,14 @@ def is_shardable(value: Value) -> bool:
 
 
 def batch_feeds(fed: Iterable[Node]) -> list[Value]:
-    """Find the feeds whose first size is unknown, or else those like the largest."""
-    values = [v for n in fed for v in n.outputs if v.users and v.type.shape and is_shardable(v)]
+    """Find the feeds that have a batch. Of strings, it is split once they have become numbers."""
+    values = [value for node in fed for value in node.outputs if value.users and value.type.shape]
+    strings = [x for x in values if x.dtype is dtypes.STRING and isinstance(dim_of(x, 0), Symbolic)]
+    return _numeric_batch(list(filter(is_shardable, values))) + strings
+
+
+def _numeric_batch(values: list[Value]) -> list[Value]:
+    """Pick those whose first size is unknown, or else those like the largest."""
     # A default, such as an initial state or class weights, need not have the batch's size.
     values = [v for v in values if v.node.op.name != "PlaceholderWithDefault"] or values
     if unsized := [value for value in values if isinstance(dim_of(value, 0), Symbolic)]:

@@ -44,6 +44,8 @@ class ShardShape(Sharding):
 class ReserveSpace(Sharding):
     """What each replica's batch normalization hands to its own gradient, and to nothing else."""
 
+    is_by_channel: bool = False
+
 
 @dataclass(frozen=True)
 class OnHost(Sharding):
@@ -56,7 +58,7 @@ class AnySharding(Sharding):
 
 
 REPLICATED, PARTIAL_SUM, HOST = Replicated(), Partial(), OnHost()
-RESERVE, ANY_SHARDING = ReserveSpace(), AnySharding()
+RESERVE, CHANNEL_RESERVE, ANY_SHARDING = ReserveSpace(), ReserveSpace(True), AnySharding()
 
 
 class Strategy(NamedTuple):

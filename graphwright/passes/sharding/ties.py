@@ -17,6 +17,7 @@ from graphwright.ir import Dim, Node, Role, Symbolic, Tensor, TensorType, Value,
 from graphwright.ops.shaping import Reshaping
 from graphwright.passes.sharding import batches, refinement
 from graphwright.passes.sharding.batches import Axis, dim_of, factors
+from graphwright.passes.sharding.containers import is_container
 from graphwright.passes.sharding.nest import Nest
 from graphwright.passes.sharding.rules import strategies_of
 from graphwright.passes.sharding.shardings import Sharded
@@ -86,7 +87,9 @@ def _equalities(node: Node, unknown: set[Dim]) -> Iterator[_Equality]:
         groups = [[node.inputs[0].type.size, node.outputs[0].type.size]]
     else:
         operands = (zip(node.inputs, s.takes, strict=True) for s in strategies_of(node))
-        groups = [[dim_of(x, s.axis) for x, s in each if type(s) is Sharded] for each in operands]
+        # The elements of a list may differ.
+        tensors = ([(x, s) for x, s in each if not is_container(x)] for each in operands)
+        groups = [[dim_of(x, s.axis) for x, s in each if type(s) is Sharded] for each in tensors]
     for a, b in (pair for group in groups for pair in itertools.permutations(group, 2)):
         own = [size for size in factors(a) if size in unknown and size not in factors(b)]
         rest = batches.unit(a, own[0]) if len(own) == 1 else None

@@ -6,6 +6,8 @@ they share one, whose body holds the nodes of all, and so there is just one pred
 
 from __future__ import annotations
 
+import itertools
+from collections import defaultdict
 from collections.abc import Sequence
 
 from graphwright.formats import replicas
@@ -203,47 +205,54 @@ class _Unroller:
     def _shared(self, node: Node) -> None:
         bodies, is_loop = self._bodies(node), isinstance(node.op, While)
         selector = [] if is_loop else node.inputs[:1]
-        operands = [self._values[value][0] for value in selector]
-        for value, argument in zip(node.inputs[len(selector) :], bodies[0].arguments, strict=True):
-            each, is_inside = self._values[value], argument in self._program.inside
-            operands += map(self._on_device, each, self._numbers) if is_inside else each[:1]
-        widths = list(map(self._width, bodies[-1].results))
-        types = [
-            x.type for x, width in zip(node.outputs, widths, strict=True) for _ in range(width)
-        ]
+        operands, arguments = [self._values[value][0] for value in selector], bodies[0].arguments
+        for index, position in self._layout(arguments):
+            x = self._values[node.inputs[len(selector) + index]][position]
+            is_inside = arguments[index] in self._program.inside
+            operands.append(self._on_device(x, self._numbers[position]) if is_inside else x)
+        originals = [node.outputs[index] for index, _ in self._layout(bodies[-1].results)]
+        types = [value.type for value in originals]
         copies = [self._function(f, self._numbers, is_loop and f is bodies[0]) for f in bodies]
         # Collectives must start in one order, so iterations may not overlap.
         attrs = _ACROSS_DEVICES | ({"parallel_iterations": 1} if is_loop else {})
         op = with_bodies(self._workspace, node.op, copies, types, **attrs)
         name = self._free(f"replicas/{node.name.removeprefix(INSIDE)}")
         copy = self._context.graph.add(name, op, operands, self._awaited(node, selector))
-        self._copies[node], outputs = [copy], iter(copy.outputs)
-        for value, width in zip(node.outputs, widths, strict=True):
-            self._bind(value, [next(outputs) for _ in range(width)])
+        self._copies[node], outputs = [copy], defaultdict(list)
+        for old, new in zip(originals, copy.outputs, strict=True):
+            outputs[old].append(new)
+        for value, each in outputs.items():
+            self._bind(value, each)
 
-    def _width(self, boundary: Node) -> int:
-        return len(self._numbers) if boundary in self._program.inside else 1
+    def _layout(self, boundary: Sequence[Node]) -> list[tuple[int, int]]:
+        """List the index and the replica's position for each copy of these arguments or results.
+
+        The first replica's come first, as Python's gradient of a While takes two of them by place.
+        """
+        pairs = itertools.product(range(len(self._numbers)), enumerate(boundary))
+        return [(i, at) for at, (i, node) in pairs if not at or node in self._program.inside]
 
     def _function(self, body: Function, numbers: Sequence[int], tests: bool = False) -> Function:
         """Copy a body for these replicas. If it `tests` a loop's end, the first one answers."""
         workspace = self._workspace
         copy = copying.start(workspace, body.name)
         inner = _Unroller(self._program, body.graph, copy.graph, numbers)
-        for node in body.arguments:
-            dtype, width = node.outputs[0].dtype, inner._width(node)
-            each = [copying.add_argument(workspace, copy, "input", dtype) for _ in range(width)]
-            inner._note(node, [value.node for value in each])
+        arguments = defaultdict(list)
+        for node in (body.arguments[index] for index, _ in inner._layout(body.arguments)):
+            added = copying.add_argument(workspace, copy, "input", node.outputs[0].dtype)
+            arguments[node].append(added.node)
+        for node, copies in arguments.items():
+            inner._note(node, copies)
         inner.copy([n for n in body.graph.ordered() if not isinstance(n.op, FunctionBoundary)])
-        for node in body.results:
-            each = inner._values[node.inputs[0]][: inner._width(node)]
-            if tests:
-                op, controls = (
-                    self._ops.identity((each[0].dtype,)),
-                    inner._awaited(node, node.inputs),
-                )
-                each = copy.graph.add("predicate", op, each[:1], controls).outputs
-            for value in each:
-                copying.add_result(workspace, copy, f"output_{len(copy.results)}", value)
+        results = [
+            inner._values[body.results[i].inputs[0]][at] for i, at in inner._layout(body.results)
+        ]
+        if tests:
+            controls = inner._awaited(body.results[0], body.results[0].inputs)
+            op = self._ops.identity((results[0].dtype,))
+            results = copy.graph.add("predicate", op, results[:1], controls).outputs
+        for index, value in enumerate(results):
+            copying.add_result(workspace, copy, f"output_{index}", value)
         copy.control_results = [x for node in body.control_results for x in inner._copies[node]]
         if len(numbers) > 1:
             ordering.chain(inner._context)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.support.graphs import noise, v1
+from tests.support.graphs import feed, noise, v1
 from tests.support.networks import built
 from tests.support.replicas import RUNNERS, agrees, batch, lowered, skipped, stock_session
 
@@ -25,6 +25,42 @@ def test_a_batch_that_does_not_divide(target, runner, static):
     optimized = lowered(network, 4, target)
     agrees(network, optimized, runner, sizes=(7, 1))
     assert list(skipped(optimized)) == ["Cumsum"]
+
+
+def test_a_replica_without_rows_gives_minus_one_the_size_that_the_others_do():
+    def build():
+        x = feed("x", noise(0, 8, 3, 4), shape=(None, None, 4))
+        rows, (count, length) = tf.exp(tf.reshape(x, [-1, 4])), (tf.shape(x)[i] for i in (0, 1))
+        shapes = [count, -1, 4], [count * length, -1], [-1, length, 4]
+        return [tf.reduce_sum(tf.reshape(rows, shape), 0) for shape in shapes]
+
+    network = built(build)
+    optimized = lowered(network, 4)
+    agrees(network, optimized, sizes=(8, 1, 0))
+    assert not skipped(optimized)
+
+
+def test_a_replica_without_rows_adds_no_nan_to_a_maximum():
+    network = built(lambda: tf.reduce_max(tf.norm(batch("x", 3), axis=1)))
+    config = {"disable_meta_optimizer": False, "min_graph_nodes": -1}
+    with stock_session(lowered(network).graph_def, **config) as session:
+        assert session.run("out0:0", {"x:0": [[0, 3, 4]]}) == 5
+
+
+def test_a_batch_of_strings_is_split_once_it_is_numbers():
+    def build():
+        words = feed("words", np.array([*"abcabbxa"], object), object, (None,))
+        entries = tf.lookup.KeyValueTensorInitializer([*"abc"], np.arange(3))
+        with tf.control_dependencies(
+            [entries.initialize(table := tf.lookup.StaticHashTable(entries, 3))]
+        ):
+            numbers = table[words], tf.strings.to_hash_bucket_fast(tf.strings.lower(words), 4)
+        return sum(tf.gather(noise(0, 4, 9), x) for x in numbers) @ noise(1, 9, 9) * batch("x", 9)
+
+    network = built(build)
+    optimized = lowered(network, 4)
+    agrees(network, optimized)
+    assert max(optimized.report.replica_shares) < 0.3
 
 
 def test_an_empty_batch():

@@ -118,3 +118,24 @@ def test_a_list_whose_ops_have_no_rule_is_replicated():
     optimized = lowered(network, 2)
     agrees(network, optimized)
     assert any("needs all of axis 0" in reason for reason in skipped(optimized).values())
+
+
+def test_the_elements_of_a_list_do_not_fix_the_batch():
+    def build():
+        x, rows = tf.sin(batch("x", 4)), tf.TensorArray(tf.float32, 2, infer_shape=False)
+        rows = rows.write(0, noise(0, 3, 4)).write(1, x)
+        return [rows.read(0), rows.read(1)]
+
+    network = built(build)
+    agrees(network, lowered(network))
+
+
+def test_a_layer_with_constant_weights_keeps_its_products_in_the_loop():
+    def build():
+        w, x = tf.constant(noise(1, 4, 4)), tf.transpose(batch("x", 3, 4), [1, 0, 2])
+        return tf.scan(lambda h, row: tf.tanh(h @ w + row @ w), x)
+
+    network = built(build)
+    optimized = lowered(network, 4)
+    agrees(network, optimized)
+    assert not skipped(optimized)

@@ -26,6 +26,19 @@ def filter_gradients(x):
     return tf.gradients(tf.nn.l2_loss(tf.nn.bias_add(y, weights[2])), weights)
 
 
+def layer_norm(x):
+    """As Keras 2 has it."""
+    ones = tf.ones([rows := tf.shape(x)[0] * 16])
+    y = v1.nn.fused_batch_norm(tf.reshape(x, [1, rows, 4, 1]), ones, ones, data_format="NCHW")[0]
+    return tf.reshape(y, tf.shape(x)) * w(4)
+
+
+def warped(x):
+    options = {"output_shape": [3, 3], "fill_value": 0.0, "interpolation": "BILINEAR"}
+    transforms = tf.constant([1, 0, 0.5, 0, 1, 0, 0, 0]) + x[:, 0, 0, :1] / 9
+    return raw.ImageProjectiveTransformV3(images=x, transforms=transforms, **options)
+
+
 SHARDED = {
     "broadcasts": lambda x: tf.maximum(x * w(4, 1, 4), x[:, :1]) - w(4),
     "select": lambda x: v1.where(x[:, 0, 0, 0] > 0, x, tf.where(x > 0.5, 1.0, -x)),
@@ -46,8 +59,9 @@ SHARDED = {
     "old_concat": lambda x: raw.Concat(concat_dim=2, values=[tf.sin(x), tf.exp(x)]),
     "stack": lambda x: tf.stack(tf.unstack(x, axis=2)[::-1]),
     "pad": lambda x: tf.pad(x, [[0, 0], [1, 2], [0, 0], [0, 1]]),
+    "mirror": lambda x: tf.pad(x, [[0, 0], [1, 2], [0, 0], [0, 1]], "REFLECT"),
     "slice": lambda x: tf.slice(x, [0, 1, 0, 0], [-1, 2, 4, 1])[None, ..., 1:, 0],
-    "scan": lambda x: tf.cumsum(tf.reverse(x, [2]), 1),
+    "scan": lambda x: tf.cumsum(tf.reverse(tf.roll(x, 1, 3), [2]), 1),
     "matmul": lambda x: tf.matmul(x[:, 0, 0], tf.matmul(x, w(4, 4))[:, 1, 1], transpose_a=True),
     "einsum": lambda x: tf.einsum("...ij,jk->...ki", x, w(4, 3)) + tf.einsum("bhij,bhik->j", x, x),
     "gather": lambda x: tf.gather(x + 1, [3, 0], axis=2),
@@ -62,12 +76,17 @@ SHARDED = {
     "matrices": lambda x: tf.linalg.inv(tf.linalg.band_part(x, -1, 0) + 3 * np.eye(4, dtype="f")),
     "ensured": lambda x: tf.ensure_shape(tf.sin(x), [None, 4, 4, 4]),
     "training_norm": lambda x: v1.nn.fused_batch_norm(x, w(4), w(4))[0],
+    "layer_norm": layer_norm,
+    "warp": warped,
+    "coordinates": lambda x: tf.linalg.diag_part(x) * tf.gather_nd(w(3, 3, 4), ids("i", 3, 4, 2)),
+    "histograms": lambda x: raw.DenseBincount(input=ids("i", 3, 4), size=3, weights=x[:, 0, 0]),
     "filter_gradients": filter_gradients,
     "frozen_norm": lambda x: raw.FusedBatchNormV3(
         x=x, scale=w(4), offset=w(4), mean=w(4), variance=w(4) + 2, is_training=False
     )[0],
 }
-NO_GRADIENT = {"gather", "filter_gradients"}  # The first transposes the batch away, into segments.
+# That of the first transposes the batch away, into segments.
+NO_GRADIENT = {"gather", "filter_gradients", "warp", "coordinates", "histograms"}
 
 WITHOUT_FLOATS = {
     "product": lambda x: tf.reduce_prod(x[:, 0, 0] + 1, 0),
@@ -163,6 +182,15 @@ def test_switch_and_merge_run_on_the_host_and_the_batch_is_sharded_again():
     optimized = lowered(network)
     agrees(network, optimized)
     assert (optimized.ops["Tanh"], optimized.ops["LoopCond"]) == (2, 1)
+
+
+def test_a_batch_norm_runs_whole_if_its_gradient_must():
+    def turned(x):
+        y = v1.nn.fused_batch_norm(x, w(4), w(4))[0]
+        return tf.concat(tf.split(y, [1, -1])[::-1], 0) * x
+
+    network = built(with_gradient, turned)
+    agrees(network, lowered(network, 4))
 
 
 def test_an_axis_of_which_each_replica_has_one_element_is_not_squeezed():

@@ -13,7 +13,7 @@ from keras import layers
 import graphwright
 from benchmarks import keras_steps
 from tests.support import shell
-from tests.support.graphs import STRICT, v1
+from tests.support.graphs import STRICT, noise, v1
 from tests.support.replicas import skipped
 
 ROWS = 8, 7, 1, 8
@@ -197,6 +197,32 @@ def test_a_weight_that_other_functions_need_stays_whole_in_python(originals, tmp
     assert "under tf.saved_model.load, dense" in warning
     model = tf.saved_model.load(str(tmp_path / "out"))
     assert_close([train(model, feeds) for feeds in original.batches], original.results)
+
+
+def test_python_differentiates_a_loop_that_exchanges_and_was_compiled(tmp_path):
+    def centered(x):
+        def step(i, y):
+            y = tf.tanh(y @ module.w)
+            return i + 1, y - tf.reduce_mean(y, 0)
+
+        return {"y": tf.while_loop(lambda i, _: i < 3, step, (0, x), maximum_iterations=3)[1]}
+
+    module, config = tf.Module(), {"auto_parallel": {"enable": True, "num_replicas": 2}}
+    module.w, spec = tf.Variable(noise(0, 4, 4)), tf.TensorSpec([None, 4])
+    module.f = tf.function(centered, input_signature=[spec], jit_compile=True)
+    tf.saved_model.save(module, str(tmp_path / "in"), module.f)
+    result = graphwright.optimize(tmp_path / "in", STRICT | config, target="cpu")
+    result.save(tmp_path / "out")
+    assert [text.split(",")[0] for text in result.report.warnings] == ["jit_compile is dropped"]
+    model, found = tf.saved_model.load(str(tmp_path / "out")), []
+    library = tf.__internal__.saved_model.parse_saved_model(str(tmp_path / "out")).meta_graphs[0]
+    steps = (f for f in library.graph_def.library.function if "CPU:1" in str(f))
+    assert {f.attr["_XlaMustCompile"].b for f in steps} == {False} and not model.f._jit_compile
+    for owner, f in (model, model.f), (module, centered):
+        with tf.GradientTape() as tape:
+            loss = tf.nn.l2_loss(f(tf.constant(noise(1, 5, 4)))["y"])
+        found.append(tape.gradient(loss, owner.w))
+    assert_close(*found)
 
 
 def test_a_frozen_step_is_split_and_keeps_its_checkpoints(originals, tmp_path):

@@ -20,6 +20,8 @@ def rewrite(context: Context) -> None:
         return
     if context.target.has(Feature.ONNX):  # Its back end needs the cells in one piece.
         return
+    if context.workspace.options.replicas > 1:  # Their results could not be split by batch.
+        return
     for loop in loops(context):
         cells = recognize(loop) if blocks.has_device_kernels(loop) else []
         if not (blocks.use_kernels(loop, cells) or projections.shorten_steps(loop, cells)):

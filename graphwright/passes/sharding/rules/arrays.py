@@ -7,12 +7,13 @@ import itertools
 from collections.abc import Hashable, Iterator
 
 from graphwright.ir import Node, Value, shapes
+from graphwright.ops import indices
 from graphwright.ops.joining import Concatenation, Splitting
 from graphwright.ops.random import Sample
 from graphwright.ops.registry import names_of
 from graphwright.ops.slicing import Masked
-from graphwright.passes.sharding.blocks import whole_shape
-from graphwright.passes.sharding.replica import ReplicaBuilder
+from graphwright.passes.sharding.blocks import Blocks, whole_shape
+from graphwright.passes.sharding.replica import Extent, ReplicaBuilder
 from graphwright.passes.sharding.rules import table
 from graphwright.passes.sharding.rules.table import ShapeOf, along, axes, ints, rule, shape, without
 from graphwright.passes.sharding.shardings import (
@@ -75,10 +76,29 @@ def _reshape(node: Node) -> Iterator[Strategy]:
     """A shard stays a shard where as many elements come before the axis in both shapes."""
     yield table.linear(node)
     before, after = shape(node.inputs[0]), shape(node.outputs[0])
+    stated = node.inputs[1].type.items or [None] * len(after)
     for old, new in itertools.product(range(len(before)), range(len(after))):
         outer = shapes.product(before[:old])
         if outer is not None and outer == shapes.product(after[:new]):
-            yield Strategy([Sharded(old), ShardShape(new)], [Sharded(new)])
+            is_open = any(size in (-1, None) for axis, size in enumerate(stated) if axis != new)
+            build = functools.partial(_reshape_in_full, old, new) if is_open else None
+            yield Strategy([Sharded(old), ShardShape(new)], [Sharded(new)], build)
+
+
+def _reshape_in_full(old: int, new: int, b: ReplicaBuilder, x: Value, own: Value) -> Value:
+    """Spell a -1 out, as an empty block would take it for another size than the others do."""
+    after = shape(b.root.outputs[0])
+    blocks, one = Blocks(b, after[new], new, lambda: own, is_local=True), b.const(1, own.dtype)
+    if blocks.are_equal:
+        return b.same(x, own)
+    if known := shapes.all_ints(indices.resized(after, new, 0)):
+        return b.same(x, blocks.resized(b.const(known, own.dtype), blocks.size(Extent.OWN)))
+    source = b.cast(whole_shape(b, b.root.inputs[0], old, x), own.dtype)
+    target, first = blocks.resized(own, blocks.whole), b.indices(0)
+    # If the target has a 0, TensorFlow leaves the zeros out of both products.
+    least = b.Sub(one, b.Minimum(b.Min(b.Abs(target), first), one))
+    top, bottom = (b.Prod(b.Maximum(*pair), first) for pair in ((source, least), (target, one)))
+    return b.same(x, b.SelectV2(b.Equal(own, b.Neg(one)), b.FloorDiv(top, bottom), own))
 
 
 @rule("ExpandDims", "Squeeze")
@@ -132,17 +152,24 @@ def _stack(node: Node) -> Iterator[Strategy]:
     return along(node, [stacked], [each] * len(node.outputs))
 
 
-@rule("Pad", "PadV2", "MirrorPad")
+@rule("Pad", "PadV2", "MirrorPad", "MirrorPadGrad")
 def _pad(node: Node) -> Iterator[Strategy]:
-    paddings = ints(node.inputs[1])
-    labels = without(axes(node.inputs[0]), *(i // 2 for i, size in enumerate(paddings) if size))
-    return along(node, [labels], [labels])
+    def in_full(axis: int, b: ReplicaBuilder, x: Value, paddings: Value) -> Value:
+        """TensorFlow refuses to mirror an empty axis, even by nothing."""
+        blocks = Blocks.of_own(b, node.inputs[0], axis, x)
+        return blocks.trimmed(b.same(blocks.padded(x, rank), paddings), rank, Extent.OWN)
+
+    paddings, rank = ints(node.inputs[1]), len(shape(node.inputs[0]))
+    for axis in (axis for axis in range(rank) if not any(paddings[2 * axis : 2 * axis + 2])):
+        build = functools.partial(in_full, axis) if node.op.attr("mode") else None
+        takes = [Sharded(axis), *[REPLICATED] * (len(node.inputs) - 1)]
+        yield Strategy(takes, [Sharded(axis)], build)
 
 
-@rule("ReverseV2", "Cumsum", "Cumprod")
+@rule("ReverseV2", "Cumsum", "Cumprod", "Roll")
 def _within_axes(node: Node) -> Iterator[Strategy]:
-    labels = axes(node.inputs[0])
-    labels = without(labels, *(shapes.normalize_axis(a, len(labels)) for a in ints(node.inputs[1])))
+    labels, named = axes(node.inputs[0]), ints(node.inputs[-1])
+    labels = without(labels, *(shapes.normalize_axis(axis, len(labels)) for axis in named))
     return along(node, [labels], [labels])
 
 

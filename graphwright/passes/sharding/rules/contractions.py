@@ -113,6 +113,19 @@ def _gather(node: Node) -> Iterator[Strategy]:
         yield Strategy(takes, [PARTIAL_SUM], from_own_rows, needs_equal_blocks=True)
 
 
+@rule("GatherNd")
+def _gather_at_coordinates(node: Node) -> Iterator[Strategy]:
+    labels = axes(node.inputs[1])[:-1]
+    return along(node, [(), labels], [labels])
+
+
+@rule("DenseBincount")
+def _count_in_rows(node: Node) -> Iterator[Strategy]:
+    x, _, weights = node.inputs
+    rows = "b" * (len(shape(x)) == 2)
+    return along(node, [rows, (), () if 0 in shape(weights) else rows], [rows])
+
+
 @rule("ScatterNd")
 def _scatter_into_zeros(node: Node) -> Iterator[Strategy]:
     labels = axes(node.inputs[0])[:-1]

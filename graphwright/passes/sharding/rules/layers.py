@@ -6,7 +6,9 @@ from collections.abc import Iterator
 
 from graphwright.ir import Node, Value
 from graphwright.ops.convolution import FilterGradient, InputGradient
+from graphwright.ops.diagonals import MatrixDiagPart
 from graphwright.ops.registry import names_of
+from graphwright.ops.warping import ProjectiveTransform
 from graphwright.passes.sharding.rules.table import ShapeOf, along, axes, rule, shape
 from graphwright.passes.sharding.shardings import Strategy
 
@@ -42,6 +44,11 @@ def _each_image(node: Node) -> Iterator[Strategy]:
     return along(node, ["b" * _windows_one_image(node)], ["b" * _windows_one_image(node)])
 
 
+@rule(*names_of(ProjectiveTransform))
+def _transform_each_image(node: Node) -> Iterator[Strategy]:
+    return along(node, ["b", "b"], ["b"])
+
+
 @rule("MaxPoolGrad", "MaxPool3DGrad", "LRNGrad", "ResizeBilinearGrad", "ResizeBicubicGrad")
 def _each_image_gradient(node: Node) -> Iterator[Strategy]:
     labels = "b" * _windows_one_image(node)
@@ -74,6 +81,7 @@ def _each_row(node: Node) -> Iterator[Strategy]:
 
 
 @rule("MatrixBandPart", "MatrixInverse", "Cholesky", "MatrixDeterminant")
+@rule(*names_of(MatrixDiagPart))
 def _each_matrix(node: Node) -> Iterator[Strategy]:
     labels = axes(node.inputs[0])[:-2]
     return along(node, [labels], [labels])

@@ -7,10 +7,12 @@ from collections.abc import Iterator
 from graphwright.ir import Node, Value, dtypes
 from graphwright.ops.normalization import BatchNorm, FusedBatchNorm, FusedBatchNormGrad
 from graphwright.ops.registry import names_of
+from graphwright.passes.sharding.batches import dim_of
 from graphwright.passes.sharding.blocks import whole_shape
 from graphwright.passes.sharding.replica import ReplicaBuilder
 from graphwright.passes.sharding.rules.table import rule, shape
 from graphwright.passes.sharding.shardings import (
+    CHANNEL_RESERVE,
     PARTIAL_SUM,
     REPLICATED,
     RESERVE,
@@ -18,7 +20,7 @@ from graphwright.passes.sharding.shardings import (
     Strategy,
 )
 
-_BATCH = Sharded(0)
+_BATCH = _VECTOR = Sharded(0)
 
 
 class _Batch:
@@ -81,19 +83,34 @@ def _train_back(
 
 @rule(*names_of(FusedBatchNorm))
 def _normalize(node: Node) -> Iterator[Strategy]:
-    takes, reserves = [_BATCH, *[REPLICATED] * 4], node.outputs[3:]
-    shape(node.inputs[0])
+    takes, reserves = [_BATCH, *[REPLICATED] * 4], [RESERVE] * (len(node.outputs) - 3)
+    channels, users = _channels(node), [user for x in node.outputs[3:] for user in x.users]
     if not node.op.attr("is_training"):
-        yield Strategy(takes, [_BATCH, *[REPLICATED] * (len(node.outputs) - 1)])
-    elif all(_is_own_gradient(user, node) for value in reserves for user in value.users):
-        yield Strategy(takes, [_BATCH, REPLICATED, REPLICATED, *[RESERVE] * len(reserves)], _train)
+        if not any(x.users for x in node.outputs[1:3]):  # An empty block would give NaNs there.
+            yield Strategy(takes, [_BATCH, *[REPLICATED] * (len(node.outputs) - 1)])
+        return
+    if all(_is_own_gradient(user, node, _BATCH) for user in users):
+        yield Strategy(takes, [_BATCH, REPLICATED, REPLICATED, *reserves], _train)
+    # Keras 2's layer normalization has a channel for each row.
+    if all(_is_own_gradient(user, node, channels) for user in users):
+        moving = REPLICATED if node.inputs[3].type.size == 0 else _VECTOR
+        takes = [channels, _VECTOR, _VECTOR, moving, moving]
+        by_channel = [CHANNEL_RESERVE] * len(reserves)
+        yield Strategy(takes, [channels, _VECTOR, _VECTOR, *by_channel])
 
 
-def _is_own_gradient(user: Node, node: Node) -> bool:
+def _channels(node: Node) -> Sharded:
+    assert isinstance(node.op, BatchNorm)
+    return Sharded(node.op.channel_axis(len(shape(node.inputs[0]))))
+
+
+def _is_own_gradient(user: Node, node: Node, sharding: Sharded) -> bool:
+    """Whether it is sure to run in the same sharding, as reserves cannot be exchanged."""
     if not (isinstance(user.op, FusedBatchNormGrad) and user.op.is_training):
         return False
-    is_alike = user.inputs[0].type.rank == node.inputs[0].type.rank
-    return is_alike and user.inputs[1] is node.inputs[0] and user.inputs[3:] == node.outputs[3:]
+    (dy, x, scale, *reserves), axis = user.inputs, sharding.axis
+    is_alike = dy.type.rank == x.type.rank and dim_of(dy, axis) == dim_of(x, axis)
+    return is_alike and [x, scale, *reserves] == [*node.inputs[:2], *node.outputs[3:]]
 
 
 @rule(*names_of(FusedBatchNormGrad))
@@ -102,6 +119,8 @@ def _normalize_back(node: Node) -> Iterator[Strategy]:
     if node.op.attr("is_training"):
         takes = [_BATCH, _BATCH, REPLICATED, *[RESERVE] * reserves]
         yield Strategy(takes, [_BATCH, *[REPLICATED] * 4], _train_back)
+        takes = [channels := _channels(node), channels, _VECTOR, *[CHANNEL_RESERVE] * reserves]
+        yield Strategy(takes, [channels, _VECTOR, _VECTOR, REPLICATED, REPLICATED])
     else:
         takes = [_BATCH, _BATCH, *[REPLICATED] * (reserves + 1)]
         yield Strategy(takes, [_BATCH, PARTIAL_SUM, PARTIAL_SUM, REPLICATED, REPLICATED])
