@@ -35,6 +35,16 @@ def test_a_fault_that_the_run_would_survive_is_seen(outcomes, monkeypatch, owner
     assert any("ZeroDivisionError" in (each.fault or "") for each in outcomes(range(24)))
 
 
+@pytest.mark.parametrize("op", ["Enter", "NextIteration", "Exit"])
+def test_a_loop_with_a_route_from_nowhere_fails_no_pass(paths, op):
+    (path,) = (each for each in paths if each.stem == "switch_and_merge")
+    graph = GraphDef.FromString(path.read_bytes())
+    damaged = next(node for node in graph.node if node.op == op)
+    del damaged.input[:]
+    result = graphwright.optimize(graph, {"fail_on_optimizer_errors": True}, target="gpu")
+    assert "LoopCond" in {node.op for node in GraphDef.FromString(result.serialize()).node}
+
+
 def test_no_cast_stands_on_the_back_edge_into_an_opaque_merge(paths):
     (path,) = (each for each in paths if each.stem == "switch_and_merge")
     graph = GraphDef.FromString(path.read_bytes())

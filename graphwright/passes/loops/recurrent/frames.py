@@ -54,6 +54,8 @@ class FrameLoop(Loop):
         merges = {switch.inputs[0].node for switch in switches}
         if not switches or len(merges) < len(readers) or any(len(x.inputs) != 2 for x in merges):
             return None
+        if not all(isinstance(x.node.op, Routing) for merge in merges for x in merge.inputs):
+            return None  # A damaged NextIteration, which is read as an unknown op.
         name = next(iter(switches.values())).op.attr("frame_name")
         order = context.graph.ordered()
         enters = [x for x in order if isinstance(x.op, Enter) and x.op.frame_name == name]
