@@ -46,7 +46,7 @@ def batch_of_rows(b: Builder, x: Value, matrix: Value) -> Replacement:
     return _as_matrix_product(b, x, matrix, 1, transpose_b=b.attr("adj_y"))
 
 
-@algebra("Einsum(x, once(const(weights)))", ROUNDING)
+@algebra("Einsum(x, const(weights))", ROUNDING)
 def einsum_to_matmul(b: Builder, x: Value, weights: Tensor) -> Replacement:
     """An Einsum with constant weights becomes a MatMul.
 
@@ -68,6 +68,8 @@ def einsum_to_matmul(b: Builder, x: Value, weights: Tensor) -> Replacement:
     rows = math.prod(ordered.shape[: len(summed)])
     if not weights.size:
         return None
+    if not layers.is_own(b, b.root.inputs[1]):
+        return b.decline("its weights are shared, so the file would grow")
     return _as_matrix_product(b, x, b.const(ordered.reshape(rows, -1)), len(added))
 
 

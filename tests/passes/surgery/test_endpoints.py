@@ -63,6 +63,19 @@ def test_a_keras_export_keeps_its_endpoint_and_holds_its_weights_once(tmp_path, 
     assert_same(again.serve(X), before.serve(X))
 
 
+def test_attention_that_two_signatures_share_becomes_matrix_products(tmp_path):
+    x = keras.Input((None, 64))
+    keras.Model(x, keras.layers.MultiHeadAttention(4, 16)(x, x)).export(
+        tmp_path / "in", verbose=False
+    )
+    before, after, _ = frozen(None, tmp_path)
+    assert_same(after.serve(noise(0, 2, 3, 64)), before.serve(noise(0, 2, 3, 64)))
+    graph = meta_graph(tmp_path / "out").graph_def
+    nodes = [*graph.node, *(node for f in graph.library.function for node in f.node_def)]
+    assert not [x for x in nodes if x.op == "Einsum" and b"cde->" in x.attr["equation"].s]
+    assert size_of(tmp_path / "out") < 1.5 * 4 * 4 * 64 * 64
+
+
 def test_functions_behind_no_signature_keep_their_traces_and_structures(tmp_path):
     root, w = tf.Module(), weights(1, 4, 5000)
     root.inner, root.w = tf.Module(), w

@@ -55,9 +55,11 @@ def is_in_sight(page, side):
 def test_one_attention_block_before_and_after(page):
     """The export has two signatures, so each name is there twice, and only origins tell which."""
     box(page, "after", "attention0").click()
-    steps = {"query/einsum/Einsum", "einsum/Einsum", "Softmax", "attention_output/BiasAdd"}
+    steps = {"query/Add", "einsum/Einsum", "Softmax", "attention_output/BiasAdd"}
     assert scope(page) == "attention0"
     assert all(steps <= set(labels(page, side)) for side in ("before", "after"))
+    box(page, "before", "key/einsum/Einsum").click()
+    assert "Einsum removed" in details(page) and "by einsum_to_matmul" in details(page)
 
     box(page, "before", "Softmax").click()
     assert "Softmax kept What happened Copied out of its function by inline_call" in details(page)
@@ -69,11 +71,12 @@ def test_one_attention_block_before_and_after(page):
     box(page, "before", "Softmax").click()
     page.click("#details li:has-text('Reads') button >> nth=0")
     assert "attention0/Mul kept" in details(page) and scope(page) == "attention0"
-    page.fill("#search", "attention0/key/Cast/ReadVariableOp merge_duplicate")
+    bias = "attention0/attention_output/BiasAdd/ReadVariableOp"
+    page.fill("#search", f"{bias} merge_duplicate")
     assert "Removed by merge_duplicate" in details(page)
     page.click("#details li:has-text('in favour of') button >> nth=-1")
-    assert "attention0/key/Cast/ReadVariableOp changed" in details(page)
-    assert "Const giving f32[256,2,8]" in details(page)
+    assert f"{bias} changed" in details(page)
+    assert "Const giving f32[256]" in details(page)
 
 
 def test_the_output_is_the_same_with_and_without_a_page(folder):
