@@ -38,7 +38,7 @@ def _candidates(module: Module, graph: Graph) -> dict[Node, TensorType]:
     indirect = any(f.body is None for f in module.functions.values()) or any(
         node.op.name == "AssignVariableOp"
         and not isinstance(node.inputs[0].node.op, Variable)
-        and not _is_restored(node.inputs[1])
+        and not is_restored(node.inputs[1])
         for node in nodes
     )
     sharing = Counter(resource_key(node) for node in nodes if isinstance(node.op, Variable))
@@ -69,7 +69,8 @@ def _escapes_through(user: Node, indirect_assignments: bool) -> bool:
     return bool(op.functions) or given > asked_for
 
 
-def _is_restored(value: Value) -> bool:
+def is_restored(value: Value) -> bool:
+    """Whether a value comes from a checkpoint, which is taken to fit its variable."""
     return isinstance(skip_identities(value).node.op, Restore)
 
 
@@ -78,6 +79,6 @@ def _may_be_resized(variable: Node) -> bool:
     return any(
         user.op.name == "AssignVariableOp"
         and shapes.join_shapes(declared, user.inputs[1].type.shape) != declared
-        and not _is_restored(user.inputs[1])
+        and not is_restored(user.inputs[1])
         for user in variable.readers()
     )

@@ -13,6 +13,7 @@ from graphwright.passes.sharding import (
     ordering,
     preparation,
     request,
+    variable_shapes,
 )
 from graphwright.passes.sharding.plan import ShardingPlan
 from graphwright.passes.sharding.python_functions import HELD_BY_PYTHON, PythonFunctions
@@ -68,6 +69,7 @@ def _plan(context: Context) -> tuple[ShardingPlan, list[Node], dict[Value, Shard
     if workspace.objects is not None:  # Python has checked what is assigned to them.
         assumed = {node.outputs[0]: guesses.declared_types(node)[0] for node in variables}
     nest = preparation.flattened(context, assumed)
+    assumed = assumed or variable_shapes.proven(nest)
     shards = request.annotated(context.graph, options.shards, options.replicas)
     weights = {value.node for value in shards if value.node.name not in workspace.usage.inputs}
     fed = [n for n in context.graph.ordered() if n.role & Role.FED and n not in weights]

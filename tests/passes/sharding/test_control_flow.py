@@ -139,3 +139,26 @@ def test_a_layer_with_constant_weights_keeps_its_products_in_the_loop():
     optimized = lowered(network, 4)
     agrees(network, optimized)
     assert not skipped(optimized)
+
+
+@pytest.mark.parametrize("resizes", [False, True])
+def test_a_variable_that_a_branch_assigns_has_its_shape_unless_that_changes(resizes):
+    def build():
+        x, v = batch("x", 4), tf.Variable(noise(1, 1, 4))
+
+        def assign():
+            value = x if resizes else tf.reduce_max(x, 0, keepdims=True)
+            with tf.control_dependencies(
+                [tf.raw_ops.AssignVariableOp(resource=v.handle, value=value)]
+            ):
+                return tf.sin(x)
+
+        with tf.control_dependencies([y := tf.cond(tf.size(x) > 0, assign, lambda: x)]):
+            return y * v.read_value() + tf.cast(
+                tf.raw_ops.VariableShape(input=v.handle)[0], "float"
+            )
+
+    network = built(build)
+    optimized = lowered(network)
+    agrees(network, optimized)
+    assert bool(skipped(optimized)) == resizes
