@@ -91,12 +91,20 @@ def _equalities(node: Node, unknown: set[Dim]) -> Iterator[_Equality]:
         tensors = ([(x, s) for x, s in each if not is_container(x)] for each in operands)
         groups = [[dim_of(x, s.axis) for x, s in each if type(s) is Sharded] for each in tensors]
     for a, b in (pair for group in groups for pair in itertools.permutations(group, 2)):
-        own = [size for size in factors(a) if size in unknown and size not in factors(b)]
-        rest = batches.unit(a, own[0]) if len(own) == 1 else None
-        other = None if rest is None else batches.unit(b, rest)
+        if (own := _own_batch(a, b, unknown)) is None:
+            continue
+        other = batches.unit(b, batches.unit(a, own))
+        if other is None and len(factors(a)) == len(factors(b)) > 1:
+            other = _own_batch(b, a, unknown)  # Tokens and their labels each have a length, too.
         if other in unknown or (isinstance(other, int) and other > 1):
             assert other is not None
-            yield own[0], other
+            yield own, other
+
+
+def _own_batch(dim: Dim, other: Dim, unknown: set[Dim]) -> Symbolic | None:
+    """Find the one batch of which just the first size is a multiple."""
+    found = [size for size in factors(dim) if size in unknown and size not in factors(other)]
+    return found[0] if len(found) == 1 else None
 
 
 def _assertion(b: Builder, axis: Axis, other: Axis | int) -> Node:

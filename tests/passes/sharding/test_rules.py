@@ -239,6 +239,21 @@ def test_the_shapes_of_a_language_model():
     assert not skipped(optimized)
 
 
+def test_tokens_and_labels_each_have_a_length():
+    def build():
+        x = feed("x", noise(0, 8, 3, 5), shape=(None, None, 5))
+        labels = feed("y", np.arange(24).reshape(8, 3) % 5, np.int32, (None, None))
+        rows = tf.reshape(labels, [-1]), tf.reshape(tf.sin(x), [-1, 5])
+        return tf.gradients(
+            tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(*rows)), x
+        )
+
+    network = built(build)
+    optimized = lowered(network, 4)
+    agrees(network, optimized)
+    assert not skipped(optimized)
+
+
 @pytest.mark.parametrize("seed", [None, 7])
 @pytest.mark.parametrize("static", [False, True])
 @pytest.mark.parametrize("target", RUNNERS)
