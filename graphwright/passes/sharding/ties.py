@@ -93,7 +93,8 @@ def _equalities(node: Node, unknown: set[Dim]) -> Iterator[_Equality]:
     for a, b in (pair for group in groups for pair in itertools.permutations(group, 2)):
         if (own := _own_batch(a, b, unknown)) is None:
             continue
-        other = batches.unit(b, batches.unit(a, own))
+        rest = batches.unit(a, own)
+        other = rest and batches.unit(b, rest)
         if other is None and len(factors(a)) == len(factors(b)) > 1:
             other = _own_batch(b, a, unknown)  # Tokens and their labels each have a length, too.
         if other in unknown or (isinstance(other, int) and other > 1):
