@@ -44,7 +44,14 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings]
 
 
-CHECKS = {"parallel.md": "assert model.optimizer.iterations.numpy() == 3"}
+CHECKS = {
+    "parallel.md": """
+assert model.optimizer.iterations.numpy() == 3
+with graphwright.Runtime("numpy", cpu_devices=2).load("build/two") as session:
+    session.run({"x": np.ones((7, 6, 8), np.float32), "y": np.ones((7, 1), np.float32)}, ["loss"])
+    assert session.variables()["adam/iteration"] == 1
+"""
+}
 
 
 @pytest.mark.parametrize("page", ["running.md", "jax.md", "parallel.md", "looking.md", "onnx.md"])

@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from graphwright.formats import sorted_table, wire
+from graphwright.formats import keras_variables, sorted_table, wire
 from graphwright.formats.graph_def import explaining_damage
 from graphwright.formats.model import Kind, Model
 from graphwright.protos.graph_pb2 import GraphDef
@@ -157,6 +157,7 @@ def _decode(data: bytes | memoryview, origin: str, kind: Kind | None = None) -> 
     with concerning(origin), explaining_damage():
         view = memoryview(data)
         model = Model.decode(kind or _kind_of_binary(view), view, origin)
+        model = model.with_parts([keras_variables.mended(part) for part in model.parts])
     if not model.parts or not all(wire.size(part.graph) for part in model.parts):
         raise InputError(f"{origin}: it holds no graph")
     return model
