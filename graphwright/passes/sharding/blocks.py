@@ -44,6 +44,12 @@ class Blocks:
         """Describe an axis of the original's value, of which `x` is a replica's block."""
         return cls(b, batches.dim_of(original, axis), axis, lambda: b.shape(x), is_local=True)
 
+    @property
+    def may_be_empty(self) -> bool:
+        """Whether the last replica may get no rows."""
+        batch, count = self._batch, self._b.count
+        return not isinstance(batch, int) or -(-batch // count) * (count - 1) >= batch
+
     @functools.cached_property
     def whole(self) -> Size:
         """The size of all blocks together."""

@@ -14,9 +14,9 @@ from graphwright.ops.control_flow import While
 from graphwright.ops.sources import FunctionArgument, FunctionBoundary
 from graphwright.ops.state import Assign, Variable
 from graphwright.passes.functions import copying
-from graphwright.passes.sharding import empty_blocks
 from graphwright.passes.sharding.batches import Axis
 from graphwright.passes.sharding.containers import is_container
+from graphwright.passes.sharding.empty_blocks import EmptyBlocks
 from graphwright.passes.sharding.nest import with_bodies
 from graphwright.passes.sharding.plan import ShardingPlan
 from graphwright.passes.sharding.replica import Extent, HostBuilder, ReplicaBuilder, ReplicaProgram
@@ -69,6 +69,7 @@ class _Writer:
         self.resharder = Resharder(program, plan, fed)
         self._values, self._resharded = self.resharder.values, self.resharder.get
         self._ends: dict[Node, list[Node]] = {}
+        self._empty_blocks = EmptyBlocks()
 
     def write_outermost(self) -> None:
         order = self._original.graph.ordered()
@@ -160,8 +161,8 @@ class _Writer:
                 initial = host.EnsureShape(initial, shape=ShapeAttr(dims))
             operands[1] = b.broadcast(initial)
         if strategy.build is None:
-            copy = b.add(INSIDE + node.name, node.op, operands)
-            self._note(node, empty_blocks.neutral_results(b, strategy, copy), [copy])
+            results, copy = self._empty_blocks.copy(b, INSIDE + node.name, strategy, operands)
+            self._note(node, results, [copy])
         else:
             built = strategy.build(b, *operands)
             results = [built] if isinstance(built, Value) else list(built)

@@ -69,3 +69,5 @@ class Strategy(NamedTuple):
     build: Callable[..., Value | Sequence[Value]] | None = None
     """Builds the results from a `ReplicaBuilder` and the operands. By default the op is copied."""
     needs_equal_blocks: bool = False
+    needs_rows: bool = False
+    """The op's kernels cannot be trusted with an empty batch."""

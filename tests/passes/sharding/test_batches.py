@@ -41,10 +41,29 @@ def test_a_replica_without_rows_gives_minus_one_the_size_that_the_others_do():
 
 
 def test_a_replica_without_rows_adds_no_nan_to_a_maximum():
-    network = built(lambda: tf.reduce_max(tf.norm(batch("x", 3), axis=1)))
+    network = built(lambda: tf.reduce_max(tf.sqrt(tf.reduce_sum(batch("x", 3) ** 2, 1))))
     config = {"disable_meta_optimizer": False, "min_graph_nodes": -1}
     with stock_session(lowered(network).graph_def, **config) as session:
         assert session.run("out0:0", {"x:0": [[0, 3, 4]]}) == 5
+
+
+def test_kernels_on_images_never_get_an_empty_batch():
+    """Those of oneDNN fail on one, and the tests run without it."""
+
+    def build():
+        x, filters = batch("x", 4, 4, 2), tf.constant(noise(0, 2, 2, 2, 3))
+        y = tf.nn.relu(tf.nn.bias_add(tf.nn.conv2d(x, filters, 1, "VALID"), noise(1, 3)))
+        return tf.gradients(tf.nn.l2_loss(tf.nn.max_pool2d(y, 2, 1, "SAME")), [x, filters])
+
+    network = built(build)
+    optimized = lowered(network)
+    agrees(network, optimized)
+    kernels = [n for n in optimized.graph_def.node if "Conv2D" in n.op or "Pool" in n.op]
+    assert len(kernels) == 10
+    with stock_session(optimized.graph_def) as session:
+        images = [node.input[2 * node.op.endswith("Input")] for node in kernels]
+        names = [name if ":" in name else f"{name}:0" for name in images]
+        assert {len(x) for x in session.run(names, {"x:0": noise(0, 1, 4, 4, 2)})} == {1}
 
 
 def test_a_batch_of_strings_is_split_once_it_is_numbers():

@@ -86,8 +86,7 @@ def _normalize(node: Node) -> Iterator[Strategy]:
     takes, reserves = [_BATCH, *[REPLICATED] * 4], [RESERVE] * (len(node.outputs) - 3)
     channels, users = _channels(node), [user for x in node.outputs[3:] for user in x.users]
     if not node.op.attr("is_training"):
-        if not any(x.users for x in node.outputs[1:3]):  # An empty block would give NaNs there.
-            yield Strategy(takes, [_BATCH, *[REPLICATED] * (len(node.outputs) - 1)])
+        yield Strategy(takes, [_BATCH, *[REPLICATED] * (len(node.outputs) - 1)], needs_rows=True)
         return
     if all(_is_own_gradient(user, node, _BATCH) for user in users):
         yield Strategy(takes, [_BATCH, REPLICATED, REPLICATED, *reserves], _train)
@@ -123,4 +122,6 @@ def _normalize_back(node: Node) -> Iterator[Strategy]:
         yield Strategy(takes, [channels, _VECTOR, _VECTOR, REPLICATED, REPLICATED])
     else:
         takes = [_BATCH, _BATCH, *[REPLICATED] * (reserves + 1)]
-        yield Strategy(takes, [_BATCH, PARTIAL_SUM, PARTIAL_SUM, REPLICATED, REPLICATED])
+        yield Strategy(
+            takes, [_BATCH, PARTIAL_SUM, PARTIAL_SUM, REPLICATED, REPLICATED], needs_rows=True
+        )
