@@ -2,6 +2,9 @@
 
 import functools
 import json
+import os
+import subprocess
+import sys
 
 import keras
 import numpy as np
@@ -258,3 +261,25 @@ def test_the_summary_gives_each_replicas_share(originals, tmp_path):
     (line,) = (line for line in done.out.splitlines() if "share of the FLOPs" in line)
     assert "replicas 0 to 3" in line and line.endswith(f"{shares[0]:.0%}")
     assert "bytes communicated" in done.out
+
+
+IN_ONEDNN = """
+import sys, numpy as np, tensorflow as tf
+(cpu,) = tf.config.list_physical_devices("CPU")
+tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+feeds = np.load(sys.argv[1])
+one, two = (tf.saved_model.load(folder) for folder in sys.argv[2:])
+for _ in range(2):
+    got, want = (model.signatures["serving_default"](**feeds)["loss"] for model in (two, one))
+    np.testing.assert_allclose(got, want, 1e-3)
+"""
+
+
+def test_a_replica_without_rows_trains_with_onednn(originals, tmp_path):
+    """TensorFlow reads the setting once, and the other tests have it off."""
+    original = originals("convolutional")
+    original.lowered(tmp_path / "two")
+    np.savez(tmp_path / "row.npz", **original.batches[ROWS.index(1)])
+    paths = tmp_path / "row.npz", original.folder, tmp_path / "two"
+    environment = os.environ | {"TF_ENABLE_ONEDNN_OPTS": "1"}
+    subprocess.run([sys.executable, "-c", IN_ONEDNN, *paths], env=environment, check=True)
