@@ -77,6 +77,6 @@ def test_the_command_estimates_for_the_chosen_device(tmp_path):
     (source := tmp_path / "in.pbtxt").write_text(SAMPLE)
     command = "optimize", source, "-o", tmp_path / "out.pb", "--hardware", "h100"
     status, out, _ = shell.graphwright(*command)
-    assert (status, "estimates (h100)" in out) == (0, True)
+    assert (status, "one request on h100" in out) == (0, True)
     status, _, err = shell.graphwright(*command, "--target", "cpu")
     assert (status, "the hardware is a gpu, but the target is cpu" in err) == (2, True)

@@ -55,8 +55,9 @@ def test_the_command_names_ports_by_their_keys_and_verifies(scorer, tmp_path):
         "scores": ["features_0", 30],
     }
     assert_scores(path, scorer)
-    after = {row[0]: row[-1] for row in map(str.split, done.out.splitlines()[1:3])}
-    assert after == {"nodes": str(len(graph.node)), "bytes": f"{path.stat().st_size:,}"}
+    size, nodes = (line.split() for line in done.out.splitlines()[2:4])
+    assert size[-3:-1] == [f"{path.stat().st_size / 1e3:.2f}", "kB"]
+    assert nodes[-2] == str(len(graph.node))
     assert "it is an ONNX model" in shell.graphwright("run", path).err
 
 

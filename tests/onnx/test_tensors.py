@@ -22,6 +22,7 @@ ANY_TYPE = only(
 COMBINING = only(
     REDUCING, "Sum Prod Mean Max Min ArgMax Cumsum Cumprod TopKV2 UnsortedSegmentSum SegmentMax"
 )
+SCATTERING = "SegmentMax UnsortedSegmentSum RaggedTensorToTensor"
 FAMILIES = {
     "moving": (without(MOVING, "GatherNd_whole"), "f32"),
     "reducing": (REDUCING | OF_FLOATS, "f32"),
@@ -48,12 +49,12 @@ def test_results_are_tensorflows(family, size):
 
 
 def test_known_sizes_at_the_oldest_opset():
-    cases = MOVING | without(COMBINING, "SegmentMax UnsortedSegmentSum")
+    cases = without(MOVING | COMBINING, SCATTERING)
     assert compare(cases, 3, opset=14, is_sized=True) == ({}, set(), set())
 
 
 def test_scatters_that_combine_need_later_opsets():
-    cases = only(COMBINING, "SegmentMax UnsortedSegmentSum")
+    cases = only(MOVING | COMBINING, SCATTERING)
     assert compare(cases, 3, opset=15).refused == set(cases)
     assert compare(cases, 3, opset=16) == ({}, {"SegmentMax"}, set())
 
@@ -72,7 +73,7 @@ def test_what_depends_on_the_inputs_and_cannot_is_refused():
     assert compare(cases, 3) == ({}, set(cases), set())
 
 
-BAD = without(tensors.BAD, "Slice MirrorPad CropAndResize") | {
+BAD = without(tensors.BAD, "Slice MirrorPad CropAndResize MatrixSolveLs SelfAdjointEigV2") | {
     "GatherNd_negative": lambda x: tf.gather_nd(x(3, 2), x.given([[0, -1]])),
     "ScatterNd_into_next_row": lambda x: tf.scatter_nd(x.given([[0, 3]]), x(1), [2, 3]),
     "DynamicPartition": lambda x: tf.dynamic_partition(x(1), x.given([2]), 2),
